@@ -1,0 +1,112 @@
+//! One error type: a fixed reason for machines, and a cause and a remedy for people.
+
+use std::fmt;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// Likely to pass by itself.
+    Retry,
+    /// Lasts until someone acts. The worker still tries again, so that it notices the mend.
+    NeedsPerson,
+}
+
+macro_rules! reasons {
+    ($($name:ident: $class:ident,)*) => {
+        /// Names an error in conditions and events. `docs/errors.md` explains each.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum Reason { $($name,)* }
+
+        impl Reason {
+            #[cfg(test)]
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$name => stringify!($name),)* }
+            }
+
+            pub fn class(self) -> Class {
+                match self { $(Self::$name => Class::$class,)* }
+            }
+        }
+    };
+}
+
+reasons! {
+    InvalidSpec: NeedsPerson,
+
+    Unreachable: Retry,
+    AuthenticationFailed: NeedsPerson,
+    TlsFailed: NeedsPerson,
+    PermissionDenied: NeedsPerson,
+    PoolerInPath: NeedsPerson,
+    ProtocolViolation: Retry,
+    ServerBusy: Retry,
+    StatementFailed: NeedsPerson,
+
+    UnsupportedSource: NeedsPerson,
+    WalLevelNotLogical: NeedsPerson,
+    NoReplicationRight: NeedsPerson,
+    NoFreeSlot: NeedsPerson,
+    SlotActive: Retry,
+    SlotBlocked: Retry,
+    SlotLost: NeedsPerson,
+    PublicationUnusable: NeedsPerson,
+    WalBudgetExceeded: NeedsPerson,
+
+    TableNotFound: NeedsPerson,
+    NoReplicaIdentity: NeedsPerson,
+    KeyNotCovered: NeedsPerson,
+    RowSecurity: NeedsPerson,
+    InvalidValue: NeedsPerson,
+    LimitExceeded: NeedsPerson,
+    SchemaChanged: NeedsPerson,
+    TableChanged: Retry,
+
+    TableExists: NeedsPerson,
+    TargetConflict: NeedsPerson,
+    TargetDiverged: Retry,
+    PositionMoved: Retry,
+
+    ZoneUnavailable: Retry,
+    ZoneRefused: NeedsPerson,
+    ZoneFull: Retry,
+    ZoneDamaged: NeedsPerson,
+    NewerFormat: NeedsPerson,
+    Fenced: NeedsPerson,
+
+    Internal: Retry,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    pub reason: Reason,
+    /// What happened, and to which object.
+    pub cause: String,
+    /// What to do about it.
+    pub remedy: String,
+}
+
+impl Error {
+    pub fn new(reason: Reason, cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { reason, cause: cause.into(), remedy: remedy.into() }
+    }
+
+    /// Something that only a defect in Tailrace can cause.
+    pub fn internal(cause: impl fmt::Display) -> Self {
+        Self::new(Reason::Internal, cause.to_string(), "This is a defect in Tailrace: please report it.")
+    }
+
+    pub fn class(&self) -> Class {
+        self.reason.class()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}. {}", self.cause.trim_end_matches('.'), self.remedy)
+    }
+}
+
+impl std::error::Error for Error {}

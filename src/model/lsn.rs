@@ -1,0 +1,45 @@
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+/// A position in the source's write-ahead log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Lsn(pub u64);
+
+impl Lsn {
+    pub const MAX: Self = Self(u64::MAX);
+
+    pub fn bytes_since(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
+    }
+}
+
+impl fmt::Display for Lsn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:X}/{:X}", self.0 >> 32, self.0 as u32)
+    }
+}
+
+impl FromStr for Lsn {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let half = |digits| u32::from_str_radix(digits, 16).ok().map(u64::from);
+        text.split_once('/')
+            .and_then(|(high, low)| Some(Self(half(high)? << 32 | half(low)?)))
+            .ok_or_else(|| format!("{text:?} is not a WAL position such as 0/16B3748"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_and_prints_as_postgres_does() {
+        assert_eq!("0/16B3748".parse(), Ok(Lsn(23_803_720)));
+        assert_eq!(Lsn(0x1_0000_000A).to_string(), "1/A");
+        assert!("16B3748".parse::<Lsn>().is_err());
+    }
+}

@@ -1,0 +1,147 @@
+//! Names of tables, and the patterns that choose them.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TableName {
+    pub schema: String,
+    pub name: String,
+}
+
+impl TableName {
+    pub fn new(schema: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { schema: schema.into(), name: name.into() }
+    }
+}
+
+/// As a person writes it in a manifest: in quotes only where it needs them.
+impl fmt::Display for TableName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let part = |text: &str| {
+            let plain = text.chars().all(|c| c == '_' || c.is_alphanumeric() && !c.is_ascii_uppercase());
+            if plain && !text.starts_with(|c: char| c.is_ascii_digit()) {
+                text.to_owned()
+            } else {
+                format!("\"{}\"", text.replace('"', "\"\""))
+            }
+        };
+        write!(f, "{}.{}", part(&self.schema), part(&self.name))
+    }
+}
+
+/// `schema.table`, read as SQL reads it: lower case unless quoted. Outside quotes, `*` is any run of characters.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TablePattern {
+    text: String,
+    schema: Glob,
+    name: Glob,
+}
+
+/// The literal pieces between the stars.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Glob(Vec<String>);
+
+impl Glob {
+    fn matches(&self, text: &str) -> bool {
+        match self.0.as_slice() {
+            [first, middle @ .., last] => text
+                .strip_prefix(first.as_str())
+                .and_then(|rest| rest.strip_suffix(last.as_str()))
+                .and_then(|rest| middle.iter().try_fold(rest, |rest, piece| Some(rest.split_once(piece.as_str())?.1)))
+                .is_some(),
+            whole => whole == [text],
+        }
+    }
+}
+
+impl TablePattern {
+    pub fn matches(&self, table: &TableName) -> bool {
+        self.schema.matches(&table.schema) && self.name.matches(&table.name)
+    }
+
+    /// The one table that it names, if it has no star.
+    pub fn exact(&self) -> Option<TableName> {
+        match (self.schema.0.as_slice(), self.name.0.as_slice()) {
+            ([schema], [name]) => Some(TableName::new(schema, name)),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for TablePattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl FromStr for TablePattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (mut parts, mut pieces, mut piece) = (Vec::new(), Vec::new(), String::new());
+        let mut quoted = false;
+        let mut characters = text.trim().chars().peekable();
+        while let Some(character) = characters.next() {
+            match character {
+                '"' if quoted && characters.next_if_eq(&'"').is_some() => piece.push('"'),
+                '"' => quoted = !quoted,
+                _ if quoted => piece.push(character),
+                '*' => pieces.push(std::mem::take(&mut piece)),
+                '.' => {
+                    pieces.push(std::mem::take(&mut piece));
+                    parts.push(Glob(std::mem::take(&mut pieces)));
+                }
+                _ => piece.push(character.to_ascii_lowercase()),
+            }
+        }
+        pieces.push(piece);
+        parts.push(Glob(pieces));
+        match <[Glob; 2]>::try_from(parts) {
+            Ok([schema, name]) if !quoted && schema.0 != [""] && name.0 != [""] => {
+                Ok(Self { text: text.trim().to_owned(), schema, name })
+            }
+            _ => {
+                Err(format!("{text:?} is not schema.table, such as public.orders, public.* or public.\"Order Lines\""))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn matches(pattern: &str, schema: &str, name: &str) -> bool {
+        pattern.parse::<TablePattern>().unwrap().matches(&TableName::new(schema, name))
+    }
+
+    #[test]
+    fn stars_match_any_run() {
+        assert!(matches("*.*", "a", "b"));
+        assert!(matches("tenant_*.o*d*s", "tenant_1", "orders"));
+        assert!(!matches("tenant_*.orders", "tenant_1", "orders_old"));
+        assert!(!matches("public.ab*ba", "public", "aba"));
+    }
+
+    #[test]
+    fn quotes_keep_case_dots_and_stars() {
+        assert!(matches("Public.Orders", "public", "orders"));
+        assert!(matches(r#"public."A.""*""#, "public", "A.\"*"));
+        assert!(!matches(r#"public."*""#, "public", "orders"));
+    }
+
+    #[test]
+    fn a_printed_name_reads_back() {
+        let name = TableName::new("my schema", "Order \"Lines\".*");
+        assert_eq!(name.to_string().parse::<TablePattern>().unwrap().exact(), Some(name));
+    }
+
+    #[test]
+    fn refuses_what_is_not_schema_and_table() {
+        for text in ["orders", "a.b.c", ".a", "a.", "a.\"b"] {
+            assert!(text.parse::<TablePattern>().is_err(), "{text}");
+        }
+    }
+}

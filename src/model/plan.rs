@@ -1,0 +1,144 @@
+//! What a River asks for, with its Target and Secrets resolved and every default filled in.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Secret, TablePattern};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    /// Names the slot, the publication, the folder in the zone and the target's records.
+    /// At most 48 of `a-z`, `0-9`, `_` and `-`.
+    pub id: String,
+    pub source: SourcePlan,
+    pub target: TargetPlan,
+    pub zone: ZonePlan,
+    pub flush_interval: Duration,
+    pub schema_changes: SchemaChanges,
+    pub new_tables: NewTables,
+    pub snapshot_parallelism: usize,
+    /// A later rule refines an earlier one.
+    pub tables: Vec<TableRule>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SourcePlan {
+    pub connection: Connection,
+    pub slot: Option<String>,
+    pub publication: Option<String>,
+    pub on_slot_lost: OnSlotLost,
+    pub wal_budget: Option<WalBudget>,
+}
+
+/// How to reach a PostgreSQL server.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Connection {
+    /// A libpq URL or keyword string, which may hold a password.
+    pub url: Secret,
+    pub user: Option<Secret>,
+    pub password: Option<Secret>,
+    /// PEM text, as are the two below.
+    pub ca: Option<Secret>,
+    pub certificate: Option<Secret>,
+    pub key: Option<Secret>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct WalBudget {
+    pub limit_bytes: u64,
+    pub action: WalBudgetAction,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TargetPlan {
+    pub connector: Connector,
+    pub schema: Option<String>,
+    pub loading: Loading,
+    pub type_mapping: TypeMapping,
+    pub name_case: NameCase,
+    pub on_existing_table: OnExistingTable,
+    pub paused: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Connector {
+    Postgres(Connection),
+}
+
+/// How changes become rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Loading {
+    pub mode: LoadingMode,
+    /// None is the connector's fastest.
+    pub merge_method: Option<MergeMethod>,
+    pub deletes: Deletes,
+    pub truncates: Truncates,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ZonePlan {
+    /// Each River has a folder here, named by its id.
+    pub location: Location,
+    /// None keeps everything.
+    pub retention: Option<Duration>,
+    /// A managed zone is removed with its River.
+    pub managed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Location {
+    Folder(PathBuf),
+    /// `s3://`, `gs://` or `az://`.
+    Bucket {
+        url: String,
+        endpoint: Option<String>,
+        credentials: Credentials,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Credentials {
+    /// Keyed by that cloud's usual variables, such as `AWS_ACCESS_KEY_ID`.
+    Keys(BTreeMap<String, Secret>),
+    /// The pod's cloud identity.
+    Ambient,
+}
+
+/// One entry of `tables`. What it leaves out stays as earlier entries set it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TableRule {
+    pub pattern: TablePattern,
+    pub skip: Option<bool>,
+    pub target_schema: Option<String>,
+    pub target_name: Option<String>,
+    pub key: Option<Vec<String>>,
+    pub loading_mode: Option<LoadingMode>,
+    pub merge_method: Option<MergeMethod>,
+    pub deletes: Option<Deletes>,
+    pub truncates: Option<Truncates>,
+}
+
+/// A setting with a few fixed values, of which the first is the default.
+macro_rules! choices {
+    ($($name:ident { $first:ident $(, $other:ident)* })*) => {$(
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+        pub enum $name { #[default] $first, $($other,)* }
+    )*};
+}
+
+choices! {
+    OnSlotLost { Stop, Resnapshot }
+    WalBudgetAction { Warn, DropSlot }
+    LoadingMode { UpsertMerge, AppendOnly, Overwrite }
+    MergeMethod { Merge, DeleteInsert, InsertOnConflict, SwitchMerge }
+    Deletes { Hard, Soft }
+    Truncates { Apply, Ignore }
+    TypeMapping { Native, Rivery }
+    NameCase { Native, Preserve, Lower, Upper }
+    OnExistingTable { Fail, Adopt, Replace }
+    SchemaChanges { Apply, Stop, IgnoreNewColumns }
+    NewTables { Include, Ignore }
+    DeletionPolicy { Delete, Retain }
+}

@@ -1,0 +1,89 @@
+//! What a worker tells the outside about itself. A report is never read back as truth.
+
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Lsn, TableName};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Report {
+    /// False until the worker has reached its source and target and knows its tables.
+    pub started: bool,
+    /// What stops capture or load as a whole.
+    pub errors: Vec<Error>,
+    /// What a person should know, though the River works.
+    pub warnings: Vec<Error>,
+    /// The source's WAL position.
+    pub source: Option<Lsn>,
+    /// Every commit before this is durable in the File Zone.
+    pub captured: Option<Lsn>,
+    /// Every commit before this is in the streaming tables.
+    pub loaded: Option<Lsn>,
+    /// The age of the oldest commit that is not loaded; zero when there is none.
+    pub lag: Duration,
+    /// The same for the File Zone.
+    pub capture_lag: Duration,
+    pub retained_wal_bytes: Option<u64>,
+    pub zone_bytes: u64,
+    pub tables: Vec<TableReport>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TableReport {
+    pub name: TableName,
+    pub target: Option<TableName>,
+    pub state: TableState,
+    pub snapshot: Option<SnapshotProgress>,
+    pub loaded: Option<Lsn>,
+    pub counts: Counts,
+    /// Why it is `Failed`, or what it waits for.
+    pub error: Option<Error>,
+    /// Something to know that is no failure, such as that the source table was dropped.
+    pub note: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum TableState {
+    Waiting,
+    Snapshotting,
+    Streaming,
+    /// Read in full for each load.
+    Polling,
+    Skipped,
+    Failed,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SnapshotProgress {
+    pub rows_copied: u64,
+    /// Exact once `done`.
+    pub rows_estimated: u64,
+    /// The snapshot is in the target.
+    pub done: bool,
+}
+
+/// Changes captured since the table joined.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub inserts: u64,
+    pub updates: u64,
+    pub deletes: u64,
+}
+
+/// Something that happened once and that a person should know. In a cluster it becomes an Event.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Notice {
+    pub warning: bool,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+/// One line of `tailrace check`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    /// What was tried, such as `source` or `table public.orders`.
+    pub subject: String,
+    pub outcome: Result<String, Error>,
+}
