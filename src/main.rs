@@ -1,4 +1,6 @@
 mod model;
+mod postgres;
+mod storage;
 mod worker;
 
 fn main() {}

@@ -1,0 +1,20 @@
+//! Connections to PostgreSQL, for both ends: addresses, TLS, pinned sessions, replication, quoting and errors.
+
+mod channel;
+mod conninfo;
+mod explain;
+mod login;
+mod pinned;
+mod quote;
+mod replication;
+mod server;
+mod session;
+mod settings;
+mod tls;
+mod wire;
+
+pub use explain::{Explain, Side};
+pub use quote::{ident, literal, qualified};
+pub use replication::{Replication, WalMessage, WalReader, WalWriter};
+pub use server::Server;
+pub use session::Session;

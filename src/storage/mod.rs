@@ -1,0 +1,166 @@
+//! Object stores from their URLs: a folder, S3, Azure Blob or GCS, behind one small interface.
+//!
+//! The File Zone rests on one guarantee: of all who `create` a key, exactly one is told that it did, and what it
+//! wrote is then whole and durable.
+
+mod bucket;
+mod clouds;
+mod folder;
+
+use std::{fmt, io, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use chrono::{DateTime, Utc};
+
+use crate::model::{Error, Location, Reason, Result};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Object {
+    pub key: String,
+    pub bytes: u64,
+    pub modified: DateTime<Utc>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Space {
+    pub free: u64,
+    pub total: u64,
+}
+
+/// Keys are paths with `/`, relative to the store's root.
+#[async_trait]
+trait Backend: fmt::Display + Send + Sync {
+    /// False if the key is taken, even if by an earlier try of this very call.
+    async fn create(&self, key: &str, content: Bytes) -> io::Result<bool>;
+    async fn put(&self, key: &str, content: Bytes) -> io::Result<()>;
+    async fn get(&self, key: &str) -> io::Result<Option<Bytes>>;
+    async fn exists(&self, key: &str) -> io::Result<bool>;
+    /// In any order.
+    async fn list(&self, folder: &str, after: Option<&str>) -> io::Result<Vec<Object>>;
+    async fn delete(&self, keys: Vec<String>) -> io::Result<()>;
+    async fn remove_all(&self) -> io::Result<()>;
+
+    async fn sweep_temporaries(&self, _older_than: Duration) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn space(&self) -> Option<Space> {
+        None
+    }
+}
+
+/// Touches nothing yet.
+pub fn open(location: &Location, folder: &str) -> Result<Store> {
+    Ok(Store(match location {
+        Location::Folder(path) => Arc::new(folder::Folder::new(path.join(folder))),
+        Location::Bucket { url, endpoint, credentials } => {
+            Arc::new(bucket::Bucket::open(url, endpoint.as_deref(), credentials, folder)?)
+        }
+    }))
+}
+
+#[derive(Clone)]
+pub struct Store(Arc<dyn Backend>);
+
+impl Store {
+    /// Writes only if the key is free. False if other content is there; the same content counts as our own write,
+    /// whose answer was lost.
+    pub async fn create(&self, key: &str, content: Bytes) -> Result<bool> {
+        let created = self.0.create(key, content.clone()).await.map_err(self.explain("write", key))?;
+        Ok(created || self.get(key).await? == Some(content))
+    }
+
+    /// A reader sees the old content or the new, never a part.
+    pub async fn put(&self, key: &str, content: Bytes) -> Result<()> {
+        self.0.put(key, content).await.map_err(self.explain("write", key))
+    }
+
+    pub async fn get(&self, key: &str) -> Result<Option<Bytes>> {
+        self.0.get(key).await.map_err(self.explain("read", key))
+    }
+
+    pub async fn exists(&self, key: &str) -> Result<bool> {
+        self.0.exists(key).await.map_err(self.explain("look for", key))
+    }
+
+    /// Everything below the folder `prefix` whose key sorts after `after`, in order. "" is the whole store.
+    pub async fn list(&self, prefix: &str, after: Option<&str>) -> Result<Vec<Object>> {
+        let listed = self.0.list(prefix.trim_end_matches('/'), after).await;
+        let mut objects = listed.map_err(self.explain("list", if prefix.is_empty() { "files" } else { prefix }))?;
+        // Not every store honours the offset.
+        objects.retain(|object| Some(object.key.as_str()) > after);
+        objects.sort_unstable_by(|a, b| a.key.cmp(&b.key));
+        Ok(objects)
+    }
+
+    /// A key that is not there is no error.
+    pub async fn delete(&self, keys: Vec<String>) -> Result<()> {
+        self.0.delete(keys).await.map_err(self.explain("delete", "files"))
+    }
+
+    pub async fn remove_all(&self) -> Result<()> {
+        self.0.remove_all().await.map_err(self.explain("delete", "everything"))
+    }
+
+    /// Removes what a crash left half-written. No listing shows these files.
+    pub async fn sweep_temporaries(&self, older_than: Duration) -> Result<()> {
+        self.0.sweep_temporaries(older_than).await.map_err(self.explain("delete", "temporary files"))
+    }
+
+    /// Refuses a store that lets a second writer create the same key, for there nothing would fence a worker.
+    pub async fn probe(&self) -> Result<()> {
+        let key = format!("probe-{:016x}", fastrand::u64(..));
+        let sound = async {
+            let (first, second) = (Bytes::from_static(b"first"), Bytes::from_static(b"second"));
+            Ok(self.create(&key, first.clone()).await?
+                && !self.create(&key, second).await?
+                && self.get(&key).await? == Some(first))
+        };
+        let sound: Result<bool> = sound.await;
+        if sound.as_ref().is_err_and(|error| error.reason == Reason::ZoneUnavailable) {
+            return sound.map(drop);
+        }
+        let removed = self.delete(vec![key]).await;
+        if !sound? {
+            return Err(Error::new(
+                Reason::ZoneRefused,
+                format!("The store at {self} let a create-only write replace a file"),
+                "Use a store that honours conditional writes, such as S3, MinIO, Azure Blob, GCS or a volume.",
+            ));
+        }
+        removed
+    }
+
+    /// Known only for a folder.
+    pub fn space(&self) -> Option<Space> {
+        self.0.space()
+    }
+
+    fn explain(&self, verb: &str, object: &str) -> impl FnOnce(io::Error) -> Error {
+        use io::ErrorKind::*;
+        move |error| {
+            let (reason, remedy) = match error.kind() {
+                StorageFull | QuotaExceeded => {
+                    (Reason::ZoneFull, "The File Zone is full: give it more room, or shorten its retention.")
+                }
+                PermissionDenied | ReadOnlyFilesystem | NotADirectory | InvalidInput | Unsupported => (
+                    Reason::ZoneRefused,
+                    "Check that the File Zone's bucket or folder exists, and that its credentials may read, write, \
+                     list and delete there.",
+                ),
+                _ => (Reason::ZoneUnavailable, "Check that the store is running and reachable. Tailrace tries again."),
+            };
+            Error::new(reason, format!("Could not {verb} {object} in the File Zone at {self}: {error}"), remedy)
+        }
+    }
+}
+
+impl fmt::Display for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests;
