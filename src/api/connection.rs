@@ -1,0 +1,62 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::names::OBJECT_NAME;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [
+    {"rule": "has(self.url) != has(self.urlFrom)", "message": "give exactly one of url and urlFrom"},
+]))]
+pub struct Postgres {
+    /// A libpq URL or keyword string. Whoever can read Rivers can read it, so keep passwords in a Secret.
+    #[schemars(length(min = 1))]
+    pub url: Option<String>,
+    /// The Secret key that holds the libpq URL or keyword string.
+    pub url_from: Option<SecretKey>,
+    /// The Secret key that holds the user name. It replaces the one in the URL.
+    pub user_from: Option<SecretKey>,
+    /// The Secret key that holds the password. It replaces the one in the URL.
+    pub password_from: Option<SecretKey>,
+    /// Certificates. With a CA and no sslmode in the URL, the mode is verify-full.
+    pub tls: Option<Tls>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [
+    {"rule": "has(self.certFrom) == has(self.keyFrom)", "message": "give certFrom and keyFrom together"},
+]))]
+pub struct Tls {
+    /// The Secret key that holds the certificates to trust, as PEM.
+    pub ca_from: Option<SecretKey>,
+    /// The Secret key that holds the client certificate, as PEM.
+    pub cert_from: Option<SecretKey>,
+    /// The Secret key that holds the client certificate's private key, as PEM.
+    pub key_from: Option<SecretKey>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SecretKey {
+    /// The name of a Secret in this namespace.
+    #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
+    pub name: String,
+    /// A key of that Secret: letters, digits, '-', '_' and '.'.
+    #[schemars(length(max = 253), regex(pattern = r"^[-._a-zA-Z0-9]+$"))]
+    pub key: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SecretName {
+    /// The name of a Secret in this namespace.
+    #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
+    pub name: String,
+}
+
+impl Postgres {
+    pub fn secret_names(&self) -> impl Iterator<Item = &str> {
+        let tls = self.tls.iter().flat_map(|tls| [&tls.ca_from, &tls.cert_from, &tls.key_from]);
+        let keys = [&self.url_from, &self.user_from, &self.password_from].into_iter().chain(tls);
+        keys.flatten().map(|key| key.name.as_str())
+    }
+}

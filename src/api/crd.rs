@@ -1,0 +1,65 @@
+use kube::CustomResourceExt;
+use serde_json::{Value, json};
+
+use super::{River, Target};
+
+pub const GROUP: &str = "tailrace.dev";
+pub const API_VERSION: &str = "tailrace.dev/v1alpha1";
+
+const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    River,
+    Target,
+}
+
+impl Kind {
+    pub const ALL: [Self; 2] = [Self::River, Self::Target];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::River => "River",
+            Self::Target => "Target",
+        }
+    }
+
+    pub fn crd(self) -> Value {
+        let mut crd = json!(match self {
+            Self::River => River::crd(),
+            Self::Target => Target::crd(),
+        });
+        if let Some(schema) = crd.pointer_mut(SCHEMA) {
+            // Without this, kstatus takes an object that nobody has looked at yet for a healthy one.
+            schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
+        }
+        crd
+    }
+
+    pub fn schema(self) -> Value {
+        self.crd().pointer_mut(SCHEMA).map(Value::take).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn undescribed(schema: &Value, path: &str) -> Vec<String> {
+        let fields = schema["properties"].as_object().into_iter().flatten();
+        let mut found: Vec<_> = schema.get("items").map(|items| undescribed(items, path)).unwrap_or_default();
+        for (name, field) in fields {
+            let path = format!("{path}.{name}");
+            found.extend(undescribed(field, &path));
+            found.extend(field["description"].as_str().is_none_or(str::is_empty).then_some(path));
+        }
+        found
+    }
+
+    #[test]
+    fn every_field_has_a_description() {
+        for kind in Kind::ALL {
+            assert_eq!(undescribed(&kind.schema(), kind.name()), [""; 0]);
+        }
+    }
+}

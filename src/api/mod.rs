@@ -1,0 +1,24 @@
+//! The custom resources and their rules. No I/O.
+//!
+//! A doc comment on a field is its description in the CRD. The CRDs fill in no defaults, so that what is stored
+//! equals what is in Git.
+
+mod binding;
+mod conditions;
+mod connection;
+mod crd;
+mod names;
+mod river;
+mod status;
+mod target;
+mod validate;
+
+pub use binding::{Binding, Zone};
+pub use conditions::{Conditions, Problem, Truth};
+pub use connection::{Postgres, SecretKey};
+pub use crd::{API_VERSION, GROUP, Kind};
+pub use names::short_hash;
+pub use river::{River, Table};
+pub use status::*;
+pub use target::{FileZone, Target, TargetSpec, TargetStatus};
+pub use validate::{Violation, did_you_mean, validate};

@@ -1,0 +1,39 @@
+use futures::future::join_all;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::{ManifestOptions, Outcome, logging, progress};
+use crate::worker::{LocalWorker, Until};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    manifests: ManifestOptions,
+    /// Capture up to the source's present position, load it, and exit
+    #[arg(long)]
+    once: bool,
+}
+
+/// One River's failure does not stop the others.
+pub async fn run(options: Options, stop: CancellationToken) -> Outcome {
+    let until = if options.once { Until::CaughtUp } else { Until::Stopped };
+    let workers = LocalWorker::all(options.manifests.workspace())?;
+    let several = workers.len() > 1;
+    let run_one = async |worker: LocalWorker| {
+        let name = worker.name();
+        let bars = logging::is_for_a_person().then(|| tokio::spawn(progress::show(name.clone(), worker.statuses())));
+        let outcome = worker.run(until, stop.clone()).instrument(tracing::info_span!("river", name)).await;
+        join_all(bars).await;
+        outcome.map_err(|mut error| {
+            if several {
+                error.cause = format!("River {name}: {}", error.cause);
+            }
+            error
+        })
+    };
+    let mut errors: Vec<_> =
+        join_all(workers.into_iter().map(run_one)).await.into_iter().flat_map(Result::err).collect();
+    let last = errors.pop();
+    errors.iter().for_each(|error| logging::last_words(&error.to_string()));
+    last.map_or(Ok(()), |error| Err(error.into()))
+}

@@ -1,0 +1,24 @@
+use super::{Failure, Outcome, print};
+use crate::{
+    model::DeletionPolicy,
+    worker::{self, Workspace},
+};
+
+pub async fn teardown(workspace: &Workspace) -> Outcome {
+    let rivers = workspace.rivers()?;
+    // A wrong manifest must stop the command before anything is removed.
+    let plans = rivers.iter().map(|local| local.plan()).collect::<Result<Vec<_>, _>>()?;
+    for (local, plan) in rivers.iter().zip(plans) {
+        let (name, policy) = (local.name(), local.river.spec.deletion_policy.unwrap_or_default());
+        let leftovers = local.river.leftovers();
+        worker::teardown(&plan, policy).await.map_err(|error| Failure::Failed(format!("{error} {leftovers}")))?;
+        match policy {
+            DeletionPolicy::Delete => {
+                local.forget();
+                print(format_args!("River {name} is torn down. Its tables in the target stay."))
+            }
+            DeletionPolicy::Retain => print(format_args!("River {name} is retained. {leftovers}")),
+        };
+    }
+    Ok(())
+}

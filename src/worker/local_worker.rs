@@ -1,0 +1,147 @@
+//! Runs a River from files: follows changes to them, and keeps its status in the state folder.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Engine, Until,
+    local::{LocalRiver, Workspace},
+    manifests::{File, Invalid},
+    resolve::max_lag,
+    status::{Setting, status_of},
+};
+use crate::{
+    api::{HEARTBEAT, Problem, RiverStatus},
+    model::{Error, Plan, Reason, Report, Result, TableState},
+};
+
+const TICK: Duration = Duration::from_millis(500);
+
+pub struct LocalWorker {
+    workspace: Arc<Workspace>,
+    /// As last read.
+    files: Result<Vec<File>, Invalid>,
+    local: LocalRiver,
+    engine: Engine,
+    plans: watch::Sender<Arc<Plan>>,
+    setting: Setting,
+    /// What the published status was made from.
+    published: Option<(Report, Setting)>,
+    statuses: watch::Sender<RiverStatus>,
+    zone_remembered: bool,
+}
+
+impl LocalWorker {
+    /// One for each River in the files.
+    pub fn all(workspace: Workspace) -> Result<Vec<Self>, Invalid> {
+        let workspace = Arc::new(workspace);
+        let files = workspace.files.read()?;
+        let worker = |local: LocalRiver| {
+            Ok(Self {
+                workspace: workspace.clone(),
+                files: Ok(files.clone()),
+                engine: Engine::new(),
+                plans: watch::Sender::new(Arc::new(local.plan()?)),
+                setting: Setting { id: local.river.id(), generation: 1, max_lag: max_lag(&local.river), problem: None },
+                published: None,
+                statuses: watch::Sender::new(local.status().unwrap_or_default()),
+                zone_remembered: false,
+                local,
+            })
+        };
+        workspace.rivers_in(&files)?.into_iter().map(worker).collect()
+    }
+
+    pub fn name(&self) -> String {
+        self.local.name()
+    }
+
+    pub fn statuses(&self) -> watch::Receiver<RiverStatus> {
+        self.statuses.subscribe()
+    }
+
+    pub async fn run(mut self, until: Until, stop: CancellationToken) -> Result<()> {
+        let folder = self.local.folder();
+        std::fs::create_dir_all(&folder).map_err(|error| {
+            let cause = format!("cannot make {}: {error}", folder.display());
+            Error::new(Reason::ZoneRefused, cause, "Give --state-dir a folder that you can write to.")
+        })?;
+        let (engine, plans, control) = (self.engine.clone(), self.plans.subscribe(), self.local.control_socket());
+        let ended = CancellationToken::new();
+        let attendant = tokio::spawn(self.attend(ended.clone()));
+        let outcome = engine.run(plans, until, Some(control), stop).await;
+        ended.cancel();
+        self = attendant.await.map_err(Error::internal)?;
+
+        let mut report = engine.report();
+        match &outcome {
+            // The status file now belongs to the worker that took over.
+            Err(error) if error.reason == Reason::Fenced => return outcome,
+            Err(error) if report.errors.is_empty() && report.tables.iter().all(|t| t.state != TableState::Failed) => {
+                report.errors.push(error.clone());
+            }
+            _ => {}
+        }
+        self.publish(report);
+        outcome
+    }
+
+    async fn attend(mut self, ended: CancellationToken) -> Self {
+        loop {
+            self.publish(self.engine.report());
+            if ended.run_until_cancelled(tokio::time::sleep(TICK)).await.is_none() {
+                return self;
+            }
+            self.follow_files();
+        }
+    }
+
+    /// A wrong edit is reported, and the last good plan runs on.
+    fn follow_files(&mut self) {
+        let files = self.workspace.files.read();
+        if files == self.files {
+            return;
+        }
+        self.files = files;
+        self.setting.generation += 1;
+        self.setting.problem = self.adopt_files().err().map(|invalid| {
+            tracing::error!("{invalid}");
+            Problem::stalled("InvalidSpec", invalid.0)
+        });
+    }
+
+    fn adopt_files(&mut self) -> Result<(), Invalid> {
+        let rivers = self.workspace.rivers_in(self.files.as_ref().map_err(Clone::clone)?)?;
+        let local = rivers.into_iter().find(|local| local.river.id() == self.setting.id).ok_or_else(|| {
+            Invalid(format!("The files no longer hold a River with id {}. Put it back, or restart.", self.setting.id))
+        })?;
+        let plan = local.plan()?;
+        if **self.plans.borrow() != plan {
+            tracing::info!("following the changed manifests");
+            self.plans.send_replace(Arc::new(plan));
+        }
+        self.setting.max_lag = max_lag(&local.river);
+        (self.local, self.zone_remembered) = (local, false);
+        Ok(())
+    }
+
+    fn publish(&mut self, report: Report) {
+        // Not before it has been written to, so that a mistyped zone can still be corrected.
+        if report.captured.is_some() && !self.zone_remembered {
+            self.zone_remembered = self.local.remember_zone().is_ok();
+        }
+        let inputs = (report, self.setting.clone());
+        if self.published.as_ref() == Some(&inputs) && self.statuses.borrow().age().is_some_and(|age| age < HEARTBEAT) {
+            return;
+        }
+        let mut status = status_of(&inputs.0, &inputs.1, &self.statuses.borrow());
+        status.touch();
+        if let Err(error) = self.local.write_status(&status) {
+            tracing::warn!("cannot write the status in {}: {error}", self.local.folder().display());
+        }
+        self.statuses.send_replace(status);
+        self.published = Some(inputs);
+    }
+}

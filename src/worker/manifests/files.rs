@@ -1,0 +1,72 @@
+//! What `-f` names: files, folders and standard input.
+
+use std::{
+    fs,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    sync::OnceLock,
+};
+
+use super::Invalid;
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct File {
+    pub name: String,
+    pub bytes: Vec<u8>,
+}
+
+/// Can be called again to see changes. A pipe gives its bytes once, so those are kept.
+pub struct Files(Vec<(PathBuf, OnceLock<File>)>);
+
+impl Files {
+    pub fn new(paths: &[PathBuf]) -> Self {
+        Self(paths.iter().map(|path| (path.clone(), OnceLock::new())).collect())
+    }
+
+    pub fn read(&self) -> Result<Vec<File>, Invalid> {
+        let mut files = Vec::new();
+        for (path, piped) in &self.0 {
+            if let Some(file) = piped.get() {
+                files.push(file.clone());
+            } else if path.is_dir() {
+                for path in manifests_in(path).map_err(|error| unreadable(path, &error))? {
+                    files.push(read(&path)?);
+                }
+            } else {
+                let file = read(path)?;
+                let once_only = path == Path::new("-") || !path.is_file();
+                files.push(if once_only { piped.get_or_init(|| file).clone() } else { file });
+            }
+        }
+        Ok(files)
+    }
+}
+
+fn read(path: &Path) -> Result<File, Invalid> {
+    let file = if path == Path::new("-") {
+        let mut bytes = Vec::new();
+        io::stdin().read_to_end(&mut bytes).map(|_| File { name: "standard input".to_owned(), bytes })
+    } else {
+        fs::read(path).map(|bytes| File { name: path.display().to_string(), bytes })
+    };
+    file.map_err(|error| unreadable(path, &error))
+}
+
+/// As kubectl reads a folder, less the hidden files that editors leave.
+fn manifests_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().to_lowercase();
+        if !name.starts_with('.') && [".yaml", ".yml", ".json"].iter().any(|ending| name.ends_with(ending)) {
+            paths.push(entry.path());
+        }
+    }
+    paths.retain(|path| path.is_file());
+    paths.sort();
+    Ok(paths)
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Invalid {
+    Invalid(format!("cannot read {}: {error}. Give -f a file, a folder or -.", path.display()))
+}

@@ -1,0 +1,135 @@
+//! Rivers, Targets and Secrets from files, under the rules that a cluster applies.
+
+mod files;
+#[cfg(test)]
+mod tests;
+mod yaml;
+
+use std::collections::BTreeMap;
+
+pub use files::{File, Files};
+use k8s_openapi::ByteString;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::Secrets;
+use crate::api::{API_VERSION, GROUP, Kind, River, Target, Violation, did_you_mean, validate};
+
+/// What is wrong with the manifests, and where.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+/// Namespace and name.
+type Key = (String, String);
+
+/// As with `kubectl apply`, a later document replaces an earlier one of the same kind and name.
+#[derive(Debug, Default)]
+pub struct Manifests {
+    pub rivers: BTreeMap<Key, River>,
+    pub targets: BTreeMap<Key, Target>,
+    /// By namespace.
+    pub secrets: BTreeMap<String, Secrets>,
+}
+
+impl Manifests {
+    pub fn parse(files: &[File]) -> Result<Self, Invalid> {
+        let mut manifests = Self::default();
+        let mut complaints = Vec::new();
+        for File { name, bytes } in files {
+            let in_file = |message| Invalid(format!("{name}: {message}"));
+            let text = yaml::decode(bytes).map_err(in_file)?;
+            for (index, document) in yaml::documents(&text).map_err(in_file)?.iter().enumerate() {
+                for Violation { field, message } in manifests.add(document).into_iter().take(20) {
+                    let line = yaml::line_of(&text, index, &field).map(|line| format!(":{line}")).unwrap_or_default();
+                    complaints.push(format!("{name}{line}: {field}: {}", message.trim_end()));
+                }
+            }
+        }
+        if complaints.is_empty() { Ok(manifests) } else { Err(Invalid(complaints.join("\n"))) }
+    }
+
+    fn add(&mut self, document: &Value) -> Vec<Violation> {
+        let (version, kind) = (text(&document["apiVersion"]), text(&document["kind"]));
+        let namespace = Some(text(&document["metadata"]["namespace"])).filter(|name| !name.is_empty());
+        let key = (namespace.unwrap_or("default").to_owned(), text(&document["metadata"]["name"]).to_owned());
+        let known = Kind::ALL.into_iter().find(|known| known.name() == kind);
+        let ours = version.split('/').next() == Some(GROUP);
+
+        let outcome = match known {
+            _ if kind.ends_with("List") && document["items"].is_array() => return self.add_list(&document["items"]),
+            _ if kind.is_empty() && (ours || !document.is_object() || document.get("metadata").is_some()) => {
+                Err(violation("kind", "is required: each document must be a Kubernetes object"))
+            }
+            Some(Kind::River) if version == API_VERSION => {
+                read(Kind::River, document, &key).map(|river| drop(self.rivers.insert(key, river)))
+            }
+            Some(Kind::Target) if version == API_VERSION => {
+                read(Kind::Target, document, &key).map(|target| drop(self.targets.insert(key, target)))
+            }
+            Some(_) if ours || version.is_empty() || strsim::levenshtein(version, API_VERSION) < 5 => {
+                Err(violation("apiVersion", format!("must be {API_VERSION}")))
+            }
+            None if ours => {
+                let hint = did_you_mean(kind, Kind::ALL.map(Kind::name));
+                Err(violation("kind", format!("{kind:?} is not River or Target.{hint}")))
+            }
+            None if kind == "Secret" && matches!(version, "v1" | "") => {
+                secret_data(document).map(|data| self.secrets.entry(key.0).or_default().insert(key.1, data))
+            }
+            // Other kinds often share a file with ours.
+            _ => Ok(()),
+        };
+        outcome.err().unwrap_or_default()
+    }
+
+    fn add_list(&mut self, items: &Value) -> Vec<Violation> {
+        let mut violations = Vec::new();
+        for (index, item) in items.as_array().into_iter().flatten().enumerate() {
+            let within = |inner: Violation| Violation { field: format!("items[{index}].{}", inner.field), ..inner };
+            violations.extend(self.add(item).into_iter().map(within));
+        }
+        violations
+    }
+}
+
+fn read<T: DeserializeOwned>(kind: Kind, document: &Value, (namespace, name): &Key) -> Result<T, Vec<Violation>> {
+    let violations = validate(kind, document);
+    if !violations.is_empty() {
+        return Err(violations);
+    }
+    let object = json!({"metadata": {"namespace": namespace, "name": name}, "spec": document["spec"]});
+    serde_path_to_error::deserialize(object).map_err(|error| violation(&error.path().to_string(), error.inner()))
+}
+
+/// `stringData` wins over `data`. No message here may quote a value.
+fn secret_data(document: &Value) -> Result<BTreeMap<String, Vec<u8>>, Vec<Violation>> {
+    const FIELDS: [&str; 7] = ["apiVersion", "kind", "metadata", "type", "immutable", "data", "stringData"];
+    let mut fields = document.as_object().into_iter().flat_map(|fields| fields.keys());
+    if let Some(unknown) = fields.find(|field| !FIELDS.contains(&field.as_str())) {
+        return Err(violation(unknown, format!("unknown field.{}", did_you_mean(unknown, FIELDS))));
+    }
+    let mut data = BTreeMap::new();
+    for section in ["data", "stringData"] {
+        for (key, value) in document[section].as_object().into_iter().flatten() {
+            let refuse = |message| violation(&format!("{section}.{key}"), message);
+            let value = value.as_str().ok_or_else(|| refuse("must be text: put it in quotes"))?;
+            let bytes = if section == "data" {
+                let decoded = serde_json::from_value::<ByteString>(value.replace(['\r', '\n'], "").into());
+                decoded.map_err(|_| refuse("is not base64. Encode it, or move it to stringData."))?.0
+            } else {
+                value.into()
+            };
+            data.insert(key.clone(), bytes);
+        }
+    }
+    Ok(data)
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn violation(field: &str, message: impl ToString) -> Vec<Violation> {
+    vec![Violation { field: field.to_owned(), message: message.to_string() }]
+}

@@ -1,0 +1,174 @@
+//! From a spec to a plan: Secrets are looked up and defaults filled in.
+
+use std::{path::Path, time::Duration};
+
+use super::Secrets;
+use crate::{
+    api::{Binding, FileZone, Postgres, Problem, River, SecretKey, Table, TargetSpec, Zone},
+    model::{
+        Connection, Connector, Credentials, Loading, Location, Plan, Secret, SourcePlan, TableRule, TargetPlan,
+        WalBudget, ZonePlan,
+    },
+};
+
+const DEFAULT_RETENTION: Duration = Duration::from_secs(48 * 3600);
+const DEFAULT_FLUSH_INTERVAL: Duration = Duration::from_secs(1);
+const DEFAULT_PARALLELISM: usize = 4;
+
+type Result<T> = std::result::Result<T, Problem>;
+
+pub struct Resolver<'a> {
+    pub secrets: &'a Secrets,
+    /// The folder of the managed zone.
+    pub local_zone: &'a Path,
+    /// In a pod, a spec may name no file: the pod's token is one.
+    pub in_pod: bool,
+}
+
+impl Resolver<'_> {
+    pub fn plan(&self, river: &River, binding: &Binding) -> Result<Plan> {
+        let (spec, source, target) = (&river.spec, &river.spec.source.postgres, &river.spec.target);
+        let wal_budget = source.wal_budget.as_ref().map(|budget| {
+            size(&budget.limit).map(|limit_bytes| WalBudget { limit_bytes, action: budget.action.unwrap_or_default() })
+        });
+        let parallelism = spec.snapshot.as_ref().and_then(|snapshot| snapshot.parallelism?.try_into().ok());
+        Ok(Plan {
+            id: river.id(),
+            source: SourcePlan {
+                connection: self.connection(&source.connection)?,
+                slot: source.slot.clone(),
+                publication: source.publication.clone(),
+                on_slot_lost: source.on_slot_lost.unwrap_or_default(),
+                wal_budget: wal_budget.transpose()?,
+            },
+            target: TargetPlan {
+                connector: self.connector(&binding.spec)?,
+                schema: target.schema.clone(),
+                loading: Loading {
+                    mode: target.loading.loading_mode.unwrap_or_default(),
+                    merge_method: target.loading.merge_method,
+                    deletes: target.loading.deletes.unwrap_or_default(),
+                    truncates: target.loading.truncates.unwrap_or_default(),
+                },
+                type_mapping: target.type_mapping.unwrap_or_default(),
+                name_case: target.name_case.unwrap_or_default(),
+                on_existing_table: target.on_existing_table.unwrap_or_default(),
+                paused: target.paused.unwrap_or_default(),
+            },
+            zone: self.zone(&binding.zone)?,
+            flush_interval: spec.flush_interval.as_deref().map_or(Ok(DEFAULT_FLUSH_INTERVAL), duration)?,
+            schema_changes: spec.schema_changes.unwrap_or_default(),
+            new_tables: spec.new_tables.unwrap_or_default(),
+            snapshot_parallelism: parallelism.unwrap_or(DEFAULT_PARALLELISM),
+            tables: spec.tables.iter().map(table_rule).collect::<Result<_>>()?,
+        })
+    }
+
+    pub fn connector(&self, target: &TargetSpec) -> Result<Connector> {
+        let postgres = target.postgres.as_ref().ok_or_else(|| invalid("The Target has no connector. Give it one."))?;
+        self.connection(postgres).map(Connector::Postgres)
+    }
+
+    pub fn zone(&self, zone: &Zone) -> Result<ZonePlan> {
+        let location = match zone.spec() {
+            Some(spec) => self.location(spec)?,
+            None => Location::Folder(self.local_zone.to_owned()),
+        };
+        let retention = match zone.spec().and_then(|spec| spec.retention.as_deref()) {
+            None => Some(DEFAULT_RETENTION),
+            Some("Forever") => None,
+            Some(text) => Some(duration(text)?),
+        };
+        Ok(ZonePlan { location, retention, managed: !matches!(zone, Zone::Custom(_)) })
+    }
+
+    fn location(&self, zone: &FileZone) -> Result<Location> {
+        if let Some(path) = zone.url.strip_prefix("file://") {
+            if self.in_pod {
+                return Err(invalid(
+                    "A file:// File Zone works only outside a cluster. Use a bucket or the managed zone.",
+                ));
+            }
+            return Ok(Location::Folder(
+                percent_encoding::percent_decode_str(path).decode_utf8_lossy().as_ref().into(),
+            ));
+        }
+        let credentials = match (zone.secret_name(), zone.ambient_credentials) {
+            (Some(name), _) => Credentials::Keys(self.secrets.all_keys(name)?),
+            (None, Some(true)) => Credentials::Ambient,
+            (None, _) => return Err(invalid("The File Zone has no credentials. Set credentialsFrom.")),
+        };
+        Ok(Location::Bucket { url: zone.url.clone(), endpoint: zone.endpoint.clone(), credentials })
+    }
+
+    fn connection(&self, spec: &Postgres) -> Result<Connection> {
+        let read = |key: &Option<SecretKey>| key.as_ref().map(|key| self.secrets.key(key)).transpose();
+        let url = read(&spec.url_from)?.or_else(|| spec.url.clone().map(Secret::new));
+        let tls = spec.tls.clone().unwrap_or_default();
+        Ok(Connection {
+            url: url.ok_or_else(|| invalid("A connection has no URL. Give url or urlFrom."))?,
+            user: read(&spec.user_from)?,
+            password: read(&spec.password_from)?,
+            ca: read(&tls.ca_from)?,
+            certificate: read(&tls.cert_from)?,
+            key: read(&tls.key_from)?,
+        })
+    }
+}
+
+pub fn max_lag(river: &River) -> Option<Duration> {
+    duration(river.spec.max_lag.as_deref()?).ok()
+}
+
+fn table_rule(table: &Table) -> Result<TableRule> {
+    Ok(TableRule {
+        pattern: table.name.parse().map_err(|error| invalid(format!("In spec.tables, {error}.")))?,
+        skip: table.skip,
+        target_schema: table.target_schema.clone(),
+        target_name: table.target_name.clone(),
+        key: table.key.clone(),
+        loading_mode: table.loading.loading_mode,
+        merge_method: table.loading.merge_method,
+        deletes: table.loading.deletes,
+        truncates: table.loading.truncates,
+    })
+}
+
+fn duration(text: &str) -> Result<Duration> {
+    humantime::parse_duration(text).map_err(|_| invalid(format!("{text:?} is not a duration such as 500ms or 48h.")))
+}
+
+fn size(text: &str) -> Result<u64> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let power = |units: [&str; 5]| units.iter().position(|unit| *unit == &text[number.len()..]).map(|at| at as i32);
+    let binary = power(["", "Ki", "Mi", "Gi", "Ti"]).map(|power| 1024_f64.powi(power));
+    let unit = binary.or_else(|| power(["", "k", "M", "G", "T"]).map(|power| 1000_f64.powi(power)));
+    let bytes = unit.zip(number.parse::<f64>().ok()).map(|(unit, number)| (unit * number) as u64);
+    bytes.ok_or_else(|| invalid(format!("{text:?} is not a size such as 256Mi or 50Gi.")))
+}
+
+fn invalid(message: impl Into<String>) -> Problem {
+    Problem::stalled("InvalidSpec", message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_sizes_and_durations() {
+        assert_eq!(["512", "1.5Ki", "50Gi", "2M"].map(|text| size(text).unwrap()), [512, 1536, 50 << 30, 2_000_000]);
+        assert!(size("5GB").is_err());
+        let milliseconds = ["500ms", "1.5s", "1h30m", "7d"].map(|text| duration(text).unwrap().as_millis());
+        assert_eq!(milliseconds, [500, 1500, 5_400_000, 604_800_000]);
+    }
+
+    #[test]
+    fn a_folder_is_a_zone_only_outside_a_cluster() {
+        let zone = Zone::Custom(FileZone { url: "file:///my%20lake".into(), ..FileZone::default() });
+        let resolve =
+            |in_pod| Resolver { secrets: &Secrets::default(), local_zone: Path::new("/"), in_pod }.zone(&zone);
+        assert_eq!(resolve(false).unwrap().location, Location::Folder("/my lake".into()));
+        assert_eq!(resolve(true).unwrap_err().reason, "InvalidSpec");
+    }
+}

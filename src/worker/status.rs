@@ -1,0 +1,252 @@
+//! The one place where a worker's report becomes a status and its conditions.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use crate::{
+    api::{Phase, Position, Problem, RiverStatus, Rows, SnapshotStatus, TableStatus, Truth},
+    model::{Class, Report, TableReport, TableState},
+};
+
+const MOST_TABLES: usize = 200;
+const MOST_TABLE_BYTES: usize = 64 << 10;
+const MOST_WARNINGS: usize = 4;
+
+/// What a status says that the engine does not know.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Setting {
+    pub id: String,
+    pub generation: i64,
+    pub max_lag: Option<Duration>,
+    /// Why the newest spec is not the one that runs.
+    pub problem: Option<Problem>,
+}
+
+/// `earlier` gives the conditions their times, and keeps the last known figures through a restart.
+pub fn status_of(report: &Report, setting: &Setting, earlier: &RiverStatus) -> RiverStatus {
+    let included: Vec<_> = report.tables.iter().filter(|table| table.state != TableState::Skipped).collect();
+    let synced = included.iter().filter(|table| is_synced(table)).count();
+    let all_synced = report.started && synced == included.len();
+    let mut status = RiverStatus {
+        observed_generation: setting.generation,
+        id: Some(setting.id.clone()),
+        phase: Some(if all_synced { Phase::Streaming } else { Phase::Snapshotting }),
+        conditions: earlier.conditions.clone(),
+        warnings: report.warnings.iter().take(MOST_WARNINGS).map(|error| Problem::from(error).message).collect(),
+        reported_at: earlier.reported_at.clone(),
+        position: position(report).or_else(|| earlier.position.clone()),
+        snapshot: report.started.then(|| snapshot(&included)),
+        tables_synced: report.started.then(|| format!("{synced}/{}", included.len())),
+        table_counts: table_counts(report),
+        tables: tables(report),
+    };
+
+    let (conditions, generation) = (&mut status.conditions, setting.generation);
+    if let Some(problem) = setting.problem.clone().or_else(|| river_problem(report)) {
+        conditions.set_not_ready(generation, Truth::False, &problem);
+        status.phase = Some(Phase::of_problem(&problem, report.started));
+    } else if let Some(problem) = table_problem(report) {
+        conditions.set_not_ready(generation, Truth::False, &problem);
+        status.phase = Some(Phase::Degraded);
+    } else {
+        conditions.set_ready(generation, "Running", "Capture and load work.");
+    }
+
+    let progress = format!("{synced} of {} tables are kept up to date.", included.len());
+    match (report.started, all_synced) {
+        (false, _) => conditions.set(generation, "Synced", Truth::False, "Starting", "The tables are not known yet."),
+        (true, false) => conditions.set(generation, "Synced", Truth::False, "TablesBehind", &progress),
+        (true, true) => conditions.set(generation, "Synced", Truth::True, "AllTablesSynced", &progress),
+    }
+    match setting.max_lag.filter(|most| report.lag > *most) {
+        Some(most) => {
+            let message = format!(
+                "A commit has waited more than {} to be loaded. Compare lagSeconds with captureLagSeconds to see \
+                 whether capture or load is behind.",
+                humantime::format_duration(most)
+            );
+            conditions.set(generation, "Lagging", Truth::True, "MaxLagExceeded", &message);
+        }
+        None => conditions.remove("Lagging"),
+    }
+    status
+}
+
+/// Leaves out tables until the status is small enough for the API server's store.
+pub fn abridge(status: &mut RiverStatus) {
+    let mut bytes = 0;
+    let fitting = status.tables.iter().take(MOST_TABLES).take_while(|table| {
+        bytes += serde_json::to_vec(table).map_or(0, |json| json.len());
+        bytes <= MOST_TABLE_BYTES
+    });
+    let count = fitting.count();
+    status.tables.truncate(count);
+}
+
+fn is_synced(table: &TableReport) -> bool {
+    matches!(table.state, TableState::Streaming | TableState::Polling)
+}
+
+fn river_problem(report: &Report) -> Option<Problem> {
+    let worst = report.errors.iter().min_by_key(|error| error.class() != Class::NeedsPerson);
+    let starting = || Problem::passing("Starting", "The worker is connecting to the source and the target.");
+    worst.map(Problem::from).or_else(|| (!report.started).then(starting))
+}
+
+fn table_problem(report: &Report) -> Option<Problem> {
+    let mut failed = report.tables.iter().filter(|table| table.state == TableState::Failed);
+    let first = failed.next()?;
+    let others = match failed.count() {
+        0 => String::new(),
+        count => format!(" and {count} more"),
+    };
+    let message = format!("Table {}{others} failed: {}", first.name, message(first));
+    Some(match first.error.as_ref() {
+        Some(error) if error.class() == Class::Retry => Problem::passing(error.reason.as_str(), message),
+        error => Problem::stalled(error.map_or("TableFailed", |error| error.reason.as_str()), message),
+    })
+}
+
+fn position(report: &Report) -> Option<Position> {
+    report.source.or(report.captured)?;
+    Some(Position {
+        source: report.source.map(|lsn| lsn.to_string()),
+        captured: report.captured.map(|lsn| lsn.to_string()),
+        captured_offset: report.captured.map(|lsn| signed(lsn.0)),
+        loaded: report.loaded.map(|lsn| lsn.to_string()),
+        lag_bytes: report.source.zip(report.loaded).map(|(source, loaded)| signed(source.bytes_since(loaded))),
+        lag_seconds: signed(report.lag.as_secs()),
+        capture_lag_seconds: signed(report.capture_lag.as_secs()),
+        retained_wal_bytes: report.retained_wal_bytes.map(signed),
+    })
+}
+
+fn snapshot(included: &[&TableReport]) -> SnapshotStatus {
+    let is_done = |table: &TableReport| table.snapshot.map_or(is_synced(table), |progress| progress.done);
+    let done = included.iter().filter(|table| is_done(table)).count();
+    let progress = || included.iter().filter_map(|table| table.snapshot);
+    let copied = progress().map(|table| table.rows_copied).sum();
+    let estimated = progress().map(|table| table.rows_estimated.max(table.rows_copied)).sum();
+    SnapshotStatus {
+        tables_done: done as i64,
+        tables_total: included.len() as i64,
+        rows: rows(copied, estimated, done == included.len()),
+    }
+}
+
+fn rows(copied: u64, estimated: u64, done: bool) -> Rows {
+    let estimated = estimated.max(copied);
+    let percent = if done { 100 } else { copied.saturating_mul(100).checked_div(estimated).unwrap_or(0).min(99) };
+    Rows { rows_copied: signed(copied), rows_estimated: signed(estimated), percent: signed(percent) }
+}
+
+fn table_counts(report: &Report) -> BTreeMap<String, i64> {
+    let mut counts = BTreeMap::new();
+    for table in &report.tables {
+        *counts.entry(table.state).or_default() += 1;
+    }
+    counts.into_iter().map(|(state, count)| (format!("{state:?}"), count)).collect()
+}
+
+fn tables(report: &Report) -> Vec<TableStatus> {
+    let urgency = |table: &TableReport| match table.state {
+        TableState::Failed => 0,
+        _ if table.error.is_some() || table.note.is_some() => 1,
+        TableState::Snapshotting => 2,
+        TableState::Waiting => 3,
+        TableState::Streaming | TableState::Polling => 4,
+        TableState::Skipped => 5,
+    };
+    let mut tables: Vec<_> = report.tables.iter().collect();
+    tables.sort_by_key(|table| (urgency(table), &table.name));
+    let status = |table: &TableReport| TableStatus {
+        name: table.name.to_string(),
+        target: table.target.as_ref().map(ToString::to_string),
+        state: table.state,
+        snapshot: table.snapshot.map(|progress| rows(progress.rows_copied, progress.rows_estimated, progress.done)),
+        loaded: table.loaded.map(|lsn| lsn.to_string()),
+        inserts: signed(table.counts.inserts),
+        updates: signed(table.counts.updates),
+        deletes: signed(table.counts.deletes),
+        message: message(table),
+    };
+    tables.into_iter().map(status).collect()
+}
+
+fn message(table: &TableReport) -> String {
+    let error = table.error.as_ref().map(|error| Problem::from(error).message);
+    error.or_else(|| table.note.clone()).unwrap_or_default()
+}
+
+/// Kubernetes has no unsigned numbers.
+fn signed(number: u64) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Counts, Error, Lsn, Reason, SnapshotProgress, TableName};
+
+    fn table(name: &str, state: TableState) -> TableReport {
+        let done = state == TableState::Streaming;
+        TableReport {
+            name: TableName::new("public", name),
+            target: Some(TableName::new("public", name)),
+            state,
+            snapshot: Some(SnapshotProgress { rows_copied: 100, rows_estimated: 80, done }),
+            loaded: Some(Lsn(1)),
+            counts: Counts::default(),
+            error: (state == TableState::Failed).then(|| Error::new(Reason::InvalidValue, "x".repeat(900), "Mend it.")),
+            note: None,
+        }
+    }
+
+    fn running(states: &[TableState]) -> Report {
+        let tables = states.iter().enumerate().map(|(at, state)| table(&format!("t{at:062}"), *state)).collect();
+        Report { started: true, tables, ..Report::default() }
+    }
+
+    fn status(report: &Report) -> RiverStatus {
+        let setting = Setting { max_lag: Some(Duration::from_secs(60)), ..Setting::default() };
+        status_of(report, &setting, &RiverStatus::default())
+    }
+
+    #[test]
+    fn phase_and_conditions_follow_the_report() {
+        use TableState::*;
+        let failing = |reason| Report { errors: vec![Error::new(reason, "a", "b")], ..running(&[Streaming]) };
+        let late = Report { lag: Duration::from_secs(61), ..running(&[Streaming]) };
+        for (report, phase, holding) in [
+            (Report::default(), Phase::Pending, "Reconciling"),
+            (running(&[Streaming, Snapshotting]), Phase::Snapshotting, "Ready"),
+            (running(&[Streaming, Polling, Skipped]), Phase::Streaming, "Ready Synced"),
+            (running(&[Streaming, Failed]), Phase::Degraded, "Stalled"),
+            (failing(Reason::Unreachable), Phase::Degraded, "Synced Reconciling"),
+            (failing(Reason::SlotLost), Phase::Failed, "Synced Stalled"),
+            (late, Phase::Streaming, "Ready Synced Lagging"),
+        ] {
+            let status = status(&report);
+            let kinds = ["Ready", "Synced", "Reconciling", "Stalled", "Lagging"];
+            let held: Vec<_> = kinds.into_iter().filter(|kind| status.conditions.holds(kind)).collect();
+            assert_eq!((status.phase, held.join(" ").as_str()), (Some(phase), holding));
+        }
+    }
+
+    #[test]
+    fn a_snapshot_is_at_100_percent_only_when_loaded() {
+        let percent = |state| status(&running(&[state])).snapshot.unwrap().rows.percent;
+        assert_eq!((percent(TableState::Snapshotting), percent(TableState::Streaming)), (99, 100));
+    }
+
+    #[test]
+    fn five_thousand_tables_fit_in_100_kib_with_the_failed_first() {
+        for failed in [1, 5000] {
+            let mut states = vec![TableState::Streaming; 5000];
+            states[5000 - failed..].fill(TableState::Failed);
+            let mut status = status(&running(&states));
+            abridge(&mut status);
+            assert!(serde_json::to_vec(&status).unwrap().len() < 100 << 10);
+            assert_eq!((status.tables[0].state, status.table_counts["Failed"]), (TableState::Failed, failed as i64));
+        }
+    }
+}
