@@ -1,0 +1,4 @@
+//! Tailrace from outside: the real binary against real servers. `e2e/tools/install` gets them.
+
+mod cases;
+mod rig;

@@ -1,0 +1,27 @@
+//! Source against target, value by value.
+
+use super::{Database, Outcome, holds};
+
+const ONE_STYLE: &str = "SET DateStyle = ISO; SET IntervalStyle = postgres; SET bytea_output = hex;
+                         SET extra_float_digits = 3; SET statement_timeout = 0;";
+
+/// Both tables have the same columns and the same rows, as often. The target's rows come from `rows`, a FROM item.
+pub fn same(source: &Database, table: &str, target: &Database, copy: &str, rows: &str) -> Outcome {
+    let (columns, copied) = (source.columns(table)?, target.columns(copy)?);
+    holds(columns == copied, format!("{copy} has the columns {copied}, not {columns}"))?;
+    let query = |from| format!(r#"{ONE_STYLE} SELECT ROW({columns})::text COLLATE "C" FROM {from} ORDER BY 1"#);
+    let wanted = source.try_sql(&query(table))?;
+    same_lines(&wanted, &target.try_sql(&query(rows))?).map_err(|difference| format!("{copy}: {difference}"))
+}
+
+pub fn same_lines(source: &str, target: &str) -> Outcome {
+    if source == target {
+        return Ok(());
+    }
+    let agreeing = source.lines().zip(target.lines()).take_while(|(left, right)| left == right).count();
+    let describe = |text: &str| {
+        let line: String = text.lines().nth(agreeing).unwrap_or("<none>").chars().take(400).collect();
+        format!("{line} (of {} lines)", text.lines().count())
+    };
+    Err(format!("line {} differs\n  source: {}\n  target: {}", agreeing + 1, describe(source), describe(target)))
+}
