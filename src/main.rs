@@ -1,6 +1,8 @@
 mod api;
 mod cli;
+mod cluster;
 mod model;
+mod operator;
 mod postgres;
 mod storage;
 mod worker;

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{Class, Error};
 
-const LONGEST_MESSAGE: usize = 4000;
+/// Well within what a pod's termination message holds.
+const LONGEST_MESSAGE: usize = 3000;
 
 /// Why something is not Ready.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -168,8 +168,8 @@ impl RiverStatus {
 
     /// Equal but for figures and messages.
     pub fn same_state(&self, other: &Self) -> bool {
-        (self.observed_generation, self.phase) == (other.observed_generation, other.phase)
-            && self.conditions.same_state(&other.conditions)
+        let state = |status: &Self| (status.observed_generation, status.phase, status.position.is_some());
+        state(self) == state(other) && self.conditions.same_state(&other.conditions)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod check;
 mod crds;
+mod in_pod;
 mod logging;
 mod progress;
 mod run;
@@ -47,6 +48,16 @@ enum Command {
     Teardown(ManifestOptions),
     /// Print the CustomResourceDefinitions
     Crds(crds::Options),
+    /// Run the operator. The chart starts this
+    Operator(Box<crate::operator::Options>),
+    /// Run one River of the pod's namespace. The operator starts this
+    Worker {
+        /// The River's name
+        river: String,
+    },
+    /// Check a Target or tear a River down. The operator's Jobs run this
+    #[command(hide = true)]
+    Errand,
 }
 
 #[derive(Args)]
@@ -119,6 +130,9 @@ async fn dispatch(cli: Cli) -> Outcome {
         Command::Check(options) => check::check(&options.workspace()).await,
         Command::Teardown(options) => teardown::teardown(&options.workspace()).await,
         Command::Crds(options) => crds::crds(&options),
+        Command::Operator(options) => in_pod::operator(*options, stop_on_signal()?).await,
+        Command::Worker { river } => in_pod::worker(river, stop_on_signal()?).await,
+        Command::Errand => in_pod::errand(stop_on_signal()?).await,
     }
 }
 

@@ -1,15 +1,21 @@
 //! One River at run time.
 
 mod engine;
+mod errand;
 mod local;
 mod local_worker;
 mod manifests;
+mod pod_worker;
+mod reporter;
 mod resolve;
 mod secrets;
 mod status;
+mod vitals;
 
 pub use engine::{Engine, Until, check, check_target, teardown};
+pub use errand::run_errand;
 pub use local::{LocalRiver, Workspace};
 pub use local_worker::LocalWorker;
 pub use manifests::{Files, Invalid};
+pub use pod_worker::run_in_pod;
 pub use secrets::Secrets;

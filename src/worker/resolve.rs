@@ -4,7 +4,7 @@ use std::{path::Path, time::Duration};
 
 use super::Secrets;
 use crate::{
-    api::{Binding, FileZone, Postgres, Problem, River, SecretKey, Table, TargetSpec, Zone},
+    api::{Binding, FileZone, Postgres, Problem, River, SecretKey, Table, TargetSpec, Zone, pod::ZONE_FOLDER},
     model::{
         Connection, Connector, Credentials, Loading, Location, Plan, Secret, SourcePlan, TableRule, TargetPlan,
         WalBudget, ZonePlan,
@@ -25,7 +25,11 @@ pub struct Resolver<'a> {
     pub in_pod: bool,
 }
 
-impl Resolver<'_> {
+impl<'a> Resolver<'a> {
+    pub fn in_pod(secrets: &'a Secrets) -> Self {
+        Self { secrets, local_zone: Path::new(ZONE_FOLDER), in_pod: true }
+    }
+
     pub fn plan(&self, river: &River, binding: &Binding) -> Result<Plan> {
         let (spec, source, target) = (&river.spec, &river.spec.source.postgres, &river.spec.target);
         let wal_budget = source.wal_budget.as_ref().map(|budget| {

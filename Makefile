@@ -1,0 +1,29 @@
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+.PHONY: build demo test lint generate
+
+# The demo and the tests share one build.
+FLAGS := --locked --features crash-points
+BINARY := $(or $(CARGO_TARGET_DIR),target)/debug/tailrace
+
+build:
+	cargo build $(FLAGS)
+
+demo: build
+	e2e/tools/demo $(BINARY)
+
+# The cluster runs apart from the other tests, which would starve it of CPU.
+test: lint
+	e2e/tools/install all
+	cargo test $(FLAGS) -- --skip in_a_real_cluster
+	cargo test $(FLAGS) --test e2e in_a_real_cluster
+
+lint:
+	e2e/tools/install lint
+	cargo fmt --check
+	cargo clippy $(FLAGS) --all-targets -- --deny warnings
+	source e2e/tools/env && grep -rlE '^#(!.*sh| shellcheck)' .ci e2e/tools | xargs shellcheck --external-sources
+
+generate: build
+	e2e/tools/install cluster
+	e2e/tools/generate $(BINARY)

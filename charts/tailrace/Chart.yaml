@@ -1,0 +1,8 @@
+apiVersion: v2
+name: tailrace
+description: A Kubernetes operator that keeps a copy of PostgreSQL, by change data capture
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.29.0-0"
+keywords: [postgresql, cdc, replication]

@@ -1,0 +1,56 @@
+{{- if .Values.monitoring.prometheusRule }}
+{{- $river := "River {{ $labels.namespace }}/{{ $labels.river }}" }}
+{{- $describe := "kubectl describe river {{ $labels.river }} -n {{ $labels.namespace }}" -}}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "tailrace.monitoringMetadata" . | nindent 2 }}
+spec:
+  groups:
+    - name: tailrace
+      rules:
+        - alert: TailraceRiverStalled
+          expr: max by (namespace, river) (tailrace_river_condition{condition="Stalled"}) == 1
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: {{ $river }} needs a person.
+            description: Its slot may be holding WAL meanwhile. For the cause and the remedy, run {{ $describe }}
+        - alert: TailraceRiverNotReady
+          expr: >-
+            max by (namespace, river) (tailrace_river_condition{condition=~"Ready|Stalled"}) == 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: {{ $river }} has been retrying for 15 minutes.
+            description: To see what it waits for, run {{ $describe }}
+        - alert: TailraceRiverLagging
+          expr: >-
+            max by (namespace, river) (tailrace_river_condition{condition="Lagging"}) == 1
+            or max by (namespace, river) (tailrace_lag_seconds) > {{ int64 .Values.monitoring.alerts.lagSeconds }}
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: {{ $river }} is behind.
+            description: >-
+              If tailrace_capture_lag_seconds is high too, give the worker more CPU. If not, see whether the target is
+              paused, locked or slow.
+        - alert: TailraceSlotHoldsWal
+          expr: max by (namespace, river) (tailrace_retained_wal_bytes) > {{ int64 .Values.monitoring.alerts.retainedWalBytes }}
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: {{ $river }} holds WAL that can fill the source's disk.
+            description: >-
+              Look for a long transaction on the source, and run {{ $describe }}. To save the disk at the price of a new
+              snapshot, set walBudget with action DropSlot.
+        - alert: TailraceOperatorDown
+          expr: absent(tailrace_operator_leader == 1)
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: No Tailrace operator leads.
+            description: >-
+              Workers carry on, but no River is started, deleted or alerted on. Run kubectl describe pods
+              -n {{ .Release.Namespace }} -l app.kubernetes.io/name=tailrace
+{{- end }}

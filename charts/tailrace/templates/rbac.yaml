@@ -1,0 +1,71 @@
+{{- $name := include "tailrace.name" . }}
+{{- $cluster := include "tailrace.clusterName" . -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "tailrace.metadata" . | nindent 2 }}
+---
+# No rule names Secrets.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $cluster }}:operator
+rules:
+  - {apiGroups: [tailrace.dev], resources: [rivers], verbs: [get, list, watch, patch]}
+  - {apiGroups: [tailrace.dev], resources: [targets], verbs: [list, watch]}
+  - {apiGroups: [tailrace.dev], resources: [rivers/status, targets/status], verbs: [patch]}
+  - {apiGroups: [tailrace.dev], resources: [rivers/finalizers, targets/finalizers], verbs: [update]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [serviceaccounts], verbs: [list, watch, create, patch]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [list, watch, create, delete]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [list, watch, create, patch]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+{{- range .Values.watchNamespaces | default (list "") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ if . }}RoleBinding{{ else }}ClusterRoleBinding{{ end }}
+metadata:
+  name: {{ $cluster }}:operator
+  {{- with . }}
+  namespace: {{ quote . }}
+  {{- end }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "{{ $cluster }}:operator"}
+{{ include "tailrace.subjects" $ }}
+{{- end }}
+---
+# For leader election, and to learn its own image.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "tailrace.metadata" . | nindent 2 }}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [tailrace-operator], verbs: [get, update]}
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "tailrace.metadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+{{ include "tailrace.subjects" . }}
+{{- if .Values.rbac.aggregate }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $cluster }}:view
+  labels: {rbac.authorization.k8s.io/aggregate-to-view: "true"}
+rules:
+  - {apiGroups: [tailrace.dev], resources: [rivers, targets], verbs: [get, list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $cluster }}:edit
+  labels: {rbac.authorization.k8s.io/aggregate-to-edit: "true"}
+rules:
+  - {apiGroups: [tailrace.dev], resources: [rivers, targets], verbs: [create, update, patch, delete, deletecollection]}
+{{- end }}

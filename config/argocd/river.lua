@@ -1,0 +1,20 @@
+-- Argo CD's health check for a River. A long snapshot is Healthy, and holds up no sync wave.
+local status = obj.status or {}
+if status.observedGeneration ~= obj.metadata.generation then
+  return { status = "Progressing", message = "Waiting for the worker to see this spec" }
+end
+
+local conditions = {}
+for _, condition in ipairs(status.conditions or {}) do
+  conditions[condition.type] = condition
+end
+local ready, trouble = conditions.Ready or {}, conditions.Stalled or conditions.Lagging
+
+if trouble then
+  return { status = "Degraded", message = trouble.message }
+elseif ready.status == "True" then
+  return { status = "Healthy", message = (conditions.Synced or ready).message }
+elseif status.phase == "Degraded" and ready.reason ~= "PodStarting" then
+  return { status = "Degraded", message = ready.message }
+end
+return { status = "Progressing", message = ready.message or "Waiting for a status" }

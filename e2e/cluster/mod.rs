@@ -1,0 +1,71 @@
+//! Tailrace in a real Kubernetes cluster, with real pods.
+//!
+//! The cluster lives in namespaces of its own, so the one test here starts itself again inside them. Its scenarios
+//! share the cluster and the chart. `ONLY=name` picks some of them.
+
+mod deletion;
+mod operator;
+mod privilege;
+mod space;
+mod spine;
+mod workers;
+
+use std::{env, fmt, process::Command};
+
+use crate::rig::each;
+
+const INSIDE: &str = "TAILRACE_TEST_IN_CLUSTER";
+
+struct Scenario(&'static str, fn());
+
+impl fmt::Debug for Scenario {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
+macro_rules! scenarios {
+    ($($path:path,)*) => { [$(Scenario(stringify!($path), $path),)*] };
+}
+
+#[test]
+fn in_a_real_cluster() {
+    if env::var_os(INSIDE).is_none() {
+        let mut again = Command::new(space::repository("e2e/tools/with-cluster"));
+        again.arg(env::current_exe().unwrap()).args(["--exact", "cluster::in_a_real_cluster", "--nocapture"]);
+        let passed = again.env(INSIDE, "1").status().unwrap().success();
+        return assert!(passed, "see above. The cluster needs root, and `e2e/tools/install cluster stores`.");
+    }
+
+    let side_by_side = scenarios![
+        spine::pgbench_is_copied_through_kills,
+        workers::a_river_waits_for_what_it_lacks_and_follows_changes,
+        workers::a_dead_worker_says_why_and_children_are_repaired,
+        deletion::a_retained_river_carries_on_under_a_new_name,
+        deletion::a_teardown_that_cannot_finish_says_what_is_left,
+        deletion::the_last_load_outlives_the_target_and_a_foreground_delete,
+        deletion::a_namespace_that_is_going_names_the_slot,
+        privilege::each_part_has_only_the_rights_that_it_needs,
+        privilege::the_api_server_and_files_refuse_the_same_specs,
+    ];
+    // These change the release, or load the whole cluster.
+    let in_turn = scenarios![
+        operator::the_standby_takes_over,
+        operator::an_upgrade_rolls_workers_in_turn_and_an_uninstall_leaves_them,
+        operator::a_confined_release_keeps_zones_in_one_bucket,
+        operator::two_hundred_rivers_cost_little_and_cause_no_writes,
+    ];
+
+    space::install();
+    let only = env::var("ONLY").unwrap_or_default();
+    let timed = |Scenario(name, scenario)| {
+        let start = std::time::Instant::now();
+        scenario();
+        eprintln!("{name} ... ok in {} s", start.elapsed().as_secs());
+    };
+    let chosen: Vec<_> = in_turn.into_iter().filter(|scenario| scenario.0.contains(&only)).collect();
+    if only.is_empty() || chosen.is_empty() {
+        each(side_by_side, timed);
+    }
+    chosen.into_iter().for_each(timed);
+}

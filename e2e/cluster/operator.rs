@@ -1,0 +1,139 @@
+//! The operator's own life: fail-over, upgrade, uninstall and scale.
+
+use std::{fs, net::TcpStream};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::space::{
+    ITEMS, OPERATOR, Space, condition, kubectl, metrics, node_ip, release, repository, resource, river, secret, tool,
+    writes_by,
+};
+use crate::rig::{Process, Ran, eventually, eventually_within, free_port, holds, program, run, scratch};
+
+fn leader() -> Value {
+    eventually(|| {
+        let name = run(&mut kubectl("tailrace", "get lease tailrace-operator -o jsonpath={.spec.holderIdentity}"));
+        let pod = Ran::of(&mut kubectl("tailrace", &format!("get -o json pod/{name}")), "").stdout;
+        serde_json::from_str(&pod).map_err(|_| format!("{name:?} holds the Lease"))
+    })
+}
+
+pub fn the_standby_takes_over() {
+    let space = Space::empty("failover", "");
+    let pods: Value = serde_json::from_str(&run(&mut kubectl("tailrace", "get pods -o json"))).unwrap();
+    let leading = pods["items"].as_array().unwrap().iter().filter(|pod| metrics(pod).contains("operator_leader{} 1"));
+    let first = leader()["metadata"]["name"].clone();
+    assert_eq!(leading.map(|pod| &pod["metadata"]["name"]).collect::<Vec<_>>(), [&first]);
+
+    run(kubectl("tailrace", "delete pod").arg(first.as_str().unwrap()));
+    space.apply(&[river("shop", json!({}))]);
+    space.await_reason("river/shop", "TargetNotFound", &[]);
+    let sample = r#"tailrace_river_condition{namespace="failover",river="shop",condition="Ready"} 0"#;
+    assert!(metrics(&leader()).contains(sample));
+    space.kubectl("delete river shop");
+}
+
+pub fn an_upgrade_rolls_workers_in_turn_and_an_uninstall_leaves_them() {
+    let spaces = ["upgrade-a", "upgrade-b"].map(|name| Space::empty(name, ITEMS).furnished());
+    spaces.iter().for_each(|space| drop(space.apply(&[river("shop", json!({}))])));
+    spaces.iter().for_each(|space| drop(space.await_streaming("shop")));
+    let columns = "/spec/versions/0/additionalPrinterColumns";
+    let older_crd = json!([{"op": "remove", "path": columns}]).to_string();
+    run(kubectl("default", "patch crd rivers.tailrace.dev --type json -p").arg(older_crd));
+
+    release(json!({"image": {"tag": "two"}, "worker": {"rolling": 1}, "logFormat": "json"}));
+    assert!(spaces[0].get("crd/rivers.tailrace.dev").pointer(columns).is_some(), "the CRD was not upgraded");
+    let mut pods = spaces.each_ref().map(|space| {
+        space.source.sql("INSERT INTO items VALUES (DEFAULT, 'during the upgrade')");
+        eventually(|| {
+            let upgraded = |pod: &Value| pod["spec"]["containers"][0]["image"] == "localhost/tailrace:two";
+            let pod =
+                space.workers().into_iter().find(|pod| upgraded(pod) && condition(pod, "Ready")["status"] == "True");
+            pod.ok_or(format!("{} has no new worker", space.name))
+        })
+    });
+    let created = |pod: &Value| pod["metadata"]["creationTimestamp"].to_string();
+    pods.sort_by_key(created);
+    assert!(
+        created(&pods[1]) >= condition(&pods[0], "Ready")["lastTransitionTime"].to_string(),
+        "both restarted at once"
+    );
+    spaces.iter().for_each(Space::assert_flows);
+    let log = spaces[0].kubectl("logs deploy/tailrace-worker-shop")
+        + "\n"
+        + &run(&mut kubectl("tailrace", "logs -l app.kubernetes.io/name=tailrace"));
+    let entries: Vec<Value> =
+        log.lines().filter(|line| !line.is_empty()).map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(entries.iter().any(|entry| entry["message"] == "leading"), "{log}");
+
+    run(tool("helm").args(["uninstall", "tailrace", "-n", "tailrace", "--wait"]));
+    spaces.iter().for_each(Space::assert_flows);
+    // The kustomize base can take over what the chart left, and the chart can come back.
+    run(kubectl("tailrace", "apply --server-side --force-conflicts --dry-run=server -k")
+        .arg(repository("config/default")));
+    release(json!({"image": {"tag": "two"}, "logFormat": "json"}));
+    spaces.iter().for_each(|space| drop(space.kubectl("delete river shop --wait=false")));
+    for space in &spaces {
+        space.await_gone("river/shop");
+        assert_eq!(space.source.slots(), "");
+    }
+}
+
+pub fn a_confined_release_keeps_zones_in_one_bucket() {
+    let (folder, address) = (scratch(), format!("{}:{}", node_ip(), free_port()));
+    fs::create_dir_all(folder.path().join("data/lake")).unwrap();
+    let mut minio = program("minio");
+    minio.args(["server", "--address", &address]).arg(folder.path().join("data")).env("HOME", folder.path());
+    minio.envs([("MINIO_ROOT_USER", "dummy"), ("MINIO_ROOT_PASSWORD", "dummy-key"), ("MINIO_UPDATE", "off")]);
+    let mut minio = Process::start(&mut minio, &folder.path().join("log"), Signal::KILL);
+    minio.await_ready(|| TcpStream::connect(&address).is_ok());
+
+    let space = Space::empty("confined", ITEMS);
+    let bucket =
+        json!({"url": "s3://lake/zones", "endpoint": format!("http://{address}"), "credentialsFrom": {"name": "lake"}});
+    release(json!({"watchNamespaces": ["confined", "default"], "managedZone": {"bucket": bucket}}));
+    let may =
+        |namespace| Ran::of(&mut kubectl(namespace, &format!("auth can-i create jobs --as {OPERATOR}")), "").stdout;
+    assert_eq!([may("confined"), may("kube-system")], ["yes", "no"]);
+
+    let space = space.furnished();
+    let keys = json!({"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy-key"});
+    space.apply(&[secret("lake", keys), river("shop", json!({}))]);
+    space.await_streaming("shop");
+    space.assert_flows();
+    let zone = folder.path().join("data/lake/zones/confined/confined-shop");
+    assert!(zone.is_dir() && space.kubectl("get pvc -o name").is_empty());
+    space.kubectl("delete river shop --timeout 90s");
+    assert_eq!(space.source.slots(), "");
+    release(json!({}));
+}
+
+/// The workers find no node, which spares this machine and costs the operator the same.
+pub fn two_hundred_rivers_cost_little_and_cause_no_writes() {
+    let space = Space::empty("many", "");
+    space.apply(&[resource("Target", "copy", json!({"postgres": {"url": space.target.url()}}))]);
+    let homeless = json!({"worker": {"storage": {"storageClassName": "absent"}}});
+    space.apply(&(0..200).map(|number| river(&format!("r{number}"), homeless.clone())).collect::<Vec<_>>());
+    let patience = std::time::Duration::from_secs(300);
+    eventually_within(patience, || {
+        let reasons = space.kubectl(r#"get rivers -o jsonpath={..conditions[?(@.type=="Ready")].reason}"#);
+        holds(reasons.matches("Unschedulable").count() == 200, reasons)
+    });
+
+    // Seven renewals outlast the half minute in which every River is looked at again.
+    eventually_within(patience, || {
+        let writes = writes_by(OPERATOR);
+        let other = writes.iter().rev().take(8).find(|write| write["objectRef"]["resource"] != "leases");
+        holds(other.is_none(), format!("it wrote {other:?}"))
+    });
+    let container =
+        leader()["status"]["containerStatuses"][0]["containerID"].as_str().unwrap().replace("containerd://", "");
+    let tasks = run(tool("ctr").args(["-n", "k8s.io", "tasks", "list"]));
+    let pid = tasks.lines().find(|line| line.starts_with(&container)).unwrap().split_whitespace().nth(1).unwrap();
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    let mebibytes = peak.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0;
+    eprintln!("with 200 Rivers, the operator's memory peaked at {mebibytes:.0} MiB");
+    assert!(mebibytes < 64.0);
+}

@@ -1,0 +1,133 @@
+//! The main job, from `kubectl apply` to `kubectl delete`.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::space::{BINARY, Space, health, metrics, river, server, tool, writes_by};
+use crate::rig::{Database, Process, eventually, holds, run, scratch};
+
+const TABLES: [&str; 4] = ["pgbench_accounts", "pgbench_branches", "pgbench_history", "pgbench_tellers"];
+
+/// Each transfer adds the same amount to all four tables.
+const SUMS: &str = "SELECT (SELECT sum(abalance) FROM pgbench_accounts), (SELECT sum(bbalance) FROM pgbench_branches),
+    (SELECT sum(tbalance) FROM pgbench_tellers), (SELECT coalesce(sum(delta), 0) FROM pgbench_history)";
+
+pub fn pgbench_is_copied_through_kills() {
+    let space = Space::between("spine", server().database(), server().database(), "").furnished();
+    let pgbench = |words: &str| {
+        let mut command = space.source.server.program("pgbench");
+        command.args(words.split(' ')).arg(space.source.url());
+        command
+    };
+    run(&mut pgbench("--initialize --scale 5"));
+    space.source.sql("ALTER TABLE pgbench_history REPLICA IDENTITY FULL");
+    let folder = scratch();
+    let mut writer =
+        Process::start(&mut pgbench("--no-vacuum --time 900 --rate 50"), &folder.path().join("log"), Signal::TERM);
+    space.source.await_answer("SELECT count(*) > 0 FROM pgbench_history", "t");
+
+    let done = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let reader = scope.spawn(|| read_balances(&space.target, &done));
+        let ends_the_reader = SetOnDrop(&done);
+        space.apply(&[river("shop", json!({}))]);
+        space.await_that("river/shop", |river| river["status"]["phase"] == "Snapshotting");
+        kill(&space.workers()[0]);
+        space.await_streaming("shop");
+        assert_eq!(space.workers()[0]["status"]["containerStatuses"][0]["restartCount"], 1);
+
+        space.kubectl("delete pods -l app.kubernetes.io/component=worker");
+        let transfers = space.source.number("SELECT count(*) FROM pgbench_history") + 800;
+        space.target.await_answer(&format!("SELECT count(*) >= {transfers} FROM pgbench_history"), "t");
+        drop(ends_the_reader);
+        assert!(reader.join().unwrap() > 3, "the reader saw too few states to prove anything");
+    });
+    assert_eq!(writer.exited(), None, "{}", writer.log());
+    drop(writer);
+    space.source.await_answer("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'", "0");
+
+    let last_write = space
+        .source
+        .sql("UPDATE pgbench_branches SET filler = 'end' WHERE bid = 1 RETURNING pg_current_wal_insert_lsn()");
+    let is_past = |lsn: &Value| {
+        lsn.as_str().is_some_and(|lsn| space.source.sql(&format!("SELECT '{lsn}'::pg_lsn > '{last_write}'")) == "t")
+    };
+    let shop = space.await_that("river/shop", |river| {
+        let tables = river["status"]["tables"].as_array().cloned().unwrap_or_default();
+        is_past(&river["status"]["position"]["loaded"]) && tables.iter().all(|table| is_past(&table["loaded"]))
+    });
+    TABLES.iter().for_each(|table| space.compare(table).unwrap());
+    let tables = shop["status"]["tables"].as_array().unwrap().iter();
+    let states: Vec<_> = tables.map(|table| json!([table["name"], table["state"]])).collect();
+    assert_eq!(states, TABLES.map(|table| json!([format!("public.{table}"), "Streaming"])));
+    is_shown_everywhere(&space, &shop);
+
+    space.kubectl("delete river shop --timeout 90s");
+    assert_eq!(space.source.slots(), "");
+    assert_eq!(space.source.sql("SELECT count(*) FROM pg_publication"), "0");
+    eventually(|| {
+        let left = space.kubectl("get deployments,jobs,pods,pvc,roles,rolebindings -o name");
+        holds(left.is_empty(), left)
+    });
+    TABLES.iter().for_each(|table| space.compare(table).unwrap());
+}
+
+fn is_shown_everywhere(space: &Space, shop: &Value) {
+    let line = space.kubectl("get rivers --no-headers");
+    let columns: Vec<_> = line.split_whitespace().collect();
+    assert_eq!(columns[..5], ["shop", "True", "Streaming", "4/4", "100"]);
+    assert!(columns[5].starts_with("0/"), "{line}");
+    assert!(run(tool(BINARY).args(["status", "shop", "-n", "spine"])).contains("public.pgbench_tellers"));
+    assert_eq!(health(shop), "Healthy");
+    assert!(space.await_event("Streaming").contains("4 of 4"));
+    let measured = metrics(&space.workers()[0]);
+    for sample in
+        [r#"tailrace_tables{river="shop",state="Streaming"} 4"#, "tailrace_lag_seconds{", "tailrace_zone_bytes{"]
+    {
+        assert!(measured.contains(sample), "{measured}");
+    }
+
+    // The last worker was busy for 800 transfers, and changed state only as it started.
+    let writes = writes_by("system:serviceaccount:spine:tailrace-worker-shop");
+    let patches = writes.iter().filter(|write| write["verb"] == "patch");
+    let time =
+        |write: &Value| chrono::DateTime::parse_from_rfc3339(write["requestReceivedTimestamp"].as_str().unwrap());
+    let times: Vec<_> = patches.rev().take(3).map(|write| time(write).unwrap()).collect();
+    assert!(times.len() == 3 && times.windows(2).all(|pair| (pair[0] - pair[1]).num_seconds() >= 5), "{times:?}");
+}
+
+/// With SIGKILL, which deleting a pod does not send at first.
+fn kill(pod: &Value) {
+    let container = pod["status"]["containerStatuses"][0]["containerID"].as_str().unwrap();
+    run(tool("ctr").args("-n k8s.io tasks kill -s KILL".split(' ')).arg(container.trim_start_matches("containerd://")));
+}
+
+/// Returns how many different states it saw.
+fn read_balances(target: &Database, done: &AtomicBool) -> usize {
+    let mut seen = std::collections::BTreeSet::new();
+    while !done.load(Relaxed) {
+        match target.try_sql(SUMS) {
+            Ok(row) => {
+                let sums: Vec<_> = row.split('|').collect();
+                assert!(sums.iter().all(|sum| *sum == sums[0]), "a reader saw half of a transfer: {row}");
+                seen.insert(row);
+            }
+            Err(error) => assert!(seen.is_empty() && error.contains("does not exist"), "{error}"),
+        }
+        thread::sleep(std::time::Duration::from_millis(200));
+    }
+    seen.len()
+}
+
+struct SetOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}

@@ -1,0 +1,28 @@
+//! The commands that the chart and the operator start.
+
+use kube::{Client, Config};
+use tokio_util::sync::CancellationToken;
+
+use super::{Failure, Outcome};
+use crate::{operator, worker};
+
+pub async fn operator(options: operator::Options, stop: CancellationToken) -> Outcome {
+    operator::run(client()?, options, stop).await.map_err(Failure::Failed)
+}
+
+pub async fn worker(river: String, stop: CancellationToken) -> Outcome {
+    Ok(worker::run_in_pod(client()?, river, stop).await?)
+}
+
+pub async fn errand(stop: CancellationToken) -> Outcome {
+    let outcome = stop.run_until_cancelled(worker::run_errand()).await;
+    outcome.ok_or(Failure::Failed("stopped by a signal".into()))?.map_err(|problem| Failure::Failed(problem.message))
+}
+
+/// Only the pod's own account, and never a kubeconfig that happens to be there.
+fn client() -> Result<Client, Failure> {
+    let outside =
+        |error: String| Failure::WrongCall(format!("this command runs in a pod: {error}. Try `tailrace run`."));
+    let config = Config::incluster().map_err(|error| outside(error.to_string()))?;
+    Client::try_from(config).map_err(|error| outside(error.to_string()))
+}

@@ -1,0 +1,104 @@
+//! The pod template that workers and Jobs share. It passes the `restricted` Pod Security level.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::{objects::Part, settings::Settings};
+use crate::api::{
+    Binding, River, TargetSpec, Worker,
+    pod::{ERRAND_FILE, ERRAND_FOLDER, Errand, SECRETS_FOLDER, ZONE_FOLDER},
+};
+
+const USER: u32 = 65532;
+const ERRAND: &str = "tailrace.dev/errand";
+
+pub struct Template<'a> {
+    worker: Worker,
+    secrets: BTreeSet<&'a str>,
+    claim: Option<String>,
+    errand: Option<&'a Errand>,
+}
+
+impl<'a> Template<'a> {
+    pub fn for_river(river: &'a River, binding: &'a Binding, claim: Option<String>) -> Self {
+        let secrets = river.spec.source.postgres.connection.secret_names().chain(binding.secret_names()).collect();
+        Self { worker: river.spec.worker.clone().unwrap_or_default(), secrets, claim, errand: None }
+    }
+
+    pub fn for_target(target: &'a TargetSpec) -> Self {
+        Self { worker: Worker::default(), secrets: target.secret_names().collect(), claim: None, errand: None }
+    }
+
+    pub fn with_errand(self, errand: &'a Errand) -> Self {
+        Self { errand: Some(errand), ..self }
+    }
+
+    pub fn render(&self, part: &Part, arguments: &[&str], settings: &Settings) -> Value {
+        let Self { worker, .. } = self;
+        let metadata = worker.pod_metadata.clone().unwrap_or_default();
+        let (mut labels, mut annotations) =
+            (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
+        labels.extend(part.selector().map(|(name, value)| (name.to_owned(), value.to_owned())));
+        annotations.extend(self.errand.map(|errand| (ERRAND.to_owned(), json!(errand).to_string())));
+        let (volumes, mounts): (Vec<_>, Vec<_>) = self.volumes().into_iter().unzip();
+        json!({
+            "metadata": {"labels": labels, "annotations": annotations},
+            "spec": {
+                "containers": [{
+                    "name": part.component,
+                    "image": worker.image.as_ref().unwrap_or(&settings.image),
+                    "imagePullPolicy": settings.pull_policy,
+                    "args": arguments,
+                    "env": [{"name": "TAILRACE_LOG_FORMAT", "value": settings.options.worker_log_format}],
+                    "resources": worker.resources.as_ref().unwrap_or(&settings.options.worker_resources),
+                    "volumeMounts": mounts,
+                    "terminationMessagePolicy": "FallbackToLogsOnError",
+                    "securityContext": {
+                        "allowPrivilegeEscalation": false,
+                        "readOnlyRootFilesystem": true,
+                        "capabilities": {"drop": ["ALL"]},
+                    },
+                }],
+                "volumes": volumes,
+                "imagePullSecrets": settings.pull_secrets,
+                "nodeSelector": worker.node_selector,
+                "tolerations": worker.tolerations,
+                "affinity": worker.affinity,
+                "enableServiceLinks": false,
+                "securityContext": {
+                    "runAsNonRoot": true,
+                    "runAsUser": USER,
+                    "runAsGroup": USER,
+                    "fsGroup": USER,
+                    "fsGroupChangePolicy": "OnRootMismatch",
+                    "seccompProfile": {"type": "RuntimeDefault"},
+                },
+            },
+        })
+    }
+
+    /// Each volume with its mount.
+    fn volumes(&self) -> Vec<(Value, Value)> {
+        let mount = |name: &str, folder: &str, mut volume: Value| {
+            volume["name"] = json!(name);
+            (volume, json!({"name": name, "mountPath": folder}))
+        };
+        let zone = match &self.claim {
+            Some(claim) => json!({"persistentVolumeClaim": {"claimName": claim}}),
+            None => json!({"emptyDir": {}}),
+        };
+        let mut volumes = vec![mount("zone", ZONE_FOLDER, zone), mount("tmp", "/tmp", json!({"emptyDir": {}}))];
+        for (index, name) in self.secrets.iter().enumerate() {
+            // Optional, so that the pod starts and can say which Secret it waits for.
+            let secret = json!({"secret": {"secretName": name, "optional": true}});
+            volumes.push(mount(&format!("secret-{index}"), &format!("{SECRETS_FOLDER}/{name}"), secret));
+        }
+        if self.errand.is_some() {
+            let item =
+                json!({"path": ERRAND_FILE, "fieldRef": {"fieldPath": format!("metadata.annotations['{ERRAND}']")}});
+            volumes.push(mount("errand", ERRAND_FOLDER, json!({"downwardAPI": {"items": [item]}})));
+        }
+        volumes
+    }
+}

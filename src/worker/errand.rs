@@ -1,0 +1,47 @@
+//! What the operator's Jobs do, since the operator itself reads no Secret and connects to no database.
+
+use std::{path::Path, time::Duration};
+
+use super::{Secrets, check_target, resolve::Resolver, teardown};
+use crate::{
+    api::{
+        Problem, Zone,
+        pod::{ERRAND_FILE, ERRAND_FOLDER, Errand, OUTCOME_FILE, SECRETS_FOLDER},
+    },
+    model::{Error, Reason},
+};
+
+const LONGEST_CHECK: Duration = Duration::from_secs(90);
+
+pub async fn run_errand() -> Result<(), Problem> {
+    let outcome = attempt().await;
+    if let Err(problem) = &outcome
+        && let Err(error) = std::fs::write(OUTCOME_FILE, serde_json::json!(problem).to_string())
+    {
+        tracing::warn!("cannot write {OUTCOME_FILE}: {error}");
+    }
+    outcome
+}
+
+async fn attempt() -> Result<(), Problem> {
+    let secrets = Secrets::mounted(Path::new(SECRETS_FOLDER));
+    let resolver = Resolver::in_pod(&secrets);
+    let outcome = match read().map_err(|error| Problem::from(&Error::internal(error)))? {
+        Errand::CheckTarget(spec) => {
+            let connector = resolver.connector(&spec)?;
+            let zone = spec.file_zone.map(|zone| resolver.zone(&Zone::Custom(zone))).transpose()?;
+            tokio::time::timeout(LONGEST_CHECK, check_target(&connector, zone.as_ref())).await.unwrap_or_else(|_| {
+                let remedy = "See that the cluster can reach the database and the File Zone.";
+                Err(Error::new(Reason::Unreachable, "the check got no answer in 90 seconds", remedy))
+            })
+        }
+        Errand::Teardown(river, binding) => {
+            teardown(&resolver.plan(&river, &binding)?, river.spec.deletion_policy.unwrap_or_default()).await
+        }
+    };
+    outcome.map_err(|error| Problem::from(&error))
+}
+
+fn read() -> std::io::Result<Errand> {
+    Ok(serde_json::from_slice(&std::fs::read(Path::new(ERRAND_FOLDER).join(ERRAND_FILE))?)?)
+}

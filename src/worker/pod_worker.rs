@@ -1,0 +1,133 @@
+//! Runs a River in its pod: follows the River and its mounted Secrets, and reports to the API server.
+//!
+//! Once it has a plan, capture and load go on whether or not the API server answers.
+
+use std::{path::Path, pin::pin, sync::Arc, time::Duration};
+
+use futures::StreamExt;
+use kube::{
+    Api, Client,
+    runtime::{WatchStreamExt, watcher::watch_object},
+};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Engine, Secrets, Until,
+    reporter::Reporter,
+    resolve::{Resolver, max_lag},
+    status::{Setting, status_of},
+    vitals::Vitals,
+};
+use crate::{
+    api::{Binding, Problem, River, pod::SECRETS_FOLDER},
+    cluster::serve,
+    model::{Error, Plan, Result},
+};
+
+const TICK: Duration = Duration::from_secs(1);
+
+pub async fn run_in_pod(client: Client, name: String, stop: CancellationToken) -> Result<()> {
+    let vitals = Arc::new(Vitals::new(&name));
+    serve(vitals.clone()).await.map_err(Error::internal)?;
+    let (engine, (plans, mut first_plan)) = (Engine::new(), watch::channel(None));
+    let attendant = Attendant {
+        rivers: follow(Api::default_namespaced(client.clone()), name),
+        reporter: Reporter::new(client, engine.notices()),
+        engine: engine.clone(),
+        vitals,
+        plans: None,
+        first_plan: plans,
+        resolved: None,
+        setting: Setting::default(),
+    };
+    tokio::spawn(stop.clone().run_until_cancelled_owned(attendant.attend()));
+
+    let waited = stop.run_until_cancelled(first_plan.wait_for(Option::is_some)).await;
+    match waited.and_then(|plans| plans.ok()?.clone()) {
+        Some(plans) => engine.run(plans, Until::Stopped, None, stop).await,
+        None => Ok(()),
+    }
+}
+
+/// The River as last seen.
+fn follow(api: Api<River>, name: String) -> watch::Receiver<Option<Arc<River>>> {
+    let (sender, receiver) = watch::channel(None);
+    tokio::spawn(async move {
+        let mut versions = pin!(watch_object(api, &name).default_backoff());
+        while let Some(version) = versions.next().await {
+            match version {
+                Ok(river) => drop(sender.send_replace(river.map(Arc::new))),
+                Err(error) => tracing::warn!("cannot watch River {name}: {error}"),
+            }
+        }
+    });
+    receiver
+}
+
+struct Attendant {
+    rivers: watch::Receiver<Option<Arc<River>>>,
+    reporter: Reporter,
+    engine: Engine,
+    vitals: Arc<Vitals>,
+    plans: Option<watch::Sender<Arc<Plan>>>,
+    /// The engine cannot start before there is a plan.
+    first_plan: watch::Sender<Option<watch::Receiver<Arc<Plan>>>>,
+    /// What the plan was made from: the River's generation, its Target and its Secrets.
+    resolved: Option<(i64, Option<Binding>, Secrets)>,
+    setting: Setting,
+}
+
+impl Attendant {
+    async fn attend(mut self) {
+        loop {
+            self.vitals.came_round();
+            let river = self.rivers.borrow().clone();
+            // The operator speaks for a River that is being deleted.
+            if let Some(river) = river.filter(|river| river.metadata.deletion_timestamp.is_none()) {
+                self.resolve(&river);
+                let report = self.engine.report();
+                let status = status_of(&report, &self.setting, self.reporter.earlier(&river));
+                self.vitals.observe(report, status.clone());
+                self.reporter.report(&river, status).await;
+            }
+            tokio::time::sleep(TICK).await;
+        }
+    }
+
+    /// A spec that cannot be resolved is reported, and the last good plan runs on.
+    fn resolve(&mut self, river: &River) {
+        let generation = river.metadata.generation.unwrap_or_default();
+        let inputs = (generation, Binding::of(river), Secrets::mounted(Path::new(SECRETS_FOLDER)));
+        if self.resolved.as_ref() == Some(&inputs) {
+            return;
+        }
+        let problem = self.adopt(river, inputs.1.as_ref(), &inputs.2).err();
+        if let Some(problem) = &problem {
+            tracing::warn!("{problem}");
+        }
+        self.setting = Setting { id: river.id(), generation, max_lag: max_lag(river), problem };
+        self.resolved = Some(inputs);
+    }
+
+    fn adopt(&mut self, river: &River, binding: Option<&Binding>, secrets: &Secrets) -> Result<(), Problem> {
+        let not_found = || Problem::target_not_found(&river.spec.target.name);
+        let binding = binding.ok_or_else(not_found)?;
+        let mut plan = Resolver::in_pod(secrets).plan(river, binding)?;
+        // Capture goes on without a Target, or the source would have to keep its WAL.
+        let has_target = !binding.missing && binding.name == river.spec.target.name;
+        plan.target.paused |= !has_target;
+        match &self.plans {
+            Some(plans) if **plans.borrow() == plan => {}
+            Some(plans) => {
+                tracing::info!("following a changed spec or Secret");
+                plans.send_replace(Arc::new(plan));
+            }
+            None => {
+                let plans = self.plans.insert(watch::Sender::new(Arc::new(plan)));
+                self.first_plan.send_replace(Some(plans.subscribe()));
+            }
+        }
+        if has_target { Ok(()) } else { Err(not_found()) }
+    }
+}

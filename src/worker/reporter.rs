@@ -1,0 +1,129 @@
+//! Writes a worker's status and Events, and spares the API server.
+
+use std::time::{Duration, Instant};
+
+use kube::{
+    Api, Client, ResourceExt,
+    api::{Patch, PatchParams},
+};
+use serde_json::json;
+use tokio::sync::broadcast::{self, error::TryRecvError};
+
+use super::status::abridge;
+use crate::{
+    api::{HEARTBEAT, River, RiverStatus},
+    cluster::Events,
+    model::Notice,
+};
+
+/// Figures that move are written no more often than this. A change of state is written at once.
+const QUIET_TIME: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Events beyond these are only in the log.
+const EVENTS_A_MINUTE: u32 = 30;
+
+pub struct Reporter {
+    api: Api<River>,
+    events: Events,
+    notices: broadcast::Receiver<Notice>,
+    written: Option<(Instant, RiverStatus)>,
+    /// When the minute began, and the Events written in it.
+    minute: (Instant, u32),
+}
+
+impl Reporter {
+    pub fn new(client: Client, notices: broadcast::Receiver<Notice>) -> Self {
+        let events = Events::new(client.clone(), "worker");
+        Self { api: Api::default_namespaced(client), events, notices, written: None, minute: (Instant::now(), 0) }
+    }
+
+    /// The status that the next one follows on from.
+    pub fn earlier<'a>(&'a self, river: &'a River) -> &'a RiverStatus {
+        static NONE: std::sync::LazyLock<RiverStatus> = std::sync::LazyLock::new(RiverStatus::default);
+        self.written.as_ref().map(|(_, status)| status).or(river.status.as_ref()).unwrap_or(&NONE)
+    }
+
+    pub async fn report(&mut self, river: &River, mut status: RiverStatus) {
+        abridge(&mut status);
+        let written = self.written.as_ref().map(|(at, written)| (at.elapsed(), written));
+        if is_due(&status, written, river.status.as_ref()) {
+            status.touch();
+            match tokio::time::timeout(PATIENCE, self.write(river, &status)).await {
+                Ok(Ok(())) => {
+                    self.announce(river, &status).await;
+                    self.written = Some((Instant::now(), status));
+                }
+                Ok(Err(error)) => tracing::warn!("cannot write the status: {error}"),
+                Err(_) => tracing::warn!("cannot write the status: the API server does not answer"),
+            }
+        }
+        loop {
+            match self.notices.try_recv() {
+                Ok(notice) => self.publish(river, notice.warning, notice.reason, &notice.message).await,
+                Err(TryRecvError::Lagged(_)) => {}
+                Err(_) => return,
+            }
+        }
+    }
+
+    async fn write(&self, river: &River, status: &RiverStatus) -> kube::Result<()> {
+        let steps = json!([
+            // A River of the same name that was made since is not ours.
+            {"op": "test", "path": "/metadata/uid", "value": river.uid()},
+            {"op": "add", "path": "/status", "value": status},
+        ]);
+        let patch = Patch::<()>::Json(serde_json::from_value(steps).map_err(kube::Error::SerdeError)?);
+        self.api.patch_status(&river.name_any(), &PatchParams::default(), &patch).await.map(drop)
+    }
+
+    async fn announce(&mut self, river: &River, status: &RiverStatus) {
+        let earlier = self.earlier(river);
+        let reason = |status: &RiverStatus| status.conditions.problem().map(|problem| problem.reason);
+        let (reason_changed, phase_changed) = (reason(earlier) != reason(status), earlier.phase != status.phase);
+        match (status.conditions.problem(), status.phase, status.conditions.get("Synced")) {
+            (Some(problem), ..) if reason_changed => {
+                self.publish(river, problem.reason != "Starting", &problem.reason, &problem.message).await;
+            }
+            (None, Some(phase), Some(synced)) if phase_changed => {
+                self.publish(river, false, &format!("{phase:?}"), &synced.message).await;
+            }
+            _ => {}
+        }
+    }
+
+    async fn publish(&mut self, river: &River, warning: bool, reason: &str, message: &str) {
+        if self.minute.0.elapsed() >= Duration::from_secs(60) {
+            self.minute = (Instant::now(), 0);
+        }
+        if self.minute.1 < EVENTS_A_MINUTE {
+            self.minute.1 += 1;
+            self.events.publish(river, warning, reason, message).await;
+        }
+    }
+}
+
+/// `stored` differs from `written` when the operator took the worker for dead.
+fn is_due(status: &RiverStatus, written: Option<(Duration, &RiverStatus)>, stored: Option<&RiverStatus>) -> bool {
+    let Some((age, written)) = written else { return true };
+    let overwritten = stored.is_none_or(|stored| !stored.same_state(written));
+    !status.same_state(written) || age >= HEARTBEAT || (age >= QUIET_TIME && (status != written || overwritten))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::Phase;
+
+    #[test]
+    fn figures_wait_five_seconds_and_states_do_not() {
+        let written = RiverStatus { phase: Some(Phase::Snapshotting), ..RiverStatus::default() };
+        let moved = RiverStatus { tables_synced: Some("1/4".into()), ..written.clone() };
+        let changed = RiverStatus { phase: Some(Phase::Streaming), ..written.clone() };
+        let due =
+            |status, seconds, stored| is_due(status, Some((Duration::from_secs(seconds), &written)), Some(stored));
+        assert!(!due(&moved, 4, &written) && due(&moved, 5, &written));
+        assert!(due(&changed, 0, &written));
+        assert!(!due(&written, 59, &written) && due(&written, 60, &written));
+        assert!(due(&written, 5, &changed));
+    }
+}
