@@ -34,7 +34,7 @@ pub fn each_part_has_only_the_rights_that_it_needs() {
     let rights = space.kubectl(&format!("auth can-i --list --no-headers --as {worker}"));
     let writes = rights
         .lines()
-        .filter(|line| ["create", "update", "patch", "delete", "*]"].iter().any(|verb| line.contains(verb)));
+        .filter(|line| ["create", "update", "patch", "delete", "[*]"].iter().any(|verb| line.contains(verb)));
     let written = writes.filter_map(|line| line.split(' ').next()).filter(|resource| !resource.starts_with("self"));
     assert_eq!(written.collect::<Vec<_>>(), ["events.events.k8s.io", "rivers.tailrace.dev/status"]);
 
