@@ -32,9 +32,9 @@ impl Session {
         application_name: &str,
     ) -> Result<(Self, Backend), Failure> {
         let (client, connection) = config(settings, application_name).connect_raw(channel, Settled).await?;
-        let parameter = |name| connection.parameter(name).unwrap_or_default().to_owned();
-        let greeting =
-            Greeting { server_version: parameter("server_version"), server_encoding: parameter("server_encoding") };
+        let [server_version, server_encoding] =
+            ["server_version", "server_encoding"].map(|name| connection.parameter(name).unwrap_or_default().to_owned());
+        let greeting = Greeting { server_version, server_encoding };
         // However the connection ends, the client's next call reports it.
         let connection = AbortOnDropHandle::new(tokio::spawn(async { drop(connection.await) }));
 
