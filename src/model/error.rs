@@ -110,3 +110,18 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_has_a_row_for_every_reason() {
+        let manual = include_str!("../../docs/errors.md");
+        for reason in Reason::ALL {
+            let passes = if reason.class() == Class::Retry { "yes" } else { "no" };
+            let row = format!("\n| `{}` | {passes} | ", reason.as_str());
+            assert!(manual.contains(&row), "docs/errors.md lacks the row{row}");
+        }
+    }
+}
