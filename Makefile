@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
-.PHONY: build demo test lint generate
+.PHONY: build demo test lint generate bench
 
 # The demo and the tests share one build.
 FLAGS := --locked --features crash-points
@@ -27,3 +27,11 @@ lint:
 generate: build
 	e2e/tools/install cluster
 	e2e/tools/generate $(BINARY)
+
+# BENCH picks shapes and options, as in `make bench BENCH="orders --rounds 3"`. BENCH=--help lists them.
+RELEASE := $(or $(CARGO_TARGET_DIR),target)/release/tailrace
+BENCH_BINARY ?= $(RELEASE)
+bench:
+	e2e/tools/install postgres
+	$(if $(filter $(RELEASE),$(BENCH_BINARY)),cargo build --locked --release)
+	cargo bench $(FLAGS) --profile dev --bench bench -- $(BENCH_BINARY) $(BENCH)

@@ -1,15 +1,37 @@
 //! Throw-away servers, and a Tailrace binary driven from outside as a user would drive it.
 
+mod bank;
 mod compare;
 mod database;
+mod network;
 mod postgres;
 mod process;
 mod river;
+mod stores;
 mod wait;
 
+/// A small table, for tests in which the rows do not matter.
+pub const ITEMS: &str = "CREATE TABLE items (id int PRIMARY KEY, name text);
+                         INSERT INTO items SELECT g, 'item ' || g FROM generate_series(1, 5) g;";
+
+/// An insert, an update and a delete on `ITEMS`, which can be made again and again.
+pub const CHANGES: &str = "INSERT INTO items SELECT max(id) + 1, 'new' FROM items;
+                           UPDATE items SET name = name || '+' WHERE id = (SELECT max(id) - 1 FROM items);
+                           DELETE FROM items WHERE id = (SELECT min(id) FROM items);";
+
+/// A second table, which must go on while `ITEMS` is in trouble.
+pub const OTHERS: &str = "CREATE TABLE others (id serial PRIMARY KEY); INSERT INTO others DEFAULT VALUES;";
+
+/// Defines `large(seed)`: text that does not compress, so that it is stored outside its row.
+pub const LARGE: &str = "CREATE FUNCTION large(seed int) RETURNS text LANGUAGE sql
+                         AS $$ SELECT string_agg(md5(seed || '.' || g), '') FROM generate_series(1, 300) g $$;";
+
+pub use bank::Bank;
 pub use compare::{same, same_lines};
-pub use database::{Database, Transaction};
+pub use database::Database;
+pub use network::{Link, PgBouncer};
 pub use postgres::{NEWEST, Postgres, Setup};
-pub use process::{Process, Ran, free_port, program, run, scratch, try_run};
+pub use process::{Process, Ran, free_port, is_listening, program, run, scratch, try_run};
 pub use river::{River, Worker};
-pub use wait::{Outcome, each, eventually, eventually_within, holds};
+pub use stores::{Cloud, ObjectStore, Volume, copy_folder, duckdb, files};
+pub use wait::{Outcome, assert_says, each, eventually, eventually_within, holds};

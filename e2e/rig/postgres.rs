@@ -16,7 +16,7 @@ use std::{
 use rustix::process::{Signal, geteuid};
 use tempfile::TempDir;
 
-use super::{Database, Process, free_port, process::tools, program, run, scratch, try_run};
+use super::{Database, Process, copy_folder, free_port, process::tools, program, run, scratch, try_run};
 
 pub const NEWEST: u32 = 18;
 const NOBODY: u32 = 65534;
@@ -73,9 +73,11 @@ impl Postgres {
 
     pub fn start(setup: Setup) -> Arc<Self> {
         let server = Self::vacant(setup.version, setup.host);
-        server.copy_data(&initialised(setup.version));
+        copy_folder(&initialised(setup.version), &server.data());
         for file in setup.files {
-            run(as_owner(program("install")).args(["-m", "600"]).arg(file).arg(server.data()));
+            let copy = server.data().join(file.file_name().unwrap());
+            fs::copy(file, &copy).unwrap();
+            give_to_owner(&copy);
         }
         let trusted = "local all all trust\nhost all all all trust\nhost replication all all trust";
         fs::write(server.data().join("pg_hba.conf"), format!("{}\n{trusted}\n", setup.hba)).unwrap();
@@ -104,8 +106,11 @@ impl Postgres {
         })
     }
 
-    fn copy_data(&self, from: &Path) {
-        run(program("cp").arg("-Rp").arg(from).arg(self.data()));
+    /// A copy of the disk of a server that is down, slots included.
+    pub fn disk_image(&self) -> Arc<Self> {
+        let copy = Self::vacant(self.version, &self.host);
+        copy_folder(&self.data(), &copy.data());
+        copy
     }
 
     /// Takes effect at the next start.
@@ -202,8 +207,12 @@ pub(super) fn as_owner(mut command: Command) -> Command {
 
 fn owned_folder() -> TempDir {
     let folder = scratch();
-    if geteuid().is_root() {
-        chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
-    }
+    give_to_owner(folder.path());
     folder
+}
+
+fn give_to_owner(path: &Path) {
+    if geteuid().is_root() {
+        chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
+    }
 }

@@ -16,7 +16,7 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use super::{Outcome, eventually, holds};
+use super::{Outcome, assert_says, eventually, holds};
 
 pub fn tools() -> PathBuf {
     let folder = env::var_os("TAILRACE_TOOLS").map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join(".tools"), Into::into);
@@ -162,7 +162,7 @@ impl Ran {
     pub fn expect(&self, code: i32, words: &[&str]) -> &Self {
         let said = self.said();
         assert_eq!(self.status.code(), Some(code), "{said}");
-        assert!(words.iter().all(|word| said.contains(word)), "wanted {words:?} in:\n{said}");
+        assert_says(&said, words);
         self
     }
 }
@@ -175,4 +175,8 @@ pub fn try_run(command: &mut Command, input: &str) -> Outcome<String> {
 #[track_caller]
 pub fn run(command: &mut Command) -> String {
     try_run(command, "").unwrap()
+}
+
+pub fn is_listening(port: u16) -> bool {
+    std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()
 }

@@ -293,13 +293,6 @@ impl Worker {
     pub fn await_frozen(&self) {
         eventually(|| holds(self.is_frozen(), "the worker has not reached its point"));
     }
-
-    /// A line of `/proc/PID/status`, such as `VmHWM` for the peak.
-    pub fn memory_mib(&self, figure: &str) -> f64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        let line = status.lines().find(|line| line.starts_with(figure)).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
-    }
 }
 
 impl Deref for Worker {

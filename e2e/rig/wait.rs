@@ -57,3 +57,8 @@ pub fn each<T: Debug + Send>(inputs: impl IntoIterator<Item = T>, test: impl Fn(
     let failed = failed.into_inner().unwrap();
     assert!(failed.is_empty(), "failed: {}", failed.join(", "));
 }
+
+#[track_caller]
+pub fn assert_says(text: &str, words: &[&str]) {
+    assert!(words.iter().all(|word| text.contains(word)), "wanted {words:?} in:\n{text}");
+}

@@ -1,0 +1,78 @@
+//! Delay, memory and processor time, which need no contender.
+
+use std::{thread, time::Duration};
+
+use crate::{
+    figures::Figures,
+    rig::{ITEMS, run},
+    stage::{Stage, assert_copied, memory_mib, processor_seconds},
+};
+
+/// For every transaction, from its commit at the source to the commit that loaded it.
+pub fn latency(stage: &Stage, figures: &mut Figures, seconds: u64) {
+    let source = stage.sources.database();
+    let pgbench = |options: &str| run(stage.sources.program("pgbench").args(options.split(' ')).arg(source.url()));
+    pgbench("-i -q -s 10");
+    source.sql("ALTER TABLE pgbench_history REPLICA IDENTITY FULL");
+    let mut river = stage.river(&source);
+    let worker = river.set("flushInterval", "100ms").stream();
+    pgbench(&format!("-n -M prepared -c 8 -R 1000 -T {seconds}"));
+    let count = "SELECT count(*) FROM pgbench_history";
+    river.target.await_answer(count, &source.sql(count));
+
+    figures.record("transactions a second", source.number(count) as f64 / seconds as f64);
+    for (name, fraction) in [("median", 0.5), ("99th percentile", 0.99)] {
+        let delay = "extract(epoch FROM pg_xact_commit_timestamp(xmin)) * 1000 - __ts_ms";
+        let query =
+            format!("SELECT percentile_disc({fraction}) WITHIN GROUP (ORDER BY {delay})::int FROM pgbench_history");
+        figures.record(&format!("commit to target, {name}, ms"), river.target.number(&query) as f64);
+    }
+    figures.record("peak MiB", memory_mib(&worker, "VmHWM").unwrap());
+    worker.stop();
+    assert_copied(&source, &[&river.target]);
+}
+
+pub fn idle(stage: &Stage, figures: &mut Figures, seconds: u64) {
+    let river = stage.river(&stage.sources.database());
+    river.source.sql(ITEMS);
+    let worker = river.start();
+    river.await_equal(&["items"]);
+    let before = processor_seconds(&worker);
+    thread::sleep(Duration::from_secs(seconds));
+    figures.record("percent of a core", (processor_seconds(&worker) - before) * 100.0 / seconds as f64);
+    figures.record("resident MiB", memory_mib(&worker, "VmRSS").unwrap());
+    worker.stop();
+}
+
+/// Rows that neither PostgreSQL nor the zone can shrink by much: slices of one long random text.
+fn insert_blobs(rows: u64, bytes: u64) -> String {
+    format!(
+        "WITH noise AS MATERIALIZED (SELECT convert_to(string_agg(md5(g::text), ''), 'UTF8') AS text FROM generate_series(1, 500000) g)
+         INSERT INTO blobs SELECT g, encode(substr(text, (g::bigint * 1000003 % 14000000)::int + 1, {bytes}), 'escape')
+         FROM noise, generate_series(1, {rows}) g"
+    )
+}
+
+const BLOBS: &str = "CREATE TABLE blobs (id int PRIMARY KEY, content text STORAGE EXTERNAL);";
+
+pub fn huge_transaction(stage: &Stage, figures: &mut Figures, kilobytes: u64) {
+    peak(stage, figures, BLOBS, Some(&insert_blobs(kilobytes, 1000)));
+}
+
+pub fn huge_rows(stage: &Stage, figures: &mut Figures, megabytes: u64) {
+    peak(stage, figures, &format!("{BLOBS} {}", insert_blobs(megabytes, 1 << 20)), None);
+}
+
+/// Measures the changes if there are any, and else the snapshot.
+fn peak(stage: &Stage, figures: &mut Figures, setup: &str, changes: Option<&str>) {
+    let river = stage.river(&stage.sources.database());
+    river.source.sql(setup);
+    if let Some(changes) = changes {
+        river.once();
+        river.source.sql(changes);
+    }
+    let run = stage.once(&river);
+    figures.record("seconds", run.seconds);
+    figures.record("peak MiB", run.peak_mib);
+    assert_copied(&river.source, &[&river.target]);
+}

@@ -1,0 +1,95 @@
+//! Times a Tailrace binary beside PostgreSQL's own tools, on the same work in one run, with fsync on.
+//!
+//! Every target is compared with its source afterwards. The last line is JSON: the median of each figure.
+
+mod figures;
+mod footprint;
+mod race;
+#[allow(dead_code, unused_imports, reason = "the tests use the rest of it")]
+#[path = "../rig/mod.rs"]
+mod rig;
+mod stage;
+mod workloads;
+
+use std::path::PathBuf;
+
+use clap::{Parser, ValueEnum};
+
+use figures::Figures;
+use race::Race;
+use stage::Stage;
+use workloads::Workload;
+
+#[derive(Parser)]
+struct Options {
+    /// A release build of tailrace.
+    binary: PathBuf,
+    /// What to measure. The default is everything.
+    shapes: Vec<Shape>,
+    #[arg(long, default_value_t = 1)]
+    rounds: u32,
+    /// Multiplies every size, for a quick look.
+    #[arg(long, default_value_t = 1.0)]
+    scale: f64,
+    /// Cargo passes this.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Shape {
+    /// A snapshot of 2 million rows, then a backlog of 1 million changes: into the target, and into the zone alone.
+    Orders,
+    /// A backlog that rewrites 5,000 rows 100 times.
+    HotRows,
+    /// A table of 200 columns.
+    Wide,
+    TextKeys,
+    UuidKeys,
+    /// Commit to target under 1,000 pgbench transactions a second.
+    Latency,
+    /// Memory and processor of a worker with nothing to do.
+    Idle,
+    /// Peak memory for one transaction of 2 GB.
+    HugeTransaction,
+    /// Peak memory for a snapshot of 1 MB rows.
+    HugeRows,
+    /// Ten times the rows and the backlog.
+    MoreRows,
+    /// 200 tables, then 2,000.
+    MoreTables,
+}
+
+impl Shape {
+    fn measure(self, stage: &Stage, figures: &mut Figures, scale: f64) {
+        let sized = |count: u64| (count as f64 * scale).ceil() as u64;
+        let mut race = |workload: Workload| Race::new(stage, &workload).against_postgres(figures);
+        match self {
+            Self::Orders => race(Workload::orders(sized(2_000_000))),
+            Self::HotRows => race(Workload::hot_rows(sized(100))),
+            Self::Wide => race(Workload::wide(sized(50_000))),
+            Self::TextKeys => race(Workload::keyed_by("text", sized(400_000))),
+            Self::UuidKeys => race(Workload::keyed_by("uuid", sized(400_000))),
+            Self::Latency => footprint::latency(stage, figures, sized(20)),
+            Self::Idle => footprint::idle(stage, figures, sized(20)),
+            Self::HugeTransaction => footprint::huge_transaction(stage, figures, sized(2_000_000)),
+            Self::HugeRows => footprint::huge_rows(stage, figures, sized(1000)),
+            Self::MoreRows => race::tenfold(stage, figures, sized(200_000), Workload::orders),
+            Self::MoreTables => race::tenfold(stage, figures, sized(200), Workload::tables),
+        }
+    }
+}
+
+fn main() {
+    let options = Options::parse();
+    let binary = options.binary.canonicalize().expect("the binary exists");
+    let shapes = if options.shapes.is_empty() { Shape::value_variants() } else { &options.shapes };
+    let mut figures = Figures::default();
+    for _ in 0..options.rounds {
+        for shape in shapes {
+            figures.begin(shape.to_possible_value().unwrap().get_name());
+            shape.measure(&Stage::new(&binary), &mut figures, options.scale);
+        }
+    }
+    println!("{}", figures.medians());
+}

@@ -1,0 +1,231 @@
+//! Workers and servers that die at the worst moment, under a source that is being written.
+//!
+//! Each test ends in one check: the target is equal, and in `AppendOnly` it holds each change exactly once.
+
+use std::{os::unix::process::ExitStatusExt, thread, time::Duration};
+
+use rustix::process::Signal;
+
+use crate::rig::{Bank, Cloud, ObjectStore, Outcome, Postgres, River, Worker, duckdb, each, eventually, files, holds};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Mode {
+    UpsertMerge,
+    AppendOnly,
+    Overwrite,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Phase {
+    FirstSnapshot,
+    Streaming,
+}
+
+const STREAMED: [Mode; 2] = [Mode::UpsertMerge, Mode::AppendOnly];
+
+impl Mode {
+    fn apply(self, mut river: River) -> River {
+        river.set("target.loadingMode", format!("{self:?}")).set("snapshot.parallelism", 2);
+        river.tune("CHUNK_ROWS", 150).tune("BATCH_BYTES", 16_000).tune("HOUSEKEEPING_MS", 400);
+        river
+    }
+
+    fn compare(self, river: &River) -> Outcome {
+        if self == Self::AppendOnly { Bank::compare_history(river) } else { river.compare(Bank::NAMES) }
+    }
+
+    #[track_caller]
+    fn assert_recovers(self, river: &River) {
+        river.once();
+        self.compare(river).unwrap_or_else(|difference| panic!("{difference}"));
+    }
+}
+
+#[track_caller]
+fn crash_at(river: &River, point: &str) {
+    let mut worker = river.start_to_crash(point);
+    let status = eventually(|| {
+        if point == "capture.spilled" {
+            river.source.sql("INSERT INTO transfers (amount) SELECT generate_series(1, 1500)");
+        }
+        worker.exited().ok_or(format!("the worker has not reached {point}"))
+    });
+    assert_eq!(status.signal(), Some(Signal::ABORT.as_raw()), "it ended, but not at {point}");
+}
+
+fn crash_and_recover((point, mode, phase): (&str, Mode, Phase)) {
+    let river = mode.apply(River::new(Bank::TABLES));
+    if phase == Phase::Streaming {
+        river.once();
+        if point.starts_with("snapshot") || point.contains("aside") || point.contains("install") {
+            river.source.sql("ALTER TABLE accounts ALTER owner TYPE text USING upper(owner)");
+        }
+    }
+    let bank = Bank::open(&river.source);
+    bank.await_transfers(5);
+    if point == "snapshot.reread" {
+        river.source.sql("DELETE FROM audit");
+        crash_at(&river, "snapshot.chunk_committed:3");
+        river.source.sql("UPDATE accounts SET owner = owner || '.' WHERE id % 10 = 0");
+    }
+    crash_at(&river, point);
+    bank.await_transfers(5);
+    bank.close();
+    mode.assert_recovers(&river);
+}
+
+fn matrix(points: &[&'static str]) -> Vec<(&'static str, Mode, Phase)> {
+    let phases = |point, mode| [Phase::FirstSnapshot, Phase::Streaming].map(|phase| (point, mode, phase));
+    points.iter().flat_map(|&point| STREAMED.into_iter().flat_map(move |mode| phases(point, mode))).collect()
+}
+
+#[test]
+fn at_every_step_of_capture() {
+    each(matrix(&["capture.spilled", "capture.before_commit:2", "capture.committed:2"]), crash_and_recover);
+}
+
+#[test]
+fn at_every_step_of_a_snapshot() {
+    let points = ["snapshot.point_taken", "snapshot.file_written:2", "snapshot.chunk_committed:2"];
+    let rereads = STREAMED.map(|mode| ("snapshot.reread", mode, Phase::Streaming));
+    each(matrix(&points).into_iter().chain(rereads), crash_and_recover);
+}
+
+#[test]
+fn at_every_step_of_a_load() {
+    each(
+        matrix(&["load.aside_filled", "load.before_install", "load.before_commit", "load.committed"]),
+        crash_and_recover,
+    );
+}
+
+#[test]
+fn at_every_step_of_housekeeping() {
+    let points = [
+        "housekeeping.rolled_up",
+        "housekeeping.checkpointed:2",
+        "housekeeping.floor_published:2",
+        "housekeeping.deleted:2",
+    ];
+    each(matrix(&points), crash_and_recover);
+}
+
+#[test]
+fn at_every_step_of_an_overwrite() {
+    let points = ["snapshot.file_written", "snapshot.chunk_committed:2", "load.aside_filled", "load.before_install"];
+    each(points.map(|point| (point, Mode::Overwrite, Phase::Streaming)), crash_and_recover);
+}
+
+#[test]
+fn killed_at_random_times() {
+    each(STREAMED, |mode| {
+        let river = mode.apply(River::new(Bank::TABLES));
+        let (bank, mut random) = (Bank::open(&river.source), fastrand::Rng::with_seed(mode as u64));
+        for _ in 0..12 {
+            let mut worker = river.start();
+            thread::sleep(Duration::from_millis(random.u64(50..1200)));
+            assert_eq!(worker.exited(), None);
+        }
+        bank.close();
+        mode.assert_recovers(&river);
+    });
+}
+
+/// The same worker must ride out each outage.
+#[test]
+fn of_the_source_the_target_and_the_object_store() {
+    each(STREAMED, |mode| {
+        let (source, target, mut store) = (Postgres::with(&[]), Postgres::with(&[]), ObjectStore::start(Cloud::S3));
+        let mut river = mode.apply(River::between(source.database(), target.database(), Bank::TABLES));
+        store.hold_zone_of(&mut river);
+        let worker = river.stream();
+        for server in [&target, &source] {
+            let bank = Bank::open(&river.source);
+            bank.await_transfers(50);
+            server.crash();
+            river.await_reason("Unreachable");
+            server.resume();
+            bank.close();
+            eventually(|| mode.compare(&river));
+        }
+        let bank = Bank::open(&river.source);
+        bank.await_transfers(50);
+        store.crash();
+        river.await_reason("ZoneUnavailable");
+        store.resume();
+        bank.close();
+        eventually(|| mode.compare(&river));
+        worker.stop();
+    });
+}
+
+#[test]
+fn a_reader_never_sees_half_of_a_transfer() {
+    let river = Mode::UpsertMerge.apply(River::new(Bank::TABLES));
+    let worker = river.stream();
+    let bank = Bank::open(&river.source);
+    eventually(|| {
+        let state = "SELECT (SELECT sum(balance) FROM accounts), (SELECT count(*) FROM transfers) - (SELECT count(*) FROM audit);";
+        river.target.sql(&state.repeat(50)).lines().for_each(|seen| assert_eq!(seen, "0|0"));
+        holds(river.target.number("SELECT count(*) FROM transfers") > 300, "few transfers are loaded")
+    });
+    bank.close();
+    worker.stop();
+}
+
+#[test]
+fn a_snapshot_resumes_without_reading_finished_ranges_while_keys_move() {
+    let mut river = River::new(
+        "CREATE TABLE many (id int PRIMARY KEY, name text);
+         INSERT INTO many SELECT g, md5(g::text) FROM generate_series(1, 10000) g; ANALYZE many",
+    );
+    river.set("snapshot.parallelism", 1).tune("CHUNK_ROWS", 1000);
+    crash_at(&river, "snapshot.chunk_committed:4");
+    river
+        .source
+        .sql("UPDATE many SET id = id + 20000 WHERE id < 10; UPDATE many SET id = -id WHERE id BETWEEN 9990 AND 10000");
+    crash_at(&river, "snapshot.chunk_committed:3");
+    river.follow("UPDATE many SET name = NULL WHERE id % 500 = 0; DELETE FROM many WHERE id % 777 = 0", &["many"]);
+    let read = duckdb(&river.zone(), "SELECT count(*) FROM 'data/public.many/snapshot/*.parquet'").unwrap();
+    assert!((9_900..11_500).contains(&read.parse().unwrap()), "{read} rows were read");
+}
+
+fn await_retention_past_the_present(river: &River) {
+    let manifests = || files(&river.zone().join("manifests"));
+    let newest = manifests().pop();
+    eventually(|| holds(manifests().first() > newest.as_ref(), "retention has not passed"));
+}
+
+#[test]
+fn a_frozen_worker_that_wakes_after_its_successor_can_do_nothing() {
+    let points = [
+        "capture.before_commit:3",
+        "capture.committed:3",
+        "snapshot.file_written:2",
+        "load.before_install",
+        "load.before_commit:5",
+        "housekeeping.floor_published:2",
+    ];
+    each(points, |point| {
+        let river = Mode::AppendOnly.apply(River::new(Bank::TABLES));
+        let bank = Bank::open(&river.source);
+        let mut sleeper: Worker = river.start_to_freeze(point);
+        sleeper.await_frozen();
+        let successor = river.start();
+        await_retention_past_the_present(&river);
+        bank.close();
+        eventually(|| Bank::compare_history(&river));
+        successor.stop();
+
+        river.await_slot("NOT active");
+        let slot = "SELECT confirmed_flush_lsn FROM pg_replication_slots WHERE database = current_database() AND NOT temporary";
+        let traces =
+            || (river.source.sql(slot), river.target.sql("SELECT count(*) FROM accounts; SELECT count(*) FROM audit"));
+        let before = traces();
+        river.source.sql("INSERT INTO audit VALUES (0)");
+        sleeper.signal(Signal::CONT);
+        assert_eq!(sleeper.wait().code(), Some(1), "{}", sleeper.log());
+        assert_eq!(traces(), before);
+        Mode::AppendOnly.assert_recovers(&river);
+    });
+}

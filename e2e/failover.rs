@@ -1,0 +1,96 @@
+//! The source becomes another server.
+
+use std::sync::Arc;
+
+use crate::rig::{CHANGES, Database, ITEMS, Postgres, River, eventually, holds};
+
+fn move_to(river: &mut River, server: &Arc<Postgres>) {
+    river.source = Database { server: server.clone(), ..river.source.clone() };
+    river.set("source.postgres.url", river.source.url());
+}
+
+fn standby_of(primary: &Postgres) -> Arc<Postgres> {
+    let standby = primary.backup(&["-R", "-C", "-S", "standby"]);
+    standby.configure(&[("hot_standby_feedback", "on"), ("wal_receiver_status_interval", "1s")]);
+    standby.resume();
+    standby
+}
+
+fn await_replay(primary: &Arc<Postgres>, standby: &Arc<Postgres>) {
+    let present = primary.admin().sql("SELECT pg_current_wal_lsn()");
+    standby.admin().await_answer(&format!("SELECT pg_last_wal_replay_lsn() >= '{present}'"), "t");
+}
+
+#[track_caller]
+fn assert_stops_then_resnapshots(river: &mut River) {
+    let before = river.target.sql("TABLE items");
+    river.once_fails(&["onSlotLost"]);
+    assert_eq!(river.target.sql("TABLE items"), before);
+    river.set("source.postgres.onSlotLost", "Resnapshot").follow("", &["items"]);
+    river.follow(CHANGES, &["items"]);
+}
+
+#[test]
+fn a_promoted_standby_with_the_synchronised_slot_carries_on_with_nothing_lost() {
+    let primary = Postgres::with(&[]);
+    let mut river = River::on(&primary, ITEMS);
+    river.set("target.loadingMode", "AppendOnly");
+    let worker = river.stream();
+    let standby = standby_of(&primary);
+    eventually(|| {
+        primary.admin().sql("SELECT txid_current(); SELECT pg_log_standby_snapshot()");
+        river.source.sql("INSERT INTO items SELECT max(id) + 1 FROM items");
+        standby.admin().try_sql("SELECT pg_sync_replication_slots()")?;
+        let synchronised =
+            standby.admin().number("SELECT count(*) FROM pg_replication_slots WHERE synced AND NOT temporary");
+        holds(synchronised == 1, "the standby does not have the slot")
+    });
+    worker.stop();
+    river.source.sql("INSERT INTO items VALUES (-1, 'before')");
+    await_replay(&primary, &standby);
+    primary.crash();
+    standby.admin().sql("SELECT pg_promote()");
+
+    move_to(&mut river, &standby);
+    river.follow("INSERT INTO items VALUES (-2, 'after')", &["items"]);
+    assert_eq!(river.target.number("SELECT count(*) FROM items WHERE __op = 'snapshot'"), 5);
+}
+
+#[test]
+fn a_promoted_standby_without_the_slot_is_a_lost_slot() {
+    let primary = Postgres::with(&[]);
+    let mut river = River::on(&primary, ITEMS);
+    river.once();
+    let standby = standby_of(&primary);
+    standby.admin().sql("SELECT pg_promote()");
+    river.follow("INSERT INTO items VALUES (50, 'only on the old primary')", &["items"]);
+    move_to(&mut river, &standby);
+    assert_stops_then_resnapshots(&mut river);
+}
+
+#[test]
+fn a_source_restored_with_its_slot_from_an_older_disk_is_noticed() {
+    let server = Postgres::with(&[]);
+    let mut river = River::on(&server, ITEMS);
+    river.once();
+    server.crash();
+    let restored = server.disk_image();
+    server.resume();
+    river.follow("INSERT INTO items SELECT generate_series(100, 5000)", &["items"]);
+    restored.resume();
+    move_to(&mut river, &restored);
+    assert_stops_then_resnapshots(&mut river);
+}
+
+#[test]
+fn another_cluster_with_a_slot_of_the_same_name_is_noticed() {
+    let mut river = River::on(&Postgres::shared("sources", 13), ITEMS);
+    let slot = river.slot();
+    let stranger = Postgres::with(&[]).database();
+    stranger.sql(&format!("{ITEMS} {CHANGES} CREATE PUBLICATION {slot} FOR TABLE items"));
+    stranger.sql(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')"));
+    river.once();
+    river.set("source.postgres.url", stranger.url());
+    river.source = stranger;
+    assert_stops_then_resnapshots(&mut river);
+}

@@ -1,0 +1,191 @@
+//! The slot and the publication: lost, taken, blocked, or holding too much.
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::rig::{CHANGES, ITEMS, OTHERS, Postgres, Process, River, assert_says, each, eventually, holds};
+
+/// Some 40 MB of WAL that no River follows.
+const NOISE: &str = "SELECT pg_logical_emit_message(false, 'noise', repeat('x', 10000000)) FROM generate_series(1, 4);";
+
+fn await_confirmed_to_the_present(river: &River) {
+    let present = river.source.sql("SELECT pg_current_wal_lsn()");
+    river.await_slot(&format!("confirmed_flush_lsn >= '{present}'"));
+}
+
+#[test]
+fn an_idle_slot_advances_while_another_database_writes() {
+    each([18, 10], |version| {
+        let server = Postgres::shared("sources", version);
+        let river = River::on(&server, ITEMS);
+        let worker = river.stream();
+        server.database().sql("CREATE TABLE elsewhere AS SELECT generate_series(1, 10000)");
+        await_confirmed_to_the_present(&river);
+        drop(worker);
+        river.follow(CHANGES, &["items"]);
+    });
+}
+
+#[test]
+fn with_the_target_down_capture_goes_on_and_the_slot_advances() {
+    let target = Postgres::with(&[]);
+    let river = River::between(Postgres::shared("sources", 18).database(), target.database(), ITEMS);
+    river.once();
+    target.crash();
+    let worker = river.start();
+    river.source.sql(CHANGES);
+    await_confirmed_to_the_present(&river);
+    assert_says(&river.await_reason("Unreachable"), &["the target"]);
+    target.resume();
+    river.await_equal(&["items"]);
+    worker.stop();
+}
+
+#[test]
+fn a_gap_in_the_slot_is_never_passed_over() {
+    let drop_slot = "SELECT pg_drop_replication_slot('SLOT');";
+    let losses = [
+        ("dropped", drop_slot.to_owned()),
+        ("made anew", format!("{drop_slot} SELECT pg_create_logical_replication_slot('SLOT', 'pgoutput')")),
+        ("advanced", "SELECT pg_replication_slot_advance('SLOT', pg_current_wal_lsn())".into()),
+        ("invalidated", format!("{NOISE} CHECKPOINT")),
+    ];
+    each(losses, |(_, loss)| {
+        let mut river = River::on(&Postgres::with(&[("max_slot_wal_keep_size", "16MB")]), ITEMS);
+        river.once();
+        river.await_slot("NOT active");
+        let before = river.target.sql("TABLE items");
+        river.source.as_superuser().sql(&format!("{CHANGES} {}; {CHANGES}", loss.replace("SLOT", &river.slot())));
+        river.once_fails(&["onSlotLost"]);
+        assert_eq!(river.ready()["reason"], "SlotLost");
+        assert_eq!(river.target.sql("TABLE items"), before);
+
+        river.set("source.postgres.onSlotLost", "Resnapshot").follow("", &["items"]);
+        river.follow(CHANGES, &["items"]);
+    });
+}
+
+#[test]
+fn a_stranger_on_the_slot_is_named_and_left_alone() {
+    let river = River::on(&Postgres::with(&[]), ITEMS);
+    river.once();
+    river.await_slot("NOT active");
+    // It only reads: a confirmation would open a gap.
+    let mut stranger = river.source.server.program("pg_recvlogical");
+    stranger.args(["-d", &format!("{}?application_name=stranger", river.source.url()), "-S", &river.slot()]);
+    stranger.args(["--start", "-n", "-F0", "-s0", "-f-", "-oproto_version=1", "-opublication_names=none"]);
+    let mut stranger = Process::start(&mut stranger, &river.path("stranger"), Signal::KILL);
+    river.await_slot("active");
+    stranger.signal(Signal::STOP);
+    let holder = || river.source.sql("SELECT active_pid FROM pg_replication_slots");
+    let pid = holder();
+
+    let worker = river.start();
+    assert_says(&river.await_reason("SlotActive"), &[&pid, "stranger"]);
+    assert_eq!(holder(), pid);
+    drop(stranger);
+    river.await_reason("Running");
+    river.source.sql(CHANGES);
+    river.await_equal(&["items"]);
+    worker.stop();
+}
+
+#[test]
+fn a_transaction_that_holds_up_a_new_slot_is_named_and_no_slot_is_left() {
+    let river = River::on(&Postgres::with(&[]), ITEMS);
+    let blocker = river.source.begin("INSERT INTO items VALUES (50, 'slow')");
+    let worker = river.start();
+    assert_says(&river.await_reason("SlotBlocked"), &[&blocker.pid]);
+    worker.stop();
+    river.source.await_answer("SELECT count(*) FROM pg_replication_slots", "0");
+
+    let worker = river.start();
+    blocker.commit();
+    river.await_equal(&["items"]);
+    worker.stop();
+}
+
+#[test]
+fn a_publication_younger_than_its_slot_is_explained() {
+    let mut river = River::on(&Postgres::with(&[]), ITEMS);
+    river.source.sql(&format!(
+        "SELECT pg_create_logical_replication_slot('early', 'pgoutput'); {CHANGES} CREATE PUBLICATION late FOR TABLE items"
+    ));
+    // From 18 the server skips what the publication did not yet cover, and the snapshot has that.
+    river.set("source.postgres.slot", "early").set("source.postgres.publication", "late").once();
+    river.follow(CHANGES, &["items"]);
+
+    let mut river = River::on(&Postgres::shared("sources", 13), ITEMS);
+    river.source.sql(&format!(
+        "SELECT pg_create_logical_replication_slot('early', 'pgoutput'); {CHANGES} CREATE PUBLICATION late FOR TABLE items"
+    ));
+    river.set("source.postgres.slot", "early").set("source.postgres.publication", "late");
+    river.once_fails(&["publication", "older than its slot"]);
+}
+
+#[test]
+fn changes_made_while_a_table_was_unpublished_still_arrive() {
+    let gaps = [
+        "ALTER PUBLICATION OURS DROP TABLE items; CHANGES",
+        "ALTER PUBLICATION OURS DROP TABLE items; CHANGES ALTER PUBLICATION OURS ADD TABLE items",
+        "DROP PUBLICATION OURS; CHANGES",
+        "ALTER PUBLICATION OURS SET (publish = 'insert'); CHANGES",
+    ];
+    each(gaps, |gap| {
+        let river = River::new(ITEMS);
+        river.once();
+        river.follow(&gap.replace("OURS", &river.slot()).replace("CHANGES", CHANGES), &["items"]);
+        river.follow(CHANGES, &["items"]);
+    });
+}
+
+#[test]
+fn a_table_that_leaves_someone_elses_publication_fails() {
+    let mut river = River::new(&format!("{ITEMS} {OTHERS} CREATE PUBLICATION theirs FOR TABLE items, others"));
+    river.set("source.postgres.publication", "theirs").once();
+    river
+        .source
+        .sql(&format!("ALTER PUBLICATION theirs DROP TABLE items; {CHANGES} INSERT INTO others DEFAULT VALUES"));
+    river.once_fails(&["public.items", "theirs"]);
+    river.assert_equal(&["others"]);
+    river.follow("ALTER PUBLICATION theirs ADD TABLE items", &["items"]);
+}
+
+/// A River whose capture is stuck, since a file stands where its zone should be.
+fn over_budget(action: &str) -> (River, crate::rig::Worker, impl FnOnce()) {
+    let mut river = River::on(&Postgres::with(&[]), ITEMS);
+    river.set("source.postgres.walBudget", json!({"limit": "20Mi", "action": action}));
+    let worker = river.stream();
+    let (manifests, aside) = (river.zone().join("manifests"), river.path("manifests"));
+    eventually(|| {
+        let _ = std::fs::rename(&manifests, &aside);
+        std::fs::write(&manifests, "").map_err(|error| error.to_string())
+    });
+    river.source.sql(&format!("{CHANGES} {NOISE} {CHANGES}"));
+    let mend = move || {
+        std::fs::remove_file(&manifests).unwrap();
+        std::fs::rename(&aside, &manifests).unwrap();
+    };
+    (river, worker, mend)
+}
+
+#[test]
+fn a_wal_budget_warns_and_keeps_the_slot() {
+    let (river, worker, mend) = over_budget("Warn");
+    eventually(|| holds(river.status().to_string().contains("walBudget"), "there is no warning"));
+    assert_eq!(river.source.slots(), river.slot());
+    drop(worker);
+    mend();
+    river.follow("", &["items"]);
+}
+
+#[test]
+fn a_wal_budget_may_give_the_slot_up_and_snapshot_again_later() {
+    let (river, worker, mend) = over_budget("DropSlot");
+    river.source.await_answer("SELECT count(*) FROM pg_replication_slots", "0");
+    river.source.sql(CHANGES);
+    mend();
+    river.await_equal(&["items"]);
+    worker.stop();
+    river.follow(CHANGES, &["items"]);
+}
