@@ -11,6 +11,7 @@ mod housekeeping;
 mod keys;
 mod loading;
 mod messages;
+mod iam;
 mod packaging;
 mod random;
 mod rig;

@@ -55,10 +55,8 @@ pub fn an_upgrade_rolls_workers_in_turn_and_an_uninstall_leaves_them() {
     });
     let created = |pod: &Value| pod["metadata"]["creationTimestamp"].to_string();
     pods.sort_by_key(created);
-    assert!(
-        created(&pods[1]) >= condition(&pods[0], "Ready")["lastTransitionTime"].to_string(),
-        "both restarted at once"
-    );
+    let first_ready = condition(&pods[0], "Ready")["lastTransitionTime"].to_string();
+    assert!(created(&pods[1]) >= first_ready, "both restarted at once");
     spaces.iter().for_each(Space::assert_flows);
     let log = spaces[0].kubectl("logs deploy/tailrace-worker-shop")
         + "\n"

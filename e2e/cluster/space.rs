@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use crate::rig::{Database, Outcome, Postgres, Setup, eventually, holds, program, run, same, try_run};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_tailrace");
+const CHART: &str = concat!("tailrace-", env!("CARGO_PKG_VERSION"), ".tgz");
 pub const OPERATOR: &str = "system:serviceaccount:tailrace:tailrace-operator";
 pub const ITEMS: &str =
     "CREATE TABLE items (id serial PRIMARY KEY, note text); INSERT INTO items VALUES (DEFAULT, 'a')";
@@ -51,6 +52,7 @@ pub fn install() {
     run(tool(cluster_file("bin/load-image")).arg("localhost/tailrace:one").arg(&image).arg("/usr/local/bin/tailrace"));
     run(tool("ctr").args("-n k8s.io images tag localhost/tailrace:one localhost/tailrace:two".split(' ')));
     run(tool(cluster_file("bin/add-volumes")).arg("20"));
+    run(tool("helm").arg("package").arg(repository("charts/tailrace")).current_dir(cluster_file("")));
     restricted_namespace("tailrace");
     release(json!({}));
 }
@@ -61,7 +63,7 @@ pub fn release(mut values: Value) {
         json!({"repository": "localhost/tailrace", "tag": values["image"]["tag"].as_str().unwrap_or("one")});
     values["worker"]["resources"] = json!({"requests": {"cpu": "1m"}});
     let mut helm = tool("helm");
-    helm.args("upgrade --install --wait -n tailrace -f - tailrace".split(' ')).arg(repository("charts/tailrace"));
+    helm.args("upgrade --install --wait -n tailrace -f - tailrace".split(' ')).arg(cluster_file(CHART));
     try_run(&mut helm, &values.to_string()).unwrap();
     eventually(|| holds(run(&mut kubectl("tailrace", "get pods -o name")).lines().count() == 2, "old pods are left"));
 }

@@ -7,6 +7,7 @@ use super::names::OBJECT_NAME;
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
     {"rule": "has(self.url) != has(self.urlFrom)", "message": "give exactly one of url and urlFrom"},
+    {"rule": "!(has(self.passwordFrom) && has(self.awsIam))", "message": "give at most one of passwordFrom and awsIam"},
 ]))]
 pub struct Postgres {
     /// A libpq URL or keyword string. Whoever can read Rivers can read it, so keep passwords in a Secret.
@@ -18,6 +19,8 @@ pub struct Postgres {
     pub user_from: Option<SecretKey>,
     /// The Secret key that holds the password. It replaces the one in the URL.
     pub password_from: Option<SecretKey>,
+    /// Log in to RDS or Aurora with a new IAM token for each connection, signed with the pod's AWS identity.
+    pub aws_iam: Option<AwsIam>,
     /// Certificates. With a CA and no sslmode in the URL, the mode is verify-full.
     pub tls: Option<Tls>,
 }
@@ -34,6 +37,13 @@ pub struct Tls {
     pub cert_from: Option<SecretKey>,
     /// The Secret key that holds the client certificate's private key, as PEM.
     pub key_from: Option<SecretKey>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AwsIam {
+    /// The database's region, such as eu-west-1.
+    #[schemars(length(max = 32), regex(pattern = r"^[a-z]+(-[a-z0-9]+)+$"))]
+    pub region: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

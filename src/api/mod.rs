@@ -3,6 +3,8 @@
 //! A doc comment on a field is its description in the CRD. The CRDs fill in no defaults, so that what is stored
 //! equals what is in Git.
 
+#![allow(clippy::duplicated_attributes, reason = "printer columns repeat their type")]
+
 mod binding;
 mod conditions;
 mod connection;

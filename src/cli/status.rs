@@ -42,13 +42,13 @@ enum Output {
 
 enum Source {
     Files(Vec<LocalRiver>),
-    Cluster(Api<River>, String),
+    Cluster(Box<Api<River>>, String),
 }
 
 pub async fn status(options: Options) -> Outcome {
     let source = match options.river {
         Some(name) if options.files.is_empty() => {
-            Source::Cluster(rivers(options.context, options.namespace).await?, name)
+            Source::Cluster(rivers(options.context, options.namespace).await?.into(), name)
         }
         only => {
             Source::Files(Workspace { files: Files::new(&options.files), state_dir: options.state_dir, only }.rivers()?)

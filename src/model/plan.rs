@@ -39,6 +39,8 @@ pub struct Connection {
     pub url: Secret,
     pub user: Option<Secret>,
     pub password: Option<Secret>,
+    /// Log in with RDS IAM tokens for this region, in place of a password.
+    pub aws_iam_region: Option<String>,
     /// PEM text, as are the two below.
     pub ca: Option<Secret>,
     pub certificate: Option<Secret>,

@@ -26,8 +26,8 @@ impl<'a> Template<'a> {
         Self { worker: river.spec.worker.clone().unwrap_or_default(), secrets, claim, errand: None }
     }
 
-    pub fn for_target(target: &'a TargetSpec) -> Self {
-        Self { worker: Worker::default(), secrets: target.secret_names().collect(), claim: None, errand: None }
+    pub fn for_target(target: &'a TargetSpec, settings: &Settings) -> Self {
+        Self { worker: settings.placement.clone(), secrets: target.secret_names().collect(), claim: None, errand: None }
     }
 
     pub fn with_errand(self, errand: &'a Errand) -> Self {

@@ -10,7 +10,7 @@ use kube::{Api, Client};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::api::{FileZone, Zone, short_hash};
+use crate::api::{FileZone, Worker, Zone, short_hash};
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
@@ -49,6 +49,8 @@ pub struct Settings {
     pub image: String,
     pub pull_policy: Option<String>,
     pub pull_secrets: Option<Vec<LocalObjectReference>>,
+    /// The operator's own nodes, which check Jobs use since a Target names none.
+    pub placement: Worker,
     /// The Rivers whose workers are being restarted for an upgrade.
     rolling: Mutex<HashSet<String>>,
 }
@@ -65,6 +67,7 @@ impl Settings {
             image: own.image.unwrap_or_default(),
             pull_policy: own.image_pull_policy,
             pull_secrets: spec.image_pull_secrets,
+            placement: Worker { node_selector: spec.node_selector, tolerations: spec.tolerations, ..Worker::default() },
             rolling: Mutex::default(),
         })
     }

@@ -39,7 +39,7 @@ pub async fn reconcile(target: Arc<Target>, context: Arc<Context>) -> kube::Resu
     }
 
     let errand = Errand::CheckTarget(target.spec.clone().into());
-    let template = Template::for_target(&target.spec).with_errand(&errand);
+    let template = Template::for_target(&target.spec, &context.settings).with_errand(&errand);
     let occasion = json!([target.uid(), target.metadata.generation]).to_string();
     let job = job(&part, &template, target.spec.service_account_name.as_deref(), &occasion, &context.settings);
     // During a new try, the last failure stays on show.

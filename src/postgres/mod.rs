@@ -3,6 +3,7 @@
 mod channel;
 mod conninfo;
 mod explain;
+mod iam;
 mod login;
 mod pinned;
 mod quote;

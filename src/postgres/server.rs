@@ -8,6 +8,7 @@ use super::{
     Replication, Session, Side,
     channel::{Channel, Encryption},
     explain::Failure,
+    iam::Iam,
     pinned::Backend,
     settings::{Address, Settings, SslMode},
     tls,
@@ -19,6 +20,7 @@ pub struct Server {
     side: Side,
     settings: Arc<Settings>,
     tls: TlsConnector,
+    iam: Option<Iam>,
 }
 
 impl Server {
@@ -31,7 +33,8 @@ impl Server {
         let tls = tls::configure(connection, &settings).map_err(|complaint| {
             Error::new(Reason::InvalidSpec, format!("For {side}, {complaint}"), "Correct the Secret that it names.")
         })?;
-        Ok(Self { side, settings: Arc::new(settings), tls: Arc::new(tls).into() })
+        let iam = connection.aws_iam_region.as_deref().map(Iam::new).transpose()?;
+        Ok(Self { side, settings: Arc::new(settings), tls: Arc::new(tls).into(), iam })
     }
 
     pub fn user(&self) -> &str {
@@ -43,20 +46,28 @@ impl Server {
     }
 
     pub async fn connect(&self, application_name: &str) -> Result<Session> {
-        self.reach("connect to", |channel| Session::open(channel, &self.settings, self.side, application_name)).await
+        self.reach("connect to", |channel, settings| async move {
+            Session::open(channel, &settings, self.side, application_name).await
+        })
+        .await
     }
 
     pub async fn replicate(&self, application_name: &str) -> Result<Replication> {
-        self.reach("replicate from", |channel| Replication::open(channel, &self.settings, application_name)).await
+        self.reach("replicate from", |channel, settings| async move {
+            Replication::open(channel, &settings, application_name).await
+        })
+        .await
     }
 
     /// Like libpq, passes over an address that is down or of the wrong kind, but not one that refuses the login.
-    async fn reach<T, F>(&self, verb: &str, log_in: impl Fn(Channel) -> F) -> Result<T>
+    async fn reach<T, F>(&self, verb: &str, log_in: impl Fn(Channel, Arc<Settings>) -> F) -> Result<T>
     where
         F: Future<Output = Result<(T, Backend), Failure>>,
     {
         let mut last = Error::internal("a connection has no address");
         for address in &self.settings.addresses {
+            let settings = self.settings_for(address).await?;
+            let log_in = |channel| log_in(channel, settings.clone());
             let patience = self.settings.connect_timeout;
             let failure = match tokio::time::timeout(patience, self.negotiate(address, &log_in)).await {
                 Ok(Ok((_, backend))) if backend.standby && self.settings.needs_primary => {
@@ -72,6 +83,15 @@ impl Server {
             }
         }
         Err(last)
+    }
+
+    /// With IAM, the password depends on the address and the time.
+    async fn settings_for(&self, address: &Address) -> Result<Arc<Settings>> {
+        let (Some(iam), Address::Tcp { name, port, .. }) = (&self.iam, address) else {
+            return Ok(self.settings.clone());
+        };
+        let password = Some(iam.token(name, *port, self.user()).await?);
+        Ok(Arc::new(Settings { password, ..Settings::clone(&self.settings) }))
     }
 
     /// `allow` and `prefer` try the other way when the server turns down their first.

@@ -7,7 +7,7 @@ use tokio_postgres::config::ChannelBinding;
 use super::conninfo::{self, Keywords};
 use crate::model::{Connection, Secret};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Settings {
     pub addresses: Vec<Address>,
     pub user: String,
@@ -27,7 +27,7 @@ pub struct Settings {
     pub tcp_user_timeout: Duration,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Address {
     /// `name` is what the certificate must show, and `host` where to connect.
     Tcp {
@@ -107,7 +107,12 @@ impl Settings {
             interval: Duration::from_secs(unread.positive("keepalives_interval")?.unwrap_or(10)),
             count: unread.positive("keepalives_count")?.unwrap_or(3),
         };
-        let default_mode = if has_roots { SslMode::VerifyFull } else { SslMode::Prefer };
+        let sends_token = connection.aws_iam_region.is_some();
+        let default_mode = match (has_roots, sends_token) {
+            (true, _) => SslMode::VerifyFull,
+            (false, true) => SslMode::Require,
+            (false, false) => SslMode::Prefer,
+        };
         let attributes = [("any", false), ("read-write", true), ("primary", true)];
         let settings = Self {
             addresses: unread.addresses()?,
@@ -137,6 +142,9 @@ impl Settings {
         }
         if settings.ssl_mode == SslMode::VerifyCa && !has_roots {
             return Err("has sslmode=verify-ca, which needs tls.caFrom".into());
+        }
+        if sends_token && settings.ssl_mode < SslMode::Require {
+            return Err("would send an awsIam token in the clear: it needs sslmode=require or stricter".into());
         }
         if settings.direct_tls && settings.ssl_mode < SslMode::Require {
             return Err("has sslnegotiation=direct, which needs sslmode=require or stricter".into());
@@ -212,7 +220,15 @@ mod tests {
     use super::*;
 
     fn connection(url: &str) -> Connection {
-        Connection { url: Secret::new(url), user: None, password: None, ca: None, certificate: None, key: None }
+        Connection {
+            url: Secret::new(url),
+            user: None,
+            password: None,
+            aws_iam_region: None,
+            ca: None,
+            certificate: None,
+            key: None,
+        }
     }
 
     #[test]

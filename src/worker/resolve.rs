@@ -113,6 +113,7 @@ impl<'a> Resolver<'a> {
             url: url.ok_or_else(|| invalid("A connection has no URL. Give url or urlFrom."))?,
             user: read(&spec.user_from)?,
             password: read(&spec.password_from)?,
+            aws_iam_region: spec.aws_iam.as_ref().map(|iam| iam.region.clone()),
             ca: read(&tls.ca_from)?,
             certificate: read(&tls.cert_from)?,
             key: read(&tls.key_from)?,
