@@ -123,6 +123,20 @@ spec:
                   postgres:
                     description: A PostgreSQL database with wal_level = logical.
                     properties:
+                      awsIam:
+                        description: >-
+                          Log in to RDS or Aurora with a new IAM token for each connection, signed with
+                          the pod's AWS identity.
+                        nullable: true
+                        properties:
+                          region:
+                            description: The database's region, such as eu-west-1.
+                            maxLength: 32
+                            pattern: ^[a-z]+(-[a-z0-9]+)+$
+                            type: string
+                        required:
+                        - region
+                        type: object
                       onSlotLost:
                         description: "What to do when the slot is gone or invalid: Stop (the default), or Resnapshot to copy every table again."
                         enum:
@@ -290,6 +304,8 @@ spec:
                     x-kubernetes-validations:
                     - message: give exactly one of url and urlFrom
                       rule: has(self.url) != has(self.urlFrom)
+                    - message: give at most one of passwordFrom and awsIam
+                      rule: "!(has(self.passwordFrom) && has(self.awsIam))"
                 required:
                 - postgres
                 type: object

@@ -85,6 +85,20 @@ spec:
                 description: A PostgreSQL database.
                 nullable: true
                 properties:
+                  awsIam:
+                    description: >-
+                      Log in to RDS or Aurora with a new IAM token for each connection, signed with
+                      the pod's AWS identity.
+                    nullable: true
+                    properties:
+                      region:
+                        description: The database's region, such as eu-west-1.
+                        maxLength: 32
+                        pattern: ^[a-z]+(-[a-z0-9]+)+$
+                        type: string
+                    required:
+                    - region
+                    type: object
                   passwordFrom:
                     description: The Secret key that holds the password. It replaces the one in the URL.
                     nullable: true
@@ -212,6 +226,8 @@ spec:
                 x-kubernetes-validations:
                 - message: give exactly one of url and urlFrom
                   rule: has(self.url) != has(self.urlFrom)
+                - message: give at most one of passwordFrom and awsIam
+                  rule: "!(has(self.passwordFrom) && has(self.awsIam))"
               serviceAccountName:
                 description: >-
                   The ServiceAccount that gives this Target's checks, and by default its Rivers'

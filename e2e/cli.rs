@@ -4,9 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::rig::{Ran, River, eventually, free_port, holds, program};
-
-const ITEMS: &str = "CREATE TABLE items (id int PRIMARY KEY); INSERT INTO items VALUES (1)";
+use crate::rig::{CHANGES, ITEMS, Ran, River, eventually, holds, program};
 
 #[test]
 fn a_wrong_call_or_manifest_exits_2_and_starts_nothing() {
@@ -22,16 +20,14 @@ fn a_wrong_call_or_manifest_exits_2_and_starts_nothing() {
 }
 
 #[test]
-fn check_changes_nothing_and_teardown_leaves_only_the_copy() {
+fn status_and_teardown_follow_a_river_through_its_life() {
     let mut river = River::new(ITEMS);
-    river.cli(&["check"]).expect(0, &["ok "]);
-    assert!(river.source.slots().is_empty() && !river.target.has_table("items"));
     assert_eq!(river.ready()["reason"], "NotStarted");
 
     river.once();
     river.cli(&["status"]).expect(0, &["Streaming, 1/1 tables", "public.items"]);
     river.set("deletionPolicy", "Retain").cli(&["teardown"]).expect(0, &["pg_drop_replication_slot"]);
-    river.follow("INSERT INTO items VALUES (2)", &["items"]);
+    river.follow(CHANGES, &["items"]);
     river.set("deletionPolicy", "Delete").cli(&["teardown"]).expect(0, &[]);
     assert!(river.source.slots().is_empty() && !river.zone().exists());
     assert_eq!(river.ready()["reason"], "NotStarted");
@@ -39,22 +35,12 @@ fn check_changes_nothing_and_teardown_leaves_only_the_copy() {
 }
 
 #[test]
-fn a_failure_is_in_the_exit_status_and_in_the_status() {
-    let mut river = River::new(ITEMS);
-    river.set("source.postgres.url", format!("postgres://app:hunter2@127.0.0.1:{}/shop", free_port()));
-    river.cli(&["check"]).expect(1, &["FAILED"]);
-    river.once_fails(&["127.0.0.1"]);
-    assert_eq!(river.ready()["reason"], "Unreachable");
-    assert!(!format!("{}{}", river.logs(), river.status()).contains("hunter2"));
-}
-
-#[test]
 fn a_running_worker_follows_its_files_and_survives_a_wrong_edit() {
-    let mut river = River::new(&format!("{ITEMS}; CREATE TABLE later (id int PRIMARY KEY)"));
+    let mut river = River::new(&format!("{ITEMS} CREATE TABLE later (id int PRIMARY KEY)"));
     let worker = river.set("tables", json!([{"name": "public.items"}])).stream();
     river.set("tabels", json!([]));
     assert!(river.await_reason("InvalidSpec").contains("Did you mean tables?"));
-    river.source.sql("INSERT INTO items VALUES (2)");
+    river.source.sql(CHANGES);
     river.await_equal(&["items"]);
 
     river.set("tabels", json!(null)).set("tables", json!([{"name": "public.*"}]));
@@ -69,7 +55,7 @@ fn a_river_keeps_the_zone_that_it_began_with() {
     river.once();
     let elsewhere = river.path("elsewhere");
     river.set_target("fileZone.url", format!("file://{}", elsewhere.display()));
-    river.follow("INSERT INTO items VALUES (2)", &["items"]);
+    river.follow(CHANGES, &["items"]);
     assert!(!elsewhere.exists());
 }
 

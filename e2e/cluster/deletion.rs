@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::space::{ITEMS, Space, condition, health, river, secret, server};
+use super::space::{Space, condition, health, river, secret, server};
+use crate::rig::ITEMS;
 
 pub fn a_retained_river_carries_on_under_a_new_name() {
     let space = Space::streaming("rename", json!({"id": "the_shop", "deletionPolicy": "Retain"}));
-    let untouched = "SELECT __loaded_at FROM items WHERE id = 1";
+    let untouched = "SELECT __loaded_at FROM items WHERE id = 3";
     let loaded_at = space.target.sql(untouched);
 
     space.apply(&[river("rival", json!({"id": "the-shop"}))]);
@@ -31,7 +32,7 @@ pub fn the_last_load_outlives_the_target_and_a_foreground_delete() {
     space.kubectl("delete target copy");
     space.await_reason("river/shop", "TargetNotFound", &[]);
     let written =
-        space.source.sql("INSERT INTO items VALUES (DEFAULT, 'last') RETURNING pg_current_wal_insert_lsn() - '0/0'");
+        space.source.sql("INSERT INTO items VALUES (6, 'last') RETURNING pg_current_wal_insert_lsn() - '0/0'");
     space.await_that("river/shop", |river| {
         river["status"]["position"]["capturedOffset"].as_i64() > written.parse().ok()
     });

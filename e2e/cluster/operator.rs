@@ -1,15 +1,14 @@
 //! The operator's own life: fail-over, upgrade, uninstall and scale.
 
-use std::{fs, net::TcpStream};
+use std::fs;
 
-use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::space::{
-    ITEMS, OPERATOR, Space, condition, kubectl, metrics, node_ip, release, repository, resource, river, secret, tool,
+    OPERATOR, Space, condition, kubectl, metrics, node_ip, release, repository, resource, river, secret, tool,
     writes_by,
 };
-use crate::rig::{Process, Ran, eventually, eventually_within, free_port, holds, program, run, scratch};
+use crate::rig::{CHANGES, Cloud, ITEMS, ObjectStore, Ran, SECRET_KEY, eventually, eventually_within, holds, run};
 
 fn leader() -> Value {
     eventually(|| {
@@ -45,7 +44,7 @@ pub fn an_upgrade_rolls_workers_in_turn_and_an_uninstall_leaves_them() {
     release(json!({"image": {"tag": "two"}, "worker": {"rolling": 1}, "logFormat": "json"}));
     assert!(spaces[0].get("crd/rivers.tailrace.dev").pointer(columns).is_some(), "the CRD was not upgraded");
     let mut pods = spaces.each_ref().map(|space| {
-        space.source.sql("INSERT INTO items VALUES (DEFAULT, 'during the upgrade')");
+        space.source.sql(CHANGES);
         eventually(|| {
             let upgraded = |pod: &Value| pod["spec"]["containers"][0]["image"] == "localhost/tailrace:two";
             let pod =
@@ -79,29 +78,21 @@ pub fn an_upgrade_rolls_workers_in_turn_and_an_uninstall_leaves_them() {
 }
 
 pub fn a_confined_release_keeps_zones_in_one_bucket() {
-    let (folder, address) = (scratch(), format!("{}:{}", node_ip(), free_port()));
-    fs::create_dir_all(folder.path().join("data/lake")).unwrap();
-    let mut minio = program("minio");
-    minio.args(["server", "--address", &address]).arg(folder.path().join("data")).env("HOME", folder.path());
-    minio.envs([("MINIO_ROOT_USER", "dummy"), ("MINIO_ROOT_PASSWORD", "dummy-key"), ("MINIO_UPDATE", "off")]);
-    let mut minio = Process::start(&mut minio, &folder.path().join("log"), Signal::KILL);
-    minio.await_ready(|| TcpStream::connect(&address).is_ok());
-
+    // All addresses here are inside the cluster's own network namespace.
+    let store = ObjectStore::listening_on("0.0.0.0", Cloud::S3);
     let space = Space::empty("confined", ITEMS);
-    let bucket =
-        json!({"url": "s3://lake/zones", "endpoint": format!("http://{address}"), "credentialsFrom": {"name": "lake"}});
+    let bucket = json!({"url": "s3://lake/zones", "endpoint": format!("http://{}:{}", node_ip(), store.port), "credentialsFrom": {"name": "lake"}});
     release(json!({"watchNamespaces": ["confined", "default"], "managedZone": {"bucket": bucket}}));
     let may =
         |namespace| Ran::of(&mut kubectl(namespace, &format!("auth can-i create jobs --as {OPERATOR}")), "").stdout;
     assert_eq!([may("confined"), may("kube-system")], ["yes", "no"]);
 
     let space = space.furnished();
-    let keys = json!({"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy-key"});
+    let keys = json!({"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": SECRET_KEY});
     space.apply(&[secret("lake", keys), river("shop", json!({}))]);
     space.await_streaming("shop");
     space.assert_flows();
-    let zone = folder.path().join("data/lake/zones/confined/confined-shop");
-    assert!(zone.is_dir() && space.kubectl("get pvc -o name").is_empty());
+    assert!(store.has_folder("zones/confined/confined-shop") && space.kubectl("get pvc -o name").is_empty());
     space.kubectl("delete river shop --timeout 90s");
     assert_eq!(space.source.slots(), "");
     release(json!({}));

@@ -11,13 +11,11 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::rig::{Database, Outcome, Postgres, Setup, eventually, holds, program, run, same, try_run};
+use crate::rig::{CHANGES, Database, ITEMS, Outcome, Postgres, Setup, eventually, holds, program, run, same, try_run};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_tailrace");
 const CHART: &str = concat!("tailrace-", env!("CARGO_PKG_VERSION"), ".tgz");
 pub const OPERATOR: &str = "system:serviceaccount:tailrace:tailrace-operator";
-pub const ITEMS: &str =
-    "CREATE TABLE items (id serial PRIMARY KEY, note text); INSERT INTO items VALUES (DEFAULT, 'a')";
 
 pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
@@ -223,10 +221,10 @@ impl Space {
         same(&self.source, table, &self.target, table, table)
     }
 
-    /// Adds a row at the source, and waits for it in the target.
+    /// Changes rows at the source, and waits for them in the target.
     #[track_caller]
     pub fn assert_flows(&self) {
-        self.source.sql("INSERT INTO items VALUES (DEFAULT, 'more')");
+        self.source.sql(CHANGES);
         eventually(|| self.compare("items"));
     }
 }

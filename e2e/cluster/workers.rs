@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::space::{ITEMS, Space, condition, health, resource, river, secret};
-use crate::rig::{eventually, holds};
+use super::space::{Space, condition, health, resource, river, secret};
+use crate::rig::{CHANGES, ITEMS, eventually, holds};
 
 pub fn a_river_waits_for_what_it_lacks_and_follows_changes() {
     let space = Space::empty("waiting", ITEMS);
@@ -42,13 +42,13 @@ pub fn a_river_waits_for_what_it_lacks_and_follows_changes() {
     admin.sql("ALTER ROLE guarded PASSWORD 'hunter-two'");
     admin.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'guarded'");
     space.apply(&[password("source", "hunter-two"), password("target", "hunter-two")]);
-    space.source.sql("INSERT INTO items VALUES (DEFAULT, 'after the rotation')");
-    space.target.as_superuser().await_answer("SELECT count(*) FROM items", "2");
+    space.source.sql(CHANGES);
+    space.target.as_superuser().await_answer("SELECT max(id) FROM items", "6");
 
     space.patch("river/shop", json!({"target": {"paused": true}}));
     space.await_streaming("shop");
     eventually(|| {
-        space.source.sql("INSERT INTO items VALUES (DEFAULT, 'while paused')");
+        space.source.sql(CHANGES);
         holds(condition(&space.get("river/shop"), "Lagging")["status"] == "True", "it is not Lagging")
     });
     space.patch("river/shop", json!({"target": {"paused": false}}));

@@ -33,5 +33,5 @@ pub use network::{Link, PgBouncer};
 pub use postgres::{NEWEST, Postgres, Setup};
 pub use process::{Process, Ran, free_port, is_listening, program, run, scratch, try_run};
 pub use river::{River, Worker};
-pub use stores::{Cloud, ObjectStore, Volume, copy_folder, duckdb, files};
+pub use stores::{Cloud, ObjectStore, SECRET_KEY, Volume, copy_folder, duckdb, files};
 pub use wait::{Outcome, assert_says, each, eventually, eventually_within, holds};

@@ -20,19 +20,24 @@ pub enum Cloud {
     Azure,
 }
 
-const SECRET_KEY: &str = "ZHVtbXkta2V5";
+pub const SECRET_KEY: &str = "ZHVtbXkta2V5";
 
 /// A server with the bucket `lake`.
 pub struct ObjectStore {
     cloud: Cloud,
-    port: u16,
+    host: &'static str,
+    pub port: u16,
     process: Option<Process>,
     folder: TempDir,
 }
 
 impl ObjectStore {
     pub fn start(cloud: Cloud) -> Self {
-        let mut store = Self { cloud, port: free_port(), process: None, folder: scratch() };
+        Self::listening_on("127.0.0.1", cloud)
+    }
+
+    pub fn listening_on(host: &'static str, cloud: Cloud) -> Self {
+        let mut store = Self { cloud, host, port: free_port(), process: None, folder: scratch() };
         fs::create_dir_all(store.folder.path().join("data/lake")).unwrap();
         store.resume();
         if cloud == Cloud::Azure {
@@ -46,17 +51,22 @@ impl ObjectStore {
         let mut command = program(if self.cloud == Cloud::S3 { "minio" } else { "azurite-blob" });
         match self.cloud {
             Cloud::S3 => command
-                .args(["server", "data", "--address", &format!("127.0.0.1:{port}")])
+                .args(["server", "data", "--address", &format!("{}:{port}", self.host)])
                 .envs([("MINIO_ROOT_USER", "dummy"), ("MINIO_ROOT_PASSWORD", SECRET_KEY)])
                 .envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off")]),
             Cloud::Azure => command
-                .args(["--blobHost", "127.0.0.1", "--blobPort", &port, "--inMemoryPersistence", "--disableTelemetry"])
+                .args(["--blobHost", self.host, "--blobPort", &port, "--inMemoryPersistence", "--disableTelemetry"])
                 .env("AZURITE_ACCOUNTS", format!("dummy:{SECRET_KEY}")),
         };
         let mut process =
             Process::start(command.current_dir(folder).env("HOME", folder), &folder.join("log"), Signal::KILL);
         process.await_ready(|| is_listening(self.port) && (self.cloud == Cloud::Azure || self.is_healthy()));
         self.process = Some(process);
+    }
+
+    /// Whether MinIO holds anything under this prefix.
+    pub fn has_folder(&self, prefix: &str) -> bool {
+        self.folder.path().join("data/lake").join(prefix).is_dir()
     }
 
     pub fn crash(&mut self) {
