@@ -1,11 +1,15 @@
 mod api;
 mod cli;
 mod cluster;
+mod load;
 mod model;
 mod operator;
 mod postgres;
+mod source;
 mod storage;
+mod target;
 mod worker;
+mod zone;
 
 fn main() -> std::process::ExitCode {
     // Fails only if a provider is installed already.

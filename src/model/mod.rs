@@ -1,15 +1,33 @@
 //! The words that every other module shares. No I/O.
 
+mod backoff;
+mod board;
+mod builder;
+pub mod calendar;
+mod delta;
 mod error;
+mod fingerprint;
 mod lsn;
 mod names;
 mod plan;
 mod report;
+mod rows;
 mod secret;
+mod table;
+pub mod testing;
+mod value;
 
+pub use backoff::{Retries, backoff};
+pub use board::{Board, Facts, Loaded, Stage};
+pub use builder::{FIELD_ID, RowsBuilder};
+pub use delta::*;
 pub use error::{Class, Error, Reason, Result};
+pub use fingerprint::*;
 pub use lsn::Lsn;
 pub use names::{TableName, TablePattern};
 pub use plan::*;
 pub use report::*;
+pub use rows::{Op, Rows, Stamp};
 pub use secret::Secret;
+pub use table::*;
+pub use value::{BadValue, VALUE_LIMIT, Value};

@@ -61,6 +61,10 @@ impl TablePattern {
         self.schema.matches(&table.schema) && self.name.matches(&table.name)
     }
 
+    pub fn matches_schema(&self, schema: &str) -> bool {
+        self.schema.matches(schema)
+    }
+
     /// The one table that it names, if it has no star.
     pub fn exact(&self) -> Option<TableName> {
         match (self.schema.0.as_slice(), self.name.0.as_slice()) {

@@ -1,5 +1,6 @@
 //! Connections to PostgreSQL, for both ends: addresses, TLS, pinned sessions, replication, quoting and errors.
 
+pub mod binary;
 mod channel;
 mod conninfo;
 mod explain;

@@ -1,0 +1,168 @@
+//! Builds each snapshot aside, a few files to a transaction.
+
+use std::{collections::HashMap, sync::Arc};
+
+use futures::{StreamExt, stream};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    LONGEST_RETRY, Loader, beyond_reach,
+    ledger::{Ledger, Shape},
+};
+use crate::{
+    model::{
+        BatchId, Delta, Error, Generation, Lsn, Removal, Result, Retries, Rows, Stage, Table, testing::crash_point,
+    },
+    target::{Place, Record, Target},
+    zone::{Content, Part, State},
+};
+
+const FILES_A_TRANSACTION: usize = 8;
+
+struct Job {
+    table: Arc<Table>,
+    aside: Option<Record>,
+    files: Vec<(BatchId, Arc<Part>)>,
+    /// Where the table stands, if these are its last files.
+    ends_at: Option<Lsn>,
+    /// Files that it needs have been deleted.
+    beyond_reach: bool,
+}
+
+pub async fn run(loader: Loader, mut target: Box<dyn Target>, ledger: watch::Sender<Ledger>) -> Result<()> {
+    let (mut states, mut retries) = (loader.zone.watch(), Retries::new(LONGEST_RETRY));
+    ledger.borrow().asides.values().for_each(|aside| report(&loader, &ledger.borrow().zone, aside));
+    loop {
+        let (outdated, mut jobs) = plan(&states.borrow_and_update(), &ledger.borrow());
+        for aside in outdated {
+            discard(&mut *target, &aside).await?;
+            ledger.send_modify(|ledger| drop(ledger.asides.remove(&aside.table.target)));
+        }
+        jobs.retain(|job| retries.is_due(&job.table.name));
+        for job in &jobs {
+            let shape = ledger.borrow().shape(&job.table, loader.plan.schema_changes);
+            let zone = ledger.borrow().zone.clone();
+            target.begin().await?;
+            match async { build(&loader, &mut *target, job, shape?, zone).await }.await {
+                Ok(aside) => {
+                    crash_point("load.aside_filled");
+                    target.commit().await?;
+                    report(&loader, &aside.zone, &aside);
+                    retries.succeed(&job.table.name);
+                    loader.board.trouble(&job.table.name, Stage::Load, None);
+                    ledger.send_modify(|ledger| drop(ledger.asides.insert(job.table.target.clone(), aside)));
+                }
+                Err(error) => {
+                    loader.blame(&job.table, error, &mut retries)?;
+                    target.rollback().await?;
+                }
+            }
+        }
+        if jobs.is_empty() {
+            tokio::select! {
+                _ = states.changed() => {}
+                () = retries.next() => {}
+            }
+        }
+    }
+}
+
+pub async fn discard(target: &mut dyn Target, aside: &Record) -> Result<()> {
+    target.begin().await?;
+    target.replace_record(Some(aside), None).await?;
+    target.drop_aside(&aside.table).await?;
+    target.commit().await
+}
+
+fn report(loader: &Loader, zone: &str, aside: &Record) {
+    if aside.zone == zone {
+        loader
+            .board
+            .update(|facts| drop(facts.built.insert(aside.table.name.clone(), (aside.table.generation, aside.batch))));
+    }
+}
+
+/// The asides that no table wants any more, and the work there is.
+fn plan(state: &State, ledger: &Ledger) -> (Vec<Record>, Vec<Job>) {
+    let is_wanted = |aside: &Record| {
+        aside.zone == state.zone
+            && state.log(&aside.table.name, aside.table.generation).is_some_and(|log| log.followed.is_active())
+    };
+    let mut files = HashMap::<Generation, Vec<_>>::new();
+    for file in state.files.iter().filter(|(_, part)| part.is_snapshot()) {
+        files.entry(file.1.generation).or_default().push(file);
+    }
+    let jobs = state.tables.values().filter(|log| log.followed.is_active()).filter_map(|log| {
+        let (table, snapshot) = (log.table(), log.snapshot.as_ref()?);
+        let aside = ledger.find(Place::Aside, table);
+        if ledger.find(Place::Installed, table).is_some() || aside.is_some_and(|aside| aside.lsn > Lsn(0)) {
+            return None;
+        }
+        let built = aside.map_or(0, |aside| aside.batch);
+        let mut unbuilt = files.remove(&table.generation).into_iter().flatten().filter(|(batch, _)| *batch > built);
+        let files: Vec<_> = unbuilt.by_ref().take(FILES_A_TRANSACTION).cloned().collect();
+        let ends_at = snapshot.done.filter(|_| unbuilt.next().is_none()).map(|_| snapshot.point);
+        let beyond_reach = built < log.released || log.began < state.floor;
+        (!files.is_empty() || ends_at.is_some() || beyond_reach).then(|| Job {
+            table: table.clone(),
+            aside: aside.cloned(),
+            files,
+            ends_at,
+            beyond_reach,
+        })
+    });
+    (ledger.asides.values().filter(|aside| !is_wanted(aside)).cloned().collect(), jobs.collect())
+}
+
+async fn build(loader: &Loader, target: &mut dyn Target, job: &Job, shape: Shape, zone: String) -> Result<Record> {
+    let table = &shape.table.clone();
+    match &job.aside {
+        aside if job.beyond_reach || aside.as_ref().is_some_and(|aside| shape.needs_ignored(aside)) => {
+            return Err(beyond_reach(table));
+        }
+        Some(aside) if shape.is_recorded(aside) => {}
+        Some(aside) => target.reshape(Place::Aside, &aside.table, table).await?,
+        None => {
+            target.check_vacant(table, loader.plan.target.on_existing_table).await?;
+            target.create_aside(table).await?;
+        }
+    }
+    // The next file is decoded while the target takes this one.
+    let read = |(_, part): (BatchId, Arc<Part>)| {
+        let (zone, table) = (loader.zone.clone(), table.clone());
+        AbortOnDropHandle::new(tokio::spawn(
+            async move { Ok(delta(&part, zone.rows(None, &part, &table.columns).await?)) },
+        ))
+    };
+    let mut deltas = stream::iter(job.files.clone()).map(read).buffered(2);
+    while let Some(delta) = deltas.next().await {
+        let delta: Result<Delta> = delta.map_err(Error::internal)?;
+        target.fill_aside(table, &delta?).await?;
+    }
+    if job.ends_at.is_some() {
+        target.finish_aside(table).await?;
+    }
+    let batch = job.files.last().map(|(batch, _)| *batch).or(job.aside.as_ref().map(|aside| aside.batch)).unwrap_or(0);
+    let record = Record {
+        place: Place::Aside,
+        zone,
+        table: shape.table,
+        ignored: shape.ignored,
+        batch,
+        lsn: job.ends_at.unwrap_or_default(),
+    };
+    target.replace_record(job.aside.as_ref(), Some(&record)).await?;
+    Ok(record)
+}
+
+fn delta(part: &Part, rows: Rows) -> Delta {
+    let mut delta = Delta::of_snapshot(rows);
+    if matches!(part.content, Content::Retracted | Content::Snapshot { replaces: true, .. }) {
+        delta.removals = delta.writes.iter().map(|write| Removal { row: write.stamp, copies: 1 }).collect();
+    }
+    if part.content == Content::Retracted {
+        delta.writes.clear();
+    }
+    delta
+}

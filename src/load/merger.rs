@@ -1,0 +1,221 @@
+//! The loop that keeps the installed tables up to date.
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
+
+use tokio::{sync::watch, time::Instant};
+
+use super::{
+    LONGEST_RETRY, Loader, beyond_reach,
+    hold::Request,
+    ledger::Ledger,
+    step::{Failure, Job, Position, Step},
+};
+use crate::{
+    model::{Error, Generation, Loaded, Lsn, Reason, Result, Retries, Stage, testing},
+    target::{Place, Target},
+    zone::{State, TableLog},
+};
+
+/// Each takes several of the target's locks.
+const INSTALLS_A_STEP: usize = 100;
+
+struct Merger<'a> {
+    loader: &'a Loader,
+    target: Box<dyn Target>,
+    ledger: &'a watch::Sender<Ledger>,
+    retries: Retries,
+    /// Ahead of the records, since a table with nothing to load is recorded only now and then.
+    positions: HashMap<Generation, Position>,
+    record_all_at: Instant,
+}
+
+pub async fn run(loader: &Loader, target: Box<dyn Target>, ledger: &watch::Sender<Ledger>) -> Result<()> {
+    let mut merger = Merger {
+        loader,
+        target,
+        ledger,
+        retries: Retries::new(LONGEST_RETRY),
+        positions: HashMap::new(),
+        record_all_at: Instant::now() + record_every(),
+    };
+    let (mut states, mut ledgers, mut holds) =
+        (loader.zone.watch(), ledger.subscribe(), loader.gate.requests.lock().await);
+    loop {
+        states.mark_unchanged();
+        ledgers.mark_unchanged();
+        let (_, more) = merger.step(None).await?;
+        loader.board.recover(Stage::Load);
+        tokio::select! {
+            biased;
+            Some(request) = holds.recv() => merger.hold(request).await?,
+            () = async {}, if more => {}
+            _ = states.changed() => {}
+            _ = ledgers.changed() => {}
+            () = merger.retries.next() => {}
+            () = tokio::time::sleep_until(merger.record_all_at) => {}
+        }
+    }
+}
+
+fn record_every() -> Duration {
+    testing::interval("HOUSEKEEPING_MS", Duration::from_secs(30))
+}
+
+impl Merger<'_> {
+    async fn hold(&mut self, mut request: Request) -> Result<()> {
+        request.stopped.send(()).ok();
+        let Ok(position) = request.position.await else { return Ok(()) };
+        let mut states = self.loader.zone.watch();
+        tokio::select! {
+            _ = async { states.wait_for(|state| state.captured >= Some(position)).await.map(drop) } => {}
+            _ = &mut request.released => return Ok(()),
+        }
+        let (jobs, _) = self.step(Some(position)).await?;
+        if request.reached.send(jobs.into_iter().filter(|job| job.active).map(|job| job.shape.table).collect()).is_ok()
+        {
+            request.released.await.ok();
+        }
+        Ok(())
+    }
+
+    /// Loads one transaction's worth. Returns the tables that are now in step, and whether there is more.
+    async fn step(&mut self, until: Option<Lsn>) -> Result<(Vec<Job>, bool)> {
+        let record_all = Instant::now() >= self.record_all_at;
+        let (mut careful, mut failed) = (HashSet::new(), HashSet::new());
+        loop {
+            let (mut jobs, head, more) = self.plan(until.is_none())?;
+            jobs.retain(|job| !failed.contains(&job.shape.table.generation));
+            let step = Step {
+                loader: self.loader,
+                target: &mut *self.target,
+                jobs,
+                careful: &careful,
+                head,
+                until,
+                record_all,
+                begun: false,
+            };
+            match step.run().await {
+                Ok((jobs, end)) => {
+                    if record_all {
+                        self.record_all_at = Instant::now() + record_every();
+                    }
+                    self.note(&jobs, end);
+                    return Ok((jobs, more || end.batch < head.batch));
+                }
+                Err(Failure { tables, error }) if tables.is_empty() => return Err(error),
+                Err(Failure { tables, error }) => {
+                    for table in tables {
+                        if error.reason != Reason::TargetConflict || !careful.insert(table.generation) {
+                            self.loader.blame(&table, error.clone(), &mut self.retries)?;
+                            failed.insert(table.generation);
+                        }
+                    }
+                    self.target.rollback().await?;
+                }
+            }
+        }
+    }
+
+    /// The tables that can move, the zone's head, and whether some had to be left for the next step.
+    fn plan(&mut self, installs: bool) -> Result<(Vec<Job>, Position, bool)> {
+        let (mut jobs, mut unfit) = (Vec::new(), Vec::new());
+        let head = {
+            let (state, ledger) = (self.loader.zone.state(), self.ledger.borrow());
+            for log in state.tables.values().filter(|log| self.retries.is_due(&log.table().name)) {
+                match self.job(log, &state, &ledger) {
+                    Ok(job) => jobs.extend(job),
+                    Err(error) => unfit.push((log.table().clone(), error)),
+                }
+            }
+            Position { batch: state.head, lsn: state.captured.unwrap_or_default() }
+        };
+        unfit.into_iter().try_for_each(|(table, error)| self.loader.blame(&table, error, &mut self.retries))?;
+        let (planned, mut room) = (jobs.len(), if installs { INSTALLS_A_STEP } else { 0 });
+        jobs.retain(|job| job.aside.is_none() || room.checked_sub(1).map(|left| room = left).is_some());
+        let more = jobs.len() < planned;
+        Ok((jobs, head, more))
+    }
+
+    fn job(&self, log: &TableLog, state: &State, ledger: &Ledger) -> Result<Option<Job>, Error> {
+        let (table, active) = (log.table(), log.followed.is_active());
+        let is_whole =
+            |aside: &&crate::target::Record| active && aside.lsn > Lsn(0) && state.captured >= Some(aside.lsn);
+        let (record, from) =
+            match (ledger.find(Place::Installed, table), ledger.find(Place::Aside, table).filter(is_whole)) {
+                (Some(record), _) => (
+                    record,
+                    self.positions
+                        .get(&table.generation)
+                        .copied()
+                        .unwrap_or(Position { batch: record.batch, lsn: record.lsn }),
+                ),
+                (None, Some(aside)) => (aside, Position { batch: log.began - 1, lsn: aside.lsn }),
+                (None, None) => return Ok(None),
+            };
+        let shape = ledger.shape(table, self.loader.plan.schema_changes)?;
+        let lost = from.batch < log.last_change && from.batch + 1 < state.floor;
+        if lost || from.batch > state.head || shape.needs_ignored(record) {
+            return if active { Err(beyond_reach(table)) } else { Ok(None) };
+        }
+        let aside = (record.place == Place::Aside).then(|| record.clone());
+        let installed = ledger.installed.get(&table.target).cloned();
+        Ok(Some(Job {
+            shape,
+            installed,
+            aside,
+            from,
+            last_change: log.last_change,
+            active,
+            touched: false,
+            recorded: false,
+        }))
+    }
+
+    fn note(&mut self, jobs: &[Job], end: Position) {
+        // The builder does not listen, and the merger need not hear of its own work.
+        self.ledger.send_if_modified(|ledger| {
+            for (job, record) in
+                jobs.iter().filter(|job| job.recorded).filter_map(|job| Some((job, job.record_at(end)?)))
+            {
+                if job.aside.is_some() {
+                    ledger.asides.remove(&record.table.target);
+                }
+                ledger.installed.insert(record.table.target.clone(), record);
+            }
+            false
+        });
+        let board = &self.loader.board;
+        for job in jobs {
+            let table = &job.shape.table;
+            self.positions.insert(table.generation, job.position_at(end));
+            if job.aside.is_some() && table.is_streamed() {
+                board.announce(
+                    "SnapshotLoaded",
+                    format!("{} is in the target as {}, and streaming.", table.name, table.target),
+                );
+            }
+            if job.aside.is_some() || job.installed.is_some() && !board.facts().troubles.is_empty() {
+                self.retries.succeed(&table.name);
+                board.trouble(&table.name, Stage::Load, None);
+            }
+        }
+        let ledger = self.ledger.borrow();
+        board.update(|facts| {
+            facts.loaded_batch = Some(end.batch);
+            for record in ledger.installed.values().filter(|record| record.zone == ledger.zone) {
+                let generation = record.table.generation;
+                let lsn = self.positions.get(&generation).map_or(record.lsn, |position| position.lsn);
+                let loaded = Loaded { generation, lsn, recorded: record.batch };
+                match facts.loaded.get_mut(&record.table.name) {
+                    Some(known) if known.generation <= generation => *known = loaded,
+                    Some(_) => {}
+                    None => drop(facts.loaded.insert(record.table.name.clone(), loaded)),
+                }
+            }
+        });
+    }
+}

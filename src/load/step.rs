@@ -1,0 +1,231 @@
+//! One transaction of the merger: every table that can move goes to the same position.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
+
+use super::{Loader, fold, ledger::Shape};
+use crate::{
+    model::{BatchId, Error, Generation, Lsn, Stamp, Table, calendar::now_ms, testing::crash_point},
+    target::{Place, Record, Target},
+    zone::{Batch, Entry},
+};
+
+/// Changes are folded and sent in slices of about this much Arrow, which bounds memory.
+const SLICE_BYTES: u64 = 32 << 20;
+/// A backlog is committed in steps of about this much, so that it shows progress.
+const STEP_BYTES: u64 = 256 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Position {
+    pub batch: BatchId,
+    pub lsn: Lsn,
+}
+
+pub struct Job {
+    pub shape: Shape,
+    /// With `aside`, this is of an earlier generation.
+    pub installed: Option<Record>,
+    /// A whole snapshot, to be put in place first.
+    pub aside: Option<Record>,
+    pub from: Position,
+    pub last_change: BatchId,
+    pub active: bool,
+    pub touched: bool,
+    pub recorded: bool,
+}
+
+/// An error, and the tables that cannot move because of it. With none, no table can.
+pub struct Failure {
+    pub tables: Vec<Arc<Table>>,
+    pub error: Error,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { tables: Vec::new(), error }
+    }
+}
+
+fn of(table: &Arc<Table>) -> impl Fn(Error) -> Failure {
+    |error| Failure { tables: vec![table.clone()], error }
+}
+
+pub struct Step<'a> {
+    pub loader: &'a Loader,
+    pub target: &'a mut dyn Target,
+    pub jobs: Vec<Job>,
+    pub careful: &'a HashSet<Generation>,
+    pub head: Position,
+    /// Stop exactly here.
+    pub until: Option<Lsn>,
+    /// Also record the tables that had nothing to load.
+    pub record_all: bool,
+    pub begun: bool,
+}
+
+/// By job: the batches and the numbers of its parts in them.
+type Slice = BTreeMap<usize, Vec<(Arc<Batch>, usize)>>;
+
+impl Step<'_> {
+    pub async fn run(mut self) -> Result<(Vec<Job>, Position), Failure> {
+        for number in 0..self.jobs.len() {
+            let table = self.jobs[number].shape.table.clone();
+            self.prepare(number).await.map_err(of(&table))?;
+        }
+        let end = self.load_changes().await?;
+        self.record(end).await?;
+        if self.begun {
+            crash_point("load.before_commit");
+            self.target.commit().await?;
+            crash_point("load.committed");
+        }
+        Ok((self.jobs, end))
+    }
+
+    async fn begin(&mut self) -> Result<(), Error> {
+        if !std::mem::replace(&mut self.begun, true) {
+            self.target.begin().await?;
+        }
+        Ok(())
+    }
+
+    /// Gives the table its columns, and puts its snapshot in place.
+    async fn prepare(&mut self, number: usize) -> Result<(), Error> {
+        if !self.jobs[number].is_remade() {
+            return Ok(());
+        }
+        self.begin().await?;
+        let Job { shape, installed, aside, .. } = &self.jobs[number];
+        if let Some(record) = aside.as_ref().or(installed.as_ref()).filter(|record| !shape.is_recorded(record)) {
+            self.target.reshape(record.place, &record.table, &shape.table).await?;
+        }
+        if let Some(aside) = aside {
+            crash_point("load.before_install");
+            let stamp = Stamp {
+                transaction: None,
+                order: shape.table.generation.truncate_order(),
+                lsn: aside.lsn,
+                time_ms: now_ms(),
+            };
+            let earlier = installed.as_ref().map(|record| &*record.table);
+            self.target.install(earlier, &shape.table, self.loader.plan.target.on_existing_table, stamp).await?;
+        }
+        Ok(())
+    }
+
+    async fn load_changes(&mut self) -> Result<Position, Failure> {
+        let behind = || self.jobs.iter().filter(|job| job.from.batch < job.last_change);
+        let first = behind().map(|job| job.from.batch + 1).min().unwrap_or(BatchId::MAX);
+        let last = behind().map(|job| job.last_change).max().unwrap_or(0);
+        // No table goes back, so the step may not end before the one that is furthest.
+        let least = self.jobs.iter().fold(Position { batch: 0, lsn: Lsn(0) }, |least, job| job.position_at(least));
+        let by_generation: HashMap<_, _> =
+            self.jobs.iter().enumerate().map(|(number, job)| (job.shape.table.generation, number)).collect();
+
+        let mut end = Position { lsn: self.until.unwrap_or(self.head.lsn), ..self.head };
+        let (mut slice, mut slice_bytes, mut step_bytes) = (Slice::new(), 0, 0);
+        for number in first..=last {
+            let batch = self.loader.zone.batch(number).await.map_err(|error| self.all_that_need(number, error))?;
+            for (index, part) in batch.manifest.parts.iter().enumerate().filter(|(_, part)| part.is_changes()) {
+                let Some(&job) = by_generation.get(&part.generation).filter(|&&job| self.jobs[job].from.batch < number)
+                else {
+                    continue;
+                };
+                if slice_bytes > 0 && slice_bytes + part.memory > SLICE_BYTES + SLICE_BYTES / 4 {
+                    self.merge(std::mem::take(&mut slice)).await?;
+                    slice_bytes = 0;
+                }
+                slice.entry(job).or_default().push((batch.clone(), index));
+                // Every part costs a little, however few its rows.
+                slice_bytes += part.memory + 2048;
+                step_bytes += part.memory;
+            }
+            let captured = batch
+                .manifest
+                .entries
+                .iter()
+                .find_map(|entry| if let Entry::Captured { lsn, .. } = entry { Some(*lsn) } else { None });
+            match (captured, self.until) {
+                (Some(lsn), Some(until)) if lsn > until => end.batch = number - 1,
+                (Some(lsn), None) if step_bytes >= STEP_BYTES && number >= least.batch && lsn >= least.lsn => {
+                    end = Position { batch: number, lsn }
+                }
+                _ => continue,
+            }
+            break;
+        }
+        self.merge(slice).await?;
+        Ok(end)
+    }
+
+    async fn merge(&mut self, slice: Slice) -> Result<(), Failure> {
+        for (number, parts) in slice {
+            self.begin().await?;
+            let job = &mut self.jobs[number];
+            let (table, commits) = (job.shape.table.clone(), job.from.lsn..self.until.unwrap_or(Lsn::MAX));
+            job.touched = true;
+            let mut rows = Vec::with_capacity(parts.len());
+            for (batch, index) in parts {
+                rows.push(
+                    self.loader
+                        .zone
+                        .rows(Some(&batch), &batch.manifest.parts[index], &table.columns)
+                        .await
+                        .map_err(of(&table))?,
+                );
+            }
+            let folding = table.clone();
+            let delta =
+                tokio::task::spawn_blocking(move || fold(&folding, rows, commits)).await.map_err(Error::internal)?;
+            self.target.merge(&table, &delta, self.careful.contains(&table.generation)).await.map_err(of(&table))?;
+        }
+        Ok(())
+    }
+
+    async fn record(&mut self, end: Position) -> Result<(), Error> {
+        for job in &mut self.jobs {
+            let idle_behind = job.active && job.installed.as_ref().is_some_and(|record| record.batch < end.batch);
+            job.recorded = job.touched || job.is_remade() || self.record_all && idle_behind;
+        }
+        if !self.jobs.iter().any(|job| job.recorded) {
+            return Ok(());
+        }
+        self.begin().await?;
+        let (moved, remade): (Vec<_>, Vec<_>) = self
+            .jobs
+            .iter()
+            .filter(|job| job.recorded)
+            .partition(|job| !job.is_remade() && job.position_at(end) == end);
+        for job in remade {
+            self.target.replace_record(job.aside.as_ref(), None).await?;
+            self.target.replace_record(job.installed.as_ref(), job.record_at(end).as_ref()).await?;
+        }
+        self.target
+            .advance(&moved.iter().filter_map(|job| job.installed.as_ref()).collect::<Vec<_>>(), end.batch, end.lsn)
+            .await
+    }
+
+    fn all_that_need(&self, batch: BatchId, error: Error) -> Failure {
+        let needing = self.jobs.iter().filter(|job| (job.from.batch + 1..=job.last_change).contains(&batch));
+        Failure { tables: needing.map(|job| job.shape.table.clone()).collect(), error }
+    }
+}
+
+impl Job {
+    /// Whether more than its rows and position change.
+    fn is_remade(&self) -> bool {
+        self.aside.is_some() || self.installed.as_ref().is_some_and(|record| !self.shape.is_recorded(record))
+    }
+
+    pub fn position_at(&self, end: Position) -> Position {
+        Position { batch: end.batch.max(self.from.batch), lsn: end.lsn.max(self.from.lsn) }
+    }
+
+    pub fn record_at(&self, end: Position) -> Option<Record> {
+        let (Position { batch, lsn }, Shape { table, ignored }) = (self.position_at(end), self.shape.clone());
+        let zone = self.aside.as_ref().or(self.installed.as_ref())?.zone.clone();
+        Some(Record { place: Place::Installed, zone, table, ignored, batch, lsn })
+    }
+}

@@ -1,0 +1,176 @@
+//! Where the stages of one worker tell each other, and the status, how things stand. It lives in memory only.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use tokio::sync::{broadcast, watch};
+
+use super::{BatchId, Class, Error, Generation, Lsn, Notice, TableName};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Stage {
+    Zone,
+    Capture,
+    Snapshot,
+    Load,
+    Monitor,
+    Housekeeping,
+}
+
+#[derive(Default)]
+pub struct Facts {
+    /// What stops a stage, and how many times in a row it has.
+    pub errors: BTreeMap<Stage, (Error, u32)>,
+    pub warnings: BTreeMap<Stage, Error>,
+    /// What stops one table in one stage.
+    pub troubles: BTreeMap<(TableName, Stage), Error>,
+    /// The tables that the spec leaves out.
+    pub skipped: Vec<TableName>,
+    /// Something to know about a table that works.
+    pub notes: HashMap<TableName, String>,
+    /// The File Zone holds all that the catalog showed at this position.
+    pub surveyed: Option<Lsn>,
+    pub source: Option<Lsn>,
+    pub confirmed: Option<Lsn>,
+    pub retained_wal_bytes: Option<u64>,
+    /// The time of the oldest commit that was received and is not yet in the File Zone.
+    pub uncaptured_since_ms: Option<i64>,
+    /// The slot was dropped to keep the WAL budget, so its loss needs no person.
+    pub slot_given_up: bool,
+    /// The last batch that the loader has been through.
+    pub loaded_batch: Option<BatchId>,
+    pub loaded: HashMap<TableName, Loaded>,
+    /// How far the target holds each unfinished snapshot.
+    pub built: HashMap<TableName, (Generation, BatchId)>,
+    pub zone_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Loaded {
+    pub generation: Generation,
+    pub lsn: Lsn,
+    /// As the target has recorded it, which for an idle table may be behind `lsn`.
+    pub recorded: BatchId,
+}
+
+/// What the other stages ask of capture.
+#[derive(Default)]
+pub struct Requests {
+    /// Make this position durable as soon as it is reached.
+    pub reach: Lsn,
+    pub survey: bool,
+    /// Generations that must give way to a new one, and why.
+    pub reloads: BTreeMap<TableName, (Generation, String)>,
+}
+
+#[derive(Clone)]
+pub struct Board(Arc<Channels>);
+
+struct Channels {
+    facts: watch::Sender<Facts>,
+    requests: watch::Sender<Requests>,
+    notices: broadcast::Sender<Notice>,
+}
+
+impl Default for Board {
+    fn default() -> Self {
+        let notices = broadcast::channel(256).0;
+        Self(Arc::new(Channels { facts: watch::Sender::default(), requests: watch::Sender::default(), notices }))
+    }
+}
+
+impl Board {
+    pub fn facts(&self) -> watch::Ref<'_, Facts> {
+        self.0.facts.borrow()
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut Facts)) {
+        self.0.facts.send_modify(change);
+    }
+
+    pub fn requests(&self) -> &watch::Sender<Requests> {
+        &self.0.requests
+    }
+
+    pub fn reach(&self, lsn: Lsn) {
+        self.0.requests.send_modify(|requests| requests.reach = requests.reach.max(lsn));
+    }
+
+    pub fn reload(&self, table: &TableName, generation: Generation, why: impl Into<String>) {
+        self.0.requests.send_modify(|requests| drop(requests.reloads.insert(table.clone(), (generation, why.into()))));
+    }
+
+    pub fn notices(&self) -> broadcast::Receiver<Notice> {
+        self.0.notices.subscribe()
+    }
+
+    pub fn announce(&self, reason: &'static str, message: String) {
+        tracing::info!("{message}");
+        self.0.notices.send(Notice { warning: false, reason, message }).ok();
+    }
+
+    pub fn alert(&self, reason: &'static str, message: String) {
+        tracing::warn!("{message}");
+        self.0.notices.send(Notice { warning: true, reason, message }).ok();
+    }
+
+    /// Records a stage's failure, and returns how many came in a row.
+    pub fn fail(&self, stage: Stage, error: Error) -> u32 {
+        let (told, earlier) = (self.is_told(&error), self.facts().errors.get(&stage).map_or(0, |(_, count)| *count));
+        if !told {
+            self.alert(error.reason.as_str(), error.to_string());
+        }
+        self.update(|facts| drop(facts.errors.insert(stage, (error, earlier + 1))));
+        earlier + 1
+    }
+
+    fn is_told(&self, error: &Error) -> bool {
+        self.facts().errors.values().any(|(known, _)| known == error)
+    }
+
+    pub fn recover(&self, stage: Stage) {
+        self.0.facts.send_if_modified(|facts| facts.errors.remove(&stage).is_some());
+    }
+
+    /// Sets or clears a stage's warning. A person hears of each reason once.
+    pub fn warn(&self, stage: Stage, warning: Option<Error>) {
+        let known = self.facts().warnings.get(&stage).map(|known| known.reason);
+        match warning {
+            Some(warning) => {
+                if known != Some(warning.reason) {
+                    self.alert(warning.reason.as_str(), warning.to_string());
+                }
+                self.update(|facts| drop(facts.warnings.insert(stage, warning)));
+            }
+            None if known.is_some() => self.update(|facts| drop(facts.warnings.remove(&stage))),
+            None => {}
+        }
+    }
+
+    /// Sets or clears what stops one table.
+    pub fn trouble(&self, table: &TableName, stage: Stage, error: Option<Error>) {
+        let key = (table.clone(), stage);
+        if self.facts().troubles.get(&key) == error.as_ref() {
+            return;
+        }
+        match &error {
+            Some(error) if error.class() == Class::NeedsPerson => self.alert(error.reason.as_str(), error.to_string()),
+            Some(error) => tracing::info!("{error}"),
+            None => {}
+        }
+        self.update(|facts| match error {
+            Some(error) => drop(facts.troubles.insert(key, error)),
+            None => drop(facts.troubles.remove(&key)),
+        });
+    }
+}
+
+impl Facts {
+    /// What stops this table, with that which needs a person first.
+    pub fn trouble(&self, table: &TableName) -> Option<&Error> {
+        let stages = self.troubles.range((table.clone(), Stage::Zone)..=(table.clone(), Stage::Housekeeping));
+        stages.map(|(_, error)| error).min_by_key(|error| error.class() == Class::Retry)
+    }
+}

@@ -1,0 +1,81 @@
+//! What the File Zone remembers of the source's catalog, to notice changes that the stream does not show.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{ColumnId, Lsn, Table, TableName};
+
+/// A table that capture follows, or once followed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Followed {
+    pub table: Arc<Table>,
+    /// The target name that the spec gives it. Where that clashed, `table.target` is another.
+    pub asked: TableName,
+    pub fingerprint: Fingerprint,
+    /// Earlier commits are in the generation's snapshot, whenever that is taken.
+    pub since: Lsn,
+    /// Set once it is dropped, skipped or unfit: commits from here on are not captured.
+    pub ends: Option<Lsn>,
+    /// The source table is gone.
+    pub dropped: bool,
+    pub unsettled: Option<Unsettled>,
+}
+
+/// The catalog is read in the present and the stream in the past: before `until`, rows may have an older form.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unsettled {
+    pub before: Fingerprint,
+    pub until: Lsn,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    pub attributes: Vec<Attribute>,
+    /// The highest column number ever given, which betrays a column that came and went.
+    pub last_attribute: ColumnId,
+    /// Where the rows lie: the table itself, or its leaf partitions.
+    pub members: Vec<Member>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attribute {
+    pub id: ColumnId,
+    pub name: String,
+    pub type_oid: u32,
+    pub type_modifier: i32,
+    /// The `xmin` of its catalog row.
+    pub version: u32,
+    /// The enum labels and composite layouts that its text form depends on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub forms: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub oid: u32,
+    pub name: TableName,
+    pub filenode: u32,
+    /// The `xmin` of each `pg_inherits` row up to the root.
+    pub attachments: Vec<u32>,
+    /// The OID of the catalog row that publishes it.
+    pub publication: Option<u32>,
+    /// The root's columns, in the order in which this member streams them.
+    pub layout: Vec<ColumnId>,
+}
+
+impl Followed {
+    pub fn is_active(&self) -> bool {
+        self.ends.is_none()
+    }
+}
+
+impl Fingerprint {
+    pub fn attribute(&self, id: ColumnId) -> Option<&Attribute> {
+        self.attributes.iter().find(|attribute| attribute.id == id)
+    }
+
+    pub fn member(&self, oid: u32) -> Option<&Member> {
+        self.members.iter().find(|member| member.oid == oid)
+    }
+}

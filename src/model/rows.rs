@@ -1,0 +1,229 @@
+//! Reading rows out of Arrow, in the table's present columns whatever columns they were written with.
+
+use std::collections::{BTreeMap, HashMap};
+
+use arrow_array::{cast::AsArray, types::*, *};
+use arrow_buffer::{NullBuffer, ScalarBuffer};
+
+use super::{Column, Error, FIELD_ID, Kind, Lsn, Result, RowsBuilder, Value, metadata};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Snapshot,
+    Insert,
+    /// The old key, or the whole old row of a keyless table. Its `Update` comes next.
+    Before,
+    Update,
+    Delete,
+    Truncate,
+}
+
+impl Op {
+    const ALL: [Self; 6] = [Self::Insert, Self::Update, Self::Delete, Self::Before, Self::Truncate, Self::Snapshot];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Snapshot => "snapshot",
+            Self::Insert => "insert",
+            Self::Before => "before",
+            Self::Update => "update",
+            Self::Delete => "delete",
+            Self::Truncate => "truncate",
+        }
+    }
+}
+
+/// Where a row stands in the source's history.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stamp {
+    pub transaction: Option<i64>,
+    pub order: i64,
+    pub lsn: Lsn,
+    pub time_ms: i64,
+}
+
+pub struct Rows {
+    len: usize,
+    columns: Vec<(Cells, Option<NullBuffer>)>,
+    /// By row and column: the text of a value beside its column, or None for an unchanged one.
+    notes: hashbrown::HashMap<(usize, usize), Option<String>>,
+    stamps: Stamps,
+}
+
+enum Stamps {
+    Shared(Stamp),
+    Each { ops: Vec<Op>, numbers: Box<[Int64Array; 4]> },
+}
+
+enum Cells {
+    Bool(BooleanArray),
+    Int16(ScalarBuffer<i16>),
+    Int32(ScalarBuffer<i32>),
+    Int64(ScalarBuffer<i64>),
+    Float32(ScalarBuffer<f32>),
+    Float64(ScalarBuffer<f64>),
+    Decimal(ScalarBuffer<i128>),
+    Uuid(FixedSizeBinaryArray),
+    Bytes(BinaryArray),
+    Text(StringArray),
+    /// One row that stands for all, in a column that is younger than these rows.
+    Missing(Box<Rows>),
+}
+
+impl Rows {
+    /// Columns are found by id. `shared` is the stamp of rows that carry none.
+    pub fn new(batch: &RecordBatch, columns: &[Column], shared: Stamp) -> Result<Self> {
+        Self::view(batch, columns, shared).ok_or_else(|| Error::internal("a file does not have its table's columns"))
+    }
+
+    fn view(batch: &RecordBatch, columns: &[Column], shared: Stamp) -> Option<Self> {
+        let fields = batch.schema_ref().fields().iter().zip(batch.columns());
+        let by_id: HashMap<i16, _> = fields
+            .filter_map(|(field, array)| Some((field.metadata().get(FIELD_ID)?.parse().ok()?, (field.name(), array))))
+            .collect();
+        let mut positions = HashMap::new();
+        let mut cells = Vec::with_capacity(columns.len());
+        for (position, column) in columns.iter().enumerate() {
+            cells.push(match by_id.get(&column.id) {
+                Some((name, array)) => {
+                    positions.insert(name.as_str(), position);
+                    (Cells::new(column.kind, array)?, array.nulls().filter(|nulls| nulls.null_count() > 0).cloned())
+                }
+                None => (Cells::missing(column)?, None),
+            });
+        }
+        let (notes, stamps) = (notes(batch, &positions)?, Stamps::new(batch, shared)?);
+        Some(Self { len: batch.num_rows(), columns: cells, notes, stamps })
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn op(&self, row: usize) -> Op {
+        match &self.stamps {
+            Stamps::Shared(_) => Op::Snapshot,
+            Stamps::Each { ops, .. } => ops[row],
+        }
+    }
+
+    pub fn stamp(&self, row: usize) -> Stamp {
+        match &self.stamps {
+            Stamps::Shared(stamp) => *stamp,
+            Stamps::Each { numbers, .. } => {
+                let [transaction, order, lsn, time] = &**numbers;
+                Stamp {
+                    transaction: transaction.is_valid(row).then(|| transaction.value(row)),
+                    order: order.value(row),
+                    lsn: Lsn(lsn.value(row) as u64),
+                    time_ms: time.value(row),
+                }
+            }
+        }
+    }
+
+    /// The positions of the columns that this row left unchanged.
+    pub fn unchanged(&self, row: usize) -> impl Iterator<Item = usize> {
+        let width = if self.notes.is_empty() { 0 } else { self.columns.len() };
+        (0..width).filter(move |&position| matches!(self.value(position, row), Value::Unchanged))
+    }
+
+    #[inline]
+    pub fn value(&self, position: usize, row: usize) -> Value<'_> {
+        let (cells, nulls) = &self.columns[position];
+        if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
+            let note = self.notes.get(&(row, position));
+            return note.map_or(Value::Null, |text| text.as_deref().map_or(Value::Unchanged, Value::Beside));
+        }
+        match cells {
+            Cells::Bool(cells) => Value::Bool(cells.value(row)),
+            Cells::Int16(cells) => Value::Int16(cells[row]),
+            Cells::Int32(cells) => Value::Int32(cells[row]),
+            Cells::Int64(cells) => Value::Int64(cells[row]),
+            Cells::Float32(cells) => Value::Float32(cells[row]),
+            Cells::Float64(cells) => Value::Float64(cells[row]),
+            Cells::Decimal(cells) => Value::Decimal(cells[row]),
+            Cells::Uuid(cells) => Value::Bytes(cells.value(row)),
+            Cells::Bytes(cells) => Value::Bytes(cells.value(row)),
+            Cells::Text(cells) => Value::Text(cells.value(row)),
+            Cells::Missing(one) => one.value(0, 0),
+        }
+    }
+}
+
+impl Cells {
+    fn new(kind: Kind, array: &ArrayRef) -> Option<Self> {
+        fn values<T: ArrowPrimitiveType>(array: &ArrayRef) -> Option<ScalarBuffer<T::Native>> {
+            Some(array.as_primitive_opt::<T>()?.values().clone())
+        }
+        Some(match kind {
+            Kind::Bool => Self::Bool(array.as_boolean_opt()?.clone()),
+            Kind::Int16 => Self::Int16(values::<Int16Type>(array)?),
+            Kind::Int32 => Self::Int32(values::<Int32Type>(array)?),
+            Kind::Int64 => Self::Int64(values::<Int64Type>(array)?),
+            Kind::Float32 => Self::Float32(values::<Float32Type>(array)?),
+            Kind::Float64 => Self::Float64(values::<Float64Type>(array)?),
+            Kind::Decimal { .. } => Self::Decimal(values::<Decimal128Type>(array)?),
+            Kind::Date => Self::Int32(values::<Date32Type>(array)?),
+            Kind::Time => Self::Int64(values::<Time64MicrosecondType>(array)?),
+            Kind::Timestamp | Kind::TimestampTz => Self::Int64(values::<TimestampMicrosecondType>(array)?),
+            Kind::Uuid => Self::Uuid(array.as_fixed_size_binary_opt()?.clone()),
+            Kind::Bytes => Self::Bytes(array.as_binary_opt()?.clone()),
+            Kind::Text | Kind::Json | Kind::Jsonb | Kind::Other => Self::Text(array.as_string_opt()?.clone()),
+        })
+    }
+
+    fn missing(column: &Column) -> Option<Self> {
+        let (columns, mut scratch) = (std::slice::from_ref(column), Vec::new());
+        let value = match &column.missing {
+            Some(text) => Value::parse(column.kind, text.as_bytes(), &mut scratch).ok()?,
+            None => Value::Null,
+        };
+        let mut one = RowsBuilder::plain(columns);
+        one.push(0, value).ok()?;
+        one.end_row();
+        Some(Self::Missing(Box::new(Rows::view(&one.finish().ok()?, columns, Stamp::default())?)))
+    }
+}
+
+impl Stamps {
+    fn new(batch: &RecordBatch, shared: Stamp) -> Option<Self> {
+        let Some(ops) = batch.column_by_name(metadata::OP) else { return Some(Self::Shared(shared)) };
+        let parse = |text| Op::ALL.into_iter().find(|op| Some(op.as_str()) == text);
+        let number = |name| batch.column_by_name(name)?.as_primitive_opt::<Int64Type>().cloned();
+        Some(Self::Each {
+            ops: ops.as_string_opt::<i32>()?.iter().map(parse).collect::<Option<_>>()?,
+            numbers: Box::new([
+                number(metadata::TRANSACTION_ID)?,
+                number(metadata::TRANSACTION_ORDER)?,
+                number(metadata::LSN)?,
+                number(metadata::TS_MS)?,
+            ]),
+        })
+    }
+}
+
+fn notes(
+    batch: &RecordBatch,
+    positions: &HashMap<&str, usize>,
+) -> Option<hashbrown::HashMap<(usize, usize), Option<String>>> {
+    let texts = |name| {
+        let array = batch.column_by_name(name).filter(|array| array.null_count() < array.len());
+        array
+            .and_then(AsArray::as_string_opt::<i32>)
+            .into_iter()
+            .flatten()
+            .enumerate()
+            .filter_map(|(row, text)| Some((row, text?)))
+    };
+    let mut notes = hashbrown::HashMap::new();
+    let mut note = |row, name: &str, text| notes.extend(positions.get(name).map(|&position| ((row, position), text)));
+    for (row, json) in texts(metadata::UNCHANGED) {
+        serde_json::from_str::<Vec<String>>(json).ok()?.iter().for_each(|name| note(row, name, None));
+    }
+    for (row, json) in texts(metadata::BESIDE) {
+        let beside: BTreeMap<String, String> = serde_json::from_str(json).ok()?;
+        beside.into_iter().for_each(|(name, text)| note(row, &name, Some(text)));
+    }
+    Some(notes)
+}

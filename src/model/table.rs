@@ -1,0 +1,165 @@
+//! A table as Tailrace carries it. These types are stored in the File Zone and in targets.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Loading, LoadingMode, TableName, TypeMapping};
+
+/// The source's number for a column, which a rename does not change.
+pub type ColumnId = i16;
+
+/// Numbers the batches of one File Zone, from 1.
+pub type BatchId = u64;
+
+/// One life of a table: a snapshot and the changes after it. A reload begins the next.
+///
+/// It is taken from the counter behind `__transaction_order`, so it also places the snapshot among the changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Generation(pub i64);
+
+impl Generation {
+    /// How many values of the counter a generation takes.
+    pub const WIDTH: i64 = 2;
+
+    pub fn truncate_order(self) -> i64 {
+        self.0
+    }
+
+    pub fn snapshot_order(self) -> i64 {
+        self.0 + 1
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    pub name: TableName,
+    pub target: TableName,
+    pub generation: Generation,
+    /// Column ids compare only between tables of one OID.
+    pub oid: u32,
+    pub columns: Vec<Column>,
+    /// Empty where only the whole row identifies a row.
+    pub key: Vec<ColumnId>,
+    pub loading: Loading,
+    pub type_mapping: TypeMapping,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub id: ColumnId,
+    pub name: String,
+    pub target: String,
+    pub kind: Kind,
+    /// The built-in PostgreSQL type that holds its values, such as `numeric(12,2)`.
+    pub postgres_type: String,
+    /// The text form of its value in rows that are older than the column.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub missing: Option<String>,
+}
+
+/// How a column's values travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    Bool,
+    Int16,
+    Int32,
+    Int64,
+    Float32,
+    Float64,
+    Decimal {
+        precision: u8,
+        scale: u8,
+    },
+    Date,
+    Time,
+    Timestamp,
+    TimestampTz,
+    Uuid,
+    Bytes,
+    Text,
+    Json,
+    Jsonb,
+    /// Any other type, in its text form.
+    Other,
+}
+
+impl Table {
+    pub fn position(&self, id: ColumnId) -> Option<usize> {
+        self.columns.iter().position(|column| column.id == id)
+    }
+
+    pub fn key_positions(&self) -> Vec<usize> {
+        self.key.iter().filter_map(|&id| self.position(id)).collect()
+    }
+
+    pub fn key_columns(&self) -> Vec<Column> {
+        self.key_positions().into_iter().map(|position| self.columns[position].clone()).collect()
+    }
+
+    pub fn appends(&self) -> bool {
+        self.loading.mode == LoadingMode::AppendOnly
+    }
+
+    pub fn is_streamed(&self) -> bool {
+        self.loading.mode != LoadingMode::Overwrite
+    }
+
+    pub fn deletes_softly(&self) -> bool {
+        self.loading.mode == LoadingMode::UpsertMerge && self.loading.deletes == super::Deletes::Soft
+    }
+
+    /// This table's version of a column of `other`, which is an earlier or later form of it.
+    pub fn counterpart(&self, other: &Table, column: &Column) -> Option<&Column> {
+        self.columns
+            .iter()
+            .find(|own| if self.oid == other.oid { own.id == column.id } else { own.name == column.name })
+    }
+}
+
+impl Column {
+    pub fn is_numeric(&self) -> bool {
+        self.postgres_type.starts_with("numeric") && !self.postgres_type.ends_with(']')
+    }
+}
+
+/// The columns that Tailrace adds, in the File Zone or in a target.
+pub mod metadata {
+    pub const TRANSACTION_ID: &str = "__transaction_id";
+    pub const TRANSACTION_ORDER: &str = "__transaction_order";
+    pub const LSN: &str = "__lsn";
+    pub const TS_MS: &str = "__ts_ms";
+    pub const LOADED_AT: &str = "__loaded_at";
+    pub const DELETED: &str = "__deleted";
+    pub const OP: &str = "__op";
+    pub const UNCHANGED: &str = "__unchanged";
+    pub const BESIDE: &str = "__beside";
+
+    /// No source column gets one of these names.
+    pub const RESERVED: &[&str] =
+        &[TRANSACTION_ID, TRANSACTION_ORDER, LSN, TS_MS, LOADED_AT, DELETED, OP, UNCHANGED, BESIDE, "__source"];
+}
+
+#[cfg(test)]
+impl Table {
+    /// Columns `c1`, `c2`, ... of these kinds, of which the first `key` are the key.
+    pub fn sample(kinds: &[Kind], key: usize) -> Self {
+        let column = |(id, &kind)| Column {
+            id,
+            name: format!("c{id}"),
+            target: format!("c{id}"),
+            kind,
+            postgres_type: "text".into(),
+            missing: None,
+        };
+        Self {
+            name: TableName::new("public", "t"),
+            target: TableName::new("public", "t"),
+            generation: Generation(1),
+            oid: 1,
+            columns: (1..).zip(kinds).map(column).collect(),
+            key: (1..).take(key).collect(),
+            loading: Loading::default(),
+            type_mapping: TypeMapping::Native,
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! PostgreSQL's binary forms of values, as COPY and parameters carry them.
+
+use std::str;
+
+use bytes::{BufMut, BytesMut};
+use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
+
+use super::ident;
+use crate::model::{
+    BadValue, Column, Kind, Value,
+    calendar::{self, MICROS_A_DAY, POSTGRES_EPOCH_DAYS, POSTGRES_EPOCH_MICROS},
+};
+
+pub const COPY_HEADER: &[u8; 19] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
+pub const COPY_TRAILER: &[u8; 2] = b"\xff\xff";
+
+const NEGATIVE: u16 = 0x4000;
+const NOT_A_NUMBER: u16 = 0xC000;
+const JSONB_VERSION: u8 = 1;
+
+/// The text that a type's output function gives. A cast differs: it trims `char(n)` and adds a mask to `inet`.
+pub fn text_form(expression: &str) -> String {
+    format!("CASE WHEN num_nulls({expression}) = 0 THEN concat({expression}) END")
+}
+
+/// A select list that yields each source column in the form that [`decode`] reads.
+pub fn select_list(columns: &[Column]) -> String {
+    let select = |column: &Column| match column.kind {
+        Kind::Other => text_form(&ident(&column.name)),
+        _ => ident(&column.name),
+    };
+    columns.iter().map(select).collect::<Vec<_>>().join(", ")
+}
+
+pub fn decode<'a>(kind: Kind, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -> Result<Value<'a>, BadValue> {
+    fn fixed<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
+        bytes.try_into().map_err(|_| BadValue::Malformed)
+    }
+    let text = |bytes| str::from_utf8(bytes).map_err(|_| BadValue::Encoding);
+    Ok(match kind {
+        Kind::Bool => Value::Bool(fixed(bytes)? != [0]),
+        Kind::Int16 => Value::Int16(i16::from_be_bytes(fixed(bytes)?)),
+        Kind::Int32 => Value::Int32(i32::from_be_bytes(fixed(bytes)?)),
+        Kind::Int64 => Value::Int64(i64::from_be_bytes(fixed(bytes)?)),
+        Kind::Float32 => Value::Float32(f32::from_be_bytes(fixed(bytes)?)),
+        Kind::Float64 => Value::Float64(f64::from_be_bytes(fixed(bytes)?)),
+        Kind::Decimal { scale, .. } => decode_decimal(bytes, scale).ok_or(BadValue::Malformed)?,
+        Kind::Uuid | Kind::Bytes => Value::Bytes(bytes),
+        Kind::Text | Kind::Json | Kind::Other => Value::Text(text(bytes)?),
+        Kind::Jsonb => Value::Text(text(bytes.strip_prefix(&[JSONB_VERSION]).ok_or(BadValue::Malformed)?)?),
+        Kind::Date => match i32::from_be_bytes(fixed(bytes)?) {
+            i32::MAX => Value::Beside("infinity"),
+            i32::MIN => Value::Beside("-infinity"),
+            days => Value::Int32(days.checked_add(POSTGRES_EPOCH_DAYS).ok_or(BadValue::Malformed)?),
+        },
+        Kind::Time => match i64::from_be_bytes(fixed(bytes)?) {
+            MICROS_A_DAY => Value::Beside(calendar::END_OF_DAY),
+            micros => Value::Int64(micros),
+        },
+        Kind::Timestamp | Kind::TimestampTz => match i64::from_be_bytes(fixed(bytes)?) {
+            i64::MAX => Value::Beside("infinity"),
+            i64::MIN => Value::Beside("-infinity"),
+            micros if micros <= i64::MAX - POSTGRES_EPOCH_MICROS => Value::Int64(micros + POSTGRES_EPOCH_MICROS),
+            micros => {
+                let late = calendar::print_late_timestamp(micros, kind == Kind::TimestampTz);
+                *scratch = late.ok_or(BadValue::Malformed)?.into_bytes();
+                Value::Beside(text(scratch)?)
+            }
+        },
+    })
+}
+
+/// Appends one field with its length. An unchanged value is written as NULL.
+#[inline]
+pub fn encode(kind: Kind, value: Value, out: &mut Vec<u8>) -> Result<(), BadValue> {
+    #[inline]
+    fn field(out: &mut Vec<u8>, bytes: &[u8]) {
+        out.extend_from_slice(&(bytes.len() as i32).to_be_bytes());
+        out.extend_from_slice(bytes);
+    }
+    match (kind, value) {
+        (_, Value::Null | Value::Unchanged) => out.put_i32(-1),
+        (Kind::Date, Value::Int32(days)) => field(out, &days.wrapping_sub(POSTGRES_EPOCH_DAYS).to_be_bytes()),
+        (Kind::Timestamp | Kind::TimestampTz, Value::Int64(micros)) => {
+            field(out, &micros.wrapping_sub(POSTGRES_EPOCH_MICROS).to_be_bytes());
+        }
+        (Kind::Decimal { scale, .. }, Value::Decimal(unscaled)) => encode_decimal(unscaled, scale, out),
+        (Kind::Jsonb, Value::Text(text)) => {
+            out.put_i32(text.len() as i32 + 1);
+            out.push(JSONB_VERSION);
+            out.extend_from_slice(text.as_bytes());
+        }
+        (_, Value::Bool(value)) => field(out, &[value.into()]),
+        (_, Value::Int16(value)) => field(out, &value.to_be_bytes()),
+        (_, Value::Int32(value)) => field(out, &value.to_be_bytes()),
+        (_, Value::Int64(value)) => field(out, &value.to_be_bytes()),
+        (_, Value::Float32(value)) => field(out, &value.to_be_bytes()),
+        (_, Value::Float64(value)) => field(out, &value.to_be_bytes()),
+        (_, Value::Bytes(bytes)) => field(out, bytes),
+        (_, Value::Text(text)) => field(out, text.as_bytes()),
+        (_, Value::Beside(text)) => field(out, &encode_beside(kind, text).ok_or(BadValue::Malformed)?),
+        (_, Value::Decimal(_)) => return Err(BadValue::Malformed),
+    }
+    Ok(())
+}
+
+fn encode_beside(kind: Kind, text: &str) -> Option<Vec<u8>> {
+    let wide = match (kind, text) {
+        (Kind::Date, "infinity") => return Some(i32::MAX.to_be_bytes().into()),
+        (Kind::Date, "-infinity") => return Some(i32::MIN.to_be_bytes().into()),
+        (Kind::Decimal { .. }, "NaN") => i64::from(NOT_A_NUMBER) << 16,
+        (Kind::Time, calendar::END_OF_DAY) => MICROS_A_DAY,
+        (_, "infinity") => i64::MAX,
+        (_, "-infinity") => i64::MIN,
+        _ => (calendar::parse_timestamp(text)? - i128::from(POSTGRES_EPOCH_MICROS)).try_into().ok()?,
+    };
+    Some(wide.to_be_bytes().into())
+}
+
+/// A numeric is a count, the weight of its first group, a sign, a scale, and groups of four decimal digits.
+fn decode_decimal(bytes: &[u8], scale: u8) -> Option<Value<'static>> {
+    let ([_, weight, sign, _, groups @ ..], []) = bytes.as_chunks::<2>() else { return None };
+    let sign = u16::from_be_bytes(*sign);
+    if sign == NOT_A_NUMBER {
+        return Some(Value::Beside("NaN"));
+    }
+    let mut exponent = i32::from(i16::from_be_bytes(*weight)) * 4 + i32::from(scale);
+    let mut unscaled = 0_i128;
+    for &group in groups {
+        let group = u16::from_be_bytes(group);
+        let worth = match u32::try_from(exponent) {
+            Ok(exponent) => POWERS_OF_TEN.get(exponent as usize)?.checked_mul(group.into())?,
+            Err(_) => (group / 10_u16.checked_pow(exponent.unsigned_abs())?).into(),
+        };
+        unscaled = unscaled.checked_add(worth)?;
+        exponent -= 4;
+    }
+    Some(Value::Decimal(if sign == NEGATIVE { -unscaled } else { unscaled }))
+}
+
+const POWERS_OF_TEN: [i128; 39] = {
+    let (mut powers, mut exponent) = ([1; 39], 1);
+    while exponent < powers.len() {
+        powers[exponent] = powers[exponent - 1] * 10;
+        exponent += 1;
+    }
+    powers
+};
+
+fn encode_decimal(unscaled: i128, scale: u8, out: &mut Vec<u8>) {
+    // Least significant first. The first group takes the digits beyond the last whole group of the fraction.
+    let (mut groups, mut count, mut rest) = ([0_u16; 12], 0, unscaled.unsigned_abs());
+    let mut divisor = [10_000, 10, 100, 1000][usize::from(scale % 4)];
+    while rest > 0 {
+        // Dividing 128 bits is several times slower, and seldom needed.
+        let quotient = u64::try_from(rest).map_or_else(|_| rest / u128::from(divisor), |rest| (rest / divisor).into());
+        groups[count] = ((rest - quotient * u128::from(divisor)) as u64 * (10_000 / divisor)) as u16;
+        (rest, divisor, count) = (quotient, 10_000, count + 1);
+    }
+    out.put_i32(8 + 2 * count as i32);
+    out.put_i16(count as i16);
+    out.put_i16(count as i16 - 1 - i16::from(scale.div_ceil(4)));
+    out.put_u16(if unscaled < 0 { NEGATIVE } else { 0 });
+    out.put_u16(scale.into());
+    groups[..count].iter().rev().for_each(|&group| out.put_u16(group));
+}
+
+/// A column of values as one array parameter, which `unnest` turns back into rows.
+#[derive(Debug)]
+pub struct Array {
+    pub array_type: Type,
+    bytes: Vec<u8>,
+}
+
+impl Array {
+    pub fn new<'a>(kind: Kind, values: impl ExactSizeIterator<Item = Value<'a>>) -> Result<Self, BadValue> {
+        let (element, array_type) = match kind {
+            Kind::Bool => (Type::BOOL, Type::BOOL_ARRAY),
+            Kind::Int16 => (Type::INT2, Type::INT2_ARRAY),
+            Kind::Int32 => (Type::INT4, Type::INT4_ARRAY),
+            Kind::Int64 => (Type::INT8, Type::INT8_ARRAY),
+            Kind::Float32 => (Type::FLOAT4, Type::FLOAT4_ARRAY),
+            Kind::Float64 => (Type::FLOAT8, Type::FLOAT8_ARRAY),
+            Kind::Decimal { .. } => (Type::NUMERIC, Type::NUMERIC_ARRAY),
+            Kind::Date => (Type::DATE, Type::DATE_ARRAY),
+            Kind::Time => (Type::TIME, Type::TIME_ARRAY),
+            Kind::Timestamp => (Type::TIMESTAMP, Type::TIMESTAMP_ARRAY),
+            Kind::TimestampTz => (Type::TIMESTAMPTZ, Type::TIMESTAMPTZ_ARRAY),
+            Kind::Uuid => (Type::UUID, Type::UUID_ARRAY),
+            Kind::Bytes => (Type::BYTEA, Type::BYTEA_ARRAY),
+            Kind::Jsonb => (Type::JSONB, Type::JSONB_ARRAY),
+            Kind::Text | Kind::Json | Kind::Other => (Type::TEXT, Type::TEXT_ARRAY),
+        };
+        let mut bytes = Vec::with_capacity(20 + values.len() * 12);
+        let (dimensions, may_hold_nulls, lower_bound) = (1, 1, 1);
+        for word in [dimensions, may_hold_nulls, element.oid(), values.len() as u32, lower_bound] {
+            bytes.put_u32(word);
+        }
+        for value in values {
+            encode(kind, value, &mut bytes)?;
+        }
+        Ok(Self { array_type, bytes })
+    }
+
+    pub fn parameters(arrays: &[Self]) -> Vec<(&(dyn ToSql + Sync), Type)> {
+        arrays.iter().map(|array| (array as _, array.array_type.clone())).collect()
+    }
+}
+
+impl ToSql for Array {
+    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+        out.extend_from_slice(&self.bytes);
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::model::testing::seeded;
+
+    fn assert_survives(kind: Kind, value: Value) {
+        let mut field = Vec::new();
+        encode(kind, value, &mut field).unwrap();
+        assert_eq!(decode(kind, &field[4..], &mut Vec::new()), Ok(value));
+    }
+
+    #[test]
+    fn writes_a_numeric_as_postgres_does() {
+        let mut field = Vec::new();
+        encode(Kind::Decimal { precision: 9, scale: 2 }, Value::Decimal(-1_234_567), &mut field).unwrap();
+        // SELECT numeric_send(-12345.67)
+        assert_eq!(field[4..], [0, 3, 0, 1, 0x40, 0, 0, 2, 0, 1, 0x09, 0x29, 0x1a, 0x2c]);
+    }
+
+    #[test]
+    fn values_beside_their_column_survive() {
+        assert_survives(Kind::Decimal { precision: 5, scale: 2 }, Value::Beside("NaN"));
+        assert_survives(Kind::Date, Value::Beside("-infinity"));
+        assert_survives(Kind::Time, Value::Beside("24:00:00"));
+        assert_survives(Kind::Timestamp, Value::Beside("294276-12-31 23:59:50"));
+        assert_survives(Kind::TimestampTz, Value::Beside("294270-02-28 00:00:00.25+00"));
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn decimals_survive(digits in 0..=38_usize, random: i128, scale in 0..=38_u8) {
+            assert_survives(Kind::Decimal { precision: 38, scale }, Value::Decimal(random % POWERS_OF_TEN[digits]));
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! From any type to the way its values travel and the built-in type that holds them.
+
+use std::collections::{BTreeSet, HashMap};
+
+use tokio_postgres::{Error as SqlError, types::Type};
+
+use crate::{model::Kind, postgres::Session};
+
+/// A type and its modifier, such as the 12 and 2 of `numeric(12,2)`.
+pub type Typed = (u32, i32);
+
+struct Definition {
+    /// Built in, and with a text form that means the same on another server.
+    portable: bool,
+    domain_of: Option<Typed>,
+    element: Option<u32>,
+    comma_separated: bool,
+    /// The types that it is made of.
+    parts: Vec<u32>,
+    forms: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Types {
+    definitions: HashMap<u32, Definition>,
+    names: HashMap<Typed, String>,
+}
+
+const DEFINITIONS: &str = "
+    SELECT t.oid,
+           t.typnamespace = 'pg_catalog'::regnamespace AND t.oid < 10000 AND t.typtype IN ('b', 'r', 'm')
+               AND t.typname !~ '^(reg|aclitem|gtsvector|pg_(?!lsn|snapshot))',
+           nullif(t.typbasetype, 0), t.typtypmod,
+           CASE WHEN t.typtype = 'b' AND t.typinput = 'array_in'::regproc THEN t.typelem END, t.typdelim = ',',
+           ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped
+                 UNION SELECT rngsubtype FROM pg_range r
+                       WHERE t.typtype IN ('r', 'm') AND t.oid IN (rngtypid, (to_jsonb(r) ->> 'rngmultitypid')::oid)),
+           ARRAY(SELECT concat(e.oid, '=', e.enumlabel) FROM pg_enum e WHERE enumtypid = t.oid
+                 UNION SELECT concat(t.oid, '(', string_agg(concat(attnum, ':', atttypid), ',' ORDER BY attnum), ')')
+                       FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped
+                       HAVING t.typrelid <> 0)
+    FROM pg_type t WHERE t.oid = ANY ($1)";
+
+impl Types {
+    pub async fn read(session: &Session, used: BTreeSet<Typed>) -> Result<Self, SqlError> {
+        let mut types = Self::default();
+        let mut wanted: Vec<u32> = used.iter().map(|typed| typed.0).collect();
+        while !wanted.is_empty() {
+            for row in session.query_typed(DEFINITIONS, &[(&std::mem::take(&mut wanted), Type::OID_ARRAY)]).await? {
+                let (base, modifier, element): (Option<u32>, _, _) =
+                    (row.try_get(2)?, row.try_get(3)?, row.try_get(4)?);
+                let mut parts: Vec<u32> = row.try_get(6)?;
+                parts.extend(base.into_iter().chain(element));
+                wanted.extend(&parts);
+                let definition = Definition {
+                    portable: row.try_get(1)?,
+                    domain_of: base.map(|base| (base, modifier)),
+                    element,
+                    comma_separated: row.try_get(5)?,
+                    parts,
+                    forms: row.try_get(7)?,
+                };
+                types.definitions.insert(row.try_get(0)?, definition);
+            }
+            wanted.retain(|oid| !types.definitions.contains_key(oid));
+        }
+
+        let (oids, modifiers): (Vec<_>, Vec<_>) = used.into_iter().map(|typed| types.scalar(typed).0).unzip();
+        let names = "SELECT o, m, coalesce(format_type(o, m), 'text') FROM unnest($1::oid[], $2::int4[]) u (o, m)";
+        for row in session.query(names, &[&oids, &modifiers]).await? {
+            types.names.insert((row.try_get(0)?, row.try_get(1)?), row.try_get(2)?);
+        }
+        Ok(types)
+    }
+
+    pub fn carry(&self, typed: Typed) -> (Kind, String) {
+        let (scalar, in_array) = self.scalar(typed);
+        let definition = self.definitions.get(&scalar.0);
+        let portable = definition.is_some_and(|definition| definition.portable && definition.element.is_none());
+        match (self.names.get(&scalar).filter(|_| portable), in_array) {
+            (Some(name), false) => (kind(scalar), name.clone()),
+            (Some(name), true) => (Kind::Other, format!("{name}[]")),
+            (None, true) if definition.is_some_and(|definition| definition.comma_separated) => {
+                (Kind::Other, "text[]".into())
+            }
+            (None, _) => (Kind::Other, "text".into()),
+        }
+    }
+
+    /// What the type's text form depends on, at any depth.
+    pub fn forms(&self, oid: u32) -> BTreeSet<String> {
+        let Some(definition) = self.definitions.get(&oid) else { return BTreeSet::new() };
+        definition.forms.iter().cloned().chain(definition.parts.iter().flat_map(|&part| self.forms(part))).collect()
+    }
+
+    /// The type under any domains and one level of array, and whether there was that level.
+    fn scalar(&self, typed: Typed) -> (Typed, bool) {
+        let (oid, modifier) = self.base(typed);
+        match self.definitions.get(&oid).and_then(|definition| definition.element) {
+            Some(element) => (self.base((element, modifier)), true),
+            None => ((oid, modifier), false),
+        }
+    }
+
+    fn base(&self, typed: Typed) -> Typed {
+        self.definitions.get(&typed.0).and_then(|definition| definition.domain_of).map_or(typed, |base| self.base(base))
+    }
+}
+
+fn kind((oid, modifier): Typed) -> Kind {
+    match Type::from_oid(oid) {
+        Some(Type::BOOL) => Kind::Bool,
+        Some(Type::INT2) => Kind::Int16,
+        Some(Type::INT4) => Kind::Int32,
+        Some(Type::INT8) => Kind::Int64,
+        Some(Type::FLOAT4) => Kind::Float32,
+        Some(Type::FLOAT8) => Kind::Float64,
+        Some(Type::NUMERIC) => decimal(modifier).unwrap_or(Kind::Other),
+        Some(Type::DATE) => Kind::Date,
+        Some(Type::TIME) => Kind::Time,
+        Some(Type::TIMESTAMP) => Kind::Timestamp,
+        Some(Type::TIMESTAMPTZ) => Kind::TimestampTz,
+        Some(Type::UUID) => Kind::Uuid,
+        Some(Type::BYTEA) => Kind::Bytes,
+        Some(Type::TEXT | Type::VARCHAR | Type::BPCHAR | Type::NAME) => Kind::Text,
+        Some(Type::JSON) => Kind::Json,
+        Some(Type::JSONB) => Kind::Jsonb,
+        _ => Kind::Other,
+    }
+}
+
+/// None for a numeric with no precision, with more digits than 128 bits hold, or with a scale outside its digits.
+fn decimal(modifier: i32) -> Option<Kind> {
+    let packed = u32::try_from(modifier - 4).ok()?;
+    let (precision, scale) = (u8::try_from(packed >> 16).ok()?, u8::try_from(packed & 0xffff).ok()?);
+    (precision <= 38 && scale <= precision).then_some(Kind::Decimal { precision, scale })
+}

@@ -1,0 +1,82 @@
+//! Trying a source without changing it.
+
+use super::{
+    choice::Admissions,
+    publication,
+    slot::{self, Slot},
+    survey::Survey,
+};
+use crate::{
+    model::{Error, Finding, Plan, Reason, Result},
+    postgres::{Explain, Server, Session, Side},
+};
+
+pub async fn check(plan: &Plan) -> Vec<Finding> {
+    let finding = |subject: &str, outcome| Finding { subject: subject.into(), outcome };
+    let connect = async {
+        let server = Server::new(&plan.source.connection, Side::Source)?;
+        Ok((server.connect("tailrace").await?, server))
+    };
+    let (session, server) = match connect.await {
+        Ok(connected) => connected,
+        Err(error) => return vec![finding("source", Err(error))],
+    };
+    let described = format!("PostgreSQL {}, database {}", session.version(), server.database());
+    let mut findings = vec![finding("source", check_server(&session).await.map(|()| described))];
+    if findings[0].outcome.is_ok() {
+        findings.push(finding(
+            "replication",
+            server.replicate("tailrace").await.map(|_| format!("allowed for {}", server.user())),
+        ));
+        findings.push(finding("slot", check_slots(&session, plan).await));
+    }
+    let survey = match Survey::read(&session, plan, &Admissions::default()).await {
+        Ok(survey) => survey,
+        Err(error) => return [findings, vec![finding("tables", Err(error))]].concat(),
+    };
+    let name = &survey.publication.name;
+    let publication = match survey.publication.oid {
+        0 => publication::check_may_create(&session, plan).await.map(|()| format!("{name} will be made")),
+        _ => Ok(format!("{name} exists")),
+    };
+    findings.push(finding("publication", publication));
+    let fit = survey.tables.values().filter(|(_, described)| described.is_ok()).count();
+    findings.push(finding("tables", Ok(format!("{fit} of {} can be followed", survey.tables.len()))));
+    let unfit = survey.tables.into_iter().filter_map(|(name, (_, described))| Some((name, described.err()?)));
+    findings.extend(unfit.map(|(name, error)| finding(&format!("table {name}"), Err(error))));
+    findings
+}
+
+pub(super) async fn check_server(session: &Session) -> Result<()> {
+    let read = async {
+        let row = session.query_one("SELECT current_setting('wal_level'), pg_is_in_recovery()", &[]).await?;
+        Ok::<(String, bool), tokio_postgres::Error>((row.try_get(0)?, row.try_get(1)?))
+    };
+    match read.await.doing(Side::Source, "read the settings")? {
+        (_, true) => Err(Error::new(Reason::UnsupportedSource, "The source is a standby", "Connect to the primary.")),
+        (level, _) if level != "logical" => Err(Error::new(
+            Reason::WalLevelNotLogical,
+            format!("The source's wal_level is {level}, and following changes needs logical"),
+            "Run: ALTER SYSTEM SET wal_level = logical; and restart the server. On Amazon RDS, set rds.logical_replication to 1.",
+        )),
+        _ => Ok(()),
+    }
+}
+
+async fn check_slots(session: &Session, plan: &Plan) -> Result<String> {
+    let name = slot::name(plan);
+    let exists = Slot::read(session, &name).await?.is_some();
+    let free = "SELECT current_setting('max_replication_slots')::int8 - count(*) FROM pg_replication_slots";
+    let free: i64 = session.query_one_scalar(free, &[]).await.doing(Side::Source, "count the slots")?;
+    let needed = 2 - i64::from(exists);
+    if free < needed {
+        return Err(Error::new(
+            Reason::NoFreeSlot,
+            format!(
+                "The source has {free} free replication slots and needs {needed}: a River keeps one, and borrows another to begin a snapshot"
+            ),
+            "Raise max_replication_slots and restart the server, or drop a slot that nothing uses with pg_drop_replication_slot().",
+        ));
+    }
+    Ok(format!("{name} {}", if exists { "exists" } else { "will be made" }))
+}

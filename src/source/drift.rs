@@ -1,0 +1,184 @@
+//! What a change in the catalog means for a table: it applies in place, or the table is loaded again. No I/O.
+//!
+//! A relation message names columns without their numbers, and the catalog shows only the present. So a change is
+//! taken in place only if a message's column count alone says which columns it has: that holds while columns are only
+//! added or only dropped, and whatever is renamed.
+
+use super::{catalog::Described, stream::pgoutput::Relation};
+use crate::model::{ColumnId, Fingerprint, Followed, Kind, Lsn, Table, Truncates};
+
+/// Why the table must be loaded again, if it must. `is_blank` says whether a new partition can simply be followed.
+pub fn reload_cause(old: &Followed, table: &Table, now: &Described, is_blank: impl Fn(u32) -> bool) -> Option<String> {
+    let (was, before, after) = (&old.table, &old.fingerprint, &now.fingerprint);
+    let how = |table: &Table| (table.loading.mode, table.deletes_softly(), table.type_mapping, table.target.clone());
+    if was.oid != table.oid {
+        return Some("another table has taken its name".into());
+    }
+    if was.key != table.key {
+        return Some("its key changed".into());
+    }
+    if how(was) != how(table) {
+        return Some("its settings changed".into());
+    }
+
+    let mut refiled = false;
+    for member in &before.members {
+        match after.member(member.oid).filter(|same| same.attachments == member.attachments) {
+            None => return Some(format!("its partition {} was detached or dropped", member.name)),
+            Some(same) if same.publication != member.publication => {
+                return Some(format!("{} left the publication", member.name));
+            }
+            Some(same) => refiled |= same.filenode != member.filenode,
+        }
+    }
+    if let Some(new) = after.members.iter().find(|member| before.member(member.oid).is_none() && !is_blank(member.oid))
+    {
+        return Some(format!("its new partition {} has rows that were not streamed", new.name));
+    }
+    if refiled && columns_differ(before, after) {
+        return Some("it was rewritten".into());
+    }
+    if refiled && !now.streams_truncates && table.loading.truncates == Truncates::Apply {
+        return Some("it may have been truncated, which this source does not stream".into());
+    }
+
+    for column in &table.columns {
+        let kept = was.counterpart(table, column).zip(before.attribute(column.id).zip(after.attribute(column.id)));
+        let carries_on = match kept {
+            Some((earlier, (then, now))) => {
+                holds(column.kind, earlier.kind) && then.forms.iter().all(|form| now.forms.contains(form))
+            }
+            None => column.id > before.last_attribute,
+        };
+        if !carries_on {
+            return Some(format!("the type of its column {} changed", column.name));
+        }
+    }
+    let base = old.unsettled.as_ref().map_or(before, |unsettled| &unsettled.before);
+    let added = usize::try_from(after.last_attribute - base.last_attribute).unwrap_or(0);
+    (added > 0 && after.attributes.len() != base.attributes.len() + added)
+        .then(|| "columns were both added and dropped".into())
+}
+
+pub fn columns_differ(before: &Fingerprint, after: &Fingerprint) -> bool {
+    let versions = |fingerprint: &Fingerprint| {
+        fingerprint.attributes.iter().map(|attribute| (attribute.id, attribute.version)).collect::<Vec<_>>()
+    };
+    before.last_attribute != after.last_attribute || versions(before) != versions(after)
+}
+
+/// Whether files written with the earlier kind can be read as the new one.
+fn holds(kind: Kind, earlier: Kind) -> bool {
+    match (kind, earlier) {
+        (Kind::Decimal { scale, .. }, Kind::Decimal { scale: same, .. }) => scale == same,
+        _ => kind == earlier,
+    }
+}
+
+/// The id of each column in a relation message, for a transaction that commits at `commit`. None if they are unknown.
+pub fn identify(followed: &Followed, relation: &Relation, commit: Lsn) -> Option<Vec<ColumnId>> {
+    let latest = &followed.fingerprint;
+    let base =
+        followed.unsettled.as_ref().filter(|unsettled| commit < unsettled.until).map(|unsettled| &unsettled.before);
+    let layout = |fingerprint: &Fingerprint| match fingerprint.member(relation.oid) {
+        Some(member) => Some(member.layout.clone()),
+        // A publication may send a partition's rows as its root's.
+        None => (relation.oid == followed.table.oid)
+            .then(|| fingerprint.attributes.iter().map(|attribute| attribute.id).collect()),
+    };
+    let (now, count) = (layout(latest)?, relation.columns.len());
+    let ids = match base.and_then(layout) {
+        Some(then) if (then.len()..=now.len()).contains(&count) => now[..count].to_vec(),
+        Some(then) if then.len() == count => then,
+        _ if now.len() == count => now,
+        _ => return None,
+    };
+    let agrees = ids.iter().zip(&relation.columns).all(|(&id, column)| {
+        let mut forms = [Some(latest), base].into_iter().filter_map(|fingerprint| fingerprint?.attribute(id));
+        let identifies = column.in_identity || !(followed.table.key.is_empty() || followed.table.key.contains(&id));
+        identifies
+            && forms.any(|form| {
+                (form.type_oid, form.type_modifier) == (column.type_oid, column.type_modifier)
+                    && (base.is_some() || form.name.as_bytes() == column.name)
+            })
+    });
+    agrees.then_some(ids)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        model::{Attribute, Member, TableName, Unsettled},
+        source::stream::pgoutput::RelationColumn,
+    };
+
+    fn fingerprint(ids: &[ColumnId], last_attribute: ColumnId, filenode: u32) -> Fingerprint {
+        let attribute =
+            |&id| Attribute { id, name: format!("c{id}"), type_oid: 23, type_modifier: -1, version: 1, forms: vec![] };
+        let name = TableName::new("public", "t");
+        let member = Member { oid: 1, name, filenode, attachments: vec![], publication: Some(1), layout: ids.into() };
+        Fingerprint { attributes: ids.iter().map(attribute).collect(), last_attribute, members: vec![member] }
+    }
+
+    fn followed(fingerprint: Fingerprint, before: Option<Fingerprint>) -> Followed {
+        let mut table = Table::sample(&[Kind::Int32; 9], 1);
+        table.columns.retain(|column| fingerprint.attribute(column.id).is_some());
+        let unsettled = before.map(|before| Unsettled { before, until: Lsn(100) });
+        Followed {
+            asked: table.target.clone(),
+            table: table.into(),
+            fingerprint,
+            since: Lsn(0),
+            ends: None,
+            dropped: false,
+            unsettled,
+        }
+    }
+
+    fn reloads(after: Fingerprint) -> bool {
+        let new = followed(after.clone(), None).table;
+        let now = Described {
+            oid: 1,
+            columns: vec![],
+            key: vec![1],
+            fingerprint: after,
+            left_out: vec![],
+            streams_truncates: true,
+        };
+        reload_cause(&followed(fingerprint(&[1, 2, 3], 3, 1), None), &new, &now, |_| false).is_some()
+    }
+
+    fn relation(names: &[&str]) -> Relation {
+        let column = |name: &&str| RelationColumn {
+            name: name.as_bytes().into(),
+            in_identity: true,
+            type_oid: 23,
+            type_modifier: -1,
+        };
+        Relation { oid: 1, columns: names.iter().map(column).collect() }
+    }
+
+    #[test]
+    fn adding_or_dropping_or_vacuuming_applies_in_place() {
+        assert!(!reloads(fingerprint(&[1, 2, 3, 4], 4, 1)));
+        assert!(!reloads(fingerprint(&[1, 3], 3, 1)));
+        assert!(!reloads(fingerprint(&[1, 2, 3], 3, 2)));
+    }
+
+    #[test]
+    fn what_the_stream_cannot_tell_apart_reloads() {
+        assert!(reloads(fingerprint(&[1, 2, 4], 4, 1)), "dropped and added");
+        assert!(reloads(fingerprint(&[1, 2, 3], 4, 1)), "came and went");
+        assert!(reloads(fingerprint(&[1, 2, 3, 4], 4, 2)), "added with a rewrite");
+    }
+
+    #[test]
+    fn an_older_message_is_read_by_its_count_until_the_change_is_passed() {
+        let dropped = followed(fingerprint(&[1, 3], 3, 1), Some(fingerprint(&[1, 2, 3], 3, 1)));
+        assert_eq!(identify(&dropped, &relation(&["c1", "c2", "old"]), Lsn(99)), Some(vec![1, 2, 3]));
+        assert_eq!(identify(&dropped, &relation(&["c1", "c3"]), Lsn(99)), Some(vec![1, 3]));
+        assert_eq!(identify(&dropped, &relation(&["c1", "c2", "c3"]), Lsn(100)), None);
+        assert_eq!(identify(&dropped, &relation(&["c1", "renamed"]), Lsn(100)), None);
+    }
+}

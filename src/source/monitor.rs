@@ -1,0 +1,84 @@
+//! Watches how much WAL the slot holds. It has a session of its own, since it matters most when capture is stuck.
+
+use std::time::Duration;
+
+use super::{Source, parse_lsn, slot, unless_silent};
+use crate::{
+    model::{Error, Reason, Result, Stage, WalBudget, WalBudgetAction},
+    postgres::{Explain, Session, Side},
+    zone::{Draft, Entry},
+};
+
+impl Source {
+    pub async fn monitor(&self) -> Result<()> {
+        let session = self.connect().await?;
+        loop {
+            let retained = unless_silent(self.measure(&session)).await?;
+            self.board.recover(Stage::Monitor);
+            let budget = self.plan().source.wal_budget.zip(retained);
+            // The warning comes early enough to act on.
+            let pressed = budget.filter(|(budget, retained)| *retained > budget.limit_bytes / 5 * 4);
+            self.board.warn(Stage::Monitor, pressed.map(|(budget, retained)| self.over_budget(budget, retained)));
+            if pressed.is_some_and(|(budget, retained)| {
+                budget.action == WalBudgetAction::DropSlot && retained > budget.limit_bytes
+            }) {
+                self.give_up_slot(&session).await?;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    /// Waits briefly for the server to take in the last confirmation, so that a run that ends leaves no WAL held.
+    pub async fn await_confirmation(&self) -> Result<()> {
+        let (session, captured) = (self.connect().await?, self.zone.state().captured);
+        for _ in 0..200 {
+            self.measure(&session).await?;
+            if self.board.facts().confirmed >= captured {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        Ok(())
+    }
+
+    async fn measure(&self, session: &Session) -> Result<Option<u64>> {
+        let positions = "
+            SELECT ARRAY[pg_current_wal_lsn(), restart_lsn, confirmed_flush_lsn]::text[]
+            FROM (SELECT) one LEFT JOIN pg_replication_slots ON slot_name = $1::text";
+        let texts = session.query_one_scalar::<Vec<Option<String>>, _>(positions, &[&slot::name(&self.plan())]).await;
+        let texts = texts.doing(Side::Source, "read the WAL position")?;
+        let position = |index: usize| texts.get(index).and_then(Option::as_deref).map(parse_lsn).transpose();
+        let (source, restart, confirmed) = (position(0)?, position(1)?, position(2)?);
+        let retained = source.zip(restart).map(|(source, restart)| source.bytes_since(restart));
+        self.board
+            .update(|facts| (facts.source, facts.confirmed, facts.retained_wal_bytes) = (source, confirmed, retained));
+        Ok(retained)
+    }
+
+    fn over_budget(&self, budget: WalBudget, retained: u64) -> Error {
+        let name = slot::name(&self.plan());
+        Error::new(
+            Reason::WalBudgetExceeded,
+            format!(
+                "The slot {name} holds {} MiB of WAL on the source, and walBudget is {} MiB",
+                retained >> 20,
+                budget.limit_bytes >> 20
+            ),
+            "Mend what holds capture up, end long transactions on the source, or raise the budget.",
+        )
+    }
+
+    async fn give_up_slot(&self, session: &Session) -> Result<()> {
+        let Some(origin) = self.zone.state().origin.clone().filter(|origin| origin.owns_slot) else { return Ok(()) };
+        self.board.update(|facts| facts.slot_given_up = true);
+        slot::remove(session, &origin.slot, Some(&self.zone)).await?;
+        let message = format!(
+            "The slot {} was dropped to keep walBudget. Every table is loaded again once capture can go on.",
+            origin.slot
+        );
+        self.board.alert("SlotDropped", message);
+        // The zone may be what is stuck. If so, only this worker knows that the loss was meant.
+        tokio::time::timeout(Duration::from_secs(5), self.zone.commit(Draft::of([Entry::SlotGivenUp]))).await.ok();
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! The names that tables and columns get in the target. The same input always gives the same names.
+
+use std::collections::{BTreeMap, HashSet};
+
+use crate::model::{Column, NameCase, TableName, metadata};
+
+const LONGEST: usize = 63;
+/// PostgreSQL has these in every table.
+const SYSTEM_COLUMNS: &[&str] = &["tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"];
+
+pub fn clean(name: &str, case: NameCase) -> String {
+    let name = match case {
+        NameCase::Native | NameCase::Preserve => name.to_owned(),
+        NameCase::Lower => name.to_lowercase(),
+        NameCase::Upper => name.to_uppercase(),
+    };
+    cut(&name.replace(|c: char| !c.is_alphanumeric(), "_"), LONGEST).to_owned()
+}
+
+fn cut(name: &str, bytes: usize) -> &str {
+    &name[..name.floor_char_boundary(bytes)]
+}
+
+/// The name, or else the first of `name_2`, `name_3`, ... that `take` accepts.
+fn first_free(name: &str, mut take: impl FnMut(&str) -> bool) -> String {
+    let (mut candidate, mut number) = (cut(name, LONGEST).to_owned(), 1);
+    while !take(&candidate) {
+        number += 1;
+        let suffix = format!("_{number}");
+        candidate = format!("{}{suffix}", cut(name, LONGEST - suffix.len()));
+    }
+    candidate
+}
+
+/// Fills in `target`. A column keeps what it had in `earlier`, and one whose name needs no change has the next pick.
+pub fn name_columns(columns: &mut [Column], earlier: &[Column], case: NameCase) {
+    let mut taken: HashSet<String> = metadata::RESERVED.iter().chain(SYSTEM_COLUMNS).map(|&name| name.into()).collect();
+    let claim = |(position, column): (usize, &Column)| {
+        let cleaned = clean(&column.name, case);
+        let kept =
+            earlier.iter().find(|old| old.name == column.name && old.target.starts_with(cut(&cleaned, LONGEST - 5)));
+        kept.map_or((1 + u8::from(cleaned != column.name), position, cleaned), |old| (0, position, old.target.clone()))
+    };
+    let mut claims: Vec<_> = columns.iter().enumerate().map(claim).collect();
+    claims.sort();
+    for (_, position, name) in claims {
+        columns[position].target = first_free(&name, |name| taken.insert(name.to_owned()));
+    }
+}
+
+/// Target names for tables that have none yet, given as source name and the name asked for.
+pub fn name_tables(
+    new: &BTreeMap<TableName, TableName>,
+    mut taken: HashSet<TableName>,
+    case: NameCase,
+) -> BTreeMap<TableName, TableName> {
+    let mut schemas = BTreeMap::<&TableName, HashSet<&str>>::new();
+    for (source, asked) in new {
+        schemas.entry(asked).or_default().insert(&source.schema);
+    }
+    let mut claims: Vec<_> = new
+        .iter()
+        .map(|(source, asked)| {
+            let clashes = taken.contains(asked) || schemas[asked].len() > 1;
+            let name =
+                if clashes { format!("{}_{}", clean(&source.schema, case), asked.name) } else { asked.name.clone() };
+            (clashes, name != source.name, source, &asked.schema, name)
+        })
+        .collect();
+    claims.sort();
+    let settle = |(_, _, source, schema, name): (_, _, &TableName, &String, String)| {
+        (source.clone(), TableName::new(schema, first_free(&name, |name| taken.insert(TableName::new(schema, name)))))
+    };
+    claims.into_iter().map(settle).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Kind, Table};
+
+    fn columns(names: &[&str], earlier: &[Column]) -> Vec<Column> {
+        let mut columns = Table::sample(&vec![Kind::Text; names.len()], 0).columns;
+        columns.iter_mut().zip(names).for_each(|(column, name)| column.name = (*name).into());
+        name_columns(&mut columns, earlier, NameCase::Native);
+        columns
+    }
+
+    fn targets(columns: &[Column]) -> Vec<&str> {
+        columns.iter().map(|column| column.target.as_str()).collect()
+    }
+
+    #[test]
+    fn clashing_columns_are_numbered_and_keep_their_names() {
+        assert_eq!(targets(&columns(&["a b", "a_b", "__lsn", "名前"], &[])), ["a_b_2", "a_b", "__lsn_2", "名前"]);
+        assert_eq!(targets(&columns(&["a b", "a_b"], &columns(&["a b"], &[]))), ["a_b", "a_b_2"]);
+    }
+
+    #[test]
+    fn a_numbered_name_still_fits() {
+        let stem = "é".repeat(31);
+        let named = columns(&[&format!("{stem}-"), &format!("{stem}+")], &[]);
+        assert_eq!(named[1].target, format!("{}_2", "é".repeat(30)));
+    }
+
+    #[test]
+    fn tables_that_would_share_a_name_get_their_schema() {
+        let name = |schema: &str, table: &str| (TableName::new(schema, table), TableName::new("t", table));
+        let new = [name("a", "items"), name("b", "items"), name("c", "a_items"), name("c", "old")];
+        let named = name_tables(&new.into(), [TableName::new("t", "old")].into(), NameCase::Native);
+        assert_eq!(
+            named.values().map(|target| &target.name).collect::<Vec<_>>(),
+            ["a_items_2", "b_items", "a_items", "c_old"]
+        );
+    }
+}

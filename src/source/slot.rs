@@ -1,0 +1,258 @@
+//! Finding where the stream goes on, and never resuming across a gap.
+//!
+//! PostgreSQL starts a stream at the slot's position without a word if that is later than the one asked for. So the
+//! slot, the server and its timeline are compared with what the zone remembers, before every start.
+
+use std::time::Duration;
+
+use super::{Source, application_prefix, garbled, parse_lsn, point, publication::Publication};
+use crate::{
+    model::{Error, Lsn, OnSlotLost, Plan, Reason, Result},
+    postgres::{Explain, Replication, Session, Side, ident},
+    zone::{Draft, Entry, Origin, Zone},
+};
+
+pub struct Slot {
+    /// A logical slot of pgoutput in this database.
+    pub suitable: bool,
+    invalidated: bool,
+    /// None while it is being made.
+    confirmed: Option<Lsn>,
+    /// The process that uses it, and its application.
+    pub holder: Option<(i32, String)>,
+}
+
+/// The server as it is now.
+struct Present {
+    system: String,
+    timeline: u32,
+    position: Lsn,
+    database: String,
+    /// Where the timeline that the zone remembers ended, if the present one descends from it.
+    fork: Option<Lsn>,
+}
+
+pub fn name(plan: &Plan) -> String {
+    plan.source.slot.clone().unwrap_or_else(|| super::default_name(plan))
+}
+
+/// Returns the position to stream from.
+pub async fn open(
+    source: &Source,
+    session: &Session,
+    replication: &mut Replication,
+    publication: &Publication,
+) -> Result<Lsn> {
+    let (plan, zone) = (source.plan(), &source.zone);
+    let name = name(&plan);
+    let (known, captured, next_order) = {
+        let state = zone.state();
+        (state.origin.clone(), state.captured, state.next_order)
+    };
+    end_predecessors(session, zone).await?;
+    let mut slot = Slot::read_when_free(session, &name, Some(zone)).await?;
+    let present = Present::read(replication, known.as_ref()).await?;
+    let owned_before = known.as_ref().is_some_and(|known| known.slot == name && known.owns_slot);
+    let origin = Origin {
+        system: present.system.clone(),
+        timeline: present.timeline,
+        database: present.database.clone(),
+        owns_slot: owned_before || slot.is_none() || plan.source.slot.is_none(),
+        slot: name.clone(),
+        publication_oid: publication.oid,
+    };
+
+    if let Some((known, captured)) = known.as_ref().zip(captured) {
+        let given_up = zone.state().slot_given_up || source.board.facts().slot_given_up;
+        let why = match gap(known, captured, &present, &name, slot.as_ref()) {
+            Some(gap) if plan.source.on_slot_lost == OnSlotLost::Stop && !given_up => return Err(lost(&gap)),
+            Some(gap) => gap,
+            None if known.publication_oid != publication.oid => {
+                format!("The publication {} is not the one it was", publication.name)
+            }
+            None => {
+                if *known != origin {
+                    zone.commit(Draft::of([Entry::Origin(origin)])).await?;
+                }
+                return Ok(captured);
+            }
+        };
+        source.board.alert("Resnapshot", format!("{why}, so every table is loaded again."));
+    }
+
+    if let Some(old) = known.filter(|known| known.owns_slot && known.slot != name && known.system == present.system) {
+        remove(session, &old.slot, Some(zone)).await?;
+    }
+    if let Some(unusable) = slot.take_if(|slot| slot.invalidated || !slot.suitable) {
+        if !(origin.owns_slot && unusable.suitable) {
+            let cause = format!(
+                "The slot {name} is invalidated, or is not a pgoutput slot of this database, and Tailrace did not make it"
+            );
+            return Err(Error::new(
+                Reason::SlotLost,
+                cause,
+                "Drop it with pg_drop_replication_slot(), or name another in source.postgres.slot.",
+            ));
+        }
+        remove(session, &name, Some(zone)).await?;
+    }
+    // Recorded first, so that a slot is never made without the zone knowing whose it is.
+    zone.commit(Draft::of([Entry::Severed, Entry::Origin(origin)])).await?;
+    source.board.update(|facts| facts.slot_given_up = false);
+    let start = if slot.is_some() {
+        // What it holds may be older than the publication, which pgoutput cannot decode.
+        point::Point::take(source).await?.lsn
+    } else {
+        let options = if session.version() >= 17 { "(SNAPSHOT 'nothing', FAILOVER)" } else { "NOEXPORT_SNAPSHOT" };
+        let command = format!("CREATE_REPLICATION_SLOT {} LOGICAL pgoutput {options}", ident(&name));
+        point::create_slot(&source.board, session, replication, &command).await?.0
+    };
+    let next_order = if next_order == 0 { chrono::Utc::now().timestamp_micros() } else { next_order };
+    zone.commit(Draft::of([Entry::Captured { lsn: start, next_order }])).await?;
+    Ok(start)
+}
+
+/// Why the stream cannot go on from `captured`, if it cannot.
+fn gap(known: &Origin, captured: Lsn, present: &Present, name: &str, slot: Option<&Slot>) -> Option<String> {
+    let same_history = present.timeline == known.timeline || present.fork.is_some_and(|fork| fork >= captured);
+    Some(match slot {
+        _ if (&present.system, &present.database) != (&known.system, &known.database) => {
+            "The source is another database than before".into()
+        }
+        _ if !same_history || present.position < captured => {
+            format!("The source has gone back to before {captured}, by a failover or a restore")
+        }
+        _ if known.slot != name => format!("The slot was {}, and is now {name}", known.slot),
+        None => format!("The slot {name} is gone"),
+        Some(slot) if slot.invalidated || !slot.suitable => format!("The slot {name} is invalidated"),
+        Some(Slot { confirmed: Some(confirmed), .. }) if *confirmed <= captured => return None,
+        Some(_) => format!("The slot {name} was made anew, or was moved past {captured} by someone else"),
+    })
+}
+
+fn lost(gap: &str) -> Error {
+    let remedy = "Set source.postgres.onSlotLost to Resnapshot to copy every table again.";
+    Error::new(Reason::SlotLost, format!("{gap}, so changes may be missing"), remedy)
+}
+
+/// Drops the slot if it is there. It ends a process that uses it only if that works for this zone.
+pub async fn remove(session: &Session, name: &str, zone: Option<&Zone>) -> Result<()> {
+    if Slot::read_when_free(session, name, zone).await?.is_some() {
+        let dropped = session.execute("SELECT pg_drop_replication_slot($1::text::name)", &[&name]).await;
+        dropped.doing(Side::Source, &format!("drop the slot {name}"))?;
+    }
+    Ok(())
+}
+
+/// A frozen worker's sessions would hold locks, temporary slots and old row versions for good.
+pub async fn end_predecessors(session: &Session, zone: &Zone) -> Result<()> {
+    let end = "
+        SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+        WHERE usename = session_user AND substring(application_name FROM '^' || $1 || '(\\d+)$')::int8 < $2";
+    let ended = session.execute(end, &[&application_prefix(zone), &(zone.epoch() as i64)]).await;
+    ended.map(drop).doing(Side::Source, "end an earlier worker's sessions")
+}
+
+impl Slot {
+    pub async fn read(session: &Session, name: &str) -> Result<Option<Self>> {
+        let slot = "
+            SELECT coalesce(s.plugin = 'pgoutput' AND s.database = current_database(), false),
+                   j @> '{\"wal_status\": \"lost\"}' OR j ->> 'invalidation_reason' IS NOT NULL,
+                   s.confirmed_flush_lsn::text, s.active_pid, coalesce(a.application_name, '')
+            FROM pg_replication_slots s LEFT JOIN pg_stat_activity a ON a.pid = s.active_pid, to_jsonb(s) j
+            WHERE s.slot_name = $1::text";
+        let read = async {
+            let Some(row) = session.query_opt(slot, &[&name]).await? else { return Ok(None) };
+            Ok::<_, tokio_postgres::Error>(Some(Self {
+                suitable: row.try_get(0)?,
+                invalidated: row.try_get(1)?,
+                confirmed: row.try_get::<_, Option<&str>>(2)?.and_then(|text| text.parse().ok()),
+                holder: row.try_get::<_, Option<i32>>(3)?.zip(row.try_get(4)?),
+            }))
+        };
+        read.await.doing(Side::Source, "read the slot")
+    }
+
+    async fn read_when_free(session: &Session, name: &str, zone: Option<&Zone>) -> Result<Option<Self>> {
+        let mut patience = 100;
+        loop {
+            let slot = Self::read(session, name).await?;
+            let Some((pid, application)) = slot.as_ref().and_then(|slot| slot.holder.as_ref()) else { return Ok(slot) };
+            let epoch = |zone: &Zone| application.strip_prefix(&application_prefix(zone))?.parse::<u64>().ok();
+            let ours = zone.is_some_and(|zone| epoch(zone).is_some_and(|epoch| epoch <= zone.epoch()));
+            // One that is just ending has no application any more, so a stranger too gets a moment.
+            patience -= if ours { 1 } else { 10 };
+            if patience < 0 {
+                return Err(Error::new(
+                    Reason::SlotActive,
+                    format!("The slot {name} is in use by process {pid} of the application {application:?}"),
+                    "Tailrace waits for it. Stop that process, or give this River another id or slot.",
+                ));
+            }
+            if ours {
+                session
+                    .execute("SELECT pg_terminate_backend($1)", &[pid])
+                    .await
+                    .doing(Side::Source, "free the slot")?;
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+}
+
+impl Present {
+    async fn read(replication: &mut Replication, known: Option<&Origin>) -> Result<Self> {
+        let answer = replication.query("IDENTIFY_SYSTEM").await?;
+        let Some([Some(system), Some(timeline), Some(position), Some(database)]) = answer.first().map(Vec::as_slice)
+        else {
+            return Err(garbled("IDENTIFY_SYSTEM gave no identity"));
+        };
+        let timeline = timeline.parse().map_err(garbled)?;
+        let mut fork = None;
+        if let Some(known) = known.filter(|known| known.system == *system && known.timeline < timeline) {
+            let history = replication.query(&format!("TIMELINE_HISTORY {timeline}")).await?;
+            let lines = history.first().and_then(|row| row.get(1)?.as_deref()).unwrap_or_default().lines();
+            fork = lines
+                .filter_map(|line| {
+                    line.strip_prefix(&format!("{}\t", known.timeline))?.split('\t').next()?.parse().ok()
+                })
+                .next();
+        }
+        Ok(Self { system: system.clone(), timeline, position: parse_lsn(position)?, database: database.clone(), fork })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn has_gap(timeline: u32, fork: Option<u64>, position: u64, confirmed: u64) -> bool {
+        let known = Origin {
+            system: "1".into(),
+            timeline: 1,
+            database: "d".into(),
+            slot: "s".into(),
+            owns_slot: true,
+            publication_oid: 1,
+        };
+        let present = Present {
+            system: "1".into(),
+            timeline,
+            position: Lsn(position),
+            database: "d".into(),
+            fork: fork.map(Lsn),
+        };
+        let slot = Slot { suitable: true, invalidated: false, confirmed: Some(Lsn(confirmed)), holder: None };
+        gap(&known, Lsn(100), &present, "s", Some(&slot)).is_some()
+    }
+
+    #[test]
+    fn goes_on_only_where_nothing_can_be_missing() {
+        assert!(!has_gap(1, None, 200, 90), "a slot behind the zone");
+        assert!(!has_gap(2, Some(100), 200, 100), "a standby that had everything");
+        assert!(has_gap(1, None, 200, 101), "a slot beyond the zone");
+        assert!(has_gap(2, Some(99), 200, 90), "a standby that was behind");
+        assert!(has_gap(2, None, 200, 90), "another line of history");
+        assert!(has_gap(1, None, 99, 90), "a restored copy");
+    }
+}

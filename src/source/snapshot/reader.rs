@@ -1,0 +1,267 @@
+//! Reading tables at a point.
+//!
+//! A transaction sees the rows of its snapshot, but the columns and the files of the present. So each read first locks
+//! its table, and then makes sure that neither has changed unnoticed.
+
+use std::{
+    pin::pin,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use futures::TryStreamExt;
+use tokio_postgres::{
+    error::SqlState,
+    types::{FromSql, Type},
+};
+
+use super::{extents::Chunk, sink::Sink};
+use crate::{
+    model::{
+        BadValue, Column, Error, Followed, Reason, Result, Rows, RowsBuilder, Table, TableName, testing::crash_point,
+    },
+    postgres::{
+        Explain, Session, Side,
+        binary::{self, Array, COPY_HEADER, COPY_TRAILER},
+        ident, qualified,
+    },
+    source::{Point, Source, garbled},
+    zone::{Content, SnapshotStep, TableLog},
+};
+
+/// All parallel chunks together hold about this much as Arrow.
+const MEMORY: usize = 32 << 20;
+
+pub struct Reader {
+    pub(super) source: Source,
+    pub point: Point,
+    /// Outside the point, to see the catalog as it is now.
+    present: Session,
+    idle: Mutex<Vec<Session>>,
+    pub(super) part_bytes: usize,
+}
+
+/// A transaction at the point, in which the table is locked and has the columns of `followed`.
+pub struct Locked {
+    pub session: Session,
+    pub followed: Arc<Followed>,
+    /// What was locked, for a FROM clause.
+    pub from: String,
+}
+
+impl Reader {
+    pub async fn new(source: Source, point: Point, parallelism: usize) -> Result<Self> {
+        let usual = (MEMORY / parallelism).clamp(1 << 20, 8 << 20);
+        let part_bytes = crate::model::testing::knob("BATCH_BYTES").map_or(usual, |bytes| bytes as usize);
+        Ok(Self { present: source.connect().await?, source, point, idle: Mutex::default(), part_bytes })
+    }
+
+    pub(super) fn present(&self) -> &Session {
+        &self.present
+    }
+
+    /// The table's log, as long as this generation is wanted.
+    pub(super) fn log(&self, table: &Table) -> Result<TableLog> {
+        self.with_log(table, TableLog::clone)
+    }
+
+    fn with_log<T>(&self, table: &Table, read: impl FnOnce(&TableLog) -> T) -> Result<T> {
+        let state = self.source.zone.state();
+        state
+            .log(&table.name, table.generation)
+            .filter(|log| log.followed.is_active())
+            .map(read)
+            .ok_or_else(|| changed(&table.name))
+    }
+
+    pub(super) async fn copy_chunk(&self, table: &Table, chunk: &Chunk, replaces: bool) -> Result<()> {
+        let locked = self.lock(table, Some(chunk.extent.oid)).await?;
+        self.check_files(&locked, &[(chunk.extent.oid, chunk.extent.filenode)]).await?;
+        let (table, what) = (&locked.followed.table, format!("read {}", table.name));
+        let content = Content::Snapshot {
+            point: self.point.lsn,
+            taken_ms: self.point.taken_ms,
+            chunk: Some(chunk.number),
+            replaces,
+        };
+        let mut sink = Sink::new(self, table.clone(), content);
+        let copy = format!(
+            "COPY (SELECT {} FROM {} WHERE {}) TO STDOUT (FORMAT binary)",
+            binary::select_list(&table.columns),
+            locked.from,
+            chunk.condition(locked.session.version())
+        );
+        // The server sends one row in each message.
+        let mut messages = pin!(locked.session.copy_out(&copy).await.doing(Side::Source, &what)?);
+        while let Some(message) = messages.try_next().await.doing(Side::Source, &what)? {
+            let row = message.strip_prefix(COPY_HEADER).unwrap_or(&message);
+            if row != COPY_TRAILER {
+                sink.push(copied_fields(row))?;
+                sink.store_if_full().await?;
+            }
+        }
+        self.release(locked).await?;
+        sink.finish(Some(SnapshotStep::ChunkRead(chunk.number))).await?;
+        crash_point("snapshot.chunk_committed");
+        Ok(())
+    }
+
+    /// The rows that have these keys, given in the table's key columns. Each row is its fields in binary.
+    pub async fn select(&self, locked: &Locked, columns: &[Column], keys: &Rows) -> Result<tokio_postgres::RowStream> {
+        let table = &locked.followed.table;
+        let key = table.key_columns();
+        let array = |(position, column): (usize, &Column)| {
+            Array::new(column.kind, (0..keys.len()).map(|row| keys.value(position, row)))
+        };
+        let arrays = key.iter().enumerate().map(array).collect::<Result<Vec<_>, _>>().map_err(Error::internal)?;
+        let names: Vec<_> = key.iter().map(|column| ident(&column.name)).collect();
+        let values: Vec<_> = key
+            .iter()
+            .zip(1..)
+            .map(|(column, number)| format!("unnest(${number})::{}", column.postgres_type))
+            .collect();
+        let select = format!(
+            "SELECT {} FROM {} WHERE ({}) IN (SELECT {})",
+            binary::select_list(columns),
+            locked.from,
+            names.join(", "),
+            values.join(", ")
+        );
+        locked
+            .session
+            .query_typed_raw(&select, Array::parameters(&arrays))
+            .await
+            .doing(Side::Source, &format!("read {}", table.name))
+    }
+
+    /// Locks one member, or the whole table.
+    pub async fn lock(&self, table: &Table, member: Option<u32>) -> Result<Locked> {
+        let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let session = match idle {
+            Some(session) => session,
+            None => self.source.connect().await?,
+        };
+        let what = format!("lock {}", table.name);
+        for _ in 0..100 {
+            let followed = self.with_log(table, |log| log.followed.clone())?;
+            let member = followed.fingerprint.member(member.unwrap_or(table.oid));
+            let from =
+                member.map_or_else(|| qualified(&table.name), |member| format!("ONLY {}", qualified(&member.name)));
+            let lock =
+                format!("{}; SET LOCAL enable_seqscan = off; LOCK {from} IN ACCESS SHARE MODE", self.point.begin());
+            match session.batch_execute(&lock).await {
+                Err(error)
+                    if error.code().is_some_and(|code| {
+                        [SqlState::UNDEFINED_TABLE, SqlState::INVALID_SCHEMA_NAME].contains(code)
+                    }) => {}
+                locked => {
+                    locked.doing(Side::Source, &what)?;
+                    if self.has_columns(&followed).await? {
+                        return Ok(Locked { session, followed, from });
+                    }
+                }
+            }
+            session.batch_execute("ROLLBACK").await.doing(Side::Source, &what)?;
+            self.source.board.requests().send_modify(|requests| requests.survey = true);
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+        Err(changed(&table.name))
+    }
+
+    pub async fn release(&self, locked: Locked) -> Result<()> {
+        locked.session.batch_execute("COMMIT").await.doing(Side::Source, "end a read")?;
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(locked.session);
+        Ok(())
+    }
+
+    async fn has_columns(&self, followed: &Followed) -> Result<bool> {
+        let (ids, versions): (Vec<i16>, Vec<u32>) =
+            followed.fingerprint.attributes.iter().map(|attribute| (attribute.id, attribute.version)).unzip();
+        let same = "
+            SELECT FROM pg_class c WHERE c.oid = $1 AND c.oid = to_regclass($2) AND relnatts = $3
+               AND $5::oid[] = ARRAY(SELECT a.xmin::text::oid FROM pg_attribute a WHERE attrelid = c.oid AND attnum = ANY ($4) ORDER BY attnum)";
+        let table = &followed.table;
+        let rows = self
+            .present
+            .execute(
+                same,
+                &[&table.oid, &qualified(&table.name), &followed.fingerprint.last_attribute, &ids, &versions],
+            )
+            .await;
+        Ok(rows.doing(Side::Source, "read the catalog")? == 1)
+    }
+
+    /// A table that was rewritten after the point reads as empty, and its pages are not those that were planned.
+    pub(super) async fn check_files(&self, locked: &Locked, files: &[(u32, u32)]) -> Result<()> {
+        if self.has_files(locked, files).await? {
+            return Ok(());
+        }
+        let table = &locked.followed.table;
+        self.source.board.reload(&table.name, table.generation, "it was rewritten or truncated during its snapshot");
+        Err(changed(&table.name))
+    }
+
+    /// Whether each member had this file node at the point, and has it now.
+    pub async fn has_files(&self, locked: &Locked, files: &[(u32, u32)]) -> Result<bool> {
+        let (oids, filenodes): (Vec<u32>, Vec<u32>) = files.iter().copied().unzip();
+        let same = "
+            SELECT FROM unnest($1::oid[], $2::oid[]) u (oid, filenode) JOIN pg_class c ON c.oid = u.oid
+            WHERE relfilenode = filenode AND (relkind = 'f' OR pg_relation_filenode(c.oid) = filenode)";
+        Ok(locked.session.execute(same, &[&oids, &filenodes]).await.doing(Side::Source, "read the catalog")?
+            == files.len() as u64)
+    }
+}
+
+pub fn changed(table: &TableName) -> Error {
+    Error::new(Reason::TableChanged, format!("{table} changed while it was being read"), "Tailrace reads it again.")
+}
+
+/// The fields of a row of binary COPY. It ends early if the row does.
+fn copied_fields(row: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
+    let mut rest = row.get(2..).unwrap_or_default();
+    std::iter::from_fn(move || match usize::try_from(i32::from_be_bytes(rest.split_off(..4)?.try_into().ok()?)) {
+        Ok(length) => rest.split_off(..length).map(Some),
+        Err(_) => Some(None),
+    })
+}
+
+impl Reader {
+    /// The fields of a row of [`Reader::select`].
+    pub fn fields(row: &tokio_postgres::Row) -> impl Iterator<Item = Option<&[u8]>> {
+        (0..row.len())
+            .map_while(|index| row.try_get::<_, Option<Raw>>(index).ok())
+            .map(|field| field.map(|Raw(bytes)| bytes))
+    }
+
+    /// Adds the cells of one row, which the caller then ends.
+    pub fn push<'a>(
+        table: &Table,
+        rows: &mut RowsBuilder,
+        scratch: &mut Vec<u8>,
+        mut fields: impl Iterator<Item = Option<&'a [u8]>>,
+    ) -> Result<()> {
+        for (position, column) in table.columns.iter().enumerate() {
+            let field = fields.next().ok_or_else(|| garbled("a row is cut short"))?;
+            let value =
+                field.map_or(Ok(crate::model::Value::Null), |bytes| binary::decode(column.kind, bytes, scratch));
+            value.and_then(|value| rows.push(position, value)).map_err(|bad| {
+                let reason = if bad == BadValue::TooLarge { Reason::LimitExceeded } else { Reason::InvalidValue };
+                let cause = format!("The column {} of {} holds {bad}", column.name, table.name);
+                Error::new(reason, cause, "Correct or remove that value in the source, or skip the table.")
+            })?;
+        }
+        Ok(())
+    }
+}
+
+struct Raw<'a>(&'a [u8]);
+
+impl<'a> FromSql<'a> for Raw<'a> {
+    fn from_sql(_: &Type, raw: &'a [u8]) -> Result<Self, Box<dyn std::error::Error + Sync + Send>> {
+        Ok(Self(raw))
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+}

@@ -1,0 +1,107 @@
+//! One table's changes on their way into a batch.
+
+use std::sync::Arc;
+
+use super::pgoutput::{Datum, Old, Tuple};
+use crate::{
+    model::{BadValue, Counts, Op, Result, RowsBuilder, Stamp, Table, Value},
+    postgres::binary,
+    zone::{Content, Encoded},
+};
+
+pub struct Buffer {
+    pub table: Arc<Table>,
+    rows: RowsBuilder,
+    counts: Counts,
+    first_commit_ms: i64,
+    key: Vec<usize>,
+    scratch: Vec<u8>,
+}
+
+/// For each of the table's columns, its place in a relation's tuples. None where the relation is older than it.
+pub type Places = [Option<usize>];
+
+impl Buffer {
+    pub fn new(table: Arc<Table>, first_commit_ms: i64) -> Self {
+        let (rows, key) = (RowsBuilder::stamped(&table.columns), table.key_positions());
+        Self { table, rows, counts: Counts::default(), first_commit_ms, key, scratch: Vec::new() }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.rows.bytes()
+    }
+
+    /// Raises `stamp.order` for each row. An error says why this table's changes cannot be captured.
+    pub fn change(
+        &mut self,
+        places: &Places,
+        old: Option<Old>,
+        new: Option<Tuple>,
+        stamp: &mut Stamp,
+    ) -> Result<(), String> {
+        if self.key.is_empty() && old.as_ref().is_some_and(|old| !old.whole) {
+            return Err("a change came without its old row".into());
+        }
+        match (old, new) {
+            (None, Some(new)) => {
+                self.counts.inserts += 1;
+                self.row(Op::Insert, places, &new, stamp)
+            }
+            (Some(old), Some(mut new)) => {
+                self.counts.updates += 1;
+                // A large value is never NULL, so a NULL here only means that the old row does not hold it either.
+                for (new, old) in new
+                    .iter_mut()
+                    .zip(&old.tuple)
+                    .filter(|(new, old)| **new == Datum::Unchanged && **old != Datum::Null)
+                {
+                    *new = *old;
+                }
+                let differs = |&position: &usize| places[position].is_some_and(|place| old.tuple[place] != new[place]);
+                if self.key.is_empty() || !old.tuple.is_empty() && self.key.iter().any(differs) {
+                    self.row(Op::Before, places, &old.tuple, stamp)?;
+                }
+                self.row(Op::Update, places, &new, stamp)
+            }
+            (Some(old), None) => {
+                self.counts.deletes += 1;
+                self.row(Op::Delete, places, &old.tuple, stamp)
+            }
+            (None, None) => Ok(()),
+        }
+    }
+
+    pub fn truncate(&mut self, stamp: &mut Stamp) -> Result<(), String> {
+        let width = self.table.columns.len();
+        self.row(Op::Truncate, &vec![Some(0); width], &[Datum::Null], stamp)
+    }
+
+    fn row(&mut self, op: Op, places: &Places, tuple: &[Datum], stamp: &mut Stamp) -> Result<(), String> {
+        for (position, (column, place)) in self.table.columns.iter().zip(places).enumerate() {
+            let older = || column.missing.as_ref().map_or(Datum::Null, |text| Datum::Text(text.as_bytes()));
+            let value = match place.map_or_else(older, |place| tuple[place]) {
+                Datum::Null => Ok(Value::Null),
+                Datum::Text(bytes) => Value::parse(column.kind, bytes, &mut self.scratch),
+                Datum::Binary(bytes) => binary::decode(column.kind, bytes, &mut self.scratch),
+                // Such a value is found later by the row's key, so it cannot be part of that key.
+                Datum::Unchanged if op == Op::Update && !self.key.is_empty() && !self.key.contains(&position) => {
+                    Ok(Value::Unchanged)
+                }
+                Datum::Unchanged => return Err(format!("the source did not send its column {}", column.name)),
+            };
+            let bad = |bad: BadValue| format!("its column {} holds {bad}", column.name);
+            value.and_then(|value| self.rows.push(position, value)).map_err(bad)?;
+        }
+        self.rows.end_change(op, *stamp);
+        stamp.order += 1;
+        Ok(())
+    }
+
+    pub fn encode(self) -> Result<Encoded> {
+        Encoded::new(
+            &self.table,
+            Content::Changes { counts: self.counts, first_commit_ms: self.first_commit_ms },
+            self.rows,
+        )
+    }
+}

@@ -1,0 +1,215 @@
+//! Turns messages into each table's rows, and knows where transactions end. No I/O.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+
+use super::{
+    Buffer,
+    pgoutput::{self, Message, Relation},
+};
+use crate::{
+    model::{Followed, Generation, Lsn, Result, Stamp, Truncates},
+    source::{drift, garbled, tracker::Tracker},
+};
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    Taken,
+    /// The message has columns that the last survey did not show. Survey, and offer it again.
+    Unknown,
+}
+
+pub struct Decoder {
+    pub tracker: Tracker,
+    /// Every commit before this has been read.
+    pub reached: Lsn,
+    /// The last survey showed what was committed before this.
+    surveyed: Lsn,
+    /// A relation was described after that, which may hide a change that only the catalog shows.
+    suspicious: bool,
+    recent_transaction: i64,
+    transaction: Option<Stamp>,
+    relations: HashMap<u32, Relation>,
+    /// None for a relation whose rows are not wanted.
+    bindings: HashMap<u32, Option<Binding>>,
+    buffers: HashMap<Generation, Buffer>,
+    /// Buffers whose table has since changed its columns.
+    sealed: Vec<Buffer>,
+    bytes: usize,
+}
+
+struct Binding {
+    followed: Arc<Followed>,
+    places: Vec<Option<usize>>,
+    width: usize,
+}
+
+impl Decoder {
+    pub fn new(tracker: Tracker, reached: Lsn) -> Self {
+        Self {
+            tracker,
+            reached,
+            surveyed: Lsn(0),
+            suspicious: false,
+            recent_transaction: 0,
+            transaction: None,
+            relations: HashMap::new(),
+            bindings: HashMap::new(),
+            buffers: HashMap::new(),
+            sealed: Vec::new(),
+            bytes: 0,
+        }
+    }
+
+    pub fn in_transaction(&self) -> bool {
+        self.transaction.is_some()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// No batch may commit while this holds.
+    pub fn needs_survey(&self) -> bool {
+        self.suspicious || self.tracker.has_stale()
+    }
+
+    /// To be called once the tracker has absorbed a survey.
+    pub fn surveyed(&mut self, from: Lsn, recent_transaction: i64) {
+        (self.surveyed, self.suspicious, self.recent_transaction) = (from, false, recent_transaction);
+        self.bindings.clear();
+        let outdated = |_: &Generation, buffer: &mut Buffer| {
+            self.tracker.get(&buffer.table.name).is_none_or(|followed| !Arc::ptr_eq(&followed.table, &buffer.table))
+        };
+        self.sealed.extend(self.buffers.extract_if(outdated).map(|(_, buffer)| buffer));
+    }
+
+    pub fn take_buffers(&mut self) -> Vec<Buffer> {
+        self.bytes = 0;
+        self.sealed.drain(..).chain(self.buffers.drain().map(|(_, buffer)| buffer)).collect()
+    }
+
+    /// The server has sent all that commits before `end`.
+    pub fn caught_up(&mut self, end: Lsn) {
+        if !self.in_transaction() {
+            self.reached = self.reached.max(end);
+        }
+    }
+
+    /// `surveyed` says that this message was answered with [`Step::Unknown`] before.
+    pub fn take(&mut self, bytes: &[u8], surveyed: bool) -> Result<Step> {
+        match (pgoutput::parse(bytes).ok_or_else(|| garbled("a pgoutput message is malformed"))?, self.transaction) {
+            (Message::Begin { commit, time_ms, xid }, None) => {
+                let distance = xid.wrapping_sub(self.recent_transaction as u32) as i32;
+                let transaction = Some(self.recent_transaction + i64::from(distance));
+                self.transaction = Some(Stamp { transaction, order: 0, lsn: commit, time_ms });
+            }
+            (Message::Commit { end }, Some(_)) => {
+                self.transaction = None;
+                self.caught_up(end);
+            }
+            (Message::Relation(relation), Some(stamp)) => {
+                self.suspicious |= stamp.lsn >= self.surveyed && self.tracker.following(relation.oid).is_some();
+                self.bindings.remove(&relation.oid);
+                self.relations.insert(relation.oid, relation);
+            }
+            // The slot may stand before the zone, and then repeats what is already captured.
+            (Message::Change { .. } | Message::Truncate(_), Some(stamp)) if stamp.lsn < self.reached => {}
+            (Message::Change { oid, old, new }, Some(stamp)) => {
+                if !self.bindings.contains_key(&oid) && self.bind(oid, stamp.lsn, surveyed)? == Step::Unknown {
+                    return Ok(Step::Unknown);
+                }
+                let Some(Some(binding)) = self.bindings.get(&oid) else { return Ok(Step::Taken) };
+                let old_tuple = old.as_ref().map(|old| &old.tuple).filter(|old| new.is_none() || !old.is_empty());
+                if old_tuple.into_iter().chain(&new).any(|tuple| tuple.len() != binding.width) {
+                    return Err(garbled("a row does not have its table's columns"));
+                }
+                let (followed, places) = (&binding.followed, &binding.places);
+                let writer = Writer { buffers: &mut self.buffers, tracker: &mut self.tracker, bytes: &mut self.bytes };
+                if !writer.write(followed, stamp, |buffer, stamp| buffer.change(places, old, new, stamp)) {
+                    self.bindings.clear();
+                }
+            }
+            (Message::Truncate(oids), Some(stamp)) => self.truncate(&oids, stamp),
+            (Message::Other, _) => {}
+            _ => return Err(garbled("a pgoutput message is out of place")),
+        }
+        Ok(Step::Taken)
+    }
+
+    fn bind(&mut self, oid: u32, commit: Lsn, surveyed: bool) -> Result<Step> {
+        let relation = self.relations.get(&oid).ok_or_else(|| garbled("a row came before its table's description"))?;
+        let Some(followed) = self.tracker.following(oid).cloned() else {
+            self.bindings.insert(oid, None);
+            return Ok(Step::Taken);
+        };
+        if commit < followed.since {
+            return Ok(Step::Taken);
+        }
+        let binding = drift::identify(&followed, relation, commit).map(|ids| Binding {
+            places: followed.table.columns.iter().map(|column| ids.iter().position(|&id| id == column.id)).collect(),
+            width: ids.len(),
+            followed: followed.clone(),
+        });
+        if binding.is_none() && followed.is_active() {
+            if commit >= self.surveyed && !surveyed {
+                return Ok(Step::Unknown);
+            }
+            self.tracker
+                .spoil(&followed.table.name, "its columns changed in a way that the stream does not explain".into());
+        }
+        self.bindings.insert(oid, binding);
+        Ok(Step::Taken)
+    }
+
+    fn truncate(&mut self, oids: &[u32], stamp: Stamp) {
+        let mut tables: Vec<_> = oids.iter().filter_map(|&oid| self.tracker.following(oid)).cloned().collect();
+        tables.sort_by_key(|followed| followed.table.generation);
+        tables.dedup_by_key(|followed| followed.table.generation);
+        for followed in tables.iter().filter(|followed| stamp.lsn >= followed.since) {
+            let table = &followed.table;
+            if oids.contains(&table.oid) || followed.fingerprint.members.iter().all(|member| oids.contains(&member.oid))
+            {
+                let writer = Writer { buffers: &mut self.buffers, tracker: &mut self.tracker, bytes: &mut self.bytes };
+                writer.write(followed, stamp, Buffer::truncate);
+            } else if table.loading.truncates == Truncates::Apply {
+                self.tracker.spoil(&table.name, "some of its partitions were truncated".into());
+            }
+        }
+        self.bindings.clear();
+    }
+}
+
+/// The parts of a [`Decoder`] that a row changes.
+struct Writer<'a> {
+    buffers: &'a mut HashMap<Generation, Buffer>,
+    tracker: &'a mut Tracker,
+    bytes: &'a mut usize,
+}
+
+impl Writer<'_> {
+    /// False if the table turned stale instead.
+    fn write(
+        self,
+        followed: &Followed,
+        mut stamp: Stamp,
+        rows: impl FnOnce(&mut Buffer, &mut Stamp) -> Result<(), String>,
+    ) -> bool {
+        let table = &followed.table;
+        if followed.ends.is_some_and(|end| stamp.lsn >= end) {
+            return true;
+        }
+        let buffer = self.buffers.entry(table.generation).or_insert_with(|| Buffer::new(table.clone(), stamp.time_ms));
+        let before = buffer.bytes();
+        stamp.order = self.tracker.next_order;
+        if let Err(why) = rows(buffer, &mut stamp) {
+            self.buffers.remove(&table.generation);
+            self.tracker.spoil(&table.name, why);
+            return false;
+        }
+        *self.bytes += buffer.bytes() - before;
+        self.tracker.next_order = stamp.order;
+        true
+    }
+}

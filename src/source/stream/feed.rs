@@ -1,0 +1,88 @@
+//! The replication connection while it streams.
+
+use std::time::Duration;
+
+use tokio::{sync::watch, time::Instant};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    model::{Error, Lsn, Result},
+    postgres::{Replication, WalMessage, WalReader, WalWriter, ident},
+    source::{silence, silent},
+};
+
+/// A read smaller than this is followed by a short pause. The server sends each change by itself, and waking for each
+/// costs both ends more than decoding it does.
+const WORTHWHILE_READ: usize = 64 << 10;
+const PAUSE: Duration = Duration::from_millis(2);
+
+pub struct Feed {
+    reader: WalReader,
+    replies: AbortOnDropHandle<Error>,
+    pause_until: Instant,
+    /// Since when we have been waiting in vain. Time spent on other work does not count.
+    waiting_since: Option<Instant>,
+}
+
+impl Feed {
+    /// The slot is confirmed as far as `durable` says, and no further.
+    pub async fn start(
+        mut replication: Replication,
+        version: u32,
+        (slot, publication): (&str, &str),
+        durable: watch::Receiver<Lsn>,
+    ) -> Result<Self> {
+        // The server answers within half of this even while it decodes a large transaction.
+        let reply_every = if version >= 12 {
+            replication.query("SET wal_sender_timeout = '60s'").await?;
+            Duration::from_secs(10)
+        } else {
+            Duration::from_millis(500)
+        };
+        let command = format!(
+            "START_REPLICATION SLOT {} LOGICAL {} (proto_version '1', publication_names '{}')",
+            ident(slot),
+            *durable.borrow(),
+            ident(publication).replace('\'', "''"),
+        );
+        let (reader, writer) = replication.start(&command).await?;
+        let replies = AbortOnDropHandle::new(tokio::spawn(reply(writer, durable, reply_every.min(silence() / 4))));
+        Ok(Self { reader, replies, pause_until: Instant::now(), waiting_since: None })
+    }
+
+    pub fn buffered(&mut self) -> Result<Option<WalMessage>> {
+        self.reader.buffered()
+    }
+
+    /// Waits for more. It may be cancelled.
+    pub async fn fill(&mut self) -> Result<()> {
+        if self.pause_until > Instant::now() {
+            tokio::time::sleep_until(self.pause_until).await;
+        }
+        let deadline = *self.waiting_since.get_or_insert_with(Instant::now) + silence();
+        let bytes = tokio::select! {
+            biased;
+            bytes = self.reader.fill() => bytes?,
+            error = &mut self.replies => return Err(error.unwrap_or_else(Error::internal)),
+            () = tokio::time::sleep_until(deadline) => return Err(silent()),
+        };
+        self.waiting_since = None;
+        if bytes < WORTHWHILE_READ {
+            self.pause_until = Instant::now() + PAUSE;
+        }
+        Ok(())
+    }
+}
+
+/// On a task of its own, so that slow work never makes the server give up on us.
+async fn reply(mut writer: WalWriter, mut durable: watch::Receiver<Lsn>, every: Duration) -> Error {
+    loop {
+        let position = *durable.borrow_and_update();
+        if let Err(error) = writer.confirm(position, true).await {
+            return error;
+        }
+        if let Ok(Err(closed)) = tokio::time::timeout(every, durable.changed()).await {
+            return Error::internal(closed);
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! One look at the catalog: which tables the spec takes, what they are like, and that they are published.
+
+use std::collections::{BTreeMap, HashSet};
+
+use tokio_postgres::Error as SqlError;
+
+use super::{
+    catalog::{Catalog, Described},
+    choice::{Admissions, Choice, Settings, choose},
+    parse_lsn,
+    publication::Publication,
+};
+use crate::{
+    model::{Error, Lsn, Plan, Reason, Result, TableName},
+    postgres::{Explain, Session, Side},
+};
+
+const TABLE_LIMIT: usize = 10_000;
+
+pub struct Survey {
+    /// It shows what was committed before this position.
+    pub from: Lsn,
+    /// It shows nothing that was committed after this one.
+    pub to: Lsn,
+    /// A recent transaction id with its epoch.
+    pub transaction: i64,
+    pub tables: BTreeMap<TableName, (Settings, Result<Described>)>,
+    pub skipped: Vec<TableName>,
+    /// Every table of the source, chosen or not.
+    pub existing: HashSet<TableName>,
+    pub publication: Publication,
+    /// In our publication, though they are no longer chosen or no longer fit.
+    surplus: Vec<TableName>,
+}
+
+impl Survey {
+    /// Changes nothing. A publication that does not exist is taken as we would make it.
+    pub async fn read(session: &Session, plan: &Plan, admissions: &Admissions) -> Result<Self> {
+        let position = async |function: &str| {
+            let position = session.query_one_scalar::<String, _>(&format!("SELECT {function}()::text"), &[]).await;
+            parse_lsn(&position.doing(Side::Source, "read the WAL position")?)
+        };
+        let from = position("pg_current_wal_lsn").await?;
+        let read = read_catalog(session, plan, admissions).await;
+        let (catalog, choice, publication, (transaction, role)) = read.doing(Side::Source, "read the catalog")?;
+        let to = position("pg_current_wal_insert_lsn").await?;
+        publication.check_complete()?;
+        if choice.chosen.len() > TABLE_LIMIT {
+            let cause =
+                format!("The River takes {} tables, and one River carries at most {TABLE_LIMIT}", choice.chosen.len());
+            return Err(Error::new(Reason::LimitExceeded, cause, "Spread the tables over several Rivers."));
+        }
+
+        let describe = |(name, (oid, settings))| {
+            let described = catalog.describe(&catalog.classes[&oid], &settings, &publication, &role);
+            (name, (settings, described))
+        };
+        let refused = choice.refused.into_iter().map(|(name, error)| (name, (Settings::default(), Err(error))));
+        let tables: BTreeMap<_, _> = choice.chosen.into_iter().map(describe).chain(refused).collect();
+        let members = tables
+            .values()
+            .filter_map(|(_, described)| described.as_ref().ok())
+            .flat_map(|described| &described.fingerprint.members);
+        let wanted: HashSet<u32> =
+            members.filter(|member| member.publication.is_some()).map(|member| member.oid).collect();
+        let surplus = publication.tables().filter(|oid| publication.ours && !wanted.contains(oid));
+        Ok(Self {
+            from,
+            to,
+            transaction,
+            surplus: surplus.filter_map(|oid| Some(catalog.classes.get(&oid)?.name.clone())).collect(),
+            existing: catalog.classes.values().map(|class| class.name.clone()).collect(),
+            skipped: choice.skipped,
+            tables,
+            publication,
+        })
+    }
+
+    /// Brings our publication in line first. Afterwards every table that is described is also published.
+    pub async fn take(session: &Session, plan: &Plan, admissions: &Admissions) -> Result<Self> {
+        let mut survey = Self::read(session, plan, admissions).await?;
+        for table in &survey.surplus {
+            if let Err(error) = survey.publication.alter(session, "DROP", table).await {
+                tracing::debug!("{error}");
+            }
+        }
+        let additions = survey.unpublished();
+        let mut failures = BTreeMap::new();
+        for (table, member) in &additions {
+            if !failures.contains_key(table)
+                && let Err(error) = survey.publication.alter(session, "ADD", member).await
+            {
+                failures.insert(table, error);
+            }
+        }
+        if !additions.is_empty() {
+            survey = Self::read(session, plan, admissions).await?;
+        }
+        for (table, member) in survey.unpublished() {
+            let meanwhile =
+                || Error::new(Reason::TableChanged, format!("{member} is not published yet"), "Tailrace tries again.");
+            let error = failures.get(&table).cloned().unwrap_or_else(meanwhile);
+            survey.tables.entry(table).and_modify(|(_, described)| *described = Err(error));
+        }
+        Ok(survey)
+    }
+
+    /// Each streamed table with each of its members that is yet to be added.
+    fn unpublished(&self) -> Vec<(TableName, TableName)> {
+        let streamed = self
+            .tables
+            .iter()
+            .filter(|(_, (settings, _))| settings.loading.mode != crate::model::LoadingMode::Overwrite);
+        let described = streamed.filter_map(|(table, (_, described))| Some((table, described.as_ref().ok()?)));
+        let members = described
+            .flat_map(|(table, described)| described.fingerprint.members.iter().map(move |member| (table, member)));
+        members
+            .filter(|(_, member)| member.publication.is_none())
+            .map(|(table, member)| (table.clone(), member.name.clone()))
+            .collect()
+    }
+}
+
+async fn read_catalog(
+    session: &Session,
+    plan: &Plan,
+    admissions: &Admissions,
+) -> Result<(Catalog, Choice, Publication, (i64, String)), SqlError> {
+    session.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await?;
+    let row =
+        session.query_typed_one("SELECT txid_snapshot_xmax(txid_current_snapshot()), current_user::text", &[]).await?;
+    let mut catalog = Catalog::list(session).await?;
+    let choice = choose(plan, &catalog, admissions);
+    catalog.detail(session, choice.chosen.values().map(|(oid, _)| *oid)).await?;
+    let publication =
+        Publication::read(session, plan).await?.unwrap_or_else(|| Publication::planned(plan, session.version()));
+    session.batch_execute("COMMIT").await?;
+    Ok((catalog, choice, publication, (row.try_get(0)?, row.try_get(1)?)))
+}

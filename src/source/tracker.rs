@@ -1,0 +1,280 @@
+//! The tables that capture follows, and how each survey changes them. No I/O.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
+
+use super::{
+    catalog::Described,
+    choice::{Admissions, Settings},
+    drift, naming,
+    survey::Survey,
+};
+use crate::{
+    model::{Error, Followed, Generation, Lsn, Plan, Reason, Table, TableName, Unsettled},
+    zone::{Entry, State},
+};
+
+#[derive(Default)]
+pub struct Tracker {
+    tables: BTreeMap<TableName, Arc<Followed>>,
+    /// By the OID of a table or of one of its partitions.
+    by_oid: HashMap<u32, Arc<Followed>>,
+    /// Tables whose changes could not all be captured, and why. No batch commits until a survey has dealt with them.
+    stale: BTreeMap<TableName, String>,
+    pub admissions: Admissions,
+    pub next_order: i64,
+    /// What the next batch must record.
+    pub entries: Vec<Entry>,
+}
+
+/// What a survey means for the status.
+#[derive(Default)]
+pub struct Outcome {
+    pub failed: BTreeMap<TableName, Error>,
+    pub notes: HashMap<TableName, String>,
+    pub reloaded: Vec<(TableName, String)>,
+    pub dropped: Vec<TableName>,
+}
+
+impl Tracker {
+    pub fn new(state: &State) -> Self {
+        let mut tracker = Self {
+            tables: state.tables.iter().map(|(name, log)| (name.clone(), log.followed.clone())).collect(),
+            admissions: Admissions { patterns: state.patterns.clone(), tables: state.admitted.clone() },
+            next_order: state.next_order,
+            ..Self::default()
+        };
+        tracker.index();
+        tracker
+    }
+
+    pub fn get(&self, table: &TableName) -> Option<&Arc<Followed>> {
+        self.tables.get(table)
+    }
+
+    /// The table that wants the rows of this relation.
+    pub fn following(&self, oid: u32) -> Option<&Arc<Followed>> {
+        self.by_oid.get(&oid).filter(|followed| !self.stale.contains_key(&followed.table.name))
+    }
+
+    pub fn spoil(&mut self, table: &TableName, why: String) {
+        self.stale.entry(table.clone()).or_insert(why);
+    }
+
+    pub fn has_stale(&self) -> bool {
+        !self.stale.is_empty()
+    }
+
+    /// Partitions of followed tables that the survey sees for the first time.
+    pub fn new_members(&self, survey: &Survey) -> Vec<(TableName, u32)> {
+        let mut new = Vec::new();
+        for (name, (_, described)) in &survey.tables {
+            let (Some(old), Ok(described)) = (self.tables.get(name), described) else { continue };
+            let members =
+                described.fingerprint.members.iter().filter(|member| old.fingerprint.member(member.oid).is_none());
+            new.extend(members.map(|member| (name.clone(), member.oid)));
+        }
+        new
+    }
+
+    /// `blank` holds the new partitions that have nothing to copy. `reached` is how far the stream has been read.
+    pub fn absorb(&mut self, survey: Survey, plan: &Plan, blank: &HashSet<u32>, reached: Lsn) -> Outcome {
+        let mut outcome = Outcome::default();
+        self.admit(&survey, plan);
+        let mut targets = self.targets(&survey, plan);
+        let mut fit = HashSet::new();
+        for (name, (settings, described)) in survey.tables {
+            let target = targets.remove(&name).ok_or_else(|| name_is_taken(&name));
+            let (described, (asked, target)) = match described.and_then(|described| Ok((described, target?))) {
+                Ok(both) => both,
+                Err(error) => {
+                    outcome.failed.insert(name, error);
+                    continue;
+                }
+            };
+            if !described.left_out.is_empty() {
+                let note = format!(
+                    "This source does not stream generated columns, so these are left out: {}.",
+                    described.left_out.join(", ")
+                );
+                outcome.notes.insert(name.clone(), note);
+            }
+            let table = self.table(&name, target, &described, &settings, plan);
+            let old = self.tables.get(&name).filter(|old| old.is_active()).cloned();
+            let drifted = |old: &Followed| drift::reload_cause(old, &table, &described, |oid| blank.contains(&oid));
+            let cause = old.as_ref().and_then(|old| drifted(old).or_else(|| self.stale.remove(&name)));
+            let followed = match old.filter(|_| cause.is_none()) {
+                Some(old) => carry_on(&old, table, described, survey.to, reached),
+                None => self.begin(table, asked, described, survey.to),
+            };
+            outcome.reloaded.extend(cause.filter(|_| followed.table.is_streamed()).map(|cause| (name.clone(), cause)));
+            self.define(followed);
+            fit.insert(name);
+        }
+
+        let left: Vec<_> =
+            self.tables.values().filter(|old| old.is_active() && !fit.contains(&old.table.name)).cloned().collect();
+        for old in left {
+            let name = &old.table.name;
+            let dropped = !survey.existing.contains(name);
+            // What a dropped table received before it went is still in the stream.
+            let ends = if dropped && !self.stale.contains_key(name) { survey.to } else { Lsn(0) };
+            outcome.dropped.extend(dropped.then(|| name.clone()));
+            self.define(Followed { ends: Some(ends), dropped, ..(*old).clone() });
+        }
+        self.stale.clear();
+        self.index();
+        outcome
+    }
+
+    fn admit(&mut self, survey: &Survey, plan: &Plan) {
+        let Admissions { patterns, tables } = &mut self.admissions;
+        let patterns: Vec<_> = plan
+            .tables
+            .iter()
+            .map(|rule| rule.pattern.to_string())
+            .filter(|pattern| patterns.insert(pattern.clone()))
+            .collect();
+        let tables: Vec<_> = survey
+            .tables
+            .keys()
+            .chain(&survey.skipped)
+            .filter(|&table| tables.insert(table.clone()))
+            .cloned()
+            .collect();
+        if !(patterns.is_empty() && tables.is_empty()) {
+            self.entries.push(Entry::Admitted { patterns, tables });
+        }
+    }
+
+    /// For each table, the name that the spec asks for and the one that it gets. A `targetName` in use gets none.
+    fn targets(&self, survey: &Survey, plan: &Plan) -> HashMap<TableName, (TableName, TableName)> {
+        let case = plan.target.name_case;
+        let (mut named, mut explicit, mut new) = (HashMap::new(), Vec::new(), BTreeMap::new());
+        for (name, (settings, _)) in survey.tables.iter().filter(|(name, _)| survey.existing.contains(name)) {
+            let asked = TableName {
+                schema: settings.target_schema.clone().unwrap_or_else(|| naming::clean(&name.schema, case)),
+                name: settings.target_name.clone().unwrap_or_else(|| naming::clean(&name.name, case)),
+            };
+            match self.tables.get(name).filter(|old| old.asked == asked) {
+                Some(old)
+                    if old.is_active() || settings.target_name.is_none() && !self.is_target(&old.table.target) =>
+                {
+                    named.insert(name.clone(), (asked, old.table.target.clone()));
+                }
+                _ if settings.target_name.is_some() => explicit.push((name.clone(), asked)),
+                _ => drop(new.insert(name.clone(), asked)),
+            }
+        }
+        let mut taken: HashSet<TableName> = named.values().map(|(_, target)| target.clone()).collect();
+        explicit.retain(|(_, asked)| taken.insert(asked.clone()));
+        named.extend(explicit.into_iter().map(|(name, asked)| (name, (asked.clone(), asked))));
+        // A table that has left keeps its rows in the target, and so its name.
+        taken.extend(
+            self.tables.iter().filter(|(name, _)| !new.contains_key(name)).map(|(_, old)| old.table.target.clone()),
+        );
+        let given = naming::name_tables(&new, taken, case);
+        named.extend(new.into_iter().zip(given.into_values()).map(|((name, asked), target)| (name, (asked, target))));
+        named
+    }
+
+    fn is_target(&self, target: &TableName) -> bool {
+        self.tables.values().any(|followed| followed.is_active() && followed.table.target == *target)
+    }
+
+    /// The table as it is now. Its generation is yet to be settled.
+    fn table(
+        &self,
+        name: &TableName,
+        target: TableName,
+        described: &Described,
+        settings: &Settings,
+        plan: &Plan,
+    ) -> Table {
+        let mut columns = described.columns.clone();
+        naming::name_columns(
+            &mut columns,
+            self.tables.get(name).map_or(&[], |old| &old.table.columns),
+            plan.target.name_case,
+        );
+        Table {
+            name: name.clone(),
+            target,
+            generation: Generation(self.next_order),
+            oid: described.oid,
+            columns,
+            key: described.key.clone(),
+            loading: settings.loading,
+            type_mapping: plan.target.type_mapping,
+        }
+    }
+
+    fn begin(&mut self, mut table: Table, asked: TableName, described: Described, since: Lsn) -> Followed {
+        self.next_order += Generation::WIDTH;
+        table.columns.iter_mut().for_each(|column| column.missing = None);
+        Followed {
+            table: table.into(),
+            asked,
+            fingerprint: described.fingerprint,
+            since,
+            ends: None,
+            dropped: false,
+            unsettled: None,
+        }
+    }
+
+    fn define(&mut self, followed: Followed) {
+        if self.tables.get(&followed.table.name).is_none_or(|old| **old != followed) {
+            let followed = Arc::new(followed);
+            self.entries.push(Entry::Table(followed.clone()));
+            self.tables.insert(followed.table.name.clone(), followed);
+        }
+    }
+
+    fn index(&mut self) {
+        self.by_oid.clear();
+        // A renamed table is here under both names, and the new one comes last.
+        let (active, ended): (Vec<_>, Vec<_>) = self
+            .tables
+            .values()
+            .filter(|followed| followed.table.is_streamed())
+            .partition(|followed| followed.is_active());
+        for followed in ended.into_iter().chain(active) {
+            let oids = followed.fingerprint.members.iter().map(|member| member.oid).chain([followed.table.oid]);
+            self.by_oid.extend(oids.map(|oid| (oid, followed.clone())));
+        }
+    }
+}
+
+fn carry_on(old: &Followed, mut table: Table, described: Described, seen: Lsn, reached: Lsn) -> Followed {
+    table.generation = old.table.generation;
+    for column in &mut table.columns {
+        // The catalog forgets this value at the next VACUUM FULL, but older files still need it.
+        if let Some(position) = old.table.position(column.id) {
+            column.missing.clone_from(&old.table.columns[position].missing);
+        }
+    }
+    let unsettled = if drift::columns_differ(&old.fingerprint, &described.fingerprint) {
+        let before = old.unsettled.as_ref().map_or(&old.fingerprint, |unsettled| &unsettled.before);
+        Some(Unsettled { before: before.clone(), until: seen })
+    } else {
+        old.unsettled.clone().filter(|unsettled| reached < unsettled.until)
+    };
+    let table = if table == *old.table { old.table.clone() } else { table.into() };
+    Followed {
+        table,
+        asked: old.asked.clone(),
+        fingerprint: described.fingerprint,
+        since: old.since,
+        ends: None,
+        dropped: false,
+        unsettled,
+    }
+}
+
+fn name_is_taken(table: &TableName) -> Error {
+    let cause = format!("The targetName of {table} is already the name of another table of this River");
+    Error::new(Reason::InvalidSpec, cause, "Give each table a targetName of its own.")
+}

@@ -1,0 +1,96 @@
+//! What a connector must do for the loader.
+
+mod postgres;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+pub use postgres::{Postgres, stored_form};
+
+use crate::model::{BatchId, ColumnId, Connector, Delta, Lsn, OnExistingTable, Result, Stamp, Table};
+
+/// Who is loading.
+#[derive(Clone)]
+pub struct Claim {
+    pub river: String,
+    pub zone: String,
+    pub epoch: BatchId,
+    /// A worker has one connection for each place.
+    pub place: Place,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// The table that people read.
+    Installed,
+    /// Where its snapshot is built.
+    Aside,
+}
+
+/// What a target knows of one table.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    pub place: Place,
+    pub zone: String,
+    /// With the columns that the target has.
+    pub table: Arc<Table>,
+    /// Columns of the source that `IgnoreNewColumns` has kept out.
+    pub ignored: Vec<ColumnId>,
+    /// Everything up to this batch is loaded.
+    pub batch: BatchId,
+    /// So is every commit before this position. Aside, it is zero until the snapshot is whole.
+    pub lsn: Lsn,
+}
+
+/// A connection to a target.
+///
+/// What is done between `begin` and `commit` takes effect together or not at all, records included. After an error
+/// the loader calls `rollback`, or drops the connection. Changing a record fails with `PositionMoved` unless it is
+/// still as the loader believes, because a statement can outlive the worker that sent it.
+#[async_trait]
+pub trait Target: Send {
+    /// Ends any earlier connection with this claim, makes what the connector needs, and returns the River's records.
+    async fn open(&mut self, claim: Claim) -> Result<Vec<Record>>;
+
+    /// Proves that loading is allowed, and changes nothing. Returns a few words on the server.
+    async fn check(&mut self, schema: Option<&str>) -> Result<String>;
+
+    async fn begin(&mut self) -> Result<()>;
+    async fn commit(&mut self) -> Result<()>;
+    async fn rollback(&mut self) -> Result<()>;
+
+    async fn replace_record(&mut self, old: Option<&Record>, new: Option<&Record>) -> Result<()>;
+    /// Moves installed tables to one position.
+    async fn advance(&mut self, records: &[&Record], batch: BatchId, lsn: Lsn) -> Result<()>;
+
+    /// Fails if the table's name is taken and `policy` does not allow taking it over.
+    async fn check_vacant(&mut self, table: &Table, policy: OnExistingTable) -> Result<()>;
+    async fn create_aside(&mut self, table: &Table) -> Result<()>;
+    async fn drop_aside(&mut self, table: &Table) -> Result<()>;
+    /// Removes the rows with the keys of the delta's removals, and adds its writes as they are.
+    async fn fill_aside(&mut self, table: &Table, delta: &Delta) -> Result<()>;
+    async fn finish_aside(&mut self, table: &Table) -> Result<()>;
+
+    /// Puts the rows built aside in place. `earlier` is what this River loaded there before, and `stamp` marks what
+    /// the reload itself does to kept rows.
+    async fn install(
+        &mut self,
+        earlier: Option<&Table>,
+        table: &Table,
+        policy: OnExistingTable,
+        stamp: Stamp,
+    ) -> Result<()>;
+
+    /// Adds, drops, renames and widens columns within one generation.
+    async fn reshape(&mut self, place: Place, old: &Table, new: &Table) -> Result<()>;
+
+    /// Fails with `TargetDiverged` if a row that the delta needs is not there, and with `TargetConflict` if a unique
+    /// index objects. `careful` then asks for a slower way that relies on less.
+    async fn merge(&mut self, table: &Table, delta: &Delta, careful: bool) -> Result<()>;
+}
+
+pub async fn connect(connector: &Connector) -> Result<Box<dyn Target>> {
+    match connector {
+        Connector::Postgres(connection) => Ok(Box::new(Postgres::connect(connection).await?)),
+    }
+}

@@ -1,0 +1,125 @@
+//! Giving a table that exists the columns that it should have. Columns that users added are left alone.
+
+use std::collections::HashMap;
+
+use super::{
+    Loading, Postgres,
+    fields::{Field, Fill, fields},
+};
+use crate::{
+    model::{Error, Reason, Result, Table, TableName},
+    postgres::{ident, qualified},
+};
+
+/// What the table's rows are worth when a column changes its type.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contents {
+    /// They are the source's, and the change is one that kept their values.
+    Current,
+    /// They are history, to be converted as well as can be.
+    Kept,
+    Empty,
+}
+
+impl Postgres {
+    pub(super) async fn alter_columns(
+        &self,
+        name: &TableName,
+        old: Option<&Table>,
+        new: &Table,
+        contents: Contents,
+    ) -> Result<()> {
+        let columns = "
+            SELECT attname::text, format_type(atttypid, atttypmod) FROM pg_attribute
+            WHERE attrelid = $1::text::regclass AND attnum > 0 AND NOT attisdropped";
+        let rows = self.session.query(columns, &[&qualified(name)]).await.loading(new)?;
+        let actual =
+            rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect::<Result<_, _>>().loading(new)?;
+        for alteration in alterations(actual, old, new, contents) {
+            let altered = self.session.batch_execute(&format!("ALTER TABLE {} {alteration}", qualified(name))).await;
+            let blocked = altered
+                .as_ref()
+                .is_err_and(|error| error.code().is_some_and(|code| ["2BP01", "0A000"].contains(&code.code())));
+            altered.loading(new).map_err(|error| match blocked {
+                true => Error::new(
+                    Reason::TargetConflict,
+                    error.cause,
+                    "Drop what depends on the column, and make it again once the table has caught up.",
+                ),
+                false => error,
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// `actual` is each column's type by name.
+fn alterations(
+    mut actual: HashMap<String, String>,
+    old: Option<&Table>,
+    new: &Table,
+    contents: Contents,
+) -> Vec<String> {
+    let (wanted, mut steps, mut renames) = (fields(new), Vec::new(), Vec::new());
+    let successor = |old: &Table, field: &Field| match field.fill {
+        Fill::Data(position) => new.counterpart(old, &old.columns[position]).map(|column| column.target.clone()),
+        _ => wanted.iter().any(|same| same.name == field.name).then(|| field.name.clone()),
+    };
+    let earlier: Vec<_> =
+        old.iter().flat_map(|old| fields(old).into_iter().map(|field| (successor(old, &field), field.name))).collect();
+    for (successor, name) in &earlier {
+        // On a reload a new column may take over a dropped one of its name, which spares the views on it.
+        let taken_over = || {
+            contents != Contents::Current
+                && wanted.iter().any(|field| field.name == *name)
+                && !earlier.iter().any(|other| other.0.as_ref() == Some(name))
+        };
+        match successor {
+            Some(successor) if successor != name => {
+                renames.extend(actual.remove(name).map(|sql_type| (name, successor, sql_type)))
+            }
+            None if !taken_over() && actual.remove(name).is_some() => steps.push(format!("DROP {}", ident(name))),
+            _ => {}
+        }
+    }
+    // By way of spare names, since columns may trade theirs.
+    steps.extend(
+        renames.iter().enumerate().map(|(number, (from, ..))| format!("RENAME {} TO _tailrace_{number}", ident(from))),
+    );
+    for (number, (_, to, sql_type)) in renames.into_iter().enumerate() {
+        steps.push(format!("RENAME _tailrace_{number} TO {}", ident(to)));
+        actual.insert(to.clone(), sql_type);
+    }
+    for field in &wanted {
+        let (column, sql_type) = (field.ident(), &field.sql_type);
+        match (actual.get(&field.name), field.older_value(new)) {
+            (Some(same), _) if same == sql_type => {}
+            (Some(_), _) if contents == Contents::Current => {
+                steps.push(format!("ALTER {column} TYPE {sql_type} USING {column}::{sql_type}"))
+            }
+            (Some(_), _) => steps.push(format!("ALTER {column} TYPE {sql_type} USING {column}::text::{sql_type}")),
+            (None, None) => steps.push(format!("ADD {column} {sql_type}")),
+            (None, Some(older)) => steps
+                .extend([format!("ADD {column} {sql_type} DEFAULT {older}"), format!("ALTER {column} DROP DEFAULT")]),
+        }
+    }
+    steps
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Kind;
+
+    #[test]
+    fn a_dropped_name_is_free_before_a_rename_takes_it_and_a_users_column_stays() {
+        let old = Table::sample(&[Kind::Text; 3], 1);
+        let mut new = old.clone();
+        new.columns.remove(1);
+        new.columns[1].target = "c2".into();
+        let actual =
+            fields(&old).into_iter().map(|field| (field.name, field.sql_type)).chain([("mine".into(), "text".into())]);
+        let steps = alterations(actual.collect(), Some(&old), &new, Contents::Current);
+        assert_eq!(steps, [r#"DROP "c2""#, r#"RENAME "c3" TO _tailrace_0"#, r#"RENAME _tailrace_0 TO "c2""#]);
+    }
+}

@@ -1,0 +1,41 @@
+//! Statements that make and finish a table aside.
+
+use super::fields::{fields, key_list, list};
+use crate::{
+    model::{Table, TableName, metadata},
+    postgres::{ident, qualified},
+};
+
+/// No defaults, no NOT NULL and no other constraints: the source has checked its rows already.
+pub fn create(name: &TableName, table: &Table) -> String {
+    let columns = list(fields(table).iter().map(|field| format!("{} {}", field.ident(), field.sql_type)));
+    format!("{}; CREATE TABLE {} ({columns})", drop(name), qualified(name))
+}
+
+pub fn drop(name: &TableName) -> String {
+    format!("DROP TABLE IF EXISTS {}", qualified(name))
+}
+
+/// A resumed snapshot removes rows by key, and may hold a key twice until it is done.
+pub fn index_for_now(name: &TableName, table: &Table) -> String {
+    format!("CREATE INDEX IF NOT EXISTS {} ON {} ({})", ident(&for_now(name).name), qualified(name), key_list(table))
+}
+
+/// The index comes last, since building it at once is much faster than keeping it up row by row.
+pub fn finish(name: &TableName, table: &Table) -> String {
+    format!("DROP INDEX IF EXISTS {}; {}", qualified(&for_now(name)), add_key(name, table))
+}
+
+pub fn add_key(name: &TableName, table: &Table) -> String {
+    let (name, key) = (qualified(name), key_list(table));
+    match (table.key.is_empty(), table.appends()) {
+        (true, _) => String::new(),
+        // Finds a key's latest row, for the large values that an update does not send.
+        (false, true) => format!("CREATE INDEX ON {name} ({key}, {})", metadata::TRANSACTION_ORDER),
+        (false, false) => format!("ALTER TABLE {name} ADD PRIMARY KEY ({key})"),
+    }
+}
+
+fn for_now(name: &TableName) -> TableName {
+    TableName::new(&name.schema, format!("{}_resumed", name.name))
+}

@@ -1,0 +1,124 @@
+//! The columns of a target table: their types, and where each one's values come from.
+
+use crate::{
+    model::{Column, Delta, Image, Kind, Op, RowRef, Table, TypeMapping, Value, metadata},
+    postgres::{ident, literal},
+};
+
+pub struct Field {
+    pub name: String,
+    pub sql_type: String,
+    /// How its values are sent.
+    pub kind: Kind,
+    /// Whether what is sent must be cast, which COPY cannot do.
+    pub is_cast: bool,
+    pub fill: Fill,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fill {
+    /// The position of a source column.
+    Data(usize),
+    Transaction,
+    Order,
+    Lsn,
+    Time,
+    LoadedAt,
+    Deleted,
+    Op,
+}
+
+/// The type that a column has in the target.
+pub fn stored_form(table: &Table, column: &Column) -> String {
+    let rivery = match column.kind {
+        _ if table.type_mapping == TypeMapping::Native => return column.postgres_type.clone(),
+        Kind::Bool | Kind::Json | Kind::Jsonb => &column.postgres_type,
+        Kind::Int16 | Kind::Int32 | Kind::Int64 => "bigint",
+        _ if column.is_numeric() => "double precision",
+        _ => "text",
+    };
+    rivery.into()
+}
+
+/// The source's columns in their order, and then ours.
+pub fn fields(table: &Table) -> Vec<Field> {
+    let data = table.columns.iter().enumerate().map(|(position, column)| {
+        let sql_type = stored_form(table, column);
+        let is_cast = match column.kind {
+            Kind::Text | Kind::Json => false,
+            Kind::Other => sql_type != "text",
+            _ => sql_type != column.postgres_type,
+        };
+        Field { name: column.target.clone(), sql_type, kind: column.kind, is_cast, fill: Fill::Data(position) }
+    });
+    let ours = [
+        (metadata::TRANSACTION_ID, "bigint", Kind::Int64, Fill::Transaction, true),
+        (metadata::TRANSACTION_ORDER, "bigint", Kind::Int64, Fill::Order, true),
+        (metadata::LSN, "bigint", Kind::Int64, Fill::Lsn, true),
+        (metadata::TS_MS, "bigint", Kind::Int64, Fill::Time, true),
+        (metadata::LOADED_AT, "timestamp with time zone", Kind::TimestampTz, Fill::LoadedAt, true),
+        (metadata::DELETED, "boolean", Kind::Bool, Fill::Deleted, table.appends() || table.deletes_softly()),
+        (metadata::OP, "text", Kind::Text, Fill::Op, table.appends()),
+    ];
+    let ours = ours.into_iter().filter(|field| field.4);
+    data.chain(ours.map(|(name, sql_type, kind, fill, _)| Field {
+        name: name.into(),
+        sql_type: sql_type.into(),
+        kind,
+        is_cast: false,
+        fill,
+    }))
+    .collect()
+}
+
+/// One row to send.
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    pub op: Op,
+    pub stamp: RowRef,
+    /// None takes the values of the stamp's own row.
+    pub image: Option<&'a Image>,
+}
+
+impl Field {
+    pub fn ident(&self) -> String {
+        ident(&self.name)
+    }
+
+    pub fn is_data(&self) -> bool {
+        matches!(self.fill, Fill::Data(_))
+    }
+
+    #[inline]
+    pub fn value<'a>(&self, delta: &'a Delta, row: Row, now: i64) -> Value<'a> {
+        match self.fill {
+            Fill::Data(position) => {
+                row.image.map_or_else(|| delta.value(row.stamp, position), |image| delta.cell(image, position))
+            }
+            Fill::Transaction => delta.stamp(row.stamp).transaction.map_or(Value::Null, Value::Int64),
+            Fill::Order => Value::Int64(delta.stamp(row.stamp).order),
+            Fill::Lsn => Value::Int64(delta.stamp(row.stamp).lsn.0 as i64),
+            Fill::Time => Value::Int64(delta.stamp(row.stamp).time_ms),
+            Fill::LoadedAt => Value::Int64(now),
+            Fill::Deleted => Value::Bool(matches!(row.op, Op::Delete | Op::Truncate)),
+            Fill::Op => Value::Text(row.op.as_str()),
+        }
+    }
+
+    /// What rows that are older than this column hold in it.
+    pub fn older_value(&self, table: &Table) -> Option<String> {
+        let Fill::Data(position) = self.fill else { return (self.fill == Fill::Deleted).then(|| "false".into()) };
+        let column = &table.columns[position];
+        let sent_as =
+            if column.kind == Kind::Other || column.kind == Kind::Text { "text" } else { &column.postgres_type };
+        Some(format!("{}::{sent_as}::{}", literal(column.missing.as_ref()?), self.sql_type))
+    }
+}
+
+pub fn list(items: impl IntoIterator<Item = String>) -> String {
+    items.into_iter().collect::<Vec<_>>().join(", ")
+}
+
+pub fn key_list(table: &Table) -> String {
+    list(table.key_columns().iter().map(|column| ident(&column.target)))
+}

@@ -1,0 +1,208 @@
+//! Putting a snapshot in place. Views follow a renamed table, so one that exists is refilled and never replaced.
+
+use super::{
+    Loading, Postgres,
+    columns::Contents,
+    ddl,
+    fields::{Field, Fill, fields, key_list, list},
+};
+use crate::{
+    model::{Error, OnExistingTable, Reason, Result, Stamp, Table, TableName, metadata},
+    postgres::{ident, qualified},
+    target::Place,
+};
+
+#[derive(PartialEq)]
+pub enum Vacancy {
+    Absent,
+    /// Empty, this River's, or to be replaced.
+    Refill,
+    Adopt,
+}
+
+impl Postgres {
+    pub(super) async fn vacancy(&self, table: &Table, policy: OnExistingTable) -> Result<Vacancy> {
+        let (target, name) = (&table.target, qualified(&table.target));
+        if !self.exists(target, table).await? {
+            return Ok(Vacancy::Absent);
+        }
+        let cause = match self.loader_of(target).await? {
+            Some(river) if river == self.river => return Ok(Vacancy::Refill),
+            Some(river) => format!("{target} in the target was loaded by another River, whose id is {river}"),
+            None if self.session.execute(&format!("SELECT FROM {name} LIMIT 1"), &[]).await.loading(table)? == 0 => {
+                return Ok(Vacancy::Refill);
+            }
+            None => format!("{target} in the target has rows that this River did not load"),
+        };
+        match policy {
+            OnExistingTable::Adopt => Ok(Vacancy::Adopt),
+            OnExistingTable::Replace => Ok(Vacancy::Refill),
+            OnExistingTable::Fail => Err(Error::new(
+                Reason::TableExists,
+                cause,
+                "Set target.onExistingTable to Adopt or Replace, choose another target.schema or targetName, or drop that table.",
+            )),
+        }
+    }
+
+    pub(super) async fn put_in_place(
+        &self,
+        earlier: Option<&Table>,
+        table: &Table,
+        policy: OnExistingTable,
+        stamp: Stamp,
+    ) -> Result<()> {
+        let vacancy = self.vacancy(table, policy).await?;
+        self.forget_other_loaders(&table.target).await?;
+        let aside = self.name(Place::Aside, table);
+        if vacancy == Vacancy::Absent {
+            return self.rename(&aside, table).await;
+        }
+        let (name, columns) = (qualified(&table.target), fields(table));
+        let names = list(columns.iter().map(Field::ident));
+        let values =
+            list(columns.iter().map(|field| if field.fill == Fill::LoadedAt { "now()".into() } else { field.ident() }));
+        let insert = format!("INSERT INTO {name} ({names}) SELECT {values} FROM {}", qualified(&aside));
+        let same_key = earlier.is_none_or(|earlier| key_list(earlier) == key_list(table));
+        let keeps_history = table.appends() && (vacancy == Vacancy::Adopt || earlier.is_some_and(Table::appends));
+        let keeps_deleted = table.deletes_softly() && same_key && earlier.is_some_and(Table::deletes_softly);
+        // Deleting every row would fire the cascades of foreign keys.
+        let in_use = same_key && !table.appends() && !table.key.is_empty() && self.is_referenced(table).await?;
+        let contents = if keeps_history || keeps_deleted || in_use || vacancy == Vacancy::Adopt {
+            Contents::Kept
+        } else {
+            Contents::Empty
+        };
+
+        // TRUNCATE would be quicker, but shows an empty table to a reader whose transaction began earlier.
+        if contents == Contents::Empty {
+            self.run(table, &format!("DELETE FROM {name}")).await?;
+        }
+        if let Some(earlier) = earlier.filter(|earlier| !same_key || earlier.appends() != table.appends()) {
+            self.drop_key(earlier).await?;
+        }
+        self.alter_columns(&table.target, earlier, table, contents).await?;
+        self.ensure_key(table).await?;
+
+        let refill = if keeps_history {
+            let marks = [
+                metadata::TRANSACTION_ORDER,
+                metadata::LSN,
+                metadata::TS_MS,
+                metadata::LOADED_AT,
+                metadata::DELETED,
+                metadata::OP,
+            ];
+            let truncate = format!("{}, {}, {}, now(), true, 'truncate'", stamp.order, stamp.lsn.0, stamp.time_ms);
+            format!("INSERT INTO {name} ({}) VALUES ({truncate}); {insert}", marks.join(", "))
+        } else if contents == Contents::Empty {
+            insert
+        } else if table.key.is_empty() {
+            let live = if keeps_deleted {
+                format!("DELETE FROM {name} WHERE NOT {};", metadata::DELETED)
+            } else {
+                String::new()
+            };
+            format!("{live} {insert}")
+        } else {
+            let key = table.key_columns().into_iter().map(|column| format!("s.{0} = t.{0}", ident(&column.target)));
+            let gone = format!(
+                "NOT EXISTS (SELECT FROM {} s WHERE {})",
+                qualified(&aside),
+                key.collect::<Vec<_>>().join(" AND ")
+            );
+            let remove = match vacancy {
+                Vacancy::Adopt => String::new(),
+                _ if keeps_deleted => format!("{} AND {gone};", mark_all_deleted(&name, stamp)),
+                _ => format!("DELETE FROM {name} t WHERE {gone};"),
+            };
+            format!("{remove} {insert} {}", on_conflict(table, &columns))
+        };
+        self.run(table, &format!("{refill}; {}", ddl::drop(&aside))).await
+    }
+
+    /// Whether a foreign key points at the table.
+    pub(super) async fn is_referenced(&self, table: &Table) -> Result<bool> {
+        let keys = "SELECT FROM pg_constraint WHERE confrelid = to_regclass($1) LIMIT 1";
+        Ok(self.session.execute(keys, &[&qualified(&table.target)]).await.loading(table)? > 0)
+    }
+
+    async fn exists(&self, name: &TableName, table: &Table) -> Result<bool> {
+        self.session.query_one_scalar("SELECT to_regclass($1) IS NOT NULL", &[&qualified(name)]).await.loading(table)
+    }
+
+    async fn rename(&self, aside: &TableName, table: &Table) -> Result<()> {
+        let indexes = "SELECT relname::text FROM pg_index JOIN pg_class c ON c.oid = indexrelid WHERE indrelid = $1::text::regclass";
+        let indexes: Vec<String> = self.session.query_scalar(indexes, &[&qualified(aside)]).await.loading(table)?;
+        let mut renames = format!("ALTER TABLE {} RENAME TO {}", qualified(aside), ident(&table.target.name));
+        let usual = TableName::new(
+            &aside.schema,
+            format!("{}_{}", table.target.name, if table.appends() { "key" } else { "pkey" }),
+        );
+        if let Some(index) = indexes.first().filter(|_| usual.name.len() < 64)
+            && !self.exists(&usual, table).await?
+        {
+            renames += &format!(
+                "; ALTER INDEX {} RENAME TO {}",
+                qualified(&TableName::new(&aside.schema, index)),
+                ident(&usual.name)
+            );
+        }
+        self.run(table, &renames).await
+    }
+
+    async fn primary_key(&self, table: &Table) -> Result<Option<String>> {
+        let key = "SELECT conname::text FROM pg_constraint WHERE conrelid = to_regclass($1) AND contype = 'p'";
+        self.session.query_opt_scalar(key, &[&qualified(&table.target)]).await.loading(table)
+    }
+
+    async fn drop_key(&self, earlier: &Table) -> Result<()> {
+        let Some(constraint) = self.primary_key(earlier).await?.filter(|_| !earlier.key.is_empty()) else {
+            return Ok(());
+        };
+        let nullable =
+            list(earlier.key_columns().iter().map(|column| format!("ALTER {} DROP NOT NULL", ident(&column.target))));
+        let name = qualified(&earlier.target);
+        self.run(
+            earlier,
+            &format!("ALTER TABLE {name} DROP CONSTRAINT {}; ALTER TABLE {name} {nullable}", ident(&constraint)),
+        )
+        .await
+    }
+
+    async fn ensure_key(&self, table: &Table) -> Result<()> {
+        let mut columns: Vec<String> = table.key_columns().into_iter().map(|column| column.target).collect();
+        columns.extend(table.appends().then(|| metadata::TRANSACTION_ORDER.into()));
+        let indexes = "
+            SELECT FROM pg_index, LATERAL (SELECT array_agg(attname::text) AS names FROM pg_attribute
+                                           WHERE attrelid = indrelid AND attnum = ANY (indkey)) a
+            WHERE indrelid = to_regclass($1) AND indpred IS NULL AND indexprs IS NULL AND (indisunique OR $3)
+              AND names @> $2 AND names <@ $2";
+        let name = qualified(&table.target);
+        if table.key.is_empty()
+            || self.session.execute(indexes, &[&name, &columns, &table.appends()]).await.loading(table)? > 0
+        {
+            return Ok(());
+        }
+        if !table.appends() && self.primary_key(table).await?.is_some() {
+            return self.run(table, &format!("CREATE UNIQUE INDEX ON {name} ({})", key_list(table))).await;
+        }
+        self.run(table, &ddl::add_key(&table.target, table)).await
+    }
+}
+
+pub fn on_conflict(table: &Table, fields: &[Field]) -> String {
+    let assignments = list(fields.iter().map(|field| format!("{0} = excluded.{0}", field.ident())));
+    format!("ON CONFLICT ({}) DO UPDATE SET {assignments}", key_list(table))
+}
+
+/// The table is `t`, and the statement ends in a condition.
+pub fn mark_all_deleted(name: &str, Stamp { transaction, order, lsn, time_ms }: Stamp) -> String {
+    use metadata::*;
+    let transaction = transaction.map_or("NULL".into(), |id| id.to_string());
+    format!(
+        "UPDATE {name} t SET ({DELETED}, {TRANSACTION_ID}, {TRANSACTION_ORDER}, {LSN}, {TS_MS}, {LOADED_AT}) = \
+         (true, {transaction}, {order}, {}, {time_ms}, now()) WHERE NOT {DELETED}",
+        lsn.0
+    )
+}

@@ -1,0 +1,291 @@
+//! Applying a delta to a table. In the statements, `t` is the table and `s` is what was sent.
+
+use super::{
+    Postgres, diverged,
+    fields::{Field, Row, fields, list},
+    install::{mark_all_deleted, on_conflict},
+    send::Sent,
+};
+use crate::{
+    model::{Delta, Kind, MergeMethod, Op, Result, Table, Value, Write, metadata},
+    postgres::qualified,
+    target::Place,
+};
+
+const MOVED: &str = "pg_temp._tailrace_moved";
+const MERGED: &str = "pg_temp._tailrace_merged";
+
+pub struct Load<'a> {
+    pub target: &'a Postgres,
+    pub table: &'a Table,
+    pub delta: &'a Delta,
+    pub name: String,
+    pub fields: Vec<Field>,
+    /// Positions among the columns, and so among the fields.
+    pub key: Vec<usize>,
+}
+
+impl<'a> Load<'a> {
+    pub fn new(target: &'a Postgres, place: Place, table: &'a Table, delta: &'a Delta) -> Self {
+        Self {
+            target,
+            table,
+            delta,
+            name: qualified(&target.name(place, table)),
+            fields: fields(table),
+            key: table.key_positions(),
+        }
+    }
+
+    pub async fn merge(&self, careful: bool) -> Result<()> {
+        let (carrying, whole): (Vec<_>, Vec<_>) =
+            self.delta.writes.iter().partition(|write| write.image.origin().is_some());
+        if self.table.appends() {
+            self.append_carrying(&carrying).await?;
+            return self.insert(&whole).await;
+        }
+        if self.key.is_empty() {
+            self.truncate().await?;
+            self.remove_copies().await?;
+            return self.insert(&whole).await;
+        }
+
+        // Two rows that swap a value under a user's unique index pass only if both are deleted first.
+        let method = match self.table.loading.merge_method {
+            _ if careful && !self.target.is_referenced(self.table).await? => Some(MergeMethod::DeleteInsert),
+            Some(MergeMethod::Merge) if self.target.session.version() < 15 => None,
+            method => method,
+        };
+        let updates = !matches!(method, Some(MergeMethod::DeleteInsert | MergeMethod::SwitchMerge));
+        let (stayed, moved): (Vec<_>, Vec<_>) =
+            carrying.into_iter().partition(|write| updates && self.kept_its_key(write));
+        let (new, others): (Vec<_>, Vec<_>) =
+            whole.into_iter().partition(|write| write.new && method.is_none() && !careful);
+
+        self.set_aside(&moved).await?;
+        self.truncate().await?;
+        self.remove_keys().await?;
+        self.update_in_place(&stayed).await?;
+        if others.len() + moved.len() > 0 {
+            let sent = self.send_writes(&others)?;
+            let rows =
+                if moved.is_empty() { sent.select() } else { format!("{} UNION ALL TABLE {MOVED}", sent.select()) };
+            self.upsert(method, &rows, &sent, others.len() + moved.len()).await?;
+        }
+        if !moved.is_empty() {
+            self.target.run(self.table, &format!("DROP TABLE {MOVED}")).await?;
+        }
+        self.insert(&new).await
+    }
+
+    async fn upsert(&self, method: Option<MergeMethod>, rows: &str, sent: &Sent, count: usize) -> Result<()> {
+        let (name, insert, same_key) = (&self.name, self.insert_into(), self.same_key('c'));
+        let values: Vec<_> = (0..self.fields.len()).map(|number| format!("s.c{number}")).collect();
+        let (names, assignments) = (list(self.fields.iter().map(Field::ident)), self.assignments(&values));
+        let statement = match method {
+            // Plain statements beat MERGE, and the rows are nearly always there.
+            None => {
+                if self
+                    .execute(&format!("UPDATE {name} t SET {assignments} FROM ({rows}) s WHERE {same_key}"), sent)
+                    .await?
+                    == count
+                {
+                    return Ok(());
+                }
+                format!("{insert} SELECT * FROM ({rows}) s WHERE NOT EXISTS (SELECT FROM {name} t WHERE {same_key})")
+            }
+            Some(MergeMethod::Merge) => format!(
+                "MERGE INTO {name} t USING ({rows}) s ON {same_key} WHEN MATCHED THEN UPDATE SET {assignments} \
+                 WHEN NOT MATCHED THEN INSERT ({names}) VALUES ({})",
+                values.join(", ")
+            ),
+            Some(MergeMethod::InsertOnConflict) => format!("{insert} {rows} {}", on_conflict(self.table, &self.fields)),
+            Some(MergeMethod::DeleteInsert) => {
+                self.execute(&format!("DELETE FROM {name} t USING ({rows}) s WHERE {same_key}"), sent).await?;
+                format!("{insert} {rows}")
+            }
+            Some(MergeMethod::SwitchMerge) => {
+                let others = format!("SELECT {names} FROM {name} t WHERE NOT EXISTS (SELECT FROM s WHERE {same_key})");
+                self.execute(&format!("CREATE TABLE {MERGED} AS WITH s AS ({rows}) TABLE s UNION ALL {others}"), sent)
+                    .await?;
+                return self
+                    .target
+                    .run(self.table, &format!("DELETE FROM {name}; {insert} TABLE {MERGED}; DROP TABLE {MERGED}"))
+                    .await;
+            }
+        };
+        self.execute(&statement, sent).await.map(drop)
+    }
+
+    async fn truncate(&self) -> Result<()> {
+        match self.delta.truncate {
+            Some(row) if self.table.deletes_softly() => {
+                self.target.run(self.table, &mark_all_deleted(&self.name, self.delta.stamp(row))).await
+            }
+            Some(_) => self.target.run(self.table, &format!("DELETE FROM {}", self.name)).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn remove_keys(&self) -> Result<()> {
+        if self.delta.removals.is_empty() {
+            return Ok(());
+        }
+        if !self.table.deletes_softly() {
+            return self.delete_keys().await;
+        }
+        let sent = self.send(&self.removals(), |number, field| self.key.contains(&number) || !field.is_data())?;
+        let mark = format!(
+            "UPDATE {} t SET {} FROM ({}) s WHERE {}",
+            self.name,
+            self.marks("s"),
+            sent.select(),
+            self.same_key('c')
+        );
+        self.execute(&mark, &sent).await.map(drop)
+    }
+
+    pub async fn delete_keys(&self) -> Result<()> {
+        let sent = self.send(&self.removals(), |number, _| self.key.contains(&number))?;
+        self.execute(
+            &format!("DELETE FROM {} t USING ({}) s WHERE {}", self.name, sent.select(), self.same_key('c')),
+            &sent,
+        )
+        .await
+        .map(drop)
+    }
+
+    /// Rows of a keyless table are matched by their text, since not every type can be compared.
+    async fn remove_copies(&self) -> Result<()> {
+        let (name, soft) = (&self.name, self.table.deletes_softly());
+        if self.delta.removals.is_empty() {
+            return Ok(());
+        }
+        let mut sent = self.send(&self.removals(), |_, field| soft || field.is_data())?;
+        sent.add(
+            "copies".into(),
+            Kind::Int64,
+            None,
+            self.delta.removals.iter().map(|removal| Value::Int64(removal.copies.into())),
+        )?;
+        let data = &self.fields[..self.table.columns.len()];
+        let sent_text = format!("ROW({})::text", list((0..data.len()).map(|number| format!("c{number}"))));
+        let own_text = format!("ROW({})::text", list(data.iter().map(|field| format!("t.{}", field.ident()))));
+        let live = if soft { format!("WHERE NOT t.{}", metadata::DELETED) } else { String::new() };
+        let matches = format!(
+            "WITH s AS (SELECT DISTINCT ON (1) {sent_text} AS line, sum(copies) OVER (PARTITION BY {sent_text}) AS wanted, * FROM ({}) u),
+                  m AS (SELECT t.ctid AS place, row_number() OVER (PARTITION BY s.line) AS copy, s.*
+                        FROM {name} t JOIN s ON {own_text} = s.line {live})",
+            sent.select()
+        );
+        let change = if soft {
+            format!("UPDATE {name} t SET {} FROM m", self.marks("m"))
+        } else {
+            format!("DELETE FROM {name} t USING m")
+        };
+        let removed =
+            self.execute(&format!("{matches} {change} WHERE t.ctid = m.place AND m.copy <= m.wanted"), &sent).await?;
+        self.expect_found(removed, self.delta.removals.iter().map(|removal| removal.copies as usize).sum())
+    }
+
+    /// A large value that stays in its row is not even copied.
+    async fn update_in_place(&self, writes: &[&Write]) -> Result<()> {
+        if writes.is_empty() {
+            return Ok(());
+        }
+        let mut sent = self.send_writes(writes)?;
+        let assignments = self.assignments(&self.add_origins(&mut sent, writes)?);
+        let update =
+            format!("UPDATE {} t SET {assignments} FROM ({}) s WHERE {}", self.name, sent.select(), self.same_key('c'));
+        self.expect_found(self.execute(&update, &sent).await?, writes.len())
+    }
+
+    /// Completes rows with values of their old rows, before any of those is changed.
+    async fn set_aside(&self, writes: &[&Write]) -> Result<()> {
+        if writes.is_empty() {
+            return Ok(());
+        }
+        let mut sent = self.send_writes(writes)?;
+        let values = list(
+            self.add_origins(&mut sent, writes)?
+                .iter()
+                .enumerate()
+                .map(|(number, value)| format!("{value} AS c{number}")),
+        );
+        let create = format!(
+            "CREATE TABLE {MOVED} AS SELECT {values} FROM ({}) s JOIN {} t ON {}",
+            sent.select(),
+            self.name,
+            self.same_key('o')
+        );
+        self.expect_found(self.execute(&create, &sent).await?, writes.len())
+    }
+
+    /// In `AppendOnly`, a value that was not sent is in the key's last row before this delta.
+    async fn append_carrying(&self, writes: &[&Write]) -> Result<()> {
+        use metadata::{DELETED, TRANSACTION_ORDER as ORDER};
+        let Some(first) = self.delta.writes.first().map(|write| self.delta.stamp(write.stamp).order) else {
+            return Ok(());
+        };
+        for run in self.runs(writes) {
+            let mut sent = self.send_writes(run)?;
+            let values = list(self.add_origins(&mut sent, run)?);
+            let last = format!(
+                "SELECT * FROM {} t WHERE {} AND {ORDER} < {first} ORDER BY {ORDER} DESC LIMIT 1",
+                self.name,
+                self.same_key('o')
+            );
+            let insert = format!(
+                "{} SELECT {values} FROM ({}) s, LATERAL ({last}) t WHERE NOT t.{DELETED}",
+                self.insert_into(),
+                sent.select()
+            );
+            self.expect_found(self.execute(&insert, &sent).await?, run.len())?;
+        }
+        Ok(())
+    }
+
+    fn expect_found(&self, found: usize, expected: usize) -> Result<()> {
+        if found >= expected {
+            return Ok(());
+        }
+        Err(diverged(format!(
+            "{} in the target lacks {} of the rows that the source has changed",
+            self.table.target,
+            expected - found
+        )))
+    }
+
+    fn kept_its_key(&self, write: &Write) -> bool {
+        let stayed =
+            |origin, position| self.delta.value(origin, position) == self.delta.value(write.image.row, position);
+        write.image.origin().is_some_and(|origin| self.key.iter().all(|&position| stayed(origin, position)))
+    }
+
+    fn removals(&self) -> Vec<Row<'a>> {
+        self.delta.removals.iter().map(|removal| Row { op: Op::Delete, stamp: removal.row, image: None }).collect()
+    }
+
+    /// `prefix` picks the key that a row has (`c`) or had (`o`).
+    fn same_key(&self, prefix: char) -> String {
+        let equal = |&position: &usize| format!("t.{} = s.{prefix}{position}", self.fields[position].ident());
+        self.key.iter().map(equal).collect::<Vec<_>>().join(" AND ")
+    }
+
+    fn assignments(&self, values: &[String]) -> String {
+        // A numeric key can change from 1.0 to 1.00 and still match, so only such keys are assigned.
+        let assigned = self
+            .fields
+            .iter()
+            .zip(values)
+            .enumerate()
+            .filter(|(number, (field, _))| !self.key.contains(number) || field.kind == Kind::Other);
+        list(assigned.map(|(_, (field, value))| format!("{} = {value}", field.ident())))
+    }
+
+    /// Assigns the metadata columns alone.
+    fn marks(&self, alias: &str) -> String {
+        let ours = self.fields.iter().enumerate().filter(|(_, field)| !field.is_data());
+        list(ours.map(|(number, field)| format!("{} = {alias}.c{number}", field.ident())))
+    }
+}

@@ -1,0 +1,198 @@
+//! PostgreSQL as a target.
+
+mod columns;
+mod ddl;
+mod fields;
+mod install;
+mod merge;
+mod records;
+mod send;
+
+use async_trait::async_trait;
+pub use fields::stored_form;
+use tokio_postgres::error::SqlState;
+
+use super::{Claim, Place, Record, Target};
+use crate::{
+    model::{BatchId, Connection, Delta, Error, Lsn, OnExistingTable, Reason, Result, Stamp, Table, TableName},
+    postgres::{Explain, Server, Session, Side, ident},
+};
+
+pub struct Postgres {
+    session: Session,
+    river: String,
+    /// The start of the open transaction, in microseconds since 1970.
+    now: i64,
+}
+
+impl Postgres {
+    pub async fn connect(connection: &Connection) -> Result<Self> {
+        let session = Server::new(connection, Side::Target)?.connect("tailrace").await?;
+        // A reader's lock on one table must not hold up all the others for long.
+        let settings = "SET lock_timeout = '5s'; SET work_mem = '64MB'";
+        session.batch_execute(settings).await.doing(Side::Target, "set up the session")?;
+        Ok(Self { session, river: String::new(), now: 0 })
+    }
+
+    /// For reading what was loaded.
+    pub fn into_session(self) -> Session {
+        self.session
+    }
+
+    fn name(&self, place: Place, table: &Table) -> TableName {
+        match place {
+            Place::Installed => table.target.clone(),
+            // In the table's own schema, so that default privileges there apply to it.
+            Place::Aside => {
+                let digest =
+                    ring::digest::digest(&ring::digest::SHA256, format!("{} {}", self.river, table.target).as_bytes());
+                let short: String = digest.as_ref()[..10].iter().map(|byte| format!("{byte:02x}")).collect();
+                TableName::new(&table.target.schema, format!("_tailrace_{short}"))
+            }
+        }
+    }
+
+    async fn run(&self, table: &Table, statements: &str) -> Result<()> {
+        self.session.batch_execute(statements).await.loading(table)
+    }
+
+    async fn ensure_schema(&self, schema: &str) -> Result<()> {
+        // IF NOT EXISTS would ask for the right to create one even where it exists.
+        let what = format!("create the schema {}", ident(schema));
+        if self
+            .session
+            .execute("SELECT FROM pg_namespace WHERE nspname = $1::text", &[&schema])
+            .await
+            .doing(Side::Target, &what)?
+            == 0
+        {
+            let create = format!(
+                "SELECT pg_advisory_xact_lock(hashtext('tailrace')); CREATE SCHEMA IF NOT EXISTS {}",
+                ident(schema)
+            );
+            self.session.batch_execute(&create).await.doing(Side::Target, &what)?;
+        }
+        Ok(())
+    }
+}
+
+/// Errors of a statement on one table, with the two kinds that the loader can mend by itself.
+trait Loading<T> {
+    fn loading(self, table: &Table) -> Result<T>;
+}
+
+impl<T> Loading<T> for Result<T, tokio_postgres::Error> {
+    fn loading(self, table: &Table) -> Result<T> {
+        let code = self.as_ref().err().and_then(|error| error.code().cloned());
+        self.doing(Side::Target, &format!("load {}", table.target)).map_err(|error| match code {
+            Some(SqlState::UNIQUE_VIOLATION | SqlState::EXCLUSION_VIOLATION) => Error::new(
+                Reason::TargetConflict,
+                error.cause,
+                "Drop that index or constraint in the target, or give the table a key that is unique.",
+            ),
+            Some(SqlState::UNDEFINED_TABLE | SqlState::UNDEFINED_COLUMN | SqlState::INVALID_SCHEMA_NAME) => {
+                diverged(error.cause)
+            }
+            _ => error,
+        })
+    }
+}
+
+fn diverged(cause: String) -> Error {
+    Error::new(Reason::TargetDiverged, cause, "Tailrace loads the table again. Let nothing else write to it.")
+}
+
+#[async_trait]
+impl Target for Postgres {
+    async fn open(&mut self, claim: Claim) -> Result<Vec<Record>> {
+        self.river.clone_from(&claim.river);
+        self.end_predecessors(&claim).await?;
+        self.begin().await?;
+        self.ensure_records().await?;
+        self.commit().await?;
+        self.records().await
+    }
+
+    async fn check(&mut self, schema: Option<&str>) -> Result<String> {
+        self.begin().await?;
+        self.ensure_records().await?;
+        self.records().await?;
+        let schema = schema.unwrap_or(records::SCHEMA);
+        self.ensure_schema(schema).await?;
+        let probe = format!("CREATE TABLE {}._tailrace_check_{:x} ()", ident(schema), fastrand::u32(..));
+        self.session
+            .batch_execute(&probe)
+            .await
+            .doing(Side::Target, &format!("create a table in {}", ident(schema)))?;
+        self.rollback().await?;
+        Ok(format!("PostgreSQL {}, writable", self.session.version()))
+    }
+
+    async fn begin(&mut self) -> Result<()> {
+        let now = self.session.query_typed_one("SELECT (extract(epoch FROM now()) * 1000000)::int8", &[]);
+        let begun =
+            tokio::try_join!(biased; self.session.batch_execute("BEGIN"), now).and_then(|((), now)| now.try_get(0));
+        self.now = begun.doing(Side::Target, "begin a load")?;
+        Ok(())
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        self.session.batch_execute("COMMIT").await.doing(Side::Target, "commit a load")
+    }
+
+    async fn rollback(&mut self) -> Result<()> {
+        self.session.batch_execute("ROLLBACK").await.doing(Side::Target, "roll back a load")
+    }
+
+    async fn replace_record(&mut self, old: Option<&Record>, new: Option<&Record>) -> Result<()> {
+        self.swap_record(old, new).await
+    }
+
+    async fn advance(&mut self, records: &[&Record], batch: BatchId, lsn: Lsn) -> Result<()> {
+        self.move_records(records, batch, lsn).await
+    }
+
+    async fn check_vacant(&mut self, table: &Table, policy: OnExistingTable) -> Result<()> {
+        self.vacancy(table, policy).await.map(drop)
+    }
+
+    async fn create_aside(&mut self, table: &Table) -> Result<()> {
+        self.ensure_schema(&table.target.schema).await?;
+        self.run(table, &ddl::create(&self.name(Place::Aside, table), table)).await
+    }
+
+    async fn drop_aside(&mut self, table: &Table) -> Result<()> {
+        self.run(table, &ddl::drop(&self.name(Place::Aside, table))).await
+    }
+
+    async fn fill_aside(&mut self, table: &Table, delta: &Delta) -> Result<()> {
+        let load = merge::Load::new(self, Place::Aside, table, delta);
+        if !delta.removals.is_empty() {
+            self.run(table, &ddl::index_for_now(&self.name(Place::Aside, table), table)).await?;
+            load.delete_keys().await?;
+        }
+        load.insert(&delta.writes.iter().collect::<Vec<_>>()).await
+    }
+
+    async fn finish_aside(&mut self, table: &Table) -> Result<()> {
+        self.run(table, &ddl::finish(&self.name(Place::Aside, table), table)).await
+    }
+
+    async fn install(
+        &mut self,
+        earlier: Option<&Table>,
+        table: &Table,
+        policy: OnExistingTable,
+        stamp: Stamp,
+    ) -> Result<()> {
+        self.put_in_place(earlier, table, policy, stamp).await
+    }
+
+    async fn reshape(&mut self, place: Place, old: &Table, new: &Table) -> Result<()> {
+        self.alter_columns(&self.name(place, new), Some(old), new, columns::Contents::Current).await
+    }
+
+    async fn merge(&mut self, table: &Table, delta: &Delta, careful: bool) -> Result<()> {
+        merge::Load::new(self, Place::Installed, table, delta).merge(careful).await
+    }
+}

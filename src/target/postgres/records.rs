@@ -1,0 +1,188 @@
+//! `_tailrace.positions`: how far each table is loaded, changed in the same commit as its rows.
+
+use std::{sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use tokio_postgres::types::Type;
+
+use super::Postgres;
+use crate::{
+    model::{BatchId, ColumnId, Error, Lsn, Reason, Result, Table, TableName},
+    postgres::{Explain, Side},
+    target::{Claim, Place, Record},
+};
+
+pub const SCHEMA: &str = "_tailrace";
+const FORMAT: i32 = 1;
+const WHAT: &str = "keep _tailrace.positions";
+
+const CREATE: &str = "
+    SELECT pg_advisory_xact_lock(hashtext('tailrace'));
+    CREATE TABLE IF NOT EXISTS _tailrace.positions (
+        table_schema text,
+        table_name   text,
+        river        text,
+        aside        boolean,
+        format       integer NOT NULL,
+        zone         text NOT NULL,
+        generation   bigint NOT NULL,
+        batch        bigint NOT NULL,
+        lsn          bigint NOT NULL,
+        shape        text NOT NULL,
+        PRIMARY KEY (table_schema, table_name, river, aside)
+    )";
+
+#[derive(Serialize, Deserialize)]
+struct Shape {
+    table: Arc<Table>,
+    ignored: Vec<ColumnId>,
+}
+
+impl Postgres {
+    /// A frozen worker may be inside a transaction. Each connection holds an advisory lock made of its zone, its place
+    /// and its epoch, by which a successor finds and ends it.
+    pub(super) async fn end_predecessors(&self, claim: &Claim) -> Result<()> {
+        let family = crc32fast::hash(format!("{} {:?}", claim.zone, claim.place).as_bytes()) as i32 & i32::MAX;
+        let epoch = (claim.epoch % i32::MAX as u64) as i32;
+        let end = "
+            SELECT pg_terminate_backend(pid) FROM pg_locks
+            WHERE locktype = 'advisory' AND classid = $1::int4::oid AND objid <= $2::int4::oid AND objsubid = 2
+              AND pid <> pg_backend_pid()";
+        let what = "end an earlier worker's session";
+        while self.session.execute(end, &[&family, &epoch]).await.doing(Side::Target, what)? > 0 {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        self.session
+            .execute("SELECT pg_advisory_lock_shared($1, $2)", &[&family, &epoch])
+            .await
+            .map(drop)
+            .doing(Side::Target, what)
+    }
+
+    pub(super) async fn ensure_records(&self) -> Result<()> {
+        self.ensure_schema(SCHEMA).await?;
+        let missing = self.session.query_one_scalar("SELECT to_regclass('_tailrace.positions') IS NULL", &[]).await;
+        if missing.doing(Side::Target, WHAT)? {
+            self.session.batch_execute(CREATE).await.doing(Side::Target, WHAT)?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn records(&self) -> Result<Vec<Record>> {
+        let newest = "SELECT coalesce(max(format), 0) FROM _tailrace.positions WHERE river = $1";
+        let format: i32 = self.session.query_one_scalar(newest, &[&self.river]).await.doing(Side::Target, WHAT)?;
+        if format > FORMAT {
+            let cause = format!(
+                "_tailrace.positions in the target has format {format}, and this Tailrace reads up to {FORMAT}"
+            );
+            return Err(Error::new(Reason::NewerFormat, cause, "Run the newer version of Tailrace that wrote it."));
+        }
+        let select = "SELECT aside, zone, batch, lsn, shape FROM _tailrace.positions WHERE river = $1";
+        let record = |row: &tokio_postgres::Row| {
+            let columns = (|| {
+                Ok::<_, tokio_postgres::Error>((
+                    row.try_get(0)?,
+                    row.try_get(1)?,
+                    row.try_get(2)?,
+                    row.try_get(3)?,
+                    row.try_get(4)?,
+                ))
+            })();
+            let (aside, zone, batch, lsn, shape): (bool, String, i64, i64, &str) = columns.doing(Side::Target, WHAT)?;
+            let Shape { table, ignored } = serde_json::from_str(shape).map_err(|error| {
+                let cause = format!("A row of _tailrace.positions in the target cannot be read: {error}");
+                Error::new(Reason::TargetConflict, cause, "Delete that row, and set target.onExistingTable to Replace.")
+            })?;
+            let place = if aside { Place::Aside } else { Place::Installed };
+            Ok(Record { place, zone, table, ignored, batch: batch as u64, lsn: Lsn(lsn as u64) })
+        };
+        self.session.query(select, &[&self.river]).await.doing(Side::Target, WHAT)?.iter().map(record).collect()
+    }
+
+    pub(super) async fn swap_record(&self, old: Option<&Record>, new: Option<&Record>) -> Result<()> {
+        let delete = "
+            DELETE FROM _tailrace.positions
+            WHERE (table_schema, table_name, river, aside, zone, generation, batch, lsn) = ($1, $2, $3, $4, $5, $6, $7, $8)";
+        let insert = "
+            INSERT INTO _tailrace.positions (table_schema, table_name, river, aside, zone, generation, batch, lsn, shape, format)
+            VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) ON CONFLICT DO NOTHING";
+        for (statement, record) in [(delete, old), (insert, new)] {
+            let Some(Record { place, zone, table, ignored, batch, lsn }) = record else { continue };
+            let shape = serde_json::to_string(&Shape { table: table.clone(), ignored: ignored.clone() })
+                .map_err(Error::internal)?;
+            let parameters: [(&(dyn tokio_postgres::types::ToSql + Sync), _); _] = [
+                (&table.target.schema, Type::TEXT),
+                (&table.target.name, Type::TEXT),
+                (&self.river, Type::TEXT),
+                (&(*place == Place::Aside), Type::BOOL),
+                (zone, Type::TEXT),
+                (&table.generation.0, Type::INT8),
+                (&(*batch as i64), Type::INT8),
+                (&(lsn.0 as i64), Type::INT8),
+                (&shape, Type::TEXT),
+                (&FORMAT, Type::INT4),
+            ];
+            expect_rows(self.session.execute_typed(statement, &parameters).await.doing(Side::Target, WHAT)?, 1)?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn move_records(&self, records: &[&Record], batch: BatchId, lsn: Lsn) -> Result<()> {
+        if records.is_empty() {
+            return Ok(());
+        }
+        let update = "
+            UPDATE _tailrace.positions p SET batch = $1, lsn = $2
+            FROM unnest($4, $5, $6, $7, $8, $9) was (table_schema, table_name, zone, generation, batch, lsn)
+            WHERE (p.table_schema, p.table_name, p.river, p.aside, p.zone, p.generation, p.batch, p.lsn)
+                = (was.table_schema, was.table_name, $3, false, was.zone, was.generation, was.batch, was.lsn)";
+        let texts = |of: fn(&Record) -> &str| records.iter().map(|record| of(record)).collect::<Vec<_>>();
+        let numbers = |of: fn(&Record) -> i64| records.iter().map(|record| of(record)).collect::<Vec<_>>();
+        let moved = self
+            .session
+            .execute_typed(
+                update,
+                &[
+                    (&(batch as i64), Type::INT8),
+                    (&(lsn.0 as i64), Type::INT8),
+                    (&self.river, Type::TEXT),
+                    (&texts(|record| &record.table.target.schema), Type::TEXT_ARRAY),
+                    (&texts(|record| &record.table.target.name), Type::TEXT_ARRAY),
+                    (&texts(|record| &record.zone), Type::TEXT_ARRAY),
+                    (&numbers(|record| record.table.generation.0), Type::INT8_ARRAY),
+                    (&numbers(|record| record.batch as i64), Type::INT8_ARRAY),
+                    (&numbers(|record| record.lsn.0 as i64), Type::INT8_ARRAY),
+                ],
+            )
+            .await;
+        expect_rows(moved.doing(Side::Target, WHAT)?, records.len())
+    }
+
+    /// The id of the River that loaded the table.
+    pub(super) async fn loader_of(&self, table: &TableName) -> Result<Option<String>> {
+        let select =
+            "SELECT river FROM _tailrace.positions WHERE (table_schema, table_name, aside) = ($1, $2, false) LIMIT 1";
+        self.session.query_opt_scalar(select, &[&table.schema, &table.name]).await.doing(Side::Target, WHAT)
+    }
+
+    pub(super) async fn forget_other_loaders(&self, table: &TableName) -> Result<()> {
+        let delete =
+            "DELETE FROM _tailrace.positions WHERE (table_schema, table_name, aside) = ($1, $2, false) AND river <> $3";
+        self.session
+            .execute(delete, &[&table.schema, &table.name, &self.river])
+            .await
+            .map(drop)
+            .doing(Side::Target, WHAT)
+    }
+}
+
+fn expect_rows(changed: u64, expected: usize) -> Result<()> {
+    if changed == expected as u64 {
+        return Ok(());
+    }
+    Err(Error::new(
+        Reason::PositionMoved,
+        "A position in the target is not where this worker left it",
+        "Tailrace reads the positions again. If this repeats, another River loads the same tables.",
+    ))
+}

@@ -1,0 +1,160 @@
+//! Rows from Arrow to the server, in binary.
+//!
+//! New rows go by COPY. Rows to be joined with the table go as one array for each column, which spares a staging table
+//! and the catalog rows, locks and vacuuming that thousands of those would cost.
+
+use std::pin::pin;
+
+use bytes::Bytes;
+use futures::SinkExt;
+
+use super::{
+    Loading,
+    fields::{Field, Fill, Row, list},
+    merge::Load,
+};
+use crate::{
+    model::{Error, Kind, Result, Value, Write},
+    postgres::binary::{self, Array, COPY_HEADER, COPY_TRAILER},
+};
+
+const COPY_CHUNK: usize = 256 << 10;
+/// Rows may share one large value, so a delta can be far larger on the wire than in memory.
+const RUN_BYTES: usize = 8 << 20;
+
+/// Rows as a subquery. The column for field number `n` is `cn`.
+#[derive(Default)]
+pub struct Sent {
+    columns: Vec<String>,
+    pub arrays: Vec<Array>,
+}
+
+impl Sent {
+    pub fn add<'a>(
+        &mut self,
+        alias: String,
+        kind: Kind,
+        cast: Option<&str>,
+        values: impl ExactSizeIterator<Item = Value<'a>>,
+    ) -> Result<()> {
+        self.arrays.push(Array::new(kind, values).map_err(Error::internal)?);
+        let cast = cast.map(|sql_type| format!("::{sql_type}")).unwrap_or_default();
+        self.columns.push(format!("unnest(${}){cast} AS {alias}", self.arrays.len()));
+        Ok(())
+    }
+
+    pub fn select(&self) -> String {
+        format!("SELECT {}", self.columns.join(", "))
+    }
+}
+
+pub fn row(write: &Write) -> Row<'_> {
+    Row { op: write.op, stamp: write.stamp, image: Some(&write.image) }
+}
+
+impl Load<'_> {
+    /// The fields that `wanted` picks, of these rows.
+    pub fn send(&self, rows: &[Row], wanted: impl Fn(usize, &Field) -> bool) -> Result<Sent> {
+        let mut sent = Sent::default();
+        for (number, field) in self.fields.iter().enumerate().filter(|(number, field)| wanted(*number, field)) {
+            let values = rows.iter().map(|&row| field.value(self.delta, row, self.target.now));
+            sent.add(format!("c{number}"), field.kind, Some(&field.sql_type), values)?;
+        }
+        Ok(sent)
+    }
+
+    pub fn send_writes(&self, writes: &[&Write]) -> Result<Sent> {
+        self.send(&writes.iter().map(|write| row(write)).collect::<Vec<_>>(), |_, _| true)
+    }
+
+    /// Returns how many rows the statement changed.
+    pub async fn execute(&self, statement: &str, sent: &Sent) -> Result<usize> {
+        Ok(self.target.session.execute_typed(statement, &Array::parameters(&sent.arrays)).await.loading(self.table)?
+            as usize)
+    }
+
+    pub fn insert_into(&self) -> String {
+        format!("INSERT INTO {} ({})", self.name, list(self.fields.iter().map(Field::ident)))
+    }
+
+    pub async fn insert(&self, writes: &[&Write]) -> Result<()> {
+        if !self.fields.iter().any(|field| field.is_cast) && writes.len() > 20 {
+            return self.copy(writes).await;
+        }
+        for run in self.runs(writes) {
+            let sent = self.send_writes(run)?;
+            self.execute(&format!("{} {}", self.insert_into(), sent.select()), &sent).await?;
+        }
+        Ok(())
+    }
+
+    pub fn runs<'a, 'b>(&self, writes: &'a [&'b Write]) -> Vec<&'a [&'b Write]> {
+        let size = |write: &Write| {
+            let carried = write.image.carried.iter().flat_map(|carried| &carried.cells);
+            let sizes = carried.map(|(position, _)| match self.delta.cell(&write.image, *position) {
+                Value::Text(text) => text.len(),
+                Value::Bytes(bytes) => bytes.len(),
+                _ => 0,
+            });
+            sizes.sum::<usize>()
+        };
+        let mut bytes = 0;
+        let same_run = |write: &&Write, _: &&Write| {
+            bytes = if bytes < RUN_BYTES { bytes + size(write) } else { 0 };
+            bytes < RUN_BYTES
+        };
+        writes.chunk_by(same_run).collect()
+    }
+
+    async fn copy(&self, writes: &[&Write]) -> Result<()> {
+        let copy =
+            format!("COPY {} ({}) FROM STDIN (FORMAT binary)", self.name, list(self.fields.iter().map(Field::ident)));
+        let mut sink = pin!(self.target.session.copy_in::<_, Bytes>(&copy).await.loading(self.table)?);
+        let mut chunk = COPY_HEADER.to_vec();
+        for write in writes {
+            chunk.extend_from_slice(&(self.fields.len() as i16).to_be_bytes());
+            for field in &self.fields {
+                binary::encode(field.kind, field.value(self.delta, row(write), self.target.now), &mut chunk)
+                    .map_err(Error::internal)?;
+            }
+            if chunk.len() >= COPY_CHUNK {
+                let full = std::mem::replace(&mut chunk, Vec::with_capacity(COPY_CHUNK + COPY_CHUNK / 8));
+                sink.send(full.into()).await.loading(self.table)?;
+            }
+        }
+        chunk.extend_from_slice(COPY_TRAILER);
+        sink.send(chunk.into()).await.loading(self.table)?;
+        sink.finish().await.map(drop).loading(self.table)
+    }
+
+    /// Adds to each row which of its values the target holds (`kn`), and under which key (`on`).
+    /// Returns the expression for each field, where `t` is the row that holds them.
+    pub fn add_origins(&self, sent: &mut Sent, writes: &[&Write]) -> Result<Vec<String>> {
+        for &position in &self.key {
+            let origins =
+                writes.iter().map(|write| self.delta.value(write.image.origin().unwrap_or(write.image.row), position));
+            sent.add(
+                format!("o{position}"),
+                self.fields[position].kind,
+                Some(&self.fields[position].sql_type),
+                origins,
+            )?;
+        }
+        let mut expressions = Vec::new();
+        for (number, field) in self.fields.iter().enumerate() {
+            let is_held = |write: &&Write| field.fill == Fill::Data(number) && write.image.holder(number).is_none();
+            expressions.push(if writes.iter().any(is_held) {
+                sent.add(
+                    format!("k{number}"),
+                    Kind::Bool,
+                    None,
+                    writes.iter().map(|write| Value::Bool(is_held(write))),
+                )?;
+                format!("CASE WHEN s.k{number} THEN t.{} ELSE s.c{number} END", field.ident())
+            } else {
+                format!("s.c{number}")
+            });
+        }
+        Ok(expressions)
+    }
+}

@@ -1,0 +1,99 @@
+//! The zone's state and the board's facts, as a report. No I/O.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use crate::{
+    model::{
+        Class, Facts, Reason, Report, SnapshotProgress, Stage, TableName, TableReport, TableState, calendar::now_ms,
+    },
+    zone::{Snapshot, State, TableLog},
+};
+
+pub fn report(state: &State, facts: &Facts, paused: bool) -> Report {
+    let mut tables = BTreeMap::new();
+    for (name, log) in state.tables.iter().filter(|(_, log)| log.followed.is_active() || log.followed.dropped) {
+        tables.insert(name, followed(log, state, facts));
+    }
+    let unfit = facts.troubles.keys().filter(|(_, stage)| *stage == Stage::Capture).map(|(name, _)| name);
+    for name in facts.skipped.iter().chain(unfit) {
+        tables.insert(name, left_out(name, state.tables.get(name), facts));
+    }
+    let tables: Vec<_> = tables.into_values().collect();
+
+    let age = |time_ms: Option<i64>| Duration::from_millis(time_ms.map_or(0, |time| (now_ms() - time).max(0) as u64));
+    let capture_lag = age(facts.uncaptured_since_ms);
+    let unloaded = state.first_commit_after(facts.loaded_batch.unwrap_or(0));
+    let moving = tables.iter().filter(|table| table.state == TableState::Streaming);
+    // Only capture and load decide whether a River works.
+    let (minor, major): (Vec<_>, Vec<_>) =
+        facts.errors.iter().partition(|(stage, _)| matches!(stage, Stage::Monitor | Stage::Housekeeping));
+    let mut errors: Vec<_> = major.into_iter().map(|(_, (error, _))| error.clone()).collect();
+    errors.dedup();
+    let minor = minor
+        .into_iter()
+        .map(|(_, (error, _))| error)
+        .filter(|error| !errors.iter().any(|major| major.reason == error.reason));
+    Report {
+        started: facts.surveyed.is_some() && (paused || facts.loaded_batch.is_some()),
+        warnings: facts.warnings.values().chain(minor).cloned().collect(),
+        errors,
+        source: facts.source.max(state.captured),
+        captured: state.captured,
+        loaded: moving.filter_map(|table| table.loaded).min(),
+        lag: age(unloaded).max(capture_lag),
+        capture_lag,
+        retained_wal_bytes: facts.retained_wal_bytes,
+        zone_bytes: facts.zone_bytes,
+        tables,
+    }
+}
+
+fn followed(log: &TableLog, zone: &State, facts: &Facts) -> TableReport {
+    let (table, active) = (log.table(), log.followed.is_active());
+    let known = facts.loaded.get(&table.name);
+    let loaded = known.filter(|loaded| loaded.generation == table.generation);
+    // While the target is paused or away, the zone can tell: it lets go only of what is loaded.
+    let unknown = facts.loaded_batch.is_none() && log.snapshot_done().is_some();
+    let installed = loaded.is_some() || unknown && log.began < zone.floor;
+    let blocked =
+        || facts.warnings.values().find(|warning| warning.reason == Reason::SlotBlocked && log.snapshot.is_none());
+    let error = facts.trouble(&table.name).or_else(blocked).filter(|_| active).cloned();
+    let state = match &error {
+        _ if !active => TableState::Skipped,
+        Some(error) if error.class() == Class::NeedsPerson => TableState::Failed,
+        _ if !table.is_streamed() && known.is_some() => TableState::Polling,
+        _ if installed => TableState::Streaming,
+        _ if log.snapshot.is_some() && !unknown => TableState::Snapshotting,
+        _ => TableState::Waiting,
+    };
+    let dropped = || "The source table was dropped or renamed. Its table in the target stays as it was.".to_owned();
+    TableReport {
+        name: table.name.clone(),
+        target: Some(table.target.clone()),
+        state,
+        snapshot: log.snapshot.as_ref().filter(|_| active).map(|snapshot| progress(snapshot, installed)),
+        loaded: known.map(|loaded| loaded.lsn),
+        counts: log.counts,
+        error,
+        note: if active { facts.notes.get(&table.name).cloned() } else { Some(dropped()) },
+    }
+}
+
+fn left_out(name: &TableName, log: Option<&TableLog>, facts: &Facts) -> TableReport {
+    let error = facts.troubles.get(&(name.clone(), Stage::Capture)).cloned();
+    let state = match error.as_ref().map(|error| error.class()) {
+        Some(Class::NeedsPerson) => TableState::Failed,
+        Some(Class::Retry) => TableState::Waiting,
+        None => TableState::Skipped,
+    };
+    let (target, counts) = (log.map(|log| log.table().target.clone()), log.map(|log| log.counts).unwrap_or_default());
+    TableReport { name: name.clone(), target, state, snapshot: None, loaded: None, counts, error, note: None }
+}
+
+fn progress(snapshot: &Snapshot, done: bool) -> SnapshotProgress {
+    // The catalog's figure may be far off, so the chunks that are read count for more and more.
+    let unread = (snapshot.chunks() - snapshot.finished.len()) as u64;
+    let read = snapshot.rows - snapshot.begun.values().sum::<u64>();
+    let expected = read + snapshot.rows_estimated * unread / snapshot.chunks().max(1) as u64;
+    SnapshotProgress { rows_copied: snapshot.rows, rows_estimated: expected.max(snapshot.rows), done }
+}

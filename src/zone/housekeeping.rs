@@ -1,0 +1,138 @@
+//! Roll-up, checkpoints, orphans and retention.
+//!
+//! Each step is recorded before anything that depends on it is deleted, so a crash leaves only too much.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    Draft, Entry, Urgency, Zone,
+    keys::{DATA, MANIFESTS, WRITERS},
+    manifest::Housekept,
+    retention, rollup,
+};
+use crate::{
+    model::{
+        BatchId, Board, Result, Stage,
+        calendar::now_ms,
+        testing::{self, crash_point},
+    },
+    storage::Object,
+};
+
+/// A start reads every batch since the last checkpoint, so many batches bring a round forward.
+const BATCHES_A_ROUND: BatchId = 1000;
+
+pub struct Housekeeper {
+    pub zone: Arc<Zone>,
+    pub board: Board,
+    pub retention: Option<Duration>,
+}
+
+impl Housekeeper {
+    pub async fn run(&self) -> Result<()> {
+        self.measure().await?;
+        loop {
+            let pressed = tokio::select! {
+                () = self.zone.short_of_space.notified() => true,
+                () = tokio::time::sleep(period().min(Duration::from_secs(5))) => false,
+            };
+            if pressed || self.is_due() {
+                self.round().await?;
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+            self.board.recover(Stage::Housekeeping);
+        }
+    }
+
+    pub fn is_due(&self) -> bool {
+        let state = self.zone.state();
+        now_ms() - state.housekept_ms >= period().as_millis() as i64
+            || state.head - state.housekept_at >= BATCHES_A_ROUND
+    }
+
+    pub async fn round(&self) -> Result<()> {
+        let zone = &self.zone;
+        if !zone.has_room(0, Urgency::Retention) {
+            // On a volume that is quite full, nothing can be recorded until something is gone.
+            self.sweep(0).await?;
+        }
+        let swept = zone.first_unsettled().max(zone.state().swept);
+        zone.settle().await?;
+        self.sweep(swept).await?;
+
+        let rolled = self.roll_up().await?;
+        let checkpoint = zone.checkpoint().await?;
+        crash_point("housekeeping.checkpointed");
+        let housekept = {
+            let (state, facts) = (zone.state(), self.board.facts());
+            let floor = retention::first_needed(&state, &facts).min(rolled + 1).min(checkpoint + 1).max(state.floor);
+            Housekept { floor, rolled, swept, released: retention::releasable(&state, &facts, swept) }
+        };
+        let floor = housekept.floor;
+        zone.commit(Draft::of([Entry::Housekept(housekept)])).await?;
+        crash_point("housekeeping.floor_published");
+
+        zone.delete_below(WRITERS, zone.epoch()).await?;
+        let manifests = zone.delete_below(MANIFESTS, floor).await?;
+        crash_point("housekeeping.deleted");
+        let data = self.sweep(swept).await?;
+        zone.store.sweep_temporaries(period().max(Duration::from_secs(60))).await?;
+        self.board.update(|facts| facts.zone_bytes = manifests + data);
+        Ok(())
+    }
+
+    /// Returns the last batch that is rolled up.
+    async fn roll_up(&self) -> Result<BatchId> {
+        let (mut rolled, head, floor, swept) = {
+            let state = self.zone.state();
+            (state.rolled, state.head, state.floor, state.swept)
+        };
+        while rolled < head {
+            if !self.zone.has_room(0, Urgency::Retention) {
+                // What is loaded would be deleted at once, so it need not be written.
+                return Ok(rolled.max(retention::first_needed(&self.zone.state(), &self.board.facts()) - 1));
+            }
+            let mut draft = Draft::default();
+            rolled = rollup::roll_up(&self.zone, &mut draft, rolled + 1, head).await?;
+            if !draft.parts.is_empty() {
+                crash_point("housekeeping.rolled_up");
+                draft.entries.push(Entry::Housekept(Housekept { floor, rolled, swept, released: Vec::new() }));
+                self.zone.commit(draft).await?;
+            }
+        }
+        Ok(rolled)
+    }
+
+    /// Deletes orphans, and history that is too old or in the way. Returns the bytes that remain.
+    async fn sweep(&self, unsettled: BatchId) -> Result<u64> {
+        let files = self.zone.store.list(DATA, None).await?;
+        let mut remaining: u64 = files.iter().map(|file| file.bytes).sum();
+        let (orphans, history) = retention::sort_out(&self.zone.state(), files, unsettled, self.zone.epoch());
+        let age = |file: &Object| (chrono::Utc::now() - file.modified).to_std().unwrap_or_default();
+        let expired = history.partition_point(|file| self.retention.is_some_and(|retention| age(file) > retention));
+        remaining -= self.delete(&orphans).await? + self.delete(&history[..expired]).await?;
+        // A margin, so that the next few writes do not each bring a round.
+        let margin = self.zone.store.space().map_or(0, |space| (space.total / 10).min(1 << 30));
+        if !self.zone.has_room(0, Urgency::Retention) {
+            for files in history[expired..].chunks(8).take_while(|_| !self.zone.has_room(margin, Urgency::Retention)) {
+                remaining -= self.delete(files).await?;
+            }
+        }
+        Ok(remaining)
+    }
+
+    async fn delete(&self, files: &[Object]) -> Result<u64> {
+        self.zone.store.delete(files.iter().map(|file| file.key.clone()).collect()).await?;
+        Ok(files.iter().map(|file| file.bytes).sum())
+    }
+
+    async fn measure(&self) -> Result<()> {
+        let bytes = self.zone.store.list("", None).await?.iter().map(|object| object.bytes).sum();
+        self.board.update(|facts| facts.zone_bytes = bytes);
+        Ok(())
+    }
+}
+
+fn period() -> Duration {
+    testing::interval("HOUSEKEEPING_MS", Duration::from_secs(300))
+}

@@ -1,0 +1,64 @@
+//! Where things lie in a File Zone.
+
+use super::Content;
+use crate::model::{BatchId, TableName};
+
+pub const MANIFESTS: &str = "manifests";
+pub const CHECKPOINTS: &str = "checkpoints";
+pub const WRITERS: &str = "writers";
+pub const DATA: &str = "data";
+
+pub fn numbered(folder: &str, batch: BatchId) -> String {
+    format!("{folder}/{batch:020}")
+}
+
+pub fn number(key: &str) -> Option<BatchId> {
+    key.rsplit('/').next()?.parse().ok()
+}
+
+/// Who wrote a data file, and when. Housekeeping tells orphans by it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Staging {
+    /// The last batch at that time. The manifest that names the file comes later.
+    pub after: BatchId,
+    pub epoch: BatchId,
+}
+
+pub fn data(table: &TableName, content: &Content, staging: Staging, serial: u64) -> String {
+    let kind = match content {
+        Content::Changes { .. } | Content::RolledUp => "changes",
+        Content::Snapshot { .. } => "snapshot",
+        Content::Retracted => "retracted",
+    };
+    format!("{DATA}/{}/{kind}/{:020}-{}-{serial}.parquet", folder(table), staging.after, staging.epoch)
+}
+
+pub fn staging(key: &str) -> Option<Staging> {
+    let mut numbers = key.rsplit('/').next()?.strip_suffix(".parquet")?.split('-');
+    Some(Staging { after: numbers.next()?.parse().ok()?, epoch: numbers.next()?.parse().ok()? })
+}
+
+/// A name that every store takes as it is, and that no other table has.
+fn folder(table: &TableName) -> String {
+    let safe = |text: &str| text.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    let (schema, name) = (safe(&table.schema), safe(&table.name));
+    if schema == table.schema && name == table.name {
+        format!("{schema}.{name}")
+    } else {
+        format!("{schema}.{name}-{:08x}", crc32fast::hash(table.to_string().as_bytes()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hostile_name_stays_in_its_folder() {
+        let written = Staging { after: 7, epoch: 3 };
+        let key = data(&TableName::new("..", "../a/B"), &Content::RolledUp, written, 1);
+        assert!(key.starts_with("data/__.___a_b-"), "{key}");
+        assert_eq!(staging(&key), Some(written));
+        assert_ne!(folder(&TableName::new("s", "A")), folder(&TableName::new("s", "a")));
+    }
+}

@@ -1,0 +1,164 @@
+//! What one batch says. These types are the stored format: a change to them needs a new format number.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{BatchId, Counts, Followed, Generation, Lsn, TableName};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub zone: String,
+    pub batch: BatchId,
+    /// Drawn at each start, so that a worker knows a write of its own whose answer was lost.
+    pub writer: u64,
+    pub written_ms: i64,
+    pub entries: Vec<Entry>,
+    pub parts: Vec<Part>,
+}
+
+/// A manifest with the small parts that lie in the same object.
+#[derive(Debug)]
+pub struct Batch {
+    pub manifest: Manifest,
+    pub(super) inline: Bytes,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Entry {
+    /// Which server, slot and publication the changes come from.
+    Origin(Origin),
+    /// The stream is broken off: there is no position, and every table needs a new generation.
+    Severed,
+    /// Tailrace dropped the slot to keep the WAL budget, so its loss needs no person.
+    SlotGivenUp,
+    /// Every commit before `lsn` is in this batch or an earlier one.
+    Captured {
+        lsn: Lsn,
+        next_order: i64,
+    },
+    Table(Arc<Followed>),
+    /// Patterns that have been expanded, and the tables that they took in.
+    Admitted {
+        patterns: Vec<String>,
+        tables: Vec<TableName>,
+    },
+    Snapshot {
+        table: TableName,
+        generation: Generation,
+        step: SnapshotStep,
+    },
+    Housekept(Housekept),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub system: String,
+    pub timeline: u32,
+    pub database: String,
+    pub slot: String,
+    /// Tailrace made the slot, and so may drop it.
+    pub owns_slot: bool,
+    pub publication_oid: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum SnapshotStep {
+    Planned {
+        point: Lsn,
+        extents: Vec<Extent>,
+        rows_estimated: u64,
+    },
+    /// The rest is read at a later point.
+    Resumed {
+        point: Lsn,
+    },
+    ChunkRead(u32),
+    /// A resumed snapshot has read again the keys that changed between its points.
+    Mended,
+}
+
+/// The pages of one table or partition, cut into chunks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Extent {
+    pub oid: u32,
+    pub filenode: u32,
+    pub pages: u32,
+    pub pages_a_chunk: u32,
+}
+
+impl Extent {
+    pub fn chunks(&self) -> u32 {
+        self.pages.div_ceil(self.pages_a_chunk.max(1)).max(1)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Housekept {
+    /// The first manifest that is kept.
+    pub floor: BatchId,
+    /// Small parts up to this batch are rolled up.
+    pub rolled: BatchId,
+    /// Files staged before this batch have been checked for orphans.
+    pub swept: BatchId,
+    /// Files that the loader no longer needs.
+    pub released: Vec<String>,
+}
+
+/// One Parquet file, of one table.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Part {
+    pub table: TableName,
+    pub generation: Generation,
+    pub content: Content,
+    pub rows: u64,
+    /// About what it takes as Arrow.
+    pub memory: u64,
+    pub bytes: u64,
+    pub checksum: u32,
+    pub place: Place,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Content {
+    Changes {
+        counts: Counts,
+        first_commit_ms: i64,
+    },
+    /// Rows as they were at `point`. Those of no chunk are the ones that a `Retracted` part took back.
+    Snapshot {
+        point: Lsn,
+        taken_ms: i64,
+        chunk: Option<u32>,
+        replaces: bool,
+    },
+    /// Keys whose earlier snapshot rows no longer count.
+    Retracted,
+    /// Changes of earlier batches once more, in a file of their own. The loader does not read it.
+    RolledUp,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Place {
+    /// After the manifest's JSON, at this offset.
+    Inline(u64),
+    File(String),
+}
+
+impl Part {
+    pub fn file(&self) -> Option<&str> {
+        match &self.place {
+            Place::Inline(_) => None,
+            Place::File(key) => Some(key),
+        }
+    }
+
+    pub fn is_snapshot(&self) -> bool {
+        matches!(self.content, Content::Snapshot { .. } | Content::Retracted)
+    }
+
+    pub fn is_changes(&self) -> bool {
+        matches!(self.content, Content::Changes { .. })
+    }
+}

@@ -1,0 +1,22 @@
+//! The File Zone: a worker's only lasting state, and the place where capture and load meet.
+//!
+//! It is a journal of numbered manifests, each written create-only. Writing one is the commit point: data files that
+//! no manifest names do not count, and [`State`] is nothing but the manifests applied in order. A checkpoint is a
+//! stored `State`, so that a start need not read them all.
+
+mod envelope;
+mod housekeeping;
+mod journal;
+mod keys;
+mod manifest;
+mod parquet;
+mod parts;
+mod retention;
+mod rollup;
+mod state;
+
+pub use housekeeping::Housekeeper;
+pub use journal::{Draft, Zone};
+pub use manifest::{Batch, Content, Entry, Extent, Origin, Part, SnapshotStep};
+pub use parts::{Encoded, Urgency};
+pub use state::{Snapshot, State, TableLog};

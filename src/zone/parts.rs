@@ -1,0 +1,167 @@
+//! Putting rows into a batch, and reading them back.
+
+use std::sync::{Arc, Mutex, PoisonError, atomic::Ordering};
+
+use bytes::Bytes;
+
+use super::{
+    Draft, Zone,
+    envelope::damaged,
+    keys::{self, MANIFESTS, Staging},
+    manifest::{Batch, Content, Part, Place},
+    parquet,
+};
+use crate::model::{BatchId, Column, Error, Generation, Reason, Result, Rows, RowsBuilder, Stamp, Table, TableName};
+
+/// Changes smaller than this lie in their manifest, so that a small batch is one object however many tables it has.
+const INLINE_PART: usize = 512 << 10;
+const INLINE_TOTAL: u64 = 4 << 20;
+
+/// Rows as Parquet, not yet stored.
+pub struct Encoded {
+    part: Part,
+    bytes: Bytes,
+}
+
+impl Encoded {
+    /// This takes a while, so call it off the runtime's threads.
+    pub fn new(table: &Table, content: Content, rows: RowsBuilder) -> Result<Self> {
+        let (count, memory) = (rows.rows() as u64, rows.bytes() as u64);
+        let bytes = parquet::encode(&rows.finish()?).map_err(Error::internal)?;
+        Ok(Self::of_file(table.name.clone(), table.generation, content, (count, memory), bytes))
+    }
+
+    pub(super) fn of_file(
+        table: TableName,
+        generation: Generation,
+        content: Content,
+        size: (u64, u64),
+        bytes: Bytes,
+    ) -> Self {
+        let ((rows, memory), checksum, place) = (size, crc32fast::hash(&bytes), Place::Inline(0));
+        Self {
+            part: Part { table, generation, content, rows, memory, bytes: bytes.len() as u64, checksum, place },
+            bytes,
+        }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.part.bytes
+    }
+}
+
+/// Who may take the last room on a volume. The lower the urgency, the sooner it stops.
+#[derive(Clone, Copy)]
+pub enum Urgency {
+    Capture = 1,
+    Snapshot = 2,
+    /// Keeping what is already loaded.
+    Retention = 3,
+}
+
+/// Keeps housekeeping from taking a staged file for an orphan.
+pub(super) struct Hold {
+    holds: Arc<Mutex<Vec<BatchId>>>,
+    after: BatchId,
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let mut holds = self.holds.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(position) = holds.iter().position(|&after| after == self.after) {
+            holds.swap_remove(position);
+        }
+    }
+}
+
+impl Zone {
+    /// Adds a part to the draft, writing it to a file of its own unless it is small.
+    pub async fn stage(&self, draft: &mut Draft, Encoded { mut part, bytes }: Encoded) -> Result<()> {
+        if part.is_changes() && bytes.len() <= INLINE_PART && draft.inline_bytes + part.bytes <= INLINE_TOTAL {
+            part.place = Place::Inline(draft.inline_bytes);
+            draft.inline_bytes += part.bytes;
+            draft.inline.push(bytes);
+        } else {
+            let hold = self.hold();
+            let staging = Staging { after: hold.after, epoch: self.epoch() };
+            let key = keys::data(&part.table, &part.content, staging, self.serial.fetch_add(1, Ordering::Relaxed));
+            draft.holds.push(hold);
+            self.store.put(&key, bytes).await?;
+            part.place = Place::File(key);
+        }
+        draft.parts.push(part);
+        Ok(())
+    }
+
+    /// The part's rows in these columns. `batch` is the one that names it, and only an inline part needs it.
+    pub async fn rows(&self, batch: Option<&Batch>, part: &Part, columns: &[Column]) -> Result<Rows> {
+        let (key, file) = match (&part.place, batch) {
+            (Place::File(key), _) => {
+                (key.clone(), self.store.get(key).await?.ok_or_else(|| damaged(key, "is missing"))?)
+            }
+            (Place::Inline(_), Some(batch)) => batch.inline_file(part),
+            (Place::Inline(_), None) => return Err(Error::internal("an inline part was read without its batch")),
+        };
+        let shared = match part.content {
+            Content::Snapshot { point, taken_ms, .. } => {
+                Stamp { transaction: None, order: part.generation.snapshot_order(), lsn: point, time_ms: taken_ms }
+            }
+            _ => Stamp::default(),
+        };
+        let (checksum, columns) = (part.checksum, columns.to_vec());
+        let decode = move || Rows::new(&decode_checked(&key, file, checksum)?, &columns, shared);
+        tokio::task::spawn_blocking(decode).await.map_err(Error::internal)?
+    }
+
+    /// Fails if the volume has no room for so many bytes, and then has housekeeping delete what is loaded.
+    pub fn check_room(&self, bytes: u64, urgency: Urgency) -> Result<()> {
+        if !self.has_room(bytes, Urgency::Retention) {
+            self.short_of_space.notify_one();
+        }
+        if self.has_room(bytes, urgency) {
+            return Ok(());
+        }
+        let consequence = match urgency {
+            Urgency::Capture => "capture has stopped and the source holds WAL",
+            _ => "snapshots are paused",
+        };
+        Err(Error::new(
+            Reason::ZoneFull,
+            format!("the File Zone {} is full, so {consequence}", self.store),
+            "Let the target load what is captured, or enlarge the volume.",
+        ))
+    }
+
+    pub(super) fn has_room(&self, bytes: u64, urgency: Urgency) -> bool {
+        self.store.space().is_none_or(|space| space.free >= bytes + (space.total / 10).min(256 << 20) * urgency as u64)
+    }
+
+    /// Every file staged before this batch has been committed or given up.
+    pub(super) fn first_unsettled(&self) -> BatchId {
+        let holds = self.holds.lock().unwrap_or_else(PoisonError::into_inner);
+        holds.iter().copied().fold(self.state().head, BatchId::min)
+    }
+
+    fn hold(&self) -> Hold {
+        let mut holds = self.holds.lock().unwrap_or_else(PoisonError::into_inner);
+        let after = self.state().head;
+        holds.push(after);
+        Hold { holds: self.holds.clone(), after }
+    }
+}
+
+impl Batch {
+    /// The manifest's key and the part's bytes. If they are cut short, the checksum says so.
+    pub(super) fn inline_file(&self, part: &Part) -> (String, Bytes) {
+        let Place::Inline(offset) = part.place else { return Default::default() };
+        let bytes = self.inline.get(offset as usize..).and_then(|rest| rest.get(..part.bytes as usize));
+        (keys::numbered(MANIFESTS, self.manifest.batch), self.inline.slice_ref(bytes.unwrap_or_default()))
+    }
+}
+
+pub(super) fn decode_checked(key: &str, file: Bytes, checksum: u32) -> Result<arrow_array::RecordBatch> {
+    if crc32fast::hash(&file) != checksum {
+        return Err(damaged(key, "fails its checksum"));
+    }
+    parquet::decode(file).map_err(|error| damaged(key, &format!("cannot be read: {error}")))
+}

@@ -1,0 +1,76 @@
+//! What the loader still needs, and what may go. No I/O.
+
+use std::collections::HashSet;
+
+use super::{Part, State, TableLog, keys};
+use crate::{
+    model::{BatchId, Facts},
+    storage::Object,
+};
+
+/// The first manifest that some table has yet to load.
+pub fn first_needed(state: &State, facts: &Facts) -> BatchId {
+    state.tables.values().filter_map(|log| first_needed_by(log, facts)).fold(state.head + 1, BatchId::min)
+}
+
+fn first_needed_by(log: &TableLog, facts: &Facts) -> Option<BatchId> {
+    let table = log.table();
+    let recorded = facts.loaded.get(&table.name).filter(|loaded| loaded.generation == table.generation);
+    let next = recorded.map_or(log.began, |loaded| loaded.recorded + 1);
+    // A table that has left is finished only if it is in the target, which the loader must have looked at.
+    let unfinished = next <= log.last_change && (recorded.is_some() || facts.loaded_batch.is_none());
+    (log.followed.is_active() || unfinished).then_some(next)
+}
+
+/// The files that are loaded, or never will be, and that were staged before `swept`.
+pub fn releasable(state: &State, facts: &Facts, swept: BatchId) -> Vec<String> {
+    let is_swept = |key: &&str| keys::staging(key).is_some_and(|staging| staging.after < swept);
+    let unneeded = state.files.iter().filter(|(batch, part)| !is_needed(state, facts, *batch, part));
+    unneeded.filter_map(|(_, part)| part.file()).filter(is_swept).map(str::to_owned).collect()
+}
+
+fn is_needed(state: &State, facts: &Facts, batch: BatchId, part: &Part) -> bool {
+    let Some(log) = state.log(&part.table, part.generation) else { return false };
+    if part.is_snapshot() {
+        let installed = facts.loaded.get(&part.table).is_some_and(|loaded| loaded.generation == part.generation);
+        let built = facts.built.get(&part.table).is_some_and(|built| built.0 == part.generation && built.1 >= batch);
+        log.followed.is_active() && !installed && !built
+    } else {
+        part.is_changes() && first_needed_by(log, facts).is_some_and(|first| first <= batch)
+    }
+}
+
+/// Of the data files that no longer have to stay: the orphans, and those that are kept as history, oldest first.
+///
+/// Files staged from `unsettled` on may yet be committed, and those of a later epoch are a successor's.
+pub fn sort_out(state: &State, files: Vec<Object>, unsettled: BatchId, epoch: BatchId) -> (Vec<Object>, Vec<Object>) {
+    let named: HashSet<&str> = state.files.iter().filter_map(|(_, part)| part.file()).collect();
+    let (mut orphans, mut history) = (Vec::new(), Vec::new());
+    for file in files.into_iter().filter(|file| !named.contains(file.key.as_str())) {
+        match keys::staging(&file.key).filter(|staging| staging.epoch <= epoch) {
+            Some(staging) if staging.after < state.swept => history.push(file),
+            Some(staging) if staging.after < unsettled => orphans.push(file),
+            _ => {}
+        }
+    }
+    history.sort_by_key(|file| file.modified);
+    (orphans, history)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_settled_file_of_no_successor_is_an_orphan() {
+        let file =
+            |name: &str| Object { key: format!("data/t/changes/{name}"), bytes: 1, modified: Default::default() };
+        let names = ["4-1-0.parquet", "5-1-0.parquet", "9-2-0.parquet", "6-3-0.parquet", "notes.txt"];
+        let mut state = State::default();
+        state.swept = 5;
+        let (orphans, history) = sort_out(&state, names.map(file).into(), 9, 2);
+        let keys = |files: Vec<Object>| files.into_iter().map(|file| file.key).collect::<Vec<_>>();
+        assert_eq!(keys(orphans), ["data/t/changes/5-1-0.parquet"]);
+        assert_eq!(keys(history), ["data/t/changes/4-1-0.parquet"]);
+    }
+}

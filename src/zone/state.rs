@@ -1,0 +1,243 @@
+//! What the manifests add up to. No I/O.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::manifest::{Content, Entry, Extent, Housekept, Manifest, Origin, Part, SnapshotStep};
+use crate::model::{BatchId, Counts, Followed, Generation, Lsn, Table, TableName};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct State {
+    /// Drawn when the zone is made, so that a target can tell it from a later zone of the same River.
+    pub zone: String,
+    pub head: BatchId,
+    pub origin: Option<Origin>,
+    pub captured: Option<Lsn>,
+    pub slot_given_up: bool,
+    /// The next `__transaction_order`. Zero until something is captured.
+    pub next_order: i64,
+    #[serde(with = "by_name")]
+    pub tables: BTreeMap<TableName, TableLog>,
+    pub patterns: BTreeSet<String>,
+    pub admitted: BTreeSet<TableName>,
+    /// The data files that must stay, each with the batch that names it.
+    pub files: Vec<(BatchId, Arc<Part>)>,
+    /// The last batch of a run with changes, and the time of the run's first commit.
+    commit_times: Vec<(BatchId, i64)>,
+    pub floor: BatchId,
+    pub rolled: BatchId,
+    pub swept: BatchId,
+    pub housekept_ms: i64,
+    /// The batch that last recorded housekeeping.
+    pub housekept_at: BatchId,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TableLog {
+    pub followed: Arc<Followed>,
+    /// The batch that began this generation.
+    pub began: BatchId,
+    /// The last batch with changes of this generation, or zero.
+    pub last_change: BatchId,
+    /// The last batch of the snapshot whose files may be gone, or zero.
+    pub released: BatchId,
+    pub snapshot: Option<Snapshot>,
+    pub counts: Counts,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub first_point: Lsn,
+    /// Where the whole table stands once it is done: the commits from here on apply.
+    pub point: Lsn,
+    pub extents: Vec<Extent>,
+    pub finished: BTreeSet<u32>,
+    /// The rows stored so far of each unfinished chunk.
+    pub begun: BTreeMap<u32, u64>,
+    pub rows: u64,
+    pub rows_estimated: u64,
+    pub done: Option<BatchId>,
+}
+
+impl State {
+    pub fn apply(&mut self, manifest: &Manifest) {
+        if self.head == 0 {
+            self.zone.clone_from(&manifest.zone);
+            self.housekept_ms = manifest.written_ms;
+        }
+        self.head = manifest.batch;
+        // A part may be of a generation that begins in this batch, and may end a chunk that ends in it.
+        let (steps, others): (Vec<_>, Vec<_>) =
+            manifest.entries.iter().partition(|entry| matches!(entry, Entry::Snapshot { .. }));
+        others.into_iter().for_each(|entry| self.apply_entry(entry, manifest.written_ms));
+        manifest.parts.iter().for_each(|part| self.apply_part(part));
+        steps.into_iter().for_each(|entry| self.apply_entry(entry, manifest.written_ms));
+    }
+
+    /// The table's log, unless another generation has taken over.
+    pub fn log(&self, table: &TableName, generation: Generation) -> Option<&TableLog> {
+        self.tables.get(table).filter(|log| log.table().generation == generation)
+    }
+
+    /// The time of the oldest commit in the batches after `batch`.
+    pub fn first_commit_after(&self, batch: BatchId) -> Option<i64> {
+        self.commit_times.iter().find(|(last, _)| *last > batch).map(|(_, time)| *time)
+    }
+
+    fn log_mut(&mut self, table: &TableName, generation: Generation) -> Option<&mut TableLog> {
+        self.tables.get_mut(table).filter(|log| log.table().generation == generation)
+    }
+
+    fn apply_entry(&mut self, entry: &Entry, written_ms: i64) {
+        let head = self.head;
+        match entry {
+            Entry::Origin(origin) => self.origin = Some(origin.clone()),
+            Entry::SlotGivenUp => self.slot_given_up = true,
+            Entry::Severed => {
+                (self.captured, self.slot_given_up) = (None, false);
+                for log in self.tables.values_mut() {
+                    Arc::make_mut(&mut log.followed).ends = Some(Lsn(0));
+                }
+            }
+            Entry::Captured { lsn, next_order } => (self.captured, self.next_order) = (Some(*lsn), *next_order),
+            Entry::Table(followed) => self.define(followed.clone()),
+            Entry::Admitted { patterns, tables } => {
+                self.patterns.extend(patterns.iter().cloned());
+                self.admitted.extend(tables.iter().cloned());
+            }
+            Entry::Snapshot { table, generation, step } => {
+                if let Some(log) = self.log_mut(table, *generation) {
+                    log.step(step, head);
+                }
+            }
+            Entry::Housekept(housekept) => {
+                (self.housekept_ms, self.housekept_at) = (written_ms, head);
+                self.tidy(housekept);
+            }
+        }
+    }
+
+    fn define(&mut self, followed: Arc<Followed>) {
+        let name = followed.table.name.clone();
+        if let Some(log) = self.log_mut(&name, followed.table.generation) {
+            return log.followed = followed;
+        }
+        let counts = self.tables.get(&name).map(|log| log.counts).unwrap_or_default();
+        self.tables
+            .insert(name, TableLog { followed, began: self.head, last_change: 0, released: 0, snapshot: None, counts });
+    }
+
+    fn apply_part(&mut self, part: &Part) {
+        let head = self.head;
+        if part.file().is_some() {
+            self.files.push((head, Arc::new(part.clone())));
+        }
+        let Some(log) = self.log_mut(&part.table, part.generation) else { return };
+        match (part.content, &mut log.snapshot) {
+            (Content::Changes { counts, first_commit_ms }, _) => {
+                log.last_change = head;
+                log.counts.inserts += counts.inserts;
+                log.counts.updates += counts.updates;
+                log.counts.deletes += counts.deletes;
+                self.note_commit_time(first_commit_ms);
+            }
+            (Content::Snapshot { chunk: Some(chunk), .. }, Some(snapshot)) => {
+                *snapshot.begun.entry(chunk).or_default() += part.rows;
+                snapshot.rows += part.rows;
+            }
+            _ => {}
+        }
+    }
+
+    fn note_commit_time(&mut self, time_ms: i64) {
+        // While a target stays away, one time for each minute is enough.
+        let crowded = self.commit_times.len() > 1000;
+        match self.commit_times.last_mut() {
+            Some((last, first)) if *last == self.head || crowded && time_ms - *first < 60_000 => {
+                (*last, *first) = (self.head, time_ms.min(*first));
+            }
+            _ => self.commit_times.push((self.head, time_ms)),
+        }
+    }
+
+    fn tidy(&mut self, housekept: &Housekept) {
+        (self.floor, self.rolled, self.swept) = (housekept.floor, housekept.rolled, housekept.swept);
+        self.commit_times.retain(|(last, _)| *last >= housekept.floor);
+        let released: HashSet<&str> = housekept.released.iter().map(String::as_str).collect();
+        let is_released = |(_, part): &mut (BatchId, Arc<Part>)| part.file().is_some_and(|key| released.contains(key));
+        for (batch, part) in self.files.extract_if(.., is_released).collect::<Vec<_>>() {
+            if let Some(log) = self.log_mut(&part.table, part.generation).filter(|_| part.is_snapshot()) {
+                log.released = log.released.max(batch);
+            }
+        }
+    }
+}
+
+impl TableLog {
+    pub fn table(&self) -> &Arc<Table> {
+        &self.followed.table
+    }
+
+    pub fn snapshot_done(&self) -> Option<BatchId> {
+        self.snapshot.as_ref()?.done
+    }
+
+    fn step(&mut self, step: &SnapshotStep, head: BatchId) {
+        match (step, &mut self.snapshot) {
+            (SnapshotStep::Planned { point, extents, rows_estimated }, snapshot @ None) => {
+                *snapshot = Some(Snapshot {
+                    first_point: *point,
+                    point: *point,
+                    extents: extents.clone(),
+                    finished: BTreeSet::new(),
+                    begun: BTreeMap::new(),
+                    rows: 0,
+                    rows_estimated: *rows_estimated,
+                    done: extents.is_empty().then_some(head),
+                });
+            }
+            (_, Some(Snapshot { done: Some(_), .. }) | None) | (SnapshotStep::Planned { .. }, _) => {}
+            (SnapshotStep::Resumed { point }, Some(snapshot)) => {
+                snapshot.point = *point;
+                snapshot.rows -= snapshot.begun.values_mut().map(std::mem::take).sum::<u64>();
+            }
+            (SnapshotStep::ChunkRead(chunk), Some(snapshot)) => {
+                snapshot.begun.remove(chunk);
+                snapshot.finished.insert(*chunk);
+                if snapshot.finished.len() == snapshot.chunks() && !snapshot.is_resumed() {
+                    snapshot.done = Some(head);
+                }
+            }
+            (SnapshotStep::Mended, Some(snapshot)) => snapshot.done = Some(head),
+        }
+    }
+}
+
+impl Snapshot {
+    pub fn is_resumed(&self) -> bool {
+        self.first_point != self.point
+    }
+
+    pub fn chunks(&self) -> usize {
+        self.extents.iter().map(|extent| extent.chunks() as usize).sum()
+    }
+}
+
+/// JSON has only text for keys, so the tables are stored as a list.
+mod by_name {
+    use serde::{Deserializer, Serializer};
+
+    use super::*;
+
+    pub fn serialize<S: Serializer>(tables: &BTreeMap<TableName, TableLog>, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(tables.values())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<TableName, TableLog>, D::Error> {
+        Ok(Vec::<TableLog>::deserialize(deserializer)?.into_iter().map(|log| (log.table().name.clone(), log)).collect())
+    }
+}
