@@ -8,6 +8,7 @@ mod postgres;
 mod source;
 mod storage;
 mod target;
+mod verify;
 mod worker;
 mod zone;
 

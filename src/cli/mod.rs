@@ -8,6 +8,7 @@ mod progress;
 mod run;
 mod status;
 mod teardown;
+mod verify;
 
 use std::{io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
@@ -44,6 +45,8 @@ enum Command {
     Status(status::Options),
     /// Try source, File Zone and target, and change nothing
     Check(ManifestOptions),
+    /// Compare the target with the source, value by value
+    Verify(verify::Options),
     /// Load what is captured, then remove the slot, the publication and the managed zone
     Teardown(ManifestOptions),
     /// Print the CustomResourceDefinitions
@@ -128,6 +131,7 @@ async fn dispatch(cli: Cli) -> Outcome {
         Command::Run(options) => run::run(options, stop_on_signal()?).await,
         Command::Status(options) => status::status(options).await,
         Command::Check(options) => check::check(&options.workspace()).await,
+        Command::Verify(options) => verify::verify(options).await,
         Command::Teardown(options) => teardown::teardown(&options.workspace()).await,
         Command::Crds(options) => crds::crds(&options),
         Command::Operator(options) => in_pod::operator(*options, stop_on_signal()?).await,

@@ -79,7 +79,7 @@ fn report(loader: &Loader, zone: &str, aside: &Record) {
     if aside.zone == zone {
         loader
             .board
-            .update(|facts| drop(facts.built.insert(aside.table.name.clone(), (aside.table.generation, aside.batch))));
+            .update(|facts| facts.built.extend([(aside.table.name.clone(), (aside.table.generation, aside.batch))]));
     }
 }
 

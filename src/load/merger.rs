@@ -213,7 +213,7 @@ impl Merger<'_> {
                 match facts.loaded.get_mut(&record.table.name) {
                     Some(known) if known.generation <= generation => *known = loaded,
                     Some(_) => {}
-                    None => drop(facts.loaded.insert(record.table.name.clone(), loaded)),
+                    None => facts.loaded.extend([(record.table.name.clone(), loaded)]),
                 }
             }
         });

@@ -14,7 +14,7 @@ mod step;
 use std::{sync::Arc, time::Duration};
 
 pub use fold::fold;
-pub use hold::Gate;
+pub use hold::{Gate, Held};
 use ledger::Ledger;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;

@@ -116,14 +116,12 @@ impl Board {
         self.0.notices.send(Notice { warning: true, reason, message }).ok();
     }
 
-    /// Records a stage's failure, and returns how many came in a row.
-    pub fn fail(&self, stage: Stage, error: Error) -> u32 {
+    pub fn fail(&self, stage: Stage, error: Error) {
         let (told, earlier) = (self.is_told(&error), self.facts().errors.get(&stage).map_or(0, |(_, count)| *count));
         if !told {
             self.alert(error.reason.as_str(), error.to_string());
         }
         self.update(|facts| drop(facts.errors.insert(stage, (error, earlier + 1))));
-        earlier + 1
     }
 
     fn is_told(&self, error: &Error) -> bool {

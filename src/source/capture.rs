@@ -261,6 +261,8 @@ impl Capture {
     fn tell(&self, outcome: Outcome, skipped: Vec<TableName>) {
         let board = &self.source.board;
         for (table, cause) in outcome.reloaded {
+            // What stopped the old generation from loading says nothing about the new one.
+            board.trouble(&table, Stage::Load, None);
             board.announce("Reloading", format!("{table} is loaded again, because {cause}."));
         }
         for table in outcome.dropped {

@@ -21,7 +21,7 @@ use std::{sync::Arc, time::Duration};
 pub use check::check;
 pub use point::Point;
 pub use removal::remove;
-pub use snapshot::Reader;
+pub use snapshot::{Locked, Reader};
 use tokio::sync::watch;
 
 use crate::{

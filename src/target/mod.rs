@@ -5,7 +5,7 @@ mod postgres;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use postgres::{Postgres, stored_form};
+pub use postgres::Postgres;
 
 use crate::model::{BatchId, ColumnId, Connector, Delta, Lsn, OnExistingTable, Result, Stamp, Table};
 

@@ -12,7 +12,7 @@ mod secrets;
 mod status;
 mod vitals;
 
-pub use engine::{Engine, Until, check, check_target, teardown};
+pub use engine::{Engine, Until, Verdict, Verified, check, check_target, teardown, verify};
 pub use errand::run_errand;
 pub use local::{LocalRiver, Workspace};
 pub use local_worker::LocalWorker;

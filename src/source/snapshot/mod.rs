@@ -12,7 +12,7 @@ mod sink;
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
-pub use reader::Reader;
+pub use reader::{Locked, Reader};
 use tokio::{sync::Semaphore, task::JoinSet};
 use tokio_util::task::AbortOnDropHandle;
 

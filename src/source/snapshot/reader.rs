@@ -91,6 +91,8 @@ impl Reader {
             locked.from,
             chunk.condition(locked.session.version())
         );
+        // The planner may think a scan of the whole table cheaper than one of its pages.
+        locked.session.batch_execute("SET LOCAL enable_seqscan = off").await.doing(Side::Source, &what)?;
         // The server sends one row in each message.
         let mut messages = pin!(locked.session.copy_out(&copy).await.doing(Side::Source, &what)?);
         while let Some(message) = messages.try_next().await.doing(Side::Source, &what)? {
@@ -147,8 +149,7 @@ impl Reader {
             let member = followed.fingerprint.member(member.unwrap_or(table.oid));
             let from =
                 member.map_or_else(|| qualified(&table.name), |member| format!("ONLY {}", qualified(&member.name)));
-            let lock =
-                format!("{}; SET LOCAL enable_seqscan = off; LOCK {from} IN ACCESS SHARE MODE", self.point.begin());
+            let lock = format!("{}; LOCK {from} IN ACCESS SHARE MODE", self.point.begin());
             match session.batch_execute(&lock).await {
                 Err(error)
                     if error.code().is_some_and(|code| {

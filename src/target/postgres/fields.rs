@@ -29,7 +29,7 @@ pub enum Fill {
 }
 
 /// The type that a column has in the target.
-pub fn stored_form(table: &Table, column: &Column) -> String {
+fn stored_form(table: &Table, column: &Column) -> String {
     let rivery = match column.kind {
         _ if table.type_mapping == TypeMapping::Native => return column.postgres_type.clone(),
         Kind::Bool | Kind::Json | Kind::Jsonb => &column.postgres_type,

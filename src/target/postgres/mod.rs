@@ -9,7 +9,6 @@ mod records;
 mod send;
 
 use async_trait::async_trait;
-pub use fields::stored_form;
 use tokio_postgres::error::SqlState;
 
 use super::{Claim, Place, Record, Target};

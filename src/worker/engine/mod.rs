@@ -1,13 +1,17 @@
 //! Capture and load for one River: starts the stages, keeps them running, and says how things stand.
 
+mod audit;
 mod catch_up;
 mod chores;
+mod control;
 mod report;
 mod supervise;
 
 use std::{path::PathBuf, sync::Arc};
 
+pub use audit::{Outcome as Verified, Verdict};
 pub use chores::{check, check_target, teardown};
+pub use control::verify;
 use supervise::{Plans, supervise};
 use tokio::{
     sync::{broadcast, watch},
@@ -68,7 +72,7 @@ impl Engine {
         &self,
         plans: Plans,
         until: Until,
-        _control: Option<PathBuf>,
+        control: Option<PathBuf>,
         stop: CancellationToken,
     ) -> Result<()> {
         let work = async {
@@ -83,7 +87,7 @@ impl Engine {
                     // Before capture starts, so that its first look at the catalog is late enough.
                     let marker = source::mark(&plan)
                         .await
-                        .inspect_err(|error| drop(self.board.fail(Stage::Capture, error.clone())))?;
+                        .inspect_err(|error| self.board.fail(Stage::Capture, error.clone()))?;
                     tokio::select! {
                         error = stages => Err(error),
                         outcome = self.catch_up(marker) => outcome,
@@ -91,9 +95,10 @@ impl Engine {
                 }
             }
         };
-        match stop.run_until_cancelled(work).await {
-            Some(outcome) => outcome,
-            None => Ok(()),
+        tokio::select! {
+            outcome = work => outcome,
+            never = self.serve(control) => never,
+            () = stop.cancelled() => Ok(()),
         }
     }
 

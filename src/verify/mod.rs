@@ -1,0 +1,93 @@
+//! Source against target, value by value.
+//!
+//! Both are moving, so comparing them as they are would raise false alarms. Instead the loader is held, a point is
+//! taken on the source, and the target is loaded exactly up to it. Two views of one moment can then be compared at
+//! leisure while loading goes on.
+
+mod compare;
+mod repair;
+mod sql;
+
+use std::{sync::Arc, time::Duration};
+
+pub use compare::{Comparison, Key};
+
+use crate::{
+    load::{Gate, Held},
+    model::{Connector, Error, Reason, Result, Table},
+    postgres::{Explain, Session, Side},
+    source::{Locked, Point, Reader, Source},
+    target::Postgres,
+};
+
+/// Loading is held while a point is taken, and that waits for the source's open transactions.
+const LONGEST_HOLD: Duration = Duration::from_secs(60);
+
+pub struct Verifier<'a> {
+    pub source: &'a Source,
+    pub gate: &'a Gate,
+}
+
+impl Verifier<'_> {
+    /// Compares each wanted table that is in step. One that changed its form meanwhile has `TableChanged`.
+    pub async fn compare(&self, wanted: impl Fn(&Table) -> bool) -> Result<Vec<(Arc<Table>, Result<Comparison>)>> {
+        let target = self.target().await?.into_session();
+        let (reader, held) = self.align().await?;
+        let view = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT";
+        target.batch_execute(view).await.doing(Side::Target, "take a view")?;
+        let tables: Vec<_> = held.tables.iter().filter(|table| wanted(table)).cloned().collect();
+        drop(held);
+
+        let mut comparisons = Vec::new();
+        for table in tables {
+            // Going back to the savepoint lets go of the table's lock, and of any error.
+            target.batch_execute("SAVEPOINT compared").await.doing(Side::Target, "compare")?;
+            let comparison = compare_one(&reader, &target, &table).await;
+            target.batch_execute("ROLLBACK TO compared; RELEASE compared").await.doing(Side::Target, "compare")?;
+            comparisons.push((table, comparison));
+        }
+        Ok(comparisons)
+    }
+
+    /// A view of the source, and the target standing exactly there.
+    async fn align(&self) -> Result<(Reader, Held)> {
+        let hold = self.gate.hold().await?;
+        let point = tokio::time::timeout(LONGEST_HOLD, Point::take(self.source)).await.map_err(|_| {
+            let cause = "A transaction on the source has been open for over a minute, and comparing must wait for it";
+            Error::new(Reason::SlotBlocked, cause, "Try again when it has ended.")
+        })??;
+        let held = hold.load_to(point.lsn).await?;
+        Ok((Reader::new(self.source.clone(), point, 1).await?, held))
+    }
+
+    async fn target(&self) -> Result<Postgres> {
+        let Connector::Postgres(connection) = self.source.plans.borrow().target.connector.clone();
+        Postgres::connect(&connection).await
+    }
+}
+
+async fn compare_one(reader: &Reader, target: &Session, table: &Table) -> Result<Comparison> {
+    let (locked, table) = lock(reader, table).await?;
+    let comparison = compare::compare(&locked, target, &table).await?;
+    reader.release(locked).await?;
+    Ok(comparison)
+}
+
+/// Also gives the target's columns the names that they have in the source now.
+async fn lock(reader: &Reader, table: &Table) -> Result<(Locked, Table)> {
+    let changed =
+        || Error::new(Reason::TableChanged, format!("{} changed while it was compared", table.name), "Try again.");
+    let locked = reader.lock(table, None).await?;
+    let (now, members) = (&locked.followed.table, &locked.followed.fingerprint.members);
+    if !reader
+        .has_files(&locked, &members.iter().map(|member| (member.oid, member.filenode)).collect::<Vec<_>>())
+        .await?
+    {
+        return Err(changed());
+    }
+    let mut renamed = table.clone();
+    for column in &mut renamed.columns {
+        column.name = now.counterpart(table, column).ok_or_else(changed)?.name.clone();
+    }
+    Ok((locked, renamed))
+}

@@ -1,0 +1,66 @@
+//! Reading differing rows again, and merging them while the target stands at the point where they were read.
+
+use std::{collections::BTreeSet, pin::pin};
+
+use futures::TryStreamExt;
+
+use super::{Key, Verifier, lock};
+use crate::{
+    load::fold,
+    model::{BadValue, Error, Generation, Lsn, Op, Reason, Result, Rows, RowsBuilder, Stamp, Table, Value},
+    postgres::{Explain, Side},
+    source::{Locked, Reader},
+    target::Target,
+};
+
+/// Few enough that large rows fit in memory.
+const KEYS_A_MERGE: usize = 50;
+
+impl Verifier<'_> {
+    pub async fn repair(&self, generation: Generation, keys: &BTreeSet<Key>) -> Result<()> {
+        let mut target = self.target().await?;
+        let (reader, held) = self.align().await?;
+        let Some(table) = held.tables.iter().find(|table| table.generation == generation) else { return Ok(()) };
+        let (locked, table) = lock(&reader, table).await?;
+        target.begin().await?;
+        for keys in keys.iter().collect::<Vec<_>>().chunks(KEYS_A_MERGE) {
+            let changes = read_again(&reader, &locked, &table, keys).await?;
+            target.merge(&table, &fold(&table, vec![changes], Lsn(0)..Lsn::MAX), false).await?;
+        }
+        self.source.zone.check_claim().await?;
+        target.commit().await
+    }
+}
+
+/// A delete of each key, and then an update for each that the source has.
+async fn read_again(reader: &Reader, locked: &Locked, table: &Table, keys: &[&Key]) -> Result<Rows> {
+    let point = &reader.point;
+    let stamp =
+        Stamp { transaction: None, order: table.generation.snapshot_order(), lsn: point.lsn, time_ms: point.taken_ms };
+    let (key_columns, mut scratch) = (table.key_columns(), Vec::new());
+    let (mut wanted, mut changes) = (RowsBuilder::plain(&key_columns), RowsBuilder::stamped(&table.columns));
+    let mut add = |key: &Key| {
+        for (position, column) in table.columns.iter().enumerate() {
+            let part = table.key.iter().position(|&id| id == column.id);
+            let text = part.and_then(|part| key.get(part)?.as_ref());
+            let value =
+                text.map_or(Ok(Value::Null), |text| Value::parse(column.kind, text.as_bytes(), &mut scratch))?;
+            changes.push(position, value)?;
+            part.map_or(Ok(()), |part| wanted.push(part, value))?;
+        }
+        changes.end_change(Op::Delete, stamp);
+        wanted.end_row();
+        Ok(())
+    };
+    keys.iter().try_for_each(|key| add(key)).map_err(|bad: BadValue| {
+        Error::new(Reason::InvalidValue, format!("A key of {} in the target is {bad}", table.name), "Reload the table.")
+    })?;
+
+    let wanted = Rows::new(&wanted.finish()?, &key_columns, stamp)?;
+    let mut rows = pin!(reader.select(locked, &table.columns, &wanted).await?);
+    while let Some(row) = rows.try_next().await.doing(Side::Source, "read differing rows again")? {
+        Reader::push(table, &mut changes, &mut scratch, Reader::fields(&row))?;
+        changes.end_change(Op::Update, stamp);
+    }
+    Rows::new(&changes.finish()?, &table.columns, stamp)
+}
