@@ -39,11 +39,13 @@ fn a_running_worker_follows_its_files_and_survives_a_wrong_edit() {
     let mut river = River::new(&format!("{ITEMS} CREATE TABLE later (id int PRIMARY KEY)"));
     let worker = river.set("tables", json!([{"name": "public.items"}])).stream();
     river.set("tabels", json!([]));
-    assert!(river.await_reason("InvalidSpec").contains("Did you mean tables?"));
+    eventually(|| holds(worker.log().contains("Did you mean tables?"), worker.log()));
+    river.set("tabels", json!(null)).set("target.name", "absent");
+    assert!(river.await_reason("InvalidSpec").contains("Target absent"));
     river.source.sql(CHANGES);
     river.await_equal(&["items"]);
 
-    river.set("tabels", json!(null)).set("tables", json!([{"name": "public.*"}]));
+    river.set("target.name", "copy").set("tables", json!([{"name": "public.*"}]));
     river.await_state("public.later", "Streaming");
     river.await_reason("Running");
     worker.stop();

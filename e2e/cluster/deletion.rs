@@ -38,7 +38,7 @@ pub fn the_last_load_outlives_the_target_and_a_foreground_delete() {
     });
     assert!(space.compare("items").is_err(), "it loaded into a Target that is gone");
 
-    space.kubectl("delete river shop --cascade foreground --timeout 90s");
+    space.kubectl("delete river shop --cascade=foreground --timeout 90s");
     space.compare("items").unwrap();
     assert_eq!(space.source.slots(), "");
 }

@@ -62,7 +62,7 @@ pub fn a_river_waits_for_what_it_lacks_and_follows_changes() {
 }
 
 pub fn a_dead_worker_says_why_and_children_are_repaired() {
-    let space = Space::streaming("repair", json!({"worker": {"resources": {"limits": {"cpu": 2}}}}));
+    let space = Space::streaming("repair", json!({"worker": {"resources": {"requests": {"cpu": 0}}}}));
     space.kubectl("delete role,rolebinding,deployment tailrace-worker-shop");
     space.await_that("rolebinding/tailrace-worker-shop", Value::is_object);
     space.await_that("deployment/tailrace-worker-shop", Value::is_object);
