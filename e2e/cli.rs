@@ -41,7 +41,7 @@ fn a_running_worker_follows_its_files_and_survives_a_wrong_edit() {
     river.set("tabels", json!([]));
     eventually(|| holds(worker.log().contains("Did you mean tables?"), worker.log()));
     river.set("tabels", json!(null)).set("target.name", "absent");
-    assert!(river.await_reason("InvalidSpec").contains("Target absent"));
+    eventually(|| holds(river.await_reason("InvalidSpec").contains("Target absent"), "it names another mistake"));
     river.source.sql(CHANGES);
     river.await_equal(&["items"]);
 

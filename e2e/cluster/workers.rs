@@ -74,12 +74,14 @@ pub fn a_dead_worker_says_why_and_children_are_repaired() {
         (json!({"image": "localhost/absent:one"}), "ImagePullFailed", "localhost/absent:one"),
         (json!({"image": null, "serviceAccountName": "absent"}), "PodRefused", "absent"),
         (json!({"serviceAccountName": null, "nodeSelector": {"zone": "none"}}), "Unschedulable", "selector"),
-        (json!({"nodeSelector": null, "resources": {"limits": {"memory": "6Mi"}}}), "OutOfMemory", "resources"),
     ] {
         space.patch("river/shop", json!({"worker": worker}));
         assert_eq!(health(&space.await_reason("river/shop", reason, &[word])), "Degraded");
         space.await_event(reason);
     }
+    space.source.sql("UPDATE items SET name = repeat('x', 20000000) WHERE id = 4");
+    space.patch("river/shop", json!({"worker": {"nodeSelector": null, "resources": {"limits": {"memory": "16Mi"}}}}));
+    space.await_reason("river/shop", "OutOfMemory", &["spec.worker.resources"]);
     space.patch("river/shop", json!({"worker": null}));
     space.await_streaming("shop");
     space.assert_flows();
