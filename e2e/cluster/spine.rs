@@ -42,8 +42,10 @@ pub fn pgbench_is_copied_through_kills() {
         assert_eq!(space.workers()[0]["status"]["containerStatuses"][0]["restartCount"], 1);
 
         space.kubectl("delete pods -l app.kubernetes.io/component=worker");
-        let transfers = space.source.number("SELECT count(*) FROM pgbench_history") + 800;
-        space.target.await_answer(&format!("SELECT count(*) >= {transfers} FROM pgbench_history"), "t");
+        for more in [1, 800] {
+            let transfers = space.source.number("SELECT count(*) FROM pgbench_history") + more;
+            space.target.await_answer(&format!("SELECT count(*) >= {transfers} FROM pgbench_history"), "t");
+        }
         drop(ends_the_reader);
         assert!(reader.join().unwrap() > 3, "the reader saw too few states to prove anything");
     });
