@@ -106,21 +106,16 @@ fn a_transaction_that_holds_up_a_new_slot_is_named_and_no_slot_is_left() {
 }
 
 #[test]
-fn a_publication_younger_than_its_slot_is_explained() {
-    let mut river = River::on(&Postgres::with(&[]), ITEMS);
-    river.source.sql(&format!(
-        "SELECT pg_create_logical_replication_slot('early', 'pgoutput'); {CHANGES} CREATE PUBLICATION late FOR TABLE items"
-    ));
-    // From 18 the server skips what the publication did not yet cover, and the snapshot has that.
-    river.set("source.postgres.slot", "early").set("source.postgres.publication", "late").once();
-    river.follow(CHANGES, &["items"]);
-
-    let mut river = River::on(&Postgres::shared("sources", 13), ITEMS);
-    river.source.sql(&format!(
-        "SELECT pg_create_logical_replication_slot('early', 'pgoutput'); {CHANGES} CREATE PUBLICATION late FOR TABLE items"
-    ));
-    river.set("source.postgres.slot", "early").set("source.postgres.publication", "late");
-    river.once_fails(&["publication", "older than its slot"]);
+fn a_publication_younger_than_its_slot_does_not_stop_the_stream() {
+    each([18, 13], |version| {
+        let mut river = River::on(&Postgres::shared("sources", version), ITEMS);
+        river.source.sql(&format!(
+            "SELECT pg_create_logical_replication_slot('early', 'pgoutput');
+             {CHANGES} CREATE PUBLICATION late FOR TABLE items"
+        ));
+        river.set("source.postgres.slot", "early").set("source.postgres.publication", "late").once();
+        river.follow(CHANGES, &["items"]);
+    });
 }
 
 #[test]
@@ -129,7 +124,8 @@ fn changes_made_while_a_table_was_unpublished_still_arrive() {
         "ALTER PUBLICATION OURS DROP TABLE items; CHANGES",
         "ALTER PUBLICATION OURS DROP TABLE items; CHANGES ALTER PUBLICATION OURS ADD TABLE items",
         "DROP PUBLICATION OURS; CHANGES",
-        "ALTER PUBLICATION OURS SET (publish = 'insert'); CHANGES",
+        "ALTER PUBLICATION OURS SET (publish = 'insert'); CHANGES
+         ALTER PUBLICATION OURS SET (publish = 'insert, update, delete, truncate')",
     ];
     each(gaps, |gap| {
         let river = River::new(ITEMS);

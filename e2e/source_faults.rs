@@ -4,7 +4,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::rig::{
-    CHANGES, ITEMS, LARGE, Link, OTHERS, PgBouncer, Postgres, River, assert_says, each, eventually, files, holds,
+    CHANGES, ITEMS, LARGE, Link, OTHERS, PgBouncer, Postgres, River, Setup, assert_says, each, eventually, files, holds,
 };
 
 #[test]
@@ -39,7 +39,9 @@ fn a_transaction_that_is_open_while_its_table_joins_is_not_missed() {
 
 #[test]
 fn a_load_that_outlasts_wal_sender_timeout_keeps_the_connection() {
-    let river = River::on(&Postgres::with(&[("wal_sender_timeout", "3s")]), ITEMS);
+    // From 12 a session sets its own timeout.
+    let server = Postgres::start(Setup { version: 10, settings: &[("wal_sender_timeout", "3s")], ..Setup::default() });
+    let river = River::on(&server, ITEMS);
     let worker = river.stream();
     let lock = river.target.begin("LOCK items");
     river.source.sql(CHANGES);

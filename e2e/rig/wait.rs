@@ -15,10 +15,11 @@ pub fn holds(condition: bool, otherwise: impl Into<String>) -> Outcome {
     if condition { Ok(()) } else { Err(otherwise.into()) }
 }
 
-/// Repeats `check` until it passes. The deadline only ends a test that would hang.
+/// Repeats `check` until it passes. The deadline only ends a test that would hang; `PATIENCE` gives it in seconds.
 #[track_caller]
 pub fn eventually<T>(check: impl FnMut() -> Outcome<T>) -> T {
-    eventually_within(Duration::from_secs(90), check)
+    let seconds = std::env::var("PATIENCE").map_or(90, |seconds| seconds.parse().unwrap());
+    eventually_within(Duration::from_secs(seconds), check)
 }
 
 #[track_caller]
