@@ -48,18 +48,19 @@ impl Case {
     }
 
     fn run(&self, version: u32, changed: Changed) {
-        let river = River::on(&Postgres::shared("sources", version), &self.sections["setup"]);
+        let needs_superuser = |script: &String| script.contains("pg_replication_origin") || script.contains("PROGRAM");
+        let source = Postgres::shared("sources", version).database();
+        let source = if self.sections.values().any(needs_superuser) { source.as_superuser() } else { source };
+        let river = River::between(source, Postgres::shared("targets", NEWEST).database(), &self.sections["setup"]);
         let changes = &self.sections["changes"];
-        let needs_superuser = changes.contains("pg_replication_origin");
-        let writer = if needs_superuser { river.source.as_superuser() } else { river.source.clone() };
         match changed {
             Changed::WhileStopped => {
                 river.once();
-                writer.sql(changes);
+                river.source.sql(changes);
             }
             Changed::WhileStreaming => {
                 let worker = river.stream();
-                writer.sql(changes);
+                river.source.sql(changes);
                 eventually(|| self.compare(&river));
                 worker.stop();
             }

@@ -9,7 +9,9 @@ const ONE_STYLE: &str = "SET DateStyle = ISO; SET IntervalStyle = postgres; SET 
 pub fn same(source: &Database, table: &str, target: &Database, copy: &str, rows: &str) -> Outcome {
     let (columns, copied) = (source.columns(table)?, target.columns(copy)?);
     holds(columns == copied, format!("{copy} has the columns {copied}, not {columns}"))?;
-    let query = |from| format!(r#"{ONE_STYLE} SELECT ROW({columns})::text COLLATE "C" FROM {from} ORDER BY 1"#);
+    let query = |from| {
+        format!("{ONE_STYLE} SELECT ROW({columns})::text FROM {from} ORDER BY convert_to(ROW({columns})::text, 'UTF8')")
+    };
     let wanted = source.try_sql(&query(table))?;
     same_lines(&wanted, &target.try_sql(&query(rows))?).map_err(|difference| format!("{copy}: {difference}"))
 }

@@ -58,10 +58,16 @@ pub fn scratch() -> TempDir {
         folder
     }
     static ROOT: LazyLock<(PathBuf, Legacy)> = LazyLock::new(|| {
-        let root = open_folder(&env::temp_dir(), "tailrace.").keep();
+        let root = open_folder(&quickest_place(), "tailrace.").keep();
         (root.clone(), Legacy::new(r#"sleep 1; rm -rf "$1""#, root))
     });
     open_folder(&ROOT.0, "")
+}
+
+/// Memory where there is plenty, since the tests make hundreds of databases. The benchmark needs a real disk.
+fn quickest_place() -> PathBuf {
+    let is_roomy = rustix::fs::statvfs("/dev/shm").is_ok_and(|memory| memory.f_bavail * memory.f_frsize > 6 << 30);
+    if is_roomy && env!("CARGO_CRATE_NAME") != "bench" { "/dev/shm".into() } else { env::temp_dir() }
 }
 
 /// Below the range that the kernel gives to outgoing connections, so it is still free when a server restarts.
