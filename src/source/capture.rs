@@ -36,7 +36,7 @@ const OVERWRITE_REST: Duration = Duration::from_secs(60);
 struct Capture {
     source: Source,
     session: Session,
-    publication_oid: u32,
+    publication_version: u32,
     decoder: Decoder,
     /// The write in progress. It returns the batch so far, which is empty after a commit.
     writing: Option<AbortOnDropHandle<Result<Draft>>>,
@@ -69,7 +69,7 @@ impl Source {
         let mut capture = Capture {
             source: self.clone(),
             session,
-            publication_oid: publication.oid,
+            publication_version: publication.version,
             decoder: Decoder::new(Tracker::new(&self.zone.state()), start),
             writing: None,
             draft: Draft::default(),
@@ -197,9 +197,9 @@ impl Capture {
             state.tables.iter().filter(|(_, log)| log.snapshot_done().is_none()).map(|(name, _)| name.clone()).collect()
         };
         let survey = unless_silent(Survey::take(&self.session, &plan, &self.decoder.tracker.admissions)).await?;
-        if survey.publication.oid != self.publication_oid {
-            let cause = format!("The publication {} was dropped", survey.publication.name);
-            return Err(Error::new(Reason::TableChanged, cause, "Tailrace makes it again, and reloads every table."));
+        if survey.publication.version != self.publication_version {
+            let cause = format!("The publication {} was altered or dropped", survey.publication.name);
+            return Err(Error::new(Reason::TableChanged, cause, "Tailrace reloads every table."));
         }
         let new =
             self.decoder.tracker.new_members(&survey).into_iter().filter(|(table, _)| !unfinished.contains(table));

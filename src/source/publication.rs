@@ -15,6 +15,8 @@ use crate::{
 pub struct Publication {
     pub name: String,
     pub oid: u32,
+    /// Changes with its options, which may have left out changes in between.
+    pub version: u32,
     pub ours: bool,
     pub truncates: bool,
     pub via_root: bool,
@@ -47,7 +49,7 @@ impl Publication {
         let header = "
             SELECT p.oid, obj_description(p.oid, 'pg_publication') IS NOT DISTINCT FROM $2,
                    j @> '{\"pubtruncate\": true}', j @> '{\"pubviaroot\": true}', j @> '{\"pubgencols\": \"s\"}',
-                   pubinsert AND pubupdate AND pubdelete
+                   pubinsert AND pubupdate AND pubdelete, p.xmin::text::oid
             FROM pg_publication p, to_jsonb(p) j WHERE pubname = $1::text";
         let name = name(plan);
         let Some(row) = session.query_opt(header, &[&name, &mark(plan)]).await? else { return Ok(None) };
@@ -58,6 +60,7 @@ impl Publication {
             via_root: row.try_get(3)?,
             generated_columns: row.try_get(4)?,
             every_change: row.try_get(5)?,
+            version: row.try_get(6)?,
             name,
             ..Self::default()
         };

@@ -59,7 +59,7 @@ pub async fn open(
         database: present.database.clone(),
         owns_slot: owned_before || slot.is_none() || plan.source.slot.is_none(),
         slot: name.clone(),
-        publication_oid: publication.oid,
+        publication_version: publication.version,
     };
 
     if let Some((known, captured)) = known.as_ref().zip(captured) {
@@ -67,8 +67,8 @@ pub async fn open(
         let why = match gap(known, captured, &present, &name, slot.as_ref()) {
             Some(gap) if plan.source.on_slot_lost == OnSlotLost::Stop && !given_up => return Err(lost(&gap)),
             Some(gap) => gap,
-            None if known.publication_oid != publication.oid => {
-                format!("The publication {} is not the one it was", publication.name)
+            None if known.publication_version != publication.version => {
+                format!("The publication {} was altered or made anew", publication.name)
             }
             None => {
                 if *known != origin {
@@ -233,7 +233,7 @@ mod tests {
             database: "d".into(),
             slot: "s".into(),
             owns_slot: true,
-            publication_oid: 1,
+            publication_version: 1,
         };
         let present = Present {
             system: "1".into(),

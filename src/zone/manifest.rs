@@ -60,7 +60,7 @@ pub struct Origin {
     pub slot: String,
     /// Tailrace made the slot, and so may drop it.
     pub owns_slot: bool,
-    pub publication_oid: u32,
+    pub publication_version: u32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
