@@ -9,9 +9,9 @@ fn move_to(river: &mut River, server: &Arc<Postgres>) {
     river.set("source.postgres.url", river.source.url());
 }
 
-fn standby_of(primary: &Postgres) -> Arc<Postgres> {
+fn standby_of(primary: &Postgres, sync_slots: &str) -> Arc<Postgres> {
     let standby = primary.backup(&["-R", "-C", "-S", "standby"]);
-    standby.configure(&[("hot_standby_feedback", "on"), ("wal_receiver_status_interval", "1s")]);
+    standby.configure(&[("hot_standby_feedback", "on"), ("sync_replication_slots", sync_slots)]);
     standby.resume();
     standby
 }
@@ -36,11 +36,10 @@ fn a_promoted_standby_with_the_synchronised_slot_carries_on_with_nothing_lost() 
     let mut river = River::on(&primary, ITEMS);
     river.set("target.loadingMode", "AppendOnly");
     let worker = river.stream();
-    let standby = standby_of(&primary);
+    let standby = standby_of(&primary, "on");
     eventually(|| {
         primary.admin().sql("SELECT txid_current(); SELECT pg_log_standby_snapshot()");
         river.source.sql("INSERT INTO items SELECT max(id) + 1 FROM items");
-        standby.admin().try_sql("SELECT pg_sync_replication_slots()")?;
         let synchronised =
             standby.admin().number("SELECT count(*) FROM pg_replication_slots WHERE synced AND NOT temporary");
         holds(synchronised == 1, "the standby does not have the slot")
@@ -61,7 +60,7 @@ fn a_promoted_standby_without_the_slot_is_a_lost_slot() {
     let primary = Postgres::with(&[]);
     let mut river = River::on(&primary, ITEMS);
     river.once();
-    let standby = standby_of(&primary);
+    let standby = standby_of(&primary, "off");
     standby.admin().sql("SELECT pg_promote()");
     river.follow("INSERT INTO items VALUES (50, 'only on the old primary')", &["items"]);
     move_to(&mut river, &standby);

@@ -94,10 +94,17 @@ fn a_stranger_on_the_slot_is_named_and_left_alone() {
 fn a_transaction_that_holds_up_a_new_slot_is_named_and_no_slot_is_left() {
     let river = River::on(&Postgres::with(&[]), ITEMS);
     let blocker = river.source.begin("INSERT INTO items VALUES (50, 'slow')");
-    let worker = river.start();
-    assert_says(&river.await_reason("SlotBlocked"), &[&blocker.pid]);
-    worker.stop();
-    river.source.await_answer("SELECT count(*) FROM pg_replication_slots", "0");
+    let slots = "SELECT count(*) FROM pg_replication_slots";
+    // The server goes on making the slot after its worker has gone, so a successor or a teardown must end that.
+    for _ in 0..2 {
+        let worker = river.start();
+        eventually(|| holds(worker.log().contains(&format!("process {}", blocker.pid)), "the log names nobody"));
+        river.await_warning(&format!("open transaction of process {}", blocker.pid));
+        worker.stop();
+        assert_eq!(river.source.number(slots), 1);
+    }
+    river.cli(&["teardown"]).expect(0, &[]);
+    assert_eq!(river.source.number(slots), 0);
 
     let worker = river.start();
     blocker.commit();
@@ -168,7 +175,7 @@ fn over_budget(action: &str) -> (River, crate::rig::Worker, impl FnOnce()) {
 #[test]
 fn a_wal_budget_warns_and_keeps_the_slot() {
     let (river, worker, mend) = over_budget("Warn");
-    eventually(|| holds(river.status().to_string().contains("walBudget"), "there is no warning"));
+    river.await_warning("walBudget");
     assert_eq!(river.source.slots(), river.slot());
     drop(worker);
     mend();

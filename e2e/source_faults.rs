@@ -78,6 +78,7 @@ fn the_servers_timeouts_do_not_apply_to_our_sessions() {
     }
     river.set("source.postgres.url", river.source.as_user(&role).url());
     river.set_target("postgres.url", river.target.as_user(&role).url());
+    river.target = river.target.as_superuser();
 
     let mut worker = river.start_to_freeze("snapshot.point_taken");
     worker.await_frozen();

@@ -213,6 +213,14 @@ impl River {
         })
     }
 
+    #[track_caller]
+    pub fn await_warning(&self, words: &str) {
+        eventually(|| {
+            let warnings = self.status()["warnings"].to_string();
+            holds(warnings.contains(words), format!("the warnings are {warnings}"))
+        });
+    }
+
     pub fn compare(&self, tables: &[&str]) -> Outcome {
         tables.iter().try_for_each(|table| same(&self.source, table, &self.target, table, table))
     }

@@ -57,10 +57,6 @@ pub async fn create_slot(
     replication: &mut Replication,
     command: &str,
 ) -> Result<(Lsn, Option<String>)> {
-    if session.version() >= 14 {
-        // Or the server would go on waiting, and make the slot, after we have gone. Not every system can do this.
-        replication.query("SET client_connection_check_interval = '1s'").await.ok();
-    }
     let pid = replication.pid();
     let answer = tokio::select! {
         answer = replication.query(command) => answer,

@@ -11,7 +11,9 @@ use super::{
     manifest::{Batch, Content, Part, Place},
     parquet,
 };
-use crate::model::{BatchId, Column, Error, Generation, Reason, Result, Rows, RowsBuilder, Stamp, Table, TableName};
+use crate::model::{
+    BatchId, Column, Error, Generation, Reason, Result, Rows, RowsBuilder, Stamp, Table, TableName, testing,
+};
 
 /// Changes smaller than this lie in their manifest, so that a small batch is one object however many tables it has.
 const INLINE_PART: usize = 512 << 10;
@@ -77,7 +79,8 @@ impl Drop for Hold {
 impl Zone {
     /// Adds a part to the draft, writing it to a file of its own unless it is small.
     pub async fn stage(&self, draft: &mut Draft, Encoded { mut part, bytes }: Encoded) -> Result<()> {
-        if part.is_changes() && bytes.len() <= INLINE_PART && draft.inline_bytes + part.bytes <= INLINE_TOTAL {
+        let room = testing::knob("BATCH_BYTES").map_or(INLINE_TOTAL, |bytes| bytes / 4);
+        if part.is_changes() && bytes.len() <= INLINE_PART && draft.inline_bytes + part.bytes <= room {
             part.place = Place::Inline(draft.inline_bytes);
             draft.inline_bytes += part.bytes;
             draft.inline.push(bytes);
