@@ -4,7 +4,7 @@ use std::{fs, sync::Arc};
 
 use tempfile::TempDir;
 
-use crate::rig::{CHANGES, ITEMS, NEWEST, Postgres, River, Setup, each, program, run, scratch};
+use crate::rig::{CHANGES, ITEMS, NEWEST, Postgres, River, Setup, each, free_port, program, run, scratch};
 
 struct Certificates(TempDir);
 
@@ -129,7 +129,7 @@ fn a_client_certificate_logs_in_to_a_self_signed_server() {
 fn a_unix_socket_is_reached_after_an_address_that_is_down() {
     let mut river = River::new(ITEMS);
     let (server, database) = (river.source.server.clone(), &river.source.name);
-    let (folder, port, closed) = (server.socket_folder().display(), server.port, crate::rig::free_port());
+    let (folder, port, closed) = (server.socket_folder().display(), server.port, free_port());
     river
         .set("source.postgres.url", format!("host=127.0.0.1,{folder} port={closed},{port} user=app dbname={database}"));
     river.follow(CHANGES, &["items"]);

@@ -6,7 +6,7 @@ use std::{os::unix::process::ExitStatusExt, thread, time::Duration};
 
 use rustix::process::Signal;
 
-use crate::rig::{Bank, Cloud, ObjectStore, Outcome, Postgres, River, Worker, duckdb, each, eventually, files, holds};
+use crate::rig::{Bank, Cloud, ObjectStore, Outcome, Postgres, River, duckdb, each, eventually, files, holds};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Mode {
@@ -64,8 +64,7 @@ fn crash_and_recover((point, mode, phase): (&str, Mode, Phase)) {
     let bank = Bank::open(&river.source);
     bank.await_transfers(5);
     if point == "snapshot.reread" {
-        river.source.sql("DELETE FROM audit");
-        crash_at(&river, "snapshot.chunk_committed:3");
+        crash_at(&river, "snapshot.chunk_committed");
         river.source.sql("UPDATE accounts SET owner = owner || '.' WHERE id % 10 = 0");
     }
     crash_at(&river, point);
@@ -209,7 +208,7 @@ fn a_frozen_worker_that_wakes_after_its_successor_can_do_nothing() {
     each(points, |point| {
         let river = Mode::AppendOnly.apply(River::new(Bank::TABLES));
         let bank = Bank::open(&river.source);
-        let mut sleeper: Worker = river.start_to_freeze(point);
+        let mut sleeper = river.start_to_freeze(point);
         sleeper.await_frozen();
         let successor = river.start();
         await_retention_past_the_present(&river);

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use crate::rig::{CHANGES, ITEMS, LARGE, River, copy_folder, files};
+use crate::rig::{CHANGES, ITEMS, LARGE, River, copy_folder, each, files};
 
 #[test]
 fn a_newer_zone_is_refused() {
@@ -60,7 +60,7 @@ fn stored_zones() -> &'static Path {
 #[test]
 fn every_stored_zone_still_loads() {
     let zones: Vec<_> = fs::read_dir(stored_zones()).unwrap().map(|zone| zone.unwrap().path()).collect();
-    crate::rig::each(zones, |zone| {
+    each(zones, |zone| {
         let mut river = River::new(&format!("{LARGE} {}", HISTORY.join(";")));
         copy_folder(&zone, &river.zone());
         river.set("deletionPolicy", "Retain").cli(&["teardown"]).expect(0, &[]);

@@ -1,6 +1,6 @@
 //! Roll-up, retention, orphans, and files that were damaged.
 
-use std::{fs, path::PathBuf};
+use std::{fs, path::{Path, PathBuf}};
 
 use crate::rig::{CHANGES, ITEMS, OTHERS, River, assert_says, duckdb, each, eventually, files, holds};
 
@@ -88,7 +88,7 @@ impl Damage {
     const ALL: [Self; 3] = [Self::Flipped, Self::Cut, Self::Missing];
 
     /// Returns the file's name.
-    fn inflict(self, file: &PathBuf) -> String {
+    fn inflict(self, file: &Path) -> String {
         let mut bytes = fs::read(file).unwrap();
         let place = bytes.len().min(80) / 2;
         bytes[place] ^= 1;

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::rig::{CHANGES, ITEMS, OTHERS, Postgres, Process, River, assert_says, each, eventually, holds};
+use crate::rig::{CHANGES, ITEMS, OTHERS, Postgres, Process, River, Worker, assert_says, each, eventually, holds};
 
 /// Some 40 MB of WAL that no River follows.
 const NOISE: &str = "SELECT pg_logical_emit_message(false, 'noise', repeat('x', 10000000)) FROM generate_series(1, 4);";
@@ -155,7 +155,7 @@ fn a_table_that_leaves_someone_elses_publication_fails() {
 }
 
 /// A River whose capture is stuck, since a file stands where its zone should be.
-fn over_budget(action: &str) -> (River, crate::rig::Worker, impl FnOnce()) {
+fn over_budget(action: &str) -> (River, Worker, impl FnOnce()) {
     let mut river = River::on(&Postgres::with(&[]), ITEMS);
     river.set("source.postgres.walBudget", json!({"limit": "20Mi", "action": action}));
     let worker = river.stream();

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::rig::{CHANGES, ITEMS, OTHERS, River, eventually, holds, same};
+use crate::rig::{CHANGES, ITEMS, OTHERS, Postgres, River, eventually, holds, same};
 
 fn target_tables(river: &River) -> String {
     river.target.sql(
@@ -87,7 +87,7 @@ fn a_table_joins_and_leaves_a_running_worker() {
 
 #[test]
 fn the_others_stream_while_a_joining_table_waits_for_a_lock() {
-    let mut river = River::on(&crate::rig::Postgres::with(&[]), &format!("{ITEMS} {OTHERS}"));
+    let mut river = River::on(&Postgres::with(&[]), &format!("{ITEMS} {OTHERS}"));
     river.set("tables", json!([{"name": "public.items"}]));
     let worker = river.stream();
     let lock = river.source.begin("LOCK others");

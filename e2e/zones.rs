@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use crate::rig::{
-    Bank, CHANGES, Cloud, ITEMS, ObjectStore, River, Volume, assert_says, each, eventually, files, holds,
+    Bank, CHANGES, Cloud, ITEMS, ObjectStore, River, Volume, assert_says, each, files,
 };
 
 #[test]
@@ -83,6 +83,6 @@ fn a_custom_zone_outlives_its_river() {
     let lake = river.path("lake");
     river.set_target("fileZone.url", format!("file://{}", lake.display())).once();
     river.cli(&["teardown"]).expect(0, &[]);
-    eventually(|| holds(river.source.slots().is_empty(), "the slot is left"));
+    assert_eq!(river.source.slots(), "");
     assert!(files(&lake).iter().any(|file| file.extension().is_some_and(|end| end == "parquet")));
 }
