@@ -1,6 +1,9 @@
 //! Roll-up, retention, orphans, and files that were damaged.
 
-use std::{fs, path::{Path, PathBuf}};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use crate::rig::{CHANGES, ITEMS, OTHERS, River, assert_says, duckdb, each, eventually, files, holds};
 

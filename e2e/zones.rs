@@ -4,9 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::rig::{
-    Bank, CHANGES, Cloud, ITEMS, ObjectStore, River, Volume, assert_says, each, files,
-};
+use crate::rig::{Bank, CHANGES, Cloud, ITEMS, ObjectStore, River, Volume, assert_says, each, files};
 
 #[test]
 fn a_river_runs_through_each_object_store_and_fences_its_predecessor() {
