@@ -12,7 +12,7 @@ use super::{
     survey::Survey,
 };
 use crate::{
-    model::{Error, Followed, Generation, Lsn, Plan, Reason, Table, TableName, Unsettled},
+    model::{Error, Followed, Generation, Kind, Lsn, Plan, Reason, Table, TableName, Unsettled},
     zone::{Entry, State},
 };
 
@@ -61,6 +61,11 @@ impl Tracker {
 
     pub fn spoil(&mut self, table: &TableName, why: String) {
         self.stale.entry(table.clone()).or_insert(why);
+    }
+
+    /// Whether every column has a binary form that we read. The choice is one for all tables.
+    pub fn reads_binary(&self) -> bool {
+        self.by_oid.values().flat_map(|followed| &followed.table.columns).all(|column| column.kind != Kind::Other)
     }
 
     pub fn has_stale(&self) -> bool {

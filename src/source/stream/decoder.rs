@@ -66,6 +66,11 @@ impl Decoder {
         self.transaction.is_some()
     }
 
+    /// Of the transaction that is being read.
+    pub fn commit_time_ms(&self) -> Option<i64> {
+        self.transaction.map(|stamp| stamp.time_ms)
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }

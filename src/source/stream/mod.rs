@@ -1,10 +1,12 @@
 //! From the slot to rows in memory.
 
+mod backlog;
 mod buffers;
 mod decoder;
 mod feed;
 pub mod pgoutput;
 
+pub use backlog::Backlog;
 pub use buffers::Buffer;
 pub use decoder::{Decoder, Step};
 pub use feed::Feed;

@@ -1,0 +1,189 @@
+//! The capture loop: reads the stream, watches the catalog, and cuts batches.
+//!
+//! The slot is confirmed only as far as a batch that is durable, and a batch ends only between transactions. A crash
+//! before the manifest leaves orphan files and a slot that repeats the changes; a crash after it leaves a slot that is
+//! behind the zone, and the next start asks for what follows the zone.
+
+mod watch;
+mod writer;
+
+use std::{pin::pin, time::Duration};
+
+use futures::TryStreamExt;
+use tokio::time::Instant;
+use writer::{Commit, Writer, vouch};
+
+use super::{
+    Source,
+    publication::Publication,
+    slot,
+    stream::{Backlog, Decoder, Feed, Step},
+    tracker::Tracker,
+};
+use crate::{
+    model::{Lsn, Reason, Result, testing},
+    postgres::{Session, WalMessage},
+    zone::{Entry, Urgency},
+};
+
+/// Progress through WAL that holds nothing for us is recorded no more often than this.
+const IDLE_PROGRESS: Duration = Duration::from_secs(5);
+
+struct Capture {
+    source: Source,
+    session: Session,
+    publication_version: u32,
+    decoder: Decoder,
+    writer: Writer,
+    /// Part of the open batch is already in files.
+    spilled: bool,
+    committed: Lsn,
+    committed_at: Instant,
+    /// The position of a survey that no batch has vouched for yet.
+    surveyed: Option<Lsn>,
+    survey_due: Instant,
+    overwrite_due: Instant,
+    batch_bytes: usize,
+}
+
+impl Source {
+    pub async fn capture(&self) -> Result<()> {
+        self.zone.settle().await?;
+        self.zone.check_room(0, Urgency::Capture)?;
+        let (plan, session) = (self.plan(), self.connect().await?);
+        super::check::check_server(&session).await?;
+        let mut replication = self.server()?.replicate(&self.application_name()).await?;
+        let publication = Publication::read_or_create(&session, &plan).await?;
+        publication.check_complete()?;
+        let start = slot::open(self, &session, &mut replication, &publication).await?;
+
+        let (slot, version, now) = (slot::name(&plan), session.version(), Instant::now());
+        let mut capture = Capture {
+            source: self.clone(),
+            session,
+            publication_version: publication.version,
+            decoder: Decoder::new(Tracker::new(&self.zone.state()), start),
+            writer: Writer::new(self.clone(), start),
+            spilled: false,
+            committed: start,
+            committed_at: now,
+            surveyed: None,
+            survey_due: now,
+            overwrite_due: now,
+            batch_bytes: testing::knob("BATCH_BYTES").unwrap_or(16 << 20) as usize,
+        };
+        if version >= 14 {
+            capture.clear(Backlog::new(self.connect().await?, &slot, &publication.name)).await?;
+        }
+        let feed = Feed::start(replication, version, (&slot, &publication.name), capture.writer.durable.subscribe());
+        capture.follow(feed.await?).await
+    }
+}
+
+impl Capture {
+    async fn clear(&mut self, mut backlog: Backlog) -> Result<()> {
+        while let Some(end) = backlog.next_end(self.committed).await? {
+            // After this, no table can turn out to have other columns within the round.
+            self.survey().await?;
+            let mut messages = pin!(backlog.read(end, self.decoder.tracker.reads_binary()).await?);
+            // The source decodes the whole round before it sends any of it, so a refusal comes first.
+            let mut next = match messages.try_next().await {
+                Err(error) if error.reason == Reason::StatementFailed => {
+                    tracing::info!("{}, so it is streamed instead", error.cause);
+                    return Ok(());
+                }
+                first => first?,
+            };
+            while let Some(message) = next {
+                self.take(&message).await?;
+                next = messages.try_next().await?;
+            }
+            self.decoder.caught_up(end);
+            self.commit().await?;
+            self.writer.finish().await?;
+        }
+        Ok(())
+    }
+
+    async fn follow(&mut self, mut feed: Feed) -> Result<()> {
+        let (mut requests, mut plans) = (self.source.board.requests().subscribe(), self.source.plans.clone());
+        plans.mark_unchanged();
+        loop {
+            let wake = if self.decoder.in_transaction() { None } else { Some(self.between_transactions().await?) };
+            tokio::select! {
+                filled = feed.fill() => filled?,
+                () = tokio::time::sleep_until(wake.unwrap_or_else(Instant::now)), if wake.is_some() => {}
+                written = self.writer.finish(), if self.writer.is_busy() => written?,
+                _ = requests.changed() => {}
+                Ok(()) = plans.changed() => self.survey_due = Instant::now(),
+            }
+            while let Some(message) = feed.buffered()? {
+                match message {
+                    WalMessage::Keepalive { end, .. } => self.decoder.caught_up(end),
+                    WalMessage::Data(message) => self.take(&message).await?,
+                }
+            }
+        }
+    }
+
+    async fn take(&mut self, message: &[u8]) -> Result<()> {
+        let (was_inside, was_empty) = (self.decoder.in_transaction(), self.decoder.bytes() == 0);
+        if self.decoder.take(message, false)? == Step::Unknown {
+            Box::pin(self.survey()).await?;
+            self.decoder.take(message, true)?;
+        }
+        if was_empty && self.decoder.bytes() > 0 {
+            self.source.board.update(|facts| facts.uncaptured_since_ms = self.decoder.commit_time_ms());
+        }
+        if !self.decoder.in_transaction() && was_inside {
+            // Under load a read seldom ends between transactions, so every end is a chance.
+            self.between_transactions().await?;
+        } else if self.decoder.bytes() >= self.batch_bytes + self.batch_bytes / 4 {
+            self.spilled = true;
+            self.writer.write(self.decoder.take_buffers(), None).await?;
+        }
+        Ok(())
+    }
+
+    /// Surveys and commits if it is time to, and returns when it next may be.
+    async fn between_transactions(&mut self) -> Result<Instant> {
+        let (asked, reach) = {
+            let requests = self.source.board.requests().borrow();
+            (requests.survey || !requests.reloads.is_empty(), requests.reach)
+        };
+        let now = Instant::now();
+        if asked || now >= self.survey_due {
+            Box::pin(self.survey()).await?;
+        }
+        let unrecorded = self.decoder.tracker.has_stale() || !self.decoder.tracker.entries.is_empty();
+        if self.surveyed.is_some() && !unrecorded && !self.writer.is_busy() {
+            vouch(&self.source, self.surveyed.take());
+        }
+        let (flush_interval, reached) = (self.source.plans.borrow().flush_interval, self.decoder.reached);
+        let awaited = self.committed < reach && reach <= reached;
+        let due = match self.decoder.bytes() {
+            bytes if unrecorded || awaited || self.spilled || bytes >= self.batch_bytes => now,
+            0 if reached == self.committed => return Ok(self.survey_due),
+            0 => self.committed_at + flush_interval.max(IDLE_PROGRESS),
+            _ => self.committed_at + flush_interval,
+        };
+        if now < due {
+            return Ok(due.min(self.survey_due));
+        }
+        Box::pin(self.commit()).await?;
+        Ok(self.survey_due)
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        if self.decoder.needs_survey() {
+            self.survey().await?;
+        }
+        let (lsn, tracker) = (self.decoder.reached, &mut self.decoder.tracker);
+        let mut entries = std::mem::take(&mut tracker.entries);
+        entries.push(Entry::Captured { lsn, next_order: tracker.next_order });
+        (self.committed, self.committed_at, self.spilled) = (lsn, Instant::now(), false);
+        self.writer
+            .write(self.decoder.take_buffers(), Some(Commit { entries, lsn, surveyed: self.surveyed.take() }))
+            .await
+    }
+}

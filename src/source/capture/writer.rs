@@ -1,0 +1,91 @@
+//! Writes one batch while capture reads the next.
+
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    model::{Error, Lsn, Result, Stage, testing::crash_point},
+    source::{Source, stream::Buffer},
+    zone::{Draft, Entry, Urgency},
+};
+
+pub struct Writer {
+    source: Source,
+    /// Every commit before this is in the zone.
+    pub durable: watch::Sender<Lsn>,
+    /// It returns the batch so far, which is empty after a commit.
+    writing: Option<AbortOnDropHandle<Result<Draft>>>,
+    draft: Draft,
+}
+
+pub struct Commit {
+    pub entries: Vec<Entry>,
+    pub lsn: Lsn,
+    pub surveyed: Option<Lsn>,
+}
+
+impl Writer {
+    pub fn new(source: Source, durable: Lsn) -> Self {
+        Self { source, durable: watch::Sender::new(durable), writing: None, draft: Draft::default() }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.writing.is_some()
+    }
+
+    /// Adds rows to the batch, and with `commit` ends it. Waits for the write before, which bounds memory.
+    pub async fn write(&mut self, buffers: Vec<Buffer>, commit: Option<Commit>) -> Result<()> {
+        self.finish().await?;
+        let work = write(self.source.clone(), std::mem::take(&mut self.draft), buffers, commit, self.durable.clone());
+        self.writing = Some(AbortOnDropHandle::new(tokio::spawn(work)));
+        Ok(())
+    }
+
+    /// It may be cancelled.
+    pub async fn finish(&mut self) -> Result<()> {
+        if let Some(writing) = &mut self.writing {
+            let written = writing.await;
+            self.writing = None;
+            self.draft = written.map_err(Error::internal)??;
+        }
+        Ok(())
+    }
+}
+
+async fn write(
+    source: Source,
+    mut draft: Draft,
+    buffers: Vec<Buffer>,
+    commit: Option<Commit>,
+    durable: watch::Sender<Lsn>,
+) -> Result<Draft> {
+    let encode = || buffers.into_iter().map(Buffer::encode).collect::<Result<Vec<_>>>();
+    let parts = tokio::task::spawn_blocking(encode).await.map_err(Error::internal)??;
+    while let Err(full) = source.zone.check_room(parts.iter().map(|part| part.size()).sum(), Urgency::Capture) {
+        source.board.fail(Stage::Capture, full);
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+    for part in parts {
+        source.zone.stage(&mut draft, part).await?;
+    }
+    let Some(commit) = commit else {
+        crash_point("capture.spilled");
+        return Ok(draft);
+    };
+    draft.entries = commit.entries;
+    crash_point("capture.before_commit");
+    source.zone.commit(draft).await?;
+    crash_point("capture.committed");
+    durable.send_replace(commit.lsn);
+    source.board.update(|facts| facts.uncaptured_since_ms = None);
+    vouch(&source, commit.surveyed);
+    Ok(Draft::default())
+}
+
+/// Says that capture works, and that the zone holds what a survey found.
+pub fn vouch(source: &Source, surveyed: Option<Lsn>) {
+    source.board.update(|facts| facts.surveyed = facts.surveyed.max(surveyed));
+    source.board.recover(Stage::Capture);
+}

@@ -1,0 +1,104 @@
+//! Reading a backlog through the slot's SQL function.
+//!
+//! The replication protocol makes one system call for each change, which costs the source more than decoding does. The
+//! function hands over the same messages in bulk. It keeps its whole result on the source and leaves the slot where it
+//! is, so each round is bounded, and the slot is advanced only when the round is durable.
+
+use bytes::{Buf, Bytes};
+use futures::{Stream, StreamExt};
+
+use crate::{
+    model::{Error, Lsn, Reason, Result, testing},
+    postgres::{
+        Explain, Session, Side,
+        binary::{COPY_HEADER, COPY_TRAILER},
+        ident, literal,
+    },
+    source::{garbled, parse_lsn},
+};
+
+/// No round reads more WAL than this, counted from where its oldest transaction may have begun.
+const LONGEST_ROUND: u64 = 1 << 30;
+
+pub struct Backlog {
+    session: Session,
+    slot: String,
+    publication: String,
+    /// The first round is short, so that the target has work at once. A round this short is not worth it.
+    shortest: u64,
+    rounds: u32,
+}
+
+impl Backlog {
+    pub fn new(session: Session, slot: &str, publication: &str) -> Self {
+        let shortest = testing::knob("BATCH_BYTES").unwrap_or(32 << 20);
+        Self { session, slot: slot.into(), publication: publication.into(), shortest, rounds: 0 }
+    }
+
+    /// Where the next round ends, if enough is left for one.
+    pub async fn next_end(&mut self, durable: Lsn) -> Result<Option<Lsn>> {
+        let [present, ..] = self.positions(durable).await?;
+        if present.bytes_since(durable) < self.shortest {
+            return Ok(None);
+        }
+        let advance = "SELECT FROM pg_replication_slots, pg_replication_slot_advance(slot_name, $2::text::pg_lsn) WHERE slot_name = $1::text";
+        self.session
+            .execute(advance, &[&self.slot, &durable.to_string()])
+            .await
+            .doing(Side::Source, "advance the slot")?;
+        let [present, restart, _] = self.positions(durable).await?;
+        let end = present
+            .min(Lsn(durable.0 + (self.shortest << (1 + 2 * self.rounds.min(12)))))
+            .min(Lsn(restart.0 + LONGEST_ROUND));
+        self.rounds += 1;
+        Ok((end.bytes_since(durable) >= self.shortest).then_some(end))
+    }
+
+    /// The messages of every commit before `end`.
+    pub async fn read(&self, end: Lsn, binary: bool) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
+        let copy = format!(
+            "COPY (SELECT data FROM pg_logical_slot_peek_binary_changes({}, '{end}', NULL,
+                   'proto_version', '1', 'publication_names', {}, 'binary', '{binary}')) TO STDOUT (FORMAT binary)",
+            literal(&self.slot),
+            literal(&ident(&self.publication)),
+        );
+        let rows = self.session.copy_out(&copy).await.doing(Side::Source, "read a backlog")?;
+        Ok(rows.filter_map(|row| {
+            std::future::ready(row.doing(Side::Source, "read a backlog").and_then(only_field).transpose())
+        }))
+    }
+
+    /// The end of the WAL, and the slot's restart and confirmed positions.
+    async fn positions(&self, durable: Lsn) -> Result<[Lsn; 3]> {
+        let select = "SELECT ARRAY[pg_current_wal_flush_lsn(), restart_lsn, confirmed_flush_lsn]::text[] FROM pg_replication_slots WHERE slot_name = $1::text";
+        let texts = self
+            .session
+            .query_opt_scalar::<Vec<Option<String>>, _>(select, &[&self.slot])
+            .await
+            .doing(Side::Source, "read the slot")?;
+        let positions: Vec<_> =
+            texts.into_iter().flatten().flatten().map(|text| parse_lsn(&text)).collect::<Result<_>>()?;
+        // Between rounds the slot is free for anyone to take. The next start looks into it.
+        let moved = || {
+            Error::new(
+                Reason::SlotActive,
+                format!("The slot {} was changed by someone else", self.slot),
+                "Tailrace checks it again.",
+            )
+        };
+        <[Lsn; 3]>::try_from(positions).ok().filter(|[.., confirmed]| *confirmed <= durable).ok_or_else(moved)
+    }
+}
+
+fn only_field(mut row: Bytes) -> Result<Option<Bytes>> {
+    if row.starts_with(COPY_HEADER) {
+        row.advance(COPY_HEADER.len());
+    }
+    if row == COPY_TRAILER[..] {
+        return Ok(None);
+    }
+    match (row.try_get_i16(), row.try_get_u32()) {
+        (Ok(1), Ok(length)) if length as usize == row.len() => Ok(Some(row)),
+        _ => Err(garbled("a row of changes is malformed")),
+    }
+}
