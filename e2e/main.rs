@@ -4,6 +4,7 @@ mod cases;
 mod cli;
 mod cluster;
 mod connections;
+mod corners;
 mod crashes;
 mod failover;
 mod formats;

@@ -32,7 +32,8 @@ struct Job {
 
 pub async fn run(loader: Loader, mut target: Box<dyn Target>, ledger: watch::Sender<Ledger>) -> Result<()> {
     let (mut states, mut retries) = (loader.zone.watch(), Retries::new(LONGEST_RETRY));
-    ledger.borrow().asides.values().for_each(|aside| report(&loader, &ledger.borrow().zone, aside));
+    let zone = ledger.borrow().zone.clone();
+    ledger.borrow().asides.values().filter(|aside| aside.zone == zone).for_each(|aside| report(&loader, aside));
     loop {
         let (outdated, mut jobs) = plan(&states.borrow_and_update(), &ledger.borrow());
         for aside in outdated {
@@ -42,13 +43,12 @@ pub async fn run(loader: Loader, mut target: Box<dyn Target>, ledger: watch::Sen
         jobs.retain(|job| retries.is_due(&job.table.name));
         for job in &jobs {
             let shape = ledger.borrow().shape(&job.table, loader.plan.schema_changes);
-            let zone = ledger.borrow().zone.clone();
             target.begin().await?;
-            match async { build(&loader, &mut *target, job, shape?, zone).await }.await {
+            match async { build(&loader, &mut *target, job, shape?, zone.clone()).await }.await {
                 Ok(aside) => {
                     crash_point("load.aside_filled");
                     target.commit().await?;
-                    report(&loader, &aside.zone, &aside);
+                    report(&loader, &aside);
                     retries.succeed(&job.table.name);
                     loader.board.trouble(&job.table.name, Stage::Load, None);
                     ledger.send_modify(|ledger| drop(ledger.asides.insert(job.table.target.clone(), aside)));
@@ -75,12 +75,8 @@ pub async fn discard(target: &mut dyn Target, aside: &Record) -> Result<()> {
     target.commit().await
 }
 
-fn report(loader: &Loader, zone: &str, aside: &Record) {
-    if aside.zone == zone {
-        loader
-            .board
-            .update(|facts| facts.built.extend([(aside.table.name.clone(), (aside.table.generation, aside.batch))]));
-    }
+fn report(loader: &Loader, Record { table, batch, .. }: &Record) {
+    loader.board.update(|facts| facts.built.extend([(table.name.clone(), (table.generation, *batch))]));
 }
 
 /// The asides that no table wants any more, and the work there is.

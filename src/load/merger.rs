@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     model::{Error, Generation, Loaded, Lsn, Reason, Result, Retries, Stage, testing},
-    target::{Place, Target},
+    target::{Place, Record, Target},
     zone::{State, TableLog},
 };
 
@@ -30,6 +30,8 @@ struct Merger<'a> {
     /// Ahead of the records, since a table with nothing to load is recorded only now and then.
     positions: HashMap<Generation, Position>,
     record_all_at: Instant,
+    /// Superseded generations whose last changes cannot be loaded, and must not hold up the reload.
+    abandoned: HashSet<Generation>,
 }
 
 pub async fn run(loader: &Loader, target: Box<dyn Target>, ledger: &watch::Sender<Ledger>) -> Result<()> {
@@ -39,7 +41,8 @@ pub async fn run(loader: &Loader, target: Box<dyn Target>, ledger: &watch::Sende
         ledger,
         retries: Retries::new(LONGEST_RETRY),
         positions: HashMap::new(),
-        record_all_at: Instant::now() + record_every(),
+        record_all_at: Instant::now(),
+        abandoned: HashSet::new(),
     };
     let (mut states, mut ledgers, mut holds) =
         (loader.zone.watch(), ledger.subscribe(), loader.gate.requests.lock().await);
@@ -109,7 +112,16 @@ impl Merger<'_> {
                 Err(Failure { tables, error }) if tables.is_empty() => return Err(error),
                 Err(Failure { tables, error }) => {
                     for table in tables {
-                        if error.reason != Reason::TargetConflict || !careful.insert(table.generation) {
+                        let is_superseded = self
+                            .loader
+                            .zone
+                            .state()
+                            .superseded
+                            .iter()
+                            .any(|log| log.table().generation == table.generation);
+                        if is_superseded && matches!(error.reason, Reason::TargetDiverged | Reason::ZoneDamaged) {
+                            self.abandoned.insert(table.generation);
+                        } else if error.reason != Reason::TargetConflict || !careful.insert(table.generation) {
                             self.loader.blame(&table, error.clone(), &mut self.retries)?;
                             failed.insert(table.generation);
                         }
@@ -123,27 +135,39 @@ impl Merger<'_> {
     /// The tables that can move, the zone's head, and whether some had to be left for the next step.
     fn plan(&mut self, installs: bool) -> Result<(Vec<Job>, Position, bool)> {
         let (mut jobs, mut unfit) = (Vec::new(), Vec::new());
-        let head = {
+        let (head, drains) = {
             let (state, ledger) = (self.loader.zone.state(), self.ledger.borrow());
-            for log in state.tables.values().filter(|log| self.retries.is_due(&log.table().name)) {
+            let draining: Vec<_> =
+                state.superseded.iter().filter(|log| self.is_draining(log, &state, &ledger)).collect();
+            let waits = |log: &&TableLog| draining.iter().any(|old| old.table().name == log.table().name);
+            let drains = draining.iter().any(|log| self.retries.is_due(&log.table().name));
+            let logs = state.tables.values().filter(|log| !waits(log)).chain(draining.iter().copied());
+            for log in logs.filter(|log| self.retries.is_due(&log.table().name)) {
                 match self.job(log, &state, &ledger) {
                     Ok(job) => jobs.extend(job),
                     Err(error) => unfit.push((log.table().clone(), error)),
                 }
             }
-            Position { batch: state.head, lsn: state.captured.unwrap_or_default() }
+            (Position { batch: state.head, lsn: state.captured.unwrap_or_default() }, drains)
         };
         unfit.into_iter().try_for_each(|(table, error)| self.loader.blame(&table, error, &mut self.retries))?;
         let (planned, mut room) = (jobs.len(), if installs { INSTALLS_A_STEP } else { 0 });
         jobs.retain(|job| job.aside.is_none() || room.checked_sub(1).map(|left| room = left).is_some());
-        let more = jobs.len() < planned;
+        let more = drains || jobs.len() < planned;
         Ok((jobs, head, more))
+    }
+
+    fn is_draining(&self, log: &TableLog, state: &State, ledger: &Ledger) -> bool {
+        let unloaded = |record: &Record| (state.floor.saturating_sub(1)..log.last_change).contains(&record.batch);
+        let table = log.table();
+        ledger.find(Place::Installed, table).is_some_and(unloaded)
+            && !self.abandoned.contains(&table.generation)
+            && self.job(log, state, ledger).is_ok_and(|job| job.is_some())
     }
 
     fn job(&self, log: &TableLog, state: &State, ledger: &Ledger) -> Result<Option<Job>, Error> {
         let (table, active) = (log.table(), log.followed.is_active());
-        let is_whole =
-            |aside: &&crate::target::Record| active && aside.lsn > Lsn(0) && state.captured >= Some(aside.lsn);
+        let is_whole = |aside: &&Record| active && aside.lsn > Lsn(0) && state.captured >= Some(aside.lsn);
         let (record, from) =
             match (ledger.find(Place::Installed, table), ledger.find(Place::Aside, table).filter(is_whole)) {
                 (Some(record), _) => (

@@ -77,6 +77,10 @@ impl Step<'_> {
         let end = self.load_changes().await?;
         self.record(end).await?;
         if self.begun {
+            if let Some((name, error)) = self.target.violation().await? {
+                let tables = self.jobs.iter().map(|job| job.shape.table.clone()).filter(|table| table.target == name);
+                return Err(Failure { tables: tables.collect(), error });
+            }
             crash_point("load.before_commit");
             self.target.commit().await?;
             crash_point("load.committed");
@@ -128,6 +132,7 @@ impl Step<'_> {
         let (mut slice, mut slice_bytes, mut step_bytes) = (Slice::new(), 0, 0);
         for number in first..=last {
             let batch = self.loader.zone.batch(number).await.map_err(|error| self.all_that_need(number, error))?;
+            let mut unweighed = batch.memory();
             for (index, part) in batch.manifest.parts.iter().enumerate().filter(|(_, part)| part.is_changes()) {
                 let Some(&job) = by_generation.get(&part.generation).filter(|&&job| self.jobs[job].from.batch < number)
                 else {
@@ -138,8 +143,8 @@ impl Step<'_> {
                     slice_bytes = 0;
                 }
                 slice.entry(job).or_default().push((batch.clone(), index));
-                // Every part costs a little, however few its rows.
-                slice_bytes += part.memory + 2048;
+                // Every part costs a little, however few its rows, and keeps its whole batch in memory.
+                slice_bytes += part.memory + 2048 + std::mem::take(&mut unweighed);
                 step_bytes += part.memory;
             }
             let captured = batch

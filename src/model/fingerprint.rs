@@ -60,6 +60,9 @@ pub struct Member {
     pub attachments: Vec<u32>,
     /// The OID of the catalog row that publishes it.
     pub publication: Option<u32>,
+    /// Under full identity, the OID of its primary key.
+    #[serde(default)]
+    pub primary_key: Option<u32>,
     /// The root's columns, in the order in which this member streams them.
     pub layout: Vec<ColumnId>,
 }

@@ -28,6 +28,9 @@ pub fn reload_cause(old: &Followed, table: &Table, now: &Described, is_blank: im
             Some(same) if same.publication != member.publication => {
                 return Some(format!("{} left the publication", member.name));
             }
+            Some(same) if same.primary_key.zip(member.primary_key).is_some_and(|(now, then)| now != then) => {
+                return Some("its primary key was made anew".into());
+            }
             Some(same) => refiled |= same.filenode != member.filenode,
         }
     }
@@ -117,7 +120,15 @@ mod tests {
         let attribute =
             |&id| Attribute { id, name: format!("c{id}"), type_oid: 23, type_modifier: -1, version: 1, forms: vec![] };
         let name = TableName::new("public", "t");
-        let member = Member { oid: 1, name, filenode, attachments: vec![], publication: Some(1), layout: ids.into() };
+        let member = Member {
+            oid: 1,
+            name,
+            filenode,
+            attachments: vec![],
+            publication: Some(1),
+            primary_key: None,
+            layout: ids.into(),
+        };
         Fingerprint { attributes: ids.iter().map(attribute).collect(), last_attribute, members: vec![member] }
     }
 

@@ -12,7 +12,7 @@ use super::{
     survey::Survey,
 };
 use crate::{
-    model::{Error, Followed, Generation, Kind, Lsn, Plan, Reason, Table, TableName, Unsettled},
+    model::{Class, Error, Followed, Generation, Kind, Lsn, Plan, Reason, Table, TableName, Unsettled},
     zone::{Entry, State},
 };
 
@@ -95,6 +95,10 @@ impl Tracker {
             let (described, (asked, target)) = match described.and_then(|described| Ok((described, target?))) {
                 Ok(both) => both,
                 Err(error) => {
+                    // A new partition that cannot be published just now is no reason to start over.
+                    if error.class() == Class::Retry && !self.stale.contains_key(&name) {
+                        fit.insert(name.clone());
+                    }
                     outcome.failed.insert(name, error);
                     continue;
                 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 pub use postgres::Postgres;
 
-use crate::model::{BatchId, ColumnId, Connector, Delta, Lsn, OnExistingTable, Result, Stamp, Table};
+use crate::model::{BatchId, ColumnId, Connector, Delta, Error, Lsn, OnExistingTable, Result, Stamp, Table, TableName};
 
 /// Who is loading.
 #[derive(Clone)]
@@ -56,6 +56,8 @@ pub trait Target: Send {
     async fn check(&mut self, schema: Option<&str>) -> Result<String>;
 
     async fn begin(&mut self) -> Result<()>;
+    /// A table whose deferred constraint would make the commit fail.
+    async fn violation(&mut self) -> Result<Option<(TableName, Error)>>;
     async fn commit(&mut self) -> Result<()>;
     async fn rollback(&mut self) -> Result<()>;
 

@@ -1,7 +1,7 @@
 //! Where things lie in a File Zone.
 
 use super::Content;
-use crate::model::{BatchId, TableName};
+use crate::model::{BatchId, Generation, TableName};
 
 pub const MANIFESTS: &str = "manifests";
 pub const CHECKPOINTS: &str = "checkpoints";
@@ -24,13 +24,19 @@ pub struct Staging {
     pub epoch: BatchId,
 }
 
-pub fn data(table: &TableName, content: &Content, staging: Staging, serial: u64) -> String {
+pub fn data(table: &TableName, generation: Generation, content: &Content, staging: Staging, serial: u64) -> String {
     let kind = match content {
         Content::Changes { .. } | Content::RolledUp => "changes",
         Content::Snapshot { .. } => "snapshot",
         Content::Retracted => "retracted",
     };
-    format!("{DATA}/{}/{kind}/{:020}-{}-{serial}.parquet", folder(table), staging.after, staging.epoch)
+    format!(
+        "{DATA}/{}/{kind}/{:020}-{}-{serial}-g{}.parquet",
+        folder(table),
+        staging.after,
+        staging.epoch,
+        generation.0
+    )
 }
 
 pub fn staging(key: &str) -> Option<Staging> {
@@ -56,7 +62,7 @@ mod tests {
     #[test]
     fn a_hostile_name_stays_in_its_folder() {
         let written = Staging { after: 7, epoch: 3 };
-        let key = data(&TableName::new("..", "../a/B"), &Content::RolledUp, written, 1);
+        let key = data(&TableName::new("..", "../a/B"), Generation(5), &Content::RolledUp, written, 1);
         assert!(key.starts_with("data/__.___a_b-"), "{key}");
         assert_eq!(staging(&key), Some(written));
         assert_ne!(folder(&TableName::new("s", "A")), folder(&TableName::new("s", "a")));

@@ -12,16 +12,20 @@ use parquet::{
     },
     basic::{Compression, LogicalType, Type as Physical, ZstdLevel},
     errors::{ParquetError, Result},
-    file::properties::{EnabledStatistics, WriterProperties},
+    file::{
+        metadata::KeyValue,
+        properties::{EnabledStatistics, WriterProperties},
+    },
     schema::types::{SchemaDescriptor, Type},
 };
 
 pub type Writer = ArrowWriter<Vec<u8>>;
 
 /// For what is on its way to the target, where time counts for more than size.
-pub fn encode(rows: &RecordBatch) -> Result<Bytes> {
+pub fn encode(rows: &RecordBatch, about: Option<String>) -> Result<Bytes> {
     let quick = WriterProperties::builder()
         .set_compression(Compression::SNAPPY)
+        .set_key_value_metadata(about.map(|about| vec![KeyValue::new("tailrace".into(), about)]))
         .set_dictionary_enabled(false)
         .set_statistics_enabled(EnabledStatistics::None)
         .set_offset_index_disabled(true);

@@ -29,7 +29,10 @@ impl Encoded {
     /// This takes a while, so call it off the runtime's threads.
     pub fn new(table: &Table, content: Content, rows: RowsBuilder) -> Result<Self> {
         let (count, memory) = (rows.rows() as u64, rows.bytes() as u64);
-        let bytes = parquet::encode(&rows.finish()?).map_err(Error::internal)?;
+        // Changes carry their position in each row. A snapshot's file outlives its manifest, so it must say what it is.
+        let about = (!matches!(content, Content::Changes { .. }))
+            .then(|| serde_json::json!({"content": content, "table": table}).to_string());
+        let bytes = parquet::encode(&rows.finish()?, about).map_err(Error::internal)?;
         Ok(Self::of_file(table.name.clone(), table.generation, content, (count, memory), bytes))
     }
 
@@ -52,13 +55,15 @@ impl Encoded {
     }
 }
 
-/// Who may take the last room on a volume. The lower the urgency, the sooner it stops.
+/// Who may take the last room on a volume. The number is how many reserves it must leave.
 #[derive(Clone, Copy)]
 pub enum Urgency {
-    Capture = 1,
-    Snapshot = 2,
+    /// The next file of a snapshot, when all before it are loaded.
+    Unblocking = 1,
+    Capture = 2,
+    Snapshot = 4,
     /// Keeping what is already loaded.
-    Retention = 3,
+    Retention = 6,
 }
 
 /// Keeps housekeeping from taking a staged file for an orphan.
@@ -87,7 +92,13 @@ impl Zone {
         } else {
             let hold = self.hold();
             let staging = Staging { after: hold.after, epoch: self.epoch() };
-            let key = keys::data(&part.table, &part.content, staging, self.serial.fetch_add(1, Ordering::Relaxed));
+            let key = keys::data(
+                &part.table,
+                part.generation,
+                &part.content,
+                staging,
+                self.serial.fetch_add(1, Ordering::Relaxed),
+            );
             draft.holds.push(hold);
             self.store.put(&key, bytes).await?;
             part.place = Place::File(key);
@@ -136,7 +147,7 @@ impl Zone {
     }
 
     pub(super) fn has_room(&self, bytes: u64, urgency: Urgency) -> bool {
-        self.store.space().is_none_or(|space| space.free >= bytes + (space.total / 10).min(256 << 20) * urgency as u64)
+        self.store.space().is_none_or(|space| space.free >= bytes + (space.total / 20).min(128 << 20) * urgency as u64)
     }
 
     /// Every file staged before this batch has been committed or given up.
@@ -154,6 +165,11 @@ impl Zone {
 }
 
 impl Batch {
+    /// About what it takes to keep.
+    pub fn memory(&self) -> u64 {
+        (self.inline.len() + self.manifest.parts.len() * 512) as u64
+    }
+
     /// The manifest's key and the part's bytes. If they are cut short, the checksum says so.
     pub(super) fn inline_file(&self, part: &Part) -> (String, Bytes) {
         let Place::Inline(offset) = part.place else { return Default::default() };

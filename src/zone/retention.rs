@@ -10,7 +10,12 @@ use crate::{
 
 /// The first manifest that some table has yet to load.
 pub fn first_needed(state: &State, facts: &Facts) -> BatchId {
-    state.tables.values().filter_map(|log| first_needed_by(log, facts)).fold(state.head + 1, BatchId::min)
+    state
+        .tables
+        .values()
+        .chain(&state.superseded)
+        .filter_map(|log| first_needed_by(log, facts))
+        .fold(state.head + 1, BatchId::min)
 }
 
 fn first_needed_by(log: &TableLog, facts: &Facts) -> Option<BatchId> {

@@ -22,6 +22,9 @@ pub struct State {
     pub next_order: i64,
     #[serde(with = "by_name")]
     pub tables: BTreeMap<TableName, TableLog>,
+    /// Generations that a reload has ended, of tables that keep history. Their changes are loaded first.
+    #[serde(default)]
+    pub superseded: Vec<TableLog>,
     pub patterns: BTreeSet<String>,
     pub admitted: BTreeSet<TableName>,
     /// The data files that must stay, each with the batch that names it.
@@ -78,9 +81,9 @@ impl State {
         steps.into_iter().for_each(|entry| self.apply_entry(entry, manifest.written_ms));
     }
 
-    /// The table's log, unless another generation has taken over.
+    /// None once the generation has ended and nothing of it is wanted.
     pub fn log(&self, table: &TableName, generation: Generation) -> Option<&TableLog> {
-        self.tables.get(table).filter(|log| log.table().generation == generation)
+        self.tables.get(table).into_iter().chain(&self.superseded).find(|log| log.table().generation == generation)
     }
 
     /// The time of the oldest commit in the batches after `batch`.
@@ -89,7 +92,11 @@ impl State {
     }
 
     fn log_mut(&mut self, table: &TableName, generation: Generation) -> Option<&mut TableLog> {
-        self.tables.get_mut(table).filter(|log| log.table().generation == generation)
+        self.tables
+            .get_mut(table)
+            .into_iter()
+            .chain(&mut self.superseded)
+            .find(|log| log.table().generation == generation)
     }
 
     fn apply_entry(&mut self, entry: &Entry, written_ms: i64) {
@@ -127,8 +134,13 @@ impl State {
             return log.followed = followed;
         }
         let counts = self.tables.get(&name).map(|log| log.counts).unwrap_or_default();
-        self.tables
-            .insert(name, TableLog { followed, began: self.head, last_change: 0, released: 0, snapshot: None, counts });
+        let log = TableLog { followed, began: self.head, last_change: 0, released: 0, snapshot: None, counts };
+        let has_history =
+            |old: &TableLog| old.snapshot_done().is_some() && (old.table().appends() || old.table().deletes_softly());
+        if let Some(mut old) = self.tables.insert(name, log).filter(has_history) {
+            Arc::make_mut(&mut old.followed).ends = Some(Lsn(0));
+            self.superseded.push(old);
+        }
     }
 
     fn apply_part(&mut self, part: &Part) {
@@ -167,6 +179,7 @@ impl State {
     fn tidy(&mut self, housekept: &Housekept) {
         (self.floor, self.rolled, self.swept) = (housekept.floor, housekept.rolled, housekept.swept);
         self.commit_times.retain(|(last, _)| *last >= housekept.floor);
+        self.superseded.retain(|log| log.last_change >= housekept.floor);
         let released: HashSet<&str> = housekept.released.iter().map(String::as_str).collect();
         let is_released = |(_, part): &mut (BatchId, Arc<Part>)| part.file().is_some_and(|key| released.contains(key));
         for (batch, part) in self.files.extract_if(.., is_released).collect::<Vec<_>>() {

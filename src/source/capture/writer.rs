@@ -63,7 +63,10 @@ async fn write(
 ) -> Result<Draft> {
     let encode = || buffers.into_iter().map(Buffer::encode).collect::<Result<Vec<_>>>();
     let parts = tokio::task::spawn_blocking(encode).await.map_err(Error::internal)??;
+    // Housekeeping gets a while to make room. After that the connection must go, or the source could not shut down.
+    let mut patience = 0..60;
     while let Err(full) = source.zone.check_room(parts.iter().map(|part| part.size()).sum(), Urgency::Capture) {
+        patience.next().ok_or_else(|| full.clone())?;
         source.board.fail(Stage::Capture, full);
         tokio::time::sleep(Duration::from_millis(500)).await;
     }

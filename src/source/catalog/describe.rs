@@ -71,6 +71,7 @@ impl Catalog {
                     .map(|class| class.attachment)
                     .collect(),
                 publication: if streamed { publication.membership(&lineage)? } else { None },
+                primary_key: self.unseen_key(leaf),
                 layout: self.attributes(leaf).iter().filter_map(|attribute| id_of(&attribute.name)).collect(),
             })
         };
@@ -109,8 +110,11 @@ impl Catalog {
     }
 
     fn index(&self, class: &Class, identity: bool) -> Option<Vec<&str>> {
-        let index =
-            self.indexes.get(&class.oid)?.iter().find(|index| if identity { index.identity } else { index.primary })?;
+        let index = self
+            .indexes
+            .get(&class.oid)?
+            .iter()
+            .find(|index| index.immediate && if identity { index.identity } else { index.primary })?;
         self.names(class, &index.columns)
     }
 
@@ -136,6 +140,20 @@ impl Catalog {
             let shared = leaves.iter().all(|leaf| self.own_key(leaf).as_ref() == Some(&key));
             (shared && self.tree(root.oid).into_iter().all(decides)).then_some(key)
         })
+    }
+
+    fn is_unique(&self, class: &Class, key: &[&str], immediately: bool) -> bool {
+        let mut indexes =
+            self.indexes.get(&class.oid).into_iter().flatten().filter(|index| index.immediate == immediately);
+        indexes.any(|index| {
+            self.names(class, &index.columns).is_some_and(|names| names.iter().all(|name| key.contains(name)))
+        })
+    }
+
+    /// Under full identity the stream looks the same while the table has no key.
+    fn unseen_key(&self, leaf: &Class) -> Option<u32> {
+        let indexes = self.indexes.get(&leaf.oid).filter(|_| self.identity(leaf) == Identity::Full)?;
+        indexes.iter().find_map(|index| index.constraint)
     }
 
     fn check_streamable(&self, leaf: &Class, key: &[&str], left_out: &[String]) -> Result<()> {
@@ -178,6 +196,15 @@ impl Catalog {
                     "The replica identity of {name} does not cover {wanted}, so the stream cannot say which row changed"
                 ),
                 format!("Set key to columns of the replica identity that are unique, or run: {make_full}"),
+            )
+        } else if self.is_unique(leaf, key, false) && !self.is_unique(leaf, key, true) {
+            (
+                Reason::KeyNotCovered,
+                format!(
+                    "The key ({}) of {name} is unique only by a deferrable constraint, so two rows can share it for a while",
+                    key.join(", ")
+                ),
+                "Leave key out, so that whole rows are matched.".into(),
             )
         } else {
             return Ok(());

@@ -45,8 +45,11 @@ struct RawAttribute {
     missing: Option<String>,
 }
 
-/// A valid, immediate unique index that is the primary key or the replica identity.
+/// A valid unique index on plain columns of all rows.
 struct Index {
+    /// The OID of its primary key constraint, which a REINDEX does not change.
+    constraint: Option<u32>,
+    immediate: bool,
     primary: bool,
     identity: bool,
     columns: Vec<ColumnId>,
@@ -105,15 +108,22 @@ impl Catalog {
             since(11, "CASE WHEN atthasmissing THEN attmissingval::text END", "NULL::text"),
         );
         let indexes = format!(
-            "SELECT indrelid, indisprimary, indisreplident, ARRAY(SELECT unnest(indkey::int2[]) LIMIT {})
-             FROM pg_index WHERE indrelid = ANY ($1) AND (indisprimary OR indisreplident) AND indisvalid AND indimmediate",
+            "SELECT indrelid, indisprimary, indisreplident, ARRAY(SELECT unnest(indkey::int2[]) LIMIT {}), indimmediate, c.oid
+             FROM pg_index LEFT JOIN pg_constraint c ON (conrelid, conindid) = (indrelid, indexrelid) AND contype = 'p'
+             WHERE indrelid = ANY ($1) AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL",
             since(11, "indnkeyatts", "indnatts"),
         );
         for row in session.query(&attributes, &[&oids]).await? {
             self.attributes.entry(row.try_get(0)?).or_default().push(RawAttribute::from_row(&row)?);
         }
         for row in session.query(&indexes, &[&oids]).await? {
-            let index = Index { primary: row.try_get(1)?, identity: row.try_get(2)?, columns: row.try_get(3)? };
+            let index = Index {
+                primary: row.try_get(1)?,
+                identity: row.try_get(2)?,
+                columns: row.try_get(3)?,
+                immediate: row.try_get(4)?,
+                constraint: row.try_get(5)?,
+            };
             self.indexes.entry(row.try_get(0)?).or_default().push(index);
         }
         let used = self.attributes.values().flatten().map(|attribute| (attribute.type_oid, attribute.type_modifier));

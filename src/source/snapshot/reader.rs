@@ -175,6 +175,14 @@ impl Reader {
         Ok(())
     }
 
+    /// Whether another session waits for a lock on the table.
+    pub(super) async fn is_in_the_way(&self, table: &Table) -> Result<bool> {
+        let oids: Vec<u32> =
+            self.with_log(table, |log| log.followed.fingerprint.members.iter().map(|member| member.oid).collect())?;
+        let waiting = "SELECT FROM pg_locks WHERE NOT granted AND relation = ANY ($1) LIMIT 1";
+        Ok(self.present.execute(waiting, &[&oids]).await.doing(Side::Source, "read the locks")? > 0)
+    }
+
     async fn has_columns(&self, followed: &Followed) -> Result<bool> {
         let (ids, versions): (Vec<i16>, Vec<u32>) =
             followed.fingerprint.attributes.iter().map(|attribute| (attribute.id, attribute.version)).unzip();

@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 use super::Reader;
 use crate::{
     model::{Error, Result, RowsBuilder, Stage, Table, testing::crash_point},
-    zone::{Content, Draft, Encoded, Entry, SnapshotStep, Urgency},
+    zone::{Content, Draft, Encoded, Entry, SnapshotStep, Urgency, Zone},
 };
 
 pub struct Sink<'a> {
@@ -52,11 +52,15 @@ pub async fn store(
     let mut draft =
         Draft::of(step.map(|step| Entry::Snapshot { table: table.name.clone(), generation: table.generation, step }));
     if rows.rows() > 0 {
-        let table = table.clone();
-        let part = tokio::task::spawn_blocking(move || Encoded::new(&table, content, rows))
+        let owned = table.clone();
+        let part = tokio::task::spawn_blocking(move || Encoded::new(&owned, content, rows))
             .await
             .map_err(Error::internal)??;
-        while let Err(full) = zone.check_room(part.size(), Urgency::Snapshot) {
+        while let Err(full) = zone.check_room(part.size(), urgency(zone)) {
+            // The read holds a lock, behind which an ALTER TABLE and then the whole application would queue.
+            if reader.is_in_the_way(table).await? {
+                return Err(full);
+            }
             board.warn(Stage::Snapshot, Some(full));
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
@@ -65,4 +69,9 @@ pub async fn store(
         crash_point("snapshot.file_written");
     }
     zone.commit(draft).await.map(drop)
+}
+
+/// Changes that wait for a snapshot can fill the volume, and only that snapshot can free them.
+fn urgency(zone: &Zone) -> Urgency {
+    if zone.state().files.iter().any(|(_, part)| part.is_snapshot()) { Urgency::Snapshot } else { Urgency::Unblocking }
 }

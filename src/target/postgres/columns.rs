@@ -92,7 +92,13 @@ fn alterations(
     }
     for field in &wanted {
         let (column, sql_type) = (field.ident(), &field.sql_type);
+        let is_new = contents == Contents::Current
+            && !earlier.iter().any(|(successor, _)| successor.as_ref() == Some(&field.name));
         match (actual.get(&field.name), field.older_value(new)) {
+            // Someone added it here first, without the source's values.
+            (Some(_), older) if is_new => {
+                steps.push(format!("ALTER {column} TYPE {sql_type} USING {}", older.as_deref().unwrap_or("NULL")))
+            }
             (Some(same), _) if same == sql_type => {}
             (Some(_), _) if contents == Contents::Current => {
                 steps.push(format!("ALTER {column} TYPE {sql_type} USING {column}::{sql_type}"))

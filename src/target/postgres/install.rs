@@ -7,7 +7,7 @@ use super::{
     fields::{Field, Fill, fields, key_list, list},
 };
 use crate::{
-    model::{Error, OnExistingTable, Reason, Result, Stamp, Table, TableName, metadata},
+    model::{Error, LoadingMode, OnExistingTable, Reason, Result, Stamp, Table, TableName, Truncates, metadata},
     postgres::{ident, qualified},
     target::Place,
 };
@@ -66,13 +66,15 @@ impl Postgres {
         let same_key = earlier.is_none_or(|earlier| key_list(earlier) == key_list(table));
         let keeps_history = table.appends() && (vacancy == Vacancy::Adopt || earlier.is_some_and(Table::appends));
         let keeps_deleted = table.deletes_softly() && same_key && earlier.is_some_and(Table::deletes_softly);
+        let accumulates = |table: &Table| {
+            table.loading.mode == LoadingMode::UpsertMerge && table.loading.truncates == Truncates::Ignore
+        };
+        let keeps_all = vacancy == Vacancy::Adopt
+            || same_key && !table.key.is_empty() && accumulates(table) && earlier.is_some_and(accumulates);
         // Deleting every row would fire the cascades of foreign keys.
         let in_use = same_key && !table.appends() && !table.key.is_empty() && self.is_referenced(table).await?;
-        let contents = if keeps_history || keeps_deleted || in_use || vacancy == Vacancy::Adopt {
-            Contents::Kept
-        } else {
-            Contents::Empty
-        };
+        let contents =
+            if keeps_history || keeps_deleted || in_use || keeps_all { Contents::Kept } else { Contents::Empty };
 
         // TRUNCATE would be quicker, but shows an empty table to a reader whose transaction began earlier.
         if contents == Contents::Empty {
@@ -111,9 +113,9 @@ impl Postgres {
                 qualified(&aside),
                 key.collect::<Vec<_>>().join(" AND ")
             );
-            let remove = match vacancy {
-                Vacancy::Adopt => String::new(),
-                _ if keeps_deleted => format!("{} AND {gone};", mark_all_deleted(&name, stamp)),
+            let remove = match (keeps_all, keeps_deleted) {
+                (true, _) => String::new(),
+                (_, true) => format!("{} AND {gone};", mark_all_deleted(&name, stamp)),
                 _ => format!("DELETE FROM {name} t WHERE {gone};"),
             };
             format!("{remove} {insert} {}", on_conflict(table, &columns))

@@ -174,7 +174,7 @@ impl<'a> Load<'a> {
         let live = if soft { format!("WHERE NOT t.{}", metadata::DELETED) } else { String::new() };
         let matches = format!(
             "WITH s AS (SELECT DISTINCT ON (1) {sent_text} AS line, sum(copies) OVER (PARTITION BY {sent_text}) AS wanted, * FROM ({}) u),
-                  m AS (SELECT t.ctid AS place, row_number() OVER (PARTITION BY s.line) AS copy, s.*
+                  m AS (SELECT t.tableoid AS part, t.ctid AS place, row_number() OVER (PARTITION BY s.line) AS copy, s.*
                         FROM {name} t JOIN s ON {own_text} = s.line {live})",
             sent.select()
         );
@@ -183,8 +183,12 @@ impl<'a> Load<'a> {
         } else {
             format!("DELETE FROM {name} t USING m")
         };
-        let removed =
-            self.execute(&format!("{matches} {change} WHERE t.ctid = m.place AND m.copy <= m.wanted"), &sent).await?;
+        let removed = self
+            .execute(
+                &format!("{matches} {change} WHERE t.tableoid = m.part AND t.ctid = m.place AND m.copy <= m.wanted"),
+                &sent,
+            )
+            .await?;
         self.expect_found(removed, self.delta.removals.iter().map(|removal| removal.copies as usize).sum())
     }
 

@@ -13,7 +13,9 @@ use tokio_postgres::error::SqlState;
 
 use super::{Claim, Place, Record, Target};
 use crate::{
-    model::{BatchId, Connection, Delta, Error, Lsn, OnExistingTable, Reason, Result, Stamp, Table, TableName},
+    model::{
+        BatchId, Connection, Delta, Error, Lsn, MergeMethod, OnExistingTable, Reason, Result, Stamp, Table, TableName,
+    },
     postgres::{Explain, Server, Session, Side, ident},
 };
 
@@ -22,6 +24,8 @@ pub struct Postgres {
     river: String,
     /// The start of the open transaction, in microseconds since 1970.
     now: i64,
+    /// Within that transaction, the planner is told to find rows by index.
+    by_index: bool,
 }
 
 impl Postgres {
@@ -30,7 +34,7 @@ impl Postgres {
         // A reader's lock on one table must not hold up all the others for long.
         let settings = "SET lock_timeout = '5s'; SET work_mem = '64MB'";
         session.batch_execute(settings).await.doing(Side::Target, "set up the session")?;
-        Ok(Self { session, river: String::new(), now: 0 })
+        Ok(Self { session, river: String::new(), now: 0, by_index: false })
     }
 
     /// For reading what was loaded.
@@ -82,14 +86,17 @@ trait Loading<T> {
 
 impl<T> Loading<T> for Result<T, tokio_postgres::Error> {
     fn loading(self, table: &Table) -> Result<T> {
-        let code = self.as_ref().err().and_then(|error| error.code().cloned());
+        let refusal = self.as_ref().err().and_then(|error| error.as_db_error());
+        // What a user's trigger cannot find is not ours to mend.
+        let (code, ours) =
+            (refusal.map(|error| error.code().clone()), refusal.is_some_and(|error| error.where_().is_none()));
         self.doing(Side::Target, &format!("load {}", table.target)).map_err(|error| match code {
             Some(SqlState::UNIQUE_VIOLATION | SqlState::EXCLUSION_VIOLATION) => Error::new(
                 Reason::TargetConflict,
                 error.cause,
                 "Drop that index or constraint in the target, or give the table a key that is unique.",
             ),
-            Some(SqlState::UNDEFINED_TABLE | SqlState::UNDEFINED_COLUMN | SqlState::INVALID_SCHEMA_NAME) => {
+            Some(SqlState::UNDEFINED_TABLE | SqlState::UNDEFINED_COLUMN | SqlState::INVALID_SCHEMA_NAME) if ours => {
                 diverged(error.cause)
             }
             _ => error,
@@ -131,8 +138,21 @@ impl Target for Postgres {
         let now = self.session.query_typed_one("SELECT (extract(epoch FROM now()) * 1000000)::int8", &[]);
         let begun =
             tokio::try_join!(biased; self.session.batch_execute("BEGIN"), now).and_then(|((), now)| now.try_get(0));
-        self.now = begun.doing(Side::Target, "begin a load")?;
+        (self.now, self.by_index) = (begun.doing(Side::Target, "begin a load")?, false);
         Ok(())
+    }
+
+    async fn violation(&mut self) -> Result<Option<(TableName, Error)>> {
+        let checked = self.session.batch_execute("SET CONSTRAINTS ALL IMMEDIATE").await;
+        let table = checked
+            .as_ref()
+            .err()
+            .and_then(|error| error.as_db_error())
+            .and_then(|error| Some(TableName::new(error.schema()?, error.table()?)));
+        match (checked.doing(Side::Target, "satisfy a deferred constraint"), table) {
+            (Err(error), Some(table)) => Ok(Some((table, error))),
+            (checked, _) => checked.map(|()| None),
+        }
     }
 
     async fn commit(&mut self) -> Result<()> {
@@ -192,6 +212,14 @@ impl Target for Postgres {
     }
 
     async fn merge(&mut self, table: &Table, delta: &Delta, careful: bool) -> Result<()> {
+        // Left to itself, the planner scans the whole table for each slice of a backlog.
+        let by_index = !table.key.is_empty() && table.loading.merge_method != Some(MergeMethod::SwitchMerge);
+        if std::mem::replace(&mut self.by_index, by_index) != by_index {
+            let value = if by_index { "off" } else { "DEFAULT" };
+            let settings = ["seqscan", "hashjoin", "mergejoin", "bitmapscan"]
+                .map(|plan| format!("SET LOCAL enable_{plan} = {value}"));
+            self.run(table, &settings.join("; ")).await?;
+        }
         merge::Load::new(self, Place::Installed, table, delta).merge(careful).await
     }
 }

@@ -47,7 +47,11 @@ impl Engine {
             let is_there = |log: &TableLog| {
                 is_loaded(log, facts, marker) || paused && (log.snapshot_done().is_some() || !log.followed.is_active())
             };
-            let looked = paused || facts.loaded_batch.is_some();
+            let unpublished = facts
+                .troubles
+                .iter()
+                .any(|((_, stage), error)| *stage == Stage::Capture && error.class() == Class::Retry);
+            let looked = !unpublished && (paused || facts.loaded_batch.is_some());
             facts.surveyed >= Some(marker)
                 && state.captured >= Some(marker)
                 && looked
