@@ -151,7 +151,7 @@ fn a_failed_load_changes_nothing_and_its_table_catches_up_when_mended() {
     let message = river.await_state("public.items", "Failed");
     assert_says(&message, &["polite"]);
     assert!(!message.contains("private"), "a row's values are in {message}");
-    river.source.sql(&format!("{CHANGES} INSERT INTO others DEFAULT VALUES"));
+    river.source.sql("INSERT INTO items VALUES (60, 'later'); INSERT INTO others DEFAULT VALUES");
     river.await_equal(&["others"]);
     assert_eq!(river.target.sql("TABLE items"), before);
 

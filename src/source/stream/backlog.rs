@@ -41,7 +41,7 @@ impl Backlog {
         if present.bytes_since(durable) < self.shortest {
             return Ok(None);
         }
-        let advance = "SELECT FROM pg_replication_slots, pg_replication_slot_advance(slot_name, $2::text::pg_lsn) WHERE slot_name = $1::text";
+        let advance = "SELECT FROM pg_replication_slot_advance($1::text::name, $2::text::pg_lsn)";
         self.session
             .execute(advance, &[&self.slot, &durable.to_string()])
             .await
