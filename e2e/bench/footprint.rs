@@ -12,7 +12,7 @@ use crate::{
 pub fn latency(stage: &Stage, figures: &mut Figures, seconds: u64) {
     let source = stage.sources.database();
     let pgbench = |options: &str| run(stage.sources.program("pgbench").args(options.split(' ')).arg(source.url()));
-    pgbench("-i -q -s 10");
+    pgbench(&format!("-i -q -s {}", seconds.div_ceil(2)));
     source.sql("ALTER TABLE pgbench_history REPLICA IDENTITY FULL");
     let mut river = stage.river(&source);
     let worker = river.set("flushInterval", "100ms").stream();
