@@ -15,7 +15,7 @@ demo: build
 # The cluster runs apart from the other tests, which would starve it of CPU.
 test: lint
 	e2e/tools/install all
-	cargo test $(FLAGS) -- --skip in_a_real_cluster
+	cargo test $(FLAGS) -- --skip in_a_real_cluster --test-threads 4
 	cargo test $(FLAGS) --test e2e in_a_real_cluster
 
 lint:
