@@ -18,7 +18,7 @@ use crate::{
     zone::{Content, Part, State},
 };
 
-const FILES_A_TRANSACTION: usize = 8;
+const FILES_A_TRANSACTION: usize = 32;
 
 struct Job {
     table: Arc<Table>,

@@ -5,15 +5,17 @@ use std::{
     sync::Arc,
 };
 
+use tokio_util::task::AbortOnDropHandle;
+
 use super::{Loader, fold, ledger::Shape};
 use crate::{
-    model::{BatchId, Error, Generation, Lsn, Stamp, Table, calendar::now_ms, testing::crash_point},
+    model::{BatchId, Delta, Error, Generation, Lsn, Stamp, Table, calendar::now_ms, testing::crash_point},
     target::{Place, Record, Target},
     zone::{Batch, Entry},
 };
 
-/// Changes are folded and sent in slices of about this much Arrow, which bounds memory.
-const SLICE_BYTES: u64 = 32 << 20;
+/// Changes are folded and sent in slices of about this much Arrow, two of which are in memory.
+const SLICE_BYTES: u64 = 20 << 20;
 /// A backlog is committed in steps of about this much, so that it shows progress.
 const STEP_BYTES: u64 = 256 << 20;
 
@@ -67,6 +69,8 @@ pub struct Step<'a> {
 
 /// By job: the batches and the numbers of its parts in them.
 type Slice = BTreeMap<usize, Vec<(Arc<Batch>, usize)>>;
+
+type Folding = AbortOnDropHandle<Result<Vec<(usize, Delta)>, Failure>>;
 
 impl Step<'_> {
     pub async fn run(mut self) -> Result<(Vec<Job>, Position), Failure> {
@@ -129,7 +133,7 @@ impl Step<'_> {
             self.jobs.iter().enumerate().map(|(number, job)| (job.shape.table.generation, number)).collect();
 
         let mut end = Position { lsn: self.until.unwrap_or(self.head.lsn), ..self.head };
-        let (mut slice, mut slice_bytes, mut step_bytes) = (Slice::new(), 0, 0);
+        let (mut slice, mut folding, mut slice_bytes, mut step_bytes) = (Slice::new(), None, 0, 0);
         for number in first..=last {
             let batch = self.loader.zone.batch(number).await.map_err(|error| self.all_that_need(number, error))?;
             let mut unweighed = batch.memory();
@@ -138,8 +142,9 @@ impl Step<'_> {
                 else {
                     continue;
                 };
-                if slice_bytes > 0 && slice_bytes + part.memory > SLICE_BYTES + SLICE_BYTES / 4 {
-                    self.merge(std::mem::take(&mut slice)).await?;
+                if slice_bytes > 0 && slice_bytes + part.memory > SLICE_BYTES {
+                    let before = folding.replace(self.fold(std::mem::take(&mut slice)));
+                    self.merge(before).await?;
                     slice_bytes = 0;
                 }
                 slice.entry(job).or_default().push((batch.clone(), index));
@@ -161,30 +166,45 @@ impl Step<'_> {
             }
             break;
         }
-        self.merge(slice).await?;
+        let rest = (!slice.is_empty()).then(|| self.fold(slice));
+        self.merge(folding).await?;
+        self.merge(rest).await?;
         Ok(end)
     }
 
-    async fn merge(&mut self, slice: Slice) -> Result<(), Failure> {
-        for (number, parts) in slice {
-            self.begin().await?;
-            let job = &mut self.jobs[number];
-            let (table, commits) = (job.shape.table.clone(), job.from.lsn..self.until.unwrap_or(Lsn::MAX));
-            job.touched = true;
-            let mut rows = Vec::with_capacity(parts.len());
-            for (batch, index) in parts {
-                rows.push(
-                    self.loader
-                        .zone
-                        .rows(Some(&batch), &batch.manifest.parts[index], &table.columns)
-                        .await
-                        .map_err(of(&table))?,
-                );
+    /// Reads and folds a slice on a task of its own, while the target takes the one before.
+    fn fold(&self, slice: Slice) -> Folding {
+        let until = self.until.unwrap_or(Lsn::MAX);
+        let work: Vec<_> = slice
+            .into_iter()
+            .map(|(number, parts)| (number, self.jobs[number].shape.table.clone(), self.jobs[number].from.lsn, parts))
+            .collect();
+        let zone = self.loader.zone.clone();
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            let mut deltas = Vec::new();
+            for (number, table, from, parts) in work {
+                let mut rows = Vec::with_capacity(parts.len());
+                for (batch, index) in parts {
+                    rows.push(
+                        zone.rows(Some(&batch), &batch.manifest.parts[index], &table.columns)
+                            .await
+                            .map_err(of(&table))?,
+                    );
+                }
+                let delta = tokio::task::spawn_blocking(move || fold(&table, rows, from..until));
+                deltas.push((number, delta.await.map_err(Error::internal)?));
             }
-            let folding = table.clone();
-            let delta =
-                tokio::task::spawn_blocking(move || fold(&folding, rows, commits)).await.map_err(Error::internal)?;
-            self.target.merge(&table, &delta, self.careful.contains(&table.generation)).await.map_err(of(&table))?;
+            Ok(deltas)
+        }))
+    }
+
+    async fn merge(&mut self, folding: Option<Folding>) -> Result<(), Failure> {
+        let Some(folding) = folding else { return Ok(()) };
+        for (number, delta) in folding.await.map_err(Error::internal)?? {
+            self.begin().await?;
+            self.jobs[number].touched = true;
+            let table = &self.jobs[number].shape.table;
+            self.target.merge(table, &delta, self.careful.contains(&table.generation)).await.map_err(of(table))?;
         }
         Ok(())
     }

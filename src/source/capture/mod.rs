@@ -70,10 +70,11 @@ impl Source {
             surveyed: None,
             survey_due: now,
             overwrite_due: now,
-            batch_bytes: testing::knob("BATCH_BYTES").unwrap_or(16 << 20) as usize,
+            batch_bytes: testing::knob("BATCH_BYTES").unwrap_or(8 << 20) as usize,
         };
         if version >= 14 {
-            capture.clear(Backlog::new(self.connect().await?, &slot, &publication.name)).await?;
+            let backlog = Backlog::new(self.connect().await?, &slot, &publication.name);
+            capture.clear(if plan.target.paused { backlog.without_short_rounds() } else { backlog }).await?;
         }
         let feed = Feed::start(replication, version, (&slot, &publication.name), capture.writer.durable.subscribe());
         capture.follow(feed.await?).await

@@ -30,7 +30,7 @@ use crate::{
 };
 
 /// All parallel chunks together hold about this much as Arrow.
-const MEMORY: usize = 32 << 20;
+const MEMORY: usize = 16 << 20;
 
 pub struct Reader {
     pub(super) source: Source,
@@ -51,7 +51,7 @@ pub struct Locked {
 
 impl Reader {
     pub async fn new(source: Source, point: Point, parallelism: usize) -> Result<Self> {
-        let usual = (MEMORY / parallelism).clamp(1 << 20, 8 << 20);
+        let usual = (MEMORY / parallelism).clamp(1 << 20, 4 << 20);
         let part_bytes = crate::model::testing::knob("BATCH_BYTES").map_or(usual, |bytes| bytes as usize);
         Ok(Self { present: source.connect().await?, source, point, idle: Mutex::default(), part_bytes })
     }

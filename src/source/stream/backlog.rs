@@ -35,6 +35,11 @@ impl Backlog {
         Self { session, slot: slot.into(), publication: publication.into(), shortest, rounds: 0 }
     }
 
+    /// With no target waiting, short rounds only repeat work: each reads the WAL from the slot's restart position.
+    pub fn without_short_rounds(self) -> Self {
+        Self { rounds: u32::MAX / 2, ..self }
+    }
+
     /// Where the next round ends, if enough is left for one.
     pub async fn next_end(&mut self, durable: Lsn) -> Result<Option<Lsn>> {
         let [present, ..] = self.positions(durable).await?;

@@ -66,11 +66,13 @@ impl<'a> Load<'a> {
         self.truncate().await?;
         self.remove_keys().await?;
         self.update_in_place(&stayed).await?;
+        // Plain statements beat MERGE, and the rows are nearly always there.
+        let others = if method.is_none() { self.update(&others).await? } else { others };
         if others.len() + moved.len() > 0 {
             let sent = self.send_writes(&others)?;
             let rows =
                 if moved.is_empty() { sent.select() } else { format!("{} UNION ALL TABLE {MOVED}", sent.select()) };
-            self.upsert(method, &rows, &sent, others.len() + moved.len()).await?;
+            self.upsert(method, &rows, &sent, !moved.is_empty()).await?;
         }
         if !moved.is_empty() {
             self.target.run(self.table, &format!("DROP TABLE {MOVED}")).await?;
@@ -78,19 +80,33 @@ impl<'a> Load<'a> {
         self.insert(&new).await
     }
 
-    async fn upsert(&self, method: Option<MergeMethod>, rows: &str, sent: &Sent, count: usize) -> Result<()> {
+    /// Returns the writes of the pieces in which a row was not found.
+    async fn update<'w>(&self, writes: &[&'w Write]) -> Result<Vec<&'w Write>> {
+        let update = |piece: &[&Write]| {
+            self.send_writes(piece).map(|sent| (self.update_from(&sent.select(), &self.sent_values()), sent))
+        };
+        let counts = self.execute_in_pieces(writes, update).await?;
+        let short = writes.chunks(self.rows_a_piece()).zip(counts).filter(|(piece, found)| *found < piece.len());
+        Ok(short.flat_map(|(piece, _)| piece).copied().collect())
+    }
+
+    fn update_from(&self, rows: &str, values: &[String]) -> String {
+        format!("UPDATE {} t SET {} FROM ({rows}) s WHERE {}", self.name, self.assignments(values), self.same_key('c'))
+    }
+
+    fn sent_values(&self) -> Vec<String> {
+        (0..self.fields.len()).map(|number| format!("s.c{number}")).collect()
+    }
+
+    /// With no method, the rows that were sent have had their update.
+    async fn upsert(&self, method: Option<MergeMethod>, rows: &str, sent: &Sent, has_moved: bool) -> Result<()> {
         let (name, insert, same_key) = (&self.name, self.insert_into(), self.same_key('c'));
-        let values: Vec<_> = (0..self.fields.len()).map(|number| format!("s.c{number}")).collect();
+        let values = self.sent_values();
         let (names, assignments) = (list(self.fields.iter().map(Field::ident)), self.assignments(&values));
         let statement = match method {
-            // Plain statements beat MERGE, and the rows are nearly always there.
             None => {
-                if self
-                    .execute(&format!("UPDATE {name} t SET {assignments} FROM ({rows}) s WHERE {same_key}"), sent)
-                    .await?
-                    == count
-                {
-                    return Ok(());
+                if has_moved {
+                    self.execute(&self.update_from(&format!("TABLE {MOVED}"), &values), &Sent::default()).await?;
                 }
                 format!("{insert} SELECT * FROM ({rows}) s WHERE NOT EXISTS (SELECT FROM {name} t WHERE {same_key})")
             }
@@ -194,14 +210,12 @@ impl<'a> Load<'a> {
 
     /// A large value that stays in its row is not even copied.
     async fn update_in_place(&self, writes: &[&Write]) -> Result<()> {
-        if writes.is_empty() {
-            return Ok(());
-        }
-        let mut sent = self.send_writes(writes)?;
-        let assignments = self.assignments(&self.add_origins(&mut sent, writes)?);
-        let update =
-            format!("UPDATE {} t SET {assignments} FROM ({}) s WHERE {}", self.name, sent.select(), self.same_key('c'));
-        self.expect_found(self.execute(&update, &sent).await?, writes.len())
+        let update = |piece: &[&Write]| {
+            let mut sent = self.send_writes(piece)?;
+            let values = self.add_origins(&mut sent, piece)?;
+            Ok((self.update_from(&sent.select(), &values), sent))
+        };
+        self.expect_found(self.execute_in_pieces(writes, update).await?.iter().sum(), writes.len())
     }
 
     /// Completes rows with values of their old rows, before any of those is changed.

@@ -6,7 +6,7 @@
 use std::pin::pin;
 
 use bytes::Bytes;
-use futures::SinkExt;
+use futures::{SinkExt, TryStreamExt, stream::FuturesOrdered};
 
 use super::{
     Loading,
@@ -18,6 +18,8 @@ use crate::{
     postgres::binary::{self, Array, COPY_HEADER, COPY_TRAILER},
 };
 
+const CELLS_A_PIECE: usize = 15_000;
+const PIECES_AHEAD: usize = 4;
 const COPY_CHUNK: usize = 256 << 10;
 /// Rows may share one large value, so a delta can be far larger on the wire than in memory.
 const RUN_BYTES: usize = 8 << 20;
@@ -73,6 +75,32 @@ impl Load<'_> {
             as usize)
     }
 
+    /// One statement for each few rows, sent ahead so that the server never waits. Returns how many rows each changed.
+    ///
+    /// The server copies its parameters several times over, which is cheap only while they fit its processor's cache.
+    pub async fn execute_in_pieces<T: Sync>(
+        &self,
+        rows: &[T],
+        statement: impl Fn(&[T]) -> Result<(String, Sent)>,
+    ) -> Result<Vec<usize>> {
+        let (mut sending, mut counts) = (FuturesOrdered::new(), Vec::new());
+        for piece in rows.chunks(self.rows_a_piece()) {
+            let (statement, sent) = statement(piece)?;
+            sending.push_back(async move { self.execute(&statement, &sent).await });
+            if sending.len() > PIECES_AHEAD {
+                counts.extend(sending.try_next().await?);
+            }
+        }
+        while let Some(count) = sending.try_next().await? {
+            counts.push(count);
+        }
+        Ok(counts)
+    }
+
+    pub fn rows_a_piece(&self) -> usize {
+        (CELLS_A_PIECE / self.fields.len()).max(100)
+    }
+
     pub fn insert_into(&self) -> String {
         format!("INSERT INTO {} ({})", self.name, list(self.fields.iter().map(Field::ident)))
     }
@@ -82,8 +110,10 @@ impl Load<'_> {
             return self.copy(writes).await;
         }
         for run in self.runs(writes) {
-            let sent = self.send_writes(run)?;
-            self.execute(&format!("{} {}", self.insert_into(), sent.select()), &sent).await?;
+            let insert = |piece: &[&Write]| {
+                self.send_writes(piece).map(|sent| (format!("{} {}", self.insert_into(), sent.select()), sent))
+            };
+            self.execute_in_pieces(run, insert).await?;
         }
         Ok(())
     }
