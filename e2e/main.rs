@@ -11,6 +11,7 @@ mod formats;
 mod housekeeping;
 mod iam;
 mod keys;
+mod limits;
 mod loading;
 mod messages;
 mod packaging;

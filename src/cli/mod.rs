@@ -109,7 +109,9 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     logging::start(cli.log_format);
     let threads = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, MOST_THREADS);
-    let outcome = match tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build() {
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    // The allocator keeps memory for each thread that has handled a large file, so there are few of those too.
+    let outcome = match runtime.worker_threads(threads).max_blocking_threads(threads + 1).enable_all().build() {
         Ok(runtime) => {
             let outcome = runtime.block_on(dispatch(cli));
             runtime.shutdown_background();
