@@ -23,6 +23,7 @@ lint:
 	cargo fmt --check
 	cargo clippy $(FLAGS) --all-targets -- --deny warnings
 	source e2e/tools/env && grep -rlE '^#(!.*sh| shellcheck)' .ci e2e/tools | xargs shellcheck --external-sources
+	source e2e/tools/env && ruff check --no-cache && ruff format --no-cache --check
 
 generate: build
 	e2e/tools/install cluster

@@ -58,7 +58,7 @@ impl Zone {
     }
 
     fn url(&self) -> Option<&str> {
-        self.spec().map(|spec| spec.url.trim_end_matches('/'))
+        self.spec().map(|spec| spec.location.url.trim_end_matches('/'))
     }
 }
 
@@ -67,7 +67,8 @@ mod tests {
     use super::*;
 
     fn bucket(url: &str, retention: &str) -> FileZone {
-        FileZone { url: url.into(), retention: Some(retention.into()), ..FileZone::default() }
+        let location = crate::api::Location { url: url.into(), ..Default::default() };
+        FileZone { location, retention: Some(retention.into()) }
     }
 
     fn zone_for(file_zone: Option<FileZone>, began_with: Option<Zone>) -> Zone {

@@ -3,8 +3,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Conditions, Postgres,
-    connection::SecretName,
+    Conditions, Location, Postgres,
     names::{DURATION, OBJECT_NAME},
 };
 
@@ -17,16 +16,14 @@ use super::{
     namespaced,
     category = "tailrace",
     status = "TargetStatus",
-    doc = "A database that Rivers load into.",
+    doc = "A database, a warehouse or a lake that Rivers load into.",
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
     printcolumn(name = "Connector", type_ = "string", json_path = ".status.connector"),
     printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
-#[schemars(extend("x-kubernetes-validations" = [
-    {"rule": "has(self.postgres)", "message": "give exactly one connector: postgres"},
-]))]
+#[schemars(extend("x-kubernetes-validations" = [exactly_one_connector()]))]
 pub struct TargetSpec {
     /// A PostgreSQL database.
     pub postgres: Option<Postgres>,
@@ -38,23 +35,9 @@ pub struct TargetSpec {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-#[schemars(extend("x-kubernetes-validations" = [{
-    "rule": "self.url.startsWith('file://') || \
-             has(self.credentialsFrom) != (has(self.ambientCredentials) && self.ambientCredentials)",
-    "message": "a cloud URL needs exactly one of credentialsFrom and ambientCredentials: true",
-}]))]
 pub struct FileZone {
-    /// A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path.
-    #[schemars(length(max = 2048), regex(pattern = r"^((s3|gs|az)://[^/]|file:///)"))]
-    pub url: String,
-    /// The store's address, where it is not the cloud's own: http:// or https://.
-    #[schemars(regex(pattern = r"^https?://"))]
-    pub endpoint: Option<String>,
-    /// A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
-    pub credentials_from: Option<SecretName>,
-    /// True uses the pod's cloud identity.
-    pub ambient_credentials: Option<bool>,
+    #[serde(flatten)]
+    pub location: Location,
     /// How long loaded changes are kept: a duration such as 48h (the default) or 7d, or Forever.
     /// What is not yet loaded never expires.
     #[schemars(regex(pattern = format!("^Forever$|{DURATION}")))]
@@ -70,21 +53,56 @@ pub struct TargetStatus {
     /// Ready is true once a real login and write check have passed. Reconciling and Stalled appear while true.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
-    /// The kind of database.
+    /// The name of the connector, such as postgres.
     pub connector: Option<String>,
     /// How mature the connector is: Alpha, Beta, Stable or Sunset.
     pub stage: Option<String>,
 }
 
+/// The connector that a Target has.
+pub struct Chosen<'a> {
+    /// The name of its field.
+    pub name: &'static str,
+    pub stage: &'static str,
+    secret_names: Vec<&'a str>,
+}
+
+/// Each connector's name, its field of [`TargetSpec`], whose type has `secret_names`, and its stage.
+macro_rules! connectors {
+    ($($name:literal $($field:ident).+ $stage:ident,)*) => {
+        const CONNECTORS: &[&str] = &[$($name,)*];
+
+        impl TargetSpec {
+            pub fn connector(&self) -> Option<Chosen<'_>> {
+                $(if let Some(spec) = &self$(.$field)+ {
+                    let secret_names = spec.secret_names().into_iter().collect();
+                    return Some(Chosen { name: $name, stage: stringify!($stage), secret_names });
+                })*
+                None
+            }
+        }
+    };
+}
+
+connectors! {
+    "postgres" postgres Beta,
+}
+
+fn exactly_one_connector() -> serde_json::Value {
+    let counts: Vec<_> = CONNECTORS.iter().map(|name| format!("(has(self.{name}) ? 1 : 0)")).collect();
+    let message = format!("give exactly one connector: {}", CONNECTORS.join(", "));
+    serde_json::json!({"rule": format!("{} == 1", counts.join(" + ")), "message": message})
+}
+
 impl TargetSpec {
     pub fn secret_names(&self) -> impl Iterator<Item = &str> {
         let zone = self.file_zone.as_ref().and_then(FileZone::secret_name);
-        self.postgres.iter().flat_map(Postgres::secret_names).chain(zone)
+        self.connector().into_iter().flat_map(|chosen| chosen.secret_names).chain(zone)
     }
 }
 
 impl FileZone {
     pub fn secret_name(&self) -> Option<&str> {
-        self.credentials_from.as_ref().map(|secret| secret.name.as_str())
+        self.location.secret_name()
     }
 }

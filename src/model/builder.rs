@@ -136,10 +136,11 @@ impl RowsBuilder {
 /// Declares which Arrow builder takes which variant of [`Value`].
 macro_rules! cells_builder {
     ($($variant:ident($builder:ty) <- $value:ident,)*) => {
-        enum CellsBuilder { $($variant($builder),)* Uuid(FixedSizeBinaryBuilder) }
+        pub enum CellsBuilder { $($variant($builder),)* Uuid(FixedSizeBinaryBuilder) }
 
         impl CellsBuilder {
-            fn push(&mut self, value: Value) -> Result<(), BadValue> {
+            #[inline]
+            pub fn push(&mut self, value: Value) -> Result<(), BadValue> {
                 match (self, value) {
                     $((Self::$variant(cells), Value::$value(value)) => cells.append_value(value),)*
                     (Self::Uuid(cells), Value::Bytes(bytes)) => cells.append_value(bytes).map_err(|_| BadValue::Malformed)?,
@@ -152,7 +153,7 @@ macro_rules! cells_builder {
                 Ok(())
             }
 
-            fn finish(&mut self) -> ArrayRef {
+            pub fn finish(&mut self) -> ArrayRef {
                 match self {
                     $(Self::$variant(cells) => Arc::new(cells.finish()),)*
                     Self::Uuid(cells) => Arc::new(cells.finish()),
@@ -179,7 +180,7 @@ cells_builder! {
 
 impl CellsBuilder {
     // No room is set aside, since a batch may hold one row each of thousands of wide tables.
-    fn new(kind: Kind) -> Self {
+    pub fn new(kind: Kind) -> Self {
         match kind {
             Kind::Bool => Self::Bool(BooleanBuilder::with_capacity(0)),
             Kind::Int16 => Self::Int16(PrimitiveBuilder::with_capacity(0)),

@@ -1,5 +1,9 @@
 //! PostgreSQL's ISO dates and times. Its calendar runs to the year 5874897, beyond that of the date crates.
 
+use std::fmt::Write;
+
+use chrono::Datelike;
+
 pub const END_OF_DAY: &str = "24:00:00";
 pub const MICROS_A_DAY: i64 = 86_400_000_000;
 /// PostgreSQL counts from 2000, Arrow from 1970.
@@ -40,13 +44,42 @@ pub fn parse_timestamp(text: &str) -> Option<i128> {
 
 /// The text form of a timestamp after 2000, given in PostgreSQL's microseconds.
 pub fn print_late_timestamp(micros: i64, with_zone: bool) -> Option<String> {
-    use chrono::Datelike;
     let cycle = DAYS_A_CYCLE * MICROS_A_DAY;
     let near = chrono::DateTime::from_timestamp_micros(micros % cycle + POSTGRES_EPOCH_MICROS)?;
     let year = i64::from(near.year()) + micros / cycle * 400;
     let clock = near.format("%m-%d %H:%M:%S%.6f").to_string();
     let zone = if with_zone { "+00" } else { "" };
     Some(format!("{year}-{}{zone}", clock.trim_end_matches('0').trim_end_matches('.')))
+}
+
+pub fn print_date(days: i32, out: &mut String) {
+    let era = print_day(days.into(), out);
+    out.push_str(era);
+}
+
+pub fn print_time(micros: i64, out: &mut String) {
+    let (seconds, fraction) = (micros / 1_000_000, micros % 1_000_000);
+    let _ = write!(out, "{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+    if fraction > 0 {
+        let _ = write!(out, ".{fraction:06}");
+        out.truncate(out.trim_end_matches('0').len());
+    }
+}
+
+pub fn print_timestamp(micros: i64, with_zone: bool, out: &mut String) {
+    let era = print_day(micros.div_euclid(MICROS_A_DAY), out);
+    out.push(' ');
+    print_time(micros.rem_euclid(MICROS_A_DAY), out);
+    out.extend([if with_zone { "+00" } else { "" }, era]);
+}
+
+/// Returns the era, which comes after the time.
+fn print_day(days: i64, out: &mut String) -> &'static str {
+    let near = chrono::NaiveDate::from_epoch_days(days.rem_euclid(DAYS_A_CYCLE) as i32).unwrap_or_default();
+    let year = i64::from(near.year()) + days.div_euclid(DAYS_A_CYCLE) * 400;
+    let (year, era) = if year > 0 { (year, "") } else { (1 - year, " BC") };
+    let _ = write!(out, "{year:04}-{:02}-{:02}", near.month(), near.day());
+    era
 }
 
 fn era(text: &str) -> (&str, bool) {

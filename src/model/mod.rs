@@ -10,6 +10,7 @@ mod fingerprint;
 mod lsn;
 mod names;
 mod plan;
+mod print;
 mod report;
 mod rows;
 mod secret;
@@ -19,7 +20,7 @@ mod value;
 
 pub use backoff::{Retries, backoff};
 pub use board::{Board, Facts, Loaded, Stage};
-pub use builder::{FIELD_ID, RowsBuilder};
+pub use builder::{CellsBuilder, FIELD_ID, RowsBuilder};
 pub use delta::*;
 pub use error::{Class, Error, Reason, Result};
 pub use fingerprint::*;

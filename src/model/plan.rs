@@ -59,7 +59,7 @@ pub struct TargetPlan {
     pub schema: Option<String>,
     pub loading: Loading,
     pub type_mapping: TypeMapping,
-    pub name_case: NameCase,
+    pub naming: Naming,
     pub on_existing_table: OnExistingTable,
     pub paused: bool,
 }
@@ -67,6 +67,29 @@ pub struct TargetPlan {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Connector {
     Postgres(Connection),
+}
+
+/// How the source's names become the target's.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Naming {
+    pub case: NameCase,
+    /// Names that differ only in case clash.
+    pub case_blind: bool,
+    /// Other letters become `_`.
+    pub ascii: bool,
+}
+
+impl Connector {
+    pub fn naming(&self, case: NameCase) -> Naming {
+        match self {
+            Self::Postgres(_) => Naming { case, ..Naming::default() },
+        }
+    }
+    pub fn postgres(&self) -> Option<&Connection> {
+        match self {
+            Self::Postgres(connection) => Some(connection),
+        }
+    }
 }
 
 /// How changes become rows.

@@ -45,6 +45,8 @@ pub struct Stamp {
 pub struct Rows {
     len: usize,
     columns: Vec<(Cells, Option<NullBuffer>)>,
+    /// By column, unless it is younger than these rows.
+    arrays: Vec<Option<ArrayRef>>,
     /// By row and column: the text of a value beside its column, or None for an unchanged one.
     notes: hashbrown::HashMap<(usize, usize), Option<String>>,
     stamps: Stamps,
@@ -93,11 +95,17 @@ impl Rows {
             });
         }
         let (notes, stamps) = (notes(batch, &positions)?, Stamps::new(batch, shared)?);
-        Some(Self { len: batch.num_rows(), columns: cells, notes, stamps })
+        let arrays = columns.iter().map(|column| by_id.get(&column.id).map(|(_, array)| (*array).clone())).collect();
+        Some(Self { len: batch.num_rows(), columns: cells, arrays, notes, stamps })
     }
 
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// A whole column, if no value is missing from it.
+    pub fn array(&self, position: usize) -> Option<&ArrayRef> {
+        self.arrays[position].as_ref().filter(|_| self.notes.keys().all(|(_, noted)| *noted != position))
     }
 
     pub fn op(&self, row: usize) -> Op {

@@ -116,6 +116,12 @@ impl Table {
     }
 }
 
+impl Kind {
+    pub fn is_text(self) -> bool {
+        matches!(self, Self::Text | Self::Json | Self::Jsonb | Self::Other)
+    }
+}
+
 impl Column {
     pub fn is_numeric(&self) -> bool {
         self.postgres_type.starts_with("numeric") && !self.postgres_type.ends_with(']')

@@ -81,8 +81,9 @@ impl Settings {
 
     /// Each namespace has its own folder in a shared bucket, since ids are unique only within one.
     pub fn managed_zone(&self, namespace: &str) -> Zone {
-        self.options.shared_zone.clone().map_or(Zone::Local, |zone| {
-            Zone::Shared(FileZone { url: format!("{}/{namespace}", zone.url.trim_end_matches('/')), ..zone })
+        self.options.shared_zone.clone().map_or(Zone::Local, |mut zone| {
+            zone.location.url = format!("{}/{namespace}", zone.location.url.trim_end_matches('/'));
+            Zone::Shared(zone)
         })
     }
 

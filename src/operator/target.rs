@@ -70,8 +70,8 @@ async fn report(context: &Context, target: &Target, problem: Option<Problem>) ->
     let mut status = TargetStatus {
         observed_generation: generation,
         conditions: earlier.conditions.clone(),
-        connector: Some("postgres".into()),
-        stage: Some("Beta".into()),
+        connector: target.spec.connector().map(|chosen| chosen.name.into()),
+        stage: target.spec.connector().map(|chosen| chosen.stage.into()),
     };
     match &problem {
         Some(problem) => status.conditions.set_not_ready(generation, Truth::False, problem),

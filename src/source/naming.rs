@@ -2,19 +2,24 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use crate::model::{Column, NameCase, TableName, metadata};
+use crate::model::{Column, NameCase, Naming, TableName, metadata};
 
 const LONGEST: usize = 63;
 /// PostgreSQL has these in every table.
 const SYSTEM_COLUMNS: &[&str] = &["tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"];
 
-pub fn clean(name: &str, case: NameCase) -> String {
-    let name = match case {
+pub fn clean(name: &str, naming: Naming) -> String {
+    let name = match naming.case {
         NameCase::Native | NameCase::Preserve => name.to_owned(),
         NameCase::Lower => name.to_lowercase(),
         NameCase::Upper => name.to_uppercase(),
     };
-    cut(&name.replace(|c: char| !c.is_alphanumeric(), "_"), LONGEST).to_owned()
+    cut(&name.replace(|c: char| !c.is_alphanumeric() || naming.ascii && !c.is_ascii(), "_"), LONGEST).to_owned()
+}
+
+/// What two names that clash have in common.
+fn likeness(name: &str, naming: Naming) -> String {
+    if naming.case_blind { name.to_lowercase() } else { name.to_owned() }
 }
 
 fn cut(name: &str, bytes: usize) -> &str {
@@ -33,10 +38,10 @@ fn first_free(name: &str, mut take: impl FnMut(&str) -> bool) -> String {
 }
 
 /// Fills in `target`. A column keeps what it had in `earlier`, and one whose name needs no change has the next pick.
-pub fn name_columns(columns: &mut [Column], earlier: &[Column], case: NameCase) {
+pub fn name_columns(columns: &mut [Column], earlier: &[Column], naming: Naming) {
     let mut taken: HashSet<String> = metadata::RESERVED.iter().chain(SYSTEM_COLUMNS).map(|&name| name.into()).collect();
     let claim = |(position, column): (usize, &Column)| {
-        let cleaned = clean(&column.name, case);
+        let cleaned = clean(&column.name, naming);
         let kept =
             earlier.iter().find(|old| old.name == column.name && old.target.starts_with(cut(&cleaned, LONGEST - 5)));
         kept.map_or((1 + u8::from(cleaned != column.name), position, cleaned), |old| (0, position, old.target.clone()))
@@ -44,16 +49,18 @@ pub fn name_columns(columns: &mut [Column], earlier: &[Column], case: NameCase) 
     let mut claims: Vec<_> = columns.iter().enumerate().map(claim).collect();
     claims.sort();
     for (_, position, name) in claims {
-        columns[position].target = first_free(&name, |name| taken.insert(name.to_owned()));
+        columns[position].target = first_free(&name, |name| taken.insert(likeness(name, naming)));
     }
 }
 
 /// Target names for tables that have none yet, given as source name and the name asked for.
 pub fn name_tables(
     new: &BTreeMap<TableName, TableName>,
-    mut taken: HashSet<TableName>,
-    case: NameCase,
+    taken: HashSet<TableName>,
+    naming: Naming,
 ) -> BTreeMap<TableName, TableName> {
+    let alike = |schema: &str, name: &str| (likeness(schema, naming), likeness(name, naming));
+    let mut taken: HashSet<_> = taken.iter().map(|table| alike(&table.schema, &table.name)).collect();
     let mut schemas = BTreeMap::<&TableName, HashSet<&str>>::new();
     for (source, asked) in new {
         schemas.entry(asked).or_default().insert(&source.schema);
@@ -61,15 +68,15 @@ pub fn name_tables(
     let mut claims: Vec<_> = new
         .iter()
         .map(|(source, asked)| {
-            let clashes = taken.contains(asked) || schemas[asked].len() > 1;
+            let clashes = taken.contains(&alike(&asked.schema, &asked.name)) || schemas[asked].len() > 1;
             let name =
-                if clashes { format!("{}_{}", clean(&source.schema, case), asked.name) } else { asked.name.clone() };
+                if clashes { format!("{}_{}", clean(&source.schema, naming), asked.name) } else { asked.name.clone() };
             (clashes, name != source.name, source, &asked.schema, name)
         })
         .collect();
     claims.sort();
     let settle = |(_, _, source, schema, name): (_, _, &TableName, &String, String)| {
-        (source.clone(), TableName::new(schema, first_free(&name, |name| taken.insert(TableName::new(schema, name)))))
+        (source.clone(), TableName::new(schema, first_free(&name, |name| taken.insert(alike(schema, name)))))
     };
     claims.into_iter().map(settle).collect()
 }
@@ -82,7 +89,7 @@ mod tests {
     fn columns(names: &[&str], earlier: &[Column]) -> Vec<Column> {
         let mut columns = Table::sample(&vec![Kind::Text; names.len()], 0).columns;
         columns.iter_mut().zip(names).for_each(|(column, name)| column.name = (*name).into());
-        name_columns(&mut columns, earlier, NameCase::Native);
+        name_columns(&mut columns, earlier, Naming::default());
         columns
     }
 
@@ -107,7 +114,7 @@ mod tests {
     fn tables_that_would_share_a_name_get_their_schema() {
         let name = |schema: &str, table: &str| (TableName::new(schema, table), TableName::new("t", table));
         let new = [name("a", "items"), name("b", "items"), name("c", "a_items"), name("c", "old")];
-        let named = name_tables(&new.into(), [TableName::new("t", "old")].into(), NameCase::Native);
+        let named = name_tables(&new.into(), [TableName::new("t", "old")].into(), Naming::default());
         assert_eq!(
             named.values().map(|target| &target.name).collect::<Vec<_>>(),
             ["a_items_2", "b_items", "a_items", "c_old"]

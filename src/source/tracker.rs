@@ -160,7 +160,7 @@ impl Tracker {
 
     /// For each table, the name that the spec asks for and the one that it gets. A `targetName` in use gets none.
     fn targets(&self, survey: &Survey, plan: &Plan) -> HashMap<TableName, (TableName, TableName)> {
-        let case = plan.target.name_case;
+        let case = plan.target.naming;
         let (mut named, mut explicit, mut new) = (HashMap::new(), Vec::new(), BTreeMap::new());
         for (name, (settings, _)) in survey.tables.iter().filter(|(name, _)| survey.existing.contains(name)) {
             let asked = TableName {
@@ -206,7 +206,7 @@ impl Tracker {
         naming::name_columns(
             &mut columns,
             self.tables.get(name).map_or(&[], |old| &old.table.columns),
-            plan.target.name_case,
+            plan.target.naming,
         );
         Table {
             name: name.clone(),

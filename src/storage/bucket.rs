@@ -23,7 +23,7 @@ impl Bucket {
         let invalid = || {
             let remedy =
                 "Write it as s3://bucket/path, gs://bucket/path or az://container/path, with keys in a Secret.";
-            Error::new(Reason::InvalidSpec, "The File Zone's URL is not a bucket and a path", remedy)
+            Error::new(Reason::InvalidSpec, "A store's URL is not a bucket and a path", remedy)
         };
         let url = Url::parse(url).ok().filter(|url| url.password().is_none() && url.query().is_none());
         let url = url.filter(Url::has_host).ok_or_else(invalid)?;

@@ -64,7 +64,7 @@ impl<K: Copy> Variables<K> {
             let sets: Vec<_> = self.enough.iter().map(|set| set.join(" and ")).collect();
             return Err(Error::new(
                 Reason::InvalidSpec,
-                "The Secret in the File Zone's credentialsFrom lacks a key",
+                "The Secret in a store's credentialsFrom lacks a key",
                 format!("Give it {}, or set ambientCredentials to use the pod's identity.", sets.join(", or ")),
             ));
         }
@@ -93,10 +93,9 @@ macro_rules! build {
 }
 
 pub fn client(url: &Url, endpoint: Option<&str>, credentials: &Credentials) -> Result<Arc<dyn ObjectStore>> {
-    let invalid =
-        |cause: String| Error::new(Reason::InvalidSpec, cause, "Correct the Target's fileZone or its Secret.");
+    let invalid = |cause: String| Error::new(Reason::InvalidSpec, cause, "Correct the Target or its Secret.");
     if endpoint.is_some_and(|endpoint| !is_plain_address(endpoint)) {
-        return Err(invalid("The File Zone's endpoint is not an http:// or https:// address without a login".into()));
+        return Err(invalid("A store's endpoint is not an http:// or https:// address without a login".into()));
     }
     // The HTTP client panics without a provider. This fails only if there is one already.
     #[allow(deprecated, reason = "ring is our one provider, though it has no post-quantum key exchange")]
@@ -105,10 +104,10 @@ pub fn client(url: &Url, endpoint: Option<&str>, credentials: &Credentials) -> R
         "s3" => build!(AmazonS3Builder, S3::Endpoint, S3_VARIABLES, url, endpoint, credentials),
         "az" => build!(MicrosoftAzureBuilder, Azure::Endpoint, AZURE_VARIABLES, url, endpoint, credentials),
         "gs" => build!(GoogleCloudStorageBuilder, Google::BaseUrl, GOOGLE_VARIABLES, url, endpoint, credentials),
-        other => return Err(invalid(format!("A File Zone's URL starts with s3, gs, az or file, not {other}"))),
+        other => return Err(invalid(format!("A store's URL starts with s3, gs, az or file, not {other}"))),
     };
     client.map_err(|error| {
-        invalid(format!("The File Zone's settings are unusable: {}", redact(&error.to_string(), &secrets(credentials))))
+        invalid(format!("A store's settings are unusable: {}", redact(&error.to_string(), &secrets(credentials))))
     })
 }
 

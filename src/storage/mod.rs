@@ -50,18 +50,57 @@ trait Backend: fmt::Display + Send + Sync {
     }
 }
 
-/// Touches nothing yet.
+/// A folder of a File Zone. Touches nothing yet.
 pub fn open(location: &Location, folder: &str) -> Result<Store> {
-    Ok(Store(match location {
+    Ok(Store(backend(location, folder)?, Role::Zone))
+}
+
+/// The same for a lake or a warehouse's stage, whose errors are the target's.
+#[allow(dead_code, reason = "for the connectors that store files")]
+pub fn open_target(location: &Location, folder: &str) -> Result<Store> {
+    Ok(Store(backend(location, folder)?, Role::Target))
+}
+
+fn backend(location: &Location, folder: &str) -> Result<Arc<dyn Backend>> {
+    Ok(match location {
         Location::Folder(path) => Arc::new(folder::Folder::new(path.join(folder))),
         Location::Bucket { url, endpoint, credentials } => {
             Arc::new(bucket::Bucket::open(url, endpoint.as_deref(), credentials, folder)?)
         }
-    }))
+    })
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Zone,
+    Target,
+}
+
+impl Role {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Zone => "File Zone",
+            Self::Target => "target",
+        }
+    }
+
+    fn unavailable(self) -> Reason {
+        match self {
+            Self::Zone => Reason::ZoneUnavailable,
+            Self::Target => Reason::Unreachable,
+        }
+    }
+
+    fn refused(self) -> Reason {
+        match self {
+            Self::Zone => Reason::ZoneRefused,
+            Self::Target => Reason::PermissionDenied,
+        }
+    }
 }
 
 #[derive(Clone)]
-pub struct Store(Arc<dyn Backend>);
+pub struct Store(Arc<dyn Backend>, Role);
 
 impl Store {
     /// Writes only if the key is free. False if other content is there; the same content counts as our own write,
@@ -118,13 +157,13 @@ impl Store {
                 && self.get(&key).await? == Some(first))
         };
         let sound: Result<bool> = sound.await;
-        if sound.as_ref().is_err_and(|error| error.reason == Reason::ZoneUnavailable) {
+        if sound.as_ref().is_err_and(|error| error.reason == self.1.unavailable()) {
             return sound.map(drop);
         }
         let removed = self.delete(vec![key]).await;
         if !sound? {
             return Err(Error::new(
-                Reason::ZoneRefused,
+                self.1.refused(),
                 format!("The store at {self} let a create-only write replace a file"),
                 "Use a store that honours conditional writes, such as S3, MinIO, Azure Blob, GCS or a volume.",
             ));
@@ -140,18 +179,26 @@ impl Store {
     fn explain(&self, verb: &str, object: &str) -> impl FnOnce(io::Error) -> Error {
         use io::ErrorKind::*;
         move |error| {
-            let (reason, remedy) = match error.kind() {
-                StorageFull | QuotaExceeded => {
-                    (Reason::ZoneFull, "The File Zone is full: give it more room, or shorten its retention.")
+            let (role, name) = (self.1, self.1.name());
+            let (reason, remedy) = match (error.kind(), role) {
+                (StorageFull | QuotaExceeded, Role::Zone) => {
+                    (Reason::ZoneFull, "The File Zone is full: give it more room, or shorten its retention.".into())
                 }
-                PermissionDenied | ReadOnlyFilesystem | NotADirectory | InvalidInput | Unsupported => (
-                    Reason::ZoneRefused,
-                    "Check that the File Zone's bucket or folder exists, and that its credentials may read, write, \
-                     list and delete there.",
+                (StorageFull | QuotaExceeded, Role::Target) => {
+                    (Reason::ServerBusy, "The store is full: give it more room.".into())
+                }
+                (PermissionDenied | ReadOnlyFilesystem | NotADirectory | InvalidInput | Unsupported, _) => (
+                    role.refused(),
+                    format!(
+                        "Check that the {name}'s bucket or folder exists, and that its credentials may read, write, \
+                         list and delete there."
+                    ),
                 ),
-                _ => (Reason::ZoneUnavailable, "Check that the store is running and reachable. Tailrace tries again."),
+                _ => {
+                    (role.unavailable(), "Check that the store is running and reachable. Tailrace tries again.".into())
+                }
             };
-            Error::new(reason, format!("Could not {verb} {object} in the File Zone at {self}: {error}"), remedy)
+            Error::new(reason, format!("Could not {verb} {object} in the {name} at {self}: {error}"), remedy)
         }
     }
 }

@@ -1,5 +1,7 @@
 //! What a connector must do for the loader.
 
+#[allow(dead_code, reason = "for the connectors that store Arrow")]
+mod plain;
 mod postgres;
 
 use std::sync::Arc;

@@ -14,7 +14,7 @@ pub use compare::{Comparison, Key};
 
 use crate::{
     load::{Gate, Held},
-    model::{Connector, Error, Reason, Result, Table},
+    model::{Error, Reason, Result, Table},
     postgres::{Explain, Session, Side},
     source::{Locked, Point, Reader, Source},
     target::Postgres,
@@ -61,7 +61,10 @@ impl Verifier<'_> {
     }
 
     async fn target(&self) -> Result<Postgres> {
-        let Connector::Postgres(connection) = self.source.plans.borrow().target.connector.clone();
+        let connection = self.source.plans.borrow().target.connector.postgres().cloned().ok_or_else(|| {
+            let cause = "Tailrace cannot read this kind of target back, and so cannot compare it with the source";
+            Error::new(Reason::InvalidSpec, cause, "Compare them with a query of your own.")
+        })?;
         Postgres::connect(&connection).await
     }
 }

@@ -4,7 +4,7 @@ use std::{path::Path, time::Duration};
 
 use super::Secrets;
 use crate::{
-    api::{Binding, FileZone, Postgres, Problem, River, SecretKey, Table, TargetSpec, Zone, pod::ZONE_FOLDER},
+    api::{self, Binding, Postgres, Problem, River, SecretKey, Table, TargetSpec, Zone, pod::ZONE_FOLDER},
     model::{
         Connection, Connector, Credentials, Loading, Location, Plan, Secret, SourcePlan, TableRule, TargetPlan,
         WalBudget, ZonePlan,
@@ -36,6 +36,8 @@ impl<'a> Resolver<'a> {
             size(&budget.limit).map(|limit_bytes| WalBudget { limit_bytes, action: budget.action.unwrap_or_default() })
         });
         let parallelism = spec.snapshot.as_ref().and_then(|snapshot| snapshot.parallelism?.try_into().ok());
+        let connector = self.connector(&binding.spec)?;
+        let naming = connector.naming(target.name_case.unwrap_or_default());
         Ok(Plan {
             id: river.id(),
             source: SourcePlan {
@@ -46,7 +48,7 @@ impl<'a> Resolver<'a> {
                 wal_budget: wal_budget.transpose()?,
             },
             target: TargetPlan {
-                connector: self.connector(&binding.spec)?,
+                connector,
                 schema: target.schema.clone(),
                 loading: Loading {
                     mode: target.loading.loading_mode.unwrap_or_default(),
@@ -55,7 +57,7 @@ impl<'a> Resolver<'a> {
                     truncates: target.loading.truncates.unwrap_or_default(),
                 },
                 type_mapping: target.type_mapping.unwrap_or_default(),
-                name_case: target.name_case.unwrap_or_default(),
+                naming,
                 on_existing_table: target.on_existing_table.unwrap_or_default(),
                 paused: target.paused.unwrap_or_default(),
             },
@@ -69,13 +71,15 @@ impl<'a> Resolver<'a> {
     }
 
     pub fn connector(&self, target: &TargetSpec) -> Result<Connector> {
-        let postgres = target.postgres.as_ref().ok_or_else(|| invalid("The Target has no connector. Give it one."))?;
-        self.connection(postgres).map(Connector::Postgres)
+        if let Some(postgres) = &target.postgres {
+            return self.connection(postgres).map(Connector::Postgres);
+        }
+        Err(invalid("The Target has no connector. Give it one."))
     }
 
     pub fn zone(&self, zone: &Zone) -> Result<ZonePlan> {
         let location = match zone.spec() {
-            Some(spec) => self.location(spec)?,
+            Some(spec) => self.location(&spec.location)?,
             None => Location::Folder(self.local_zone.to_owned()),
         };
         let retention = match zone.spec().and_then(|spec| spec.retention.as_deref()) {
@@ -86,23 +90,21 @@ impl<'a> Resolver<'a> {
         Ok(ZonePlan { location, retention, managed: !matches!(zone, Zone::Custom(_)) })
     }
 
-    fn location(&self, zone: &FileZone) -> Result<Location> {
-        if let Some(path) = zone.url.strip_prefix("file://") {
+    pub(super) fn location(&self, spec: &api::Location) -> Result<Location> {
+        if let Some(path) = spec.url.strip_prefix("file://") {
             if self.in_pod {
-                return Err(invalid(
-                    "A file:// File Zone works only outside a cluster. Use a bucket or the managed zone.",
-                ));
+                return Err(invalid("A file:// URL works only outside a cluster. Use a bucket."));
             }
             return Ok(Location::Folder(
                 percent_encoding::percent_decode_str(path).decode_utf8_lossy().as_ref().into(),
             ));
         }
-        let credentials = match (zone.secret_name(), zone.ambient_credentials) {
+        let credentials = match (spec.secret_name(), spec.ambient_credentials) {
             (Some(name), _) => Credentials::Keys(self.secrets.all_keys(name)?),
             (None, Some(true)) => Credentials::Ambient,
-            (None, _) => return Err(invalid("The File Zone has no credentials. Set credentialsFrom.")),
+            (None, _) => return Err(invalid("A cloud URL has no credentials. Set credentialsFrom.")),
         };
-        Ok(Location::Bucket { url: zone.url.clone(), endpoint: zone.endpoint.clone(), credentials })
+        Ok(Location::Bucket { url: spec.url.clone(), endpoint: spec.endpoint.clone(), credentials })
     }
 
     fn connection(&self, spec: &Postgres) -> Result<Connection> {
@@ -170,7 +172,8 @@ mod tests {
 
     #[test]
     fn a_folder_is_a_zone_only_outside_a_cluster() {
-        let zone = Zone::Custom(FileZone { url: "file:///my%20lake".into(), ..FileZone::default() });
+        let location = api::Location { url: "file:///my%20lake".into(), ..Default::default() };
+        let zone = Zone::Custom(api::FileZone { location, retention: None });
         let resolve =
             |in_pod| Resolver { secrets: &Secrets::default(), local_zone: Path::new("/"), in_pod }.zone(&zone);
         assert_eq!(resolve(false).unwrap().location, Location::Folder("/my lake".into()));

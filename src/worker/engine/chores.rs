@@ -52,7 +52,7 @@ async fn check_zone(zone: &ZonePlan) -> Result<String> {
 
 /// Refuses a River that would write to the tables it reads. A server that cannot be reached is left to its own stage.
 pub(super) async fn check_apart(plan: &Plan) -> Result<()> {
-    let Connector::Postgres(target) = &plan.target.connector;
+    let Some(target) = plan.target.connector.postgres() else { return Ok(()) };
     let schemas = plan.tables.iter().filter_map(|rule| rule.target_schema.as_ref()).chain(&plan.target.schema);
     let is_read =
         |schema: &String| plan.tables.iter().any(|rule| rule.skip != Some(true) && rule.pattern.matches_schema(schema));

@@ -1,0 +1,175 @@
+//! A delta as the plain Arrow that other programs read: the table's columns in types that the target has, then ours.
+
+mod convert;
+
+use std::{ops::RangeInclusive, sync::Arc};
+
+use arrow_array::{ArrayRef, RecordBatch};
+use arrow_schema::Schema;
+
+use crate::model::{
+    Column, Delta, Error, Image, Kind, Op, Result, RowRef, Stamp, Table, TableName, TypeMapping, VALUE_LIMIT, Value,
+    Write, metadata,
+};
+
+/// What a format or a warehouse can hold.
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// For messages, as in "which Iceberg cannot hold".
+    pub name: &'static str,
+    /// How a column is stored under `typeMapping: Native`.
+    pub native: fn(&Column) -> Kind,
+    /// For dates and timestamps, in days since 1970.
+    pub days: RangeInclusive<i32>,
+    /// Floats cannot be NaN or infinite.
+    pub finite: bool,
+    /// For one text or binary value, in bytes.
+    pub longest: usize,
+}
+
+impl Limits {
+    pub const PARQUET: Self = Self {
+        name: "Parquet",
+        native: |column| column.kind,
+        days: i32::MIN..=i32::MAX,
+        finite: false,
+        longest: VALUE_LIMIT,
+    };
+}
+
+/// A column of the target.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Field {
+    pub name: String,
+    /// The kind of the values that a delta holds.
+    pub sent: Kind,
+    pub stored: Kind,
+    pub fill: Fill,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fill {
+    /// The position of a source column.
+    Data(usize),
+    Transaction,
+    Order,
+    Lsn,
+    Time,
+    LoadedAt,
+    Deleted,
+    Op,
+}
+
+/// One row of a delta, to be stored.
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    pub op: Op,
+    pub stamp: RowRef,
+    /// None takes the values of the stamp's own row.
+    pub image: Option<&'a Image>,
+}
+
+impl<'a> From<&'a Write> for Row<'a> {
+    fn from(write: &'a Write) -> Self {
+        Self { op: write.op, stamp: write.stamp, image: Some(&write.image) }
+    }
+}
+
+impl Row<'_> {
+    /// A row that holds a key and a stamp, as that of a removal does.
+    pub fn removed(at: RowRef) -> Self {
+        Self { op: Op::Delete, stamp: at, image: None }
+    }
+}
+
+impl Fill {
+    /// `now` is in microseconds since 1970.
+    #[inline]
+    pub fn value<'a>(self, delta: &'a Delta, row: Row, now: i64) -> Value<'a> {
+        match (self, row.image) {
+            (Self::Data(position), Some(image)) => delta.cell(image, position),
+            (Self::Data(position), None) => delta.value(row.stamp, position),
+            _ => self.mark(row.op, delta.stamp(row.stamp), now),
+        }
+    }
+
+    /// The value of one of our own columns. Any other is NULL.
+    #[inline]
+    pub fn mark(self, op: Op, stamp: Stamp, now: i64) -> Value<'static> {
+        match self {
+            Self::Data(_) => Value::Null,
+            Self::Transaction => stamp.transaction.map_or(Value::Null, Value::Int64),
+            Self::Order => Value::Int64(stamp.order),
+            Self::Lsn => Value::Int64(stamp.lsn.0 as i64),
+            Self::Time => Value::Int64(stamp.time_ms),
+            Self::LoadedAt => Value::Int64(now),
+            Self::Deleted => Value::Bool(matches!(op, Op::Delete | Op::Truncate)),
+            Self::Op => Value::Text(op.as_str()),
+        }
+    }
+}
+
+/// The columns of one table in one kind of target.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    pub table: TableName,
+    /// The source's columns in their order, and then ours.
+    pub fields: Vec<Field>,
+    pub limits: Limits,
+}
+
+impl Layout {
+    pub fn new(table: &Table, limits: Limits) -> Self {
+        let data = table.columns.iter().enumerate().map(|(position, column)| {
+            let stored = match (table.type_mapping, column.kind) {
+                (TypeMapping::Native, _) | (_, Kind::Bool | Kind::Json | Kind::Jsonb) => (limits.native)(column),
+                (_, Kind::Int16 | Kind::Int32 | Kind::Int64) => Kind::Int64,
+                _ if column.is_numeric() => Kind::Float64,
+                _ => Kind::Text,
+            };
+            Field { name: column.target.clone(), sent: column.kind, stored, fill: Fill::Data(position) }
+        });
+        let ours = [
+            (metadata::TRANSACTION_ID, Kind::Int64, Fill::Transaction, true),
+            (metadata::TRANSACTION_ORDER, Kind::Int64, Fill::Order, true),
+            (metadata::LSN, Kind::Int64, Fill::Lsn, true),
+            (metadata::TS_MS, Kind::Int64, Fill::Time, true),
+            (metadata::LOADED_AT, Kind::TimestampTz, Fill::LoadedAt, true),
+            (metadata::DELETED, Kind::Bool, Fill::Deleted, table.appends() || table.deletes_softly()),
+            (metadata::OP, Kind::Text, Fill::Op, table.appends()),
+        ];
+        let ours = ours.into_iter().filter(|field| field.3);
+        let ours = ours.map(|(name, kind, fill, _)| Field { name: name.into(), sent: kind, stored: kind, fill });
+        Self { table: table.target.clone(), fields: data.chain(ours).collect(), limits }
+    }
+
+    /// A value that only the target holds is NULL here: see [`Image::holder`].
+    pub fn batch(&self, delta: &Delta, rows: &[Row], now: i64) -> Result<RecordBatch> {
+        let arrays = self.fields.iter().map(|field| self.column(field, delta, rows, now));
+        named(self.fields.iter().map(|field| &field.name).zip(arrays.collect::<Result<Vec<_>>>()?))
+    }
+
+    pub fn column(&self, field: &Field, delta: &Delta, rows: &[Row], now: i64) -> Result<ArrayRef> {
+        match self.as_it_came(field, delta, rows) {
+            Some(array) => Ok(array),
+            None => self.array(field, rows.iter().map(|&row| field.fill.value(delta, row, now))),
+        }
+    }
+
+    /// Rows that follow each other in one part, as a snapshot's do, need no copy.
+    fn as_it_came(&self, field: &Field, delta: &Delta, rows: &[Row]) -> Option<ArrayRef> {
+        let (Fill::Data(position), first) = (field.fill, rows.first()?.stamp) else { return None };
+        let array = delta.parts[first.part as usize].array(position).filter(|_| self.takes_any(field))?;
+        let in_order = rows.iter().zip(first.row..).all(|(row, number)| {
+            row.image.map_or(Some(row.stamp), |image| image.holder(position)) == Some(RowRef { row: number, ..first })
+        });
+        in_order.then(|| array.slice(first.row as usize, rows.len()))
+    }
+}
+
+/// A batch of these columns, each of which may hold NULL.
+pub fn named(columns: impl IntoIterator<Item = (impl Into<String>, ArrayRef)>) -> Result<RecordBatch> {
+    let field = |(name, array): (_, ArrayRef)| (arrow_schema::Field::new(name, array.data_type().clone(), true), array);
+    let (fields, arrays): (Vec<_>, Vec<_>) = columns.into_iter().map(field).unzip();
+    RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays).map_err(Error::internal)
+}
