@@ -38,7 +38,7 @@ pub async fn run(loader: Loader, mut target: Box<dyn Target>, ledger: watch::Sen
         let (outdated, mut jobs) = plan(&states.borrow_and_update(), &ledger.borrow());
         for aside in outdated {
             discard(&mut *target, &aside).await?;
-            ledger.send_modify(|ledger| drop(ledger.asides.remove(&aside.table.target)));
+            ledger.send_modify(|ledger| drop(ledger.asides.remove(&aside.table.record_name())));
         }
         jobs.retain(|job| retries.is_due(&job.table.name));
         for job in &jobs {
@@ -51,7 +51,7 @@ pub async fn run(loader: Loader, mut target: Box<dyn Target>, ledger: watch::Sen
                     report(&loader, &aside);
                     retries.succeed(&job.table.name);
                     loader.board.trouble(&job.table.name, Stage::Load, None);
-                    ledger.send_modify(|ledger| drop(ledger.asides.insert(job.table.target.clone(), aside)));
+                    ledger.send_modify(|ledger| drop(ledger.asides.insert(job.table.record_name(), aside)));
                 }
                 Err(error) => {
                     loader.blame(&job.table, error, &mut retries)?;

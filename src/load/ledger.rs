@@ -7,7 +7,7 @@ use crate::{
     target::{Place, Record},
 };
 
-/// By the table's name in the target.
+/// By [`Table::record_name`].
 pub struct Ledger {
     pub zone: String,
     pub installed: HashMap<TableName, Record>,
@@ -25,7 +25,7 @@ impl Ledger {
     pub fn new(zone: String, records: Vec<Record>) -> Self {
         let (asides, installed) = records
             .into_iter()
-            .map(|record| (record.table.target.clone(), record))
+            .map(|record| (record.table.record_name(), record))
             .partition(|(_, record)| record.place == Place::Aside);
         Self { zone, installed, asides }
     }
@@ -34,7 +34,7 @@ impl Ledger {
     pub fn find(&self, place: Place, table: &Table) -> Option<&Record> {
         let records = if place == Place::Aside { &self.asides } else { &self.installed };
         records
-            .get(&table.target)
+            .get(&table.record_name())
             .filter(|record| record.zone == self.zone && record.table.generation == table.generation)
     }
 
@@ -42,7 +42,7 @@ impl Ledger {
         let whole = Shape { table: table.clone(), ignored: Vec::new() };
         let installed = self
             .installed
-            .get(&table.target)
+            .get(&table.record_name())
             .filter(|record| record.zone == self.zone && record.table.name == table.name);
         let Some(loaded) = installed.map(|record| &record.table).filter(|loaded| !Arc::ptr_eq(loaded, table)) else {
             return Ok(whole);

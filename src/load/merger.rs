@@ -186,7 +186,7 @@ impl Merger<'_> {
             return if active { Err(beyond_reach(table)) } else { Ok(None) };
         }
         let aside = (record.place == Place::Aside).then(|| record.clone());
-        let installed = ledger.installed.get(&table.target).cloned();
+        let installed = ledger.installed.get(&table.record_name()).cloned();
         Ok(Some(Job {
             shape,
             installed,
@@ -206,9 +206,9 @@ impl Merger<'_> {
                 jobs.iter().filter(|job| job.recorded).filter_map(|job| Some((job, job.record_at(end)?)))
             {
                 if job.aside.is_some() {
-                    ledger.asides.remove(&record.table.target);
+                    ledger.asides.remove(&record.table.record_name());
                 }
-                ledger.installed.insert(record.table.target.clone(), record);
+                ledger.installed.insert(record.table.record_name(), record);
             }
             false
         });

@@ -14,6 +14,8 @@ mod print;
 mod report;
 mod rows;
 mod secret;
+#[allow(dead_code)]
+mod shaping;
 mod table;
 pub mod testing;
 mod value;
@@ -30,5 +32,6 @@ pub use plan::*;
 pub use report::*;
 pub use rows::{Op, Rows, Stamp};
 pub use secret::Secret;
+pub use shaping::*;
 pub use table::*;
 pub use value::{BadValue, VALUE_LIMIT, Value};

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Secret, TablePattern};
+use super::{Secret, ShapeRules, TablePattern};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -139,6 +139,7 @@ pub struct TableRule {
     pub target_schema: Option<String>,
     pub target_name: Option<String>,
     pub key: Option<Vec<String>>,
+    pub shape: ShapeRules,
     pub loading_mode: Option<LoadingMode>,
     pub merge_method: Option<MergeMethod>,
     pub deletes: Option<Deletes>,

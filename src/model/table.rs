@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Loading, LoadingMode, TableName, TypeMapping};
+use super::{Loading, LoadingMode, Shaping, TableName, TypeMapping};
 
 /// The source's number for a column, which a rename does not change.
 pub type ColumnId = i16;
@@ -42,6 +42,8 @@ pub struct Table {
     pub key: Vec<ColumnId>,
     pub loading: Loading,
     pub type_mapping: TypeMapping,
+    #[serde(default, skip_serializing_if = "Shaping::is_none")]
+    pub shaping: Shaping,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -137,12 +139,13 @@ pub mod metadata {
     pub const LOADED_AT: &str = "__loaded_at";
     pub const DELETED: &str = "__deleted";
     pub const OP: &str = "__op";
+    pub const SOURCE: &str = "__source";
     pub const UNCHANGED: &str = "__unchanged";
     pub const BESIDE: &str = "__beside";
 
     /// No source column gets one of these names.
     pub const RESERVED: &[&str] =
-        &[TRANSACTION_ID, TRANSACTION_ORDER, LSN, TS_MS, LOADED_AT, DELETED, OP, UNCHANGED, BESIDE, "__source"];
+        &[TRANSACTION_ID, TRANSACTION_ORDER, LSN, TS_MS, LOADED_AT, DELETED, OP, UNCHANGED, BESIDE, SOURCE];
 }
 
 #[cfg(test)]
@@ -166,6 +169,7 @@ impl Table {
             key: (1..).take(key).collect(),
             loading: Loading::default(),
             type_mapping: TypeMapping::Native,
+            shaping: Shaping::default(),
         }
     }
 }

@@ -5,9 +5,8 @@ use std::str;
 use bytes::{BufMut, BytesMut};
 use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
-use super::ident;
 use crate::model::{
-    BadValue, Column, Kind, Value,
+    BadValue, Kind, Value,
     calendar::{self, MICROS_A_DAY, POSTGRES_EPOCH_DAYS, POSTGRES_EPOCH_MICROS},
 };
 
@@ -21,15 +20,6 @@ const JSONB_VERSION: u8 = 1;
 /// The text that a type's output function gives. A cast differs: it trims `char(n)` and adds a mask to `inet`.
 pub fn text_form(expression: &str) -> String {
     format!("CASE WHEN num_nulls({expression}) = 0 THEN concat({expression}) END")
-}
-
-/// A select list that yields each source column in the form that [`decode`] reads.
-pub fn select_list(columns: &[Column]) -> String {
-    let select = |column: &Column| match column.kind {
-        Kind::Other => text_form(&ident(&column.name)),
-        _ => ident(&column.name),
-    };
-    columns.iter().map(select).collect::<Vec<_>>().join(", ")
 }
 
 pub fn decode<'a>(kind: Kind, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -> Result<Value<'a>, BadValue> {

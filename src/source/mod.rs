@@ -10,6 +10,7 @@ mod naming;
 mod point;
 mod publication;
 mod removal;
+mod shape;
 mod slot;
 mod snapshot;
 mod stream;
@@ -21,6 +22,7 @@ use std::{sync::Arc, time::Duration};
 pub use check::check;
 pub use point::Point;
 pub use removal::remove;
+pub use shape::Shaper;
 pub use snapshot::{Locked, Reader};
 use tokio::sync::watch;
 

@@ -217,6 +217,7 @@ impl Tracker {
             key: described.key.clone(),
             loading: settings.loading,
             type_mapping: plan.target.type_mapping,
+            shaping: Default::default(),
         }
     }
 

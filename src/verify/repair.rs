@@ -57,9 +57,10 @@ async fn read_again(reader: &Reader, locked: &Locked, table: &Table, keys: &[&Ke
     })?;
 
     let wanted = Rows::new(&wanted.finish()?, &key_columns, stamp)?;
-    let mut rows = pin!(reader.select(locked, &table.columns, &wanted).await?);
+    let shaper = reader.shaper(&table.clone().into())?;
+    let mut rows = pin!(reader.select(locked, &shaper, &wanted).await?);
     while let Some(row) = rows.try_next().await.doing(Side::Source, "read differing rows again")? {
-        Reader::push(table, &mut changes, &mut scratch, Reader::fields(&row))?;
+        shaper.push(&mut changes, &mut scratch, Reader::fields(&row))?;
         changes.end_change(Op::Update, stamp);
     }
     Rows::new(&changes.finish()?, &table.columns, stamp)

@@ -134,6 +134,7 @@ fn table_rule(table: &Table) -> Result<TableRule> {
         target_schema: table.target_schema.clone(),
         target_name: table.target_name.clone(),
         key: table.key.clone(),
+        shape: Default::default(),
         loading_mode: table.loading.loading_mode,
         merge_method: table.loading.merge_method,
         deletes: table.loading.deletes,

@@ -55,9 +55,10 @@ async fn read_again(reader: &Reader, table: &Arc<Table>, snapshot: &Snapshot, ke
     let table = &locked.followed.table;
     let content =
         Content::Snapshot { point: reader.point.lsn, taken_ms: reader.point.taken_ms, chunk: None, replaces: false };
-    let mut sink = Sink::new(reader, table.clone(), content);
+    let shaper = reader.shaper(table)?;
+    let mut sink = Sink::new(reader, &shaper, content);
     let wanted = Rows::new(&wanted.finish()?, keys.columns, Stamp::default())?;
-    let mut rows = pin!(reader.select(&locked, &table.columns, &wanted).await?);
+    let mut rows = pin!(reader.select(&locked, &shaper, &wanted).await?);
     while let Some(row) = rows.try_next().await.doing(Side::Source, "read changed rows again")? {
         sink.push(Reader::fields(&row))?;
         sink.store_if_full().await?;

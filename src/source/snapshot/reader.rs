@@ -17,15 +17,13 @@ use tokio_postgres::{
 
 use super::{extents::Chunk, sink::Sink};
 use crate::{
-    model::{
-        BadValue, Column, Error, Followed, Reason, Result, Rows, RowsBuilder, Table, TableName, testing::crash_point,
-    },
+    model::{Column, Error, Followed, Reason, Result, Rows, Table, TableName, testing::crash_point},
     postgres::{
         Explain, Session, Side,
-        binary::{self, Array, COPY_HEADER, COPY_TRAILER},
-        ident, qualified,
+        binary::{Array, COPY_HEADER, COPY_TRAILER},
+        qualified,
     },
-    source::{Point, Source, garbled},
+    source::{Point, Shaper, Source},
     zone::{Content, SnapshotStep, TableLog},
 };
 
@@ -84,12 +82,14 @@ impl Reader {
             chunk: Some(chunk.number),
             replaces,
         };
-        let mut sink = Sink::new(self, table.clone(), content);
+        let shaper = self.shaper(table)?;
+        let mut sink = Sink::new(self, &shaper, content);
         let copy = format!(
-            "COPY (SELECT {} FROM {} WHERE {}) TO STDOUT (FORMAT binary)",
-            binary::select_list(&table.columns),
+            "COPY (SELECT {} FROM {} WHERE {} AND {}) TO STDOUT (FORMAT binary)",
+            shaper.select_list(),
             locked.from,
-            chunk.condition(locked.session.version())
+            chunk.condition(locked.session.version()),
+            shaper.filter()
         );
         // The planner may think a scan of the whole table cheaper than one of its pages.
         locked.session.batch_execute("SET LOCAL enable_seqscan = off").await.doing(Side::Source, &what)?;
@@ -108,26 +108,31 @@ impl Reader {
         Ok(())
     }
 
+    pub fn shaper(&self, table: &Arc<Table>) -> Result<Shaper> {
+        Shaper::new(table.clone(), &self.source.plan())
+    }
+
     /// The rows that have these keys, given in the table's key columns. Each row is its fields in binary.
-    pub async fn select(&self, locked: &Locked, columns: &[Column], keys: &Rows) -> Result<tokio_postgres::RowStream> {
+    pub async fn select(&self, locked: &Locked, shaper: &Shaper, keys: &Rows) -> Result<tokio_postgres::RowStream> {
         let table = &locked.followed.table;
         let key = table.key_columns();
         let array = |(position, column): (usize, &Column)| {
             Array::new(column.kind, (0..keys.len()).map(|row| keys.value(position, row)))
         };
         let arrays = key.iter().enumerate().map(array).collect::<Result<Vec<_>, _>>().map_err(Error::internal)?;
-        let names: Vec<_> = key.iter().map(|column| ident(&column.name)).collect();
+        let names: Vec<_> = key.iter().map(|column| shaper.expression(column)).collect();
         let values: Vec<_> = key
             .iter()
             .zip(1..)
             .map(|(column, number)| format!("unnest(${number})::{}", column.postgres_type))
             .collect();
         let select = format!(
-            "SELECT {} FROM {} WHERE ({}) IN (SELECT {})",
-            binary::select_list(columns),
+            "SELECT {} FROM {} WHERE ({}) IN (SELECT {}) AND {}",
+            shaper.select_list(),
             locked.from,
             names.join(", "),
-            values.join(", ")
+            values.join(", "),
+            shaper.filter()
         );
         locked
             .session
@@ -240,26 +245,6 @@ impl Reader {
         (0..row.len())
             .map_while(|index| row.try_get::<_, Option<Raw>>(index).ok())
             .map(|field| field.map(|Raw(bytes)| bytes))
-    }
-
-    /// Adds the cells of one row, which the caller then ends.
-    pub fn push<'a>(
-        table: &Table,
-        rows: &mut RowsBuilder,
-        scratch: &mut Vec<u8>,
-        mut fields: impl Iterator<Item = Option<&'a [u8]>>,
-    ) -> Result<()> {
-        for (position, column) in table.columns.iter().enumerate() {
-            let field = fields.next().ok_or_else(|| garbled("a row is cut short"))?;
-            let value =
-                field.map_or(Ok(crate::model::Value::Null), |bytes| binary::decode(column.kind, bytes, scratch));
-            value.and_then(|value| rows.push(position, value)).map_err(|bad| {
-                let reason = if bad == BadValue::TooLarge { Reason::LimitExceeded } else { Reason::InvalidValue };
-                let cause = format!("The column {} of {} holds {bad}", column.name, table.name);
-                Error::new(reason, cause, "Correct or remove that value in the source, or skip the table.")
-            })?;
-        }
-        Ok(())
     }
 }
 

@@ -6,24 +6,25 @@ use std::{sync::Arc, time::Duration};
 use super::Reader;
 use crate::{
     model::{Error, Result, RowsBuilder, Stage, Table, testing::crash_point},
+    source::Shaper,
     zone::{Content, Draft, Encoded, Entry, SnapshotStep, Urgency, Zone},
 };
 
 pub struct Sink<'a> {
     reader: &'a Reader,
-    table: Arc<Table>,
+    shaper: &'a Shaper,
     content: Content,
     rows: RowsBuilder,
     scratch: Vec<u8>,
 }
 
 impl<'a> Sink<'a> {
-    pub fn new(reader: &'a Reader, table: Arc<Table>, content: Content) -> Self {
-        Self { reader, rows: RowsBuilder::plain(&table.columns), table, content, scratch: Vec::new() }
+    pub fn new(reader: &'a Reader, shaper: &'a Shaper, content: Content) -> Self {
+        Self { reader, rows: RowsBuilder::plain(&shaper.table.columns), shaper, content, scratch: Vec::new() }
     }
 
     pub fn push<'b>(&mut self, fields: impl Iterator<Item = Option<&'b [u8]>>) -> Result<()> {
-        Reader::push(&self.table, &mut self.rows, &mut self.scratch, fields)?;
+        self.shaper.push(&mut self.rows, &mut self.scratch, fields)?;
         self.rows.end_row();
         Ok(())
     }
@@ -32,12 +33,12 @@ impl<'a> Sink<'a> {
         if self.rows.bytes() < self.reader.part_bytes {
             return Ok(());
         }
-        let full = std::mem::replace(&mut self.rows, RowsBuilder::plain(&self.table.columns));
-        Box::pin(store(self.reader, &self.table, self.content, full, None)).await
+        let full = std::mem::replace(&mut self.rows, RowsBuilder::plain(&self.shaper.table.columns));
+        Box::pin(store(self.reader, &self.shaper.table, self.content, full, None)).await
     }
 
     pub async fn finish(self, step: Option<SnapshotStep>) -> Result<()> {
-        store(self.reader, &self.table, self.content, self.rows, step).await
+        store(self.reader, &self.shaper.table, self.content, self.rows, step).await
     }
 }
 

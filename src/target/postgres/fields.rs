@@ -31,7 +31,7 @@ pub enum Fill {
 /// The type that a column has in the target.
 fn stored_form(table: &Table, column: &Column) -> String {
     let rivery = match column.kind {
-        _ if table.type_mapping == TypeMapping::Native => return column.postgres_type.clone(),
+        _ if table.mapping_of(column) == TypeMapping::Native => return column.postgres_type.clone(),
         Kind::Bool | Kind::Json | Kind::Jsonb => &column.postgres_type,
         Kind::Int16 | Kind::Int32 | Kind::Int64 => "bigint",
         _ if column.is_numeric() => "double precision",

@@ -47,8 +47,10 @@ impl Postgres {
             Place::Installed => table.target.clone(),
             // In the table's own schema, so that default privileges there apply to it.
             Place::Aside => {
-                let digest =
-                    ring::digest::digest(&ring::digest::SHA256, format!("{} {}", self.river, table.target).as_bytes());
+                let digest = ring::digest::digest(
+                    &ring::digest::SHA256,
+                    format!("{} {}", self.river, table.record_name()).as_bytes(),
+                );
                 let short: String = digest.as_ref()[..10].iter().map(|byte| format!("{byte:02x}")).collect();
                 TableName::new(&table.target.schema, format!("_tailrace_{short}"))
             }

@@ -110,9 +110,10 @@ impl Postgres {
             let Some(Record { place, zone, table, ignored, batch, lsn }) = record else { continue };
             let shape = serde_json::to_string(&Shape { table: table.clone(), ignored: ignored.clone() })
                 .map_err(Error::internal)?;
+            let name = table.record_name();
             let parameters: [(&(dyn tokio_postgres::types::ToSql + Sync), _); _] = [
-                (&table.target.schema, Type::TEXT),
-                (&table.target.name, Type::TEXT),
+                (&name.schema, Type::TEXT),
+                (&name.name, Type::TEXT),
                 (&self.river, Type::TEXT),
                 (&(*place == Place::Aside), Type::BOOL),
                 (zone, Type::TEXT),
@@ -138,6 +139,7 @@ impl Postgres {
                 = (was.table_schema, was.table_name, $3, false, was.zone, was.generation, was.batch, was.lsn)";
         let texts = |of: fn(&Record) -> &str| records.iter().map(|record| of(record)).collect::<Vec<_>>();
         let numbers = |of: fn(&Record) -> i64| records.iter().map(|record| of(record)).collect::<Vec<_>>();
+        let names: Vec<_> = records.iter().map(|record| record.table.record_name().name).collect();
         let moved = self
             .session
             .execute_typed(
@@ -147,7 +149,7 @@ impl Postgres {
                     (&(lsn.0 as i64), Type::INT8),
                     (&self.river, Type::TEXT),
                     (&texts(|record| &record.table.target.schema), Type::TEXT_ARRAY),
-                    (&texts(|record| &record.table.target.name), Type::TEXT_ARRAY),
+                    (&names, Type::TEXT_ARRAY),
                     (&texts(|record| &record.zone), Type::TEXT_ARRAY),
                     (&numbers(|record| record.table.generation.0), Type::INT8_ARRAY),
                     (&numbers(|record| record.batch as i64), Type::INT8_ARRAY),

@@ -1,0 +1,173 @@
+//! How a table differs from its source. These types are stored with the table.
+//!
+//! Nearly all shaping is done before the File Zone. A connector sees an excluded column not at all, and a renamed,
+//! hashed, cast or source-calculated one as an ordinary column, whose `kind` and `postgres_type` are the result's.
+//! Three things are left to it:
+//!
+//! - It maps a column's type by [`Table::mapping_of`], and keys its records and asides by [`Table::record_name`].
+//! - If [`Connector::calculates`], it keeps [`Shaping::calculated`].
+//! - If [`Connector::merges_tables`], it keeps the rules of [`Table::member`].
+//!
+//! A table that asks for more than its connector declares is refused before anything is captured.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Column, ColumnId, Connector, Kind, Secret, Table, TableName, TypeMapping};
+
+/// The id of `__source`. The source's columns have ids up to 1600, and those that it calculates lie between.
+pub const SOURCE_COLUMN: ColumnId = i16::MAX;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Shaping {
+    /// A condition in the source's SQL.
+    pub filter: Option<Formula>,
+    /// The columns whose values are not simply copied.
+    pub derived: BTreeMap<ColumnId, Derivation>,
+    /// The source's columns that are excluded, hashed or replaced. Their values are neither stored nor shown.
+    pub hidden: BTreeMap<ColumnId, String>,
+    /// The source's columns that formulas read, and with any formula those of the key.
+    pub inputs: BTreeMap<ColumnId, Input>,
+    /// Columns that only the target has, after all others. They are in no [`super::Rows`].
+    ///
+    /// After every commit, each holds its expression over the row's other columns, large values that an update did
+    /// not send included. `reshape` and `install` add, drop and recalculate them, for kept rows too.
+    pub calculated: Vec<Calculated>,
+}
+
+/// One expression in the source's SQL, safe to put in a statement as it is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Formula {
+    pub sql: String,
+    pub reads: Vec<ColumnId>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Derivation {
+    /// None takes the source's column as it is.
+    pub formula: Option<Formula>,
+    /// Applied last, by the worker, to the text form.
+    pub hash: Option<Hashing>,
+    /// The spec gave the column its type.
+    pub typed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Hashing {
+    Plain,
+    /// With a short digest that tells one key from another. The key itself is only in the plan.
+    Keyed(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Input {
+    pub name: String,
+    /// What follows `::` to make a value of the column from its text: a type, and perhaps a collation.
+    pub declared: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Calculated {
+    pub target: String,
+    /// In the target's SQL, over the target names of [`Table::columns`]. It is one expression, and may end in a comment.
+    pub expression: String,
+    /// With `postgres_type`, the type to cast the result to. It is mapped as `Native`.
+    pub kind: Kind,
+    pub postgres_type: String,
+}
+
+/// What one entry of `tables` asks for, or all that match a table.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ShapeRules {
+    pub filter: Option<String>,
+    pub merge_into: Option<String>,
+    pub columns: Vec<ColumnRule>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ColumnRule {
+    pub name: String,
+    pub target_name: Option<String>,
+    pub sql_type: Option<String>,
+    pub exclude: Option<bool>,
+    pub hash: Option<HashRule>,
+    pub expression: Option<String>,
+    pub source_expression: Option<String>,
+    pub optional: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HashRule {
+    pub key: Option<Secret>,
+}
+
+impl Connector {
+    pub fn calculates(&self) -> bool {
+        matches!(self, Self::Postgres(_))
+    }
+
+    pub fn merges_tables(&self) -> bool {
+        matches!(self, Self::Postgres(_))
+    }
+}
+
+impl Shaping {
+    pub fn is_none(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn formula(&self, column: ColumnId) -> Option<&Formula> {
+        self.derived.get(&column)?.formula.as_ref()
+    }
+
+    pub fn hashing(&self, column: ColumnId) -> Option<&Hashing> {
+        self.derived.get(&column)?.hash.as_ref()
+    }
+}
+
+impl Table {
+    /// A column's own `type` goes before the River's `typeMapping`.
+    pub fn mapping_of(&self, column: &Column) -> TypeMapping {
+        let typed = self.shaping.derived.get(&column.id).is_some_and(|derivation| derivation.typed);
+        if typed { TypeMapping::Native } else { self.type_mapping }
+    }
+
+    /// The value of `__source`, if this is one of several tables that `mergeInto` gives one `target`.
+    ///
+    /// `__source` is an ordinary text column with the id [`SOURCE_COLUMN`], filled in every row, that of a truncate
+    /// too. It leads the key, if there is one, so keyed changes need no care. Members agree on their key, their
+    /// loading mode and their deletes. Each has its own generation, record and aside, and may lack columns of the
+    /// others or have a narrower integer, numeric or text type for one. Column ids mean nothing between members.
+    ///
+    /// So a connector that merges tables must keep a truncate, `install` and `reshape` to the rows with this value,
+    /// match columns by name, and drop none that another member has. The first `install` makes the table.
+    pub fn member(&self) -> Option<String> {
+        self.columns.last().filter(|column| column.id == SOURCE_COLUMN).map(|_| self.name.to_string())
+    }
+
+    /// What tells this table's records and aside from all others of its River: `target`, unless it is a member.
+    pub fn record_name(&self) -> TableName {
+        match self.member() {
+            Some(member) => TableName::new(&self.target.schema, format!("{}/{member}", self.target.name)),
+            None => self.target.clone(),
+        }
+    }
+
+    /// The columns of `earlier` that hold in the clear what this table hides. A reload must not keep their values.
+    pub fn newly_hidden<'a>(&self, earlier: &'a Table) -> Vec<&'a Column> {
+        let is_hidden = |column: &&Column| {
+            let mut hidden = self.shaping.hidden.iter();
+            hidden.any(|(&id, name)| *name == column.name || self.oid == earlier.oid && id == column.id)
+        };
+        let is_plain = |column: &&Column| {
+            let hashed_now =
+                self.counterpart(earlier, column).is_some_and(|now| self.shaping.hashing(now.id).is_some());
+            let was_hidden = earlier.shaping.hidden.contains_key(&column.id);
+            earlier.shaping.hashing(column.id).is_none() && (hashed_now || !was_hidden && is_hidden(column))
+        };
+        earlier.columns.iter().filter(is_plain).collect()
+    }
+}
