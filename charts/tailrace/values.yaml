@@ -46,8 +46,12 @@ crds:
   install: true
 
 rbac:
-  # Adds Rivers and Targets to the built-in view, edit and admin roles.
+  # Adds Tailrace's kinds to the built-in view, edit and admin roles.
   aggregate: true
+
+authorPolicy:
+  # Refuses a tailrace.dev/author annotation that names another user. It needs Kubernetes 1.30.
+  enabled: true
 
 monitoring:
   # For the objects below, so that Prometheus selects them.

@@ -7,3 +7,4 @@ configMapGenerator:
     files:
       - resource.customizations.health.tailrace.dev_River=river.lua
       - resource.customizations.health.tailrace.dev_Target=target.lua
+      - resource.customizations.health.tailrace.dev_RiverAction=riveraction.lua

@@ -1,7 +1,7 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use super::{River, Target};
+use super::{River, RiverAction, Target};
 
 pub const GROUP: &str = "tailrace.dev";
 pub const API_VERSION: &str = "tailrace.dev/v1alpha1";
@@ -12,15 +12,17 @@ const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 pub enum Kind {
     River,
     Target,
+    RiverAction,
 }
 
 impl Kind {
-    pub const ALL: [Self; 2] = [Self::River, Self::Target];
+    pub const ALL: [Self; 3] = [Self::River, Self::Target, Self::RiverAction];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::River => "River",
             Self::Target => "Target",
+            Self::RiverAction => "RiverAction",
         }
     }
 
@@ -28,6 +30,7 @@ impl Kind {
         let mut crd = json!(match self {
             Self::River => River::crd(),
             Self::Target => Target::crd(),
+            Self::RiverAction => RiverAction::crd(),
         });
         if let Some(schema) = crd.pointer_mut(SCHEMA) {
             // Without this, kstatus takes an object that nobody has looked at yet for a healthy one.

@@ -5,6 +5,8 @@
 
 #![allow(clippy::duplicated_attributes, reason = "printer columns repeat their type")]
 
+mod action;
+mod author;
 mod binding;
 mod conditions;
 mod connection;
@@ -17,6 +19,8 @@ mod status;
 mod target;
 mod validate;
 
+pub use action::*;
+pub use author::{AUTHOR, AUTHOR_GENERATION, author_of};
 pub use binding::{Binding, Zone};
 pub use conditions::{Conditions, Problem, Truth};
 pub use connection::{Postgres, SecretKey};

@@ -1,5 +1,9 @@
 //! The words that every other module shares. No I/O.
 
+#[allow(dead_code)]
+mod action;
+#[allow(dead_code)]
+mod activity;
 mod backoff;
 mod board;
 mod builder;
@@ -13,6 +17,8 @@ mod plan;
 mod print;
 mod report;
 mod rows;
+#[allow(dead_code)]
+mod schedule;
 mod secret;
 #[allow(dead_code)]
 mod shaping;
@@ -20,6 +26,8 @@ mod table;
 pub mod testing;
 mod value;
 
+pub use action::{Action, ActionPhase, Deed, Moment, Progress};
+pub use activity::{Activity, ActivityFilter, Edition, Severity, Written};
 pub use backoff::{Retries, backoff};
 pub use board::{Board, Facts, Loaded, Stage};
 pub use builder::{CellsBuilder, FIELD_ID, RowsBuilder};
@@ -31,6 +39,7 @@ pub use names::{TableName, TablePattern};
 pub use plan::*;
 pub use report::*;
 pub use rows::{Op, Rows, Stamp};
+pub use schedule::Schedule;
 pub use secret::Secret;
 pub use shaping::*;
 pub use table::*;

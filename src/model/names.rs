@@ -32,7 +32,8 @@ impl fmt::Display for TableName {
 }
 
 /// `schema.table`, read as SQL reads it: lower case unless quoted. Outside quotes, `*` is any run of characters.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct TablePattern {
     text: String,
     schema: Glob,
@@ -65,6 +66,12 @@ impl TablePattern {
         self.schema.matches(schema)
     }
 
+    /// Whether they are the same, or one names a table that the other matches.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let covers = |wide: &Self, narrow: &Self| narrow.exact().is_some_and(|table| wide.matches(&table));
+        (&self.schema, &self.name) == (&other.schema, &other.name) || covers(self, other) || covers(other, self)
+    }
+
     /// The one table that it names, if it has no star.
     pub fn exact(&self) -> Option<TableName> {
         match (self.schema.0.as_slice(), self.name.0.as_slice()) {
@@ -77,6 +84,20 @@ impl TablePattern {
 impl fmt::Display for TablePattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.text)
+    }
+}
+
+impl From<TablePattern> for String {
+    fn from(pattern: TablePattern) -> Self {
+        pattern.text
+    }
+}
+
+impl TryFrom<String> for TablePattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
     }
 }
 

@@ -19,7 +19,7 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::objects::{ChildKind, MANAGED_BY};
-use crate::api::{River, Target};
+use crate::api::{River, RiverAction, Target};
 
 /// A listing is held in memory a page at a time.
 const PAGE_SIZE: u32 = 20;
@@ -29,6 +29,7 @@ const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 pub enum Change {
     River(ObjectRef<River>),
     Target(ObjectRef<Target>),
+    Action(Box<RiverAction>),
     Child(Box<kube::api::ObjectMeta>),
     /// Whatever was deleted while a watch was broken is known only by its absence.
     Relisted,
@@ -37,6 +38,7 @@ pub enum Change {
 pub struct Cache {
     pub rivers: Store<River>,
     pub targets: Store<Target>,
+    pub actions: Store<RiverAction>,
     pods: Store<Pod>,
     children: Vec<(ChildKind, Store<DynamicObject>)>,
 }
@@ -56,8 +58,10 @@ impl Cache {
         });
         let river_change = |river: &River| Change::River(ObjectRef::from_obj(river));
         let target_change = |target: &Target| Change::Target(ObjectRef::from_obj(target));
+        let action_change = |action: &RiverAction| Change::Action(Box::new(action.clone()));
         let cache = Self {
             rivers: keep(api(client, namespace), all.clone(), (), slim_river, river_change, changes.clone()),
+            actions: keep(api(client, namespace), all.clone(), (), slim_action, action_change, changes.clone()),
             targets: keep(api(client, namespace), all, (), readable, target_change, changes.clone()),
             pods: keep(api(client, namespace), ours, (), slim_pod, child_change, changes.clone()),
             children: children.into(),
@@ -66,6 +70,7 @@ impl Cache {
         let _ = tokio::join!(
             cache.rivers.wait_until_ready(),
             cache.targets.wait_until_ready(),
+            cache.actions.wait_until_ready(),
             cache.pods.wait_until_ready()
         );
         for (_, store) in &cache.children {
@@ -86,6 +91,17 @@ impl Cache {
             pod.metadata.namespace.as_deref() == Some(namespace) && labels.iter().all(has)
         });
         pods.into_iter().max_by_key(|pod| (pod.metadata.deletion_timestamp.is_none(), pod.creation_timestamp()))
+    }
+
+    /// The names of the River's actions that have not ended, in order.
+    pub fn open_actions(&self, river: &River) -> Vec<String> {
+        let is_open = |action: &RiverAction| {
+            (&action.metadata.namespace, action.river()) == (&river.metadata.namespace, river.metadata.name.as_deref())
+                && !action.has_ended()
+        };
+        let mut names: Vec<_> = self.actions.state_filter(is_open).iter().map(|action| action.name_any()).collect();
+        names.sort();
+        names
     }
 
     pub fn rivers_in(&self, namespace: Option<&str>, wanted: impl Fn(&River) -> bool) -> Vec<Arc<River>> {
@@ -170,6 +186,14 @@ fn slim_river(guard: DeserializeGuard<River>) -> Option<River> {
         status.tables = Vec::new();
     }
     Some(river)
+}
+
+fn slim_action(guard: DeserializeGuard<RiverAction>) -> Option<RiverAction> {
+    let mut action = readable(guard)?;
+    if let Some(status) = action.status.as_mut().filter(|status| status.finished_at.is_some()) {
+        (status.details, status.message, status.conditions) = Default::default();
+    }
+    Some(action)
 }
 
 fn slim_pod(mut pod: Pod) -> Option<Pod> {

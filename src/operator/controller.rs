@@ -17,6 +17,7 @@ use kube::{
 };
 
 use super::{
+    action,
     cache::{Cache, Change},
     objects::{ChildKind, RIVER, TARGET, label_value},
     river,
@@ -25,7 +26,7 @@ use super::{
     vitals::Vitals,
 };
 use crate::{
-    api::{Problem, River, Target},
+    api::{Problem, River, RiverAction, Target},
     cluster::Events,
 };
 
@@ -61,8 +62,11 @@ pub async fn control(client: Client, namespace: Option<String>, settings: Arc<Se
 
     let (rivers, river_queue) = futures::channel::mpsc::unbounded();
     let (targets, target_queue) = futures::channel::mpsc::unbounded();
+    let (actions, action_queue) = futures::channel::mpsc::unbounded();
     let route = async {
         while let Some(change) = changes.recv().await {
+            let waiting = waiting_actions(&context.cache, &change);
+            waiting.iter().for_each(|action| drop(actions.unbounded_send(ObjectRef::from_obj(&**action))));
             let concerned = concerned(&context.cache, change);
             concerned.0.iter().for_each(|river| drop(rivers.unbounded_send(ObjectRef::from_obj(&**river))));
             concerned.1.iter().for_each(|target| drop(targets.unbounded_send(ObjectRef::from_obj(&**target))));
@@ -72,7 +76,19 @@ pub async fn control(client: Client, namespace: Option<String>, settings: Arc<Se
         route,
         drive(&context, context.cache.rivers.clone(), river_queue, river::reconcile),
         drive(&context, context.cache.targets.clone(), target_queue, target::reconcile),
+        drive(&context, context.cache.actions.clone(), action_queue, action::reconcile),
     );
+}
+
+fn waiting_actions(cache: &Cache, change: &Change) -> Vec<Arc<RiverAction>> {
+    match change {
+        Change::Relisted => cache.actions.state_filter(|action| !action.has_ended()),
+        Change::Action(action) => cache.actions.get(&ObjectRef::from_obj(action)).into_iter().collect(),
+        Change::River(river) => cache.actions.state_filter(|action| {
+            !action.has_ended() && action.metadata.namespace == river.namespace && action.river() == Some(&river.name)
+        }),
+        _ => Vec::new(),
+    }
 }
 
 fn concerned(cache: &Cache, change: Change) -> (Vec<Arc<River>>, Vec<Arc<Target>>) {
@@ -83,6 +99,10 @@ fn concerned(cache: &Cache, change: Change) -> (Vec<Arc<River>>, Vec<Arc<Target>
             cache.rivers_in(target.namespace.as_deref(), |river| river.spec.target.name == target.name),
             cache.targets.get(&target).into_iter().collect(),
         ),
+        Change::Action(action) => {
+            let is_named = |river: &River| river.metadata.name.as_deref() == action.river();
+            (cache.rivers_in(action.metadata.namespace.as_deref(), is_named), Vec::new())
+        }
         Change::Child(child) => {
             let labels = child.labels.unwrap_or_default();
             let names = |label, name: String| labels.get(label).is_some_and(|value| *value == label_value(&name));

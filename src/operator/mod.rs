@@ -3,6 +3,7 @@
 //! The operator never reads a Secret and never connects to a database: pods in the River's namespace do that.
 //! It decides from its caches, so while nothing changes it writes nothing but its Lease.
 
+mod action;
 mod cache;
 mod children;
 mod controller;

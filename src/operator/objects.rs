@@ -134,15 +134,21 @@ pub fn chosen_account<'a>(river: &'a River, binding: &'a Binding) -> Option<&'a 
     own.or(binding.spec.service_account_name.as_deref())
 }
 
-/// A worker may read its River, and write that River's status and Events.
-pub fn access(river: &River, binding: &Binding) -> [Child; 3] {
+/// A worker may read its River and the namespace's actions, and write Events and the status of its River and of
+/// `actions`.
+pub fn access(river: &River, binding: &Binding, actions: &[String]) -> [Child; 3] {
     let part = Part::worker(river);
     let (name, only) = (part.name(), [river.name_any()]);
-    let rules = json!([
-        {"apiGroups": [GROUP], "resources": ["rivers"], "resourceNames": only, "verbs": ["get", "list", "watch"]},
-        {"apiGroups": [GROUP], "resources": ["rivers/status"], "resourceNames": only, "verbs": ["patch"]},
-        {"apiGroups": ["events.k8s.io"], "resources": ["events"], "verbs": ["create"]},
-    ]);
+    let mut rules = vec![
+        json!({"apiGroups": [GROUP], "resources": ["rivers"], "resourceNames": only, "verbs": ["get", "list", "watch"]}),
+        json!({"apiGroups": [GROUP], "resources": ["rivers/status"], "resourceNames": only, "verbs": ["patch"]}),
+        json!({"apiGroups": ["events.k8s.io"], "resources": ["events"], "verbs": ["create"]}),
+        json!({"apiGroups": [GROUP], "resources": ["riveractions"], "verbs": ["list", "watch"]}),
+    ];
+    // A rule with no names would be one for all.
+    rules.extend((!actions.is_empty()).then(|| {
+        json!({"apiGroups": [GROUP], "resources": ["riveractions/status"], "resourceNames": actions, "verbs": ["patch"]})
+    }));
     let account = chosen_account(river, binding).unwrap_or(&name);
     let grant = json!({
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name},

@@ -93,7 +93,7 @@ pub fn holder_of_id(river: &River, context: &Context) -> Option<String> {
 
 async fn provide(river: &River, binding: &Binding, context: &Context) -> kube::Result<Action> {
     let (part, settings, uid) = (Part::worker(river), &context.settings, river.uid().unwrap_or_default());
-    for child in objects::access(river, binding) {
+    for child in objects::access(river, binding, &context.cache.open_actions(river)) {
         context.apply(&child).await?;
     }
     if binding.zone == Zone::Local {

@@ -7,6 +7,8 @@ pub const MANIFESTS: &str = "manifests";
 pub const CHECKPOINTS: &str = "checkpoints";
 pub const WRITERS: &str = "writers";
 pub const DATA: &str = "data";
+pub const ACTIVITY: &str = "activity";
+pub const EDITION: &str = "spec";
 
 pub fn numbered(folder: &str, batch: BatchId) -> String {
     format!("{folder}/{batch:020}")

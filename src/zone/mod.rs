@@ -4,6 +4,8 @@
 //! no manifest names do not count, and [`State`] is nothing but the manifests applied in order. A checkpoint is a
 //! stored `State`, so that a start need not read them all.
 
+#[allow(dead_code)]
+mod activity;
 mod envelope;
 mod housekeeping;
 mod journal;
@@ -15,6 +17,7 @@ mod retention;
 mod rollup;
 mod state;
 
+pub use activity::{ActivityLog, ActivityPage};
 pub use housekeeping::Housekeeper;
 pub use journal::{Draft, Zone};
 pub use manifest::{Batch, Content, Entry, Extent, Origin, Part, SnapshotStep};

@@ -12,8 +12,8 @@ metadata:
   name: {{ $cluster }}:operator
 rules:
   - {apiGroups: [tailrace.dev], resources: [rivers], verbs: [get, list, watch, patch]}
-  - {apiGroups: [tailrace.dev], resources: [targets], verbs: [list, watch]}
-  - {apiGroups: [tailrace.dev], resources: [rivers/status, targets/status], verbs: [patch]}
+  - {apiGroups: [tailrace.dev], resources: [targets, riveractions], verbs: [list, watch]}
+  - {apiGroups: [tailrace.dev], resources: [rivers/status, targets/status, riveractions/status], verbs: [patch]}
   - {apiGroups: [tailrace.dev], resources: [rivers/finalizers, targets/finalizers], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [serviceaccounts], verbs: [list, watch, create, patch]}
@@ -59,7 +59,7 @@ metadata:
   name: {{ $cluster }}:view
   labels: {rbac.authorization.k8s.io/aggregate-to-view: "true"}
 rules:
-  - {apiGroups: [tailrace.dev], resources: [rivers, targets], verbs: [get, list, watch]}
+  - {apiGroups: [tailrace.dev], resources: [rivers, targets, riveractions], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -67,5 +67,7 @@ metadata:
   name: {{ $cluster }}:edit
   labels: {rbac.authorization.k8s.io/aggregate-to-edit: "true"}
 rules:
-  - {apiGroups: [tailrace.dev], resources: [rivers, targets], verbs: [create, update, patch, delete, deletecollection]}
+  - apiGroups: [tailrace.dev]
+    resources: [rivers, targets, riveractions]
+    verbs: [create, update, patch, delete, deletecollection]
 {{- end }}

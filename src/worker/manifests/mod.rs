@@ -1,4 +1,4 @@
-//! Rivers, Targets and Secrets from files, under the rules that a cluster applies.
+//! Our kinds and Secrets from files, under the rules that a cluster applies.
 
 mod files;
 #[cfg(test)]
@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::Secrets;
-use crate::api::{API_VERSION, GROUP, Kind, River, Target, Violation, did_you_mean, validate};
+use crate::api::{API_VERSION, GROUP, Kind, River, RiverAction, Target, Violation, did_you_mean, validate};
 
 /// What is wrong with the manifests, and where.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -28,6 +28,8 @@ type Key = (String, String);
 pub struct Manifests {
     pub rivers: BTreeMap<Key, River>,
     pub targets: BTreeMap<Key, Target>,
+    /// In the order in which they are written.
+    pub actions: Vec<RiverAction>,
     /// By namespace.
     pub secrets: BTreeMap<String, Secrets>,
 }
@@ -67,12 +69,15 @@ impl Manifests {
             Some(Kind::Target) if version == API_VERSION => {
                 read(Kind::Target, document, &key).map(|target| drop(self.targets.insert(key, target)))
             }
+            Some(Kind::RiverAction) if version == API_VERSION => {
+                read(Kind::RiverAction, document, &key).and_then(|action| self.add_action(action))
+            }
             Some(_) if ours || version.is_empty() || strsim::levenshtein(version, API_VERSION) < 5 => {
                 Err(violation("apiVersion", format!("must be {API_VERSION}")))
             }
             None if ours => {
                 let hint = did_you_mean(kind, Kind::ALL.map(Kind::name));
-                Err(violation("kind", format!("{kind:?} is not River or Target.{hint}")))
+                Err(violation("kind", format!("{kind:?} is not one of our kinds.{hint}")))
             }
             None if kind == "Secret" && matches!(version, "v1" | "") => {
                 secret_data(document).map(|data| self.secrets.entry(key.0).or_default().insert(key.1, data))
@@ -81,6 +86,14 @@ impl Manifests {
             _ => Ok(()),
         };
         outcome.err().unwrap_or_default()
+    }
+
+    fn add_action(&mut self, action: RiverAction) -> Result<(), Vec<Violation>> {
+        action.resolve().deed.map_err(|why| violation("spec", why))?;
+        let key = |action: &RiverAction| (action.metadata.namespace.clone(), action.metadata.name.clone());
+        self.actions.retain(|earlier| key(earlier) != key(&action));
+        self.actions.push(action);
+        Ok(())
     }
 
     fn add_list(&mut self, items: &Value) -> Vec<Violation> {
@@ -98,7 +111,8 @@ fn read<T: DeserializeOwned>(kind: Kind, document: &Value, (namespace, name): &K
     if !violations.is_empty() {
         return Err(violations);
     }
-    let object = json!({"metadata": {"namespace": namespace, "name": name}, "spec": document["spec"]});
+    let metadata = json!({"namespace": namespace, "name": name, "annotations": document["metadata"]["annotations"]});
+    let object = json!({"metadata": metadata, "spec": document["spec"]});
     serde_path_to_error::deserialize(object).map_err(|error| violation(&error.path().to_string(), error.inner()))
 }
 

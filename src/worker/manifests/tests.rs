@@ -88,7 +88,7 @@ fn a_mistake_is_named_by_file_line_and_field() {
             "m.yaml:25: spec.tables[1].deletes: \"soft\" is not one of Hard, Soft. Did you mean Soft?",
         ),
         ("      urlFrom", "      userFrom", "m.yaml:18: spec.source.postgres: give exactly one of url and urlFrom"),
-        ("kind: River", "kind: Rivers", "m.yaml:14: kind: \"Rivers\" is not River or Target. Did you mean River?"),
+        ("kind: River", "kind: Rivers", "m.yaml:14: kind: \"Rivers\" is not one of our kinds. Did you mean River?"),
         ("v1alpha1\nkind: River", "v1\nkind: River", "m.yaml:13: apiVersion: must be tailrace.dev/v1alpha1"),
     ] {
         assert_eq!(complaint(from, to), wanted);

@@ -1,0 +1,102 @@
+//! A thing that is done to a River once.
+
+use std::{collections::BTreeMap, fmt};
+
+use chrono::{DateTime, SecondsFormat, Utc};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Lsn, TablePattern};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Action {
+    pub name: String,
+    pub author: String,
+    /// Tells this spec from another under the same name.
+    pub digest: String,
+    /// Empty is every table.
+    pub tables: Vec<TablePattern>,
+    /// Or what is wrong with it.
+    pub deed: Result<Deed, String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Deed {
+    RunNow,
+    RestartHistoricalLoad { discard_history: bool },
+    ChangePosition(Moment),
+    SetCursor(BTreeMap<String, String>),
+    Restore { moment: Moment, schema: String },
+    Verify { repair: bool },
+}
+
+/// A place in the source's history, between two commits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Moment {
+    /// After the commits before this position.
+    Lsn(Lsn),
+    /// After the commits up to this time.
+    Time(DateTime<Utc>),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ActionPhase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+}
+
+/// How far an action has come. It is stored in the File Zone.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub phase: ActionPhase,
+    pub message: String,
+    /// A line for each table that there is something to say about.
+    pub details: Vec<String>,
+    pub started: Option<DateTime<Utc>>,
+    pub finished: Option<DateTime<Utc>>,
+}
+
+impl ActionPhase {
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed)
+    }
+}
+
+impl Deed {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::RunNow => "RunNow",
+            Self::RestartHistoricalLoad { .. } => "RestartHistoricalLoad",
+            Self::ChangePosition(_) | Self::SetCursor(_) => "ChangePosition",
+            Self::Restore { .. } => "Restore",
+            Self::Verify { .. } => "Verify",
+        }
+    }
+}
+
+impl fmt::Display for Deed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::RunNow => write!(f, "run now"),
+            Self::RestartHistoricalLoad { discard_history: false } => write!(f, "restart the historical load"),
+            Self::RestartHistoricalLoad { .. } => write!(f, "restart the historical load, and discard history"),
+            Self::ChangePosition(moment) => write!(f, "change the position to {moment}"),
+            Self::SetCursor(_) => write!(f, "change the position to a cursor"),
+            Self::Restore { moment, schema } => write!(f, "restore as of {moment} into the schema {schema}"),
+            Self::Verify { repair: false } => write!(f, "verify"),
+            Self::Verify { .. } => write!(f, "verify and repair"),
+        }
+    }
+}
+
+impl fmt::Display for Moment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Lsn(lsn) => lsn.fmt(f),
+            Self::Time(time) => f.write_str(&time.to_rfc3339_opts(SecondsFormat::AutoSi, true)),
+        }
+    }
+}

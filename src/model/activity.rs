@@ -1,0 +1,135 @@
+//! What has happened to a River. These types are stored in the File Zone.
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, SubsecRound, Utc};
+use serde::{Deserialize, Serialize};
+
+use super::TablePattern;
+
+/// The author of what nobody asked for.
+pub const SYSTEM: &str = "tailrace";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Severity {
+    /// Routine syncing.
+    Low,
+    /// A change of configuration, a pause or a resume.
+    Medium,
+    /// A passing failure, creation and deletion.
+    High,
+    /// A failure that needs a person.
+    Critical,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Activity {
+    pub time: DateTime<Utc>,
+    /// A table's name, or a pattern.
+    pub table: Option<String>,
+    pub author: String,
+    pub severity: Severity,
+    /// A fixed word for what happened.
+    pub action: String,
+    pub message: String,
+}
+
+impl Activity {
+    pub fn new(severity: Severity, action: &str, message: impl Into<String>) -> Self {
+        let (author, action, message) = (SYSTEM.into(), action.into(), message.into());
+        Self { time: Utc::now().trunc_subsecs(3), table: None, author, severity, action, message }
+    }
+
+    pub fn by(self, author: &str) -> Self {
+        Self { author: author.into(), ..self }
+    }
+
+    pub fn on(self, table: &impl ToString) -> Self {
+        Self { table: Some(table.to_string()), ..self }
+    }
+}
+
+/// What is left out lets everything through.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ActivityFilter {
+    pub table: Option<TablePattern>,
+    pub author: Option<String>,
+    pub severities: Vec<Severity>,
+}
+
+impl ActivityFilter {
+    pub fn admits(&self, entry: &Activity) -> bool {
+        let is_about = |wanted: &TablePattern| {
+            entry.table.as_ref().and_then(|table| table.parse().ok()).is_some_and(|table| wanted.overlaps(&table))
+        };
+        // A note in brackets may follow the name.
+        let is_by = |wanted: &String| {
+            entry.author.strip_prefix(wanted.as_str()).is_some_and(|rest| rest.is_empty() || rest.starts_with(" ("))
+        };
+        self.table.as_ref().is_none_or(is_about)
+            && self.author.as_ref().is_none_or(is_by)
+            && (self.severities.is_empty() || self.severities.contains(&entry.severity))
+    }
+}
+
+/// A River's spec as the log compares it with the one before.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Edition {
+    /// Of whatever differs, unless a setting names another.
+    pub author: String,
+    /// By entry of `tables`, with "" for the River as a whole, and then by field.
+    pub settings: BTreeMap<String, BTreeMap<String, Written>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Written {
+    pub value: String,
+    /// The value is a digest of what may hold a password.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub hidden: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub author: Option<String>,
+}
+
+impl Edition {
+    pub fn changes_since(&self, earlier: &Self) -> Vec<Activity> {
+        let none = BTreeMap::new();
+        let mut changes = Vec::new();
+        let gone = earlier.settings.keys().filter(|table| !self.settings.contains_key(*table));
+        for table in self.settings.keys().chain(gone) {
+            let [old, new] = [earlier, self].map(|edition| edition.settings.get(table).unwrap_or(&none));
+            for field in new.keys().chain(old.keys().filter(|field| !new.contains_key(*field))) {
+                let Some((action, message)) = describe(table, field, old.get(field), new.get(field)) else { continue };
+                let author = new.get(field).and_then(|written| written.author.as_ref()).unwrap_or(&self.author);
+                let change = Activity::new(Severity::Medium, action, message).by(author);
+                changes.push(if table.is_empty() { change } else { change.on(table) });
+            }
+        }
+        changes
+    }
+}
+
+fn describe(table: &str, field: &str, old: Option<&Written>, new: Option<&Written>) -> Option<(&'static str, String)> {
+    let [was, is] = [old, new].map(|written| written.map(|written| written.value.as_str()));
+    let switch = |on: (&'static str, String), off| match (was == Some("true"), is == Some("true")) {
+        (false, true) => Some(on),
+        (true, false) => Some(off),
+        _ => None,
+    };
+    let of = if table.is_empty() { String::new() } else { format!(" of {table}") };
+    let changed = |message| Some(("SpecChanged", message));
+    match (field, was, is) {
+        _ if was == is => None,
+        ("suspend", ..) => {
+            switch(("Suspended", "Suspended the River.".into()), ("Resumed", "Resumed the River.".into()))
+        }
+        ("target.paused", ..) => switch(("Paused", "Paused loading.".into()), ("Resumed", "Resumed loading.".into())),
+        ("skip", ..) => switch(("Skipped", format!("Skipped {table}.")), ("Included", format!("Included {table}."))),
+        ("name", None, _) => changed(format!("Added the entry {table} to tables.")),
+        ("name", _, None) => changed(format!("Removed the entry {table} from tables.")),
+        _ if old.iter().chain(&new).any(|written| written.hidden) => changed(format!("Changed {field}{of}.")),
+        (_, Some(was), Some(is)) => changed(format!("Changed {field}{of} from {was} to {is}.")),
+        (_, None, Some(is)) => changed(format!("Set {field}{of} to {is}.")),
+        (_, was, None) => changed(format!("Removed {field}{of}, which was {}.", was?)),
+    }
+}

@@ -1,0 +1,34 @@
+//! Says why an action waits, while no worker has taken it up.
+
+use std::sync::Arc;
+
+use kube::{
+    Api, ResourceExt,
+    api::{Patch, PatchParams},
+    runtime::{controller::Action, reflector::ObjectRef},
+};
+use serde_json::json;
+
+use super::controller::Context;
+use crate::{api::RiverAction, model::Progress};
+
+const WAITING: &str = "Waiting for River";
+
+pub async fn reconcile(action: Arc<RiverAction>, context: Arc<Context>) -> kube::Result<Action> {
+    let Some(name) = action.river().filter(|_| !action.has_ended()) else { return Ok(Action::await_change()) };
+    let namespace = action.namespace().unwrap_or_default();
+    let said = action.status.as_ref().and_then(|status| status.message.as_deref());
+    let message = match context.cache.rivers.get(&ObjectRef::new(name).within(&namespace)) {
+        None => format!("{WAITING} {name}. Create it, or make another action with the right name."),
+        Some(_) if said.is_none_or(|said| said.starts_with(WAITING)) => format!("{WAITING} {name} to take it up."),
+        Some(_) => return Ok(Action::await_change()),
+    };
+    if said != Some(&message) {
+        let status = action.status_at(&Progress { message, ..Progress::default() });
+        // Fails if the worker has reported meanwhile.
+        let patch = json!({"metadata": {"resourceVersion": action.resource_version()}, "status": status});
+        let api = Api::<RiverAction>::namespaced(context.client.clone(), &namespace);
+        api.patch_status(&action.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
+    }
+    Ok(Action::await_change())
+}
