@@ -3,6 +3,7 @@
 mod cases;
 mod cli;
 mod cluster;
+mod conformance;
 mod connections;
 mod corners;
 mod crashes;

@@ -1,0 +1,59 @@
+//! What every connector must do. A [`Subject`] names a target and reads its tables back by means other than
+//! Tailrace's, and `conforms!` makes the tests for it.
+
+pub mod faults;
+pub mod modes;
+mod postgres;
+pub mod schemas;
+mod trial;
+pub mod types;
+
+pub use trial::Trial;
+
+use crate::rig::{Outcome, River};
+
+/// A whole table, with Tailrace's own columns.
+#[derive(Debug, Default, serde::Deserialize)]
+pub struct Found {
+    /// In the table's order.
+    pub columns: Vec<String>,
+    /// Each value as any text that PostgreSQL reads as the source column's type: `t` or `true`, `\x00ff`, ISO times.
+    pub rows: Vec<Vec<Option<String>>>,
+}
+
+pub trait Subject {
+    /// The names are those in the River's status.
+    fn read(&self, schema: &str, table: &str) -> Outcome<Found>;
+
+    /// The [`types::EXTREMES`] that must fail their table. All others must arrive.
+    fn cannot_hold(&self) -> &[&str] {
+        &[]
+    }
+
+    /// It keeps a log of changes whatever the loading mode, and never touches a row that it has written.
+    fn only_appends(&self) -> bool {
+        false
+    }
+}
+
+/// Points the River's Target at an empty place, and may set `target.schema`.
+pub type Attach<'a> = &'a dyn Fn(&mut River) -> Box<dyn Subject>;
+
+/// `conforms!(attach)` makes the suite's tests in the module that calls it.
+macro_rules! conforms {
+    ($attach:expr) => {
+        $crate::conformance::conforms! { $attach;
+            modes::every_loading_mode_follows_the_source,
+            types::extreme_values_arrive_or_fail_their_table,
+            faults::each_change_lands_once_despite_crashes_and_a_stale_writer,
+            schemas::columns_and_names_follow_the_source
+        }
+    };
+    ($attach:expr; $($module:ident::$test:ident),*) => {$(
+        #[test]
+        fn $test() {
+            $crate::conformance::$module::$test(&$attach);
+        }
+    )*};
+}
+pub(crate) use conforms;

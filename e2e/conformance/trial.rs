@@ -1,0 +1,177 @@
+//! A River into a subject, and comparing what the subject reads with the source.
+
+use std::{cell::RefCell, collections::BTreeMap};
+
+use serde_json::{Value, json};
+
+use super::{Attach, Subject};
+use crate::rig::{Outcome, River, holds};
+
+const OURS: &[&str] =
+    &["__transaction_id", "__transaction_order", "__lsn", "__ts_ms", "__loaded_at", "__deleted", "__op", "__unchanged"];
+
+/// Has the source read the target's rows as its own types, and lists those that only one side has.
+const DIFFERENCES: &str = "
+    CREATE FUNCTION pg_temp.differences(source text, copied json) RETURNS SETOF text LANGUAGE plpgsql AS $f$
+    DECLARE own text; theirs text;
+    BEGIN
+        SELECT string_agg(format(CASE atttypid WHEN 'json'::regtype THEN '%s::jsonb' ELSE '%s' END, quote_ident(attname)), ', '),
+               string_agg(format('(r->>%s)::%s', place, CASE atttypid WHEN 'json'::regtype THEN 'jsonb'
+                                                        ELSE format_type(atttypid, atttypmod) END), ', ')
+        INTO own, theirs
+        FROM (SELECT *, row_number() OVER (ORDER BY attnum) - 1 AS place FROM pg_attribute
+              WHERE attrelid = source::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum) a;
+        RETURN QUERY EXECUTE format(
+            'WITH s AS (SELECT ROW(%s)::text AS line FROM %s), t AS (SELECT ROW(%s)::text AS line FROM json_array_elements($1) r)
+             (SELECT ''only in the source: '' || left(line, 300) FROM (TABLE s EXCEPT ALL TABLE t) d LIMIT 5) UNION ALL
+             (SELECT ''only in the target: '' || left(line, 300) FROM (TABLE t EXCEPT ALL TABLE s) d LIMIT 5)',
+            own, source::regclass, theirs) USING copied;
+    END $f$;";
+
+/// By column name, in lower case.
+pub type Row = BTreeMap<String, Option<String>>;
+
+pub struct Trial {
+    pub river: River,
+    pub subject: Box<dyn Subject>,
+    /// The status of each table, for its target name.
+    tables: RefCell<Value>,
+}
+
+impl Trial {
+    pub fn new(attach: Attach, setup: &str) -> Self {
+        let mut river = River::new(setup);
+        let subject = attach(&mut river);
+        Self { river, subject, tables: RefCell::default() }
+    }
+
+    /// Takes every table of `public`, and refines some.
+    pub fn refine(&mut self, entries: Value) {
+        let entries = [json!({"name": "public.*"})].into_iter().chain(entries.as_array().unwrap().clone());
+        self.river.set("tables", entries.collect::<Value>());
+    }
+
+    /// Makes changes at the source, runs once, and compares.
+    #[track_caller]
+    pub fn follow(&self, changes: &str, tables: &[&str]) {
+        self.river.source.sql(changes);
+        self.river.once();
+        self.assert_equal(tables);
+    }
+
+    #[track_caller]
+    pub fn assert_equal(&self, tables: &[&str]) {
+        let differences: Vec<_> = tables.iter().filter_map(|table| self.compare(table, table).err()).collect();
+        assert!(differences.is_empty(), "{}", differences.join("\n"));
+    }
+
+    /// The live rows of a table's copy equal those of `expected`, a table or view of the source, by name of column.
+    pub fn compare(&self, table: &str, expected: &str) -> Outcome {
+        let (columns, rows) = self.read(table)?;
+        let wanted = self.river.source.try_sql(&format!(
+            "SELECT attname FROM pg_attribute WHERE attrelid = $n${expected}$n$::regclass AND attnum > 0
+             AND NOT attisdropped ORDER BY attnum"
+        ))?;
+        let wanted: Vec<_> = wanted.lines().map(str::to_lowercase).collect();
+        let has_no_others = columns.len() == wanted.len() || self.subject.only_appends();
+        let has_all = wanted.iter().all(|name| columns.contains(name));
+        holds(has_all && has_no_others, format!("{table} has the columns {columns:?}, not {wanted:?}"))?;
+        self.same_rows(expected, &wanted, rows)
+    }
+
+    /// The same for a table whose columns have other names in the target.
+    pub fn compare_by_place(&self, table: &str) -> Outcome {
+        let (columns, rows) = self.read(table)?;
+        self.same_rows(&format!("public.{table}"), &columns, rows)
+    }
+
+    fn same_rows(&self, expected: &str, columns: &[String], rows: Vec<Row>) -> Outcome {
+        let live = live(rows, columns).map_err(|fault| format!("{expected}: {fault}"))?;
+        let values: Vec<Vec<_>> = live.iter().map(|row| columns.iter().map(|name| &row[name]).collect()).collect();
+        let differences = self.river.source.try_sql(&format!(
+            "{DIFFERENCES} SELECT pg_temp.differences($n${expected}$n$, $rows${}$rows$)",
+            json!(values)
+        ))?;
+        holds(differences.is_empty(), format!("{expected} differs:\n{differences}"))
+    }
+
+    /// Every row that the target has.
+    #[track_caller]
+    pub fn rows(&self, table: &str) -> Vec<Row> {
+        self.read(table).unwrap().1
+    }
+
+    /// How many rows have each value of a column, as `a: 2, b: 1`.
+    #[track_caller]
+    pub fn tally(&self, table: &str, column: &str) -> String {
+        let mut counts = BTreeMap::<_, u32>::new();
+        self.rows(table).iter().for_each(|row| *counts.entry(text(row, column).to_owned()).or_default() += 1);
+        counts.iter().map(|(value, count)| format!("{value}: {count}")).collect::<Vec<_>>().join(", ")
+    }
+
+    /// The names of the source's columns, and the rows.
+    fn read(&self, table: &str) -> Outcome<(Vec<String>, Vec<Row>)> {
+        let (schema, name) = self.target_name(table)?;
+        let found = self.subject.read(&schema, &name).map_err(|error| format!("cannot read {table}: {error}"))?;
+        let mut columns: Vec<String> = Vec::new();
+        for name in found.columns.iter().map(|name| name.to_lowercase()) {
+            columns.push(if columns.contains(&name) { format!("{name} again") } else { name });
+        }
+        let rows = found.rows.into_iter().map(|values| columns.iter().cloned().zip(values).collect()).collect();
+        columns.retain(|name| !OURS.contains(&name.as_str()));
+        Ok((columns, rows))
+    }
+
+    fn target_name(&self, table: &str) -> Outcome<(String, String)> {
+        let find = |tables: &Value| {
+            let status = tables.as_array()?.iter().find(|status| status["name"] == format!("public.{table}"))?;
+            let (schema, name) = status["target"].as_str()?.split_once('.')?;
+            Some((schema.trim_matches('"').to_owned(), name.trim_matches('"').to_owned()))
+        };
+        if find(&self.tables.borrow()).is_none() {
+            self.tables.replace(self.river.status()["tables"].take());
+        }
+        find(&self.tables.borrow()).ok_or(format!("the status has no target for {table}"))
+    }
+}
+
+pub fn text<'a>(row: &'a Row, column: &str) -> &'a str {
+    row.get(column).and_then(Option::as_deref).unwrap_or("null")
+}
+
+pub fn is_deleted(row: &Row) -> bool {
+    ["t", "true", "1"].contains(&text(row, "__deleted").to_lowercase().as_str())
+}
+
+/// The rows that stand for the source's. A log is replayed, and must hold each change once. Rows are known by `id`,
+/// or without one by all their values.
+fn live(mut rows: Vec<Row>, columns: &[String]) -> Outcome<Vec<Row>> {
+    if rows.first().is_none_or(|row| !row.contains_key("__op")) {
+        return Ok(rows.into_iter().filter(|row| !is_deleted(row)).collect());
+    }
+    let order = |row: &Row| text(row, "__transaction_order").parse::<i64>().unwrap();
+    rows.sort_by_key(|row| (order(row), text(row, "__op") != "delete"));
+    let key: Vec<_> = columns.iter().filter(|name| *name == "id" || !columns.contains(&"id".into())).collect();
+    let (mut state, mut removed, mut last) = (BTreeMap::<_, Vec<Row>>::new(), None, None);
+    for mut row in rows {
+        let (op, key): (_, Vec<_>) =
+            (text(&row, "__op").to_owned(), key.iter().map(|name| row[*name].clone()).collect());
+        let change = Some((order(&row), op.clone()));
+        holds(op == "snapshot" || last != change, format!("the change {change:?} is there twice"))?;
+        last = change;
+        match op.as_str() {
+            "truncate" => state.clear(),
+            "delete" => removed = Some(state.entry(key).or_default().pop().ok_or("a delete has no row before it")?),
+            _ => {
+                let same = state.entry(key).or_default();
+                let before = if op == "update" && row.contains_key("id") { same.pop() } else { None };
+                let before = before.or(removed.take()).unwrap_or_default();
+                for name in serde_json::from_str::<Vec<String>>(text(&row, "__unchanged")).unwrap_or_default() {
+                    row.insert(name.clone(), before.get(&name).cloned().flatten());
+                }
+                same.push(row);
+            }
+        }
+    }
+    Ok(state.into_values().flatten().collect())
+}
