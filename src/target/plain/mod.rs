@@ -121,7 +121,7 @@ pub struct Layout {
 impl Layout {
     pub fn new(table: &Table, limits: Limits) -> Self {
         let data = table.columns.iter().enumerate().map(|(position, column)| {
-            let stored = match (table.type_mapping, column.kind) {
+            let stored = match (table.mapping_of(column), column.kind) {
                 (TypeMapping::Native, _) | (_, Kind::Bool | Kind::Json | Kind::Jsonb) => (limits.native)(column),
                 (_, Kind::Int16 | Kind::Int32 | Kind::Int64) => Kind::Int64,
                 _ if column.is_numeric() => Kind::Float64,
