@@ -19,6 +19,7 @@ mod packaging;
 mod random;
 mod rig;
 mod schema_changes;
+mod shaping;
 mod slots;
 mod source_faults;
 mod tables;

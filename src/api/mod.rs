@@ -15,6 +15,7 @@ mod location;
 mod names;
 pub mod pod;
 mod river;
+mod shaping;
 mod status;
 mod target;
 mod validate;

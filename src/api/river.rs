@@ -161,6 +161,8 @@ pub struct Table {
     #[schemars(length(min = 1))]
     pub key: Option<Vec<String>>,
     #[serde(flatten)]
+    pub shaping: super::shaping::Shaping,
+    #[serde(flatten)]
     pub loading: Loading,
 }
 

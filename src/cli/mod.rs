@@ -44,7 +44,7 @@ enum Command {
     /// Show a River's position and tables
     Status(status::Options),
     /// Try source, File Zone and target, and change nothing
-    Check(ManifestOptions),
+    Check(check::Options),
     /// Compare the target with the source, value by value
     Verify(verify::Options),
     /// Load what is captured, then remove the slot, the publication and the managed zone
@@ -132,7 +132,7 @@ async fn dispatch(cli: Cli) -> Outcome {
     match cli.command {
         Command::Run(options) => run::run(options, stop_on_signal()?).await,
         Command::Status(options) => status::status(options).await,
-        Command::Check(options) => check::check(&options.workspace()).await,
+        Command::Check(options) => check::check(options).await,
         Command::Verify(options) => verify::verify(options).await,
         Command::Teardown(options) => teardown::teardown(&options.workspace()).await,
         Command::Crds(options) => crds::crds(&options),

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use crate::{
-    model::{ColumnId, Error, Reason, Result, SchemaChanges, Table, TableName},
+    model::{Column, ColumnId, Error, Reason, Result, SchemaChanges, Table, TableName},
     target::{Place, Record},
 };
 
@@ -57,8 +57,11 @@ impl Ledger {
                 ))
             }),
             SchemaChanges::IgnoreNewColumns => {
-                let is_known =
-                    |column: &_| loaded.counterpart(table, column).is_some() || table.key.contains(&column.id);
+                let is_known = |column: &_| {
+                    loaded.counterpart(table, column).is_some()
+                        || table.key.contains(&column.id)
+                        || is_ruled(loaded, table, column)
+                };
                 let (columns, ignored): (Vec<_>, Vec<_>) = table.columns.iter().cloned().partition(is_known);
                 if ignored.is_empty() {
                     return Ok(whole);
@@ -83,15 +86,25 @@ impl Shape {
     }
 }
 
+/// What the spec asks for is no change of the source's schema.
+fn is_ruled(loaded: &Table, now: &Table, column: &Column) -> bool {
+    loaded.is_ruled(column.id) || now.is_ruled(column.id)
+}
+
 fn difference(loaded: &Table, now: &Table) -> Option<String> {
-    let changed = now.columns.iter().find_map(|column| match loaded.counterpart(now, column) {
-        None => Some(format!("the column {} was added", column.name)),
-        Some(old) if old.name != column.name => Some(format!("the column {} was renamed to {}", old.name, column.name)),
-        Some(old) if old.postgres_type != column.postgres_type => {
-            Some(format!("the column {} became {}", column.name, column.postgres_type))
+    let changed = now.columns.iter().filter(|column| !is_ruled(loaded, now, column)).find_map(|column| {
+        match loaded.counterpart(now, column) {
+            None => Some(format!("the column {} was added", column.name)),
+            Some(old) if old.name != column.name => {
+                Some(format!("the column {} was renamed to {}", old.name, column.name))
+            }
+            Some(old) if old.postgres_type != column.postgres_type => {
+                Some(format!("the column {} became {}", column.name, column.postgres_type))
+            }
+            Some(_) => None,
         }
-        Some(_) => None,
     });
-    let dropped = || loaded.columns.iter().find(|old| now.counterpart(loaded, old).is_none());
+    let dropped =
+        || loaded.columns.iter().find(|old| now.counterpart(loaded, old).is_none() && !is_ruled(loaded, now, old));
     changed.or_else(|| dropped().map(|old| format!("the column {} was dropped", old.name)))
 }

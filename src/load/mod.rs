@@ -80,6 +80,13 @@ impl Loader {
             Unreachable | ProtocolViolation | PositionMoved | ZoneUnavailable | ZoneRefused | NewerFormat | Fenced => {
                 return Err(error);
             }
+            // Whatever harmed a shared table has probably harmed the other members' rows too.
+            TargetDiverged if table.is_member() => {
+                let tables: Vec<_> = self.zone.state().tables.values().map(|log| log.table().clone()).collect();
+                for member in tables.iter().filter(|other| other.target == table.target) {
+                    self.board.reload(&member.name, member.generation, error.cause.clone());
+                }
+            }
             TargetDiverged => self.board.reload(&table.name, table.generation, error.cause.clone()),
             _ => {}
         }

@@ -59,6 +59,7 @@ reasons! {
     NoReplicaIdentity: NeedsPerson,
     KeyNotCovered: NeedsPerson,
     RowSecurity: NeedsPerson,
+    InvalidRule: NeedsPerson,
     InvalidValue: NeedsPerson,
     LimitExceeded: NeedsPerson,
     SchemaChanged: NeedsPerson,

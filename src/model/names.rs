@@ -72,6 +72,10 @@ impl TablePattern {
         (&self.schema, &self.name) == (&other.schema, &other.name) || covers(self, other) || covers(other, self)
     }
 
+    pub fn exact_schema(&self) -> Option<&str> {
+        if let [schema] = self.schema.0.as_slice() { Some(schema) } else { None }
+    }
+
     /// The one table that it names, if it has no star.
     pub fn exact(&self) -> Option<TableName> {
         match (self.schema.0.as_slice(), self.name.0.as_slice()) {

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Column, ColumnId, Connector, Kind, Secret, Table, TableName, TypeMapping};
+use super::{Column, ColumnId, Connector, Kind, Table, TableName, TypeMapping};
 
 /// The id of `__source`. The source's columns have ids up to 1600, and those that it calculates lie between.
 pub const SOURCE_COLUMN: ColumnId = i16::MAX;
@@ -28,7 +28,7 @@ pub struct Shaping {
     pub derived: BTreeMap<ColumnId, Derivation>,
     /// The source's columns that are excluded, hashed or replaced. Their values are neither stored nor shown.
     pub hidden: BTreeMap<ColumnId, String>,
-    /// The source's columns that formulas read, and with any formula those of the key.
+    /// The source's columns that are hashed or that formulas read, and with any formula those of the key.
     pub inputs: BTreeMap<ColumnId, Input>,
     /// Columns that only the target has, after all others. They are in no [`super::Rows`].
     ///
@@ -72,36 +72,11 @@ pub struct Input {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Calculated {
     pub target: String,
-    /// In the target's SQL, over the target names of [`Table::columns`]. It is one expression, and may end in a comment.
+    /// In the target's SQL, over the target names of [`Table::columns`]. It is one expression, with no comment.
     pub expression: String,
     /// With `postgres_type`, the type to cast the result to. It is mapped as `Native`.
     pub kind: Kind,
     pub postgres_type: String,
-}
-
-/// What one entry of `tables` asks for, or all that match a table.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct ShapeRules {
-    pub filter: Option<String>,
-    pub merge_into: Option<String>,
-    pub columns: Vec<ColumnRule>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct ColumnRule {
-    pub name: String,
-    pub target_name: Option<String>,
-    pub sql_type: Option<String>,
-    pub exclude: Option<bool>,
-    pub hash: Option<HashRule>,
-    pub expression: Option<String>,
-    pub source_expression: Option<String>,
-    pub optional: Option<bool>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct HashRule {
-    pub key: Option<Secret>,
 }
 
 impl Connector {
@@ -123,8 +98,36 @@ impl Shaping {
         self.derived.get(&column)?.formula.as_ref()
     }
 
+    /// The filter too.
+    pub fn formulas(&self) -> impl Iterator<Item = &Formula> {
+        self.filter.iter().chain(self.derived.values().filter_map(|derivation| derivation.formula.as_ref()))
+    }
+
+    pub fn has_formulas(&self) -> bool {
+        self.formulas().next().is_some()
+    }
+
+    /// Whether streamed values need more than copying. They must then come in their text form.
+    pub fn changes_rows(&self) -> bool {
+        self.filter.is_some() || !self.derived.is_empty()
+    }
+
     pub fn hashing(&self, column: ColumnId) -> Option<&Hashing> {
         self.derived.get(&column)?.hash.as_ref()
+    }
+}
+
+impl Column {
+    /// With no name in the target yet.
+    pub fn text(id: ColumnId, name: &str) -> Self {
+        Self {
+            id,
+            name: name.into(),
+            target: String::new(),
+            kind: Kind::Text,
+            postgres_type: "text".into(),
+            missing: None,
+        }
     }
 }
 
@@ -145,7 +148,29 @@ impl Table {
     /// So a connector that merges tables must keep a truncate, `install` and `reshape` to the rows with this value,
     /// match columns by name, and drop none that another member has. The first `install` makes the table.
     pub fn member(&self) -> Option<String> {
-        self.columns.last().filter(|column| column.id == SOURCE_COLUMN).map(|_| self.name.to_string())
+        self.is_member().then(|| self.name.to_string())
+    }
+
+    pub fn is_member(&self) -> bool {
+        self.columns.last().is_some_and(|column| column.id == SOURCE_COLUMN)
+    }
+
+    /// Its columns, and then the other ones that formulas read.
+    pub fn streamed_columns(&self) -> Vec<ColumnId> {
+        let others = self.shaping.inputs.keys().copied().filter(|&id| self.position(id).is_none());
+        self.columns.iter().map(|column| column.id).chain(others).collect()
+    }
+
+    /// Whether a key in the File Zone or the target can be looked for in the source.
+    pub fn has_plain_key(&self) -> bool {
+        self.key.iter().all(|id| !self.shaping.derived.contains_key(id))
+    }
+
+    /// Whether it is the spec, and not the source, that says if and how this column arrives.
+    pub fn is_ruled(&self, column: ColumnId) -> bool {
+        column == SOURCE_COLUMN
+            || self.shaping.derived.contains_key(&column)
+            || self.shaping.hidden.contains_key(&column)
     }
 
     /// What tells this table's records and aside from all others of its River: `target`, unless it is a member.

@@ -22,7 +22,7 @@ pub struct Template<'a> {
 
 impl<'a> Template<'a> {
     pub fn for_river(river: &'a River, binding: &'a Binding, claim: Option<String>) -> Self {
-        let secrets = river.spec.source.postgres.connection.secret_names().chain(binding.secret_names()).collect();
+        let secrets = river.secret_names().chain(binding.secret_names()).collect();
         Self { worker: river.spec.worker.clone().unwrap_or_default(), secrets, claim, errand: None }
     }
 

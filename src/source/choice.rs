@@ -11,6 +11,7 @@ pub struct Settings {
     pub key: Option<Vec<String>>,
     pub target_schema: Option<String>,
     pub target_name: Option<String>,
+    pub shape: crate::model::ShapeRules,
     skip: bool,
 }
 
@@ -65,18 +66,21 @@ pub fn choose(plan: &Plan, catalog: &Catalog, earlier: &Admissions) -> Choice {
 fn settings(plan: &Plan, table: &TableName) -> Settings {
     let usual =
         Settings { loading: plan.target.loading, target_schema: plan.target.schema.clone(), ..Settings::default() };
-    plan.tables.iter().filter(|rule| rule.pattern.matches(table)).fold(usual, |earlier, rule| Settings {
-        loading: Loading {
-            mode: rule.loading_mode.unwrap_or(earlier.loading.mode),
-            merge_method: rule.merge_method.or(earlier.loading.merge_method),
-            deletes: rule.deletes.unwrap_or(earlier.loading.deletes),
-            truncates: rule.truncates.unwrap_or(earlier.loading.truncates),
-        },
-        key: rule.key.clone().or(earlier.key),
-        target_schema: rule.target_schema.clone().or(earlier.target_schema),
-        target_name: rule.target_name.clone().or(earlier.target_name),
-        skip: rule.skip.unwrap_or(earlier.skip),
-    })
+    let settings =
+        plan.tables.iter().filter(|rule| rule.pattern.matches(table)).fold(usual, |earlier, rule| Settings {
+            loading: Loading {
+                mode: rule.loading_mode.unwrap_or(earlier.loading.mode),
+                merge_method: rule.merge_method.or(earlier.loading.merge_method),
+                deletes: rule.deletes.unwrap_or(earlier.loading.deletes),
+                truncates: rule.truncates.unwrap_or(earlier.loading.truncates),
+            },
+            key: rule.key.clone().or(earlier.key),
+            target_schema: rule.target_schema.clone().or(earlier.target_schema),
+            target_name: rule.target_name.clone().or(earlier.target_name),
+            shape: earlier.shape,
+            skip: rule.skip.unwrap_or(earlier.skip),
+        });
+    super::shape::settle(settings, plan, table)
 }
 
 fn part_of(partition: &Class, whole: &Class) -> Error {

@@ -14,6 +14,9 @@ pub fn reload_cause(old: &Followed, table: &Table, now: &Described, is_blank: im
     if was.oid != table.oid {
         return Some("another table has taken its name".into());
     }
+    if let Some(cause) = super::shape::reload_cause(old, table, after) {
+        return Some(cause);
+    }
     if was.key != table.key {
         return Some("its key changed".into());
     }
@@ -156,6 +159,7 @@ mod tests {
             fingerprint: after,
             left_out: vec![],
             streams_truncates: true,
+            shaping: Default::default(),
         };
         reload_cause(&followed(fingerprint(&[1, 2, 3], 3, 1), None), &new, &now, |_| false).is_some()
     }

@@ -22,7 +22,7 @@ use std::{sync::Arc, time::Duration};
 pub use check::check;
 pub use point::Point;
 pub use removal::remove;
-pub use shape::Shaper;
+pub use shape::{Shaper, preview};
 pub use snapshot::{Locked, Reader};
 use tokio::sync::watch;
 

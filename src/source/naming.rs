@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use crate::model::{Column, NameCase, Naming, TableName, metadata};
+use crate::model::{Calculated, Column, NameCase, Naming, TableName, metadata};
 
 const LONGEST: usize = 63;
 /// PostgreSQL has these in every table.
@@ -18,7 +18,7 @@ pub fn clean(name: &str, naming: Naming) -> String {
 }
 
 /// What two names that clash have in common.
-fn likeness(name: &str, naming: Naming) -> String {
+pub fn likeness(name: &str, naming: Naming) -> String {
     if naming.case_blind { name.to_lowercase() } else { name.to_owned() }
 }
 
@@ -37,16 +37,37 @@ fn first_free(name: &str, mut take: impl FnMut(&str) -> bool) -> String {
     candidate
 }
 
-/// Fills in `target`. A column keeps what it had in `earlier`, and one whose name needs no change has the next pick.
-pub fn name_columns(columns: &mut [Column], earlier: &[Column], naming: Naming) {
-    let mut taken: HashSet<String> = metadata::RESERVED.iter().chain(SYSTEM_COLUMNS).map(|&name| name.into()).collect();
+/// The names that no column gets.
+pub fn reserved() -> impl Iterator<Item = String> {
+    metadata::RESERVED.iter().chain(SYSTEM_COLUMNS).map(|&name| name.into())
+}
+
+/// The name that a column gets unless it clashes.
+pub fn asked(column: &Column, naming: Naming) -> String {
+    if column.target.is_empty() { clean(&column.name, naming) } else { column.target.clone() }
+}
+
+/// Fills in each `target` that the spec left open. A column keeps what it had in `earlier`, and one whose name needs no
+/// change has the next pick.
+pub fn name_columns(columns: &mut [Column], earlier: &[Column], calculated: &[Calculated], naming: Naming) {
+    let given = columns.iter().map(|column| &column.target).chain(calculated.iter().map(|column| &column.target));
+    let given = given.filter(|name| !name.is_empty()).map(|name| likeness(name, naming));
+    let mut taken: HashSet<String> = reserved().chain(given).collect();
     let claim = |(position, column): (usize, &Column)| {
         let cleaned = clean(&column.name, naming);
+        let is_numbered = |name: &str| {
+            name.rsplit_once('_').is_some_and(|(stem, number)| {
+                number.parse::<u16>().is_ok() && stem == cut(&cleaned, LONGEST - 1 - number.len())
+            })
+        };
         let kept =
-            earlier.iter().find(|old| old.name == column.name && old.target.starts_with(cut(&cleaned, LONGEST - 5)));
-        kept.map_or((1 + u8::from(cleaned != column.name), position, cleaned), |old| (0, position, old.target.clone()))
+            earlier.iter().find(|old| old.name == column.name && (old.target == cleaned || is_numbered(&old.target)));
+        kept.map_or((1 + u8::from(cleaned != column.name), position, cleaned.clone()), |old| {
+            (0, position, old.target.clone())
+        })
     };
-    let mut claims: Vec<_> = columns.iter().enumerate().map(claim).collect();
+    let mut claims: Vec<_> =
+        columns.iter().enumerate().filter(|(_, column)| column.target.is_empty()).map(claim).collect();
     claims.sort();
     for (_, position, name) in claims {
         columns[position].target = first_free(&name, |name| taken.insert(likeness(name, naming)));
@@ -84,12 +105,10 @@ pub fn name_tables(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Kind, Table};
 
     fn columns(names: &[&str], earlier: &[Column]) -> Vec<Column> {
-        let mut columns = Table::sample(&vec![Kind::Text; names.len()], 0).columns;
-        columns.iter_mut().zip(names).for_each(|(column, name)| column.name = (*name).into());
-        name_columns(&mut columns, earlier, Naming::default());
+        let mut columns: Vec<_> = (1..).zip(names).map(|(id, name)| Column::text(id, name)).collect();
+        name_columns(&mut columns, earlier, &[], Naming::default());
         columns
     }
 

@@ -56,7 +56,8 @@ impl Survey {
             (name, (settings, described))
         };
         let refused = choice.refused.into_iter().map(|(name, error)| (name, (Settings::default(), Err(error))));
-        let tables: BTreeMap<_, _> = choice.chosen.into_iter().map(describe).chain(refused).collect();
+        let mut tables: BTreeMap<_, _> = choice.chosen.into_iter().map(describe).chain(refused).collect();
+        super::shape::apply(session, plan, &mut tables).await?;
         let members = tables
             .values()
             .filter_map(|(_, described)| described.as_ref().ok())

@@ -65,7 +65,9 @@ impl Tracker {
 
     /// Whether every column has a binary form that we read. The choice is one for all tables.
     pub fn reads_binary(&self) -> bool {
-        self.by_oid.values().flat_map(|followed| &followed.table.columns).all(|column| column.kind != Kind::Other)
+        let mut tables = self.by_oid.values().map(|followed| &followed.table);
+        tables
+            .all(|table| !table.shaping.changes_rows() && table.columns.iter().all(|column| column.kind != Kind::Other))
     }
 
     pub fn has_stale(&self) -> bool {
@@ -92,6 +94,8 @@ impl Tracker {
         let mut fit = HashSet::new();
         for (name, (settings, described)) in survey.tables {
             let target = targets.remove(&name).ok_or_else(|| name_is_taken(&name));
+            let earlier = self.tables.get(&name).map(|old| &*old.table);
+            let described = described.and_then(|now| super::shape::check_renames(earlier, now, &settings.shape));
             let (described, (asked, target)) = match described.and_then(|described| Ok((described, target?))) {
                 Ok(both) => both,
                 Err(error) => {
@@ -167,7 +171,8 @@ impl Tracker {
                 schema: settings.target_schema.clone().unwrap_or_else(|| naming::clean(&name.schema, case)),
                 name: settings.target_name.clone().unwrap_or_else(|| naming::clean(&name.name, case)),
             };
-            match self.tables.get(name).filter(|old| old.asked == asked) {
+            let merges = settings.shape.merge_into.is_some();
+            match self.tables.get(name).filter(|old| old.asked == asked && old.table.is_member() == merges) {
                 Some(old)
                     if old.is_active() || settings.target_name.is_none() && !self.is_target(&old.table.target) =>
                 {
@@ -178,7 +183,15 @@ impl Tracker {
             }
         }
         let mut taken: HashSet<TableName> = named.values().map(|(_, target)| target.clone()).collect();
-        explicit.retain(|(_, asked)| taken.insert(asked.clone()));
+        // Members of a `mergeInto` share their name with each other alone.
+        let merges = |name: &TableName| survey.tables.get(name).is_some_and(|table| table.0.shape.merge_into.is_some());
+        let mut shared: HashSet<TableName> =
+            named.iter().filter(|(name, _)| merges(name)).map(|(_, (_, target))| target.clone()).collect();
+        explicit.retain(|(name, asked)| {
+            let is_free = taken.insert(asked.clone());
+            shared.extend((is_free && merges(name)).then(|| asked.clone()));
+            is_free || merges(name) && shared.contains(asked)
+        });
         named.extend(explicit.into_iter().map(|(name, asked)| (name, (asked.clone(), asked))));
         // A table that has left keeps its rows in the target, and so its name.
         taken.extend(
@@ -206,6 +219,7 @@ impl Tracker {
         naming::name_columns(
             &mut columns,
             self.tables.get(name).map_or(&[], |old| &old.table.columns),
+            &described.shaping.calculated,
             plan.target.naming,
         );
         Table {
@@ -217,7 +231,7 @@ impl Tracker {
             key: described.key.clone(),
             loading: settings.loading,
             type_mapping: plan.target.type_mapping,
-            shaping: Default::default(),
+            shaping: described.shaping.clone(),
         }
     }
 
@@ -285,6 +299,6 @@ fn carry_on(old: &Followed, mut table: Table, described: Described, seen: Lsn, r
 }
 
 fn name_is_taken(table: &TableName) -> Error {
-    let cause = format!("The targetName of {table} is already the name of another table of this River");
+    let cause = format!("The targetName or mergeInto of {table} is already the name of another table of this River");
     Error::new(Reason::InvalidSpec, cause, "Give each table a targetName of its own.")
 }

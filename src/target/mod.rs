@@ -7,7 +7,7 @@ mod postgres;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use postgres::Postgres;
+pub use postgres::{Postgres, cast, columns_of};
 
 use crate::model::{BatchId, ColumnId, Connector, Delta, Error, Lsn, OnExistingTable, Result, Stamp, Table, TableName};
 
@@ -56,6 +56,12 @@ pub trait Target: Send {
 
     /// Proves that loading is allowed, and changes nothing. Returns a few words on the server.
     async fn check(&mut self, schema: Option<&str>) -> Result<String>;
+
+    /// The name and type of each column that the table would get. Changes nothing, and fails if the target refuses one
+    /// of its expressions. By default the types are PostgreSQL's.
+    async fn preview(&mut self, table: &Table) -> Result<Vec<(String, String)>> {
+        Ok(postgres::columns_of(table))
+    }
 
     async fn begin(&mut self) -> Result<()>;
     /// A table whose deferred constraint would make the commit fail.

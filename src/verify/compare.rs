@@ -5,17 +5,26 @@ use std::{
     pin::pin,
 };
 
-use futures::{Stream, StreamExt, TryStreamExt};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 
-use super::sql::{Hashed, RANGES};
+use super::{
+    hashed,
+    sql::{Hashed, RANGES},
+};
 use crate::{
     model::{Result, Table, TypeMapping},
     postgres::{Explain, Session, Side},
-    source::Locked,
+    source::{Locked, Shaper},
 };
 
 /// Bounds memory. Beyond it, a repair reloads the table.
 const MOST_KEYS: usize = 10_000;
+
+/// The same, where the worker itself sorts the rows of the ranges that differ.
+const MOST_SORTED: i64 = 100_000;
+
+/// Each range with its count of rows and the sum of their hashes.
+pub(super) type Ranges = BTreeMap<String, (i64, String)>;
 
 /// The text of each of the key's columns.
 pub type Key = Vec<Option<String>>;
@@ -30,7 +39,8 @@ pub struct Comparison {
     pub complete: bool,
 }
 
-pub async fn compare(source: &Locked, target: &Session, table: &Table) -> Result<Comparison> {
+pub async fn compare(source: &Locked, target: &Session, shaper: &Shaper) -> Result<Comparison> {
+    let table = &*shaper.table;
     let what = format!("compare {}", table.name);
     let by_bits = source.session.version().min(target.version()) < 12;
     if by_bits && table.type_mapping == TypeMapping::Native {
@@ -41,11 +51,12 @@ pub async fn compare(source: &Locked, target: &Session, table: &Table) -> Result
     }
     let ours = End {
         session: &source.session,
-        side: Side::Source,
-        hashed: Hashed::source(table, &source.from, by_bits),
+        table,
+        shaper: Some(shaper),
+        hashed: Hashed::source(shaper, &source.from, by_bits),
         what: &what,
     };
-    let theirs = End { session: target, side: Side::Target, hashed: Hashed::target(table, by_bits), what: &what };
+    let theirs = End { session: target, table, shaper: None, hashed: Hashed::target(table, by_bits), what: &what };
 
     let (left, right) = tokio::try_join!(ours.ranges(), theirs.ranges())?;
     let differing: BTreeSet<_> =
@@ -54,7 +65,9 @@ pub async fn compare(source: &Locked, target: &Session, table: &Table) -> Result
     let mut comparison = Comparison { rows, differs: !differing.is_empty(), ..Comparison::default() };
     if comparison.differs && !table.key.is_empty() {
         // When every range differs, a few keys will do as examples.
-        let complete = differing.len() < RANGES;
+        let size = |range| left.get(range).max(right.get(range)).map_or(0, |(rows, _)| *rows);
+        let fits = !ours.is_finished_here() || differing.iter().map(size).sum::<i64>() <= MOST_SORTED;
+        let complete = differing.len() < RANGES && fits;
         let ranges: Vec<_> = differing.into_iter().take(if complete { RANGES } else { 8 }).collect();
         let (left, right) = tokio::try_join!(ours.rows(&ranges), theirs.rows(&ranges))?;
         comparison.keys = unmatched(left, right).await?;
@@ -63,23 +76,41 @@ pub async fn compare(source: &Locked, target: &Session, table: &Table) -> Result
     Ok(comparison)
 }
 
-struct End<'a> {
-    session: &'a Session,
-    side: Side,
-    hashed: Hashed,
+pub(super) struct End<'a> {
+    pub session: &'a Session,
+    pub table: &'a Table,
+    /// At the source.
+    pub shaper: Option<&'a Shaper>,
+    pub hashed: Hashed,
     what: &'a str,
 }
 
 impl End<'_> {
-    async fn ranges(&self) -> Result<BTreeMap<String, (i64, String)>> {
-        let rows = self.session.query(&self.hashed.ranges(), &[]).await.doing(self.side, self.what)?;
-        let ranges = rows.iter().map(|row| Ok((row.try_get(0)?, (row.try_get(1)?, row.try_get(2)?))));
-        ranges.collect::<Result<_, tokio_postgres::Error>>().doing(self.side, self.what)
+    pub fn explain<T>(&self, result: Result<T, tokio_postgres::Error>) -> Result<T> {
+        match self.shaper {
+            Some(shaper) => shaper.explain(result, self.what),
+            None => result.doing(Side::Target, self.what),
+        }
+    }
+
+    fn is_finished_here(&self) -> bool {
+        hashed::positions(self.table).next().is_some()
+    }
+
+    async fn ranges(&self) -> Result<Ranges> {
+        if self.is_finished_here() {
+            return hashed::ranges(self).await;
+        }
+        let rows = self.explain(self.session.query(&self.hashed.ranges(), &[]).await)?;
+        self.explain(rows.iter().map(|row| Ok((row.try_get(0)?, (row.try_get(1)?, row.try_get(2)?)))).collect())
     }
 
     async fn rows(&self, ranges: &[String]) -> Result<impl Stream<Item = Result<(String, Key)>>> {
-        let rows = self.session.query_raw(&self.hashed.rows(), [ranges]).await.doing(self.side, self.what)?;
-        Ok(rows.map(|row| row.and_then(|row| Ok((row.try_get(0)?, row.try_get(1)?))).doing(self.side, self.what)))
+        if self.is_finished_here() {
+            return Ok(stream::iter(hashed::rows(self, ranges).await?).map(Ok).left_stream());
+        }
+        let rows = self.explain(self.session.query_raw(&self.hashed.rows(), [ranges]).await)?;
+        Ok(rows.map(|row| self.explain(row.and_then(|row| Ok((row.try_get(0)?, row.try_get(1)?))))).right_stream())
     }
 }
 

@@ -5,6 +5,7 @@
 //! leisure while loading goes on.
 
 mod compare;
+mod hashed;
 mod repair;
 mod sql;
 
@@ -71,7 +72,7 @@ impl Verifier<'_> {
 
 async fn compare_one(reader: &Reader, target: &Session, table: &Table) -> Result<Comparison> {
     let (locked, table) = lock(reader, table).await?;
-    let comparison = compare::compare(&locked, target, &table).await?;
+    let comparison = compare::compare(&locked, target, &reader.shaper(&table.into())?).await?;
     reader.release(locked).await?;
     Ok(comparison)
 }

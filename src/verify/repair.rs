@@ -8,7 +8,6 @@ use super::{Key, Verifier, lock};
 use crate::{
     load::fold,
     model::{BadValue, Error, Generation, Lsn, Op, Reason, Result, Rows, RowsBuilder, Stamp, Table, Value},
-    postgres::{Explain, Side},
     source::{Locked, Reader},
     target::Target,
 };
@@ -59,7 +58,7 @@ async fn read_again(reader: &Reader, locked: &Locked, table: &Table, keys: &[&Ke
     let wanted = Rows::new(&wanted.finish()?, &key_columns, stamp)?;
     let shaper = reader.shaper(&table.clone().into())?;
     let mut rows = pin!(reader.select(locked, &shaper, &wanted).await?);
-    while let Some(row) = rows.try_next().await.doing(Side::Source, "read differing rows again")? {
+    while let Some(row) = shaper.explain(rows.try_next().await, "read differing rows again")? {
         shaper.push(&mut changes, &mut scratch, Reader::fields(&row))?;
         changes.end_change(Op::Update, stamp);
     }

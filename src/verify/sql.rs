@@ -2,26 +2,35 @@
 //!
 //! A range is a range of the keys' hashes, since the two servers need not sort the keys themselves alike.
 
+use super::hashed;
 use crate::{
-    model::{Column, Kind, Table, TypeMapping, metadata},
-    postgres::{binary::text_form, ident, qualified},
+    model::{Calculated, Column, Expression, Kind, Table, TypeMapping, metadata},
+    postgres::{binary::text_form, ident, literal, qualified},
+    source::Shaper,
+    target::cast,
 };
 
 pub const RANGES: usize = 16 * 16 * 16;
 
-/// One end's rows as `key_hash`, `row_hash`, `key` and `weight`.
+/// One end's rows as `key_hash`, `row_hash`, `key`, `weight`, and the values of hashed columns as `left_out`.
 pub struct Hashed(String);
 
 impl Hashed {
     /// Before version 12 floats print otherwise, so with `by_bits` they are compared as bits.
-    pub fn source(table: &Table, from: &str, by_bits: bool) -> Self {
-        Self::new(table, |column| &column.name, "1", from, by_bits)
+    pub fn source(shaper: &Shaper, from: &str, by_bits: bool) -> Self {
+        let from = format!("{from} WHERE {}", shaper.filter());
+        Self::new(&shaper.table, |column| shaper.expression(column), "true", "1", &from, by_bits)
     }
 
     /// Only the rows that stand for the source's present ones count.
     pub fn target(table: &Table, by_bits: bool) -> Self {
-        use metadata::{DELETED, OP, TRANSACTION_ORDER as ORDER};
-        let name = qualified(&table.target);
+        use metadata::{DELETED, OP, SOURCE, TRANSACTION_ORDER as ORDER};
+        let name = match table.member() {
+            Some(member) => {
+                format!("(SELECT * FROM {} WHERE {SOURCE} = {}) own", qualified(&table.target), literal(&member))
+            }
+            None => qualified(&table.target),
+        };
         let log =
             format!("{name} WHERE {ORDER} > (SELECT coalesce(max({ORDER}), 0) FROM {name} WHERE {OP} = 'truncate')");
         let key = table.key_columns().iter().map(|column| ident(&column.target)).collect::<Vec<_>>().join(", ");
@@ -34,31 +43,57 @@ impl Hashed {
             _ if table.deletes_softly() => ("1".into(), format!("{name} WHERE NOT {DELETED}")),
             _ => ("1".into(), name),
         };
-        Self::new(table, |column| &column.target, &weight, &from, by_bits)
+        // A column that the target calculates is compared with its own expression, unless that reads the clock.
+        let is_steady = |column: &&Calculated| {
+            Expression::parse(&column.expression, true).is_ok_and(|parsed| parsed.unsteady.is_none())
+        };
+        let holds = |column: &Calculated| {
+            format!(" AND {}::text IS NOT DISTINCT FROM {}::text", ident(&column.target), cast(column))
+        };
+        let sound = format!("true{}", table.shaping.calculated.iter().filter(is_steady).map(holds).collect::<String>());
+        Self::new(table, |column| ident(&column.target), &sound, &weight, &from, by_bits)
     }
 
-    fn new(table: &Table, name: fn(&Column) -> &String, weight: &str, from: &str, by_bits: bool) -> Self {
+    fn new(
+        table: &Table,
+        name: impl Fn(&Column) -> String,
+        sound: &str,
+        weight: &str,
+        from: &str,
+        by_bits: bool,
+    ) -> Self {
         let value = |column: &Column| {
-            let name = ident(name(column));
+            let name = name(column);
             let float = match column.kind {
+                _ if table.shaping.hashing(column.id).is_some() => return "0".into(),
                 Kind::Float32 => format!("{name}::float4::float8"),
                 Kind::Float64 => format!("{name}::float8"),
-                _ if column.is_numeric() && table.type_mapping == TypeMapping::Rivery => format!("{name}::float8"),
+                _ if column.is_numeric() && table.mapping_of(column) == TypeMapping::Rivery => {
+                    format!("{name}::float8")
+                }
                 _ => return name,
             };
             if by_bits { format!("CASE WHEN {float} = 'NaN' THEN '' ELSE float8send({float}) END") } else { float }
         };
-        let hash = |columns: &[Column]| {
-            format!("md5(convert_to(ROW({})::text, 'UTF8'))", columns.iter().map(value).collect::<Vec<_>>().join(", "))
+        let hash = |columns: &[Column], sound: &str| {
+            let values: Vec<_> = columns.iter().map(value).chain([sound.into()]).collect();
+            format!("md5(convert_to(ROW({})::text, 'UTF8'))", values.join(", "))
         };
         let key = table.key_columns();
-        let key_texts: Vec<_> = key.iter().map(|column| text_form(&ident(name(column)))).collect();
+        let key_texts: Vec<_> = key.iter().map(|column| text_form(&name(column))).collect();
+        let left_out: Vec<_> = hashed::positions(table).map(|at| text_form(&name(&table.columns[at]))).collect();
         Self(format!(
-            "SELECT {} COLLATE \"C\" AS key_hash, {} COLLATE \"C\" AS row_hash, ARRAY[{}]::text[] AS key, {weight} AS weight FROM {from}",
-            hash(if key.is_empty() { &table.columns } else { &key }),
-            hash(&table.columns),
+            "SELECT {} COLLATE \"C\" AS key_hash, {} COLLATE \"C\" AS row_hash, ARRAY[{}]::text[] AS key, {weight} AS weight, ARRAY[{}]::text[] AS left_out FROM {from}",
+            hash(if key.is_empty() { &table.columns } else { &key }, "true"),
+            hash(&table.columns, sound),
             key_texts.join(", "),
+            left_out.join(", "),
         ))
+    }
+
+    /// Every row, for [`hashed`] to finish.
+    pub fn unfinished(&self) -> String {
+        format!("SELECT key_hash, row_hash, key, weight::int8, left_out FROM ({}) hashed", self.0)
     }
 
     /// Each range with its count of rows and the sum of their hashes.

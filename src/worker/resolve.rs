@@ -37,6 +37,8 @@ impl<'a> Resolver<'a> {
         });
         let parallelism = spec.snapshot.as_ref().and_then(|snapshot| snapshot.parallelism?.try_into().ok());
         let connector = self.connector(&binding.spec)?;
+        let tables = spec.tables.iter().map(|table| table_rule(table, self.shape_rules(table, &connector)?));
+        let tables = tables.collect::<Result<_>>()?;
         let naming = connector.naming(target.name_case.unwrap_or_default());
         Ok(Plan {
             id: river.id(),
@@ -66,7 +68,7 @@ impl<'a> Resolver<'a> {
             schema_changes: spec.schema_changes.unwrap_or_default(),
             new_tables: spec.new_tables.unwrap_or_default(),
             snapshot_parallelism: parallelism.unwrap_or(DEFAULT_PARALLELISM),
-            tables: spec.tables.iter().map(table_rule).collect::<Result<_>>()?,
+            tables,
         })
     }
 
@@ -127,14 +129,14 @@ pub fn max_lag(river: &River) -> Option<Duration> {
     duration(river.spec.max_lag.as_deref()?).ok()
 }
 
-fn table_rule(table: &Table) -> Result<TableRule> {
+fn table_rule(table: &Table, shape: crate::model::ShapeRules) -> Result<TableRule> {
     Ok(TableRule {
         pattern: table.name.parse().map_err(|error| invalid(format!("In spec.tables, {error}.")))?,
         skip: table.skip,
         target_schema: table.target_schema.clone(),
         target_name: table.target_name.clone(),
         key: table.key.clone(),
-        shape: Default::default(),
+        shape,
         loading_mode: table.loading.loading_mode,
         merge_method: table.loading.merge_method,
         deletes: table.loading.deletes,

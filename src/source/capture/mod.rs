@@ -4,6 +4,7 @@
 //! before the manifest leaves orphan files and a slot that repeats the changes; a crash after it leaves a slot that is
 //! behind the zone, and the next start asks for what follows the zone.
 
+mod shaping;
 mod watch;
 mod writer;
 
@@ -141,6 +142,7 @@ impl Capture {
             self.between_transactions().await?;
         } else if self.decoder.bytes() >= self.batch_bytes + self.batch_bytes / 4 {
             self.spilled = true;
+            Box::pin(self.shape_pending()).await?;
             self.writer.write(self.decoder.take_buffers(), None).await?;
         }
         Ok(())
@@ -176,6 +178,10 @@ impl Capture {
     }
 
     async fn commit(&mut self) -> Result<()> {
+        if self.decoder.needs_survey() {
+            self.survey().await?;
+        }
+        self.shape_pending().await?;
         if self.decoder.needs_survey() {
             self.survey().await?;
         }

@@ -17,6 +17,7 @@ pub struct Described {
     pub left_out: Vec<String>,
     /// If not, a new file node is the only sign of a TRUNCATE.
     pub streams_truncates: bool,
+    pub shaping: crate::model::Shaping,
 }
 
 /// What the stream sends of an old row.
@@ -86,6 +87,7 @@ impl Catalog {
             },
             streams_truncates: publication.truncates && !(root.partitioned && publication.via_root),
             left_out,
+            shaping: Default::default(),
         })
     }
 

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 pub use describe::Described;
 use tokio_postgres::{Error as SqlError, Row};
-use types::Types;
+pub use types::Types;
 
 use crate::{
     model::{ColumnId, TableName},

@@ -6,6 +6,7 @@ use super::hash::Hasher;
 use crate::{
     model::{BadValue, Column, Error, Kind, Plan, Reason, Result, RowsBuilder, SOURCE_COLUMN, Table, Value},
     postgres::{
+        Explain, Side,
         binary::{self, text_form},
         ident, literal,
     },
@@ -13,7 +14,8 @@ use crate::{
 };
 
 /// Read a table with `SELECT {select_list} FROM ... WHERE {filter}`, in binary and in a read-only transaction, and
-/// hand each row to [`Shaper::push`]. The SQL names the source's columns without a table.
+/// hand each row to [`Shaper::push`] and each error to [`Shaper::explain`].
+/// The SQL names the source's columns without a table.
 #[derive(Clone)]
 pub struct Shaper {
     pub table: Arc<Table>,
@@ -59,6 +61,29 @@ impl Shaper {
     pub fn field(&self, column: &Column) -> String {
         let as_text = column.kind == Kind::Other || self.table.shaping.hashing(column.id).is_some();
         if as_text { text_form(&self.expression(column)) } else { self.expression(column) }
+    }
+
+    /// In place of [`Explain::doing`] for a query with the table's formulas, whose error may quote what they read.
+    #[inline]
+    pub fn explain<T>(&self, result: Result<T, tokio_postgres::Error>, what: &str) -> Result<T> {
+        result.or_else(|error| {
+            let shaping = &self.table.shaping;
+            let code = error.code().map(|code| code.code().to_owned()).filter(|_| shaping.has_formulas());
+            let failed = Err(error).doing(Side::Source, what);
+            let reads_hidden =
+                shaping.formulas().flat_map(|formula| &formula.reads).any(|id| shaping.hidden.contains_key(id));
+            failed.map_err(|error| match code.filter(|_| error.reason == Reason::StatementFailed) {
+                None => error,
+                Some(code) => {
+                    let withheld = format!(
+                        "Could not {what} on the source: SQLSTATE {code}, with a message that may quote a hidden value \
+                         and is only in the source's log"
+                    );
+                    let remedy = "See that the table's where, sourceExpression and type hold for every row.";
+                    Error::new(Reason::InvalidRule, if reads_hidden { withheld } else { error.cause }, remedy)
+                }
+            })
+        })
     }
 
     /// The hash of a text form, if the column at this position is hashed.

@@ -10,7 +10,6 @@ use super::{
 };
 use crate::{
     model::{Column, Error, Result, Rows, RowsBuilder, Stamp, Table, testing::crash_point},
-    postgres::{Explain, Side},
     zone::{Content, Snapshot, SnapshotStep},
 };
 
@@ -59,7 +58,7 @@ async fn read_again(reader: &Reader, table: &Arc<Table>, snapshot: &Snapshot, ke
     let mut sink = Sink::new(reader, &shaper, content);
     let wanted = Rows::new(&wanted.finish()?, keys.columns, Stamp::default())?;
     let mut rows = pin!(reader.select(&locked, &shaper, &wanted).await?);
-    while let Some(row) = rows.try_next().await.doing(Side::Source, "read changed rows again")? {
+    while let Some(row) = shaper.explain(rows.try_next().await, "read changed rows again")? {
         sink.push(Reader::fields(&row))?;
         sink.store_if_full().await?;
     }

@@ -112,7 +112,7 @@ impl Source {
 fn can_resume(table: &Table) -> bool {
     let is_plain =
         |column: &crate::model::Column| column.kind != Kind::Other || !column.postgres_type.starts_with("text");
-    table.is_streamed() && !table.key.is_empty() && table.key_columns().iter().all(is_plain)
+    table.is_streamed() && !table.key.is_empty() && table.has_plain_key() && table.key_columns().iter().all(is_plain)
 }
 
 async fn read_table(reader: Arc<Reader>, table: Arc<Table>, turns: Arc<Semaphore>, parallelism: usize) -> Result<()> {

@@ -94,8 +94,8 @@ impl Reader {
         // The planner may think a scan of the whole table cheaper than one of its pages.
         locked.session.batch_execute("SET LOCAL enable_seqscan = off").await.doing(Side::Source, &what)?;
         // The server sends one row in each message.
-        let mut messages = pin!(locked.session.copy_out(&copy).await.doing(Side::Source, &what)?);
-        while let Some(message) = messages.try_next().await.doing(Side::Source, &what)? {
+        let mut messages = pin!(shaper.explain(locked.session.copy_out(&copy).await, &what)?);
+        while let Some(message) = shaper.explain(messages.try_next().await, &what)? {
             let row = message.strip_prefix(COPY_HEADER).unwrap_or(&message);
             if row != COPY_TRAILER {
                 sink.push(copied_fields(row))?;
@@ -134,11 +134,8 @@ impl Reader {
             values.join(", "),
             shaper.filter()
         );
-        locked
-            .session
-            .query_typed_raw(&select, Array::parameters(&arrays))
-            .await
-            .doing(Side::Source, &format!("read {}", table.name))
+        let rows = locked.session.query_typed_raw(&select, Array::parameters(&arrays)).await;
+        shaper.explain(rows, &format!("read {}", table.name))
     }
 
     /// Locks one member, or the whole table.

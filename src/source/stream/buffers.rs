@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::pgoutput::{Datum, Old, Tuple};
 use crate::{
-    model::{BadValue, Counts, Op, Result, RowsBuilder, Stamp, Table, Value},
+    model::{BadValue, Counts, Op, Result, RowsBuilder, SOURCE_COLUMN, Stamp, Table, Value},
     postgres::binary,
+    source::shape::Pending,
     zone::{Content, Encoded},
 };
 
@@ -16,69 +17,97 @@ pub struct Buffer {
     first_commit_ms: i64,
     key: Vec<usize>,
     scratch: Vec<u8>,
+    /// The value of `__source`.
+    member: Option<String>,
+    /// Takes the changes instead, if they must be shaped first.
+    pub pending: Option<Pending>,
 }
 
-/// For each of the table's columns, its place in a relation's tuples. None where the relation is older than it.
+/// For each of [`Table::streamed_columns`], its place in a relation's tuples. None where the relation is older than it.
 pub type Places = [Option<usize>];
 
 impl Buffer {
     pub fn new(table: Arc<Table>, first_commit_ms: i64) -> Self {
-        let (rows, key) = (RowsBuilder::stamped(&table.columns), table.key_positions());
-        Self { table, rows, counts: Counts::default(), first_commit_ms, key, scratch: Vec::new() }
+        let pending = table.shaping.changes_rows().then(|| Pending::new(table.clone(), first_commit_ms));
+        Self { pending, ..Self::for_shaped(table, first_commit_ms) }
+    }
+
+    pub fn for_shaped(table: Arc<Table>, first_commit_ms: i64) -> Self {
+        let (rows, key, member) = (RowsBuilder::stamped(&table.columns), table.key_positions(), table.member());
+        Self {
+            table,
+            rows,
+            counts: Counts::default(),
+            first_commit_ms,
+            key,
+            scratch: Vec::new(),
+            member,
+            pending: None,
+        }
     }
 
     pub fn bytes(&self) -> usize {
-        self.rows.bytes()
+        self.pending.as_ref().map_or(self.rows.bytes(), |pending| pending.bytes)
     }
 
     /// Raises `stamp.order` for each row. An error says why this table's changes cannot be captured.
-    pub fn change(
+    pub fn change<'a>(
         &mut self,
         places: &Places,
-        old: Option<Old>,
-        new: Option<Tuple>,
+        old: Option<Old<'a>>,
+        mut new: Option<Tuple<'a>>,
         stamp: &mut Stamp,
     ) -> Result<(), String> {
         if self.key.is_empty() && old.as_ref().is_some_and(|old| !old.whole) {
             return Err("a change came without its old row".into());
         }
-        match (old, new) {
-            (None, Some(new)) => {
-                self.counts.inserts += 1;
-                self.row(Op::Insert, places, &new, stamp)
+        if let Some((old, new)) = old.as_ref().zip(new.as_mut()) {
+            // A large value is never NULL, so a NULL here only means that the old row does not hold it either.
+            for (new, old) in
+                new.iter_mut().zip(&old.tuple).filter(|(new, old)| **new == Datum::Unchanged && **old != Datum::Null)
+            {
+                *new = *old;
             }
-            (Some(old), Some(mut new)) => {
-                self.counts.updates += 1;
-                // A large value is never NULL, so a NULL here only means that the old row does not hold it either.
-                for (new, old) in new
-                    .iter_mut()
-                    .zip(&old.tuple)
-                    .filter(|(new, old)| **new == Datum::Unchanged && **old != Datum::Null)
-                {
-                    *new = *old;
-                }
+        }
+        if let Some(pending) = &mut self.pending {
+            pending.add(places, old, new, stamp);
+            return Ok(());
+        }
+        match (old, new) {
+            (None, Some(new)) => self.row(Op::Insert, places, &new, stamp),
+            (Some(old), Some(new)) => {
                 let differs = |&position: &usize| places[position].is_some_and(|place| old.tuple[place] != new[place]);
                 if self.key.is_empty() || !old.tuple.is_empty() && self.key.iter().any(differs) {
                     self.row(Op::Before, places, &old.tuple, stamp)?;
                 }
                 self.row(Op::Update, places, &new, stamp)
             }
-            (Some(old), None) => {
-                self.counts.deletes += 1;
-                self.row(Op::Delete, places, &old.tuple, stamp)
-            }
+            (Some(old), None) => self.row(Op::Delete, places, &old.tuple, stamp),
             (None, None) => Ok(()),
         }
     }
 
     pub fn truncate(&mut self, stamp: &mut Stamp) -> Result<(), String> {
-        let width = self.table.columns.len();
-        self.row(Op::Truncate, &vec![Some(0); width], &[Datum::Null], stamp)
+        if let Some(pending) = &mut self.pending {
+            pending.add(&[], None, None, stamp);
+            return Ok(());
+        }
+        self.shaped(Op::Truncate, &vec![Datum::Null; self.table.columns.len()], stamp)
+    }
+
+    /// A row in the table's own columns. `__source` is filled in here.
+    pub fn shaped(&mut self, op: Op, row: &[Datum], stamp: &mut Stamp) -> Result<(), String> {
+        let own = self.table.columns.iter().enumerate();
+        let places: Vec<_> = own.map(|(place, column)| (column.id != SOURCE_COLUMN).then_some(place)).collect();
+        self.row(op, &places, row, stamp)
     }
 
     fn row(&mut self, op: Op, places: &Places, tuple: &[Datum], stamp: &mut Stamp) -> Result<(), String> {
         for (position, (column, place)) in self.table.columns.iter().zip(places).enumerate() {
-            let older = || column.missing.as_ref().map_or(Datum::Null, |text| Datum::Text(text.as_bytes()));
+            let older = || {
+                let text = if column.id == SOURCE_COLUMN { &self.member } else { &column.missing };
+                text.as_ref().map_or(Datum::Null, |text| Datum::Text(text.as_bytes()))
+            };
             let value = match place.map_or_else(older, |place| tuple[place]) {
                 Datum::Null => Ok(Value::Null),
                 Datum::Text(bytes) => Value::parse(column.kind, bytes, &mut self.scratch),
@@ -93,6 +122,12 @@ impl Buffer {
             value.and_then(|value| self.rows.push(position, value)).map_err(bad)?;
         }
         self.rows.end_change(op, *stamp);
+        match op {
+            Op::Insert => self.counts.inserts += 1,
+            Op::Update => self.counts.updates += 1,
+            Op::Delete => self.counts.deletes += 1,
+            _ => {}
+        }
         stamp.order += 1;
         Ok(())
     }

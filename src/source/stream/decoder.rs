@@ -9,8 +9,8 @@ use super::{
     pgoutput::{self, Message, Relation},
 };
 use crate::{
-    model::{Followed, Generation, Lsn, Result, Stamp, Truncates},
-    source::{drift, garbled, tracker::Tracker},
+    model::{Followed, Generation, Lsn, Result, Stamp, Table, Truncates},
+    source::{drift, garbled, shape::Pending, tracker::Tracker},
 };
 
 #[derive(Debug, PartialEq)]
@@ -90,6 +90,25 @@ impl Decoder {
         self.sealed.extend(self.buffers.extract_if(outdated).map(|(_, buffer)| buffer));
     }
 
+    /// The changes that must be shaped before their buffers are taken, each table's in order.
+    pub fn take_pending(&mut self) -> Vec<Pending> {
+        let sealed = self.sealed.extract_if(.., |buffer| buffer.pending.is_some());
+        let open = self.buffers.extract_if(|_, buffer| buffer.pending.is_some()).map(|(_, buffer)| buffer);
+        sealed.chain(open).filter_map(|buffer| buffer.pending).collect()
+    }
+
+    pub fn seal(&mut self, shaped: Vec<Buffer>) {
+        self.sealed.extend(shaped);
+    }
+
+    /// Changes of this generation were lost.
+    pub fn spoil(&mut self, table: &Table, why: String) {
+        if self.tracker.get(&table.name).is_some_and(|followed| followed.table.generation == table.generation) {
+            self.tracker.spoil(&table.name, why);
+            self.bindings.clear();
+        }
+    }
+
     pub fn take_buffers(&mut self) -> Vec<Buffer> {
         self.bytes = 0;
         self.sealed.drain(..).chain(self.buffers.drain().map(|(_, buffer)| buffer)).collect()
@@ -153,7 +172,7 @@ impl Decoder {
             return Ok(Step::Taken);
         }
         let binding = drift::identify(&followed, relation, commit).map(|ids| Binding {
-            places: followed.table.columns.iter().map(|column| ids.iter().position(|&id| id == column.id)).collect(),
+            places: followed.table.streamed_columns().iter().map(|own| ids.iter().position(|id| id == own)).collect(),
             width: ids.len(),
             followed: followed.clone(),
         });

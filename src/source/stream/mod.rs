@@ -7,6 +7,6 @@ mod feed;
 pub mod pgoutput;
 
 pub use backlog::Backlog;
-pub use buffers::Buffer;
+pub use buffers::{Buffer, Places};
 pub use decoder::{Decoder, Step};
 pub use feed::Feed;

@@ -35,8 +35,15 @@ impl Postgres {
         let rows = self.session.query(columns, &[&qualified(name)]).await.loading(new)?;
         let actual =
             rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect::<Result<_, _>>().loading(new)?;
-        for alteration in alterations(actual, old, new, contents) {
-            let altered = self.session.batch_execute(&format!("ALTER TABLE {} {alteration}", qualified(name))).await;
+        self.vet(new).await?;
+        let statements = if new.is_member() && *name == new.target {
+            self.member_steps(actual, old, new, contents).await?
+        } else {
+            let alterations = alterations(actual, old, new, contents).into_iter();
+            alterations.map(|alteration| format!("ALTER TABLE {} {alteration}", qualified(name))).collect()
+        };
+        for statement in statements {
+            let altered = self.session.batch_execute(&statement).await;
             let blocked = altered
                 .as_ref()
                 .is_err_and(|error| error.code().is_some_and(|code| ["2BP01", "0A000"].contains(&code.code())));
@@ -49,7 +56,7 @@ impl Postgres {
                 false => error,
             })?;
         }
-        Ok(())
+        self.recalculate(name, old, new).await
     }
 }
 
@@ -100,6 +107,9 @@ fn alterations(
                 steps.push(format!("ALTER {column} TYPE {sql_type} USING {}", older.as_deref().unwrap_or("NULL")))
             }
             (Some(same), _) if same == sql_type => {}
+            (Some(_), _) if field.fill == Fill::Calculated => {
+                steps.push(format!("ALTER {column} TYPE {sql_type} USING NULL"))
+            }
             (Some(_), _) if contents == Contents::Current => {
                 steps.push(format!("ALTER {column} TYPE {sql_type} USING {column}::{sql_type}"))
             }

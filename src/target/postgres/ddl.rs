@@ -1,6 +1,6 @@
 //! Statements that make and finish a table aside.
 
-use super::fields::{fields, key_list, list};
+use super::fields::{Field, fields, key_list, list};
 use crate::{
     model::{Table, TableName, metadata},
     postgres::{ident, qualified},
@@ -8,8 +8,15 @@ use crate::{
 
 /// No defaults, no NOT NULL and no other constraints: the source has checked its rows already.
 pub fn create(name: &TableName, table: &Table) -> String {
-    let columns = list(fields(table).iter().map(|field| format!("{} {}", field.ident(), field.sql_type)));
+    let columns = list(in_order(table).iter().map(|field| format!("{} {}", field.ident(), field.sql_type)));
     format!("{}; CREATE TABLE {} ({columns})", drop(name), qualified(name))
+}
+
+/// As people see them, with ours last.
+pub fn in_order(table: &Table) -> Vec<Field> {
+    let mut fields = fields(table);
+    fields.sort_by_key(Field::is_ours);
+    fields
 }
 
 pub fn drop(name: &TableName) -> String {

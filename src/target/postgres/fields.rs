@@ -19,6 +19,8 @@ pub struct Field {
 pub enum Fill {
     /// The position of a source column.
     Data(usize),
+    /// By the target, from the other fields. Nothing is sent.
+    Calculated,
     Transaction,
     Order,
     Lsn,
@@ -40,7 +42,7 @@ fn stored_form(table: &Table, column: &Column) -> String {
     rivery.into()
 }
 
-/// The source's columns in their order, and then ours.
+/// The source's columns in their order, then ours, and last the calculated ones.
 pub fn fields(table: &Table) -> Vec<Field> {
     let data = table.columns.iter().enumerate().map(|(position, column)| {
         let sql_type = stored_form(table, column);
@@ -68,7 +70,19 @@ pub fn fields(table: &Table) -> Vec<Field> {
         is_cast: false,
         fill,
     }))
+    .chain(table.shaping.calculated.iter().map(|column| Field {
+        name: column.target.clone(),
+        sql_type: column.postgres_type.clone(),
+        kind: column.kind,
+        is_cast: true,
+        fill: Fill::Calculated,
+    }))
     .collect()
+}
+
+/// A condition for the rows of `t` that are this table's, which in a `mergeInto` are not all.
+pub fn own_rows(table: &Table) -> String {
+    table.member().map_or("true".into(), |member| format!("t.{} = {}", metadata::SOURCE, literal(&member)))
 }
 
 /// One row to send.
@@ -89,12 +103,17 @@ impl Field {
         matches!(self.fill, Fill::Data(_))
     }
 
+    pub fn is_ours(&self) -> bool {
+        !self.is_data() && self.fill != Fill::Calculated
+    }
+
     #[inline]
     pub fn value<'a>(&self, delta: &'a Delta, row: Row, now: i64) -> Value<'a> {
         match self.fill {
             Fill::Data(position) => {
                 row.image.map_or_else(|| delta.value(row.stamp, position), |image| delta.cell(image, position))
             }
+            Fill::Calculated => Value::Null,
             Fill::Transaction => delta.stamp(row.stamp).transaction.map_or(Value::Null, Value::Int64),
             Fill::Order => Value::Int64(delta.stamp(row.stamp).order),
             Fill::Lsn => Value::Int64(delta.stamp(row.stamp).lsn.0 as i64),

@@ -4,11 +4,11 @@ use super::{
     Loading, Postgres,
     columns::Contents,
     ddl,
-    fields::{Field, Fill, fields, key_list, list},
+    fields::{Field, Fill, fields, key_list, list, own_rows},
 };
 use crate::{
     model::{Error, LoadingMode, OnExistingTable, Reason, Result, Stamp, Table, TableName, Truncates, metadata},
-    postgres::{ident, qualified},
+    postgres::{ident, literal, qualified},
     target::Place,
 };
 
@@ -53,17 +53,21 @@ impl Postgres {
         stamp: Stamp,
     ) -> Result<()> {
         let vacancy = self.vacancy(table, policy).await?;
-        self.forget_other_loaders(&table.target).await?;
+        let converted = self.take_over(table).await?;
         let aside = self.name(Place::Aside, table);
         if vacancy == Vacancy::Absent {
             return self.rename(&aside, table).await;
         }
-        let (name, columns) = (qualified(&table.target), fields(table));
+        let (name, columns, own) = (qualified(&table.target), fields(table), own_rows(table));
+        if converted && vacancy == Vacancy::Refill {
+            self.convert(table).await?;
+        }
+        let earlier = earlier.filter(|_| !converted);
         let names = list(columns.iter().map(Field::ident));
         let values =
             list(columns.iter().map(|field| if field.fill == Fill::LoadedAt { "now()".into() } else { field.ident() }));
         let insert = format!("INSERT INTO {name} ({names}) SELECT {values} FROM {}", qualified(&aside));
-        let same_key = earlier.is_none_or(|earlier| key_list(earlier) == key_list(table));
+        let same_key = earlier.is_none_or(|earlier| has_same_key(earlier, table));
         let keeps_history = table.appends() && (vacancy == Vacancy::Adopt || earlier.is_some_and(Table::appends));
         let keeps_deleted = table.deletes_softly() && same_key && earlier.is_some_and(Table::deletes_softly);
         let accumulates = |table: &Table| {
@@ -78,10 +82,15 @@ impl Postgres {
 
         // TRUNCATE would be quicker, but shows an empty table to a reader whose transaction began earlier.
         if contents == Contents::Empty {
-            self.run(table, &format!("DELETE FROM {name}")).await?;
+            self.run(table, &format!("DELETE FROM {name} t WHERE {own}")).await?;
         }
-        if let Some(earlier) = earlier.filter(|earlier| !same_key || earlier.appends() != table.appends()) {
+        if let Some(earlier) =
+            earlier.filter(|earlier| !earlier.key.is_empty() && (!same_key || earlier.appends() != table.appends()))
+        {
             self.drop_key(earlier).await?;
+        }
+        if let Some(earlier) = earlier.filter(|_| contents == Contents::Kept) {
+            self.blank_hidden(earlier, table).await?;
         }
         self.alter_columns(&table.target, earlier, table, contents).await?;
         self.ensure_key(table).await?;
@@ -96,12 +105,16 @@ impl Postgres {
                 metadata::OP,
             ];
             let truncate = format!("{}, {}, {}, now(), true, 'truncate'", stamp.order, stamp.lsn.0, stamp.time_ms);
-            format!("INSERT INTO {name} ({}) VALUES ({truncate}); {insert}", marks.join(", "))
+            let (source, member) = table
+                .member()
+                .map(|member| (format!(", {}", metadata::SOURCE), format!(", {}", literal(&member))))
+                .unwrap_or_default();
+            format!("INSERT INTO {name} ({}{source}) VALUES ({truncate}{member}); {insert}", marks.join(", "))
         } else if contents == Contents::Empty {
             insert
         } else if table.key.is_empty() {
             let live = if keeps_deleted {
-                format!("DELETE FROM {name} WHERE NOT {};", metadata::DELETED)
+                format!("DELETE FROM {name} t WHERE {own} AND NOT {};", metadata::DELETED)
             } else {
                 String::new()
             };
@@ -115,12 +128,39 @@ impl Postgres {
             );
             let remove = match (keeps_all, keeps_deleted) {
                 (true, _) => String::new(),
-                (_, true) => format!("{} AND {gone};", mark_all_deleted(&name, stamp)),
-                _ => format!("DELETE FROM {name} t WHERE {gone};"),
+                (_, true) => format!("{} AND {gone};", mark_all_deleted(table, stamp)),
+                _ => format!("DELETE FROM {name} t WHERE {own} AND {gone};"),
             };
             format!("{remove} {insert} {}", on_conflict(table, &columns))
         };
         self.run(table, &format!("{refill}; {}", ddl::drop(&aside))).await
+    }
+
+    /// Empties a table that becomes a `mergeInto` or ceases to be one, and frees it of the other form's key.
+    async fn convert(&self, table: &Table) -> Result<()> {
+        let name = qualified(&table.target);
+        self.drop_key(table).await?;
+        let (change, sql_type) = if table.is_member() { ("ADD IF NOT EXISTS", "text") } else { ("DROP IF EXISTS", "") };
+        self.run(table, &format!("DELETE FROM {name}; ALTER TABLE {name} {change} {} {sql_type}", metadata::SOURCE))
+            .await
+    }
+
+    /// In rows that a reload keeps.
+    async fn blank_hidden(&self, earlier: &Table, table: &Table) -> Result<()> {
+        let is_hashed = |table: &Table, id| table.shaping.hashing(id).is_some();
+        // A hash would not convert to the column's own type.
+        let unhashed = earlier.columns.iter().filter(|was| {
+            is_hashed(earlier, was.id) && table.counterpart(earlier, was).is_some_and(|is| !is_hashed(table, is.id))
+        });
+        let columns = table.newly_hidden(earlier).into_iter().chain(unhashed).map(|column| &column.target);
+        let columns: Vec<_> = columns.collect();
+        if columns.is_empty() {
+            return Ok(());
+        }
+        // What was calculated from them goes too.
+        let columns = columns.into_iter().chain(earlier.shaping.calculated.iter().map(|column| &column.target));
+        let blanks = list(columns.map(|column| format!("{} = NULL", ident(column))));
+        self.run(table, &format!("UPDATE {} t SET {blanks} WHERE {}", qualified(&table.target), own_rows(table))).await
     }
 
     /// Whether a foreign key points at the table.
@@ -158,18 +198,16 @@ impl Postgres {
         self.session.query_opt_scalar(key, &[&qualified(&table.target)]).await.loading(table)
     }
 
-    async fn drop_key(&self, earlier: &Table) -> Result<()> {
-        let Some(constraint) = self.primary_key(earlier).await?.filter(|_| !earlier.key.is_empty()) else {
-            return Ok(());
-        };
-        let nullable =
-            list(earlier.key_columns().iter().map(|column| format!("ALTER {} DROP NOT NULL", ident(&column.target))));
-        let name = qualified(&earlier.target);
-        self.run(
-            earlier,
-            &format!("ALTER TABLE {name} DROP CONSTRAINT {}; ALTER TABLE {name} {nullable}", ident(&constraint)),
-        )
-        .await
+    /// As the table has it, since another member of a `mergeInto` may have changed it already.
+    async fn drop_key(&self, table: &Table) -> Result<()> {
+        let drops = "
+            SELECT format('ALTER TABLE %1$s DROP CONSTRAINT %2$I; ALTER TABLE %1$s %3$s', $1::text, conname,
+                          string_agg(format('ALTER %I DROP NOT NULL', attname), ', '))
+            FROM pg_constraint JOIN pg_attribute ON attrelid = conrelid AND attnum = ANY (conkey)
+            WHERE conrelid = to_regclass($1) AND contype = 'p' GROUP BY conname";
+        let drops: Option<String> =
+            self.session.query_opt_scalar(drops, &[&qualified(&table.target)]).await.loading(table)?;
+        self.run(table, &drops.unwrap_or_default()).await
     }
 
     async fn ensure_key(&self, table: &Table) -> Result<()> {
@@ -193,18 +231,25 @@ impl Postgres {
     }
 }
 
+/// Whether a row has the same key in both.
+fn has_same_key(earlier: &Table, table: &Table) -> bool {
+    let derived = |table: &Table| table.key.iter().map(|id| table.shaping.derived.get(id).cloned()).collect::<Vec<_>>();
+    key_list(earlier) == key_list(table) && derived(earlier) == derived(table)
+}
+
 pub fn on_conflict(table: &Table, fields: &[Field]) -> String {
     let assignments = list(fields.iter().map(|field| format!("{0} = excluded.{0}", field.ident())));
     format!("ON CONFLICT ({}) DO UPDATE SET {assignments}", key_list(table))
 }
 
 /// The table is `t`, and the statement ends in a condition.
-pub fn mark_all_deleted(name: &str, Stamp { transaction, order, lsn, time_ms }: Stamp) -> String {
+pub fn mark_all_deleted(table: &Table, Stamp { transaction, order, lsn, time_ms }: Stamp) -> String {
     use metadata::*;
+    let (name, own) = (qualified(&table.target), own_rows(table));
     let transaction = transaction.map_or("NULL".into(), |id| id.to_string());
     format!(
         "UPDATE {name} t SET ({DELETED}, {TRANSACTION_ID}, {TRANSACTION_ORDER}, {LSN}, {TS_MS}, {LOADED_AT}) = \
-         (true, {transaction}, {order}, {}, {time_ms}, now()) WHERE NOT {DELETED}",
+         (true, {transaction}, {order}, {}, {time_ms}, now()) WHERE {own} AND NOT {DELETED}",
         lsn.0
     )
 }

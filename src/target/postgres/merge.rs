@@ -2,9 +2,9 @@
 
 use super::{
     Postgres, diverged,
-    fields::{Field, Row, fields, list},
+    fields::{Field, Row, fields, list, own_rows},
     install::{mark_all_deleted, on_conflict},
-    send::Sent,
+    send::{Sent, row},
 };
 use crate::{
     model::{Delta, Kind, MergeMethod, Op, Result, Table, Value, Write, metadata},
@@ -23,6 +23,8 @@ pub struct Load<'a> {
     pub fields: Vec<Field>,
     /// Positions among the columns, and so among the fields.
     pub key: Vec<usize>,
+    /// With other members of a `mergeInto`, so its columns may be of wider types.
+    pub is_shared: bool,
 }
 
 impl<'a> Load<'a> {
@@ -34,6 +36,7 @@ impl<'a> Load<'a> {
             name: qualified(&target.name(place, table)),
             fields: fields(table),
             key: table.key_positions(),
+            is_shared: place == Place::Installed && table.is_member(),
         }
     }
 
@@ -42,7 +45,8 @@ impl<'a> Load<'a> {
             self.delta.writes.iter().partition(|write| write.image.origin().is_some());
         if self.table.appends() {
             self.append_carrying(&carrying).await?;
-            return self.insert(&whole).await;
+            self.insert(&whole).await?;
+            return self.unsay_deletes(&whole).await;
         }
         if self.key.is_empty() {
             self.truncate().await?;
@@ -69,7 +73,7 @@ impl<'a> Load<'a> {
         // Plain statements beat MERGE, and the rows are nearly always there.
         let others = if method.is_none() { self.update(&others).await? } else { others };
         if others.len() + moved.len() > 0 {
-            let sent = self.send_writes(&others)?;
+            let sent = self.send_whole(&others)?;
             let rows =
                 if moved.is_empty() { sent.select() } else { format!("{} UNION ALL TABLE {MOVED}", sent.select()) };
             self.upsert(method, &rows, &sent, !moved.is_empty()).await?;
@@ -83,7 +87,7 @@ impl<'a> Load<'a> {
     /// Returns the writes of the pieces in which a row was not found.
     async fn update<'w>(&self, writes: &[&'w Write]) -> Result<Vec<&'w Write>> {
         let update = |piece: &[&Write]| {
-            self.send_writes(piece).map(|sent| (self.update_from(&sent.select(), &self.sent_values()), sent))
+            self.send_whole(piece).map(|sent| (self.update_from(&sent.select(), &self.sent_values()), sent))
         };
         let counts = self.execute_in_pieces(writes, update).await?;
         let short = writes.chunks(self.rows_a_piece()).zip(counts).filter(|(piece, found)| *found < piece.len());
@@ -121,12 +125,17 @@ impl<'a> Load<'a> {
                 format!("{insert} {rows}")
             }
             Some(MergeMethod::SwitchMerge) => {
-                let others = format!("SELECT {names} FROM {name} t WHERE NOT EXISTS (SELECT FROM s WHERE {same_key})");
+                let own = own_rows(self.table);
+                let others =
+                    format!("SELECT {names} FROM {name} t WHERE {own} AND NOT EXISTS (SELECT FROM s WHERE {same_key})");
                 self.execute(&format!("CREATE TABLE {MERGED} AS WITH s AS ({rows}) TABLE s UNION ALL {others}"), sent)
                     .await?;
                 return self
                     .target
-                    .run(self.table, &format!("DELETE FROM {name}; {insert} TABLE {MERGED}; DROP TABLE {MERGED}"))
+                    .run(
+                        self.table,
+                        &format!("DELETE FROM {name} t WHERE {own}; {insert} TABLE {MERGED}; DROP TABLE {MERGED}"),
+                    )
                     .await;
             }
         };
@@ -136,9 +145,13 @@ impl<'a> Load<'a> {
     async fn truncate(&self) -> Result<()> {
         match self.delta.truncate {
             Some(row) if self.table.deletes_softly() => {
-                self.target.run(self.table, &mark_all_deleted(&self.name, self.delta.stamp(row))).await
+                self.target.run(self.table, &mark_all_deleted(self.table, self.delta.stamp(row))).await
             }
-            Some(_) => self.target.run(self.table, &format!("DELETE FROM {}", self.name)).await,
+            Some(_) => {
+                self.target
+                    .run(self.table, &format!("DELETE FROM {} t WHERE {}", self.name, own_rows(self.table)))
+                    .await
+            }
             None => Ok(()),
         }
     }
@@ -150,13 +163,14 @@ impl<'a> Load<'a> {
         if !self.table.deletes_softly() {
             return self.delete_keys().await;
         }
-        let sent = self.send(&self.removals(), |number, field| self.key.contains(&number) || !field.is_data())?;
+        let sent = self.send(&self.removals(), |number, field| self.key.contains(&number) || field.is_ours())?;
         let mark = format!(
-            "UPDATE {} t SET {} FROM ({}) s WHERE {}",
+            "UPDATE {} t SET {} FROM ({}) s WHERE {} AND NOT t.{}",
             self.name,
             self.marks("s"),
             sent.select(),
-            self.same_key('c')
+            self.same_key('c'),
+            metadata::DELETED
         );
         self.execute(&mark, &sent).await.map(drop)
     }
@@ -263,6 +277,27 @@ impl<'a> Load<'a> {
         Ok(())
     }
 
+    /// Any update that fails `where` may come as a delete. The history keeps only those of rows that it had.
+    async fn unsay_deletes(&self, writes: &[&Write]) -> Result<()> {
+        use metadata::{DELETED, TRANSACTION_ORDER as ORDER};
+        if self.table.shaping.filter.is_none() || self.key.is_empty() {
+            return Ok(());
+        }
+        let deletes: Vec<_> = writes.iter().filter(|write| write.op == Op::Delete).map(|write| row(write)).collect();
+        let Some(order) = self.fields.iter().position(|field| field.name == ORDER).filter(|_| !deletes.is_empty())
+        else {
+            return Ok(());
+        };
+        let sent = self.send(&deletes, |number, _| number == order || self.key.contains(&number))?;
+        let (name, same_key) = (&self.name, self.same_key('c'));
+        let delete = format!(
+            "DELETE FROM {name} t USING ({}) s WHERE {same_key} AND t.{ORDER} = s.c{order} AND
+             (SELECT {DELETED} FROM {name} t WHERE {same_key} AND {ORDER} < s.c{order} ORDER BY {ORDER} DESC LIMIT 1) IS NOT FALSE",
+            sent.select()
+        );
+        self.execute(&delete, &sent).await.map(drop)
+    }
+
     fn expect_found(&self, found: usize, expected: usize) -> Result<()> {
         if found >= expected {
             return Ok(());
@@ -303,7 +338,7 @@ impl<'a> Load<'a> {
 
     /// Assigns the metadata columns alone.
     fn marks(&self, alias: &str) -> String {
-        let ours = self.fields.iter().enumerate().filter(|(_, field)| !field.is_data());
+        let ours = self.fields.iter().enumerate().filter(|(_, field)| field.is_ours());
         list(ours.map(|(number, field)| format!("{} = {alias}.c{number}", field.ident())))
     }
 }

@@ -1,14 +1,17 @@
 //! PostgreSQL as a target.
 
+mod calculated;
 mod columns;
 mod ddl;
 mod fields;
 mod install;
+mod members;
 mod merge;
 mod records;
 mod send;
 
 use async_trait::async_trait;
+pub use calculated::cast;
 use tokio_postgres::error::SqlState;
 
 use super::{Claim, Place, Record, Target};
@@ -106,6 +109,10 @@ impl<T> Loading<T> for Result<T, tokio_postgres::Error> {
     }
 }
 
+pub fn columns_of(table: &Table) -> Vec<(String, String)> {
+    ddl::in_order(table).into_iter().map(|field| (field.name, field.sql_type)).collect()
+}
+
 fn diverged(cause: String) -> Error {
     Error::new(Reason::TargetDiverged, cause, "Tailrace loads the table again. Let nothing else write to it.")
 }
@@ -134,6 +141,11 @@ impl Target for Postgres {
             .doing(Side::Target, &format!("create a table in {}", ident(schema)))?;
         self.rollback().await?;
         Ok(format!("PostgreSQL {}, writable", self.session.version()))
+    }
+
+    async fn preview(&mut self, table: &Table) -> Result<Vec<(String, String)>> {
+        self.vet(table).await?;
+        Ok(columns_of(table))
     }
 
     async fn begin(&mut self) -> Result<()> {
@@ -178,6 +190,7 @@ impl Target for Postgres {
     }
 
     async fn create_aside(&mut self, table: &Table) -> Result<()> {
+        self.vet(table).await?;
         self.ensure_schema(&table.target.schema).await?;
         self.run(table, &ddl::create(&self.name(Place::Aside, table), table)).await
     }

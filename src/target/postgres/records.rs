@@ -1,4 +1,6 @@
 //! `_tailrace.positions`: how far each table is loaded, changed in the same commit as its rows.
+//!
+//! Each member of a `mergeInto` has a row. One more, with the table's own name and no shape, says whose the table is.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,6 +17,9 @@ use crate::{
 pub const SCHEMA: &str = "_tailrace";
 const FORMAT: i32 = 1;
 const WHAT: &str = "keep _tailrace.positions";
+
+/// Whether a row is of a member of the table named `$2`.
+const OF_A_MEMBER: &str = "left(table_name, length($2::text) + 1) = $2 || '/'";
 
 const CREATE: &str = "
     SELECT pg_advisory_xact_lock(hashtext('tailrace'));
@@ -77,7 +82,7 @@ impl Postgres {
             );
             return Err(Error::new(Reason::NewerFormat, cause, "Run the newer version of Tailrace that wrote it."));
         }
-        let select = "SELECT aside, zone, batch, lsn, shape FROM _tailrace.positions WHERE river = $1";
+        let select = "SELECT aside, zone, batch, lsn, shape FROM _tailrace.positions WHERE river = $1 AND shape <> ''";
         let record = |row: &tokio_postgres::Row| {
             let columns = (|| {
                 Ok::<_, tokio_postgres::Error>((
@@ -167,14 +172,52 @@ impl Postgres {
         self.session.query_opt_scalar(select, &[&table.schema, &table.name]).await.doing(Side::Target, WHAT)
     }
 
-    pub(super) async fn forget_other_loaders(&self, table: &TableName) -> Result<()> {
-        let delete =
-            "DELETE FROM _tailrace.positions WHERE (table_schema, table_name, aside) = ($1, $2, false) AND river <> $3";
-        self.session
-            .execute(delete, &[&table.schema, &table.name, &self.river])
+    /// Forgets other Rivers, and this one's records if the table is being merged into for the first time or no longer.
+    /// Returns whether there were such records of ours, or the table is new to merging.
+    pub(super) async fn take_over(&self, table: &Table) -> Result<bool> {
+        let delete = format!(
+            "
+            DELETE FROM _tailrace.positions
+            WHERE table_schema = $1 AND NOT aside AND (table_name = $2 OR {OF_A_MEMBER})
+              AND (river <> $3 OR $4 = (table_name = $2 AND shape <> ''))
+            RETURNING river = $3"
+        );
+        let mark =
+            "INSERT INTO _tailrace.positions VALUES ($1, $2, $3, false, $4, '', 0, 0, 0, '') ON CONFLICT DO NOTHING";
+        let (TableName { schema, name }, is_member) = (&table.target, table.is_member());
+        let ours: Vec<bool> = self
+            .session
+            .query_scalar(&delete, &[schema, name, &self.river, &is_member])
             .await
-            .map(drop)
-            .doing(Side::Target, WHAT)
+            .doing(Side::Target, WHAT)?;
+        if !is_member {
+            return Ok(ours.contains(&true));
+        }
+        Ok(self.session.execute(mark, &[schema, name, &self.river, &FORMAT]).await.doing(Side::Target, WHAT)? > 0)
+    }
+
+    /// Those that are still aside too.
+    pub(super) async fn other_members(&self, table: &Table) -> Result<Vec<Arc<Table>>> {
+        let select = format!(
+            "SELECT shape FROM _tailrace.positions WHERE table_schema = $1 AND {OF_A_MEMBER} AND river = $3 AND table_name <> $4"
+        );
+        let (TableName { schema, name }, own) = (&table.target, table.record_name().name);
+        let shapes: Vec<String> =
+            self.session.query_scalar(&select, &[schema, name, &self.river, &own]).await.doing(Side::Target, WHAT)?;
+        Ok(shapes
+            .iter()
+            .filter_map(|shape| serde_json::from_str(shape).ok())
+            .map(|Shape { table, .. }| table)
+            .collect())
+    }
+
+    /// Lets the members that come next in this transaction see a member's columns. The loader replaces the record.
+    pub(super) async fn note_columns(&self, table: &Table) -> Result<()> {
+        let update = "UPDATE _tailrace.positions SET shape = $4 WHERE (table_schema, table_name, river, aside) = ($1, $2, $3, false)";
+        let shape = serde_json::to_string(&Shape { table: table.clone().into(), ignored: Vec::new() })
+            .map_err(Error::internal)?;
+        let TableName { schema, name } = table.record_name();
+        self.session.execute(update, &[&schema, &name, &self.river, &shape]).await.map(drop).doing(Side::Target, WHAT)
     }
 }
 

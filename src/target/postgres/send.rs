@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures::{SinkExt, TryStreamExt, stream::FuturesOrdered};
 
 use super::{
-    Loading,
+    Loading, calculated,
     fields::{Field, Fill, Row, list},
     merge::Load,
 };
@@ -29,6 +29,8 @@ const RUN_BYTES: usize = 8 << 20;
 pub struct Sent {
     columns: Vec<String>,
     pub arrays: Vec<Array>,
+    /// Over those columns, and after them.
+    calculated: Vec<String>,
 }
 
 impl Sent {
@@ -46,7 +48,12 @@ impl Sent {
     }
 
     pub fn select(&self) -> String {
-        format!("SELECT {}", self.columns.join(", "))
+        let sent = format!("SELECT {}", self.columns.join(", "));
+        if self.calculated.is_empty() {
+            sent
+        } else {
+            format!("SELECT *, {} FROM ({sent}) s", self.calculated.join(", "))
+        }
     }
 }
 
@@ -58,13 +65,26 @@ impl Load<'_> {
     /// The fields that `wanted` picks, of these rows.
     pub fn send(&self, rows: &[Row], wanted: impl Fn(usize, &Field) -> bool) -> Result<Sent> {
         let mut sent = Sent::default();
-        for (number, field) in self.fields.iter().enumerate().filter(|(number, field)| wanted(*number, field)) {
+        for (number, field) in self.sent_fields().filter(|(number, field)| wanted(*number, field)) {
             let values = rows.iter().map(|&row| field.value(self.delta, row, self.target.now));
             sent.add(format!("c{number}"), field.kind, Some(&field.sql_type), values)?;
         }
         Ok(sent)
     }
 
+    fn sent_fields(&self) -> impl Iterator<Item = (usize, &Field)> {
+        self.fields.iter().enumerate().filter(|(_, field)| field.fill != Fill::Calculated)
+    }
+
+    /// Rows that hold all their values.
+    pub fn send_whole(&self, writes: &[&Write]) -> Result<Sent> {
+        let values: Vec<_> = self.sent_fields().map(|(number, _)| format!("s.c{number}")).collect();
+        let calculated = calculated::over(self.table, &values).into_iter().zip(values.len()..);
+        let calculated = calculated.map(|(value, number)| format!("{value} AS c{number}")).collect();
+        Ok(Sent { calculated, ..self.send_writes(writes)? })
+    }
+
+    /// Rows for [`Load::add_origins`] to complete.
     pub fn send_writes(&self, writes: &[&Write]) -> Result<Sent> {
         self.send(&writes.iter().map(|write| row(write)).collect::<Vec<_>>(), |_, _| true)
     }
@@ -106,12 +126,12 @@ impl Load<'_> {
     }
 
     pub async fn insert(&self, writes: &[&Write]) -> Result<()> {
-        if !self.fields.iter().any(|field| field.is_cast) && writes.len() > 20 {
+        if !self.fields.iter().any(|field| field.is_cast) && !self.is_shared && writes.len() > 20 {
             return self.copy(writes).await;
         }
         for run in self.runs(writes) {
             let insert = |piece: &[&Write]| {
-                self.send_writes(piece).map(|sent| (format!("{} {}", self.insert_into(), sent.select()), sent))
+                self.send_whole(piece).map(|sent| (format!("{} {}", self.insert_into(), sent.select()), sent))
             };
             self.execute_in_pieces(run, insert).await?;
         }
@@ -171,7 +191,7 @@ impl Load<'_> {
             )?;
         }
         let mut expressions = Vec::new();
-        for (number, field) in self.fields.iter().enumerate() {
+        for (number, field) in self.sent_fields() {
             let is_held = |write: &&Write| field.fill == Fill::Data(number) && write.image.holder(number).is_none();
             expressions.push(if writes.iter().any(is_held) {
                 sent.add(
@@ -185,6 +205,7 @@ impl Load<'_> {
                 format!("s.c{number}")
             });
         }
+        expressions.extend(calculated::over(self.table, &expressions));
         Ok(expressions)
     }
 }

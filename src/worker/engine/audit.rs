@@ -92,9 +92,9 @@ impl Engine {
                 let outcome = match comparison {
                     Err(error) if error.reason == Reason::TableChanged && round < ROUNDS => continue,
                     comparison if repair && tried != Some(Repair::Reload) && round < ROUNDS => {
-                        let keys = comparison
-                            .ok()
-                            .filter(|comparison| comparison.complete && tried.is_none() && !table.appends());
+                        let keys = comparison.ok().filter(|comparison| {
+                            comparison.complete && tried.is_none() && !table.appends() && table.has_plain_key()
+                        });
                         repairs.insert(table.name.clone(), self.repair(&verifier, &table, keys).await);
                         continue;
                     }

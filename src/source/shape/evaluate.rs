@@ -1,0 +1,190 @@
+//! Having the source evaluate `where` and formulas over streamed values, many rows to a query.
+
+use std::{collections::BTreeSet, pin::pin, time::Duration};
+
+use futures::TryStreamExt;
+
+use super::{
+    Shaper,
+    pending::{Cell, Change, Pending, Row},
+};
+use crate::{
+    model::{Error, Followed, Formula, Kind, Reason, Result, SOURCE_COLUMN, Value},
+    postgres::{
+        Explain, Session, Side,
+        binary::{Array, text_form},
+        ident, qualified,
+    },
+    source::{Reader, garbled, stream::Buffer},
+};
+
+const CHANGES_A_PIECE: usize = 10_000;
+/// About what the large values of one piece may take.
+const LOOKUP_BYTES: usize = 4 << 20;
+
+pub struct Evaluator<'a> {
+    session: &'a Session,
+    shaper: Shaper,
+    /// The table as the source has it now.
+    followed: &'a Followed,
+    /// How many rows the next piece may read from the source.
+    lookups: usize,
+}
+
+impl<'a> Evaluator<'a> {
+    pub fn new(session: &'a Session, shaper: Shaper, followed: &'a Followed) -> Self {
+        Self { session, shaper, followed, lookups: 4 }
+    }
+
+    /// Shapes the next few changes into the buffer.
+    pub async fn step(&mut self, pending: &mut Pending, buffer: &mut Buffer) -> Result<()> {
+        let mut room = self.lookups;
+        let fits =
+            |change: &&Change| !pending.is_incomplete(change) || room.checked_sub(1).map(|left| room = left).is_some();
+        let count = pending.changes.iter().take(CHANGES_A_PIECE).take_while(fits).count();
+        let mut changes: Vec<_> = pending.changes.drain(..count).collect();
+        if pending.table.shaping.has_formulas() {
+            self.session.batch_execute("BEGIN READ ONLY").await.doing(Side::Source, "begin a read")?;
+            let evaluated = self.complete(pending, &mut changes).await;
+            self.session.batch_execute("ROLLBACK").await.doing(Side::Source, "end a read")?;
+            evaluated?;
+        }
+        let written = changes.iter().try_for_each(|change| pending.write(change, &self.shaper, buffer));
+        written.map_err(|why| Error::new(Reason::InvalidValue, why, ""))
+    }
+
+    async fn complete(&mut self, pending: &Pending, changes: &mut [Change]) -> Result<()> {
+        self.evaluate(
+            pending,
+            changes.iter_mut().flat_map(|change| change.old.iter_mut().chain(&mut change.new)).collect(),
+        )
+        .await?;
+        let incomplete: Vec<_> = changes.iter_mut().filter(|change| pending.is_incomplete(change)).collect();
+        if incomplete.is_empty() {
+            return Ok(());
+        }
+        self.await_visible(incomplete.iter().filter_map(|change| change.stamp.transaction).collect()).await?;
+        let mut rows: Vec<_> = incomplete.into_iter().filter_map(|change| change.new.as_mut()).collect();
+        self.look_up(pending, &mut rows).await?;
+        let largest = rows.iter().map(|row| row.bytes()).max().unwrap_or(1);
+        self.lookups = (LOOKUP_BYTES / largest).clamp(1, self.lookups * 4);
+        self.evaluate(pending, rows).await
+    }
+
+    async fn evaluate(&self, pending: &Pending, mut rows: Vec<&mut Row>) -> Result<()> {
+        let table = &pending.table;
+        let (filter, columns) = (table.shaping.filter.as_ref(), table.columns.iter().enumerate());
+        let formulas: Vec<_> =
+            columns.filter_map(|(position, column)| Some((position, table.shaping.formula(column.id)?))).collect();
+        // Of an old row that holds only its key, only the key is wanted.
+        let is_due = |row: &Row, position, formula| {
+            pending.suffices(row, formula) && (row.whole || pending.key.contains(&position))
+        };
+
+        let (mut arrays, mut inputs) = (Vec::new(), Vec::new());
+        let mut send = |array: Result<Array, _>, declared: &str, name: &str| {
+            arrays.push(array.map_err(Error::internal)?);
+            inputs.push(format!("unnest(${})::{declared} AS {}", arrays.len(), ident(name)));
+            Ok::<_, Error>(())
+        };
+        let flags = |flag: &dyn Fn(&Row) -> bool| Array::new(Kind::Bool, rows.iter().map(|row| Value::Bool(flag(row))));
+        let read: BTreeSet<_> = table.shaping.formulas().flat_map(|formula| &formula.reads).collect();
+        for (input, at) in read.into_iter().filter_map(|id| table.shaping.inputs.get(id).zip(pending.cell_of(*id))) {
+            send(texts(&rows, at), &input.declared, &input.name)?;
+        }
+        let can_tell = |row: &Row| filter.is_none_or(|filter: &Formula| pending.suffices(row, filter));
+        send(flags(&can_tell), "bool", "_tailrace_known")?;
+        let mut fields = vec!["_tailrace_passes".to_owned()];
+        for &(position, formula) in &formulas {
+            let due = format!("_tailrace_due_{position}");
+            send(flags(&|row| is_due(row, position, formula)), "bool", &due)?;
+            // As in a snapshot, the filter keeps a formula from the rows that it is not made for.
+            let wanted = format!("{due} AND coalesce(_tailrace_passes, NOT _tailrace_whole)");
+            fields.push(format!("CASE WHEN {wanted} THEN {} END", text_form(&formula.sql)));
+        }
+        send(flags(&|row| row.whole), "bool", "_tailrace_whole")?;
+        let select = format!(
+            "SELECT {} FROM (SELECT *, CASE WHEN _tailrace_known THEN {} END AS _tailrace_passes
+                             FROM (SELECT {}) sent OFFSET 0) tested",
+            fields.join(", "),
+            self.shaper.filter(),
+            inputs.join(", ")
+        );
+
+        let answers = self.session.query_typed(&select, &Array::parameters(&arrays)).await;
+        let answers = self.shaper.explain(answers, "evaluate its rules")?;
+        if answers.len() != rows.len() {
+            return Err(garbled("a query over streamed rows changed their number"));
+        }
+        for (row, answer) in rows.iter_mut().zip(answers) {
+            let mut fields = Reader::fields(&answer);
+            row.passes = fields.next().flatten().map(|passes| passes != [0]);
+            let result = |(&(position, formula), field): (&(usize, &Formula), Option<&[u8]>)| {
+                let stays = row.whole && !pending.suffices(row, formula);
+                (position, if stays { Cell::Unchanged } else { field.into() })
+            };
+            row.results = formulas.iter().zip(fields).map(result).collect();
+        }
+        Ok(())
+    }
+
+    /// A commit is streamed before it shows, and with a synchronous standby long before.
+    async fn await_visible(&self, transactions: BTreeSet<i64>) -> Result<()> {
+        let transactions: Vec<_> = transactions.into_iter().collect();
+        let unseen =
+            "SELECT FROM unnest($1::int8[]) id WHERE NOT txid_visible_in_snapshot(id, txid_current_snapshot())";
+        while self.session.execute(unseen, &[&transactions]).await.doing(Side::Source, "wait for a commit")? > 0 {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        Ok(())
+    }
+
+    async fn look_up(&self, pending: &Pending, rows: &mut [&mut Row]) -> Result<()> {
+        let Followed { table, fingerprint, .. } = self.followed;
+        let column =
+            |at: usize| fingerprint.attribute(pending.id(at)).map(|column| format!("t.{}", ident(&column.name)));
+        let width = rows.first().map_or(0, |row| row.cells.len());
+        let wanted: Vec<_> = (0..width).filter(|&at| rows.iter().any(|row| row.cells[at] == Cell::Unchanged)).collect();
+        let fields: Vec<_> =
+            wanted.iter().map(|&at| column(at).map_or("NULL".into(), |name| text_form(&name))).collect();
+
+        let numbers = Array::new(Kind::Int32, (0..rows.len() as i32).map(Value::Int32));
+        let mut arrays = vec![numbers.map_err(Error::internal)?];
+        let (mut keys, mut same) = (vec!["unnest($1) AS number".to_owned()], Vec::new());
+        for &at in pending.key.iter().filter(|&&at| pending.id(at) != SOURCE_COLUMN) {
+            let known = column(at).zip(table.shaping.inputs.get(&pending.id(at)));
+            let (name, input) = known.ok_or_else(|| Error::new(Reason::InvalidValue, "its key is gone", ""))?;
+            arrays.push(texts(rows, at).map_err(Error::internal)?);
+            keys.push(format!("unnest(${})::{} AS k{at}", arrays.len(), input.declared));
+            same.push(format!("{name} = k.k{at}"));
+        }
+        let select = format!(
+            "SELECT k.number, {} FROM (SELECT {}) k JOIN {} {} t ON {}",
+            fields.join(", "),
+            keys.join(", "),
+            if fingerprint.member(table.oid).is_some() { "ONLY" } else { "" },
+            qualified(&table.name),
+            same.join(" AND ")
+        );
+
+        const WHAT: &str = "read its large values";
+        rows.iter_mut().for_each(|row| row.gone = true);
+        let found = self.session.query_typed_raw(&select, Array::parameters(&arrays)).await;
+        let mut found = pin!(self.shaper.explain(found, WHAT)?);
+        while let Some(answer) = self.shaper.explain(found.try_next().await, WHAT)? {
+            let number: i32 = answer.try_get(0).doing(Side::Source, WHAT)?;
+            let row = rows.get_mut(number as usize).ok_or_else(|| garbled("a row was not asked for"))?;
+            row.gone = false;
+            for (&at, field) in wanted.iter().zip(Reader::fields(&answer).skip(1)) {
+                if row.cells[at] == Cell::Unchanged {
+                    row.cells[at] = field.into();
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn texts(rows: &[&mut Row], at: usize) -> Result<Array, crate::model::BadValue> {
+    Array::new(Kind::Text, rows.iter().map(|row| row.cells[at].text().map_or(Value::Null, Value::Bytes)))
+}

@@ -1,0 +1,77 @@
+//! Columns that an `expression` fills. The statement that writes a row calculates them too.
+
+use super::{
+    Postgres,
+    fields::{fields, list, own_rows},
+};
+use crate::{
+    model::{Calculated, Error, Reason, Result, Table, TableName, USE_A_LOGIC_RIVER},
+    postgres::{Explain, Side, ident, qualified},
+};
+
+/// Over columns that have their names in the target.
+pub fn cast(column: &Calculated) -> String {
+    format!("CAST(({}) AS {})", column.expression, column.postgres_type)
+}
+
+/// The value of each calculated column, where `values` begins with those of the table's own columns.
+pub fn over(table: &Table, values: &[String]) -> Vec<String> {
+    let named = |(column, value): (&crate::model::Column, _)| format!("{value} AS {}", ident(&column.target));
+    let row = || list(table.columns.iter().zip(values).map(named));
+    table
+        .shaping
+        .calculated
+        .iter()
+        .map(|column| format!("(SELECT {} FROM (SELECT {}) r)", cast(column), row()))
+        .collect()
+}
+
+impl Postgres {
+    /// Plans each expression where no aggregate, window or set-returning function may stand.
+    pub(super) async fn vet(&self, table: &Table) -> Result<()> {
+        for column in &table.shaping.calculated {
+            let row = fields(table).into_iter().filter(|field| field.is_data());
+            let row = list(row.map(|field| format!("NULL::{} AS {}", field.sql_type, field.ident())));
+            let planned = self
+                .session
+                .prepare(&format!("SELECT FROM (SELECT {row}) _tailrace WHERE {} IS NULL", cast(column)))
+                .await;
+            let refusal = planned.as_ref().err().and_then(|error| error.as_db_error());
+            let (fault, remedy) = match refusal.map(|error| (error.code().code(), error.message())) {
+                Some(("42803", _)) => ("holds an aggregate".into(), USE_A_LOGIC_RIVER),
+                Some(("42P20", _)) => ("holds a window function".into(), USE_A_LOGIC_RIVER),
+                Some(("0A000", message)) if message.contains("set-returning") => {
+                    ("holds a set-returning function".into(), USE_A_LOGIC_RIVER)
+                }
+                Some((code, message)) if ["42", "22", "0A", "3F"].iter().any(|class| code.starts_with(class)) => (
+                    format!("is refused by the target: {message}"),
+                    "Name columns as the target does, without their table, and give a schema for what is not built in.",
+                ),
+                _ => {
+                    planned.doing(Side::Target, "check an expression")?;
+                    continue;
+                }
+            };
+            let cause = format!("In {}, the expression of the column {} {fault}", table.name, column.target);
+            return Err(Error::new(Reason::InvalidRule, cause, remedy));
+        }
+        Ok(())
+    }
+
+    /// Once the table has its columns. `old` is what its rows were calculated by.
+    pub(super) async fn recalculate(&self, name: &TableName, old: Option<&Table>, new: &Table) -> Result<()> {
+        let same_inputs = old.filter(|old| {
+            old.generation == new.generation
+                && old.columns.iter().all(|was| new.counterpart(old, was).is_none_or(|is| is == was))
+        });
+        let outdated = |column: &&Calculated| same_inputs.is_none_or(|old| !old.shaping.calculated.contains(column));
+        let columns = new.shaping.calculated.iter().filter(outdated);
+        let assignments = list(columns.map(|column| format!("{} = {}", ident(&column.target), cast(column))));
+        if assignments.is_empty() {
+            return Ok(());
+        }
+        let rows = if new.appends() { format!("{} <> 'truncate'", crate::model::metadata::OP) } else { "true".into() };
+        self.run(new, &format!("UPDATE {} t SET {assignments} WHERE {} AND {rows}", qualified(name), own_rows(new)))
+            .await
+    }
+}
