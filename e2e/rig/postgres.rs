@@ -134,6 +134,18 @@ impl Postgres {
         self.postmaster.lock().unwrap().take();
     }
 
+    /// Makes this the next transaction id, on a server that has no databases yet.
+    pub fn skip_to_transaction(self: &Arc<Self>, id: u32) {
+        self.admin().sql("VACUUM FREEZE; CHECKPOINT");
+        self.crash();
+        let statuses = self.data().join(format!("pg_xact/{:04X}", id >> 20));
+        fs::write(&statuses, vec![0; 256 << 10]).unwrap();
+        give_to_owner(&statuses);
+        let id = id.to_string();
+        run(as_owner(self.program("pg_resetwal")).args(["-f", "-x", &id, "-u", &id]).arg(self.data()));
+        self.resume();
+    }
+
     pub fn database(self: &Arc<Self>) -> Database {
         self.database_with("")
     }

@@ -6,12 +6,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Postgres, RiverStatus,
+    Extract, Postgres, RiverStatus,
     names::{DURATION, OBJECT_NAME, SIZE, default_id},
 };
 use crate::model::{
-    Deletes, DeletionPolicy, LoadingMode, MergeMethod, NameCase, NewTables, OnExistingTable, OnSlotLost, SchemaChanges,
-    Truncates, TypeMapping, WalBudgetAction,
+    Deletes, DeletionPolicy, HistoricalLoad, LoadingMode, MergeMethod, NameCase, NewTables, OnExistingTable,
+    OnSlotLost, SchemaChanges, Truncates, TypeMapping, WalBudgetAction,
 };
 
 /// What to copy, from where, and to where.
@@ -49,7 +49,7 @@ pub struct RiverSpec {
     /// The Target to load into, and how.
     pub target: RiverTarget,
     /// The tables to copy. A later entry refines an earlier one.
-    #[schemars(length(min = 1))]
+    #[schemars(length(min = 1, max = 20000))]
     pub tables: Vec<Table>,
     /// The longest wait before changes reach the File Zone, such as 500ms or 1m. The default is 1s, the most 15m.
     #[schemars(length(max = 32), regex(pattern = r"^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$"))]
@@ -77,7 +77,7 @@ pub struct RiverSpec {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Source {
-    /// A PostgreSQL database with wal_level = logical.
+    /// A PostgreSQL database. Tables that are read from the log need wal_level = logical.
     pub postgres: PostgresSource,
 }
 
@@ -145,9 +145,15 @@ pub struct Loading {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "has(self.query) || self.name.contains('.')",
+    "fieldPath": ".name",
+    "message": "must be written as schema.table, such as public.orders or public.*",
+}]))]
 pub struct Table {
     /// Written as schema.table, such as public.orders, public.* or public."Order Lines". *.* is every user table.
-    #[schemars(regex(pattern = r#"^([^."]|"[^"]+")+\.([^."]|"[^"]+")+$"#))]
+    /// With query it may be one word, which stands for that name in the schema public.
+    #[schemars(length(max = 300), regex(pattern = r#"^([^."]|"[^"]+")+(\.([^."]|"[^"]+")+)?$"#))]
     pub name: String,
     /// True leaves out tables that an earlier entry took in.
     pub skip: Option<bool>,
@@ -160,6 +166,14 @@ pub struct Table {
     /// The columns that identify a row. The default is the replica identity, which is usually the primary key.
     #[schemars(length(min = 1))]
     pub key: Option<Vec<String>>,
+    /// Whether the rows that exist at the start are copied: Include (the default), Skip to take only later changes, or
+    /// Paused. From Skip to Include loads the table, and from Paused to Include goes on where it stopped.
+    pub historical_load: Option<HistoricalLoad>,
+    /// How changes are found: in the WAL, or by queries.
+    pub extract: Option<Extract>,
+    /// A SELECT in the source's SQL, whose rows are the table. Its extract.mode is FullLoad unless another is given.
+    #[schemars(length(min = 1))]
+    pub query: Option<String>,
     #[serde(flatten)]
     pub shaping: super::shaping::Shaping,
     #[serde(flatten)]

@@ -28,6 +28,9 @@ pub async fn check(options: Options) -> Outcome {
         for Finding { subject, outcome } in findings.into_iter().chain(refused) {
             match outcome {
                 Ok(found) => print(format_args!("  ok      {subject}: {found}")),
+                Err(error) if error.reason == Reason::CostlyExtract => {
+                    print(format_args!("  warning {subject}: {error}"))
+                }
                 Err(error) => {
                     reasons.push(error.reason);
                     print(format_args!("  FAILED  {subject}: {error}"))

@@ -216,10 +216,11 @@ impl Merger<'_> {
         for job in jobs {
             let table = &job.shape.table;
             self.positions.insert(table.generation, job.position_at(end));
-            if job.aside.is_some() && table.is_streamed() {
+            if job.aside.is_some() && !table.is_read_in_full() {
+                let now = if table.is_streamed() { "streaming" } else { "polled" };
                 board.announce(
                     "SnapshotLoaded",
-                    format!("{} is in the target as {}, and streaming.", table.name, table.target),
+                    format!("{} is in the target as {}, and {now}.", table.name, table.target),
                 );
             }
             if job.aside.is_some() || job.installed.is_some() && !board.facts().troubles.is_empty() {

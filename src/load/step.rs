@@ -191,7 +191,9 @@ impl Step<'_> {
                             .map_err(of(&table))?,
                     );
                 }
-                let delta = tokio::task::spawn_blocking(move || fold(&table, rows, from..until));
+                // A poll is a batch of its own, which has no place among the stream's positions.
+                let commits = if table.is_streamed() { from..until } else { Lsn(0)..Lsn::MAX };
+                let delta = tokio::task::spawn_blocking(move || fold(&table, rows, commits));
                 deltas.push((number, delta.await.map_err(Error::internal)?));
             }
             Ok(deltas)

@@ -7,13 +7,14 @@ use std::{
 
 use tokio::sync::{broadcast, watch};
 
-use super::{BatchId, Class, Error, Generation, Lsn, Notice, TableName};
+use super::{BatchId, Class, Error, Generation, Lsn, Notice, Poll, Polls, Table, TableName};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Stage {
     Zone,
     Capture,
     Snapshot,
+    Poll,
     Load,
     Monitor,
     Housekeeping,
@@ -45,6 +46,7 @@ pub struct Facts {
     /// How far the target holds each unfinished snapshot.
     pub built: HashMap<TableName, (Generation, BatchId)>,
     pub zone_bytes: u64,
+    pub polls: HashMap<TableName, Polls>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +65,17 @@ pub struct Requests {
     pub survey: bool,
     /// Generations that must give way to a new one, and why.
     pub reloads: BTreeMap<TableName, (Generation, String)>,
+    pub restarts: BTreeMap<TableName, Restart>,
+    /// Polled tables that are to be read after this position.
+    pub polls: HashMap<TableName, Lsn>,
+    /// While a clone of this is held, tables that are read in full are read only on request.
+    pub steady: Arc<()>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Restart {
+    pub replaced: Option<Generation>,
+    pub discard_history: bool,
 }
 
 #[derive(Clone)]
@@ -166,6 +179,20 @@ impl Board {
 }
 
 impl Facts {
+    pub fn has_polled(&self, table: &TableName, position: Lsn) -> bool {
+        self.polls.get(table).is_some_and(|polls| polls.latest.at >= position)
+    }
+
+    /// Whether a polled table is in the target as it was read at this position or later.
+    pub fn has_loaded_poll(&self, table: &Table, position: Lsn) -> bool {
+        let (Some(polls), Some(loaded)) = (self.polls.get(&table.name), self.loaded.get(&table.name)) else {
+            return false;
+        };
+        let is_loaded = |poll: &Poll| (loaded.generation, loaded.recorded) >= (poll.generation, poll.batch);
+        (table.is_read_in_full() || loaded.generation == table.generation)
+            && [polls.answer, polls.latest].iter().any(|poll| poll.at >= position && is_loaded(poll))
+    }
+
     /// What stops this table, with that which needs a person first.
     pub fn trouble(&self, table: &TableName) -> Option<&Error> {
         let stages = self.troubles.range((table.clone(), Stage::Zone)..=(table.clone(), Stage::Housekeeping));

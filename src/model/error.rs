@@ -64,6 +64,7 @@ reasons! {
     LimitExceeded: NeedsPerson,
     SchemaChanged: NeedsPerson,
     TableChanged: Retry,
+    CostlyExtract: NeedsPerson,
 
     TableExists: NeedsPerson,
     TargetConflict: NeedsPerson,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ColumnId, Lsn, Table, TableName};
+use super::{ColumnId, Generation, Lsn, Pace, Table, TableName, reading::is_default};
 
 /// A table that capture follows, or once followed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,6 +20,11 @@ pub struct Followed {
     /// The source table is gone.
     pub dropped: bool,
     pub unsettled: Option<Unsettled>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pace: Pace,
+    /// The generation that the last restart of its historical load began.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restarted: Option<Generation>,
 }
 
 /// The catalog is read in the present and the stream in the past: before `until`, rows may have an older form.

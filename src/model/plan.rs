@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Secret, ShapeRules, TablePattern};
+use super::{ReadingRule, Secret, ShapeRules, TablePattern};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -140,6 +140,7 @@ pub struct TableRule {
     pub target_name: Option<String>,
     pub key: Option<Vec<String>>,
     pub shape: ShapeRules,
+    pub reading: ReadingRule,
     pub loading_mode: Option<LoadingMode>,
     pub merge_method: Option<MergeMethod>,
     pub deletes: Option<Deletes>,
@@ -166,5 +167,7 @@ choices! {
     OnExistingTable { Fail, Adopt, Replace }
     SchemaChanges { Apply, Stop, IgnoreNewColumns }
     NewTables { Include, Ignore }
+    HistoricalLoad { Include, Skip, Paused }
+    ExtractMode { Log, FullLoad, DeltaTimestamp, IncrementingTimestamp, UniqueIncrementing, Xmin }
     DeletionPolicy { Delete, Retain }
 }

@@ -48,8 +48,9 @@ pub struct TableReport {
 pub enum TableState {
     Waiting,
     Snapshotting,
+    SnapshotPaused,
     Streaming,
-    /// Read in full for each load.
+    /// Read by queries.
     Polling,
     Skipped,
     Failed,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Loading, LoadingMode, Shaping, TableName, TypeMapping};
+use super::{Extract, ExtractMode, Loading, LoadingMode, Shaping, Start, TableName, TypeMapping, reading::is_default};
 
 /// The source's number for a column, which a rename does not change.
 pub type ColumnId = i16;
@@ -44,6 +44,10 @@ pub struct Table {
     pub type_mapping: TypeMapping,
     #[serde(default, skip_serializing_if = "Shaping::is_none")]
     pub shaping: Shaping,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub extract: Extract,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub start: Start,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -103,7 +107,7 @@ impl Table {
     }
 
     pub fn is_streamed(&self) -> bool {
-        self.loading.mode != LoadingMode::Overwrite
+        self.extract.mode == ExtractMode::Log && self.loading.mode != LoadingMode::Overwrite
     }
 
     pub fn deletes_softly(&self) -> bool {
@@ -170,6 +174,8 @@ impl Table {
             loading: Loading::default(),
             type_mapping: TypeMapping::Native,
             shaping: Shaping::default(),
+            extract: Extract::default(),
+            start: Start::Snapshot,
         }
     }
 }

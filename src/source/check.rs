@@ -22,39 +22,49 @@ pub async fn check(plan: &Plan) -> Vec<Finding> {
         Err(error) => return vec![finding("source", Err(error))],
     };
     let described = format!("PostgreSQL {}, database {}", session.version(), server.database());
-    let mut findings = vec![finding("source", check_server(&session).await.map(|()| described))];
-    if findings[0].outcome.is_ok() {
+    let survey = Survey::read(&session, plan, &Admissions::default()).await;
+    let streams = survey.as_ref().map_or(!plan.polls(), |survey| survey.streams);
+    if survey.is_err() {
+        session.batch_execute("ROLLBACK").await.ok();
+    }
+    let mut findings = vec![finding("source", check_server(&session, streams).await.map(|()| described))];
+    if streams && findings[0].outcome.is_ok() {
         findings.push(finding(
             "replication",
             server.replicate("tailrace").await.map(|_| format!("allowed for {}", server.user())),
         ));
         findings.push(finding("slot", check_slots(&session, plan).await));
     }
-    let survey = match Survey::read(&session, plan, &Admissions::default()).await {
+    let survey = match survey {
         Ok(survey) => survey,
         Err(error) => return [findings, vec![finding("tables", Err(error))]].concat(),
     };
     let name = &survey.publication.name;
-    let publication = match survey.publication.oid {
-        0 => publication::check_may_create(&session, plan).await.map(|()| format!("{name} will be made")),
-        _ => Ok(format!("{name} exists")),
-    };
-    findings.push(finding("publication", publication));
+    findings.push(match survey.publication.oid {
+        _ if !streams => finding("slot", Ok("none is needed, since no table is read from the log".into())),
+        0 => finding(
+            "publication",
+            publication::check_may_create(&session, plan).await.map(|()| format!("{name} will be made")),
+        ),
+        _ => finding("publication", Ok(format!("{name} exists"))),
+    });
     let fit = survey.tables.values().filter(|(_, described)| described.is_ok()).count();
     findings.push(finding("tables", Ok(format!("{fit} of {} can be followed", survey.tables.len()))));
-    let unfit = survey.tables.into_iter().filter_map(|(name, (_, described))| Some((name, described.err()?)));
-    findings.extend(unfit.map(|(name, error)| finding(&format!("table {name}"), Err(error))));
+    for (name, (_, described)) in survey.tables {
+        let errors = described.map_or_else(|unfit| vec![unfit], |described| described.advice);
+        findings.extend(errors.into_iter().map(|error| finding(&format!("table {name}"), Err(error))));
+    }
     findings
 }
 
-pub(super) async fn check_server(session: &Session) -> Result<()> {
+pub(super) async fn check_server(session: &Session, streams: bool) -> Result<()> {
     let read = async {
         let row = session.query_one("SELECT current_setting('wal_level'), pg_is_in_recovery()", &[]).await?;
         Ok::<(String, bool), tokio_postgres::Error>((row.try_get(0)?, row.try_get(1)?))
     };
     match read.await.doing(Side::Source, "read the settings")? {
         (_, true) => Err(Error::new(Reason::UnsupportedSource, "The source is a standby", "Connect to the primary.")),
-        (level, _) if level != "logical" => Err(Error::new(
+        (level, _) if streams && level != "logical" => Err(Error::new(
             Reason::WalLevelNotLogical,
             format!("The source's wal_level is {level}, and following changes needs logical"),
             "Run: ALTER SYSTEM SET wal_level = logical; and restart the server. On Amazon RDS, set rds.logical_replication to 1.",

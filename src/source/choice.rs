@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::catalog::{Catalog, Class};
-use crate::model::{Error, Loading, NewTables, Plan, Reason, TableName, TableRule};
+use crate::model::{
+    Error, Extract, ExtractMode, Loading, LoadingMode, NewTables, Pace, Plan, ReadingRule, Reason, TableName, TableRule,
+};
 
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -12,7 +14,19 @@ pub struct Settings {
     pub target_schema: Option<String>,
     pub target_name: Option<String>,
     pub shape: crate::model::ShapeRules,
+    pub extract: Extract,
+    pub pace: Pace,
     skip: bool,
+}
+
+impl Settings {
+    pub fn is_streamed(&self) -> bool {
+        self.extract.mode == ExtractMode::Log
+    }
+
+    fn read_in_full(&mut self) {
+        self.extract = Extract { mode: ExtractMode::FullLoad, query: self.extract.query.take(), ..Extract::default() };
+    }
 }
 
 /// What patterns have taken in before, for `newTables: Ignore`.
@@ -20,12 +34,15 @@ pub struct Settings {
 pub struct Admissions {
     pub patterns: BTreeSet<String>,
     pub tables: BTreeSet<TableName>,
+    /// Tables that are taken even if the spec skips them, until a restart has loaded them.
+    pub once: BTreeSet<TableName>,
 }
 
 #[derive(Default)]
 pub struct Choice {
     /// With each table's OID.
     pub chosen: BTreeMap<TableName, (u32, Settings)>,
+    pub queries: BTreeMap<TableName, Settings>,
     pub skipped: Vec<TableName>,
     /// Names in the spec that cannot be followed as they stand.
     pub refused: BTreeMap<TableName, Error>,
@@ -34,6 +51,16 @@ pub struct Choice {
 pub fn choose(plan: &Plan, catalog: &Catalog, earlier: &Admissions) -> Choice {
     let mut choice = Choice::default();
     let named: BTreeSet<TableName> = plan.tables.iter().filter_map(|rule| rule.pattern.exact()).collect();
+    let has_query = plan.tables.iter().filter(|rule| rule.reading.query.is_some());
+    let queries: BTreeSet<TableName> = has_query.filter_map(|rule| rule.pattern.exact()).collect();
+    let unless_skipped = |name: &TableName| {
+        let mut own = settings(plan, name);
+        if own.skip {
+            own.pace.once = true;
+            own.read_in_full();
+        }
+        (!own.skip || earlier.once.contains(name)).then_some(own)
+    };
     let is_taken = |class: &Class| {
         let admits = |rule: &TableRule| {
             plan.new_tables == NewTables::Include
@@ -41,18 +68,24 @@ pub fn choose(plan: &Plan, catalog: &Catalog, earlier: &Admissions) -> Choice {
                 || !earlier.patterns.contains(&rule.pattern.to_string())
         };
         let by_pattern = || plan.tables.iter().any(|rule| rule.pattern.matches(&class.name) && admits(rule));
-        named.contains(&class.name) || class.parent.is_none() && !class.from_extension && by_pattern()
+        let is_plain = class.parent.is_none() && !class.from_extension && class.definition.is_none();
+        !queries.contains(&class.name) && (named.contains(&class.name) || is_plain && by_pattern())
     };
     for class in catalog.classes.values().filter(|class| is_taken(class)) {
-        let own = settings(plan, &class.name);
         let whole = catalog.lineage(class).skip(1).find(|above| is_taken(above) && !settings(plan, &above.name).skip);
-        match whole {
-            Some(whole) => drop(choice.refused.insert(class.name.clone(), part_of(class, whole))),
-            None if own.skip => choice.skipped.push(class.name.clone()),
-            None => drop(choice.chosen.insert(class.name.clone(), (class.oid, own))),
+        match (whole, unless_skipped(&class.name)) {
+            (Some(whole), _) => drop(choice.refused.insert(class.name.clone(), part_of(class, whole))),
+            (None, None) => choice.skipped.push(class.name.clone()),
+            (None, Some(own)) => drop(choice.chosen.insert(class.name.clone(), (class.oid, own))),
         }
     }
-    let existing: BTreeSet<&TableName> = catalog.classes.values().map(|class| &class.name).collect();
+    for name in &queries {
+        match unless_skipped(name) {
+            Some(own) => drop(choice.queries.insert(name.clone(), own)),
+            None => choice.skipped.push(name.clone()),
+        }
+    }
+    let existing: BTreeSet<&TableName> = catalog.classes.values().map(|class| &class.name).chain(&queries).collect();
     for name in named.iter().filter(|name| !existing.contains(name) && !settings(plan, name).skip) {
         let remedy = "Create it, or correct the name in the River's tables. A name with capitals needs double quotes.";
         choice
@@ -66,7 +99,7 @@ pub fn choose(plan: &Plan, catalog: &Catalog, earlier: &Admissions) -> Choice {
 fn settings(plan: &Plan, table: &TableName) -> Settings {
     let usual =
         Settings { loading: plan.target.loading, target_schema: plan.target.schema.clone(), ..Settings::default() };
-    let settings =
+    let mut settings =
         plan.tables.iter().filter(|rule| rule.pattern.matches(table)).fold(usual, |earlier, rule| Settings {
             loading: Loading {
                 mode: rule.loading_mode.unwrap_or(earlier.loading.mode),
@@ -78,9 +111,35 @@ fn settings(plan: &Plan, table: &TableName) -> Settings {
             target_schema: rule.target_schema.clone().or(earlier.target_schema),
             target_name: rule.target_name.clone().or(earlier.target_name),
             shape: earlier.shape,
+            extract: refine(earlier.extract, &rule.reading),
+            pace: Pace {
+                historical_load: rule.reading.historical_load.unwrap_or(earlier.pace.historical_load),
+                every: rule.reading.every.or(earlier.pace.every),
+                delay: rule.reading.delay.or(earlier.pace.delay),
+                once: false,
+            },
             skip: rule.skip.unwrap_or(earlier.skip),
         });
+    if settings.loading.mode == LoadingMode::Overwrite {
+        settings.read_in_full();
+    }
     super::shape::settle(settings, plan, table)
+}
+
+fn refine(earlier: Extract, rule: &ReadingRule) -> Extract {
+    // A query does not inherit the mode of a pattern that happens to match its name.
+    let first_query = (rule.query.is_some() && earlier.query.is_none()).then_some(ExtractMode::FullLoad);
+    let query = rule.query.clone().or_else(|| earlier.query.clone());
+    match rule.mode.or(first_query) {
+        Some(mode) => Extract {
+            mode,
+            timestamp_column: rule.timestamp_column.clone(),
+            incrementing_columns: rule.incrementing_columns.clone(),
+            query,
+            computed: None,
+        },
+        None => Extract { query, ..earlier },
+    }
 }
 
 fn part_of(partition: &Class, whole: &Class) -> Error {

@@ -11,6 +11,14 @@ use crate::model::{ColumnId, Fingerprint, Followed, Kind, Lsn, Table, Truncates}
 pub fn reload_cause(old: &Followed, table: &Table, now: &Described, is_blank: impl Fn(u32) -> bool) -> Option<String> {
     let (was, before, after) = (&old.table, &old.fingerprint, &now.fingerprint);
     let how = |table: &Table| (table.loading.mode, table.deletes_softly(), table.type_mapping, table.target.clone());
+    if was.extract.computed != table.extract.computed
+        || table.extract.computed.is_some() && columns_differ(before, after)
+    {
+        return Some("its definition changed".into());
+    }
+    if was.extract != table.extract {
+        return Some("its extract mode changed".into());
+    }
     if was.oid != table.oid {
         return Some("another table has taken its name".into());
     }
@@ -147,6 +155,8 @@ mod tests {
             ends: None,
             dropped: false,
             unsettled,
+            pace: Default::default(),
+            restarted: None,
         }
     }
 
@@ -160,6 +170,8 @@ mod tests {
             left_out: vec![],
             streams_truncates: true,
             shaping: Default::default(),
+            extract: Default::default(),
+            advice: vec![],
         };
         reload_cause(&followed(fingerprint(&[1, 2, 3], 3, 1), None), &new, &now, |_| false).is_some()
     }

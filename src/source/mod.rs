@@ -5,9 +5,11 @@ mod catalog;
 mod check;
 mod choice;
 mod drift;
+mod history;
 mod monitor;
 mod naming;
 mod point;
+mod poll;
 mod publication;
 mod removal;
 mod shape;
@@ -27,9 +29,9 @@ pub use snapshot::{Locked, Reader};
 use tokio::sync::watch;
 
 use crate::{
-    model::{Board, Error, Lsn, Plan, Reason, Result, testing},
+    model::{Board, Error, Lsn, Plan, Reason, Result, Stage, Table, testing},
     postgres::{Explain, Server, Session, Side},
-    zone::Zone,
+    zone::{TableLog, Zone},
 };
 
 /// What the stages on the source's side share.
@@ -54,6 +56,19 @@ impl Source {
         format!("{}{}", application_prefix(&self.zone), self.zone.epoch())
     }
 
+    /// Capture first makes sure that this is the source that the zone knows.
+    fn is_capturing(&self) -> bool {
+        let facts = self.board.facts();
+        facts.surveyed.is_some() && !facts.errors.contains_key(&Stage::Capture)
+    }
+
+    /// Reads the table's log, as long as this generation is to be read.
+    fn wanted<T>(&self, table: &Table, read: impl FnOnce(&TableLog) -> T) -> Result<T> {
+        let state = self.zone.state();
+        let log = state.log(&table.name, table.generation).filter(|log| log.followed.is_active() && !log.is_paused());
+        log.map(read).ok_or_else(|| snapshot::changed(&table.name))
+    }
+
     async fn connect(&self) -> Result<Session> {
         self.server()?.connect(&self.application_name()).await
     }
@@ -67,6 +82,12 @@ pub async fn mark(plan: &Plan) -> Result<Lsn> {
     session.batch_execute("SET synchronous_commit = local").await.doing(Side::Source, "write a marker")?;
     let marker = session.query_one_scalar("SELECT pg_logical_emit_message(true, 'tailrace', '')::text", &[]).await;
     parse_lsn(&marker.map(|text: String| text).doing(Side::Source, "write a marker")?)
+}
+
+/// What is read after this shows every commit before it.
+async fn wal_position(session: &Session) -> Result<Lsn> {
+    let position = session.query_one_scalar::<String, _>("SELECT pg_current_wal_lsn()::text", &[]).await;
+    parse_lsn(&position.doing(Side::Source, "read the WAL position")?)
 }
 
 fn application_prefix(zone: &Zone) -> String {

@@ -33,7 +33,7 @@ impl Source {
         let (session, captured) = (self.connect().await?, self.zone.state().captured);
         for _ in 0..200 {
             self.measure(&session).await?;
-            if self.board.facts().confirmed >= captured {
+            if self.zone.state().origin.is_none() || self.board.facts().confirmed >= captured {
                 break;
             }
             tokio::time::sleep(Duration::from_millis(5)).await;

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::{Source, garbled, parse_lsn};
+use super::{Source, garbled, parse_lsn, wal_position};
 use crate::{
     model::{Board, Error, Lsn, Reason, Result, Stage, calendar::now_ms},
     postgres::{Explain, Replication, Session, Side, literal},
@@ -21,7 +21,23 @@ pub struct Point {
 }
 
 impl Point {
+    /// For polled tables, which meet no stream. It stands at what is captured, so that its rows need wait for nothing.
+    pub async fn without_slot(source: &Source) -> Result<Self> {
+        let (holder, what) = (source.connect().await?, "keep a snapshot");
+        let captured = source.zone.state().captured;
+        let lsn = match captured {
+            Some(captured) => captured,
+            None => wal_position(&holder).await?,
+        };
+        holder.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await.doing(Side::Source, what)?;
+        let snapshot = holder.query_one_scalar("SELECT pg_export_snapshot()", &[]).await.doing(Side::Source, what)?;
+        Ok(Self { lsn, taken_ms: now_ms(), snapshot, _holder: holder })
+    }
+
     pub async fn take(source: &Source) -> Result<Self> {
+        if source.zone.state().origin.is_none() {
+            return Self::without_slot(source).await;
+        }
         let holder = source.connect().await?;
         let mut replication = source.server()?.replicate(&source.application_name()).await?;
         let slot = format!("tailrace_point_{:016x}", fastrand::u64(..));

@@ -80,6 +80,8 @@ pub async fn open(
         source.board.alert("Resnapshot", format!("{why}, so every table is loaded again."));
     }
 
+    // Polled tables go on, unless the source may be another than they were read from.
+    let cut = if known.is_some() && captured.is_some() { Entry::Severed } else { Entry::Unslotted };
     if let Some(old) = known.filter(|known| known.owns_slot && known.slot != name && known.system == present.system) {
         remove(session, &old.slot, Some(zone)).await?;
     }
@@ -97,7 +99,7 @@ pub async fn open(
         remove(session, &name, Some(zone)).await?;
     }
     // Recorded first, so that a slot is never made without the zone knowing whose it is.
-    zone.commit(Draft::of([Entry::Severed, Entry::Origin(origin)])).await?;
+    zone.commit(Draft::of([cut, Entry::Origin(origin)])).await?;
     source.board.update(|facts| facts.slot_given_up = false);
     let start = if slot.is_some() {
         // What it holds may be older than the publication, which pgoutput cannot decode.
@@ -107,9 +109,13 @@ pub async fn open(
         let command = format!("CREATE_REPLICATION_SLOT {} LOGICAL pgoutput {options}", ident(&name));
         point::create_slot(&source.board, session, replication, &command).await?.0
     };
-    let next_order = if next_order == 0 { chrono::Utc::now().timestamp_micros() } else { next_order };
-    zone.commit(Draft::of([Entry::Captured { lsn: start, next_order }])).await?;
+    zone.commit(Draft::of([Entry::Captured { lsn: start, next_order: first_order(next_order) }])).await?;
     Ok(start)
+}
+
+/// A new zone starts the counter from the clock.
+pub fn first_order(stored: i64) -> i64 {
+    if stored == 0 { chrono::Utc::now().timestamp_micros() } else { stored }
 }
 
 /// Why the stream cannot go on from `captured`, if it cannot.

@@ -29,6 +29,8 @@ pub struct Survey {
     /// Every table of the source, chosen or not.
     pub existing: HashSet<TableName>,
     pub publication: Publication,
+    /// Whether the River needs a slot.
+    pub streams: bool,
     /// In our publication, though they are no longer chosen or no longer fit.
     surplus: Vec<TableName>,
 }
@@ -44,7 +46,10 @@ impl Survey {
         let read = read_catalog(session, plan, admissions).await;
         let (catalog, choice, publication, (transaction, role)) = read.doing(Side::Source, "read the catalog")?;
         let to = position("pg_current_wal_insert_lsn").await?;
-        publication.check_complete()?;
+        let streams = !plan.polls() || choice.chosen.values().any(|(_, settings)| settings.is_streamed());
+        if streams {
+            publication.check_complete()?;
+        }
         if choice.chosen.len() > TABLE_LIMIT {
             let cause =
                 format!("The River takes {} tables, and one River carries at most {TABLE_LIMIT}", choice.chosen.len());
@@ -70,16 +75,22 @@ impl Survey {
             to,
             transaction,
             surplus: surplus.filter_map(|oid| Some(catalog.classes.get(&oid)?.name.clone())).collect(),
-            existing: catalog.classes.values().map(|class| class.name.clone()).collect(),
+            streams,
+            existing: catalog
+                .classes
+                .values()
+                .map(|class| class.name.clone())
+                .chain(choice.queries.into_keys())
+                .collect(),
             skipped: choice.skipped,
             tables,
             publication,
         })
     }
 
-    /// Brings our publication in line first. Afterwards every table that is described is also published.
-    pub async fn take(session: &Session, plan: &Plan, admissions: &Admissions) -> Result<Self> {
-        let mut survey = Self::read(session, plan, admissions).await?;
+    /// Brings our publication in line. Afterwards every table that is described is also published.
+    pub async fn publish(self, session: &Session, plan: &Plan, admissions: &Admissions) -> Result<Self> {
+        let mut survey = self;
         for table in &survey.surplus {
             if let Err(error) = survey.publication.alter(session, "DROP", table).await {
                 tracing::debug!("{error}");
@@ -108,10 +119,7 @@ impl Survey {
 
     /// Each streamed table with each of its members that is yet to be added.
     fn unpublished(&self) -> Vec<(TableName, TableName)> {
-        let streamed = self
-            .tables
-            .iter()
-            .filter(|(_, (settings, _))| settings.loading.mode != crate::model::LoadingMode::Overwrite);
+        let streamed = self.tables.iter().filter(|(_, (settings, _))| settings.is_streamed());
         let described = streamed.filter_map(|(table, (_, described))| Some((table, described.as_ref().ok()?)));
         let members = described
             .flat_map(|(table, described)| described.fingerprint.members.iter().map(move |member| (table, member)));
@@ -131,7 +139,13 @@ async fn read_catalog(
     let row =
         session.query_typed_one("SELECT txid_snapshot_xmax(txid_current_snapshot()), current_user::text", &[]).await?;
     let mut catalog = Catalog::list(session).await?;
-    let choice = choose(plan, &catalog, admissions);
+    let mut choice = choose(plan, &catalog, admissions);
+    for (name, settings) in &choice.queries {
+        match catalog.add_query(session, name, settings.extract.query.as_deref().unwrap_or_default()).await? {
+            Ok(oid) => drop(choice.chosen.insert(name.clone(), (oid, settings.clone()))),
+            Err(error) => drop(choice.refused.insert(name.clone(), error)),
+        }
+    }
     catalog.detail(session, choice.chosen.values().map(|(oid, _)| *oid)).await?;
     let publication =
         Publication::read(session, plan).await?.unwrap_or_else(|| Publication::planned(plan, session.version()));

@@ -8,13 +8,18 @@ use std::{
 use super::{
     catalog::Described,
     choice::{Admissions, Settings},
-    drift, naming,
+    drift,
+    history::Circumstances,
+    naming,
     survey::Survey,
 };
 use crate::{
-    model::{Class, Error, Followed, Generation, Kind, Lsn, Plan, Reason, Table, TableName, Unsettled},
+    model::{Class, Error, Followed, Generation, Kind, Lsn, Pace, Plan, Reason, Start, Table, TableName, Unsettled},
     zone::{Entry, State},
 };
+
+/// More batches than are written between a survey and the commit of what it found.
+const POLLS_IN_FLIGHT: i64 = 1 << 20;
 
 #[derive(Default)]
 pub struct Tracker {
@@ -34,7 +39,8 @@ pub struct Tracker {
 pub struct Outcome {
     pub failed: BTreeMap<TableName, Error>,
     pub notes: HashMap<TableName, String>,
-    pub reloaded: Vec<(TableName, String)>,
+    /// With the cause, unless it is only the next of its full reads.
+    pub reloaded: Vec<(TableName, Option<String>)>,
     pub dropped: Vec<TableName>,
 }
 
@@ -42,7 +48,11 @@ impl Tracker {
     pub fn new(state: &State) -> Self {
         let mut tracker = Self {
             tables: state.tables.iter().map(|(name, log)| (name.clone(), log.followed.clone())).collect(),
-            admissions: Admissions { patterns: state.patterns.clone(), tables: state.admitted.clone() },
+            admissions: Admissions {
+                patterns: state.patterns.clone(),
+                tables: state.admitted.clone(),
+                ..Admissions::default()
+            },
             next_order: state.next_order,
             ..Self::default()
         };
@@ -52,6 +62,10 @@ impl Tracker {
 
     pub fn get(&self, table: &TableName) -> Option<&Arc<Followed>> {
         self.tables.get(table)
+    }
+
+    pub fn followed(&self) -> impl Iterator<Item = &Arc<Followed>> {
+        self.tables.values()
     }
 
     /// The table that wants the rows of this relation.
@@ -87,7 +101,14 @@ impl Tracker {
     }
 
     /// `blank` holds the new partitions that have nothing to copy. `reached` is how far the stream has been read.
-    pub fn absorb(&mut self, survey: Survey, plan: &Plan, blank: &HashSet<u32>, reached: Lsn) -> Outcome {
+    pub fn absorb(
+        &mut self,
+        survey: Survey,
+        plan: &Plan,
+        blank: &HashSet<u32>,
+        reached: Lsn,
+        now: &Circumstances,
+    ) -> Outcome {
         let mut outcome = Outcome::default();
         self.admit(&survey, plan);
         let mut targets = self.targets(&survey, plan);
@@ -117,12 +138,22 @@ impl Tracker {
             let table = self.table(&name, target, &described, &settings, plan);
             let old = self.tables.get(&name).filter(|old| old.is_active()).cloned();
             let drifted = |old: &Followed| drift::reload_cause(old, &table, &described, |oid| blank.contains(&oid));
-            let cause = old.as_ref().and_then(|old| drifted(old).or_else(|| self.stale.remove(&name)));
+            let (turn, start) = old.as_ref().and_then(|old| now.turn(old, &settings)).unzip();
+            let cause = old
+                .as_ref()
+                .and_then(|old| turn.map(String::from).or_else(|| drifted(old)).or_else(|| self.stale.remove(&name)));
+            let routine = turn.is_none()
+                && table.is_read_in_full()
+                && old.as_ref().is_some_and(|old| old.table.is_read_in_full());
             let followed = match old.filter(|_| cause.is_none()) {
-                Some(old) => carry_on(&old, table, described, survey.to, reached),
-                None => self.begin(table, asked, described, survey.to),
+                Some(old) => Followed { pace: settings.pace, ..carry_on(&old, table, described, survey.to, reached) },
+                None => {
+                    let earlier = self.tables.get(&name).map(Arc::as_ref);
+                    let start = start.flatten().unwrap_or_else(|| now.start(&name, earlier, &settings));
+                    self.begin(Table { start, ..table }, asked, described, (survey.to, settings.pace), now)
+                }
             };
-            outcome.reloaded.extend(cause.filter(|_| followed.table.is_streamed()).map(|cause| (name.clone(), cause)));
+            outcome.reloaded.extend(cause.map(|cause| (name.clone(), Some(cause).filter(|_| !routine))));
             self.define(followed);
             fit.insert(name);
         }
@@ -143,7 +174,7 @@ impl Tracker {
     }
 
     fn admit(&mut self, survey: &Survey, plan: &Plan) {
-        let Admissions { patterns, tables } = &mut self.admissions;
+        let Admissions { patterns, tables, .. } = &mut self.admissions;
         let patterns: Vec<_> = plan
             .tables
             .iter()
@@ -227,6 +258,8 @@ impl Tracker {
             target,
             generation: Generation(self.next_order),
             oid: described.oid,
+            extract: described.extract.clone(),
+            start: Start::Snapshot,
             columns,
             key: described.key.clone(),
             loading: settings.loading,
@@ -235,7 +268,22 @@ impl Tracker {
         }
     }
 
-    fn begin(&mut self, mut table: Table, asked: TableName, described: Described, since: Lsn) -> Followed {
+    fn begin(
+        &mut self,
+        mut table: Table,
+        asked: TableName,
+        described: Described,
+        (since, pace): (Lsn, Pace),
+        now: &Circumstances,
+    ) -> Followed {
+        let earlier = self.tables.get(&table.name);
+        if earlier.is_some_and(|earlier| earlier.table.extract.is_incremental()) {
+            // A poll's rows take their order from their generation and the zone's head, and not from the counter.
+            self.next_order += now.head as i64 + POLLS_IN_FLIGHT;
+        }
+        table.generation = Generation(self.next_order);
+        let restarted = now.restarts.contains_key(&table.name).then_some(table.generation);
+        let restarted = restarted.or_else(|| earlier?.restarted);
         self.next_order += Generation::WIDTH;
         table.columns.iter_mut().for_each(|column| column.missing = None);
         Followed {
@@ -246,6 +294,8 @@ impl Tracker {
             ends: None,
             dropped: false,
             unsettled: None,
+            pace,
+            restarted,
         }
     }
 
@@ -273,7 +323,7 @@ impl Tracker {
 }
 
 fn carry_on(old: &Followed, mut table: Table, described: Described, seen: Lsn, reached: Lsn) -> Followed {
-    table.generation = old.table.generation;
+    (table.generation, table.start) = (old.table.generation, old.table.start);
     for column in &mut table.columns {
         // The catalog forgets this value at the next VACUUM FULL, but older files still need it.
         if let Some(position) = old.table.position(column.id) {
@@ -295,6 +345,8 @@ fn carry_on(old: &Followed, mut table: Table, described: Described, seen: Lsn, r
         ends: None,
         dropped: false,
         unsettled,
+        pace: old.pace,
+        restarted: old.restarted,
     }
 }
 

@@ -6,8 +6,8 @@ use super::Secrets;
 use crate::{
     api::{self, Binding, Postgres, Problem, River, SecretKey, Table, TargetSpec, Zone, pod::ZONE_FOLDER},
     model::{
-        Connection, Connector, Credentials, Loading, Location, Plan, Secret, SourcePlan, TableRule, TargetPlan,
-        WalBudget, ZonePlan,
+        Connection, Connector, Credentials, ExtractMode, Loading, Location, Plan, ReadingRule, Secret, SourcePlan,
+        TablePattern, TableRule, TargetPlan, WalBudget, ZonePlan,
     },
 };
 
@@ -130,8 +130,12 @@ pub fn max_lag(river: &River) -> Option<Duration> {
 }
 
 fn table_rule(table: &Table, shape: crate::model::ShapeRules) -> Result<TableRule> {
+    let bare = |error| if table.query.is_some() { format!("public.{}", table.name).parse() } else { Err(error) };
+    let pattern: TablePattern =
+        table.name.parse().or_else(bare).map_err(|error| invalid(format!("In spec.tables, {error}.")))?;
     Ok(TableRule {
-        pattern: table.name.parse().map_err(|error| invalid(format!("In spec.tables, {error}.")))?,
+        reading: reading_rule(table, &pattern)?,
+        pattern,
         skip: table.skip,
         target_schema: table.target_schema.clone(),
         target_name: table.target_name.clone(),
@@ -142,6 +146,37 @@ fn table_rule(table: &Table, shape: crate::model::ShapeRules) -> Result<TableRul
         deletes: table.loading.deletes,
         truncates: table.loading.truncates,
     })
+}
+
+fn reading_rule(table: &Table, pattern: &TablePattern) -> Result<ReadingRule> {
+    use ExtractMode::*;
+    let extract = table.extract.clone().unwrap_or_default();
+    let rule = ReadingRule {
+        historical_load: table.historical_load,
+        query: table.query.clone(),
+        mode: extract.mode,
+        timestamp_column: extract.timestamp_column,
+        incrementing_columns: extract.incrementing_columns.unwrap_or_default(),
+        every: extract.every.as_deref().map(duration).transpose()?,
+        delay: extract.delay.as_deref().map(duration).transpose()?,
+    };
+    let fault = if rule.timestamp_column.is_some() != matches!(rule.mode, Some(DeltaTimestamp | IncrementingTimestamp))
+    {
+        "extract.timestampColumn goes with the modes DeltaTimestamp and IncrementingTimestamp, which need it"
+    } else if rule.incrementing_columns.is_empty()
+        == matches!(rule.mode, Some(UniqueIncrementing | IncrementingTimestamp))
+    {
+        "extract.incrementingColumns go with the modes UniqueIncrementing and IncrementingTimestamp, which need them"
+    } else if rule.every == Some(Duration::ZERO) {
+        "extract.every must be more than zero"
+    } else if rule.query.is_some() && pattern.exact().is_none() {
+        "a query needs a name with no *"
+    } else if rule.query.is_some() && matches!(rule.mode, Some(Log | Xmin)) {
+        "a query cannot be read in the modes Log and Xmin"
+    } else {
+        return Ok(rule);
+    };
+    Err(invalid(format!("In the entry {} of spec.tables, {fault}.", table.name)))
 }
 
 fn duration(text: &str) -> Result<Duration> {

@@ -151,7 +151,7 @@ fn tables(report: &Report) -> Vec<TableStatus> {
     let urgency = |table: &TableReport| match table.state {
         TableState::Failed => 0,
         _ if table.error.is_some() || table.note.is_some() => 1,
-        TableState::Snapshotting => 2,
+        TableState::Snapshotting | TableState::SnapshotPaused => 2,
         TableState::Waiting => 3,
         TableState::Streaming | TableState::Polling => 4,
         TableState::Skipped => 5,

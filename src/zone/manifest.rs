@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{BatchId, Counts, Followed, Generation, Lsn, TableName};
+use crate::model::{BatchId, Counts, Cursor, Followed, Generation, Lsn, TableName};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Manifest {
@@ -31,6 +31,8 @@ pub enum Entry {
     Origin(Origin),
     /// The stream is broken off: there is no position, and every table needs a new generation.
     Severed,
+    /// There is no slot, and no position. Only the streamed tables need a new generation.
+    Unslotted,
     /// Tailrace dropped the slot to keep the WAL budget, so its loss needs no person.
     SlotGivenUp,
     /// Every commit before `lsn` is in this batch or an earlier one.
@@ -50,6 +52,17 @@ pub enum Entry {
         step: SnapshotStep,
     },
     Housekept(Housekept),
+    Cursor(CursorMove),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CursorMove {
+    pub table: TableName,
+    pub generation: Generation,
+    pub cursor: Cursor,
+    /// The action that last set the cursor. A poll's move counts only if no other has since the poll began.
+    pub set_by: Option<String>,
+    pub by_hand: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

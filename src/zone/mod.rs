@@ -20,6 +20,6 @@ mod state;
 pub use activity::{ActivityLog, ActivityPage};
 pub use housekeeping::Housekeeper;
 pub use journal::{Draft, Zone};
-pub use manifest::{Batch, Content, Entry, Extent, Origin, Part, SnapshotStep};
+pub use manifest::{Batch, Content, CursorMove, Entry, Extent, Origin, Part, SnapshotStep};
 pub use parts::{Encoded, Urgency};
 pub use state::{Snapshot, State, TableLog};

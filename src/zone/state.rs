@@ -7,8 +7,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::manifest::{Content, Entry, Extent, Housekept, Manifest, Origin, Part, SnapshotStep};
-use crate::model::{BatchId, Counts, Followed, Generation, Lsn, Table, TableName};
+use super::manifest::{Content, CursorMove, Entry, Extent, Housekept, Manifest, Origin, Part, SnapshotStep};
+use crate::model::{BatchId, Counts, Cursor, Followed, Generation, HistoricalLoad, Lsn, Table, TableName};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct State {
@@ -50,6 +50,18 @@ pub struct TableLog {
     pub released: BatchId,
     pub snapshot: Option<Snapshot>,
     pub counts: Counts,
+    #[serde(default)]
+    pub began_ms: i64,
+    /// The rows of all its snapshots since it was given this mode.
+    #[serde(default)]
+    pub rows_copied: u64,
+    /// An earlier generation had this mode too.
+    #[serde(default)]
+    pub repeats: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cursor: Option<Cursor>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cursor_set_by: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -64,6 +76,9 @@ pub struct Snapshot {
     pub rows: u64,
     pub rows_estimated: u64,
     pub done: Option<BatchId>,
+    /// A polled table can be resumed at the same position.
+    #[serde(default)]
+    resumed: bool,
 }
 
 impl State {
@@ -110,8 +125,21 @@ impl State {
                     Arc::make_mut(&mut log.followed).ends = Some(Lsn(0));
                 }
             }
+            Entry::Unslotted => {
+                (self.origin, self.captured, self.slot_given_up) = (None, None, false);
+                for log in self.tables.values_mut().filter(|log| log.table().is_streamed()) {
+                    Arc::make_mut(&mut log.followed).ends = Some(Lsn(0));
+                }
+            }
+            Entry::Cursor(CursorMove { table, generation, cursor, set_by, by_hand }) => {
+                if let Some(log) =
+                    self.log_mut(table, *generation).filter(|log| *by_hand || log.cursor_set_by == *set_by)
+                {
+                    (log.cursor, log.cursor_set_by) = (Some(cursor.clone()), set_by.clone());
+                }
+            }
             Entry::Captured { lsn, next_order } => (self.captured, self.next_order) = (Some(*lsn), *next_order),
-            Entry::Table(followed) => self.define(followed.clone()),
+            Entry::Table(followed) => self.define(followed.clone(), written_ms),
             Entry::Admitted { patterns, tables } => {
                 self.patterns.extend(patterns.iter().cloned());
                 self.admitted.extend(tables.iter().cloned());
@@ -128,13 +156,26 @@ impl State {
         }
     }
 
-    fn define(&mut self, followed: Arc<Followed>) {
+    fn define(&mut self, followed: Arc<Followed>, began_ms: i64) {
         let name = followed.table.name.clone();
         if let Some(log) = self.log_mut(&name, followed.table.generation) {
             return log.followed = followed;
         }
-        let counts = self.tables.get(&name).map(|log| log.counts).unwrap_or_default();
-        let log = TableLog { followed, began: self.head, last_change: 0, released: 0, snapshot: None, counts };
+        let earlier = self.tables.get(&name);
+        let alike = earlier.filter(|log| log.table().extract.mode == followed.table.extract.mode);
+        let log = TableLog {
+            followed,
+            began: self.head,
+            last_change: 0,
+            released: 0,
+            snapshot: None,
+            counts: earlier.map(|log| log.counts).unwrap_or_default(),
+            began_ms,
+            rows_copied: alike.map_or(0, |log| log.rows_copied),
+            repeats: alike.is_some(),
+            cursor: None,
+            cursor_set_by: earlier.and_then(|log| log.cursor_set_by.clone()),
+        };
         let has_history =
             |old: &TableLog| old.snapshot_done().is_some() && (old.table().appends() || old.table().deletes_softly());
         if let Some(mut old) = self.tables.insert(name, log).filter(has_history) {
@@ -160,6 +201,7 @@ impl State {
             (Content::Snapshot { chunk: Some(chunk), .. }, Some(snapshot)) => {
                 *snapshot.begun.entry(chunk).or_default() += part.rows;
                 snapshot.rows += part.rows;
+                log.rows_copied += part.rows;
             }
             _ => {}
         }
@@ -199,6 +241,34 @@ impl TableLog {
         self.snapshot.as_ref()?.done
     }
 
+    /// Its historical load has not ended, and is not to go on.
+    pub fn is_paused(&self) -> bool {
+        self.followed.pace.historical_load == HistoricalLoad::Paused && self.snapshot_done().is_none()
+    }
+
+    /// Whether queries keep it up to date.
+    pub fn is_polled(&self) -> bool {
+        let (table, pace) = (self.table(), &self.followed.pace);
+        let rests = self.is_paused() || pace.historical_load == HistoricalLoad::Paused && table.is_read_in_full();
+        self.followed.is_active() && !table.is_streamed() && !pace.once && !rests
+    }
+
+    /// This generation is merely the next of its full reads.
+    pub fn is_read_again(&self) -> bool {
+        self.repeats && self.table().is_read_in_full()
+    }
+
+    pub fn cursor_moved(&self, cursor: Cursor) -> CursorMove {
+        let Table { name, generation, .. } = &**self.table();
+        CursorMove {
+            table: name.clone(),
+            generation: *generation,
+            cursor,
+            set_by: self.cursor_set_by.clone(),
+            by_hand: false,
+        }
+    }
+
     fn step(&mut self, step: &SnapshotStep, head: BatchId) {
         match (step, &mut self.snapshot) {
             (SnapshotStep::Planned { point, extents, rows_estimated }, snapshot @ None) => {
@@ -211,11 +281,12 @@ impl TableLog {
                     rows: 0,
                     rows_estimated: *rows_estimated,
                     done: extents.is_empty().then_some(head),
+                    resumed: false,
                 });
             }
             (_, Some(Snapshot { done: Some(_), .. }) | None) | (SnapshotStep::Planned { .. }, _) => {}
             (SnapshotStep::Resumed { point }, Some(snapshot)) => {
-                snapshot.point = *point;
+                (snapshot.point, snapshot.resumed) = (*point, true);
                 snapshot.rows -= snapshot.begun.values_mut().map(std::mem::take).sum::<u64>();
             }
             (SnapshotStep::ChunkRead(chunk), Some(snapshot)) => {
@@ -232,7 +303,7 @@ impl TableLog {
 
 impl Snapshot {
     pub fn is_resumed(&self) -> bool {
-        self.first_point != self.point
+        self.resumed || self.first_point != self.point
     }
 
     pub fn chunks(&self) -> usize {

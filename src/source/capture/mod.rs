@@ -5,6 +5,7 @@
 //! behind the zone, and the next start asks for what follows the zone.
 
 mod shaping;
+mod slotless;
 mod watch;
 mod writer;
 
@@ -16,14 +17,17 @@ use writer::{Commit, Writer, vouch};
 
 use super::{
     Source,
+    check::check_server,
     publication::Publication,
     slot,
     stream::{Backlog, Decoder, Feed, Step},
+    survey::Survey,
     tracker::Tracker,
+    unless_silent,
 };
 use crate::{
     model::{Lsn, Reason, Result, testing},
-    postgres::{Session, WalMessage},
+    postgres::{Replication, Session, WalMessage},
     zone::{Entry, Urgency},
 };
 
@@ -33,7 +37,10 @@ const IDLE_PROGRESS: Duration = Duration::from_secs(5);
 struct Capture {
     source: Source,
     session: Session,
-    publication_version: u32,
+    /// None in a River with no slot.
+    publication_version: Option<u32>,
+    /// The River now needs a slot and has none, or the other way round.
+    outdated: bool,
     decoder: Decoder,
     writer: Writer,
     /// Part of the open batch is already in files.
@@ -43,46 +50,74 @@ struct Capture {
     /// The position of a survey that no batch has vouched for yet.
     surveyed: Option<Lsn>,
     survey_due: Instant,
-    overwrite_due: Instant,
+
     batch_bytes: usize,
 }
 
 impl Source {
     pub async fn capture(&self) -> Result<()> {
-        self.zone.settle().await?;
-        self.zone.check_room(0, Urgency::Capture)?;
-        let (plan, session) = (self.plan(), self.connect().await?);
-        super::check::check_server(&session).await?;
-        let mut replication = self.server()?.replicate(&self.application_name()).await?;
-        let publication = Publication::read_or_create(&session, &plan).await?;
-        publication.check_complete()?;
-        let start = slot::open(self, &session, &mut replication, &publication).await?;
+        loop {
+            self.zone.settle().await?;
+            self.zone.check_room(0, Urgency::Capture)?;
+            let (plan, session) = (self.plan(), self.connect().await?);
+            check_server(&session, !plan.polls()).await?;
+            let admissions = Tracker::new(&self.zone.state()).admissions;
+            let streams = !plan.polls() || {
+                let survey = unless_silent(Survey::read(&session, &plan, &admissions)).await?;
+                slotless::needs_slot(&survey, &self.zone.state())
+            };
+            let (capture, ended) = if streams {
+                check_server(&session, true).await?;
+                let mut replication = self.server()?.replicate(&self.application_name()).await?;
+                let publication = Publication::read_or_create(&session, &plan).await?;
+                publication.check_complete()?;
+                let start = slot::open(self, &session, &mut replication, &publication).await?;
+                let mut capture = Capture::new(self, session, Some(publication.version), start);
+                let ended = capture.stream(replication, &publication.name).await;
+                (capture, ended)
+            } else {
+                let start = self.open_without_slot(&session).await?;
+                let mut capture = Capture::new(self, session, None, start);
+                let ended = capture.only_watch().await;
+                (capture, ended)
+            };
+            if !capture.outdated {
+                return ended;
+            }
+        }
+    }
+}
 
-        let (slot, version, now) = (slot::name(&plan), session.version(), Instant::now());
-        let mut capture = Capture {
-            source: self.clone(),
+impl Capture {
+    fn new(source: &Source, session: Session, publication_version: Option<u32>, start: Lsn) -> Self {
+        let now = Instant::now();
+        Self {
+            source: source.clone(),
             session,
-            publication_version: publication.version,
-            decoder: Decoder::new(Tracker::new(&self.zone.state()), start),
-            writer: Writer::new(self.clone(), start),
+            publication_version,
+            outdated: false,
+            decoder: Decoder::new(Tracker::new(&source.zone.state()), start),
+            writer: Writer::new(source.clone(), start),
             spilled: false,
             committed: start,
             committed_at: now,
             surveyed: None,
             survey_due: now,
-            overwrite_due: now,
             batch_bytes: testing::knob("BATCH_BYTES").unwrap_or(8 << 20) as usize,
-        };
-        if version >= 14 {
-            let backlog = Backlog::new(self.connect().await?, &slot, &publication.name);
-            capture.clear(if plan.target.paused { backlog.without_short_rounds() } else { backlog }).await?;
         }
-        let feed = Feed::start(replication, version, (&slot, &publication.name), capture.writer.durable.subscribe());
-        capture.follow(feed.await?).await
     }
-}
 
-impl Capture {
+    async fn stream(&mut self, replication: Replication, publication: &str) -> Result<()> {
+        let (plan, version) = (self.source.plan(), self.session.version());
+        let slot = slot::name(&plan);
+        if version >= 14 {
+            let backlog = Backlog::new(self.source.connect().await?, &slot, publication);
+            self.clear(if plan.target.paused { backlog.without_short_rounds() } else { backlog }).await?;
+        }
+        let feed = Feed::start(replication, version, (&slot, publication), self.writer.durable.subscribe());
+        self.follow(feed.await?).await
+    }
+
     async fn clear(&mut self, mut backlog: Backlog) -> Result<()> {
         while let Some(end) = backlog.next_end(self.committed).await? {
             // After this, no table can turn out to have other columns within the round.

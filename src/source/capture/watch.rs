@@ -1,39 +1,41 @@
 //! Capture's watch on the catalog, and on what the other stages ask of it.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, time::Duration};
 
 use tokio::time::Instant;
 
-use super::Capture;
+use super::{Capture, slotless::needs_slot};
 use crate::{
-    model::{Error, Reason, Result, Stage, Table, TableName, testing},
+    model::{Class, Error, Reason, Restart, Result, Stage, Table, TableName, testing},
     postgres::{Explain, Side},
-    source::{survey::Survey, tracker::Outcome, unless_silent},
+    source::{history::Circumstances, survey::Survey, tracker::Outcome, unless_silent},
 };
-
-/// How long an `Overwrite` table stays loaded before it is read again.
-const OVERWRITE_REST: Duration = Duration::from_secs(60);
 
 impl Capture {
     pub(super) async fn survey(&mut self) -> Result<()> {
         let (started, plan) = (Instant::now(), self.source.plan());
-        self.take_requests(started);
+        self.take_requests();
         // Read before anything is published: a snapshot that is not done by now may miss a new partition.
-        let unfinished: HashSet<TableName> = {
-            let state = self.source.zone.state();
-            state.tables.iter().filter(|(_, log)| log.snapshot_done().is_none()).map(|(name, _)| name.clone()).collect()
-        };
-        let survey = unless_silent(Survey::take(&self.session, &plan, &self.decoder.tracker.admissions)).await?;
-        if survey.publication.version != self.publication_version {
+        let now = self.circumstances();
+        let admissions = &self.decoder.tracker.admissions;
+        let mut survey = unless_silent(Survey::read(&self.session, &plan, admissions)).await?;
+        self.outdated = needs_slot(&survey, &self.source.zone.state()) != self.publication_version.is_some();
+        if self.outdated {
+            return Err(Error::internal("capture must begin anew"));
+        }
+        if self.publication_version.is_some() {
+            survey = unless_silent(survey.publish(&self.session, &plan, admissions)).await?;
+        }
+        if self.publication_version.is_some_and(|version| version != survey.publication.version) {
             let cause = format!("The publication {} was altered or dropped", survey.publication.name);
             return Err(Error::new(Reason::TableChanged, cause, "Tailrace reloads every table."));
         }
         let new =
-            self.decoder.tracker.new_members(&survey).into_iter().filter(|(table, _)| !unfinished.contains(table));
+            self.decoder.tracker.new_members(&survey).into_iter().filter(|(table, _)| !now.unfinished.contains(table));
         let blank = self.blank(new.map(|(_, oid)| oid).collect()).await?;
 
         let (from, transaction, skipped) = (survey.from, survey.transaction, survey.skipped.clone());
-        let outcome = self.decoder.tracker.absorb(survey, &plan, &blank, self.decoder.reached);
+        let outcome = self.decoder.tracker.absorb(survey, &plan, &blank, self.decoder.reached, &now);
         self.decoder.surveyed(from, transaction);
         self.tell(outcome, skipped);
         self.surveyed = Some(from);
@@ -43,23 +45,37 @@ impl Capture {
         Ok(())
     }
 
-    fn take_requests(&mut self, now: Instant) {
+    /// Also tells the tracker which skipped tables a restart still has to load.
+    fn circumstances(&mut self) -> Circumstances {
+        let tracker = &mut self.decoder.tracker;
+        let mut restarts = self.source.board.requests().borrow().restarts.clone();
+        restarts.retain(|table, Restart { replaced, .. }| {
+            tracker.get(table).and_then(|followed| followed.restarted) <= *replaced
+        });
+        let (state, facts) = (self.source.zone.state(), self.source.board.facts());
+        let is_owed = |table: &Table| {
+            facts.loaded.get(&table.name).is_none_or(|loaded| loaded.generation < table.generation)
+                && facts.trouble(&table.name).is_none_or(|error| error.class() == Class::Retry)
+        };
+        let owed = tracker
+            .followed()
+            .filter(|followed| followed.pace.once && followed.is_active() && is_owed(&followed.table));
+        let once = owed.map(|followed| &followed.table.name).chain(restarts.keys()).cloned().collect();
+        tracker.admissions.once = once;
+        let unfinished = state.tables.values().filter(|log| log.snapshot_done().is_none());
+        Circumstances {
+            unfinished: unfinished.map(|log| log.table().name.clone()).collect(),
+            restarts,
+            head: state.head,
+        }
+    }
+
+    fn take_requests(&mut self) {
         let mut reloads = Default::default();
         self.source.board.requests().send_if_modified(|requests| {
             (reloads, requests.survey) = (std::mem::take(&mut requests.reloads), false);
             false
         });
-        if now >= self.overwrite_due {
-            self.overwrite_due = now + OVERWRITE_REST;
-            let (state, facts) = (self.source.zone.state(), self.source.board.facts());
-            // At a start they are all due. Later, one that is still on its way is left to arrive.
-            let is_due = |table: &&Arc<Table>| {
-                facts.surveyed.is_none()
-                    || facts.loaded.get(&table.name).is_some_and(|loaded| loaded.generation == table.generation)
-            };
-            let due = state.tables.values().map(|log| log.table()).filter(|table| !table.is_streamed()).filter(is_due);
-            reloads.extend(due.map(|table| (table.name.clone(), (table.generation, "it is due".into()))));
-        }
         for (table, (generation, why)) in reloads {
             if self.decoder.tracker.get(&table).is_some_and(|followed| followed.table.generation == generation) {
                 self.decoder.tracker.spoil(&table, why);
@@ -87,7 +103,9 @@ impl Capture {
         for (table, cause) in outcome.reloaded {
             // What stopped the old generation from loading says nothing about the new one.
             board.trouble(&table, Stage::Load, None);
-            board.announce("Reloading", format!("{table} is loaded again, because {cause}."));
+            if let Some(cause) = cause {
+                board.announce("Reloading", format!("{table} is loaded again, because {cause}."));
+            }
         }
         for table in outcome.dropped {
             board.alert("TableDropped", format!("{table} is gone from the source. Its table in the target stays."));

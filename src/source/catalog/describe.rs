@@ -2,7 +2,7 @@
 
 use super::{Catalog, Class, RawAttribute};
 use crate::{
-    model::{Attribute, Column, ColumnId, Error, Fingerprint, LoadingMode, Member, Reason, Result},
+    model::{Attribute, Column, ColumnId, Error, Extract, Fingerprint, Member, Reason, Result},
     postgres::ident,
     source::{choice::Settings, publication::Publication},
 };
@@ -18,6 +18,9 @@ pub struct Described {
     /// If not, a new file node is the only sign of a TRUNCATE.
     pub streams_truncates: bool,
     pub shaping: crate::model::Shaping,
+    pub extract: Extract,
+    /// What would make reading it cheaper.
+    pub advice: Vec<Error>,
 }
 
 /// What the stream sends of an old row.
@@ -36,7 +39,7 @@ impl Catalog {
         publication: &Publication,
         role: &str,
     ) -> Result<Described> {
-        let streamed = settings.loading.mode != LoadingMode::Overwrite;
+        let (streamed, extract) = (settings.is_streamed(), self.extract(root, settings)?);
         let arrives = |attribute: &&RawAttribute| match attribute.generated as u8 {
             0 => true,
             generated => !streamed || generated == b's' && publication.generated_columns,
@@ -48,9 +51,13 @@ impl Catalog {
         leaves.iter().try_for_each(|leaf| check_readable(leaf, role))?;
 
         let is_carried = |key: &Vec<&str>| key.iter().all(|name| !left_out.iter().any(|other| other == name));
+        let counters = || {
+            let exists = |name: &&str| attributes.iter().any(|attribute| attribute.name == *name);
+            settings.extract.incrementing_columns.iter().map(String::as_str).filter(exists).collect()
+        };
         let key = match &settings.key {
             Some(key) => key.iter().map(String::as_str).collect(),
-            None => self.default_key(root, &leaves).filter(is_carried).unwrap_or_default(),
+            None => self.default_key(root, &leaves).filter(is_carried).unwrap_or_else(counters),
         };
         let id_of =
             |name: &str| attributes.iter().find(|attribute| attribute.name == name).map(|attribute| attribute.id);
@@ -76,19 +83,27 @@ impl Catalog {
                 layout: self.attributes(leaf).iter().filter_map(|attribute| id_of(&attribute.name)).collect(),
             })
         };
-        Ok(Described {
+        let described = Described {
             oid: root.oid,
             columns: attributes.iter().map(|attribute| self.column(attribute, &leaves)).collect(),
             key: key_ids,
             fingerprint: Fingerprint {
                 attributes: attributes.iter().map(|attribute| self.attribute(attribute)).collect(),
                 last_attribute: root.last_attribute,
-                members: leaves.iter().map(member).collect::<Result<_>>()?,
+                members: leaves.iter().filter(|_| extract.computed.is_none()).map(member).collect::<Result<_>>()?,
             },
-            streams_truncates: publication.truncates && !(root.partitioned && publication.via_root),
+            streams_truncates: if streamed {
+                publication.truncates && !(root.partitioned && publication.via_root)
+            } else {
+                !extract.is_incremental()
+            },
             left_out,
             shaping: Default::default(),
-        })
+            advice: self.unindexed(root, &extract),
+            extract,
+        };
+        self.check_pollable(root, &described, settings)?;
+        Ok(described)
     }
 
     fn column(&self, attribute: &RawAttribute, leaves: &[&Class]) -> Column {
@@ -170,7 +185,7 @@ impl Catalog {
             (
                 Reason::NoReplicaIdentity,
                 format!("{name} is unlogged or foreign, so its changes are not in the WAL"),
-                format!("Skip it, give it loadingMode Overwrite, or run: ALTER TABLE {name} SET LOGGED;"),
+                format!("Skip it, give it another extract.mode, or run: ALTER TABLE {name} SET LOGGED;"),
             )
         } else if identity == Identity::Nothing {
             (

@@ -1,10 +1,13 @@
 //! Reading the source's catalog. It takes no lock on any user's table.
 
+mod computed;
 mod describe;
+mod polled;
 mod types;
 
 use std::collections::HashMap;
 
+pub use computed::query_digest;
 pub use describe::Described;
 use tokio_postgres::{Error as SqlError, Row};
 pub use types::Types;
@@ -14,7 +17,7 @@ use crate::{
     postgres::Session,
 };
 
-/// A table or a partition.
+/// A table, a partition, a view or a query.
 pub struct Class {
     pub oid: u32,
     pub name: TableName,
@@ -22,6 +25,8 @@ pub struct Class {
     pub parent: Option<u32>,
     pub from_extension: bool,
     pub owned: bool,
+    /// Set for a view, a foreign table or a query. Once detailed, it is a digest of what defines the rows.
+    pub definition: Option<u32>,
     partitioned: bool,
     /// Neither unlogged nor foreign.
     logged: bool,
@@ -34,6 +39,7 @@ pub struct Class {
     row_security: bool,
 }
 
+#[derive(Default)]
 struct RawAttribute {
     id: ColumnId,
     name: String,
@@ -43,6 +49,8 @@ struct RawAttribute {
     /// `s` for stored, `v` for virtual, or zero.
     generated: i8,
     missing: Option<String>,
+    /// It is the first column of a valid index.
+    leads_index: bool,
 }
 
 /// A valid unique index on plain columns of all rows.
@@ -72,13 +80,13 @@ const CLASSES: &str = r"
            c.relpersistence = 'p' AND c.relkind <> 'f', coalesce(i.xmin::text::oid, 0), c.relfilenode, c.relnatts,
            c.relreplident, ARRAY(SELECT unnest(p.partattrs::int2[])),
            coalesce(has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE'), false),
-           c.relrowsecurity AND row_security_active(c.oid)
+           c.relrowsecurity AND row_security_active(c.oid), c.relkind IN ('v', 'm', 'f')
     FROM pg_class c
     JOIN pg_namespace n ON n.oid = c.relnamespace
     LEFT JOIN pg_inherits i ON c.relispartition AND i.inhrelid = c.oid
     LEFT JOIN pg_partitioned_table p ON p.partrelid = c.oid
     LEFT JOIN pg_depend e ON e.classid = 'pg_class'::regclass AND e.objid = c.oid AND e.deptype = 'e'
-    WHERE c.relkind IN ('r', 'p', 'f') AND (c.relkind <> 'f' OR c.relispartition)
+    WHERE c.relkind IN ('r', 'p', 'f', 'v', 'm')
       AND n.nspname NOT LIKE 'pg\_%' AND n.nspname NOT IN ('information_schema', '_tailrace')
       AND c.relname NOT LIKE '\_tailrace\_%'";
 
@@ -102,7 +110,8 @@ impl Catalog {
         let oids: Vec<u32> = roots.flat_map(|root| self.tree(root)).map(|class| class.oid).collect();
         let since = |version, sql, otherwise| if self.version >= version { sql } else { otherwise };
         let attributes = format!(
-            "SELECT attrelid, attnum, attname::text, atttypid, atttypmod, xmin::text::oid, {}, {}
+            "SELECT attrelid, attnum, attname::text, atttypid, atttypmod, xmin::text::oid, {}, {},
+                    (attrelid, attnum) IN (SELECT indrelid, indkey[0] FROM pg_index WHERE indrelid = ANY ($1) AND indisvalid)
              FROM pg_attribute WHERE attrelid = ANY ($1) AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
             since(12, "attgenerated", "''::\"char\""),
             since(11, "CASE WHEN atthasmissing THEN attmissingval::text END", "NULL::text"),
@@ -125,6 +134,14 @@ impl Catalog {
                 constraint: row.try_get(5)?,
             };
             self.indexes.entry(row.try_get(0)?).or_default().push(index);
+        }
+        let views: Vec<u32> = oids.into_iter().filter(|oid| self.classes[oid].definition.is_some()).collect();
+        if !views.is_empty() {
+            let rules = "SELECT ev_class, hashtext(ev_action::text)::oid FROM pg_rewrite WHERE ev_class = ANY ($1) AND ev_type = '1'";
+            for row in session.query(rules, &[&views]).await? {
+                let digest = row.try_get(1)?;
+                self.classes.entry(row.try_get(0)?).and_modify(|view| view.definition = Some(digest));
+            }
         }
         let used = self.attributes.values().flatten().map(|attribute| (attribute.type_oid, attribute.type_modifier));
         self.types = Types::read(session, used.collect()).await?;
@@ -164,6 +181,7 @@ impl Class {
             partition_key: row.try_get(12)?,
             readable: row.try_get(13)?,
             row_security: row.try_get(14)?,
+            definition: row.try_get::<_, bool>(15)?.then_some(0),
         })
     }
 }
@@ -178,6 +196,7 @@ impl RawAttribute {
             version: row.try_get(5)?,
             generated: row.try_get(6)?,
             missing: row.try_get::<_, Option<&str>>(7)?.and_then(only_element),
+            leads_index: row.try_get(8)?,
         })
     }
 }

@@ -16,6 +16,8 @@ pub struct Chunk {
     pub extent: Extent,
     /// None for all of them.
     pages: Option<Range<u32>>,
+    /// A condition on the rows.
+    only: String,
 }
 
 struct Size {
@@ -73,17 +75,21 @@ impl Sizes {
     }
 }
 
-pub fn chunks(extents: &[Extent]) -> impl Iterator<Item = Chunk> {
+pub fn chunks(extents: &[Extent], only: &str) -> impl Iterator<Item = Chunk> {
     let pieces = extents.iter().flat_map(|extent| (0..extent.chunks()).map(move |piece| (extent, piece)));
     pieces.zip(0..).map(|((extent, piece), number)| {
         let first = piece * extent.pages_a_chunk;
         let pages = (extent.chunks() > 1).then(|| first..extent.pages.min(first.saturating_add(extent.pages_a_chunk)));
-        Chunk { number, extent: extent.clone(), pages }
+        Chunk { number, extent: extent.clone(), pages, only: only.into() }
     })
 }
 
 impl Chunk {
     pub fn condition(&self, version: u32) -> String {
+        format!("{} AND {}", self.places(version), self.only)
+    }
+
+    fn places(&self, version: u32) -> String {
         match &self.pages {
             None => "true".into(),
             Some(Range { start, end }) if version >= 14 => format!("ctid >= '({start},0)' AND ctid < '({end},0)'"),

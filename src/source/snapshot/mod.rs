@@ -11,40 +11,56 @@ mod sink;
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
+pub(super) use extents::Sizes;
 use futures::{StreamExt, TryStreamExt, stream};
 pub use reader::{Locked, Reader};
+pub(super) use reader::{changed, has_columns};
+pub(super) use sink::Sink;
 use tokio::{sync::Semaphore, task::JoinSet};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Point, Source};
 use crate::{
-    model::{Error, Kind, Reason, Result, Retries, Stage, Table, TableName, testing::crash_point},
+    model::{Error, Kind, Reason, Result, Retries, Stage, Start, Table, TableName, testing::crash_point},
     zone::{Draft, Entry, Snapshot, SnapshotStep, TableLog},
 };
 
 impl Source {
     pub async fn snapshots(&self) -> Result<()> {
         let parallelism = self.plan().snapshot_parallelism.max(1);
-        let turns = Arc::new(Semaphore::new(parallelism));
+        let [turns, polled_turns] = [parallelism; 2].map(Semaphore::new).map(Arc::new);
+        if self.plan().polls() {
+            // A polled table's plan that was thought lost cannot be told from the next by its point.
+            self.zone.settle().await?;
+        }
         let (mut running, mut busy) = (JoinSet::new(), HashSet::<TableName>::new());
         let (mut states, mut retries) = (self.zone.watch(), Retries::new(Duration::from_secs(300)));
         loop {
-            // Capture first makes sure that this is the source that the zone knows.
-            let capturing =
-                self.board.facts().surveyed.is_some() && !self.board.facts().errors.contains_key(&Stage::Capture);
+            let capturing = self.is_capturing();
             let is_due = |log: &&TableLog| {
                 let name = &log.table().name;
                 log.snapshot_done().is_none()
                     && log.followed.is_active()
+                    && !log.is_paused()
                     && !busy.contains(name)
                     && retries.is_due(name)
             };
             let due: Vec<TableLog> = states.borrow_and_update().tables.values().filter(is_due).cloned().collect();
             let waits = !due.is_empty() && !capturing;
-            if let Some((reader, tables)) = self.begin_pass(due.into_iter().filter(|_| capturing), parallelism).await? {
+            let due = due.into_iter().filter(|log| capturing && self.can_go_on(log));
+            let (streamed, polled): (Vec<_>, Vec<_>) = due.partition(|log| log.table().is_streamed());
+            for table in polled.iter().map(|log| log.table().clone()) {
+                busy.insert(table.name.clone());
+                let (source, turns, polled_turns) = (self.clone(), turns.clone(), polled_turns.clone());
+                running.spawn(async move {
+                    let _turn = polled_turns.acquire().await;
+                    (source.read_polled(&table, turns).await, table)
+                });
+            }
+            if let Some((reader, tables)) = self.begin_pass(streamed, parallelism).await? {
                 for table in tables {
                     busy.insert(table.name.clone());
-                    let work = read_table(reader.clone(), table.clone(), turns.clone(), parallelism);
+                    let work = read_table(reader.clone(), table.clone(), turns.clone());
                     running.spawn(async { (work.await, table) });
                 }
             }
@@ -62,20 +78,26 @@ impl Source {
         }
     }
 
-    /// Takes a point and records where each table's snapshot stands. Returns the tables to read there.
-    async fn begin_pass(
-        &self,
-        due: impl Iterator<Item = TableLog>,
-        parallelism: usize,
-    ) -> Result<Option<(Arc<Reader>, Vec<Arc<Table>>)>> {
-        let (due, spoilt): (Vec<_>, Vec<_>) = due.partition(|log| log.snapshot.is_none() || can_resume(log.table()));
-        for log in spoilt {
+    /// If not, it asks for a new generation.
+    fn can_go_on(&self, log: &TableLog) -> bool {
+        let table = log.table();
+        let can = log.snapshot.is_none() || can_resume(table);
+        if !can {
             self.board.reload(
-                &log.table().name,
-                log.table().generation,
+                &table.name,
+                table.generation,
                 "its snapshot was cut off, and it has no key to resume by",
             );
         }
+        can
+    }
+
+    /// Takes a point and records where each table's snapshot stands. Returns the tables to read there.
+    async fn begin_pass(
+        &self,
+        due: Vec<TableLog>,
+        parallelism: usize,
+    ) -> Result<Option<(Arc<Reader>, Vec<Arc<Table>>)>> {
         if due.is_empty() {
             return Ok(None);
         }
@@ -86,6 +108,8 @@ impl Source {
         let step = |log: &TableLog| {
             let step = if log.snapshot.is_some() {
                 SnapshotStep::Resumed { point: lsn }
+            } else if log.table().start == Start::Blank {
+                SnapshotStep::Planned { point: log.followed.since, extents: Vec::new(), rows_estimated: 0 }
             } else {
                 sizes.plan(&log.followed.fingerprint, lsn)
             };
@@ -96,6 +120,9 @@ impl Source {
     }
 
     fn conclude(&self, table: &Table, result: Result<()>, retries: &mut Retries) -> Result<()> {
+        // To be paused, skipped or begun anew is no failure.
+        let stopped = |error: &Error| error.reason == Reason::TableChanged && self.wanted(table, |_| ()).is_err();
+        let result = result.or_else(|error| if stopped(&error) { Ok(()) } else { Err(error) });
         match &result {
             Ok(()) => retries.succeed(&table.name),
             Err(error) if matches!(error.reason, Reason::Fenced | Reason::Unreachable | Reason::ZoneUnavailable) => {
@@ -112,17 +139,37 @@ impl Source {
 fn can_resume(table: &Table) -> bool {
     let is_plain =
         |column: &crate::model::Column| column.kind != Kind::Other || !column.postgres_type.starts_with("text");
-    table.is_streamed() && !table.key.is_empty() && table.has_plain_key() && table.key_columns().iter().all(is_plain)
+    !table.is_read_in_full()
+        && table.extract.computed.is_none()
+        && !table.key.is_empty()
+        && table.has_plain_key()
+        && table.key_columns().iter().all(is_plain)
 }
 
-async fn read_table(reader: Arc<Reader>, table: Arc<Table>, turns: Arc<Semaphore>, parallelism: usize) -> Result<()> {
-    let snapshot: Snapshot = reader.log(&table)?.snapshot.ok_or_else(|| Error::internal("a snapshot has no plan"))?;
-    if !snapshot.is_resumed() && snapshot.point != reader.point.lsn {
+async fn read_table(reader: Arc<Reader>, table: Arc<Table>, turns: Arc<Semaphore>) -> Result<()> {
+    let snapshot = read_chunks(&reader, &table, turns.clone(), "true").await?;
+    if snapshot.is_resumed() {
+        let _turn = turns.acquire().await.map_err(Error::internal)?;
+        mend::mend(&reader, &table, &snapshot).await?;
+    }
+    Ok(())
+}
+
+/// Of the unfinished chunks, the rows that meet a condition.
+pub(super) async fn read_chunks(
+    reader: &Arc<Reader>,
+    table: &Table,
+    turns: Arc<Semaphore>,
+    only: &str,
+) -> Result<Snapshot> {
+    let log = reader.log(table)?;
+    let snapshot = log.snapshot.clone().ok_or_else(|| Error::internal("a snapshot has no plan"))?;
+    if snapshot.done.is_none() && !snapshot.is_resumed() && snapshot.point != reader.point.lsn {
         // A plan of ours that was thought lost came first. The next pass resumes it.
-        return Err(reader::changed(&table.name));
+        return Err(changed(&table.name));
     }
     let read_chunk = |chunk: extents::Chunk| {
-        let (reader, table, turns) = (reader.clone(), table.clone(), turns.clone());
+        let (reader, table, turns) = (reader.clone(), log.table().clone(), turns.clone());
         let replaces = snapshot.begun.contains_key(&chunk.number);
         AbortOnDropHandle::new(tokio::spawn(async move {
             let _turn = turns.acquire().await.map_err(Error::internal)?;
@@ -130,12 +177,9 @@ async fn read_table(reader: Arc<Reader>, table: Arc<Table>, turns: Arc<Semaphore
         }))
     };
     let chunks: Vec<_> =
-        extents::chunks(&snapshot.extents).filter(|chunk| !snapshot.finished.contains(&chunk.number)).collect();
-    let results = stream::iter(chunks).map(read_chunk).buffer_unordered(parallelism);
+        extents::chunks(&snapshot.extents, only).filter(|chunk| !snapshot.finished.contains(&chunk.number)).collect();
+    let results =
+        stream::iter(chunks).map(read_chunk).buffer_unordered(reader.source.plan().snapshot_parallelism.max(1));
     results.map(|joined| joined.map_err(Error::internal)?).try_collect::<()>().await?;
-    if snapshot.is_resumed() {
-        let _turn = turns.acquire().await.map_err(Error::internal)?;
-        mend::mend(&reader, &table, &snapshot).await?;
-    }
-    Ok(())
+    Ok(snapshot)
 }

@@ -23,7 +23,7 @@ use crate::{
         binary::{Array, COPY_HEADER, COPY_TRAILER},
         qualified,
     },
-    source::{Point, Shaper, Source},
+    source::{Point, Shaper, Source, poll::sql},
     zone::{Content, SnapshotStep, TableLog},
 };
 
@@ -60,16 +60,7 @@ impl Reader {
 
     /// The table's log, as long as this generation is wanted.
     pub(super) fn log(&self, table: &Table) -> Result<TableLog> {
-        self.with_log(table, TableLog::clone)
-    }
-
-    fn with_log<T>(&self, table: &Table, read: impl FnOnce(&TableLog) -> T) -> Result<T> {
-        let state = self.source.zone.state();
-        state
-            .log(&table.name, table.generation)
-            .filter(|log| log.followed.is_active())
-            .map(read)
-            .ok_or_else(|| changed(&table.name))
+        self.source.wanted(table, TableLog::clone)
     }
 
     pub(super) async fn copy_chunk(&self, table: &Table, chunk: &Chunk, replaces: bool) -> Result<()> {
@@ -147,7 +138,12 @@ impl Reader {
         };
         let what = format!("lock {}", table.name);
         for _ in 0..100 {
-            let followed = self.with_log(table, |log| log.followed.clone())?;
+            let followed = self.source.wanted(table, |log| log.followed.clone())?;
+            if table.extract.computed.is_some() {
+                let begin = format!("{}; {}", self.point.begin(), sql::USUAL_PATH);
+                session.batch_execute(&begin).await.doing(Side::Source, &what)?;
+                return Ok(Locked { session, from: sql::relation(&followed), followed });
+            }
             let member = followed.fingerprint.member(member.unwrap_or(table.oid));
             let from =
                 member.map_or_else(|| qualified(&table.name), |member| format!("ONLY {}", qualified(&member.name)));
@@ -159,7 +155,7 @@ impl Reader {
                     }) => {}
                 locked => {
                     locked.doing(Side::Source, &what)?;
-                    if self.has_columns(&followed).await? {
+                    if has_columns(&self.present, &followed).await? {
                         return Ok(Locked { session, followed, from });
                     }
                 }
@@ -179,31 +175,15 @@ impl Reader {
 
     /// Whether another session waits for a lock on the table.
     pub(super) async fn is_in_the_way(&self, table: &Table) -> Result<bool> {
-        let oids: Vec<u32> =
-            self.with_log(table, |log| log.followed.fingerprint.members.iter().map(|member| member.oid).collect())?;
+        let oids: Vec<u32> = self
+            .source
+            .wanted(table, |log| log.followed.fingerprint.members.iter().map(|member| member.oid).collect())?;
         let waiting = "SELECT FROM pg_locks WHERE NOT granted AND relation = ANY ($1) LIMIT 1";
         Ok(self.present.execute(waiting, &[&oids]).await.doing(Side::Source, "read the locks")? > 0)
     }
 
-    async fn has_columns(&self, followed: &Followed) -> Result<bool> {
-        let (ids, versions): (Vec<i16>, Vec<u32>) =
-            followed.fingerprint.attributes.iter().map(|attribute| (attribute.id, attribute.version)).unzip();
-        let same = "
-            SELECT FROM pg_class c WHERE c.oid = $1 AND c.oid = to_regclass($2) AND relnatts = $3
-               AND $5::oid[] = ARRAY(SELECT a.xmin::text::oid FROM pg_attribute a WHERE attrelid = c.oid AND attnum = ANY ($4) ORDER BY attnum)";
-        let table = &followed.table;
-        let rows = self
-            .present
-            .execute(
-                same,
-                &[&table.oid, &qualified(&table.name), &followed.fingerprint.last_attribute, &ids, &versions],
-            )
-            .await;
-        Ok(rows.doing(Side::Source, "read the catalog")? == 1)
-    }
-
     /// A table that was rewritten after the point reads as empty, and its pages are not those that were planned.
-    pub(super) async fn check_files(&self, locked: &Locked, files: &[(u32, u32)]) -> Result<()> {
+    pub async fn check_files(&self, locked: &Locked, files: &[(u32, u32)]) -> Result<()> {
         if self.has_files(locked, files).await? {
             return Ok(());
         }
@@ -221,6 +201,20 @@ impl Reader {
         Ok(locked.session.execute(same, &[&oids, &filenodes]).await.doing(Side::Source, "read the catalog")?
             == files.len() as u64)
     }
+}
+
+/// `session` must see the catalog as it is now.
+pub async fn has_columns(session: &Session, followed: &Followed) -> Result<bool> {
+    let (ids, versions): (Vec<i16>, Vec<u32>) =
+        followed.fingerprint.attributes.iter().map(|attribute| (attribute.id, attribute.version)).unzip();
+    let same = "
+            SELECT FROM pg_class c WHERE c.oid = $1 AND c.oid = to_regclass($2) AND relnatts = $3
+               AND $5::oid[] = ARRAY(SELECT a.xmin::text::oid FROM pg_attribute a WHERE attrelid = c.oid AND attnum = ANY ($4) ORDER BY attnum)";
+    let table = &followed.table;
+    let rows = session
+        .execute(same, &[&table.oid, &qualified(&table.name), &followed.fingerprint.last_attribute, &ids, &versions])
+        .await;
+    Ok(rows.doing(Side::Source, "read the catalog")? == 1)
 }
 
 pub fn changed(table: &TableName) -> Error {

@@ -7,7 +7,7 @@ use super::{
     fields::{Field, Fill, fields, key_list, list, own_rows},
 };
 use crate::{
-    model::{Error, LoadingMode, OnExistingTable, Reason, Result, Stamp, Table, TableName, Truncates, metadata},
+    model::{Error, LoadingMode, OnExistingTable, Reason, Result, Stamp, Start, Table, TableName, Truncates, metadata},
     postgres::{ident, literal, qualified},
     target::Place,
 };
@@ -68,13 +68,16 @@ impl Postgres {
             list(columns.iter().map(|field| if field.fill == Fill::LoadedAt { "now()".into() } else { field.ident() }));
         let insert = format!("INSERT INTO {name} ({names}) SELECT {values} FROM {}", qualified(&aside));
         let same_key = earlier.is_none_or(|earlier| has_same_key(earlier, table));
-        let keeps_history = table.appends() && (vacancy == Vacancy::Adopt || earlier.is_some_and(Table::appends));
-        let keeps_deleted = table.deletes_softly() && same_key && earlier.is_some_and(Table::deletes_softly);
+        let kept = earlier.filter(|_| table.start != Start::Afresh);
+        let blank = table.start == Start::Blank && (earlier.is_some() || policy != OnExistingTable::Replace);
+        let keeps_history = table.appends() && (vacancy == Vacancy::Adopt || kept.is_some_and(Table::appends));
+        let keeps_deleted = table.deletes_softly() && same_key && kept.is_some_and(Table::deletes_softly);
         let accumulates = |table: &Table| {
             table.loading.mode == LoadingMode::UpsertMerge && table.loading.truncates == Truncates::Ignore
         };
-        let keeps_all = vacancy == Vacancy::Adopt
-            || same_key && !table.key.is_empty() && accumulates(table) && earlier.is_some_and(accumulates);
+        let keeps_all = blank
+            || vacancy == Vacancy::Adopt
+            || same_key && !table.key.is_empty() && accumulates(table) && kept.is_some_and(accumulates);
         // Deleting every row would fire the cascades of foreign keys.
         let in_use = same_key && !table.appends() && !table.key.is_empty() && self.is_referenced(table).await?;
         let contents =
@@ -95,7 +98,9 @@ impl Postgres {
         self.alter_columns(&table.target, earlier, table, contents).await?;
         self.ensure_key(table).await?;
 
-        let refill = if keeps_history {
+        let refill = if blank {
+            String::new()
+        } else if keeps_history {
             let marks = [
                 metadata::TRANSACTION_ORDER,
                 metadata::LSN,

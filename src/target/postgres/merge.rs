@@ -7,7 +7,7 @@ use super::{
     send::{Sent, row},
 };
 use crate::{
-    model::{Delta, Kind, MergeMethod, Op, Result, Table, Value, Write, metadata},
+    model::{Delta, Kind, MergeMethod, Op, Result, Start, Table, Value, Write, metadata},
     postgres::qualified,
     target::Place,
 };
@@ -219,6 +219,9 @@ impl<'a> Load<'a> {
                 &sent,
             )
             .await?;
+        if self.table.start == Start::Blank {
+            return Ok(());
+        }
         self.expect_found(removed, self.delta.removals.iter().map(|removal| removal.copies as usize).sum())
     }
 

@@ -54,6 +54,7 @@ impl Engine {
                 "Set target.paused to false first.",
             ));
         }
+        let _steady = self.board.requests().borrow().steady.clone();
         let verifier = Verifier { source: &source, gate: &self.gate };
         let (mut settled, mut repairs) = (BTreeMap::new(), BTreeMap::new());
         self.bring_up_to_date(&source).await?;
@@ -62,7 +63,7 @@ impl Engine {
         }
         for round in 1..=ROUNDS {
             let compared = tokio::select! {
-                compared = verifier.compare(|table| table.is_streamed() && !settled.contains_key(&table.name)) => compared?,
+                compared = verifier.compare(|table| !settled.contains_key(&table.name)) => compared?,
                 Err(error) = self.wait_for(|_, _, _| false) => return Err(error),
             };
             let mut doubtful = Vec::new();
@@ -110,9 +111,7 @@ impl Engine {
             let outcome = settled.remove(&table.name).unwrap_or_else(|| match (table.state, table.error) {
                 (_, Some(error)) => Outcome::Failed(error.to_string()),
                 (TableState::Skipped, _) => Outcome::Passed("skipped".into()),
-                (TableState::Polling, _) => {
-                    Outcome::Passed("Overwrite holds the table as it was at its last load".into())
-                }
+                (TableState::SnapshotPaused, _) => Outcome::Passed("its historical load is paused".into()),
                 _ => Outcome::Failed("It is being loaded again. Try again when it is streaming.".into()),
             });
             Verdict { table: table.name, outcome }

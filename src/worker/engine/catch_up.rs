@@ -43,6 +43,11 @@ impl Engine {
     pub(super) async fn reach(&self, marker: Lsn) -> Result<Source> {
         self.board.reach(marker);
         self.board.requests().send_modify(|requests| requests.survey = true);
+        let source = self.wait_for(|_, _, _| true).await?;
+        tokio::select! {
+            () = source.poll_now(marker, None) => {}
+            Err(error) = self.wait_for(|_, _, _| false) => return Err(error),
+        }
         self.wait_for(|state, facts, paused| {
             let is_there = |log: &TableLog| {
                 is_loaded(log, facts, marker) || paused && (log.snapshot_done().is_some() || !log.followed.is_active())
@@ -83,7 +88,10 @@ pub fn is_loaded(log: &TableLog, facts: &Facts, position: Lsn) -> bool {
     let table = log.table();
     let loaded = facts.loaded.get(&table.name).filter(|loaded| loaded.generation == table.generation);
     facts.trouble(&table.name).is_some_and(|error| error.class() == Class::NeedsPerson)
+        || log.is_paused()
         || match loaded {
+            _ if log.is_polled() && facts.polls.contains_key(&table.name) => facts.has_loaded_poll(table, position),
+            Some(loaded) if !table.is_streamed() => loaded.recorded >= log.last_change,
             Some(loaded) if log.followed.is_active() => loaded.lsn >= position,
             Some(loaded) => loaded.recorded >= log.last_change || loaded.lsn >= position,
             None => !log.followed.is_active(),

@@ -128,6 +128,7 @@ impl Engine {
         let connection = |plan: &Plan| plan.source.connection.clone();
         start!(Capture, |plan| plan.source.clone(), |_, source, _| source.capture());
         start!(Snapshot, move |plan| (connection(plan), plan.snapshot_parallelism), |_, source, _| source.snapshots());
+        start!(Poll, connection, |_, source, _| source.polls());
         start!(Monitor, connection, |_, source, _| source.monitor());
         start!(Load, |plan| (plan.target.clone(), plan.schema_changes), |plan, source, gate| load(plan, source, gate));
         start!(Housekeeping, |plan| plan.zone.retention, |_, source, _| housekeeper(&source).run());

@@ -61,8 +61,10 @@ fn followed(log: &TableLog, zone: &State, facts: &Facts) -> TableReport {
     let state = match &error {
         _ if !active => TableState::Skipped,
         Some(error) if error.class() == Class::NeedsPerson => TableState::Failed,
-        _ if !table.is_streamed() && known.is_some() => TableState::Polling,
-        _ if installed => TableState::Streaming,
+        _ if log.is_paused() => TableState::SnapshotPaused,
+        _ if log.followed.pace.once && installed => TableState::Skipped,
+        _ if installed && table.is_streamed() => TableState::Streaming,
+        _ if installed || log.is_polled() && log.is_read_again() && known.is_some() => TableState::Polling,
         _ if log.snapshot.is_some() && !unknown => TableState::Snapshotting,
         _ => TableState::Waiting,
     };

@@ -93,7 +93,9 @@ fn a_mistake_is_named_by_file_line_and_field() {
     ] {
         assert_eq!(complaint(from, to), wanted);
     }
-    assert!(complaint("public.*", "orders").starts_with("m.yaml:23: spec.tables[0].name: \"orders\" is not valid."));
+    assert!(
+        complaint("public.*", "orders").starts_with("m.yaml:23: spec.tables[0].name: must be written as schema.table")
+    );
     assert!(complaint("{name: shop}", "{name: ../shop}").starts_with("m.yaml:15: metadata.name:"));
 }
 

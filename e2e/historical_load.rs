@@ -1,0 +1,92 @@
+//! Skipping, pausing and resuming a table's historical load.
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::rig::{CHANGES, ITEMS, OTHERS, Postgres, River, each};
+
+fn with_history(river: &mut River, historical_load: &str, mode: &str) {
+    let entry = json!({"name": "public.items", "historicalLoad": historical_load, "extract": {"mode": mode}});
+    river.set("tables", json!([{"name": "public.*"}, entry]));
+}
+
+#[test]
+fn a_skipped_load_takes_only_changes_until_it_is_included() {
+    each(["Log", "Xmin"], |mode| {
+        let mut river = River::new(&format!("{ITEMS} {OTHERS}"));
+        with_history(&mut river, "Skip", mode);
+        river.follow("", &["others"]);
+        assert_eq!(river.target.number("SELECT count(*) FROM items"), 0);
+        river.follow(CHANGES, &[]);
+        assert_eq!(river.target.sql("SELECT id, name FROM items ORDER BY id"), "5|item 5+\n6|new");
+        with_history(&mut river, "Include", mode);
+        river.follow("", &["items"]);
+    });
+}
+
+#[test]
+fn adopting_a_table_and_skipping_its_load_is_a_cut_over() {
+    let keyless =
+        "CREATE TABLE lines (line text); ALTER TABLE lines REPLICA IDENTITY FULL; INSERT INTO lines VALUES ('old');";
+    let mut river = River::new(&format!("{ITEMS} {keyless}"));
+    river.target.sql(&format!("{ITEMS} UPDATE items SET name = 'as the other tool left it' WHERE id = 3"));
+    river
+        .set("target.onExistingTable", "Adopt")
+        .set("tables", json!([{"name": "*.*", "historicalLoad": "Skip"}]))
+        .once();
+    river.follow(
+        &format!("{CHANGES} INSERT INTO lines VALUES ('old'), ('new'); DELETE FROM lines WHERE line = 'old'"),
+        &["lines"],
+    );
+    let names = river.target.sql("SELECT string_agg(name, ', ' ORDER BY id) FROM items");
+    assert_eq!(names, "item 2, as the other tool left it, item 4, item 5+, new");
+}
+
+#[test]
+fn a_paused_load_goes_on_where_it_stopped() {
+    each(["Log", "Xmin"], |mode| {
+        let mut river = River::on(
+            &Postgres::with(&[]),
+            &format!("{ITEMS} {OTHERS} INSERT INTO items SELECT generate_series(6, 5000), 'more'; ANALYZE items"),
+        );
+        river.set("snapshot.parallelism", 1).tune("CHUNK_ROWS", 200);
+        with_history(&mut river, "Paused", mode);
+        river.follow("", &["others"]);
+        assert_eq!(river.table("public.items")["state"], "SnapshotPaused");
+
+        with_history(&mut river, "Include", mode);
+        let mut worker = river.start_to_freeze("snapshot.chunk_committed:3");
+        worker.await_frozen();
+        // It cannot begin another chunk until it has heard of the pause.
+
+        with_history(&mut river, "Paused", mode);
+        let lock = river.source.begin("LOCK items");
+        worker.signal(Signal::CONT);
+        river.await_state("public.items", "SnapshotPaused");
+        lock.commit();
+        river.source.sql("INSERT INTO others DEFAULT VALUES; UPDATE items SET name = 'meanwhile' WHERE id % 50 = 0");
+        river.await_equal(&["others"]);
+        let copied = river.table("public.items")["snapshot"]["rowsCopied"].as_i64().unwrap();
+        assert!((1..2000).contains(&copied) && !river.target.has_table("items"), "{copied}");
+
+        with_history(&mut river, "Include", mode);
+        river.await_equal(&["items"]);
+        worker.stop();
+        let points = "SELECT count(DISTINCT __ts_ms) FROM items";
+        assert_eq!(river.target.number(points), 2, "rows of both passes are there");
+    });
+}
+
+#[test]
+fn tables_that_a_pattern_skipped_are_loaded_again_when_included() {
+    let mut river = River::new(&format!("{ITEMS} {OTHERS} CREATE TABLE items_too (id int PRIMARY KEY)"));
+    let worker = river.stream();
+    river
+        .set("tables", json!([{"name": "*.*"}, {"name": "public.item*", "skip": true}]))
+        .await_state("public.items_too", "Skipped");
+    river.source.sql(&format!("{CHANGES} INSERT INTO items_too VALUES (1); INSERT INTO others DEFAULT VALUES"));
+    river.await_equal(&["others"]);
+    assert_eq!(river.target.sql("SELECT max(id), (SELECT count(*) FROM items_too) FROM items"), "5|0");
+    river.set("tables", json!([{"name": "*.*"}])).await_equal(&["items", "items_too"]);
+    worker.stop();
+}

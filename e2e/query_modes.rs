@@ -1,0 +1,236 @@
+//! Tables, views and queries that are polled.
+
+use std::{
+    os::unix::process::ExitStatusExt,
+    sync::{Arc, LazyLock},
+};
+
+use serde_json::{Value, json};
+
+use crate::rig::{CHANGES, ITEMS, Postgres, River, eventually, same};
+
+/// It cannot make a logical slot, and `app` may not replicate.
+static PLAIN: LazyLock<Arc<Postgres>> = LazyLock::new(|| {
+    let server = Postgres::with(&[("wal_level", "replica")]);
+    server.admin().sql("ALTER ROLE app NOREPLICATION");
+    server
+});
+
+/// A table for each mode with a cursor, and a view of it for each mode that can read one.
+const TABLES: [&str; 4] = ["by_time", "by_both", "by_count", "by_xmin"];
+const VIEWS: [&str; 3] = ["by_time_view", "by_both_view", "by_count_view"];
+
+fn for_each_table(sql: &str) -> String {
+    TABLES.map(|table| format!("{};", sql.replace("TBL", table))).concat()
+}
+
+fn every_mode(server: &Arc<Postgres>) -> River {
+    let mut river = River::on(
+        server,
+        &for_each_table(
+            "CREATE TABLE TBL (id serial PRIMARY KEY, name text, at timestamptz DEFAULT now());
+             INSERT INTO TBL (name, at) SELECT 'old', '2020-01-01' FROM generate_series(1, 300);
+             CREATE VIEW TBL_view AS TABLE TBL",
+        ),
+    );
+    let modes = [
+        json!({"mode": "DeltaTimestamp", "timestampColumn": "at", "delay": "0s"}),
+        json!({"mode": "IncrementingTimestamp", "timestampColumn": "at", "incrementingColumns": ["id"], "delay": "0s"}),
+        json!({"mode": "UniqueIncrementing", "incrementingColumns": ["id"]}),
+        json!({"mode": "Xmin"}),
+    ];
+    let entry =
+        |(name, extract): (&str, &Value)| json!({"name": format!("public.{name}"), "key": ["id"], "extract": extract});
+    let mut tables: Vec<_> = TABLES.into_iter().zip(&modes).chain(VIEWS.into_iter().zip(&modes)).map(entry).collect();
+    tables.push(json!({"name": "public.by_*", "extract": {"every": "200ms"}}));
+    river.set("tables", tables);
+    river
+}
+
+fn all() -> Vec<&'static str> {
+    [TABLES.as_slice(), &VIEWS].concat()
+}
+
+#[test]
+fn every_mode_follows_its_rows_with_no_slot_and_no_right_to_replicate() {
+    let river = every_mode(&PLAIN);
+    let advice = r#"CREATE INDEX ON public.by_time ("at")"#;
+    let said = river.cli(&["check"]).expect(0, &["none is needed", "warning table public.by_time:", advice]).said();
+    assert!(!said.contains("table public.by_count:"), "{said}");
+    river.follow("", &all());
+    assert_eq!(river.status()["tableCounts"], json!({"Polling": 7}));
+    assert_eq!(river.source.number("SELECT count(*) FROM pg_publication"), 0);
+
+    // A row from the future must not hide those that follow it.
+    river.follow(
+        &for_each_table("INSERT INTO TBL (name, at) VALUES ('early', '2999-01-01'), ('undated', NULL)"),
+        &all(),
+    );
+    river.follow(&for_each_table("INSERT INTO TBL (name) VALUES ('new')"), &all());
+    river.cli(&["verify"]).expect(0, &["public.by_time_view", "303"]);
+
+    let worker = river.start();
+    river.source.sql(&for_each_table(
+        "UPDATE TBL SET name = 'changed', at = now() WHERE id = 1; INSERT INTO TBL DEFAULT VALUES",
+    ));
+    river.await_equal(&["by_time", "by_both", "by_xmin", "by_time_view", "by_both_view"]);
+    river.target.await_answer("SELECT count(*) FROM by_count", "304");
+    worker.stop();
+
+    river.source.sql("DELETE FROM by_time WHERE id = 2");
+    river.cli(&["verify"]).expect(1, &["public.by_time", "(id) = (2)"]);
+    river.cli(&["verify", "--repair"]).expect(0, &[]);
+    river.assert_equal(&all());
+    river.follow("ALTER TABLE by_xmin ADD note text DEFAULT 'x'; TRUNCATE by_count", &["by_xmin", "by_count"]);
+    river.cli(&["teardown"]).expect(0, &[]);
+}
+
+#[test]
+fn ties_and_late_commits_arrive_exactly_once() {
+    let mut river = every_mode(&PLAIN);
+    river.set("target.loadingMode", "AppendOnly").once();
+    let insert = |name: &str| for_each_table(&format!("INSERT INTO TBL (name) VALUES ('{name}')"));
+    river.follow(&for_each_table("INSERT INTO TBL (name, at) VALUES ('tie', '2020-01-01')"), &all());
+
+    let late = river.source.begin(&format!("{} SAVEPOINT s; {} RELEASE s", insert("late"), insert("nested")));
+    river.follow(&insert("overtakes"), &all());
+    river.follow(&insert("overtakes again"), &all());
+    late.commit();
+    river.follow("", &all());
+    river.follow("", &all());
+    assert_eq!(river.target.sql("SELECT DISTINCT __op FROM by_count ORDER BY 1"), "insert\nsnapshot");
+
+    // The same beside a historical load.
+    let late = river.source.begin(&insert("late"));
+    river.source.sql(&insert("overtakes"));
+    river.set("target.loadingMode", "UpsertMerge").follow("", &all());
+    late.commit();
+    river.follow("", &all());
+}
+
+#[test]
+fn xmin_goes_on_across_wraparound() {
+    let server = Postgres::with(&[("autovacuum", "off")]);
+    server.skip_to_transaction(u32::MAX - 400);
+    let mut river = River::on(&server, ITEMS);
+    river
+        .set("tables", json!([{"name": "public.items", "extract": {"mode": "Xmin"}, "loadingMode": "AppendOnly"}]))
+        .once();
+    let late = river.source.begin("INSERT INTO items VALUES (6, 'late')");
+    let inserts: String = (7..507).map(|id| format!("INSERT INTO items VALUES ({id});")).collect();
+    river.follow(&inserts, &["items"]);
+    assert_eq!(
+        river.source.sql("SELECT txid_current() >> 32, min(xmin::text::int8), max(xmin::text::int8) >> 31 FROM items"),
+        "1|3|1"
+    );
+    late.commit();
+    river.follow("", &["items"]);
+    river.follow("INSERT INTO items VALUES (507)", &["items"]);
+}
+
+#[test]
+fn full_loads_and_queries_go_beside_the_log_and_a_change_of_mode_starts_over() {
+    let mut river = River::new(&format!(
+        "{ITEMS} CREATE TABLE notes (line text); INSERT INTO notes VALUES ('a'), ('a');
+         CREATE VIEW totals AS SELECT id % 2 AS odd, count(*) FROM items GROUP BY 1;
+         CREATE MATERIALIZED VIEW frozen AS TABLE items"
+    ));
+    let tables = |items: &str, query: &str| {
+        json!([
+            {"name": "public.*", "extract": {"mode": "FullLoad", "every": "300ms"}},
+            {"name": "public.items", "extract": {"mode": items}},
+            {"name": "public.frozen"},
+            {"name": "sums", "query": query},
+        ])
+    };
+    let query = "SELECT id % 2 AS odd, count(*) FROM items GROUP BY 1 -- by parity";
+    let has_sums = |river: &River| same(&river.source, "totals", &river.target, "sums", "sums");
+    let names = ["items", "notes", "frozen"];
+    river.set("tables", tables("Xmin", query)).follow("", &names);
+    assert_eq!((has_sums(&river), river.source.slots().as_str()), (Ok(()), ""));
+    assert!(!river.target.has_table("totals"), "a pattern takes no view");
+
+    let worker = river.start();
+    river.await_warning("FullLoad makes more than 10%");
+    river.source.sql(&format!("{CHANGES} DELETE FROM notes; REFRESH MATERIALIZED VIEW frozen"));
+    river.await_equal(&["notes", "frozen"]);
+    eventually(|| has_sums(&river));
+    // Xmin has not seen the delete, and starting over does.
+    river.set("tables", tables("Log", query)).await_state("public.items", "Streaming");
+    river.source.sql(CHANGES);
+    river.await_equal(&["items"]);
+    assert_eq!(river.source.sql("SELECT tablename FROM pg_publication_tables"), "items");
+
+    river.set("tables", tables("FullLoad", "SELECT name FROM items;")).await_state("public.items", "Polling");
+    river.source.await_answer("SELECT count(*) FROM pg_publication", "0");
+    assert_eq!(river.source.slots(), "");
+    worker.stop();
+    river.follow(CHANGES, &["items"]);
+    assert_eq!(river.target.columns("sums").unwrap(), "name");
+    river.cli(&["verify"]).expect(0, &["public.sums"]);
+}
+
+#[test]
+fn what_cannot_be_polled_says_why_and_the_rest_goes_on() {
+    let mut river = River::on(
+        &PLAIN,
+        "CREATE TABLE pairs (a int, b text); INSERT INTO pairs VALUES (1, 'x'), (2, 'a');
+         CREATE TABLE keyless (at date); CREATE TABLE untimed (id int PRIMARY KEY); CREATE VIEW v AS SELECT 1 AS id",
+    );
+    let pairs =
+        json!({"name": "public.pairs", "extract": {"mode": "UniqueIncrementing", "incrementingColumns": ["a", "b"]}});
+    let by = |column| json!({"mode": "DeltaTimestamp", "timestampColumn": column});
+    let refused = [
+        (json!({"name": "public.keyless", "extract": by("at")}), "has no key"),
+        (json!({"name": "public.untimed", "extract": by("id")}), "neither a timestamp nor a date"),
+        (json!({"name": "public.v", "extract": {"mode": "Xmin"}}), "is a view"),
+        (
+            json!({"name": "public.absent", "query": "TABLE untimed", "key": ["id"], "extract": by("at")}),
+            "no column at",
+        ),
+        (json!({"name": "public.typo", "query": "SELEC 1"}), "syntax error"),
+        (json!({"name": "public.two", "query": "SELECT 1; DROP TABLE pairs"}), "multiple commands"),
+        (json!({"name": "public.twice", "query": "SELECT 1 AS a, 2 AS a"}), "two columns named a"),
+        (json!({"name": "public.fails", "query": "SELECT 1 / (a - 1) AS x FROM pairs"}), "division by zero"),
+    ];
+    let tables: Vec<_> = refused.iter().map(|(table, _)| table).chain([&pairs]).cloned().collect();
+    assert_ne!(river.set("tables", tables).cli(&["run", "--once"]).status.code(), Some(0));
+    for (table, words) in refused {
+        let status = river.table(table["name"].as_str().unwrap());
+        assert!(status["state"] == "Failed" && status["message"].as_str().unwrap().contains(words), "{status}");
+    }
+    river.assert_equal(&["pairs"]);
+
+    river.set("tables", json!([pairs])).follow("INSERT INTO pairs VALUES (2, 'it''s'), (3, 'a')", &["pairs"]);
+    river.source.sql("INSERT INTO pairs VALUES (4, NULL)");
+    river.once_fails(&["column b of public.pairs is NULL"]);
+    river.follow("UPDATE pairs SET b = 'mended' WHERE a = 4", &["pairs"]);
+
+    river.set("tables", json!([{"name": "public.pairs", "extract": {"mode": "DeltaTimestamp"}}]));
+    river.cli(&["run", "--once"]).expect(2, &["timestampColumn"]);
+}
+
+#[test]
+fn a_crash_at_any_step_of_a_poll_loses_and_repeats_nothing() {
+    let mut river = every_mode(&PLAIN);
+    river.set("target.loadingMode", "AppendOnly").tune("CHUNK_ROWS", 100).tune("BATCH_BYTES", 4000);
+    let crash_after_inserts = |point| {
+        river.source.sql(&for_each_table("INSERT INTO TBL (name) SELECT 'more' FROM generate_series(1, 150)"));
+        assert!(river.start_to_crash(point).wait().signal().is_some(), "it ended, but not at {point}");
+    };
+    ["snapshot.chunk_committed:2", "snapshot.file_written:3", "snapshot.reread"]
+        .into_iter()
+        .for_each(crash_after_inserts);
+    river.follow("", &all());
+    ["poll.spilled", "poll.before_commit:2", "poll.committed:2", "load.before_commit"]
+        .into_iter()
+        .for_each(crash_after_inserts);
+    river.follow("", &all());
+}
+
+#[test]
+fn the_oldest_server_is_polled_alike() {
+    let river = every_mode(&Postgres::shared("sources", 10));
+    river.once();
+    river.follow(&for_each_table("INSERT INTO TBL (name) VALUES ('new')"), &all());
+}

@@ -1,0 +1,57 @@
+//! A River with no `Log` table: no slot and no publication, and so only the watch on the catalog.
+
+use super::{Capture, writer::vouch};
+use crate::{
+    model::{Lsn, Result},
+    postgres::Session,
+    source::{Source, remove, slot, survey::Survey, wal_position},
+    zone::{Draft, Entry, State},
+};
+
+/// A dropped table's last changes are still to be read from the slot.
+pub fn needs_slot(survey: &Survey, state: &State) -> bool {
+    let is_draining = |log: &crate::zone::TableLog| match log.followed.ends {
+        None => !survey.existing.contains(&log.table().name),
+        ends => ends > state.captured && state.captured.is_some(),
+    };
+    survey.streams || state.tables.values().any(|log| log.table().is_streamed() && is_draining(log))
+}
+
+impl Source {
+    /// Gives up the slot if there was one, and returns the position to count from.
+    pub(super) async fn open_without_slot(&self, session: &Session) -> Result<Lsn> {
+        slot::end_predecessors(session, &self.zone).await?;
+        if self.zone.state().origin.is_some() {
+            self.zone.commit(Draft::of([Entry::SlotGivenUp])).await?;
+            remove(&self.plan(), Some(&self.zone)).await?;
+            self.zone.commit(Draft::of([Entry::Unslotted])).await?;
+            self.board.announce("SlotDropped", "No table is read from the log, so the River has no slot now.".into());
+        }
+        let (lsn, next_order) = (wal_position(session).await?, slot::first_order(self.zone.state().next_order));
+        self.zone.commit(Draft::of([Entry::Captured { lsn, next_order }])).await?;
+        Ok(lsn)
+    }
+}
+
+impl Capture {
+    pub(super) async fn only_watch(&mut self) -> Result<()> {
+        let (mut requests, mut plans) = (self.source.board.requests().subscribe(), self.source.plans.clone());
+        loop {
+            plans.mark_unchanged();
+            let reach = requests.borrow_and_update().reach;
+            self.survey().await?;
+            self.decoder.caught_up(self.surveyed.unwrap_or_default());
+            if self.decoder.tracker.entries.is_empty() && reach <= self.committed {
+                vouch(&self.source, self.surveyed.take());
+            } else {
+                self.commit().await?;
+                self.writer.finish().await?;
+            }
+            tokio::select! {
+                () = tokio::time::sleep_until(self.survey_due) => {}
+                _ = requests.changed() => {}
+                Ok(()) = plans.changed() => {}
+            }
+        }
+    }
+}

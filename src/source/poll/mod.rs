@@ -1,0 +1,200 @@
+//! Tables that are read by queries, and when.
+//!
+//! Capture surveys them like all others, and each begins with a snapshot. After that a table with a cursor is polled
+//! here for its changes, and one without gives way to a new generation, which is read in full.
+
+mod cursor;
+mod increment;
+mod position;
+mod progress;
+mod reading;
+pub mod sql;
+mod whole;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::task::JoinSet;
+
+use super::Source;
+use crate::{
+    model::{Class, Error, Facts, Lsn, Reason, Result, Retries, Stage, Table, TableName, calendar::now_ms},
+    postgres::Session,
+    zone::{State, TableLog},
+};
+
+const USUAL_EVERY: Duration = Duration::from_secs(60);
+/// How long a request waits for the last full read to be loaded, which a paused target never does.
+const ARRIVAL_MS: i64 = 3000;
+const LOOK_EVERY: Duration = Duration::from_millis(200);
+
+struct Poller<'a> {
+    source: &'a Source,
+    running: JoinSet<Ended>,
+    busy: HashSet<TableName>,
+    /// When each table's last poll began.
+    began_ms: HashMap<TableName, i64>,
+    retries: Retries,
+    idle: Vec<Session>,
+    steady: bool,
+}
+
+struct Ended {
+    log: TableLog,
+    /// The request that it was to answer.
+    asked: Lsn,
+    session: Result<Session>,
+}
+
+impl Source {
+    pub async fn polls(&self) -> Result<()> {
+        let mut plans = self.plans.clone();
+        self.board.recover(Stage::Poll);
+        drop(plans.wait_for(|plan| plan.polls()).await.map_err(Error::internal)?);
+        // A poll that was thought lost may have moved its cursor.
+        self.zone.settle().await?;
+        let mut poller = Poller {
+            source: self,
+            running: JoinSet::new(),
+            busy: HashSet::new(),
+            began_ms: HashMap::new(),
+            retries: Retries::new(Duration::from_secs(60)),
+            idle: Vec::new(),
+            steady: false,
+        };
+        loop {
+            poller.start_due();
+            let mut requests = self.board.requests().subscribe();
+            tokio::select! {
+                Some(ended) = poller.running.join_next() => poller.conclude(ended.map_err(Error::internal)?)?,
+                _ = requests.changed() => {}
+                () = tokio::time::sleep(LOOK_EVERY) => {}
+            }
+        }
+    }
+}
+
+impl Poller<'_> {
+    fn start_due(&mut self) {
+        let source = self.source;
+        source.warn_of_full_loads();
+        self.forget_troubles();
+        if !source.is_capturing() {
+            return;
+        }
+        let asked = source.board.requests().borrow().polls.clone();
+        self.steady = Arc::strong_count(&source.board.requests().borrow().steady) > 1;
+        let mut due: Vec<TableLog> = {
+            let (state, facts) = (source.zone.state(), source.board.facts());
+            let is_due = |log: &&TableLog| {
+                let name = &log.table().name;
+                log.is_polled() && !self.busy.contains(name) && self.is_due(log, &facts, asked.get(name).copied())
+            };
+            state.tables.values().filter(is_due).cloned().collect()
+        };
+        due.sort_by_key(|log| self.began_ms.get(&log.table().name).copied());
+        for log in due {
+            let Table { name, generation, .. } = &**log.table();
+            if log.table().is_read_in_full() {
+                source.board.reload(name, *generation, "it is due");
+            } else if self.running.len() < source.plan().snapshot_parallelism.max(1) {
+                self.busy.insert(name.clone());
+                self.began_ms.insert(name.clone(), now_ms());
+                let (asked, source, idle) =
+                    (asked.get(name).copied().unwrap_or_default(), source.clone(), self.idle.pop());
+                self.running.spawn(async move { Ended { session: poll(&source, idle, &log).await, log, asked } });
+            }
+        }
+    }
+
+    fn is_due(&self, log: &TableLog, facts: &Facts, asked: Option<Lsn>) -> bool {
+        let (table, name) = (log.table(), &log.table().name);
+        let trouble = |stage| facts.troubles.get(&(name.clone(), stage));
+        let is_asked = asked.is_some_and(|asked| !facts.has_polled(name, asked));
+        if log.snapshot_done().is_none() {
+            return false;
+        }
+        if table.is_read_in_full() {
+            // One that is still on its way is left to arrive.
+            let arrived = facts.loaded.get(name).is_some_and(|loaded| loaded.generation == table.generation);
+            let is_over = arrived || trouble(Stage::Load).is_some();
+            return match is_asked {
+                true => is_over || now_ms() - log.began_ms > ARRIVAL_MS,
+                false => is_over && !self.steady && self.has_rested(log, log.began_ms),
+            };
+        }
+        match trouble(Stage::Poll) {
+            // Whoever asks may have mended it.
+            Some(error) => self.retries.is_due(name) || is_asked && error.class() == Class::NeedsPerson,
+            None => is_asked || self.has_rested(log, self.began_ms.get(name).copied().unwrap_or(log.began_ms)),
+        }
+    }
+
+    /// Whether it is time for the next read, after one that began at `last_ms`.
+    fn has_rested(&self, log: &TableLog, last_ms: i64) -> bool {
+        now_ms() - last_ms >= log.followed.pace.every.unwrap_or(USUAL_EVERY).as_millis() as i64
+    }
+
+    fn conclude(&mut self, Ended { log, asked, session }: Ended) -> Result<()> {
+        let (source, table) = (self.source, log.table());
+        self.busy.remove(&table.name);
+        let error = match session {
+            Ok(session) => {
+                self.idle.push(session);
+                self.retries.succeed(&table.name);
+                None
+            }
+            // After these, nobody knows whether the batch was written.
+            Err(error) if stops_the_stage(&error) => return Err(error),
+            Err(error) => {
+                self.retries.fail(&table.name);
+                Some(error)
+            }
+        };
+        let gives_up = error.as_ref().is_some_and(|error| error.class() == Class::NeedsPerson);
+        source.board.trouble(&table.name, Stage::Poll, error);
+        if gives_up {
+            source.note_poll(table, asked);
+        }
+        Ok(())
+    }
+
+    /// Those of tables that are no longer polled by a cursor, or that begin anew.
+    fn forget_troubles(&self) {
+        let is_polled = |state: &State, name| {
+            state
+                .tables
+                .get(name)
+                .is_some_and(|log| log.is_polled() && log.cursor.is_some() && log.snapshot_done().is_some())
+        };
+        let board = &self.source.board;
+        let troubled: Vec<_> = board.facts().troubles.keys().filter(|key| key.1 == Stage::Poll).cloned().collect();
+        for (name, stage) in &troubled {
+            if !is_polled(&self.source.zone.state(), name) {
+                board.trouble(name, *stage, None);
+            }
+        }
+    }
+}
+
+fn stops_the_stage(error: &Error) -> bool {
+    use Reason::*;
+    matches!(error.reason, Fenced | Unreachable | ZoneUnavailable | ZoneRefused)
+}
+
+/// A session that failed is dropped, and its transaction with it.
+async fn poll(source: &Source, idle: Option<Session>, log: &TableLog) -> Result<Session> {
+    let session = match idle {
+        Some(idle) if answers(&idle).await => idle,
+        _ => source.connect().await?,
+    };
+    source.poll_once(&session, log).await?;
+    Ok(session)
+}
+
+async fn answers(idle: &Session) -> bool {
+    tokio::time::timeout(Duration::from_secs(5), idle.batch_execute("")).await.is_ok_and(|answer| answer.is_ok())
+}

@@ -1,0 +1,90 @@
+//! The queries of a poll. No I/O.
+
+use std::time::Duration;
+
+use crate::{
+    model::{Bound, Cursor, ExtractMode, Followed, Table},
+    postgres::{ident, literal, qualified},
+};
+
+const USUAL_DELAY: Duration = Duration::from_millis(500);
+
+/// A user's query, and the functions that a view calls, find their tables as they do in that role's own sessions.
+pub const USUAL_PATH: &str = "SET LOCAL search_path TO DEFAULT";
+
+/// The whole table, for a FROM clause.
+pub fn relation(followed: &Followed) -> String {
+    let table = &followed.table;
+    match &table.extract.query {
+        Some(query) => subquery(query),
+        None if followed.fingerprint.member(table.oid).is_some() => format!("ONLY {}", qualified(&table.name)),
+        None => qualified(&table.name),
+    }
+}
+
+/// It may end in a comment.
+pub fn subquery(query: &str) -> String {
+    format!("(\n{}\n) AS query", query.trim_end_matches(|c: char| c == ';' || c.is_whitespace()))
+}
+
+/// The rows that a poll from this cursor meets. It may be NULL for the others.
+pub fn unread(table: &Table, cursor: &Cursor) -> String {
+    let (extract, bound) = (&table.extract, &cursor.settled);
+    let by_time = extract.timestamp_column.as_deref().map(ident).map(|column| match extract.mode {
+        // Many tables leave it NULL until a row's first update.
+        ExtractMode::DeltaTimestamp => format!("{} OR {column} IS NULL", from_time(&column, bound)),
+        _ => from_time(&column, bound),
+    });
+    let by_count = (!extract.incrementing_columns.is_empty()).then(|| beyond_count(table, bound));
+    let by_columns = by_time.into_iter().chain(by_count).reduce(|time, count| format!("{time} OR {count}"));
+    let by_transaction = cursor.horizon.map(written_since);
+    format!("({}) AND {}", by_columns.as_deref().unwrap_or("true"), by_transaction.as_deref().unwrap_or("true"))
+}
+
+/// A row holds only the low 32 bits of its transaction's id, so ids are compared by their distance from the horizon.
+pub fn written_since(horizon: i64) -> String {
+    format!(
+        "(xmin::text::int8 - {horizon}) & 4294967295 < (SELECT txid_snapshot_xmax(txid_current_snapshot()) - {horizon})"
+    )
+}
+
+/// One row: the highest timestamp less the delay, and the highest incrementing values. Each is NULL if the bound stays.
+pub fn highest(followed: &Followed, bound: &Bound) -> String {
+    let (table, from) = (&followed.table, relation(followed));
+    let time = table.extract.timestamp_column.as_ref().map_or("NULL::text".into(), |name| {
+        let (column, delay) = (ident(name), followed.pace.delay.unwrap_or(USUAL_DELAY).as_micros());
+        let earlier = bound.timestamp.as_deref().map_or("NULL".into(), literal);
+        // One row that is dated in the future must not hide all that are written before then.
+        format!(
+            "(SELECT greatest(max({column}) - interval '{delay} microseconds', {earlier})::text FROM {from}
+              WHERE {} AND {column} <= now())",
+            from_time(&column, bound)
+        )
+    });
+    let columns = |form: &str| list(&table.extract.incrementing_columns, |name| format!("{}{form}", ident(name)));
+    let count = if table.extract.incrementing_columns.is_empty() {
+        "NULL::text[]".into()
+    } else {
+        format!(
+            "(SELECT ARRAY[{}] FROM (SELECT {} FROM {from} WHERE {} ORDER BY {} LIMIT 1) highest)",
+            columns("::text"),
+            columns(""),
+            beyond_count(table, bound),
+            columns(" DESC")
+        )
+    };
+    format!("SELECT {time}, {count}")
+}
+
+fn from_time(column: &str, bound: &Bound) -> String {
+    bound.timestamp.as_ref().map_or("true".into(), |time| format!("{column} >= {}", literal(time)))
+}
+
+fn beyond_count(table: &Table, bound: &Bound) -> String {
+    let columns = list(&table.extract.incrementing_columns, ident);
+    bound.incrementing.as_ref().map_or("true".into(), |values| format!("({columns}) > ({})", list(values, literal)))
+}
+
+fn list(items: &[String], form: impl Fn(&str) -> String) -> String {
+    items.iter().map(|item| form(item)).collect::<Vec<_>>().join(", ")
+}
