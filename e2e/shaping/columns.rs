@@ -84,6 +84,37 @@ fn every_rule_gives_the_same_by_snapshot_and_by_stream() {
 }
 
 #[test]
+fn every_rule_gives_the_same_by_polling() {
+    let query = "SELECT * FROM orders";
+    each(
+        [("Xmin", None), ("FullLoad", None), ("DeltaTimestamp", None), ("DeltaTimestamp", Some(query))],
+        |(mode, query)| {
+            let mut river = orders();
+            let extract = json!({"mode": mode, "timestampColumn": (mode == "DeltaTimestamp").then_some("created_at")});
+            let mut entry =
+                json!({"name": "public.orders", "key": ["id"], "query": query, "extract": extract, "where": "qty < 5"});
+            entry["columns"] = rules(&mut river);
+            river.set("tables", json!([entry])).tune("BATCH_BYTES", 100_000);
+            river.source.sql(&format!(
+            "DROP VIEW wanted.orders; {WANTED} WHERE qty < 5; UPDATE orders SET created_at = created_at - interval '15 years'"
+        ));
+            follow(&river, "", &["orders"]);
+            follow(
+                &river,
+                "SELECT fill(31, 40); UPDATE orders SET qty = 6 - qty, created_at = now() WHERE id % 3 = 0 OR id > 30",
+                &["orders"],
+            );
+            river.cli(&["verify"]).expect(0, &[]);
+            assert_nowhere(&river, "SECRET");
+            if mode == "DeltaTimestamp" {
+                entry["columns"] = json!([{"name": "created_at", "exclude": true}]);
+                river.set("tables", json!([entry])).once_fails(&["created_at cannot be hidden"]);
+            }
+        },
+    );
+}
+
+#[test]
 fn check_lists_what_would_be_made_and_makes_nothing() {
     let river = orders();
     let said = river.cli(&["check", "--plan"]).expect(0, &[]).said();

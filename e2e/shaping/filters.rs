@@ -96,6 +96,34 @@ fn a_snapshot_that_is_cut_off_resumes_while_rows_cross_the_filter() {
 }
 
 #[test]
+fn a_row_whose_load_was_skipped_arrives_with_its_large_values() {
+    let mut river = sales(
+        "n > 0",
+        "CREATE TYPE area AS ENUM ('EU'); ALTER TABLE sales ADD area area DEFAULT 'EU', DROP CONSTRAINT sales_pkey, ADD PRIMARY KEY (id, area)",
+    );
+    river.set("tables", json!([{"name": "public.sales", "historicalLoad": "Skip"}])).once();
+    let changes =
+        "INSERT INTO sales VALUES (40, 'EU', 1, 'small'); UPDATE sales SET n = n + 1 WHERE id IN (1, 2, 3, 40);
+                   DELETE FROM sales WHERE id = 2; UPDATE sales SET id = 33 WHERE id = 3";
+    follow(&river, changes, &["sales"]);
+    assert!(!river.logs().contains("loaded again"), "{}", river.logs());
+}
+
+#[test]
+fn a_poll_does_not_cast_a_key_that_the_filter_keeps_out() {
+    let mut river = River::new("CREATE TABLE codes (code text PRIMARY KEY); INSERT INTO codes VALUES ('1'), ('x')");
+    let columns = json!([{"name": "code", "type": "int"}]);
+    river
+        .set(
+            "tables",
+            json!([{"name": "public.codes", "where": "code < 'a'", "columns": columns, "extract": {"mode": "Xmin"}}]),
+        )
+        .once();
+    river.follow("INSERT INTO codes VALUES ('2'), ('y')", &[]);
+    assert_eq!(river.target.sql("SELECT sum(code) FROM codes"), "3");
+}
+
+#[test]
 fn streamed_values_keep_their_collation() {
     let river = sales("region < 'b'", "ALTER TABLE sales ALTER region TYPE text COLLATE \"und-x-icu\"");
     follow(&river, "", &["sales"]);

@@ -118,3 +118,13 @@ fn a_table_becomes_a_member_under_its_own_name_and_leaves_again() {
     follow(&river, "DELETE FROM marks_old WHERE n = 1; UPDATE marks SET n = 2", &["marks"]);
     river.set("tables", apart).follow("INSERT INTO marks VALUES (3)", &["marks"]);
 }
+
+#[test]
+fn an_existing_table_is_adopted_only_if_its_rows_name_their_member() {
+    let mut river = tenants();
+    river.target.sql("CREATE TABLE everything (id int8); INSERT INTO everything VALUES (1)");
+    river.once_fails(&["did not load"]);
+    river.set("target.onExistingTable", "Adopt").once_fails(&["no column __source"]);
+    river.target.sql("ALTER TABLE everything ADD __source text DEFAULT 'tenant_a.orders'");
+    expect(&river, "", COLUMNS, "everything");
+}

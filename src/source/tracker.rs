@@ -80,8 +80,11 @@ impl Tracker {
     /// Whether every column has a binary form that we read. The choice is one for all tables.
     pub fn reads_binary(&self) -> bool {
         let mut tables = self.by_oid.values().map(|followed| &followed.table);
-        tables
-            .all(|table| !table.shaping.changes_rows() && table.columns.iter().all(|column| column.kind != Kind::Other))
+        tables.all(|table| {
+            !table.shaping.changes_rows()
+                && table.start != Start::Blank
+                && table.columns.iter().all(|column| column.kind != Kind::Other)
+        })
     }
 
     pub fn has_stale(&self) -> bool {

@@ -177,8 +177,8 @@ impl Capture {
             self.between_transactions().await?;
         } else if self.decoder.bytes() >= self.batch_bytes + self.batch_bytes / 4 {
             self.spilled = true;
-            Box::pin(self.shape_pending()).await?;
-            self.writer.write(self.decoder.take_buffers(), None).await?;
+            let buffers = Box::pin(self.take_shaped()).await?;
+            self.writer.write(buffers, None).await?;
         }
         Ok(())
     }
@@ -216,7 +216,7 @@ impl Capture {
         if self.decoder.needs_survey() {
             self.survey().await?;
         }
-        self.shape_pending().await?;
+        let buffers = self.take_shaped().await?;
         if self.decoder.needs_survey() {
             self.survey().await?;
         }
@@ -224,8 +224,6 @@ impl Capture {
         let mut entries = std::mem::take(&mut tracker.entries);
         entries.push(Entry::Captured { lsn, next_order: tracker.next_order });
         (self.committed, self.committed_at, self.spilled) = (lsn, Instant::now(), false);
-        self.writer
-            .write(self.decoder.take_buffers(), Some(Commit { entries, lsn, surveyed: self.surveyed.take() }))
-            .await
+        self.writer.write(buffers, Some(Commit { entries, lsn, surveyed: self.surveyed.take() })).await
     }
 }

@@ -2,48 +2,57 @@
 
 use super::Capture;
 use crate::{
-    model::{Class, Reason, Result},
-    source::{
-        Shaper,
-        shape::{Evaluator, Pending},
-        stream::Buffer,
-        unless_silent,
-    },
+    model::{Class, Error, Reason, Result, Table},
+    source::{Shaper, shape::Evaluator, stream::Buffer, unless_silent},
 };
 
 impl Capture {
+    /// Takes the decoder's buffers, each table's in order.
+    ///
     /// A table whose changes cannot be shaped turns stale. Its reload then fails too, unless the row to blame is gone.
-    pub(super) async fn shape_pending(&mut self) -> Result<()> {
+    pub(super) async fn take_shaped(&mut self) -> Result<Vec<Buffer>> {
         let mut shaped = Vec::new();
-        for pending in self.decoder.take_pending() {
-            let table = pending.table.clone();
-            match self.shape(pending, &mut shaped).await {
-                Err(error) if error.class() == Class::NeedsPerson || error.reason == Reason::TableChanged => {
-                    self.decoder.spoil(&table, error.cause.replacen("Could not", "Tailrace could not", 1));
-                }
-                other => other?,
-            }
+        for buffer in self.decoder.take_buffers() {
+            self.shape(buffer, &mut shaped).await?;
         }
-        self.decoder.seal(shaped);
-        Ok(())
+        Ok(shaped)
     }
 
-    async fn shape(&mut self, mut pending: Pending, shaped: &mut Vec<Buffer>) -> Result<()> {
-        let (table, first_commit_ms) = (pending.table.clone(), pending.first_commit_ms);
-        let Some(followed) = self.decoder.tracker.get(&table.name).cloned() else { return Ok(()) };
-        let mut evaluator = Evaluator::new(&self.session, Shaper::new(table.clone(), &self.source.plan())?, &followed);
-        let mut buffer = Buffer::for_shaped(table.clone(), first_commit_ms);
+    async fn shape(&mut self, mut buffer: Buffer, shaped: &mut Vec<Buffer>) -> Result<()> {
+        let table = buffer.table.clone();
+        let Some((mut pending, followed)) = buffer.pending.take().zip(self.decoder.tracker.get(&table.name).cloned())
+        else {
+            shaped.push(buffer);
+            return Ok(());
+        };
+        let mut evaluator = match Shaper::new(table.clone(), &self.source.plan()) {
+            Ok(shaper) => Evaluator::new(&self.session, shaper, &followed),
+            Err(error) => return self.blame(&table, error),
+        };
         while !pending.is_empty() {
-            unless_silent(evaluator.step(&mut pending, &mut buffer)).await?;
+            if let Err(error) = unless_silent(evaluator.step(&mut pending, &mut buffer)).await {
+                return self.blame(&table, error);
+            }
             // Values that are read from the source can far outweigh what was streamed.
-            if shaped.iter().chain([&buffer]).map(Buffer::bytes).sum::<usize>() >= self.batch_bytes {
-                shaped.push(std::mem::replace(&mut buffer, Buffer::for_shaped(table.clone(), first_commit_ms)));
-                shaped.retain(|buffer| buffer.bytes() > 0);
+            if buffer.bytes() > 0
+                && shaped.iter().chain([&buffer]).map(Buffer::bytes).sum::<usize>() >= 2 * self.batch_bytes
+            {
+                let next = buffer.successor();
+                shaped.push(std::mem::replace(&mut buffer, next));
                 self.spilled = true;
                 self.writer.write(std::mem::take(shaped), None).await?;
             }
         }
         shaped.extend((buffer.bytes() > 0).then_some(buffer));
+        Ok(())
+    }
+
+    /// An error that is not the table's own is handed back.
+    fn blame(&mut self, table: &Table, error: Error) -> Result<()> {
+        if error.class() == Class::Retry && error.reason != Reason::TableChanged {
+            return Err(error);
+        }
+        self.decoder.spoil(table, error.cause.replacen("Could not", "Tailrace could not", 1));
         Ok(())
     }
 }

@@ -93,6 +93,9 @@ impl<'a> Reading<'a> {
         leavers: bool,
     ) -> Result<impl Stream<Item = Result<Row>> + use<>> {
         let (table, filter) = (&self.followed.table, self.shaper.filter());
+        // A row leaves a filter on its key only by becoming another row.
+        let leavers =
+            leavers && table.shaping.filter.iter().flat_map(|filter| &filter.reads).any(|id| !table.key.contains(id));
         let field = |column: &Column| match self.shaper.field(column) {
             field if table.shaping.filter.is_none() || table.key.contains(&column.id) => field,
             field => format!("CASE WHEN {filter} THEN {field} END"),

@@ -74,6 +74,7 @@ impl Design<'_, '_> {
         }
         self.table.left_out.retain(|name| rules.column(name).is_none_or(|rule| !rule.hides()));
         self.check_key()?;
+        self.check_cursor()?;
         if self.table.shaping.has_formulas() {
             self.read(&self.table.key.clone());
         }
@@ -180,6 +181,13 @@ impl Design<'_, '_> {
             return Err(format!("the column {name} is part of the key, and so {fault}").into());
         }
         Ok(())
+    }
+
+    fn check_cursor(&self) -> Result<(), Fault> {
+        let is_hidden = |name: &&String| self.table.shaping.hidden.values().any(|hidden| hidden == *name);
+        self.table.extract.cursor_columns().find(is_hidden).map_or(Ok(()), |name| {
+   Err(format!("the column {name} cannot be hidden, since the File Zone keeps the cursor's values. Use another column for the cursor, or the mode Xmin.").into())
+ })
     }
 
     async fn calculate(&mut self, rule: &ColumnRule) -> Result<(), Fault> {

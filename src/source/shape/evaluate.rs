@@ -43,7 +43,7 @@ impl<'a> Evaluator<'a> {
             |change: &&Change| !pending.is_incomplete(change) || room.checked_sub(1).map(|left| room = left).is_some();
         let count = pending.changes.iter().take(CHANGES_A_PIECE).take_while(fits).count();
         let mut changes: Vec<_> = pending.changes.drain(..count).collect();
-        if pending.table.shaping.has_formulas() {
+        if pending.table.shaping.has_formulas() || room < self.lookups {
             self.session.batch_execute("BEGIN READ ONLY").await.doing(Side::Source, "begin a read")?;
             let evaluated = self.complete(pending, &mut changes).await;
             self.session.batch_execute("ROLLBACK").await.doing(Side::Source, "end a read")?;
@@ -73,6 +73,9 @@ impl<'a> Evaluator<'a> {
 
     async fn evaluate(&self, pending: &Pending, mut rows: Vec<&mut Row>) -> Result<()> {
         let table = &pending.table;
+        if !table.shaping.has_formulas() {
+            return Ok(());
+        }
         let (filter, columns) = (table.shaping.filter.as_ref(), table.columns.iter().enumerate());
         let formulas: Vec<_> =
             columns.filter_map(|(position, column)| Some((position, table.shaping.formula(column.id)?))).collect();
@@ -152,10 +155,18 @@ impl<'a> Evaluator<'a> {
         let mut arrays = vec![numbers.map_err(Error::internal)?];
         let (mut keys, mut same) = (vec!["unnest($1) AS number".to_owned()], Vec::new());
         for &at in pending.key.iter().filter(|&&at| pending.id(at) != SOURCE_COLUMN) {
-            let known = column(at).zip(table.shaping.inputs.get(&pending.id(at)));
-            let (name, input) = known.ok_or_else(|| Error::new(Reason::InvalidValue, "its key is gone", ""))?;
+            let name = column(at).ok_or_else(|| Error::new(Reason::InvalidValue, "its key is gone", ""))?;
+            let own = &pending.table.columns[at];
+            let (name, declared) = match pending.table.shaping.inputs.get(&own.id) {
+                Some(input) => (name, &input.declared),
+                // Its own type is not known, as with an enum.
+                None if own.kind == Kind::Other && own.postgres_type.starts_with("text") => {
+                    (format!("{name}::{}", own.postgres_type), &own.postgres_type)
+                }
+                None => (name, &own.postgres_type),
+            };
             arrays.push(texts(rows, at).map_err(Error::internal)?);
-            keys.push(format!("unnest(${})::{} AS k{at}", arrays.len(), input.declared));
+            keys.push(format!("unnest(${})::{declared} AS k{at}", arrays.len()));
             same.push(format!("{name} = k.k{at}"));
         }
         let select = format!(

@@ -2,13 +2,14 @@
 //!
 //! Under the default replica identity the stream does not say whether a row met the filter before. An update is then
 //! taken to concern a row that the target may or may not have: a delete if it fails the filter now, and otherwise a
-//! whole row, for which large values that the stream left out are read from the source.
+//! whole row, for which large values that the stream left out are read from the source. The same is done for a table
+//! whose historical load was skipped.
 
 use std::{collections::VecDeque, sync::Arc};
 
 use super::Shaper;
 use crate::{
-    model::{ColumnId, Formula, Op, Stamp, Table},
+    model::{ColumnId, Formula, Op, Stamp, Start, Table},
     source::stream::{
         Buffer, Places,
         pgoutput::{Datum, Old, Tuple},
@@ -17,7 +18,7 @@ use crate::{
 
 pub struct Pending {
     pub table: Arc<Table>,
-    pub first_commit_ms: i64,
+
     pub(super) changes: VecDeque<Change>,
     /// The column of each cell of a row.
     ids: Vec<ColumnId>,
@@ -79,9 +80,9 @@ impl Row {
 }
 
 impl Pending {
-    pub fn new(table: Arc<Table>, first_commit_ms: i64) -> Self {
+    pub fn new(table: Arc<Table>) -> Self {
         let (ids, key) = (table.streamed_columns(), table.key_positions());
-        Self { table, first_commit_ms, changes: VecDeque::new(), ids, key, bytes: 0 }
+        Self { table, changes: VecDeque::new(), ids, key, bytes: 0 }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -142,7 +143,8 @@ impl Pending {
         };
         new.cells.contains(&Cell::Unchanged)
             && new.passes != Some(false)
-            && (shaping.has_formulas() && self.moves(old, new)
+            && (self.table.start == Start::Blank
+                || shaping.has_formulas() && self.moves(old, new)
                 || shaping.filter.as_ref().is_some_and(|filter| !self.suffices(old, filter))
                 || shaping.formulas().any(is_partly_known))
     }
@@ -165,7 +167,7 @@ impl Pending {
         match (was, &change.new) {
             (None, None) if change.old.is_none() => buffer.truncate(&mut stamp),
             // A later change deletes the row or moves it, and says all that is needed.
-            (_, Some(new)) if new.gone && self.table.shaping.filter.is_some() => {
+            (_, Some(new)) if new.gone && (self.table.shaping.filter.is_some() || self.table.start == Start::Blank) => {
                 was.filter(|old| self.moves(old, new)).map_or(Ok(()), |old| write(Op::Delete, old))
             }
             (Some(old), Some(new)) if new.passes == Some(true) => {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::pgoutput::{Datum, Old, Tuple};
 use crate::{
-    model::{BadValue, Counts, Op, Result, RowsBuilder, SOURCE_COLUMN, Stamp, Table, Value},
+    model::{BadValue, Counts, Op, Result, RowsBuilder, SOURCE_COLUMN, Stamp, Start, Table, Value},
     postgres::binary,
     source::shape::Pending,
     zone::{Content, Encoded},
@@ -19,7 +19,7 @@ pub struct Buffer {
     scratch: Vec<u8>,
     /// The value of `__source`.
     member: Option<String>,
-    /// Takes the changes instead, if they must be shaped first.
+    /// The changes after `rows`, from the first that must be shaped or completed.
     pub pending: Option<Pending>,
 }
 
@@ -28,26 +28,18 @@ pub type Places = [Option<usize>];
 
 impl Buffer {
     pub fn new(table: Arc<Table>, first_commit_ms: i64) -> Self {
-        let pending = table.shaping.changes_rows().then(|| Pending::new(table.clone(), first_commit_ms));
-        Self { pending, ..Self::for_shaped(table, first_commit_ms) }
+        let (rows, key, member) = (RowsBuilder::stamped(&table.columns), table.key_positions(), table.member());
+        let pending = table.shaping.changes_rows().then(|| Pending::new(table.clone()));
+        Self { table, rows, counts: Counts::default(), first_commit_ms, key, scratch: Vec::new(), member, pending }
     }
 
-    pub fn for_shaped(table: Arc<Table>, first_commit_ms: i64) -> Self {
-        let (rows, key, member) = (RowsBuilder::stamped(&table.columns), table.key_positions(), table.member());
-        Self {
-            table,
-            rows,
-            counts: Counts::default(),
-            first_commit_ms,
-            key,
-            scratch: Vec::new(),
-            member,
-            pending: None,
-        }
+    /// For more shaped rows of the same batch.
+    pub fn successor(&self) -> Self {
+        Self { pending: None, ..Self::new(self.table.clone(), self.first_commit_ms) }
     }
 
     pub fn bytes(&self) -> usize {
-        self.pending.as_ref().map_or(self.rows.bytes(), |pending| pending.bytes)
+        self.rows.bytes() + self.pending.as_ref().map_or(0, |pending| pending.bytes)
     }
 
     /// Raises `stamp.order` for each row. An error says why this table's changes cannot be captured.
@@ -68,6 +60,9 @@ impl Buffer {
             {
                 *new = *old;
             }
+        }
+        if self.table.start == Start::Blank && new.as_ref().is_some_and(|new| new.contains(&Datum::Unchanged)) {
+            self.pending.get_or_insert_with(|| Pending::new(self.table.clone()));
         }
         if let Some(pending) = &mut self.pending {
             pending.add(places, old, new, stamp);

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     model::{Followed, Generation, Lsn, Result, Stamp, Table, Truncates},
-    source::{drift, garbled, shape::Pending, tracker::Tracker},
+    source::{drift, garbled, tracker::Tracker},
 };
 
 #[derive(Debug, PartialEq)]
@@ -88,17 +88,6 @@ impl Decoder {
             self.tracker.get(&buffer.table.name).is_none_or(|followed| !Arc::ptr_eq(&followed.table, &buffer.table))
         };
         self.sealed.extend(self.buffers.extract_if(outdated).map(|(_, buffer)| buffer));
-    }
-
-    /// The changes that must be shaped before their buffers are taken, each table's in order.
-    pub fn take_pending(&mut self) -> Vec<Pending> {
-        let sealed = self.sealed.extract_if(.., |buffer| buffer.pending.is_some());
-        let open = self.buffers.extract_if(|_, buffer| buffer.pending.is_some()).map(|(_, buffer)| buffer);
-        sealed.chain(open).filter_map(|buffer| buffer.pending).collect()
-    }
-
-    pub fn seal(&mut self, shaped: Vec<Buffer>) {
-        self.sealed.extend(shaped);
     }
 
     /// Changes of this generation were lost.

@@ -61,7 +61,7 @@ impl Postgres {
     /// Once the table has its columns. `old` is what its rows were calculated by.
     pub(super) async fn recalculate(&self, name: &TableName, old: Option<&Table>, new: &Table) -> Result<()> {
         let same_inputs = old.filter(|old| {
-            old.generation == new.generation
+            (&old.shaping.derived, &old.shaping.hidden) == (&new.shaping.derived, &new.shaping.hidden)
                 && old.columns.iter().all(|was| new.counterpart(old, was).is_none_or(|is| is == was))
         });
         let outdated = |column: &&Calculated| same_inputs.is_none_or(|old| !old.shaping.calculated.contains(column));

@@ -59,8 +59,10 @@ impl Postgres {
             return self.rename(&aside, table).await;
         }
         let (name, columns, own) = (qualified(&table.target), fields(table), own_rows(table));
-        if converted && vacancy == Vacancy::Refill {
-            self.convert(table).await?;
+        match vacancy {
+            Vacancy::Refill if converted => self.convert(table).await?,
+            Vacancy::Adopt if table.is_member() => self.check_adoptable(table).await?,
+            _ => {}
         }
         let earlier = earlier.filter(|_| !converted);
         let names = list(columns.iter().map(Field::ident));

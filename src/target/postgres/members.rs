@@ -72,6 +72,18 @@ impl Postgres {
         Ok(steps)
     }
 
+    pub(super) async fn check_adoptable(&self, table: &Table) -> Result<()> {
+        let source = "SELECT FROM pg_attribute WHERE attrelid = to_regclass($1) AND attname = '__source'";
+        if self.session.execute(source, &[&qualified(&table.target)]).await.loading(table)? > 0 {
+            return Ok(());
+        }
+        Err(Error::new(
+            Reason::TableExists,
+            format!("{} in the target has no column __source, so its rows are of no member", table.target),
+            "Add and fill that text column, or set target.onExistingTable to Replace.",
+        ))
+    }
+
     async fn others_fill(&self, table: &Table, field: &Field) -> Result<bool> {
         let (name, column) = (qualified(&table.target), field.ident());
         let filled = format!("SELECT FROM {name} t WHERE NOT ({}) AND {column} IS NOT NULL LIMIT 1", own_rows(table));

@@ -283,7 +283,7 @@ impl<'a> Load<'a> {
     /// Any update that fails `where` may come as a delete. The history keeps only those of rows that it had.
     async fn unsay_deletes(&self, writes: &[&Write]) -> Result<()> {
         use metadata::{DELETED, TRANSACTION_ORDER as ORDER};
-        if self.table.shaping.filter.is_none() || self.key.is_empty() {
+        if self.table.shaping.filter.is_none() || self.key.is_empty() || self.table.start == Start::Blank {
             return Ok(());
         }
         let deletes: Vec<_> = writes.iter().filter(|write| write.op == Op::Delete).map(|write| row(write)).collect();
