@@ -1,5 +1,6 @@
 //! Tailrace from outside: the real binary against real servers. `e2e/tools/install` gets them.
 
+mod actions;
 mod cases;
 mod cli;
 mod cluster;
@@ -15,11 +16,14 @@ mod iam;
 mod keys;
 mod limits;
 mod loading;
+mod looking;
 mod messages;
 mod packaging;
+mod positions;
 mod query_modes;
 mod random;
 mod rig;
+mod schedules;
 mod schema_changes;
 mod shaping;
 mod slots;

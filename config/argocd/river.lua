@@ -10,7 +10,9 @@ for _, condition in ipairs(status.conditions or {}) do
 end
 local ready, trouble = conditions.Ready or {}, conditions.Stalled or conditions.Lagging
 
-if trouble then
+if status.phase == "Suspended" then
+  return { status = "Suspended", message = ready.message }
+elseif trouble then
   return { status = "Degraded", message = trouble.message }
 elseif ready.status == "True" then
   return { status = "Healthy", message = (conditions.Synced or ready).message }

@@ -3,6 +3,7 @@
 //! The cluster lives in namespaces of its own, so the one test here starts itself again inside them. Its scenarios
 //! share the cluster and the chart. `ONLY=name` picks some of them.
 
+mod actions;
 mod deletion;
 mod operator;
 mod privilege;
@@ -39,6 +40,7 @@ fn in_a_real_cluster() {
 
     let side_by_side = scenarios![
         spine::pgbench_is_copied_through_kills,
+        actions::every_action_and_command_works_on_one_worker,
         workers::a_river_waits_for_what_it_lacks_and_follows_changes,
         workers::a_dead_worker_says_why_and_children_are_repaired,
         deletion::a_retained_river_carries_on_under_a_new_name,

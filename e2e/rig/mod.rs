@@ -7,6 +7,7 @@ mod network;
 mod postgres;
 mod process;
 mod river;
+mod steering;
 mod stores;
 mod wait;
 
@@ -31,7 +32,8 @@ pub use compare::{same, same_lines};
 pub use database::Database;
 pub use network::{Link, PgBouncer};
 pub use postgres::{NEWEST, Postgres, Setup};
-pub use process::{Process, Ran, free_port, is_listening, program, run, scratch, try_run};
+pub use process::{Process, Ran, free_port, is_listening, program, run, scratch, tools, try_run};
 pub use river::{River, Worker};
+pub use steering::NEVER;
 pub use stores::{Cloud, ObjectStore, SECRET_KEY, Volume, copy_folder, duckdb, files};
 pub use wait::{Outcome, assert_says, each, eventually, eventually_within, holds};

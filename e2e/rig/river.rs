@@ -76,6 +76,14 @@ impl River {
         json!({"name": "keys", "key": key})
     }
 
+    /// Adds a RiverAction to the files, or with null takes it out.
+    pub fn act(&mut self, name: &str, mut spec: Value) -> &mut Self {
+        if spec.is_object() && spec["river"].is_null() {
+            spec["river"] = json!({"name": "test"});
+        }
+        self.edit(&format!("actions.{name}"), spec)
+    }
+
     /// Null removes the field.
     fn edit(&mut self, path: &str, value: Value) -> &mut Self {
         let (parents, field) = path.rsplit_once('.').unwrap();
@@ -87,13 +95,16 @@ impl River {
     }
 
     fn write_manifests(&self) {
-        let resource = |kind, name, spec: &Value| json!({"apiVersion": "tailrace.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+        let resource = |kind, name: &str, spec: &Value| json!({"apiVersion": "tailrace.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec});
         let Value::Object(documents) = &self.documents else { unreachable!() };
         let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": documents["secret"]});
         let (river, target) =
             (resource("River", "test", &documents["river"]), resource("Target", "copy", &documents["target"]));
         // A running worker must never read half a file.
-        fs::write(self.path("draft"), format!("{secret:#}\n---\n{target:#}\n---\n{river:#}\n")).unwrap();
+        let actions = documents.get("actions").and_then(Value::as_object).into_iter().flatten();
+        let actions: String =
+            actions.map(|(name, spec)| format!("---\n{:#}\n", resource("RiverAction", name, spec))).collect();
+        fs::write(self.path("draft"), format!("{secret:#}\n---\n{target:#}\n---\n{river:#}\n{actions}")).unwrap();
         fs::rename(self.path("draft"), self.path("river.yaml")).unwrap();
     }
 

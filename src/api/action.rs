@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use chrono::{DateTime, Utc};
-use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 use super::{
     Conditions, Problem, Truth, author_of,
     names::{OBJECT_NAME, TABLE_PATTERN},
-    short_hash,
+    short_hash, time_of,
 };
-use crate::model::{Action, ActionPhase, Deed, Moment, Progress};
+use crate::model::{Action, ActionPhase, Deed, Moment, Progress, TablePattern};
 
 const LSN: &str = r"^[0-9A-Fa-f]{1,8}/[0-9A-Fa-f]{1,8}$";
 const TIME: &str = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9:.]{8,18}(Z|[-+][0-9]{2}(:?[0-9]{2})?)$";
@@ -181,7 +181,8 @@ impl RiverAction {
     }
 
     pub fn resolve(&self) -> Action {
-        let tables: Result<Vec<_>, _> = self.spec.tables.iter().flatten().map(|table| table.parse()).collect();
+        let tables: Result<Vec<_>, _> =
+            self.spec.tables.iter().flatten().map(|table| TablePattern::typed(table)).collect();
         // A River that is renamed keeps its zone, and so what was done to it.
         let digest = short_hash(&json!(RiverActionSpec { river: None, ..self.spec.clone() }).to_string());
         let deed = tables.clone().and_then(|_| self.spec.deed());
@@ -200,7 +201,7 @@ impl RiverAction {
                 conditions.set_not_ready(generation, Truth::False, &Problem { stalled, ..problem.clone() })
             }
         }
-        let time = |time: DateTime<Utc>| Timestamp::from_second(time.timestamp()).ok().map(Time);
+        let time = |time: DateTime<Utc>| time_of(time.timestamp_millis());
         let details = progress.details.iter().take(MOST_DETAILS).map(|line| Problem::passing("", line).message);
         RiverActionStatus {
             observed_generation: generation,

@@ -36,6 +36,12 @@ impl Problem {
         Self { stalled: true, ..Self::passing(reason, message) }
     }
 
+    pub fn not_understood(error: impl fmt::Display) -> Self {
+        let message =
+            format!("The command and the worker do not understand each other: {error}. Use one version for both.");
+        Self::stalled("VersionsDiffer", message)
+    }
+
     pub fn target_not_found(name: &str) -> Self {
         Self::passing("TargetNotFound", format!("Waiting for Target {name}. Create it, or correct spec.target.name."))
     }

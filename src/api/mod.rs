@@ -6,6 +6,7 @@
 #![allow(clippy::duplicated_attributes, reason = "printer columns repeat their type")]
 
 mod action;
+mod amendment;
 mod author;
 mod binding;
 mod conditions;
@@ -22,6 +23,7 @@ mod target;
 mod validate;
 
 pub use action::*;
+pub use amendment::Amendment;
 pub use author::{AUTHOR, AUTHOR_GENERATION, author_of};
 pub use binding::{Binding, Zone};
 pub use conditions::{Conditions, Problem, Truth};
@@ -30,7 +32,7 @@ pub use crd::{API_VERSION, GROUP, Kind};
 pub use extract::Extract;
 pub use location::Location;
 pub use names::short_hash;
-pub use river::{River, Table, Worker};
+pub use river::{River, RiverSpec, Table, Worker};
 pub use status::*;
 pub use target::{FileZone, Target, TargetSpec, TargetStatus};
-pub use validate::{Violation, did_you_mean, validate};
+pub use validate::{Violation, did_you_mean, validate, without_nulls};

@@ -4,7 +4,7 @@ use ring::digest::{SHA256, digest};
 
 pub const OBJECT_NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
 pub const DURATION: &str = r"^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$";
-pub const TABLE_PATTERN: &str = r#"^([^."]|"[^"]+")+\.([^."]|"[^"]+")+$"#;
+pub const TABLE_PATTERN: &str = r#"^([^."]|"[^"]+")+(\.([^."]|"[^"]+")+)?$"#;
 pub const SIZE: &str = r"^[0-9]{1,18}(\.[0-9]{1,3})?(Ki|Mi|Gi|Ti|k|M|G|T)?$";
 
 const LONGEST_ID: usize = 48;

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Binding, River, TargetSpec};
 
+pub const BINARY: &str = "/usr/local/bin/tailrace";
 /// Holds a folder for each Secret that the specs name.
 pub const SECRETS_FOLDER: &str = "/etc/tailrace/secrets";
 pub const ZONE_FOLDER: &str = "/var/lib/tailrace/zone";
@@ -11,6 +12,8 @@ pub const ERRAND_FOLDER: &str = "/etc/tailrace/errand";
 pub const ERRAND_FILE: &str = "errand.json";
 /// A Job that fails leaves its `Problem` here, as JSON.
 pub const OUTCOME_FILE: &str = "/dev/termination-log";
+/// Where `tailrace ask`, run in the pod, reaches the worker.
+pub const CONTROL_SOCKET: &str = "/tmp/control.sock";
 /// Probes and metrics.
 pub const PORT: u16 = 8080;
 

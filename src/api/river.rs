@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Extract, Postgres, RiverStatus,
-    names::{DURATION, OBJECT_NAME, SIZE, default_id},
+    names::{DURATION, OBJECT_NAME, SIZE, TABLE_PATTERN, default_id},
 };
 use crate::model::{
     Deletes, DeletionPolicy, HistoricalLoad, LoadingMode, MergeMethod, NameCase, NewTables, OnExistingTable,
@@ -51,6 +51,15 @@ pub struct RiverSpec {
     /// The tables to copy. A later entry refines an earlier one.
     #[schemars(length(min = 1, max = 20000))]
     pub tables: Vec<Table>,
+    /// When to load: five cron fields such as "*/15 * * * *", or "@every 5m". Capture goes on between loads. Leave it
+    /// out to load continuously, or every 15 minutes into a warehouse that bills by use.
+    #[schemars(length(max = 256), regex(pattern = r"^\s*(@[a-z]+( .+)?|\S+(\s+\S+){4})\s*$"))]
+    pub schedule: Option<String>,
+    /// The zone that a cron schedule is read in, such as Europe/Berlin. The default is Etc/UTC.
+    #[schemars(length(max = 64))]
+    pub time_zone: Option<String>,
+    /// True stops capture and load. The slot then holds WAL on the source, and walBudget still applies.
+    pub suspend: Option<bool>,
     /// The longest wait before changes reach the File Zone, such as 500ms or 1m. The default is 1s, the most 15m.
     #[schemars(length(max = 32), regex(pattern = r"^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$"))]
     #[schemars(extend("x-kubernetes-validations" = [{
@@ -153,7 +162,7 @@ pub struct Loading {
 pub struct Table {
     /// Written as schema.table, such as public.orders, public.* or public."Order Lines". *.* is every user table.
     /// With query it may be one word, which stands for that name in the schema public.
-    #[schemars(length(max = 300), regex(pattern = r#"^([^."]|"[^"]+")+(\.([^."]|"[^"]+")+)?$"#))]
+    #[schemars(length(max = 300), regex(pattern = TABLE_PATTERN))]
     pub name: String,
     /// True leaves out tables that an earlier entry took in.
     pub skip: Option<bool>,

@@ -34,6 +34,12 @@ pub struct RiverStatus {
     /// When the worker last reported. After three minutes, Ready becomes Unknown.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reported_at: Option<Time>,
+    /// When a load last changed rows in the target.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_load_at: Option<Time>,
+    /// When the changes that wait for the schedule will be loaded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_load_at: Option<Time>,
     /// How far capture and load have come.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub position: Option<Position>,
@@ -56,6 +62,7 @@ pub enum Phase {
     Pending,
     Snapshotting,
     Streaming,
+    Suspended,
     Degraded,
     Failed,
     Deleting,
@@ -143,6 +150,11 @@ impl RiverStatus {
         self.phase = Some(Phase::of_problem(problem, self.position.is_some()));
     }
 
+    /// How many tables are counted but not listed.
+    pub fn unlisted(&self) -> i64 {
+        self.table_counts.values().sum::<i64>() - self.tables.len() as i64
+    }
+
     pub fn touch(&mut self) {
         self.reported_at = Some(now());
     }
@@ -181,6 +193,11 @@ impl Phase {
             (false, false) => Self::Pending,
         }
     }
+}
+
+/// In whole seconds, as Kubernetes stores it.
+pub fn time_of(milliseconds: i64) -> Option<Time> {
+    Timestamp::from_second(milliseconds.div_euclid(1000)).ok().map(Time)
 }
 
 pub fn elapsed(since: &Time) -> Duration {

@@ -56,7 +56,7 @@ fn metadata_schema() -> Value {
     }})
 }
 
-fn without_nulls(value: &Value) -> Value {
+pub fn without_nulls(value: &Value) -> Value {
     match value {
         Value::Object(fields) => {
             let present = fields.iter().filter(|(_, field)| !field.is_null());

@@ -1,48 +1,50 @@
-use clap::Args;
-
-use super::{Failure, ManifestOptions, Outcome, print};
+use super::{
+    Failure, Outcome, print,
+    subject::{Subject, Which},
+};
 use crate::{
-    model::{Finding, Reason},
-    worker::{self, PlannedTable},
+    model::Reason,
+    worker::{self, Checked, PlannedTable, Question},
 };
 
-#[derive(Args)]
+#[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    manifests: ManifestOptions,
+    which: Which,
     /// Also list the tables and columns that would be made
     #[arg(long)]
     plan: bool,
 }
 
-pub async fn check(options: Options) -> Outcome {
+pub async fn check(Options { which, plan }: Options) -> Outcome {
     let mut reasons = Vec::new();
-    for local in options.manifests.workspace().rivers()? {
-        let plan = local.plan()?;
-        print(format_args!("River {}", local.name()));
-        let findings = worker::check(&plan).await;
-        let calculates =
-            plan.tables.iter().flat_map(|table| &table.shape.columns).any(|rule| rule.expression.is_some());
-        let (planned, refused) =
-            if options.plan || calculates { worker::preview(&plan).await } else { Default::default() };
-        for Finding { subject, outcome } in findings.into_iter().chain(refused) {
+    for subject in which.all().await? {
+        let Checked { findings, tables } = match &subject {
+            // These files may be newer than a running worker's.
+            Subject::Local(local) => worker::checked(&local.plan()?, plan).await,
+            Subject::Cluster(_) => subject.ask(&Question::Check { plan }).await?,
+        };
+        print(format_args!("River {}", subject.name()));
+        for (subject, outcome) in findings {
             match outcome {
                 Ok(found) => print(format_args!("  ok      {subject}: {found}")),
-                Err(error) if error.reason == Reason::CostlyExtract => {
-                    print(format_args!("  warning {subject}: {error}"))
+                Err(problem) if problem.reason == Reason::CostlyExtract.as_str() => {
+                    print(format_args!("  warning {subject}: {problem}"))
                 }
-                Err(error) => {
-                    reasons.push(error.reason);
-                    print(format_args!("  FAILED  {subject}: {error}"))
+                Err(problem) => {
+                    reasons.push(problem.reason.clone());
+                    print(format_args!("  FAILED  {subject}: {problem}"))
                 }
             };
         }
-        planned.iter().filter(|_| options.plan).for_each(show);
+        tables.iter().for_each(show);
     }
     let summary = format!("{} of the checks failed", reasons.len());
     match reasons.as_slice() {
         [] => Ok(()),
-        reasons if reasons.contains(&Reason::InvalidSpec) => Err(Failure::WrongCall(summary)),
+        reasons if reasons.iter().any(|reason| reason == Reason::InvalidSpec.as_str()) => {
+            Err(Failure::WrongCall(summary))
+        }
         _ => Err(Failure::Failed(summary)),
     }
 }

@@ -3,8 +3,12 @@
 use kube::{Client, Config};
 use tokio_util::sync::CancellationToken;
 
-use super::{Failure, Outcome};
-use crate::{operator, worker};
+use super::{Failure, Outcome, print};
+use crate::{
+    api::{Problem, pod::CONTROL_SOCKET},
+    operator,
+    worker::{self, Answer, Line},
+};
 
 pub async fn operator(options: operator::Options, stop: CancellationToken) -> Outcome {
     operator::run(client()?, options, stop).await.map_err(Failure::Failed)
@@ -17,6 +21,17 @@ pub async fn worker(river: String, stop: CancellationToken) -> Outcome {
 pub async fn errand(stop: CancellationToken) -> Outcome {
     let outcome = stop.run_until_cancelled(worker::run_errand()).await;
     outcome.ok_or(Failure::Failed("stopped by a signal".into()))?.map_err(|problem| Failure::Failed(problem.message))
+}
+
+/// Passes a command's question on to this pod's worker.
+pub async fn ask(question: &str) -> Outcome {
+    let answer: Answer = match (serde_json::from_str(question), Line::open(CONTROL_SOCKET.as_ref()).await) {
+        (Err(error), _) => Err(Problem::not_understood(error)),
+        (_, None) => Err(Problem::passing("Starting", "The worker has not begun yet. `tailrace status` says why.")),
+        (Ok(question), Some(line)) => line.ask(&question).await,
+    };
+    print(serde_json::json!(answer));
+    Ok(())
 }
 
 /// Only the pod's own account, and never a kubeconfig that happens to be there.

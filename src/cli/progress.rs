@@ -24,7 +24,7 @@ pub async fn show(river: String, mut statuses: watch::Receiver<RiverStatus>) {
         let mut earlier = std::mem::take(&mut bars);
         for table in copying {
             let bar = earlier.remove(&table.name).unwrap_or_else(|| {
-                add("  {msg:32!} {bar:24} {percent:>3}%  {human_pos} rows").with_message(table.name.clone())
+                add("  {msg:32!} {bar:24} {percent:>3}%  {human_pos} rows, {eta} left").with_message(table.name.clone())
             });
             let rows = table.snapshot.unwrap_or_default();
             bar.set_length(rows.rows_estimated.unsigned_abs().max(1));

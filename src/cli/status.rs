@@ -1,110 +1,60 @@
-use std::{path::PathBuf, time::Duration};
+use std::{
+    io::IsTerminal,
+    time::{Duration, Instant},
+};
 
 use indicatif::{HumanBytes, HumanCount};
-use kube::{Api, Client, Config, ResourceExt, config::KubeConfigOptions};
 
-use super::{Failure, Outcome, print};
-use crate::{
-    api::{Problem, River, RiverStatus, TableStatus},
-    worker::{Files, LocalRiver, Workspace},
+use super::{
+    Outcome,
+    pace::Pace,
+    print,
+    subject::Which,
+    text::{Output, aligned},
 };
+use crate::{
+    api::{RiverStatus, TableStatus},
+    model::TableState,
+};
+
+/// What fits on a screen that is drawn again and again. Those that need attention come first.
+const TABLES_WATCHED: usize = 25;
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The River's name: in the cluster, or with -f among the files
-    #[arg(required_unless_present = "files")]
-    river: Option<String>,
-    /// The manifests of Rivers that run with no cluster. May be repeated
-    #[arg(short = 'f', long = "filename", value_name = "FILE")]
-    files: Vec<PathBuf>,
-    /// With -f, the folder that `run` was given
-    #[arg(long, value_name = "DIR", default_value = ".tailrace")]
-    state_dir: PathBuf,
-    /// The River's namespace in the cluster
-    #[arg(short, long, conflicts_with = "files")]
-    namespace: Option<String>,
-    /// The kubeconfig context
-    #[arg(long, conflicts_with = "files")]
-    context: Option<String>,
+    #[command(flatten)]
+    which: Which,
     /// json prints the status object
     #[arg(short, long, default_value = "text")]
     output: Output,
-    /// Print again on each change
+    /// Show each change, with the time that snapshots will take
     #[arg(short, long)]
     watch: bool,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Output {
-    Text,
-    Json,
-}
-
-enum Source {
-    Files(Vec<LocalRiver>),
-    Cluster(Box<Api<River>>, String),
-}
-
-pub async fn status(options: Options) -> Outcome {
-    let source = match options.river {
-        Some(name) if options.files.is_empty() => {
-            Source::Cluster(rivers(options.context, options.namespace).await?.into(), name)
-        }
-        only => {
-            Source::Files(Workspace { files: Files::new(&options.files), state_dir: options.state_dir, only }.rivers()?)
-        }
-    };
-    let render = |(name, status): &(String, RiverStatus)| match options.output {
-        Output::Text => describe(name, status),
-        Output::Json if options.watch => serde_json::json!(status).to_string(),
-        Output::Json => serde_json::to_string_pretty(status).unwrap_or_default(),
-    };
+pub async fn status(Options { which, output, watch }: Options) -> Outcome {
+    let (subjects, mut pace) = (which.all().await?, Pace::default());
+    let redraws = watch && output == Output::Text && std::io::stdout().is_terminal();
     let mut shown = String::new();
     loop {
-        let text = source.statuses().await?.iter().map(render).collect::<Vec<_>>().join("\n");
-        if (text != shown && !print(&text)) || !options.watch {
+        let mut texts = Vec::new();
+        for subject in &subjects {
+            let mut status = subject.status().await?;
+            status.tables.truncate(if redraws { TABLES_WATCHED } else { usize::MAX });
+            texts.push(match output {
+                Output::Text => describe(&subject.name(), &status, &mut pace),
+                Output::Json if watch => serde_json::json!(status).to_string(),
+                Output::Json => serde_json::to_string_pretty(&status).unwrap_or_default(),
+            });
+        }
+        let (text, clear) = (texts.join("\n"), if redraws { CLEAR_SCREEN } else { "" });
+        if (text != shown && !print(format_args!("{clear}{text}"))) || !watch {
             return Ok(());
         }
         shown = text;
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
-}
-
-async fn rivers(context: Option<String>, namespace: Option<String>) -> Result<Api<River>, Failure> {
-    let no_cluster = |error: String| Failure::WrongCall(format!("no cluster: {error}. Set KUBECONFIG, or use -f."));
-    let config = match context {
-        None => Config::infer().await.map_err(|error| error.to_string()),
-        context => Config::from_kubeconfig(&KubeConfigOptions { context, ..Default::default() })
-            .await
-            .map_err(|error| error.to_string()),
-    };
-    let client = Client::try_from(config.map_err(no_cluster)?).map_err(|error| no_cluster(error.to_string()))?;
-    let namespace = namespace.unwrap_or_else(|| client.default_namespace().to_owned());
-    Ok(Api::namespaced(client, &namespace))
-}
-
-impl Source {
-    async fn statuses(&self) -> Result<Vec<(String, RiverStatus)>, Failure> {
-        match self {
-            Self::Files(rivers) => Ok(rivers.iter().map(|local| (local.name(), local_status(local))).collect()),
-            Self::Cluster(api, name) => match api.get_opt(name).await {
-                Ok(Some(river)) => Ok(vec![(river.name_any(), river.status.unwrap_or_default())]),
-                Ok(None) => Err(Failure::Failed(format!("there is no River {name} in this namespace. Try -n."))),
-                Err(error) => Err(Failure::Failed(format!("cannot read River {name}: {error}"))),
-            },
-        }
-    }
-}
-
-fn local_status(local: &LocalRiver) -> RiverStatus {
-    let mut status = local.status().unwrap_or_else(|| {
-        let message = "This River has not run with this state folder. Start `tailrace run`, or give --state-dir.";
-        let mut status = RiverStatus { id: Some(local.river.id()), ..RiverStatus::default() };
-        status.without_worker(1, &Problem::passing("NotStarted", message));
-        status
-    });
-    status.expire_if_stale(status.observed_generation);
-    status
 }
 
 pub fn headline(river: &str, status: &RiverStatus) -> String {
@@ -120,14 +70,18 @@ pub fn headline(river: &str, status: &RiverStatus) -> String {
     format!("River {river}: {}", parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
 }
 
-fn describe(river: &str, status: &RiverStatus) -> String {
+fn describe(river: &str, status: &RiverStatus, pace: &mut Pace) -> String {
+    let copying = status.snapshot.as_ref().filter(|snapshot| snapshot.rows.percent < 100);
     let position = status.position.clone().unwrap_or_default();
     let facts = [
         ("Not ready", status.conditions.problem().map(|problem| format!("{}: {problem}", problem.reason))),
         ("Lagging", status.conditions.get("Lagging").map(|lagging| lagging.message.clone())),
+        ("Snapshot", copying.map(|snapshot| pace.progress(river, snapshot.rows, Instant::now()))),
         ("Source", position.source),
         ("Captured", position.captured),
         ("Retained WAL", position.retained_wal_bytes.map(|bytes| HumanBytes(bytes.unsigned_abs()).to_string())),
+        ("Last load", status.last_load_at.as_ref().map(|time| time.0.to_string())),
+        ("Next load", status.next_load_at.as_ref().map(|time| time.0.to_string())),
         ("Reported", status.reported_at.as_ref().map(|time| time.0.to_string())),
     ];
     let warnings = status.warnings.iter().map(|warning| ("Warning", Some(warning.clone())));
@@ -136,37 +90,34 @@ fn describe(river: &str, status: &RiverStatus) -> String {
 
     if !status.tables.is_empty() {
         let header = ["TABLE", "TARGET", "STATE", "SNAPSHOT", "LOADED", "INSERTS", "UPDATES", "DELETES"];
-        let rows: Vec<_> = [header.map(String::from)].into_iter().chain(status.tables.iter().map(row)).collect();
-        lines.push(String::new());
-        lines.extend(aligned(&rows));
+        let rows: Vec<_> = [header.map(String::from).to_vec()]
+            .into_iter()
+            .chain(status.tables.iter().map(|table| row(river, table, pace)))
+            .collect();
+        lines.extend([String::new(), aligned(&rows)]);
     }
-    let unlisted = status.table_counts.values().sum::<i64>() - status.tables.len() as i64;
+    let unlisted = status.unlisted();
     lines.extend((unlisted > 0).then(|| format!("and {unlisted} more")));
     let noted = status.tables.iter().filter(|table| !table.message.is_empty());
     lines.extend(noted.map(|table| format!("\n{}: {}", table.name, table.message)));
     lines.join("\n")
 }
 
-fn row(table: &TableStatus) -> [String; 8] {
+fn row(river: &str, table: &TableStatus, pace: &mut Pace) -> Vec<String> {
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
     let count = |number: i64| HumanCount(number.unsigned_abs()).to_string();
-    [
+    let snapshot = table.snapshot.map(|rows| match table.state {
+        TableState::Snapshotting => pace.progress(&format!("{river} {}", table.name), rows, Instant::now()),
+        _ => format!("{}% ({} rows)", rows.percent, count(rows.rows_copied)),
+    });
+    vec![
         table.name.clone(),
         or_dash(table.target.clone()),
         format!("{:?}", table.state),
-        or_dash(table.snapshot.map(|rows| format!("{}% ({} rows)", rows.percent, count(rows.rows_copied)))),
+        or_dash(snapshot),
         or_dash(table.loaded.clone()),
         count(table.inserts),
         count(table.updates),
         count(table.deletes),
     ]
-}
-
-fn aligned<const N: usize>(rows: &[[String; N]]) -> impl Iterator<Item = String> {
-    let widths: [usize; N] =
-        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
-    rows.iter().map(move |row| {
-        let line: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        line.trim_end().to_owned()
-    })
 }

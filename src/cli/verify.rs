@@ -1,38 +1,37 @@
-use super::{Failure, ManifestOptions, Outcome, print};
-use crate::worker::{self, Verdict, Verified};
+use serde_json::json;
+
+use super::{Failure, Outcome, act, print};
+use crate::worker::{Question, Verdict};
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    manifests: ManifestOptions,
+    action: act::Options,
     /// Read the rows that differ again, and compare once more
     #[arg(long)]
     repair: bool,
 }
 
-pub async fn verify(options: Options) -> Outcome {
+/// Asks the worker directly where it can, since an action's status may not name rows.
+pub async fn verify(Options { action, repair }: Options) -> Outcome {
+    if action.manner.is_dry() || action.manner.no_wait || action.is_named() {
+        return action
+            .act(action.tables.one().await?, "verify", json!({"verify": {"repair": repair.then_some(true)}}))
+            .await;
+    }
+    let (subjects, tables) = action.tables.all().await?;
     let mut unequal = 0;
-    for local in options.manifests.workspace().rivers()? {
-        if local.status().is_none() {
-            let cause = format!("River {} has not run with this state folder", local.name());
-            return Err(Failure::Failed(format!("{cause}. Run it first, or give its folder with --state-dir.")));
-        }
-        let verdicts =
-            worker::verify(local.plan()?, local.control_socket(), options.repair).await.map_err(Failure::Failed)?;
-        print(format_args!("River {}", local.name()));
-        for Verdict { table, outcome } in verdicts {
-            unequal += usize::from(matches!(outcome, Verified::Differs(_) | Verified::Failed(_)));
-            let (word, detail) = match outcome {
-                Verified::Equal { rows } => ("equal", format!("{rows} rows")),
-                Verified::Repaired { rows, how } => ("repaired", format!("{rows} rows, {how}")),
-                Verified::Differs(detail) => ("DIFFERS", detail),
-                Verified::Failed(detail) => ("FAILED", detail),
-                Verified::Passed(detail) => ("not compared", detail),
-            };
-            print(format_args!("  {word:<12}  {table}: {detail}"));
+    for subject in subjects {
+        subject.check_has_run()?;
+        subject.check_tables(&tables).await?;
+        let verdicts: Vec<Verdict> = subject.ask(&Question::Verify { tables: tables.clone(), repair }).await?;
+        print(format_args!("River {}", subject.name()));
+        for verdict in verdicts {
+            unequal += usize::from(verdict.is_bad());
+            print(format_args!("  {}", verdict.line(true)));
         }
     }
-    let remedy = if options.repair { "" } else { " `tailrace verify --repair` reads differing rows again." };
+    let remedy = if repair { "" } else { " `tailrace verify --repair` reads differing rows again." };
     if unequal == 0 {
         Ok(())
     } else {

@@ -18,16 +18,16 @@ use crate::{
     zone::{Content, Part, State},
 };
 
-const FILES_A_TRANSACTION: usize = 32;
+pub const FILES_A_TRANSACTION: usize = 32;
 
-struct Job {
-    table: Arc<Table>,
-    aside: Option<Record>,
-    files: Vec<(BatchId, Arc<Part>)>,
+pub struct Job {
+    pub table: Arc<Table>,
+    pub aside: Option<Record>,
+    pub files: Vec<(BatchId, Arc<Part>)>,
     /// Where the table stands, if these are its last files.
-    ends_at: Option<Lsn>,
+    pub ends_at: Option<Lsn>,
     /// Files that it needs have been deleted.
-    beyond_reach: bool,
+    pub beyond_reach: bool,
 }
 
 pub async fn run(loader: Loader, mut target: Box<dyn Target>, ledger: watch::Sender<Ledger>) -> Result<()> {
@@ -111,7 +111,7 @@ fn plan(state: &State, ledger: &Ledger) -> (Vec<Record>, Vec<Job>) {
     (ledger.asides.values().filter(|aside| !is_wanted(aside)).cloned().collect(), jobs.collect())
 }
 
-async fn build(loader: &Loader, target: &mut dyn Target, job: &Job, shape: Shape, zone: String) -> Result<Record> {
+pub async fn build(loader: &Loader, target: &mut dyn Target, job: &Job, shape: Shape, zone: String) -> Result<Record> {
     let table = &shape.table.clone();
     match &job.aside {
         aside if job.beyond_reach || aside.as_ref().is_some_and(|aside| shape.needs_ignored(aside)) => {

@@ -5,22 +5,24 @@ use std::{
     time::Duration,
 };
 
+use chrono::{DateTime, Utc};
 use tokio::{sync::watch, time::Instant};
 
 use super::{
     LONGEST_RETRY, Loader, beyond_reach,
-    hold::Request,
+    gate::Request,
     ledger::Ledger,
     step::{Failure, Job, Position, Step},
+    timetable::Timetable,
 };
 use crate::{
-    model::{Error, Generation, Loaded, Lsn, Reason, Result, Retries, Stage, testing},
+    model::{BatchId, Error, Generation, Loaded, Lsn, Reason, Result, Retries, Stage, testing},
     target::{Place, Record, Target},
     zone::{State, TableLog},
 };
 
 /// Each takes several of the target's locks.
-const INSTALLS_A_STEP: usize = 100;
+pub const INSTALLS_A_STEP: usize = 100;
 
 struct Merger<'a> {
     loader: &'a Loader,
@@ -32,6 +34,9 @@ struct Merger<'a> {
     record_all_at: Instant,
     /// Superseded generations whose last changes cannot be loaded, and must not hold up the reload.
     abandoned: HashSet<Generation>,
+    timetable: Timetable,
+    /// The batch after which the oldest changes lie that wait for the schedule, and since when any have waited.
+    waiting: Option<(BatchId, DateTime<Utc>)>,
 }
 
 pub async fn run(loader: &Loader, target: Box<dyn Target>, ledger: &watch::Sender<Ledger>) -> Result<()> {
@@ -43,18 +48,26 @@ pub async fn run(loader: &Loader, target: Box<dyn Target>, ledger: &watch::Sende
         positions: HashMap::new(),
         record_all_at: Instant::now(),
         abandoned: HashSet::new(),
+        timetable: Timetable::new(loader.plan.schedule.clone()),
+        waiting: None,
     };
+    let mut wishes = loader.gate.wishes.subscribe();
     let (mut states, mut ledgers, mut holds) =
         (loader.zone.watch(), ledger.subscribe(), loader.gate.requests.lock().await);
     loop {
         states.mark_unchanged();
         ledgers.mark_unchanged();
+        wishes.mark_unchanged();
         let (_, more) = merger.step(None).await?;
         loader.board.recover(Stage::Load);
+        let tick = merger.next_tick();
+        loader.board.update(|facts| facts.next_load_ms = tick.map(|tick| tick.timestamp_millis()));
         tokio::select! {
             biased;
             Some(request) = holds.recv() => merger.hold(request).await?,
+            () = until(tick) => merger.timetable.serve(Utc::now(), loader.zone.state().head),
             () = async {}, if more => {}
+            _ = wishes.changed() => {}
             _ = states.changed() => {}
             _ = ledgers.changed() => {}
             () = merger.retries.next() => {}
@@ -63,11 +76,51 @@ pub async fn run(loader: &Loader, target: Box<dyn Target>, ledger: &watch::Sende
     }
 }
 
-fn record_every() -> Duration {
-    testing::interval("HOUSEKEEPING_MS", Duration::from_secs(30))
+async fn until(time: Option<DateTime<Utc>>) {
+    let Some(time) = time else { return std::future::pending().await };
+    // In short sleeps, since the clock may be set and the machine may sleep.
+    while let Ok(left) = (time - Utc::now()).to_std() {
+        tokio::time::sleep(left.min(Duration::from_secs(30))).await;
+    }
 }
 
 impl Merger<'_> {
+    /// A full zone brings it forward, since only loading makes room.
+    fn next_tick(&self) -> Option<DateTime<Utc>> {
+        let (loaded, since) = self.waiting?;
+        let oldest = self.loader.zone.state().first_commit_after(loaded);
+        let facts = self.loader.board.facts();
+        let mut problems = facts.warnings.values().chain(facts.errors.values().map(|(error, _)| error));
+        if problems.any(|problem| problem.reason == Reason::ZoneFull) {
+            return Some(since);
+        }
+        self.timetable.next(oldest.and_then(DateTime::from_timestamp_millis).map_or(since, |oldest| oldest.min(since)))
+    }
+
+    /// Takes out the jobs that wait for the schedule. A table that is read at its ticks does not wait again.
+    fn hold_back(&mut self, jobs: &mut Vec<Job>) {
+        let (state, wishes) = (self.loader.zone.state(), self.loader.gate.wishes.borrow());
+        let waits = |job: &mut Job| {
+            let table = &job.shape.table;
+            let is_routine = |log: &TableLog| {
+                let is_news = if job.aside.is_some() { log.is_read_again() } else { job.from.batch < job.last_change };
+                let was_asked_for = log.followed.restarted == Some(table.generation) && job.aside.is_some();
+                is_news && !was_asked_for && (table.is_streamed() || log.followed.pace.every.is_some())
+            };
+            job.active
+                && self.timetable.holds(job.from.batch)
+                && state.tables.get(&table.name).is_some_and(is_routine)
+                && !wishes.urge(&table.name)
+        };
+        let since = self.waiting.map_or_else(Utc::now, |(_, since)| since);
+        self.waiting = jobs.extract_if(.., waits).map(|job| (job.from.batch, since)).min();
+    }
+
+    /// On a schedule, a target that bills by use is not woken just for this.
+    fn record_every(&self) -> Duration {
+        let seconds = if self.timetable.is_scheduled() { 6 * 3600 } else { 30 };
+        testing::interval("HOUSEKEEPING_MS", Duration::from_secs(seconds))
+    }
     async fn hold(&mut self, mut request: Request) -> Result<()> {
         request.stopped.send(()).ok();
         let Ok(position) = request.position.await else { return Ok(()) };
@@ -86,11 +139,15 @@ impl Merger<'_> {
 
     /// Loads one transaction's worth. Returns the tables that are now in step, and whether there is more.
     async fn step(&mut self, until: Option<Lsn>) -> Result<(Vec<Job>, bool)> {
-        let record_all = Instant::now() >= self.record_all_at;
         let (mut careful, mut failed) = (HashSet::new(), HashSet::new());
         loop {
             let (mut jobs, head, more) = self.plan(until.is_none())?;
             jobs.retain(|job| !failed.contains(&job.shape.table.generation));
+            if until.is_none() {
+                self.hold_back(&mut jobs);
+            }
+            let loads = || jobs.iter().any(|job| job.from.batch < job.last_change);
+            let record_all = Instant::now() >= self.record_all_at || self.timetable.is_scheduled() && loads();
             let step = Step {
                 loader: self.loader,
                 target: &mut *self.target,
@@ -104,7 +161,7 @@ impl Merger<'_> {
             match step.run().await {
                 Ok((jobs, end)) => {
                     if record_all {
-                        self.record_all_at = Instant::now() + record_every();
+                        self.record_all_at = Instant::now() + self.record_every();
                     }
                     self.note(&jobs, end);
                     return Ok((jobs, more || end.batch < head.batch));
@@ -181,7 +238,8 @@ impl Merger<'_> {
                 (None, None) => return Ok(None),
             };
         let shape = ledger.shape(table, self.loader.plan.schema_changes)?;
-        let lost = from.batch < log.last_change && from.batch + 1 < state.floor;
+        let replays = from.lsn < log.moved.replays_until;
+        let lost = from.batch < log.last_change && from.batch + 1 < state.floor && !replays;
         if lost || from.batch > state.head || shape.needs_ignored(record) {
             return if active { Err(beyond_reach(table)) } else { Ok(None) };
         }
@@ -194,6 +252,7 @@ impl Merger<'_> {
             from,
             last_change: log.last_change,
             active,
+            unsure: replays || log.moved.passed_over.is_some(),
             touched: false,
             recorded: false,
         }))
@@ -220,6 +279,7 @@ impl Merger<'_> {
                 let now = if table.is_streamed() { "streaming" } else { "polled" };
                 board.announce(
                     "SnapshotLoaded",
+                    &table.name,
                     format!("{} is in the target as {}, and {now}.", table.name, table.target),
                 );
             }
@@ -230,7 +290,10 @@ impl Merger<'_> {
         }
         let ledger = self.ledger.borrow();
         board.update(|facts| {
-            facts.loaded_batch = Some(end.batch);
+            facts.loaded_batch = Some(self.waiting.map_or(end.batch, |(waiting, _)| waiting.min(end.batch)));
+            if jobs.iter().any(|job| job.touched || job.aside.is_some()) {
+                facts.last_load_ms = Some(Utc::now().timestamp_millis());
+            }
             for record in ledger.installed.values().filter(|record| record.zone == ledger.zone) {
                 let generation = record.table.generation;
                 let lsn = self.positions.get(&generation).map_or(record.lsn, |position| position.lsn);

@@ -6,21 +6,25 @@
 
 mod builder;
 mod fold;
-mod hold;
+mod gate;
 mod ledger;
 mod merger;
+mod reposition;
+mod restore;
 mod step;
+mod timetable;
 
 use std::{sync::Arc, time::Duration};
 
 pub use fold::fold;
-pub use hold::{Gate, Held};
+pub use gate::{Gate, Held, Wish};
 use ledger::Ledger;
+pub use reposition::Move;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    model::{Board, Error, Plan, Reason, Result, Retries, Stage, Table},
+    model::{Board, Error, OnExistingTable, Plan, Reason, Result, Retries, Stage, Table},
     target::{self, Claim, Place, Record, Target},
     zone::Zone,
 };
@@ -33,15 +37,41 @@ pub struct Loader {
     pub zone: Arc<Zone>,
     pub board: Board,
     pub gate: Gate,
+    /// Sets a restore's records and connections apart from the River's.
+    guest: Option<String>,
 }
 
 impl Loader {
+    pub fn new(plan: Arc<Plan>, zone: Arc<Zone>, board: Board, gate: Gate) -> Self {
+        Self { plan, zone, board, gate, guest: None }
+    }
+
+    /// A loader of the same zone that the target takes for another River.
+    pub fn as_guest(&self, name: String) -> Self {
+        let mut plan = (*self.plan).clone();
+        (plan.id, plan.target.on_existing_table) = (format!("{:.29}-restore-{name}", plan.id), OnExistingTable::Fail);
+        Self { guest: Some(name), ..Self::new(Arc::new(plan), self.zone.clone(), Board::default(), Gate::default()) }
+    }
+
     pub async fn run(&self) -> Result<()> {
+        let mut wishes = self.gate.wishes.subscribe();
+        loop {
+            wishes.wait_for(|wishes| !wishes.rest()).await.map(drop).map_err(Error::internal)?;
+            let _pen = self.gate.pen().await;
+            tokio::select! {
+                biased;
+                _ = async { wishes.wait_for(|wishes| wishes.rest()).await.map(drop) } => {}
+                failed = self.load() => return failed,
+            }
+        }
+    }
+
+    async fn load(&self) -> Result<()> {
         let (merging, _) = self.open(Place::Installed).await?;
         let (building, records) = self.open(Place::Aside).await?;
         // Only now are we sure to be found by a successor.
         self.zone.check_claim().await?;
-        let ledger = watch::Sender::new(Ledger::new(self.zone.state().zone.clone(), records));
+        let ledger = watch::Sender::new(Ledger::new(self.zone_id(), records));
         self.board.update(|facts| (facts.loaded, facts.built, facts.loaded_batch) = Default::default());
 
         let builder = AbortOnDropHandle::new(tokio::spawn(builder::run(self.clone(), building, ledger.clone())));
@@ -60,14 +90,14 @@ impl Loader {
         Ok(())
     }
 
+    fn zone_id(&self) -> String {
+        let zone = self.zone.state().zone.clone();
+        self.guest.iter().fold(zone, |zone, guest| format!("{zone}-{guest}"))
+    }
+
     async fn open(&self, place: Place) -> Result<(Box<dyn Target>, Vec<Record>)> {
         self.zone.check_claim().await?;
-        let claim = Claim {
-            river: self.plan.id.clone(),
-            zone: self.zone.state().zone.clone(),
-            epoch: self.zone.epoch(),
-            place,
-        };
+        let claim = Claim { river: self.plan.id.clone(), zone: self.zone_id(), epoch: self.zone.epoch(), place };
         let mut target = target::connect(&self.plan.target.connector).await?;
         let records = target.open(claim).await?;
         Ok((target, records))

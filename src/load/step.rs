@@ -11,7 +11,7 @@ use super::{Loader, fold, ledger::Shape};
 use crate::{
     model::{BatchId, Delta, Error, Generation, Lsn, Stamp, Table, calendar::now_ms, testing::crash_point},
     target::{Place, Record, Target},
-    zone::{Batch, Entry},
+    zone::Batch,
 };
 
 /// Changes are folded and sent in slices of about this much Arrow, two of which are in memory.
@@ -34,6 +34,8 @@ pub struct Job {
     pub from: Position,
     pub last_change: BatchId,
     pub active: bool,
+    /// Its position was changed, so the target may have rows that the source did not have at `from`.
+    pub unsure: bool,
     pub touched: bool,
     pub recorded: bool,
 }
@@ -152,12 +154,7 @@ impl Step<'_> {
                 slice_bytes += part.memory + 2048 + std::mem::take(&mut unweighed);
                 step_bytes += part.memory;
             }
-            let captured = batch
-                .manifest
-                .entries
-                .iter()
-                .find_map(|entry| if let Entry::Captured { lsn, .. } = entry { Some(*lsn) } else { None });
-            match (captured, self.until) {
+            match (batch.manifest.captured(), self.until) {
                 (Some(lsn), Some(until)) if lsn > until => end.batch = number - 1,
                 (Some(lsn), None) if step_bytes >= STEP_BYTES && number >= least.batch && lsn >= least.lsn => {
                     end = Position { batch: number, lsn }
@@ -202,7 +199,10 @@ impl Step<'_> {
 
     async fn merge(&mut self, folding: Option<Folding>) -> Result<(), Failure> {
         let Some(folding) = folding else { return Ok(()) };
-        for (number, delta) in folding.await.map_err(Error::internal)?? {
+        for (number, mut delta) in folding.await.map_err(Error::internal)?? {
+            if self.jobs[number].unsure {
+                delta.writes.iter_mut().for_each(|write| write.new = false);
+            }
             self.begin().await?;
             self.jobs[number].touched = true;
             let table = &self.jobs[number].shape.table;

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use chrono::{DateTime, SubsecRound, Utc};
 use serde::{Deserialize, Serialize};
 
-use super::TablePattern;
+use super::{Class, Error, TablePattern};
 
 /// The author of what nobody asked for.
-pub const SYSTEM: &str = "tailrace";
+const SYSTEM: &str = "tailrace";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Severity {
@@ -46,6 +46,13 @@ impl Activity {
 
     pub fn on(self, table: &impl ToString) -> Self {
         Self { table: Some(table.to_string()), ..self }
+    }
+}
+
+impl From<&Error> for Activity {
+    fn from(error: &Error) -> Self {
+        let severity = if error.class() == Class::NeedsPerson { Severity::Critical } else { Severity::High };
+        Self::new(severity, error.reason.as_str(), error.to_string())
     }
 }
 

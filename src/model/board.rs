@@ -1,13 +1,13 @@
 //! Where the stages of one worker tell each other, and the status, how things stand. It lives in memory only.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
 use tokio::sync::{broadcast, watch};
 
-use super::{BatchId, Class, Error, Generation, Lsn, Notice, Poll, Polls, Table, TableName};
+use super::{Activity, BatchId, Class, Error, Generation, Lsn, Notice, Poll, Polls, Severity, Table, TableName};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Stage {
@@ -47,6 +47,10 @@ pub struct Facts {
     pub built: HashMap<TableName, (Generation, BatchId)>,
     pub zone_bytes: u64,
     pub polls: HashMap<TableName, Polls>,
+    /// The stages that have stopped because the River is suspended.
+    pub halted: BTreeSet<Stage>,
+    pub last_load_ms: Option<i64>,
+    pub next_load_ms: Option<i64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +82,9 @@ pub struct Restart {
     pub discard_history: bool,
 }
 
+/// While the File Zone cannot be written, more entries than these are only in the log.
+const MOST_UNLOGGED: usize = 20_000;
+
 #[derive(Clone)]
 pub struct Board(Arc<Channels>);
 
@@ -85,12 +92,19 @@ struct Channels {
     facts: watch::Sender<Facts>,
     requests: watch::Sender<Requests>,
     notices: broadcast::Sender<Notice>,
+    /// What is not yet in the activity log.
+    unlogged: watch::Sender<Vec<Activity>>,
 }
 
 impl Default for Board {
     fn default() -> Self {
         let notices = broadcast::channel(256).0;
-        Self(Arc::new(Channels { facts: watch::Sender::default(), requests: watch::Sender::default(), notices }))
+        Self(Arc::new(Channels {
+            facts: watch::Sender::default(),
+            requests: watch::Sender::default(),
+            notices,
+            unlogged: watch::Sender::default(),
+        }))
     }
 }
 
@@ -119,20 +133,40 @@ impl Board {
         self.0.notices.subscribe()
     }
 
-    pub fn announce(&self, reason: &'static str, message: String) {
-        tracing::info!("{message}");
-        self.0.notices.send(Notice { warning: false, reason, message }).ok();
+    pub fn unlogged(&self) -> &watch::Sender<Vec<Activity>> {
+        &self.0.unlogged
     }
 
-    pub fn alert(&self, reason: &'static str, message: String) {
-        tracing::warn!("{message}");
-        self.0.notices.send(Notice { warning: true, reason, message }).ok();
+    /// Puts it in the activity log and the process's log, and in a cluster makes an Event of it.
+    pub fn tell(&self, activity: Activity) {
+        let warning = matches!(activity.severity, Severity::High | Severity::Critical);
+        if warning {
+            tracing::warn!("{}", activity.message);
+        } else {
+            tracing::info!("{}", activity.message);
+        }
+        let notice = Notice { warning, reason: activity.action.clone(), message: activity.message.clone() };
+        self.0.notices.send(notice).ok();
+        self.log(activity);
+    }
+
+    /// Puts it in the activity log alone.
+    pub fn log(&self, activity: Activity) {
+        self.0.unlogged.send_modify(|unlogged| unlogged.extend((unlogged.len() < MOST_UNLOGGED).then_some(activity)));
+    }
+
+    pub fn announce(&self, reason: &str, table: &TableName, message: String) {
+        self.tell(Activity::new(Severity::Low, reason, message).on(table));
+    }
+
+    pub fn alert(&self, reason: &str, message: String) {
+        self.tell(Activity::new(Severity::High, reason, message));
     }
 
     pub fn fail(&self, stage: Stage, error: Error) {
         let (told, earlier) = (self.is_told(&error), self.facts().errors.get(&stage).map_or(0, |(_, count)| *count));
         if !told {
-            self.alert(error.reason.as_str(), error.to_string());
+            self.tell(Activity::from(&error));
         }
         self.update(|facts| drop(facts.errors.insert(stage, (error, earlier + 1))));
     }
@@ -142,7 +176,9 @@ impl Board {
     }
 
     pub fn recover(&self, stage: Stage) {
-        self.0.facts.send_if_modified(|facts| facts.errors.remove(&stage).is_some());
+        if self.0.facts.send_if_modified(|facts| facts.errors.remove(&stage).is_some()) {
+            self.log(Activity::new(Severity::Low, "Recovered", format!("{stage:?} no longer fails.")));
+        }
     }
 
     /// Sets or clears a stage's warning. A person hears of each reason once.
@@ -167,7 +203,7 @@ impl Board {
             return;
         }
         match &error {
-            Some(error) if error.class() == Class::NeedsPerson => self.alert(error.reason.as_str(), error.to_string()),
+            Some(error) if error.class() == Class::NeedsPerson => self.tell(Activity::from(error).on(table)),
             Some(error) => tracing::info!("{error}"),
             None => {}
         }

@@ -77,6 +77,9 @@ reasons! {
     ZoneDamaged: NeedsPerson,
     NewerFormat: NeedsPerson,
     Fenced: NeedsPerson,
+    OutOfReach: NeedsPerson,
+    Halted: NeedsPerson,
+    ActionFailed: NeedsPerson,
 
     Internal: Retry,
 }

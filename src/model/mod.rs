@@ -1,8 +1,6 @@
 //! The words that every other module shares. No I/O.
 
-#[allow(dead_code)]
 mod action;
-#[allow(dead_code)]
 mod activity;
 mod backoff;
 mod board;
@@ -19,7 +17,6 @@ mod print;
 mod reading;
 mod report;
 mod rows;
-#[allow(dead_code)]
 mod schedule;
 mod secret;
 mod shape_rules;
@@ -38,7 +35,7 @@ pub use error::{Class, Error, Reason, Result};
 pub use expression::{Expression, USE_A_LOGIC_RIVER};
 pub use fingerprint::*;
 pub use lsn::Lsn;
-pub use names::{TableName, TablePattern};
+pub use names::{TableName, TablePattern, check_known};
 pub use plan::*;
 pub use reading::*;
 pub use report::*;

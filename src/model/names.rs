@@ -4,6 +4,8 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
+use super::{Error, Reason};
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TableName {
     pub schema: String,
@@ -13,6 +15,11 @@ pub struct TableName {
 impl TableName {
     pub fn new(schema: impl Into<String>, name: impl Into<String>) -> Self {
         Self { schema: schema.into(), name: name.into() }
+    }
+
+    /// No patterns means all tables.
+    pub fn is_among(&self, patterns: &[TablePattern]) -> bool {
+        patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(self))
     }
 }
 
@@ -66,10 +73,19 @@ impl TablePattern {
         self.schema.matches(schema)
     }
 
+    /// As a person types it: a name with no schema is in `public`.
+    pub fn typed(text: &str) -> Result<Self, String> {
+        text.parse().or_else(|error| format!("public.{text}").parse().map_err(|_| error))
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        (&self.schema, &self.name) == (&other.schema, &other.name)
+    }
+
     /// Whether they are the same, or one names a table that the other matches.
     pub fn overlaps(&self, other: &Self) -> bool {
         let covers = |wide: &Self, narrow: &Self| narrow.exact().is_some_and(|table| wide.matches(&table));
-        (&self.schema, &self.name) == (&other.schema, &other.name) || covers(self, other) || covers(other, self)
+        self.is_same(other) || covers(self, other) || covers(other, self)
     }
 
     pub fn exact_schema(&self) -> Option<&str> {
@@ -89,6 +105,26 @@ impl fmt::Display for TablePattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.text)
     }
+}
+
+/// Fails, with the nearest names, unless each pattern matches one of the tables.
+pub fn check_known<'a>(
+    patterns: &[TablePattern],
+    tables: impl IntoIterator<Item = &'a TableName> + Clone,
+) -> Result<(), Error> {
+    let is_unknown = |pattern: &&TablePattern| !tables.clone().into_iter().any(|table| pattern.matches(table));
+    let Some(unknown) = patterns.iter().find(is_unknown) else { return Ok(()) };
+    let (schema, name) = (unknown.schema.0.concat(), unknown.name.0.concat().to_lowercase());
+    let distance =
+        |table: &TableName| (strsim::osa_distance(&name, &table.name.to_lowercase()), table.schema != schema);
+    let mut nearest: Vec<_> = tables.into_iter().collect();
+    nearest.sort_by_cached_key(|table| distance(table));
+    let nearest: Vec<_> = nearest.iter().take(3).map(ToString::to_string).collect();
+    let remedy = match nearest.as_slice() {
+        [] => "It has none yet.".into(),
+        names => format!("The nearest are {}.", names.join(", ")),
+    };
+    Err(Error::new(Reason::InvalidSpec, format!("The River knows no table {unknown}"), remedy))
 }
 
 impl From<TablePattern> for String {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ReadingRule, Secret, ShapeRules, TablePattern};
+use super::{Edition, ReadingRule, Schedule, Secret, ShapeRules, TablePattern};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -15,6 +15,10 @@ pub struct Plan {
     pub source: SourcePlan,
     pub target: TargetPlan,
     pub zone: ZonePlan,
+    /// When to load. None is all the time.
+    pub schedule: Option<Schedule>,
+    pub suspend: bool,
+    pub edition: Edition,
     pub flush_interval: Duration,
     pub schema_changes: SchemaChanges,
     pub new_tables: NewTables,

@@ -11,6 +11,8 @@ use super::{Error, Lsn, TableName};
 pub struct Report {
     /// False until the worker has reached its source and target and knows its tables.
     pub started: bool,
+    /// Capture, snapshots and load have all stopped, as the spec asks.
+    pub suspended: bool,
     /// What stops capture or load as a whole.
     pub errors: Vec<Error>,
     /// What a person should know, though the River works.
@@ -21,6 +23,10 @@ pub struct Report {
     pub captured: Option<Lsn>,
     /// Every commit before this is in the streaming tables.
     pub loaded: Option<Lsn>,
+    /// When a load last changed rows, in milliseconds since 1970.
+    pub last_load_ms: Option<i64>,
+    /// When the changes that wait for the schedule are due.
+    pub next_load_ms: Option<i64>,
     /// The age of the oldest commit that is not loaded; zero when there is none.
     pub lag: Duration,
     /// The same for the File Zone.
@@ -77,7 +83,7 @@ pub struct Counts {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Notice {
     pub warning: bool,
-    pub reason: &'static str,
+    pub reason: String,
     pub message: String,
 }
 

@@ -22,6 +22,7 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use kube::Client;
+pub use objects::worker_selector;
 pub use settings::Options;
 use tokio_util::sync::CancellationToken;
 

@@ -123,6 +123,10 @@ pub fn label_value(name: &str) -> String {
     format!("{:.29}-{}", name.replace('.', "-"), short_hash(name))
 }
 
+pub fn worker_selector(river: &River) -> String {
+    Part::worker(river).selector().map(|(label, value)| format!("{label}={value}")).join(",")
+}
+
 /// By id, so that a renamed River finds it again.
 pub fn claim_name(river: &River) -> String {
     format!("tailrace-zone-{}", river.id().replace('_', "-"))

@@ -61,7 +61,6 @@ fn may_skip(settings: &Settings) -> bool {
     settings.extract.mode != ExtractMode::FullLoad
 }
 
-#[allow(dead_code, reason = "for RiverAction")]
 impl Source {
     /// Begins a new generation with a full snapshot, unless a restart has done so since `replaced`, and returns when
     /// that is in the zone. A table that the spec skips is loaded this once.

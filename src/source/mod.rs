@@ -43,7 +43,7 @@ pub struct Source {
 }
 
 impl Source {
-    fn plan(&self) -> Arc<Plan> {
+    pub fn plan(&self) -> Arc<Plan> {
         self.plans.borrow().clone()
     }
 
@@ -88,6 +88,12 @@ pub async fn mark(plan: &Plan) -> Result<Lsn> {
 async fn wal_position(session: &Session) -> Result<Lsn> {
     let position = session.query_one_scalar::<String, _>("SELECT pg_current_wal_lsn()::text", &[]).await;
     parse_lsn(&position.doing(Side::Source, "read the WAL position")?)
+}
+
+pub async fn table_names(plan: &Plan) -> Result<Vec<crate::model::TableName>> {
+    let session = Server::new(&plan.source.connection, Side::Source)?.connect("tailrace").await?;
+    let catalog = catalog::Catalog::list(&session).await.doing(Side::Source, "list the tables")?;
+    Ok(catalog.classes.into_values().map(|class| class.name).collect())
 }
 
 fn application_prefix(zone: &Zone) -> String {

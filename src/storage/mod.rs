@@ -22,6 +22,12 @@ pub struct Object {
     pub modified: DateTime<Utc>,
 }
 
+impl Object {
+    pub fn age(&self) -> Duration {
+        (Utc::now() - self.modified).to_std().unwrap_or_default()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Space {
     pub free: u64,

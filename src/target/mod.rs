@@ -97,6 +97,12 @@ pub trait Target: Send {
     /// Fails with `TargetDiverged` if a row that the delta needs is not there, and with `TargetConflict` if a unique
     /// index objects. `careful` then asks for a slower way that relies on less.
     async fn merge(&mut self, table: &Table, delta: &Delta, careful: bool) -> Result<()>;
+
+    /// Removes an `AppendOnly` table's rows from this position on.
+    async fn rewind(&mut self, table: &Table, _lsn: Lsn) -> Result<()> {
+        let cause = format!("This connector cannot take changes back out of {}", table.target);
+        Err(Error::new(crate::model::Reason::OutOfReach, cause, "Restart the table's historical load instead."))
+    }
 }
 
 pub async fn connect(connector: &Connector) -> Result<Box<dyn Target>> {

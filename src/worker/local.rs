@@ -4,6 +4,7 @@
 //! <state>/zone/<id>/         the managed File Zone
 //! <state>/<id>/status.json   what `tailrace status` prints
 //! <state>/<id>/zone.json     the zone that the River began with
+//! <state>/<id>/amended.json  what commands have changed in its spec
 //! <state>/<id>/control.sock  where commands reach a running worker
 //! ```
 
@@ -11,20 +12,29 @@ use std::{
     collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use kube::ResourceExt;
 use serde::{Serialize, de::DeserializeOwned};
 
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
 use super::{
-    Secrets,
+    Answer, Engine, Line, Question, Secrets, Until,
+    amended::Amended,
+    control,
+    desk::Desk,
     manifests::{File, Files, Invalid, Manifests},
     resolve::Resolver,
 };
 use crate::{
-    api::{Binding, River, RiverStatus, TargetSpec, Zone},
-    model::Plan,
+    api::{Amendment, Binding, Problem, River, RiverAction, RiverSpec, RiverStatus, TargetSpec, Zone},
+    model::{Plan, Progress},
 };
+
+const AMENDED: &str = "amended.json";
 
 /// What `-f` and `--state-dir` say.
 pub struct Workspace {
@@ -36,7 +46,12 @@ pub struct Workspace {
 
 #[derive(Clone)]
 pub struct LocalRiver {
+    /// As amended.
     pub river: River,
+    /// As the files have it.
+    pub written: RiverSpec,
+    pub(super) amended: Amended,
+    pub(super) actions: Vec<RiverAction>,
     target: Option<TargetSpec>,
     secrets: Secrets,
     state_dir: PathBuf,
@@ -50,6 +65,16 @@ impl Workspace {
 
     pub(super) fn rivers_in(&self, files: &[File]) -> Result<Vec<LocalRiver>, Invalid> {
         let manifests = Manifests::parse(files)?;
+        let lacks_river = |action: &&RiverAction| {
+            let key = |river: &str| (action.namespace().unwrap_or_default(), river.to_owned());
+            action.river().is_some_and(|river| !manifests.rivers.contains_key(&key(river)))
+        };
+        if let Some(action) = manifests.actions.iter().find(lacks_river) {
+            let (name, river) = (action.name_any(), action.river().unwrap_or_default());
+            return Err(Invalid(format!(
+                "RiverAction {name}: River {river} is not in the files, in its namespace. Add it."
+            )));
+        }
         let mut claims = BTreeMap::new();
         let mut rivers = Vec::new();
         for ((namespace, name), river) in manifests.rivers {
@@ -58,12 +83,25 @@ impl Workspace {
             }
             if self.only.as_ref().is_none_or(|only| *only == name) {
                 let target = manifests.targets.get(&(namespace.clone(), river.spec.target.name.clone()));
-                rivers.push(LocalRiver {
+                let is_own =
+                    |action: &&RiverAction| action.namespace() == river.namespace() && action.river() == Some(&name);
+                let mut local = LocalRiver {
+                    written: river.spec.clone(),
+                    amended: Amended::default(),
+                    actions: manifests.actions.iter().filter(is_own).cloned().collect(),
                     river,
                     target: target.map(|target| target.spec.clone()),
                     secrets: manifests.secrets.get(&namespace).cloned().unwrap_or_default(),
                     state_dir: self.state_dir.clone(),
-                });
+                };
+                local.amended = local.stored_amendments().still_over(&local.written);
+                local.river.spec = local.amended.apply(&local.written).map_err(|error| {
+                    local.invalid(&format!(
+                        "{} does not fit it: {error}. Delete that file.",
+                        local.file(AMENDED).display()
+                    ))
+                })?;
+                rivers.push(local);
             }
         }
         if rivers.is_empty() {
@@ -83,7 +121,81 @@ impl LocalRiver {
         let zone = self.state_dir.join("zone");
         let local_zone = &std::path::absolute(&zone).unwrap_or(zone);
         let resolver = Resolver { secrets: &self.secrets, local_zone, in_pod: false };
-        resolver.plan(&self.river, &self.binding()?).map_err(|problem| self.invalid(&problem.message))
+        let mut plan =
+            resolver.plan(&self.river, &self.binding()?).map_err(|problem| self.invalid(&problem.message))?;
+        self.amended.sign(&mut plan.edition);
+        Ok(plan)
+    }
+
+    pub async fn is_running(&self) -> bool {
+        Line::open(&self.control_socket()).await.is_some()
+    }
+
+    /// Asks the running worker, since a second one would fence it. If none runs and one is needed, one does meanwhile.
+    pub async fn ask(&self, question: &Question) -> Answer {
+        let socket = self.control_socket();
+        if let Some(line) = Line::open(&socket).await {
+            return line.ask(question).await;
+        }
+        let plan = self.plan().map_err(|invalid| Problem::stalled("InvalidSpec", invalid.0))?;
+        let (_plans, plans) = watch::channel(Arc::new(plan));
+        let desk = Desk { engine: Engine::new(), plans, statuses: watch::channel(self.status().unwrap_or_default()).1 };
+        if !question.needs_a_worker() {
+            return desk.answer(question).await;
+        }
+        let answered = CancellationToken::new();
+        let work = async {
+            let ended = desk.engine.run(desk.plans.clone(), Until::Stopped, answered.clone()).await;
+            ended.map_err(|error| Problem::from(&error))
+        };
+        let answer = async {
+            let _ends_the_work = answered.clone().drop_guard();
+            tokio::select! {
+                answer = desk.answer(question) => Ok(answer),
+                never = control::serve(&desk, &socket) => match never {},
+            }
+        };
+        let ((), answer) = tokio::try_join!(work, answer)?;
+        self.leave_status(&desk.engine.report());
+        answer
+    }
+
+    /// What a worker that ran for one question found.
+    fn leave_status(&self, report: &crate::model::Report) {
+        if report.started {
+            let setting = super::status::Setting::of(&self.river, 1, None);
+            let mut status = super::status::status_of(report, &setting, &self.status().unwrap_or_default());
+            status.touch();
+            self.write_status(&status)
+                .and_then(|()| self.remember_zone())
+                .unwrap_or_else(|error| tracing::debug!("{error}"));
+        }
+    }
+
+    /// Returns when it has succeeded or failed.
+    pub async fn perform(&self, action: RiverAction) -> Result<Progress, Problem> {
+        serde_json::from_value(self.ask(&Question::Act(action.into())).await?).map_err(Problem::not_understood)
+    }
+
+    /// Whether that changed anything.
+    pub fn amend(&self, amendments: &[Amendment], author: &str) -> io::Result<bool> {
+        let mut amended = self.amended.clone();
+        amendments.iter().for_each(|amendment| amended.add(amendment.clone(), author, &self.written));
+        if amended.apply(&self.written)? == self.river.spec {
+            return Ok(false);
+        }
+        self.write(AMENDED, &amended).map(|()| true)
+    }
+
+    pub(super) fn stored_amendments(&self) -> Amended {
+        read(&self.file(AMENDED)).unwrap_or_default()
+    }
+
+    /// Or they would count again once the files went back to what they said.
+    pub(super) fn forget_overruled(&self) -> io::Result<()> {
+        let stored = self.stored_amendments();
+        let kept = stored.clone().still_over(&self.written);
+        if kept == stored { Ok(()) } else { self.write(AMENDED, &kept) }
     }
 
     fn binding(&self) -> Result<Binding, Invalid> {
@@ -96,7 +208,7 @@ impl LocalRiver {
         Invalid(format!("River {}: {message}", self.name()))
     }
 
-    pub fn control_socket(&self) -> PathBuf {
+    pub(super) fn control_socket(&self) -> PathBuf {
         self.file("control.sock")
     }
 
@@ -114,7 +226,7 @@ impl LocalRiver {
 
     /// After a teardown. Removes only files of its own, since `--state-dir` may be any folder.
     pub fn forget(&self) {
-        for name in ["status.json", "zone.json", "control.sock"] {
+        for name in ["status.json", "zone.json", "control.sock", AMENDED] {
             let _ = fs::remove_file(self.file(name));
         }
         let _ = fs::remove_dir(self.folder());

@@ -7,13 +7,16 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Engine, Until,
+    amended::Amended,
+    control,
+    desk::Desk,
     local::{LocalRiver, Workspace},
     manifests::{File, Invalid},
     resolve::max_lag,
     status::{Setting, status_of},
 };
 use crate::{
-    api::{HEARTBEAT, Problem, RiverStatus},
+    api::{HEARTBEAT, Problem, RiverAction, RiverStatus},
     model::{Error, Plan, Reason, Report, Result, TableState},
 };
 
@@ -23,6 +26,7 @@ pub struct LocalWorker {
     workspace: Arc<Workspace>,
     /// As last read.
     files: Result<Vec<File>, Invalid>,
+    amended: Amended,
     local: LocalRiver,
     engine: Engine,
     plans: watch::Sender<Arc<Plan>>,
@@ -42,9 +46,10 @@ impl LocalWorker {
             Ok(Self {
                 workspace: workspace.clone(),
                 files: Ok(files.clone()),
+                amended: local.amended.clone(),
                 engine: Engine::new(),
                 plans: watch::Sender::new(Arc::new(local.plan()?)),
-                setting: Setting { id: local.river.id(), generation: 1, max_lag: max_lag(&local.river), problem: None },
+                setting: Setting::of(&local.river, 1, None),
                 published: None,
                 statuses: watch::Sender::new(local.status().unwrap_or_default()),
                 zone_remembered: false,
@@ -68,10 +73,15 @@ impl LocalWorker {
             let cause = format!("cannot make {}: {error}", folder.display());
             Error::new(Reason::ZoneRefused, cause, "Give --state-dir a folder that you can write to.")
         })?;
-        let (engine, plans, control) = (self.engine.clone(), self.plans.subscribe(), self.local.control_socket());
+        self.take_up_files();
+        let (engine, socket) = (self.engine.clone(), self.local.control_socket());
+        let desk = Desk { engine: engine.clone(), plans: self.plans.subscribe(), statuses: self.statuses() };
         let ended = CancellationToken::new();
         let attendant = tokio::spawn(self.attend(ended.clone()));
-        let outcome = engine.run(plans, until, Some(control), stop).await;
+        let outcome = tokio::select! {
+            outcome = engine.run(desk.plans.clone(), until, stop) => outcome,
+            never = control::serve(&desk, &socket) => match never {},
+        };
         ended.cancel();
         self = attendant.await.map_err(Error::internal)?;
 
@@ -79,6 +89,7 @@ impl LocalWorker {
         match &outcome {
             // The status file now belongs to the worker that took over.
             Err(error) if error.reason == Reason::Fenced => return outcome,
+            Err(error) if error.reason == Reason::ActionFailed => {}
             Err(error) if report.errors.is_empty() && report.tables.iter().all(|t| t.state != TableState::Failed) => {
                 report.errors.push(error.clone());
             }
@@ -100,11 +111,11 @@ impl LocalWorker {
 
     /// A wrong edit is reported, and the last good plan runs on.
     fn follow_files(&mut self) {
-        let files = self.workspace.files.read();
-        if files == self.files {
+        let (files, amended) = (self.workspace.files.read(), self.local.stored_amendments());
+        if (&files, &amended) == (&self.files, &self.amended) {
             return;
         }
-        self.files = files;
+        (self.files, self.amended) = (files, amended);
         self.setting.generation += 1;
         self.setting.problem = self.adopt_files().err().map(|invalid| {
             tracing::error!("{invalid}");
@@ -124,7 +135,15 @@ impl LocalWorker {
         }
         self.setting.max_lag = max_lag(&local.river);
         (self.local, self.zone_remembered) = (local, false);
+        self.take_up_files();
         Ok(())
+    }
+
+    fn take_up_files(&mut self) {
+        self.engine.agenda.declare(self.local.actions.iter().map(RiverAction::resolve).collect());
+        self.local
+            .forget_overruled()
+            .unwrap_or_else(|error| tracing::warn!("cannot write in the state folder: {error}"));
     }
 
     fn publish(&mut self, report: Report) {

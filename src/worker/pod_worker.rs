@@ -9,18 +9,23 @@ use kube::{
     Api, Client,
     runtime::{WatchStreamExt, watcher::watch_object},
 };
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Engine, Secrets, Until,
+    Engine, Secrets, Until, control,
+    desk::Desk,
+    pod_actions,
     reporter::Reporter,
-    resolve::{Resolver, max_lag},
+    resolve::Resolver,
     status::{Setting, status_of},
     vitals::Vitals,
 };
 use crate::{
-    api::{Binding, Problem, River, pod::SECRETS_FOLDER},
+    api::{
+        Binding, Problem, River, RiverStatus,
+        pod::{CONTROL_SOCKET, SECRETS_FOLDER},
+    },
     cluster::serve,
     model::{Error, Plan, Result},
 };
@@ -31,7 +36,10 @@ pub async fn run_in_pod(client: Client, name: String, stop: CancellationToken) -
     let vitals = Arc::new(Vitals::new(&name));
     serve(vitals.clone()).await.map_err(Error::internal)?;
     let (engine, (plans, mut first_plan)) = (Engine::new(), watch::channel(None));
+    let ((listed, actions), (statuses, latest)) = (oneshot::channel(), watch::channel(RiverStatus::default()));
+    tokio::spawn(pod_actions::follow(client.clone(), name.clone(), engine.agenda.clone(), listed));
     let attendant = Attendant {
+        statuses,
         rivers: follow(Api::default_namespaced(client.clone()), name),
         reporter: Reporter::new(client, engine.notices()),
         engine: engine.clone(),
@@ -44,9 +52,13 @@ pub async fn run_in_pod(client: Client, name: String, stop: CancellationToken) -
     tokio::spawn(stop.clone().run_until_cancelled_owned(attendant.attend()));
 
     let waited = stop.run_until_cancelled(first_plan.wait_for(Option::is_some)).await;
-    match waited.and_then(|plans| plans.ok()?.clone()) {
-        Some(plans) => engine.run(plans, Until::Stopped, None, stop).await,
-        None => Ok(()),
+    let Some(plans) = waited.and_then(|plans| plans.ok()?.clone()) else { return Ok(()) };
+    // A change of position that is waiting must come before the first load.
+    tokio::time::timeout(Duration::from_secs(5), actions).await.ok();
+    let desk = Desk { engine, plans, statuses: latest };
+    tokio::select! {
+        outcome = desk.engine.run(desk.plans.clone(), Until::Stopped, stop) => outcome,
+        never = control::serve(&desk, Path::new(CONTROL_SOCKET)) => match never {},
     }
 }
 
@@ -70,6 +82,8 @@ struct Attendant {
     reporter: Reporter,
     engine: Engine,
     vitals: Arc<Vitals>,
+    /// With every table.
+    statuses: watch::Sender<RiverStatus>,
     plans: Option<watch::Sender<Arc<Plan>>>,
     /// The engine cannot start before there is a plan.
     first_plan: watch::Sender<Option<watch::Receiver<Arc<Plan>>>>,
@@ -89,6 +103,10 @@ impl Attendant {
                 let report = self.engine.report();
                 let status = status_of(&report, &self.setting, self.reporter.earlier(&river));
                 self.vitals.observe(report, status.clone());
+                self.statuses.send_replace(RiverStatus {
+                    reported_at: river.status.as_ref().and_then(|status| status.reported_at.clone()),
+                    ..status.clone()
+                });
                 self.reporter.report(&river, status).await;
             }
             tokio::time::sleep(TICK).await;
@@ -106,7 +124,7 @@ impl Attendant {
         if let Some(problem) = &problem {
             tracing::warn!("{problem}");
         }
-        self.setting = Setting { id: river.id(), generation, max_lag: max_lag(river), problem };
+        self.setting = Setting::of(river, generation, problem);
         self.resolved = Some(inputs);
     }
 

@@ -59,7 +59,7 @@ impl Reporter {
         }
         loop {
             match self.notices.try_recv() {
-                Ok(notice) => self.publish(river, notice.warning, notice.reason, &notice.message).await,
+                Ok(notice) => self.publish(river, notice.warning, &notice.reason, &notice.message).await,
                 Err(TryRecvError::Lagged(_)) => {}
                 Err(_) => return,
             }

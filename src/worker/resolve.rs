@@ -2,12 +2,12 @@
 
 use std::{path::Path, time::Duration};
 
-use super::Secrets;
+use super::{Secrets, edition};
 use crate::{
     api::{self, Binding, Postgres, Problem, River, SecretKey, Table, TargetSpec, Zone, pod::ZONE_FOLDER},
     model::{
-        Connection, Connector, Credentials, ExtractMode, Loading, Location, Plan, ReadingRule, Secret, SourcePlan,
-        TablePattern, TableRule, TargetPlan, WalBudget, ZonePlan,
+        Connection, Connector, Credentials, ExtractMode, Loading, Location, Plan, ReadingRule, Schedule, Secret,
+        SourcePlan, TablePattern, TableRule, TargetPlan, WalBudget, ZonePlan,
     },
 };
 
@@ -40,8 +40,12 @@ impl<'a> Resolver<'a> {
         let tables = spec.tables.iter().map(|table| table_rule(table, self.shape_rules(table, &connector)?));
         let tables = tables.collect::<Result<_>>()?;
         let naming = connector.naming(target.name_case.unwrap_or_default());
+        let schedule = spec.schedule.as_ref().map(|text| Schedule::parse(text, spec.time_zone.as_deref()));
         Ok(Plan {
             id: river.id(),
+            schedule: schedule.transpose().map_err(invalid)?,
+            suspend: spec.suspend.unwrap_or_default(),
+            edition: edition::of(river),
             source: SourcePlan {
                 connection: self.connection(&source.connection)?,
                 slot: source.slot.clone(),

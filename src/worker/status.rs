@@ -3,13 +3,14 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
-    api::{Phase, Position, Problem, RiverStatus, Rows, SnapshotStatus, TableStatus, Truth},
+    api::{Phase, Position, Problem, River, RiverStatus, Rows, SnapshotStatus, TableStatus, Truth, time_of},
     model::{Class, Report, TableReport, TableState},
 };
 
 const MOST_TABLES: usize = 200;
 const MOST_TABLE_BYTES: usize = 64 << 10;
 const MOST_WARNINGS: usize = 4;
+const SUSPENDED: &str = "Capture and load are suspended, and the slot holds WAL on the source.";
 
 /// What a status says that the engine does not know.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -19,6 +20,12 @@ pub struct Setting {
     pub max_lag: Option<Duration>,
     /// Why the newest spec is not the one that runs.
     pub problem: Option<Problem>,
+}
+
+impl Setting {
+    pub fn of(river: &River, generation: i64, problem: Option<Problem>) -> Self {
+        Self { id: river.id(), generation, max_lag: super::resolve::max_lag(river), problem }
+    }
 }
 
 /// `earlier` gives the conditions their times, and keeps the last known figures through a restart.
@@ -33,6 +40,8 @@ pub fn status_of(report: &Report, setting: &Setting, earlier: &RiverStatus) -> R
         conditions: earlier.conditions.clone(),
         warnings: report.warnings.iter().take(MOST_WARNINGS).map(|error| Problem::from(error).message).collect(),
         reported_at: earlier.reported_at.clone(),
+        last_load_at: report.last_load_ms.and_then(time_of).or_else(|| earlier.last_load_at.clone()),
+        next_load_at: report.next_load_ms.and_then(time_of),
         position: position(report).or_else(|| earlier.position.clone()),
         snapshot: report.started.then(|| snapshot(&included)),
         tables_synced: report.started.then(|| format!("{synced}/{}", included.len())),
@@ -44,6 +53,9 @@ pub fn status_of(report: &Report, setting: &Setting, earlier: &RiverStatus) -> R
     if let Some(problem) = setting.problem.clone().or_else(|| river_problem(report)) {
         conditions.set_not_ready(generation, Truth::False, &problem);
         status.phase = Some(Phase::of_problem(&problem, report.started));
+    } else if report.suspended {
+        conditions.set_ready(generation, "Suspended", SUSPENDED);
+        status.phase = Some(Phase::Suspended);
     } else if let Some(problem) = table_problem(report) {
         conditions.set_not_ready(generation, Truth::False, &problem);
         status.phase = Some(Phase::Degraded);
@@ -53,6 +65,7 @@ pub fn status_of(report: &Report, setting: &Setting, earlier: &RiverStatus) -> R
 
     let progress = format!("{synced} of {} tables are kept up to date.", included.len());
     match (report.started, all_synced) {
+        _ if report.suspended => conditions.set(generation, "Synced", Truth::False, "Suspended", SUSPENDED),
         (false, _) => conditions.set(generation, "Synced", Truth::False, "Starting", "The tables are not known yet."),
         (true, false) => conditions.set(generation, "Synced", Truth::False, "TablesBehind", &progress),
         (true, true) => conditions.set(generation, "Synced", Truth::True, "AllTablesSynced", &progress),

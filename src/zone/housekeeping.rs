@@ -69,6 +69,9 @@ impl Housekeeper {
             Housekept { floor, rolled, swept, released: retention::releasable(&state, &facts, swept) }
         };
         let floor = housekept.floor;
+        if zone.has_room(0, Urgency::Retention) {
+            zone.pack(floor).await?;
+        }
         zone.commit(Draft::of([Entry::Housekept(housekept)])).await?;
         crash_point("housekeeping.floor_published");
 
@@ -108,8 +111,8 @@ impl Housekeeper {
         let files = self.zone.store.list(DATA, None).await?;
         let mut remaining: u64 = files.iter().map(|file| file.bytes).sum();
         let (orphans, history) = retention::sort_out(&self.zone.state(), files, unsettled, self.zone.epoch());
-        let age = |file: &Object| (chrono::Utc::now() - file.modified).to_std().unwrap_or_default();
-        let expired = history.partition_point(|file| self.retention.is_some_and(|retention| age(file) > retention));
+
+        let expired = history.partition_point(|file| self.retention.is_some_and(|retention| file.age() > retention));
         remaining -= self.delete(&orphans).await? + self.delete(&history[..expired]).await?;
         // A margin, so that the next few writes do not each bring a round.
         let margin = self.zone.store.space().map_or(0, |space| (space.total / 10).min(1 << 30));
@@ -118,7 +121,8 @@ impl Housekeeper {
                 remaining -= self.delete(files).await?;
             }
         }
-        Ok(remaining)
+        let is_pressed = !self.zone.has_room(0, Urgency::Retention);
+        Ok(remaining + self.zone.expire_packs(if is_pressed { Some(Duration::ZERO) } else { self.retention }).await?)
     }
 
     async fn delete(&self, files: &[Object]) -> Result<u64> {

@@ -15,6 +15,7 @@ use tokio::sync::{Notify, watch};
 
 use super::{
     envelope::{self, damaged},
+    history::Pack,
     keys::{self, CHECKPOINTS, MANIFESTS, WRITERS},
     manifest::{Batch, Entry, Manifest, Part},
     parts::Hold,
@@ -37,6 +38,8 @@ pub struct Zone {
     state: watch::Sender<State>,
     committing: tokio::sync::Mutex<()>,
     recent: Mutex<VecDeque<Arc<Batch>>>,
+    /// The pack that was read last.
+    pub(super) open_pack: Mutex<Option<Arc<Pack>>>,
     /// The staging batch of each file that is written and not yet committed or given up.
     pub(super) holds: Arc<Mutex<Vec<BatchId>>>,
     pub(super) serial: AtomicU64,
@@ -86,19 +89,30 @@ impl Zone {
             if last_checkpoint(&store).await?.is_some_and(|checkpoint| checkpoint >= epoch) {
                 continue;
             }
-            let zone = Self {
-                store,
-                epoch,
-                writer,
-                state: watch::Sender::new(state),
-                committing: tokio::sync::Mutex::default(),
-                recent: Mutex::default(),
-                holds: Arc::default(),
-                serial: AtomicU64::default(),
-                short_of_space: Notify::new(),
-            };
+            let zone = Self::new(store, epoch, writer, state);
             zone.delete_below(WRITERS, epoch).await?;
             return Ok(zone);
+        }
+    }
+
+    /// For reading only, as it is now. It fences nobody.
+    pub async fn view(store: Store) -> Result<Self> {
+        let state = recover(&store).await?;
+        Ok(Self::new(store, 0, 0, state))
+    }
+
+    fn new(store: Store, epoch: BatchId, writer: u64, state: State) -> Self {
+        Self {
+            store,
+            epoch,
+            writer,
+            state: watch::Sender::new(state),
+            committing: tokio::sync::Mutex::default(),
+            recent: Mutex::default(),
+            open_pack: Mutex::default(),
+            holds: Arc::default(),
+            serial: AtomicU64::default(),
+            short_of_space: Notify::new(),
         }
     }
 
@@ -145,10 +159,15 @@ impl Zone {
 
     pub async fn batch(&self, number: BatchId) -> Result<Arc<Batch>> {
         let recent = self.recent().iter().find(|batch| batch.manifest.batch == number).cloned();
-        match recent {
-            Some(batch) => Ok(batch),
-            None => Ok(Arc::new(read(&self.store, number).await?)),
+        if let Some(batch) = recent {
+            return Ok(batch);
         }
+        let is_packed = number < self.state().floor;
+        let object = match if is_packed { self.unpack(number).await? } else { None } {
+            None => self.store.get(&keys::numbered(MANIFESTS, number)).await?,
+            packed => packed,
+        };
+        parse(number, object).map(Arc::new)
     }
 
     /// Stores the state, and returns the batch that it stands at.
@@ -218,8 +237,12 @@ async fn write(store: &Store, manifest: Manifest, inline: &[Bytes]) -> Result<Wr
 }
 
 async fn read(store: &Store, number: BatchId) -> Result<Batch> {
+    parse(number, store.get(&keys::numbered(MANIFESTS, number)).await?)
+}
+
+fn parse(number: BatchId, object: Option<Bytes>) -> Result<Batch> {
     let key = keys::numbered(MANIFESTS, number);
-    let object = store.get(&key).await?.ok_or_else(|| damaged(&key, "is missing"))?;
+    let object = object.ok_or_else(|| damaged(&key, "is missing"))?;
     let (manifest, inline): (Manifest, _) = envelope::open(&key, &object)?;
     if manifest.batch != number {
         return Err(damaged(&key, &format!("holds batch {}", manifest.batch)));

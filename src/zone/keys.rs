@@ -1,5 +1,7 @@
 //! Where things lie in a File Zone.
 
+use std::ops::RangeInclusive;
+
 use super::Content;
 use crate::model::{BatchId, Generation, TableName};
 
@@ -7,6 +9,8 @@ pub const MANIFESTS: &str = "manifests";
 pub const CHECKPOINTS: &str = "checkpoints";
 pub const WRITERS: &str = "writers";
 pub const DATA: &str = "data";
+pub const HISTORY: &str = "history";
+pub const ACTIONS: &str = "actions";
 pub const ACTIVITY: &str = "activity";
 pub const EDITION: &str = "spec";
 
@@ -16,6 +20,15 @@ pub fn numbered(folder: &str, batch: BatchId) -> String {
 
 pub fn number(key: &str) -> Option<BatchId> {
     key.rsplit('/').next()?.parse().ok()
+}
+
+pub fn pack(batches: RangeInclusive<BatchId>) -> String {
+    format!("{HISTORY}/{:020}-{:020}", batches.start(), batches.end())
+}
+
+pub fn packed(key: &str) -> Option<RangeInclusive<BatchId>> {
+    let (first, last) = key.rsplit('/').next()?.split_once('-')?;
+    Some(first.parse().ok()?..=last.parse().ok()?)
 }
 
 /// Who wrote a data file, and when. Housekeeping tells orphans by it.

@@ -18,6 +18,12 @@ pub struct Manifest {
     pub parts: Vec<Part>,
 }
 
+impl Manifest {
+    pub fn captured(&self) -> Option<Lsn> {
+        self.entries.iter().find_map(|entry| if let Entry::Captured { lsn, .. } = entry { Some(*lsn) } else { None })
+    }
+}
+
 /// A manifest with the small parts that lie in the same object.
 #[derive(Debug)]
 pub struct Batch {
@@ -53,6 +59,11 @@ pub enum Entry {
     },
     Housekept(Housekept),
     Cursor(CursorMove),
+    Moved {
+        table: TableName,
+        generation: Generation,
+        moved: Moved,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -63,6 +74,15 @@ pub struct CursorMove {
     /// The action that last set the cursor. A poll's move counts only if no other has since the poll began.
     pub set_by: Option<String>,
     pub by_hand: bool,
+}
+
+/// What changing a table's position has left the loader unable to rely on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Moved {
+    /// The target may already hold the changes before this.
+    pub replays_until: Lsn,
+    /// It lacks changes between these.
+    pub passed_over: Option<(Lsn, Lsn)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

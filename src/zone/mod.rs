@@ -4,22 +4,27 @@
 //! no manifest names do not count, and [`State`] is nothing but the manifests applied in order. A checkpoint is a
 //! stored `State`, so that a start need not read them all.
 
-#[allow(dead_code)]
+mod actions;
 mod activity;
 mod envelope;
+mod history;
 mod housekeeping;
 mod journal;
 mod keys;
+mod lookback;
 mod manifest;
 mod parquet;
 mod parts;
+mod past;
 mod retention;
 mod rollup;
 mod state;
 
+pub use actions::ActionRecord;
 pub use activity::{ActivityLog, ActivityPage};
 pub use housekeeping::Housekeeper;
 pub use journal::{Draft, Zone};
-pub use manifest::{Batch, Content, CursorMove, Entry, Extent, Origin, Part, SnapshotStep};
+pub use manifest::{Batch, Content, CursorMove, Entry, Extent, Moved, Origin, Part, SnapshotStep};
 pub use parts::{Encoded, Urgency};
+pub use past::{Life, Past};
 pub use state::{Snapshot, State, TableLog};

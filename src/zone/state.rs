@@ -7,7 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::manifest::{Content, CursorMove, Entry, Extent, Housekept, Manifest, Origin, Part, SnapshotStep};
+use super::manifest::{Content, CursorMove, Entry, Extent, Housekept, Manifest, Moved, Origin, Part, SnapshotStep};
 use crate::model::{BatchId, Counts, Cursor, Followed, Generation, HistoricalLoad, Lsn, Table, TableName};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -62,6 +62,8 @@ pub struct TableLog {
     pub cursor: Option<Cursor>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cursor_set_by: Option<String>,
+    #[serde(default)]
+    pub moved: Moved,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -149,6 +151,11 @@ impl State {
                     log.step(step, head);
                 }
             }
+            Entry::Moved { table, generation, moved } => {
+                if let Some(log) = self.log_mut(table, *generation) {
+                    log.moved = *moved;
+                }
+            }
             Entry::Housekept(housekept) => {
                 (self.housekept_ms, self.housekept_at) = (written_ms, head);
                 self.tidy(housekept);
@@ -174,6 +181,7 @@ impl State {
             rows_copied: alike.map_or(0, |log| log.rows_copied),
             repeats: alike.is_some(),
             cursor: None,
+            moved: Moved::default(),
             cursor_set_by: earlier.and_then(|log| log.cursor_set_by.clone()),
         };
         let has_history =

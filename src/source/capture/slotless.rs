@@ -25,7 +25,7 @@ impl Source {
             self.zone.commit(Draft::of([Entry::SlotGivenUp])).await?;
             remove(&self.plan(), Some(&self.zone)).await?;
             self.zone.commit(Draft::of([Entry::Unslotted])).await?;
-            self.board.announce("SlotDropped", "No table is read from the log, so the River has no slot now.".into());
+            self.board.alert("SlotDropped", "No table is read from the log, so the River has no slot now.".into());
         }
         let (lsn, next_order) = (wal_position(session).await?, slot::first_order(self.zone.state().next_order));
         self.zone.commit(Draft::of([Entry::Captured { lsn, next_order }])).await?;

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{Capture, slotless::needs_slot};
 use crate::{
-    model::{Class, Error, Reason, Restart, Result, Stage, Table, TableName, testing},
+    model::{Activity, Class, Error, Reason, Restart, Result, Severity, Stage, Table, TableName, testing},
     postgres::{Explain, Side},
     source::{history::Circumstances, survey::Survey, tracker::Outcome, unless_silent},
 };
@@ -104,11 +104,12 @@ impl Capture {
             // What stopped the old generation from loading says nothing about the new one.
             board.trouble(&table, Stage::Load, None);
             if let Some(cause) = cause {
-                board.announce("Reloading", format!("{table} is loaded again, because {cause}."));
+                board.announce("Reloading", &table, format!("{table} is loaded again, because {cause}."));
             }
         }
         for table in outcome.dropped {
-            board.alert("TableDropped", format!("{table} is gone from the source. Its table in the target stays."));
+            let message = format!("{table} is gone from the source. Its table in the target stays.");
+            board.tell(Activity::new(Severity::High, "TableDropped", message).on(&table));
         }
         let troubled: Vec<_> =
             board.facts().troubles.keys().filter(|key| key.1 == Stage::Capture).map(|key| key.0.clone()).collect();

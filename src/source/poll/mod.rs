@@ -17,6 +17,7 @@ use std::{
     time::Duration,
 };
 
+use chrono::DateTime;
 use tokio::task::JoinSet;
 
 use super::Source;
@@ -135,7 +136,12 @@ impl Poller<'_> {
 
     /// Whether it is time for the next read, after one that began at `last_ms`.
     fn has_rested(&self, log: &TableLog, last_ms: i64) -> bool {
-        now_ms() - last_ms >= log.followed.pace.every.unwrap_or(USUAL_EVERY).as_millis() as i64
+        match (log.followed.pace.every, &self.source.plans.borrow().schedule) {
+            (None, Some(schedule)) => DateTime::from_timestamp_millis(last_ms)
+                .and_then(|last| schedule.next_after(last))
+                .is_some_and(|tick| tick.timestamp_millis() <= now_ms()),
+            (every, _) => now_ms() - last_ms >= every.unwrap_or(USUAL_EVERY).as_millis() as i64,
+        }
     }
 
     fn conclude(&mut self, Ended { log, asked, session }: Ended) -> Result<()> {

@@ -15,7 +15,6 @@ const XMIN: &str = "xmin";
 impl Source {
     /// The next poll reads the rows at or after a timestamp or `xmin`, and those beyond incrementing values.
     /// A second call with the same token does nothing.
-    #[allow(dead_code, reason = "for RiverAction")]
     pub async fn set_cursor(&self, table: &TableName, values: &BTreeMap<String, String>, token: &str) -> Result<()> {
         let log = self.zone.state().tables.get(table).filter(|log| log.followed.is_active()).cloned();
         let log = log.ok_or_else(|| {

@@ -19,7 +19,7 @@ use crate::{
     model::{
         BatchId, Connection, Delta, Error, Lsn, MergeMethod, OnExistingTable, Reason, Result, Stamp, Table, TableName,
     },
-    postgres::{Explain, Server, Session, Side, ident},
+    postgres::{Explain, Server, Session, Side, ident, qualified},
 };
 
 pub struct Postgres {
@@ -224,6 +224,12 @@ impl Target for Postgres {
 
     async fn reshape(&mut self, place: Place, old: &Table, new: &Table) -> Result<()> {
         self.alter_columns(&self.name(place, new), Some(old), new, columns::Contents::Current).await
+    }
+
+    async fn rewind(&mut self, table: &Table, lsn: Lsn) -> Result<()> {
+        let (name, own) = (qualified(&table.target), fields::own_rows(table));
+        self.run(table, &format!("DELETE FROM {name} t WHERE {} >= {} AND {own}", crate::model::metadata::LSN, lsn.0))
+            .await
     }
 
     async fn merge(&mut self, table: &Table, delta: &Delta, careful: bool) -> Result<()> {

@@ -4,11 +4,12 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::Engine;
+use super::{Engine, catch_up::check_loading};
 use crate::{
-    model::{Error, Reason, Result, Table, TableName, TableState},
-    source::{self, Source},
+    model::{Reason, Result, Table, TableName, TablePattern, TableState},
+    source::Source,
     verify::{Comparison, Key, Verifier},
+    zone::{Draft, Entry, Moved},
 };
 
 /// Enough for a repair by keys, a reload, and a table that changes in between.
@@ -30,11 +31,32 @@ pub enum Outcome {
         rows: u64,
         how: String,
     },
-    Differs(String),
+    Differs {
+        how: String,
+        /// Some of the rows' keys, which no status may show.
+        keys: String,
+    },
     /// Could not be compared.
     Failed(String),
     /// Is not meant to be equal.
     Passed(String),
+}
+
+impl Verdict {
+    pub fn is_bad(&self) -> bool {
+        matches!(self.outcome, Outcome::Differs { .. } | Outcome::Failed(_))
+    }
+
+    pub fn line(&self, with_keys: bool) -> String {
+        let (word, detail) = match &self.outcome {
+            Outcome::Equal { rows } => ("equal", format!("{rows} rows")),
+            Outcome::Repaired { rows, how } => ("repaired", format!("{rows} rows, {how}")),
+            Outcome::Differs { how, keys } => ("DIFFERS", format!("{how}{}", if with_keys { keys } else { "" })),
+            Outcome::Failed(detail) => ("FAILED", detail.clone()),
+            Outcome::Passed(detail) => ("not compared", detail.clone()),
+        };
+        format!("{word:<12}  {}: {detail}", self.table)
+    }
 }
 
 /// What has been tried on a table.
@@ -45,27 +67,23 @@ enum Repair {
 }
 
 impl Engine {
-    pub(super) async fn audit(&self, repair: bool) -> Result<Vec<Verdict>> {
+    /// No patterns means all tables.
+    pub async fn audit(&self, tables: &[TablePattern], repair: bool) -> Result<Vec<Verdict>> {
         let source = self.wait_for(|_, _, _| true).await?;
-        if source.plans.borrow().target.paused {
-            return Err(Error::new(
-                Reason::TargetConflict,
-                "The target is paused, so it is behind the source",
-                "Set target.paused to false first.",
-            ));
-        }
+        check_loading(&source.plan())?;
         let _steady = self.board.requests().borrow().steady.clone();
         let verifier = Verifier { source: &source, gate: &self.gate };
         let (mut settled, mut repairs) = (BTreeMap::new(), BTreeMap::new());
-        self.bring_up_to_date(&source).await?;
+        self.bring_up_to_date(&source, tables).await?;
         if repair && self.reload_damaged(&source, &mut repairs) {
-            self.bring_up_to_date(&source).await?;
+            self.bring_up_to_date(&source, tables).await?;
         }
         for round in 1..=ROUNDS {
-            let compared = tokio::select! {
-                compared = verifier.compare(|table| !settled.contains_key(&table.name)) => compared?,
-                Err(error) = self.wait_for(|_, _, _| false) => return Err(error),
-            };
+            let compared = self
+                .unless_failing(
+                    verifier.compare(|table| table.name.is_among(tables) && !settled.contains_key(&table.name)),
+                )
+                .await?;
             let mut doubtful = Vec::new();
             for (table, comparison) in compared {
                 match comparison {
@@ -80,12 +98,13 @@ impl Engine {
                     .report()
                     .tables
                     .iter()
+                    .filter(|table| table.name.is_among(tables))
                     .all(|table| !matches!(table.state, TableState::Waiting | TableState::Snapshotting))
             {
                 break;
             }
             // A difference may come from a change of the table that capture had not seen yet.
-            self.bring_up_to_date(&source).await?;
+            self.bring_up_to_date(&source, tables).await?;
             for (table, comparison) in
                 doubtful.into_iter().filter(|(table, _)| round == ROUNDS || is_current(&source, table))
             {
@@ -99,12 +118,12 @@ impl Engine {
                         repairs.insert(table.name.clone(), self.repair(&verifier, &table, keys).await);
                         continue;
                     }
-                    Ok(comparison) => Outcome::Differs(describe(&table, &comparison)),
+                    Ok(comparison) => differs(&table, &comparison),
                     Err(error) => Outcome::Failed(error.to_string()),
                 };
                 settled.insert(table.name.clone(), outcome);
             }
-            self.bring_up_to_date(&source).await?;
+            self.bring_up_to_date(&source, tables).await?;
         }
 
         let verdict = |table: crate::model::TableReport| {
@@ -116,12 +135,10 @@ impl Engine {
             });
             Verdict { table: table.name, outcome }
         };
-        Ok(self.report().tables.into_iter().map(verdict).collect())
-    }
-
-    async fn bring_up_to_date(&self, source: &Source) -> Result<()> {
-        let plan = source.plans.borrow().clone();
-        self.reach(source::mark(&plan).await?).await.map(drop)
+        let verdicts: Vec<_> =
+            self.report().tables.into_iter().filter(|table| table.name.is_among(tables)).map(verdict).collect();
+        forget_passed_over(&source, &verdicts).await?;
+        Ok(verdicts)
     }
 
     async fn repair(&self, verifier: &Verifier<'_>, table: &Table, keys: Option<Comparison>) -> Repair {
@@ -153,6 +170,20 @@ impl Engine {
     }
 }
 
+/// A table that has proved equal no longer lacks what a change of position passed over.
+async fn forget_passed_over(source: &Source, verdicts: &[Verdict]) -> Result<()> {
+    let equal =
+        verdicts.iter().filter(|verdict| matches!(verdict.outcome, Outcome::Equal { .. } | Outcome::Repaired { .. }));
+    let mended = |Verdict { table, .. }: &Verdict| {
+        let state = source.zone.state();
+        let log = state.tables.get(table).filter(|log| log.moved.passed_over.is_some())?;
+        let moved = Moved { passed_over: None, ..log.moved };
+        Some(Entry::Moved { table: table.clone(), generation: log.table().generation, moved })
+    };
+    let entries: Vec<_> = equal.filter_map(mended).collect();
+    if entries.is_empty() { Ok(()) } else { source.zone.commit(Draft::of(entries)).await.map(drop) }
+}
+
 /// Whether the columns that were compared are still the table's.
 fn is_current(source: &Source, compared: &Arc<Table>) -> bool {
     let state = source.zone.state();
@@ -168,9 +199,12 @@ fn equal(rows: u64, repair: Option<&Repair>) -> Outcome {
     }
 }
 
-fn describe(table: &Table, comparison: &Comparison) -> String {
+fn differs(table: &Table, comparison: &Comparison) -> Outcome {
     if table.key.is_empty() {
-        return "its rows differ, and it has no key to name them by".into();
+        return Outcome::Differs {
+            how: "its rows differ, and it has no key to name them by".into(),
+            keys: String::new(),
+        };
     }
     let names: Vec<_> = table.key_columns().into_iter().map(|column| column.name).collect();
     let show = |key: &Key| {
@@ -185,5 +219,6 @@ fn describe(table: &Table, comparison: &Comparison) -> String {
     let shown: Vec<_> = comparison.keys.iter().take(KEYS_SHOWN).map(show).collect();
     let (count, more) = (comparison.keys.len(), if shown.len() < comparison.keys.len() { ", ..." } else { "" });
     let at_least = if comparison.complete { "" } else { "at least " };
-    format!("{at_least}{count} of {} rows, at ({}) = {}{more}", comparison.rows, names.join(", "), shown.join(", "))
+    let keys = format!(", at ({}) = {}{more}", names.join(", "), shown.join(", "));
+    Outcome::Differs { how: format!("{at_least}{count} of {} rows", comparison.rows), keys }
 }

@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
+use chrono::Utc;
+use futures::FutureExt;
+
 use super::{Engine, housekeeper};
 use crate::{
-    model::{Class, Error, Facts, Lsn, Reason, Result, Stage},
-    source::Source,
+    model::{ActionPhase, Class, Error, Facts, Lsn, Plan, Reason, Result, Stage, TablePattern},
+    source::{self, Source},
     zone::{State, TableLog},
 };
 
@@ -13,8 +16,25 @@ use crate::{
 const PATIENCE: u32 = 5;
 
 impl Engine {
-    pub(super) async fn catch_up(&self, marker: Lsn) -> Result<()> {
-        let source = self.reach(marker).await?;
+    /// None for a suspended River, which leaves its source alone.
+    pub(super) async fn first_marker(&self, plan: &Plan) -> Result<Option<Lsn>> {
+        if plan.suspend {
+            return Ok(None);
+        }
+        source::mark(plan).await.map(Some).inspect_err(|error| self.board.fail(Stage::Capture, error.clone()))
+    }
+
+    pub(super) async fn catch_up(&self, marker: Option<Lsn>) -> Result<()> {
+        let (began, source) = (Utc::now(), self.wait_for(|_, _, _| true).await?);
+        let Some(marker) = marker else {
+            tracing::info!("The River is suspended, so nothing is captured or loaded.");
+            while !self.report().suspended {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+            return Ok(());
+        };
+        let actions = self.agenda.finish().await;
+        self.reach(marker, &[]).await?;
         // These only tidy up, and the next run does them too.
         let tidied = async {
             source.await_confirmation().await?;
@@ -30,7 +50,12 @@ impl Engine {
             .into_iter()
             .filter_map(|table| table.error)
             .filter(|error| error.class() == Class::NeedsPerson);
-        failed.next().map_or(Ok(()), |first| match failed.count() {
+        let mut failed_now =
+            actions.iter().filter(|(_, it)| it.phase == ActionPhase::Failed && it.finished >= Some(began));
+        let of_actions = failed_now.next().map_or(Ok(()), |(name, progress)| {
+            Err(Error::new(Reason::ActionFailed, format!("RiverAction {name} failed"), &progress.message))
+        });
+        failed.next().map_or(of_actions, |first| match failed.count() {
             0 => Err(first),
             more => Err(Error {
                 remedy: format!("{} {more} more tables failed: see `tailrace status`.", first.remedy),
@@ -39,30 +64,53 @@ impl Engine {
         })
     }
 
-    /// Returns once every table has passed the marker or has failed.
-    pub(super) async fn reach(&self, marker: Lsn) -> Result<Source> {
+    /// Returns once all that is committed now is in the zone, with what the catalog shows.
+    pub(super) async fn capture_all(&self, source: &Source) -> Result<()> {
+        check_awake(&source.plan())?;
+        let marker = source::mark(&source.plan()).await?;
+        self.ask_for(marker);
+        self.wait_for(|state, facts, _| facts.surveyed.min(state.captured) >= Some(marker)).await.map(drop)
+    }
+
+    pub(super) async fn bring_up_to_date(&self, source: &Source, tables: &[TablePattern]) -> Result<()> {
+        self.reach(source::mark(&source.plan()).await?, tables).await
+    }
+
+    /// For work that would wait without end while the River as a whole fails.
+    pub(super) async fn unless_failing<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            done = work => done,
+            Err(error) = self.wait_for(|_, _, _| false) => Err(error),
+        }
+    }
+
+    fn ask_for(&self, marker: Lsn) {
         self.board.reach(marker);
         self.board.requests().send_modify(|requests| requests.survey = true);
-        let source = self.wait_for(|_, _, _| true).await?;
-        tokio::select! {
-            () = source.poll_now(marker, None) => {}
-            Err(error) = self.wait_for(|_, _, _| false) => return Err(error),
-        }
+    }
+
+    /// Returns once each of the tables has passed the marker or has failed, whatever the schedule says.
+    async fn reach(&self, marker: Lsn, tables: &[TablePattern]) -> Result<()> {
+        self.ask_for(marker);
+        let source = self.wait_for(|state, facts, _| facts.surveyed.min(state.captured) >= Some(marker)).await?;
+        let _urged = self.gate.urge(tables);
+        let named = (!tables.is_empty()).then(|| {
+            source.zone.state().tables.keys().filter(|name| name.is_among(tables)).cloned().collect::<Vec<_>>()
+        });
+        self.unless_failing(source.poll_now(marker, named.as_deref()).map(Ok)).await?;
         self.wait_for(|state, facts, paused| {
             let is_there = |log: &TableLog| {
                 is_loaded(log, facts, marker) || paused && (log.snapshot_done().is_some() || !log.followed.is_active())
             };
-            let unpublished = facts
-                .troubles
-                .iter()
-                .any(|((_, stage), error)| *stage == Stage::Capture && error.class() == Class::Retry);
+            let unpublished = facts.troubles.iter().any(|((name, stage), error)| {
+                *stage == Stage::Capture && error.class() == Class::Retry && name.is_among(tables)
+            });
             let looked = !unpublished && (paused || facts.loaded_batch.is_some());
-            facts.surveyed >= Some(marker)
-                && state.captured >= Some(marker)
-                && looked
-                && state.tables.values().all(is_there)
+            looked && state.tables.values().filter(|log| log.table().name.is_among(tables)).all(is_there)
         })
         .await
+        .map(drop)
     }
 
     /// Fails as soon as the River as a whole does.
@@ -70,6 +118,7 @@ impl Engine {
         loop {
             let source = self.source.borrow().clone();
             let paused = source.as_ref().is_some_and(|source| source.plans.borrow().target.paused);
+            let awake = source.as_ref().map_or(Ok(()), |source| check_awake(&source.plan()));
             let no_reloads = self.board.requests().borrow().reloads.is_empty();
             let started = tokio::time::Instant::now();
             if let Some(source) =
@@ -77,10 +126,22 @@ impl Engine {
             {
                 return Ok(source);
             }
-            check_going(&self.board.facts(), paused)?;
+            awake.and_then(|()| check_going(&self.board.facts(), paused))?;
             tokio::time::sleep((started.elapsed() * 20).max(Duration::from_millis(5))).await;
         }
     }
+}
+
+pub fn check_awake(plan: &Plan) -> Result<()> {
+    if plan.suspend { Err(Error::new(Reason::Halted, "The River is suspended", "Resume it.")) } else { Ok(()) }
+}
+
+pub fn check_loading(plan: &Plan) -> Result<()> {
+    if plan.target.paused {
+        let cause = "The target is paused, so it is behind the source";
+        return Err(Error::new(Reason::Halted, cause, "Set target.paused to false first."));
+    }
+    check_awake(plan)
 }
 
 /// Or failed, in a way that waiting will not mend.

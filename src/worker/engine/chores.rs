@@ -4,15 +4,36 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use super::catch_up::{check_going, is_loaded};
 use crate::{
+    api::Problem,
     load::{Gate, Loader},
-    model::{Board, Connection, Connector, DeletionPolicy, Error, Finding, Location, Plan, Reason, Result, ZonePlan},
+    model::{
+        Activity, Board, Connection, Connector, DeletionPolicy, Error, Finding, Location, Plan, Reason, Result,
+        Severity, ZonePlan,
+    },
     postgres::{Explain, Server, Side},
     source, storage, target,
-    zone::{Draft, Entry, Zone},
+    worker::{PlannedTable, preview},
+    zone::{ActivityLog, Draft, Entry, Zone},
 };
 
+/// What `tailrace check` prints.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct Checked {
+    pub findings: Vec<(String, Result<String, Problem>)>,
+    pub tables: Vec<PlannedTable>,
+}
+
+pub async fn checked(plan: &Plan, with_tables: bool) -> Checked {
+    let findings = check(plan).await;
+    let calculates = plan.tables.iter().flat_map(|table| &table.shape.columns).any(|rule| rule.expression.is_some());
+    let (mut tables, refused) = if with_tables || calculates { preview(plan).await } else { Default::default() };
+    tables.retain(|_| with_tables);
+    let finding = |Finding { subject, outcome }| (subject, outcome.map_err(|error| (&error).into()));
+    Checked { findings: findings.into_iter().chain(refused).map(finding).collect(), tables }
+}
+
 /// Tries source, zone and target, and changes nothing.
-pub async fn check(plan: &Plan) -> Vec<Finding> {
+async fn check(plan: &Plan) -> Vec<Finding> {
     let mut findings = source::check(plan).await;
     findings.push(Finding { subject: "file zone".into(), outcome: check_zone(&plan.zone).await });
     let target = async {
@@ -90,6 +111,12 @@ pub async fn teardown(plan: &Plan, policy: DeletionPolicy) -> Result<()> {
         Err(error) if error.reason == Reason::ZoneDamaged => Ok(()),
         other => other.as_ref().map(drop).map_err(Error::clone),
     };
+    if matches!(zone, Ok(Some(_))) && loaded.is_ok() {
+        let deleted =
+            Activity::new(Severity::High, "Deleted", format!("Deleted the River, with the policy {policy:?}."));
+        // A full zone must not keep the slot alive.
+        ActivityLog::new(store.clone()).append(&[deleted]).await.unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
     if policy == DeletionPolicy::Retain {
         return loaded;
     }
@@ -107,8 +134,8 @@ async fn last_load(plan: &Plan, zone: &Arc<Zone>, policy: DeletionPolicy) -> Res
     if zone.state().tables.is_empty() {
         return Ok(());
     }
-    let loader =
-        Loader { plan: Arc::new(plan.clone()), zone: zone.clone(), board: Board::default(), gate: Gate::default() };
+    let loader = Loader::new(Arc::new(plan.clone()), zone.clone(), Board::default(), Gate::default());
+    let _whatever_the_schedule = loader.gate.urge(&[]);
     let drained = async {
         loop {
             {

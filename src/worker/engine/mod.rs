@@ -1,18 +1,23 @@
 //! Capture and load for one River: starts the stages, keeps them running, and says how things stand.
 
+mod agenda;
 mod audit;
 mod catch_up;
 mod chores;
-mod control;
+mod chronicle;
+mod deeds;
 mod report;
 mod supervise;
+mod travel;
 
-use std::{path::PathBuf, sync::Arc};
+use std::sync::Arc;
 
-pub use audit::{Outcome as Verified, Verdict};
-pub use chores::{check, check_target, teardown};
-pub use control::verify;
-use supervise::{Plans, supervise};
+pub use agenda::Agenda;
+pub use audit::Verdict;
+pub use chores::{Checked, check_target, checked, teardown};
+use chronicle::Chronicle;
+pub use supervise::Plans;
+use supervise::supervise;
 use tokio::{
     sync::{broadcast, watch},
     task::JoinSet,
@@ -21,8 +26,8 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     load::{Gate, Loader},
-    model::{Board, Error, Notice, Plan, Report, Result, Stage},
-    source::{self, Source},
+    model::{Action, Board, Error, Notice, Plan, Progress, Report, Result, Stage},
+    source::Source,
     storage,
     zone::{Housekeeper, Zone},
 };
@@ -40,8 +45,10 @@ pub enum Until {
 pub struct Engine {
     board: Board,
     gate: Gate,
+    pub agenda: Agenda,
     /// Once the zone is claimed.
     source: watch::Sender<Option<Source>>,
+    chronicle: watch::Sender<Option<Arc<Chronicle>>>,
 }
 
 impl Engine {
@@ -65,29 +72,38 @@ impl Engine {
         self.board.notices()
     }
 
-    /// Follows each new plan without a restart. A command reaches the engine through a socket at `control`.
+    pub fn zone(&self) -> Option<Arc<Zone>> {
+        self.source.borrow().as_ref().map(|source| source.zone.clone())
+    }
+
+    /// So that a reader of the log sees what has just happened.
+    pub async fn write_activity(&self) {
+        let chronicle = self.chronicle.borrow().clone();
+        if let Some(chronicle) = chronicle {
+            chronicle.write().await.unwrap_or_else(|error| tracing::debug!("{error}"));
+        }
+    }
+
+    pub async fn perform(&self, action: Action) -> Result<Progress> {
+        self.wait_for(|_, _, _| true).await?;
+        Ok(self.agenda.perform(action).await)
+    }
+
+    /// Follows each new plan without a restart.
     ///
     /// Stopping is no different from a crash, which every stage is built to survive.
-    pub async fn run(
-        &self,
-        plans: Plans,
-        until: Until,
-        control: Option<PathBuf>,
-        stop: CancellationToken,
-    ) -> Result<()> {
+    pub async fn run(&self, plans: Plans, until: Until, stop: CancellationToken) -> Result<()> {
         let work = async {
             let zone_of = |plan: &Plan| (plan.id.clone(), plan.zone.location.clone());
             let stages = supervise(self.board.clone(), Stage::Zone, plans.clone(), zone_of, |plan| {
-                self.in_zone(plan, plans.clone())
+                self.in_zone(plan, plans.clone(), until)
             });
             match until {
                 Until::Stopped => Err(stages.await),
                 Until::CaughtUp => {
                     let plan = plans.borrow().clone();
                     // Before capture starts, so that its first look at the catalog is late enough.
-                    let marker = source::mark(&plan)
-                        .await
-                        .inspect_err(|error| self.board.fail(Stage::Capture, error.clone()))?;
+                    let marker = self.first_marker(&plan).await?;
                     tokio::select! {
                         error = stages => Err(error),
                         outcome = self.catch_up(marker) => outcome,
@@ -95,19 +111,24 @@ impl Engine {
                 }
             }
         };
-        tokio::select! {
-            outcome = work => outcome,
-            never = self.serve(control) => never,
-            () = stop.cancelled() => Ok(()),
+        let outcome = stop.run_until_cancelled(work).await.unwrap_or(Ok(()));
+        let chronicle = self.chronicle.borrow().clone();
+        if let Some(chronicle) = chronicle {
+            chronicle.close().await;
         }
+        outcome
     }
 
     /// Runs every stage until one of them is fenced.
-    async fn in_zone(&self, plan: Arc<Plan>, plans: Plans) -> Result<()> {
-        let zone = Arc::new(Zone::claim(storage::open(&plan.zone.location, &plan.id)?).await?);
+    async fn in_zone(&self, plan: Arc<Plan>, plans: Plans, until: Until) -> Result<()> {
+        let store = storage::open(&plan.zone.location, &plan.id)?;
+        let zone = Arc::new(Zone::claim(store.clone()).await?);
         self.board.update(|facts| *facts = Default::default());
         let source = Source { plans: plans.clone(), zone: zone.clone(), board: self.board.clone() };
+        let chronicle = Arc::new(Chronicle::new(source.clone(), store));
         self.source.send_replace(Some(source.clone()));
+        self.chronicle.send_replace(Some(chronicle.clone()));
+        let actions = self.attend(&source, until == Until::Stopped);
 
         let mut stages = JoinSet::new();
         macro_rules! start {
@@ -117,10 +138,13 @@ impl Engine {
                     self.board.clone(),
                     Stage::$stage,
                     plans.clone(),
-                    $settings,
-                    move |$plan: Arc<Plan>| {
-                        let ($source, $gate) = (source.clone(), gate.clone());
-                        async move { $work.await }
+                    move |plan: &Plan| (is_halted(Stage::$stage, plan), Option::map(Some(plan), $settings)),
+                    move |plan: Arc<Plan>| {
+                        let ($plan, $source, $gate) = (plan.clone(), source.clone(), gate.clone());
+                        async move {
+                            halt_if_suspended(Stage::$stage, &plan, &$source.board).await;
+                            $work.await
+                        }
                     },
                 ));
             };
@@ -130,13 +154,30 @@ impl Engine {
         start!(Snapshot, move |plan| (connection(plan), plan.snapshot_parallelism), |_, source, _| source.snapshots());
         start!(Poll, connection, |_, source, _| source.polls());
         start!(Monitor, connection, |_, source, _| source.monitor());
-        start!(Load, |plan| (plan.target.clone(), plan.schema_changes), |plan, source, gate| load(plan, source, gate));
+        start!(Load, |plan| (plan.target.clone(), plan.schema_changes, plan.schedule.clone()), |plan, source, gate| {
+            load(plan, source, gate)
+        });
         start!(Housekeeping, |plan| plan.zone.retention, |_, source, _| housekeeper(&source).run());
-        Err(stages
-            .join_next()
-            .await
-            .map_or_else(|| Error::internal("no stage ran"), |ended| ended.unwrap_or_else(Error::internal)))
+        tokio::select! {
+            Some(ended) = stages.join_next() => Err(ended.unwrap_or_else(Error::internal)),
+            never = actions => match never {},
+            never = chronicle.run() => match never {},
+        }
     }
+}
+
+/// The watch on the slot goes on, since a suspended River is the one that holds WAL.
+fn is_halted(stage: Stage, plan: &Plan) -> bool {
+    plan.suspend && !matches!(stage, Stage::Monitor | Stage::Housekeeping)
+}
+
+async fn halt_if_suspended(stage: Stage, plan: &Plan, board: &Board) {
+    if !is_halted(stage, plan) {
+        return board.update(|facts| facts.halted.retain(|halted| *halted != stage));
+    }
+    board.recover(stage);
+    board.update(|facts| facts.halted.extend([stage]));
+    std::future::pending().await
 }
 
 async fn load(plan: Arc<Plan>, Source { zone, board, .. }: Source, gate: Gate) -> Result<()> {
@@ -145,7 +186,7 @@ async fn load(plan: Arc<Plan>, Source { zone, board, .. }: Source, gate: Gate) -
         return std::future::pending().await;
     }
     chores::check_apart(&plan).await?;
-    Loader { plan, zone, board, gate }.run().await
+    Loader::new(plan, zone, board, gate).run().await
 }
 
 fn housekeeper(source: &Source) -> Housekeeper {

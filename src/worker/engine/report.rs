@@ -33,8 +33,12 @@ pub fn report(state: &State, facts: &Facts, paused: bool) -> Report {
         .into_iter()
         .map(|(_, (error, _))| error)
         .filter(|error| !errors.iter().any(|major| major.reason == error.reason));
+    let suspended = [Stage::Capture, Stage::Snapshot, Stage::Load].iter().all(|stage| facts.halted.contains(stage));
     Report {
-        started: facts.surveyed.is_some() && (paused || facts.loaded_batch.is_some()),
+        started: suspended || facts.surveyed.is_some() && (paused || facts.loaded_batch.is_some()),
+        suspended,
+        last_load_ms: facts.last_load_ms,
+        next_load_ms: facts.next_load_ms.filter(|_| !paused && !suspended),
         warnings: facts.warnings.values().chain(minor).cloned().collect(),
         errors,
         source: facts.source.max(state.captured),
@@ -68,6 +72,12 @@ fn followed(log: &TableLog, zone: &State, facts: &Facts) -> TableReport {
         _ if log.snapshot.is_some() && !unknown => TableState::Snapshotting,
         _ => TableState::Waiting,
     };
+    let differs = |(from, to)| {
+        format!(
+            "It differs from its source: changePosition passed over changes from {from} to {to}. To mend that, go back, \
+             or run `tailrace verify --repair`."
+        )
+    };
     let dropped = || "The source table was dropped or renamed. Its table in the target stays as it was.".to_owned();
     TableReport {
         name: table.name.clone(),
@@ -77,7 +87,11 @@ fn followed(log: &TableLog, zone: &State, facts: &Facts) -> TableReport {
         loaded: known.map(|loaded| loaded.lsn),
         counts: log.counts,
         error,
-        note: if active { facts.notes.get(&table.name).cloned() } else { Some(dropped()) },
+        note: if active {
+            log.moved.passed_over.map(differs).or_else(|| facts.notes.get(&table.name).cloned())
+        } else {
+            Some(dropped())
+        },
     }
 }
 

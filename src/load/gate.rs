@@ -1,16 +1,34 @@
-//! Holding the target at one exact position, so that it can be compared with the source there.
+//! What others may ask of the loader: to stand at one exact position, to load before the schedule says, or to rest.
 
 use std::sync::Arc;
 
-use tokio::sync::{Mutex, mpsc, oneshot};
+use tokio::sync::{Mutex, MutexGuard, mpsc, oneshot, watch};
 
-use crate::model::{Error, Lsn, Reason, Result, Table};
+use crate::model::{Error, Lsn, Reason, Result, Table, TableName, TablePattern};
 
 /// The way to the merger, which outlives its restarts.
 #[derive(Clone)]
 pub struct Gate {
     sender: mpsc::Sender<Request>,
     pub(super) requests: Arc<Mutex<mpsc::Receiver<Request>>>,
+    pub(super) wishes: watch::Sender<Wishes>,
+    /// Whoever writes the River's records has this.
+    pen: Arc<Mutex<()>>,
+}
+
+#[derive(Default)]
+pub(super) struct Wishes(Vec<Arc<Want>>);
+
+enum Want {
+    /// These tables, or all if there are none.
+    Loaded(Vec<TablePattern>),
+    Rest,
+}
+
+/// Counts until it is dropped.
+pub struct Wish {
+    gate: Gate,
+    want: Arc<Want>,
 }
 
 pub(super) struct Request {
@@ -37,11 +55,47 @@ pub struct Held {
 impl Default for Gate {
     fn default() -> Self {
         let (sender, requests) = mpsc::channel(1);
-        Self { sender, requests: Arc::new(Mutex::new(requests)) }
+        Self { sender, requests: Arc::new(Mutex::new(requests)), wishes: watch::Sender::default(), pen: Arc::default() }
+    }
+}
+
+impl Wishes {
+    pub fn urge(&self, table: &TableName) -> bool {
+        self.0.iter().any(|want| matches!(&**want, Want::Loaded(tables) if table.is_among(tables)))
+    }
+
+    pub fn rest(&self) -> bool {
+        self.0.iter().any(|want| matches!(**want, Want::Rest))
+    }
+}
+
+impl Drop for Wish {
+    fn drop(&mut self) {
+        self.gate.wishes.send_modify(|wishes| wishes.0.retain(|want| !Arc::ptr_eq(want, &self.want)));
     }
 }
 
 impl Gate {
+    /// Has these tables loaded whatever the schedule says. None means all.
+    pub fn urge(&self, tables: &[TablePattern]) -> Wish {
+        self.wish(Want::Loaded(tables.to_vec()))
+    }
+
+    /// Has the loader put down the pen, or not take it up. It reads the target's records anew afterwards.
+    pub fn rest(&self) -> Wish {
+        self.wish(Want::Rest)
+    }
+
+    pub async fn pen(&self) -> MutexGuard<'_, ()> {
+        self.pen.lock().await
+    }
+
+    fn wish(&self, want: Want) -> Wish {
+        let want = Arc::new(want);
+        self.wishes.send_modify(|wishes| wishes.0.push(want.clone()));
+        Wish { gate: self.clone(), want }
+    }
+
     pub async fn hold(&self) -> Result<Hold> {
         let (stopped, position, reached, released) =
             (oneshot::channel(), oneshot::channel(), oneshot::channel(), oneshot::channel());

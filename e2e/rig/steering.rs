@@ -1,0 +1,30 @@
+//! Waiting for a worker to have seen what a person did.
+
+use super::{River, eventually, holds};
+
+/// A schedule that a test is unlikely to meet.
+pub const NEVER: &str = "0 0 29 2 *";
+
+impl River {
+    /// Until all that the source has committed is in the File Zone.
+    #[track_caller]
+    pub fn await_captured(&self) {
+        let lsn = self.source.sql("SELECT pg_current_wal_insert_lsn()");
+        eventually(|| {
+            let captured = self.status()["position"]["captured"].as_str().unwrap_or("0/0").to_owned();
+            holds(self.source.sql(&format!("SELECT '{captured}'::pg_lsn >= '{lsn}'")) == "t", captured)
+        });
+    }
+
+    #[track_caller]
+    pub fn await_generation(&self, generation: i64) {
+        eventually(|| holds(self.status()["observedGeneration"] == generation, "the worker has not seen the change"));
+    }
+
+    /// Until commands reach a worker.
+    #[track_caller]
+    pub fn await_worker(&self) {
+        let socket = self.path(".tailrace").join(&self.id).join("control.sock");
+        eventually(|| std::os::unix::net::UnixStream::connect(&socket).map_err(|error| error.to_string()));
+    }
+}

@@ -1,0 +1,66 @@
+use serde_json::json;
+
+use super::{
+    Outcome, print,
+    subject::Which,
+    text::{Output, printable},
+};
+use crate::{
+    model::{Activity, ActivityFilter, Severity, TablePattern},
+    worker::Question,
+    zone::ActivityPage,
+};
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    pub which: Which,
+    /// Only entries about this table or pattern
+    #[arg(short, long, value_parser = TablePattern::typed)]
+    table: Option<TablePattern>,
+    /// Only entries of this author. Tailrace's own are by `tailrace`
+    #[arg(long)]
+    author: Option<String>,
+    /// Only entries of these severities: Low, Medium, High, Critical
+    #[arg(long, value_delimiter = ',', value_parser = severity)]
+    severity: Vec<Severity>,
+    /// json prints one object a line
+    #[arg(short, long, default_value = "text")]
+    output: Output,
+}
+
+fn severity(text: &str) -> Result<Severity, &'static str> {
+    use Severity::*;
+    let found = [Low, Medium, High, Critical].into_iter().find(|it| format!("{it:?}").eq_ignore_ascii_case(text));
+    found.ok_or("it is Low, Medium, High or Critical")
+}
+
+pub async fn activity(options: Options) -> Outcome {
+    let subject = options.which.one().await?;
+    let filter = ActivityFilter { table: options.table, author: options.author, severities: options.severity };
+    let (mut after, mut any) = (None, false);
+    loop {
+        let page: ActivityPage = subject.ask(&Question::Activity { filter: filter.clone(), after }).await?;
+        any |= !page.entries.is_empty();
+        let shown = show(&page.entries, options.output);
+        match page.after.filter(|_| shown) {
+            Some(next) => after = Some(next),
+            None if any => return Ok(()),
+            None => return subject.check_has_run(),
+        }
+    }
+}
+
+/// False once the reader has gone.
+pub fn show(entries: &[Activity], output: Output) -> bool {
+    if output == Output::Json {
+        return entries.iter().all(|entry| print(json!(entry)));
+    }
+    let row = |Activity { time, table, author, severity, message, .. }: &Activity| {
+        let (time, table) = (time.format("%FT%TZ").to_string(), table.as_deref().unwrap_or("-"));
+        vec![time, format!("{severity:?}"), printable(author), printable(table), printable(message)]
+    };
+    let header = ["TIME", "SEVERITY", "AUTHOR", "TABLE", "MESSAGE"].map(String::from).to_vec();
+    entries.is_empty()
+        || print(super::text::aligned(&[header].into_iter().chain(entries.iter().map(row)).collect::<Vec<_>>()))
+}

@@ -1,0 +1,82 @@
+//! Loading tables as they once were, beside the River's own.
+//!
+//! It is an ordinary load that stops at a position, by a loader with a name of its own. So the target's records let it
+//! go on after a crash, and it disturbs no other.
+
+use std::{collections::HashSet, sync::Arc};
+
+use super::{
+    Loader,
+    builder::{self, FILES_A_TRANSACTION},
+    ledger::{Ledger, Shape},
+    merger::INSTALLS_A_STEP,
+    step::{Job, Position, Step},
+};
+use crate::{
+    model::{Lsn, Result, Table},
+    target::{Place, Record, Target},
+    zone::{Life, Past},
+};
+
+impl Loader {
+    /// Each table is given as it is to be in the target. The plan's id must not be the River's.
+    pub async fn restore(&self, past: &Past, tables: &[(Arc<Table>, &Life)]) -> Result<()> {
+        let (mut building, records) = self.open(Place::Aside).await?;
+        let ledger = Ledger::new(self.zone_id(), records);
+        let mut jobs = Vec::new();
+        for (table, life) in tables.iter().filter(|(table, _)| ledger.find(Place::Installed, table).is_none()) {
+            let aside = self.build_base(&mut *building, table, life, ledger.find(Place::Aside, table).cloned()).await?;
+            jobs.push(Job {
+                shape: Shape { table: table.clone(), ignored: Vec::new() },
+                from: Position { batch: life.began - 1, lsn: aside.as_ref().map_or(Lsn(0), |aside| aside.lsn) },
+                aside,
+                installed: None,
+                last_change: life.last_change,
+                active: true,
+                unsure: false,
+                touched: false,
+                recorded: false,
+            });
+        }
+        let (mut target, _) = self.open(Place::Installed).await?;
+        while !jobs.is_empty() {
+            let step = Step {
+                loader: self,
+                target: &mut *target,
+                jobs: jobs.drain(..jobs.len().min(INSTALLS_A_STEP)).collect(),
+                careful: &HashSet::new(),
+                head: Position { batch: past.batch, lsn: past.position },
+                until: Some(past.position),
+                record_all: false,
+                begun: false,
+            };
+            step.run().await.map_err(|failure| failure.error)?;
+        }
+        Ok(())
+    }
+
+    async fn build_base(
+        &self,
+        target: &mut dyn Target,
+        table: &Arc<Table>,
+        life: &Life,
+        mut aside: Option<Record>,
+    ) -> Result<Option<Record>> {
+        while aside.as_ref().is_none_or(|aside| aside.lsn == Lsn(0)) {
+            let built = aside.as_ref().map_or(0, |aside| aside.batch);
+            let mut unbuilt = life.snapshot.iter().filter(|(batch, _)| *batch > built).peekable();
+            let mut files: Vec<_> = unbuilt.by_ref().take(FILES_A_TRANSACTION).cloned().collect();
+            // A record names a batch, so a batch's files go together.
+            while let Some(file) = unbuilt.next_if(|next| files.last().is_some_and(|last| last.0 == next.0)) {
+                files.push(file.clone());
+            }
+            let ends_at = life.point.filter(|_| unbuilt.peek().is_none());
+            let job = builder::Job { table: table.clone(), aside, files, ends_at, beyond_reach: false };
+            let shape = Shape { table: table.clone(), ignored: Vec::new() };
+            target.begin().await?;
+            aside = Some(builder::build(self, target, &job, shape, self.zone_id()).await?);
+            target.commit().await?;
+        }
+        Ok(aside)
+    }
+}

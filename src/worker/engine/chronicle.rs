@@ -1,0 +1,112 @@
+//! Writes the activity log: what the stages tell the board, changes of the spec, and an hourly summary.
+
+use std::{collections::HashMap, convert::Infallible, time::Duration};
+
+use tokio::{sync::Mutex, time::Instant};
+
+use crate::{
+    model::{Activity, Counts, Edition, Reason, Result, Severity, TableName},
+    source::Source,
+    storage::Store,
+    zone::ActivityLog,
+};
+
+const SUMMARY_EVERY: Duration = Duration::from_secs(3600);
+/// Beyond this, a summary is one entry for the River.
+const MOST_SUMMED_UP: usize = 50;
+
+pub struct Chronicle {
+    source: Source,
+    pages: Mutex<Pages>,
+}
+
+struct Pages {
+    log: ActivityLog,
+    /// The spec that the log has told of. Unknown until it is read.
+    told: Option<Edition>,
+    /// As of the last summary.
+    counts: HashMap<TableName, Counts>,
+}
+
+impl Chronicle {
+    pub fn new(source: Source, store: Store) -> Self {
+        let pages = Pages { log: ActivityLog::new(store), told: None, counts: counts(&source) };
+        Self { source, pages: Mutex::new(pages) }
+    }
+
+    pub async fn run(&self) -> Infallible {
+        let (mut plans, mut unlogged) = (self.source.plans.clone(), self.source.board.unlogged().subscribe());
+        let mut summary_at = Instant::now() + SUMMARY_EVERY;
+        loop {
+            let failed = self.write().await.inspect_err(|error| tracing::debug!("{error}")).is_err();
+            // Gathers a burst into one write.
+            tokio::time::sleep(Duration::from_secs(if failed { 5 } else { 1 })).await;
+            tokio::select! {
+                () = async {}, if failed => {}
+                Ok(()) = plans.changed() => {}
+                _ = async { unlogged.wait_for(|entries| !entries.is_empty()).await.map(drop) } => {}
+                () = tokio::time::sleep_until(summary_at) => {
+                    summary_at += SUMMARY_EVERY;
+                    self.sum_up().await;
+                }
+            }
+        }
+    }
+
+    /// At the end of a run.
+    pub async fn close(&self) {
+        self.sum_up().await;
+        match tokio::time::timeout(Duration::from_secs(3), self.write()).await {
+            Ok(Err(error)) if error.reason != Reason::Fenced => tracing::debug!("{error}"),
+            _ => {}
+        }
+    }
+
+    /// Brings the log up to date.
+    pub async fn write(&self) -> Result<()> {
+        let (pages, board) = (&mut *self.pages.lock().await, &self.source.board);
+        let plan = self.source.plan();
+        let mut entries = board.unlogged().borrow().clone();
+        let (taken, is_told) = (entries.len(), pages.told.as_ref() == Some(&plan.edition));
+        if taken == 0 && is_told {
+            return Ok(());
+        }
+        // A zone that was torn down must not come back.
+        self.source.zone.check_claim().await?;
+        let earlier = if pages.told.is_some() { pages.told.clone() } else { pages.log.edition().await? };
+        let created = || vec![Activity::new(Severity::High, "Created", "Created the River.").by(&plan.edition.author)];
+        let changes = earlier.as_ref().map_or_else(created, |earlier| plan.edition.changes_since(earlier));
+        // They are the cause of what the stages have said since.
+        let time = entries.first().map(|first| first.time);
+        entries.splice(..0, changes.into_iter().map(|change| Activity { time: time.unwrap_or(change.time), ..change }));
+        pages.log.append(&entries).await?;
+        board.unlogged().send_modify(|unlogged| drop(unlogged.drain(..taken)));
+        pages.told = Some(plan.edition.clone());
+        if earlier == pages.told { Ok(()) } else { pages.log.set_edition(&plan.edition).await }
+    }
+
+    async fn sum_up(&self) {
+        let now = counts(&self.source);
+        let before = std::mem::replace(&mut self.pages.lock().await.counts, now.clone());
+        let since = |(table, now): (TableName, Counts)| {
+            let before = before.get(&table).copied().unwrap_or_default();
+            let more = [now.inserts - before.inserts, now.updates - before.updates, now.deletes - before.deletes];
+            (more != [0; 3]).then_some((table, more))
+        };
+        let mut changed: Vec<_> = now.into_iter().filter_map(since).collect();
+        changed.sort();
+        let entry = |[inserts, updates, deletes]: [u64; 3], of: &dyn std::fmt::Display| {
+            let message = format!("Captured {inserts} inserts, {updates} updates and {deletes} deletes of {of}.");
+            Activity::new(Severity::Low, "Synced", message)
+        };
+        if changed.len() > MOST_SUMMED_UP {
+            let sums = std::array::from_fn(|kind| changed.iter().map(|(_, more)| more[kind]).sum());
+            return self.source.board.log(entry(sums, &format_args!("{} tables", changed.len())));
+        }
+        changed.iter().for_each(|(table, more)| self.source.board.log(entry(*more, table).on(table)));
+    }
+}
+
+fn counts(source: &Source) -> HashMap<TableName, Counts> {
+    source.zone.state().tables.iter().map(|(name, log)| (name.clone(), log.counts)).collect()
+}

@@ -1,0 +1,177 @@
+//! What each action does. Each may be begun again after a crash at any point.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::sync::OwnedMutexGuard;
+
+use super::{Engine, catch_up::check_loading};
+use crate::{
+    load::Wish,
+    model::{Action, Deed, Error, Generation, Reason, Result, Table, TableName, TablePattern, TableState, check_known},
+    source::Source,
+};
+
+/// The tables that an action is about, each with the generation that it had when the action began.
+pub type Subjects = [(TableName, Option<Generation>)];
+
+/// Later actions wait until this is dropped.
+pub struct Turn {
+    pub _order: OwnedMutexGuard<()>,
+    pub rest: Option<Wish>,
+}
+
+pub struct Done {
+    pub succeeded: bool,
+    pub message: String,
+    pub details: Vec<String>,
+}
+
+impl Done {
+    pub fn with(message: String, details: Vec<String>) -> Self {
+        Self { succeeded: true, message, details }
+    }
+
+    pub fn failed(message: String) -> Self {
+        Self { succeeded: false, message, details: Vec::new() }
+    }
+}
+
+impl Engine {
+    pub(super) async fn carry_out(
+        &self,
+        source: &Source,
+        action: &Action,
+        deed: &Deed,
+        subjects: &Subjects,
+        turn: Turn,
+    ) -> Result<Done> {
+        let tables = &action.tables;
+        check_known(tables, &self.known_tables(source))?;
+        // Only what changes a table keeps its turn.
+        let turn = (!subjects.is_empty()).then_some(turn);
+        match deed {
+            Deed::RestartHistoricalLoad { .. } | Deed::ChangePosition(_) | Deed::SetCursor(_)
+                if subjects.is_empty() =>
+            {
+                let remedy = "An LSN or a time is for streaming tables, and a cursor for polled ones. Name a skipped table in full.";
+                Err(Error::new(Reason::InvalidSpec, "The action suits none of these tables", remedy))
+            }
+            Deed::RunNow => {
+                check_loading(&source.plan())?;
+                self.load_now(source, tables, "All that was committed before is loaded.".into(), Vec::new()).await
+            }
+            Deed::RestartHistoricalLoad { discard_history } => {
+                self.restart(source, subjects, *discard_history, turn).await
+            }
+            Deed::ChangePosition(moment) => self.change_position(source, tables, subjects, *moment, turn).await,
+            Deed::SetCursor(cursor) => {
+                for (table, _) in subjects {
+                    self.unless_failing(source.set_cursor(table, cursor, &action.name)).await?;
+                }
+                drop(turn);
+                self.load_now(source, tables, format!("{} read on from the cursor.", count(subjects.len())), Vec::new())
+                    .await
+            }
+            Deed::Restore { moment, schema } => self.restore(source, action, *moment, schema).await,
+            Deed::Verify { repair } => self.verify(tables, *repair).await,
+        }
+    }
+
+    /// The tables that an action changes. A pattern takes only those that it suits, and a name is refused later.
+    pub(super) fn subjects(
+        &self,
+        source: &Source,
+        action: &Action,
+        deed: &Deed,
+    ) -> Vec<(TableName, Option<Generation>)> {
+        let suits: fn(&Table) -> bool = match deed {
+            Deed::RestartHistoricalLoad { .. } => |_| true,
+            Deed::ChangePosition(_) => Table::is_streamed,
+            Deed::SetCursor(_) => |table| table.extract.is_incremental(),
+            Deed::RunNow | Deed::Restore { .. } | Deed::Verify { .. } => return Vec::new(),
+        };
+        let names = self.known_tables(source).into_iter().filter(|name| name.is_among(&action.tables));
+        let state = source.zone.state();
+        let subject = |name: TableName| {
+            let log = state.tables.get(&name);
+            let is_suited =
+                log.is_some_and(|log| log.followed.is_active() && !log.followed.pace.once && suits(log.table()));
+            (is_suited || is_named(&name, &action.tables)).then(|| (name, log.map(|log| log.table().generation)))
+        };
+        names.filter_map(subject).collect()
+    }
+
+    /// With those that are skipped, failed or gone.
+    fn known_tables(&self, source: &Source) -> BTreeSet<TableName> {
+        let reported = self.report().tables.into_iter().map(|table| table.name);
+        reported.chain(source.zone.state().tables.keys().cloned()).collect()
+    }
+
+    /// Ends an action by loading what it caused, which fails it if one of its tables does.
+    pub(super) async fn load_now(
+        &self,
+        source: &Source,
+        tables: &[TablePattern],
+        message: String,
+        details: Vec<String>,
+    ) -> Result<Done> {
+        if source.plan().target.paused {
+            return Ok(Done::with(format!("{message} The target is paused, so loading waits."), details));
+        }
+        self.bring_up_to_date(source, tables).await?;
+        let reported = self.report().tables.into_iter();
+        let failed = reported.filter(|table| table.state == TableState::Failed && table.name.is_among(tables));
+        let failures: Vec<_> = failed.filter_map(|table| Some(format!("{}: {}", table.name, table.error?))).collect();
+        Ok(match failures.first() {
+            None => Done::with(message, details),
+            Some(first) => Done {
+                message: format!("{} failed. {first}", count(failures.len())),
+                succeeded: false,
+                details: failures,
+            },
+        })
+    }
+
+    async fn restart(&self, source: &Source, subjects: &Subjects, discard: bool, turn: Option<Turn>) -> Result<Done> {
+        let restarts = stream::iter(subjects).map(|(table, generation)| source.restart(table, *generation, discard));
+        self.unless_failing(restarts.buffer_unordered(8).try_collect::<()>()).await?;
+        drop(turn);
+        let tables = count(subjects.len());
+        if source.plan().target.paused {
+            return Ok(Done::with(
+                format!("{tables} started over. The target is paused, so loading waits."),
+                Vec::new(),
+            ));
+        }
+        let loaded = async {
+            for (table, generation) in subjects {
+                while !source.restarted(table, *generation)? {
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+            }
+            Ok(())
+        };
+        self.unless_failing(loaded).await?;
+        Ok(Done::with(format!("{tables} loaded again."), Vec::new()))
+    }
+
+    async fn verify(&self, tables: &[TablePattern], repair: bool) -> Result<Done> {
+        let mut verdicts = self.audit(tables, repair).await?;
+        verdicts.sort_by_key(|verdict| !verdict.is_bad());
+        let bad = verdicts.iter().filter(|verdict| verdict.is_bad()).count();
+        let message = match bad {
+            0 => "The target equals the source.".into(),
+            _ => format!("{bad} of the tables are not known to be equal. `tailrace verify` names the rows."),
+        };
+        Ok(Done { succeeded: bad == 0, message, details: verdicts.iter().map(|verdict| verdict.line(false)).collect() })
+    }
+}
+
+pub fn is_named(table: &TableName, patterns: &[TablePattern]) -> bool {
+    patterns.iter().any(|pattern| pattern.exact().as_ref() == Some(table))
+}
+
+pub fn count(tables: usize) -> String {
+    format!("{tables} {}", if tables == 1 { "table" } else { "tables" })
+}

@@ -1,0 +1,182 @@
+//! The two actions that go to a moment in the File Zone's history: changing position, and restoring.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use chrono::{DateTime, Utc};
+
+use super::{
+    Engine,
+    chores::check_apart,
+    deeds::{Done, Subjects, Turn, count, is_named},
+};
+use crate::{
+    api::short_hash,
+    load::{Loader, Move},
+    model::{Action, Class, Error, Loading, Lsn, Moment, Reason, Result, Start, Table, TableName, TablePattern},
+    source::Source,
+    zone::{Life, Past, State, TableLog},
+};
+
+const MOST_NAMED: usize = 5;
+
+impl Engine {
+    pub(super) async fn change_position(
+        &self,
+        source: &Source,
+        patterns: &[TablePattern],
+        subjects: &Subjects,
+        moment: Moment,
+        turn: Option<Turn>,
+    ) -> Result<Done> {
+        let rest = turn.as_ref().is_none_or(|turn| turn.rest.is_none()).then(|| self.gate.rest());
+        let past = look_back(source, moment).await?;
+        let logs = movable(&source.zone.state(), subjects)?;
+        let lacks = |log: &TableLog| {
+            let table = log.table();
+            // A snapshot's own rows carry its point, and going back must not take them out.
+            let point =
+                log.snapshot.as_ref().map_or(Lsn(0), |snapshot| Lsn(snapshot.point.0 + u64::from(table.appends())));
+            let first = past.first_of(table.generation).max(point);
+            (!(first..=past.end).contains(&past.position))
+                .then(|| format!("{} from {first} to {}", table.name, past.end))
+        };
+        check_reach(&past, moment, logs.iter().filter_map(lacks).collect())?;
+
+        let pen = self.gate.pen().await;
+        let moves = self.loader(source).reposition(&past, &logs).await?;
+        let mut details = Vec::new();
+        for (table, how) in logs.iter().map(TableLog::table).zip(moves) {
+            let what = match how {
+                Move::Back => "its changes are loaded again".into(),
+                Move::Forward(None) => "it has no changes to pass over".into(),
+                Move::Forward(Some(from)) => {
+                    format!("its changes from {from} on are passed over, so it differs from its source")
+                }
+                Move::Reload(why) => {
+                    self.unless_failing(source.restart(&table.name, Some(table.generation), false)).await?;
+                    format!("it is copied again, because {why}")
+                }
+            };
+            details.push(format!("{}: {what}", table.name));
+        }
+        drop((pen, rest, turn));
+        self.load_now(source, patterns, format!("{} moved to {}.", count(logs.len()), past.position), details).await
+    }
+
+    pub(super) async fn restore(&self, source: &Source, action: &Action, moment: Moment, schema: &str) -> Result<Done> {
+        let mut plan = (*source.plan()).clone();
+        if source.zone.state().tables.values().any(|log| log.table().target.schema.eq_ignore_ascii_case(schema)) {
+            let cause = format!("The River loads into the schema {schema}");
+            return Err(Error::new(Reason::InvalidSpec, cause, "Restore into another."));
+        }
+        plan.target.schema = Some(schema.into());
+        check_apart(&plan).await?;
+
+        let past = look_back(source, moment).await?;
+        let lives = restorable(&source.zone.state(), &past, &action.tables, moment)?;
+        let tables = restored(&lives, schema);
+        let loader = self.loader(source).as_guest(short_hash(&format!("{} {}", plan.id, action.name)));
+        if let Err(mut error) = loader.restore(&past, &tables).await {
+            if error.class() == Class::NeedsPerson {
+                loader.abandon_snapshots().await?;
+            }
+            if error.reason == Reason::TableExists {
+                error.remedy = "Restore into another schema, or drop that table.".into();
+            }
+            return Err(error);
+        }
+        let details = tables.iter().map(|(table, _)| format!("{}: {}", table.name, table.target)).collect();
+        Ok(Done::with(format!("{} restored into {schema}, as of {}.", count(tables.len()), past.position), details))
+    }
+
+    pub(super) fn loader(&self, source: &Source) -> Loader {
+        Loader::new(source.plan(), source.zone.clone(), self.board.clone(), self.gate.clone())
+    }
+}
+
+async fn look_back(source: &Source, moment: Moment) -> Result<Past> {
+    if matches!(moment, Moment::Time(time) if time > Utc::now()) {
+        return Err(Error::new(
+            Reason::OutOfReach,
+            format!("{moment} is in the future"),
+            "Give a time that has passed.",
+        ));
+    }
+    source.zone.past(moment).await
+}
+
+/// A table whose generation is no longer the one that the action found has been copied again since, and is left alone.
+fn movable(state: &State, subjects: &Subjects) -> Result<Vec<TableLog>> {
+    let mut logs = Vec::new();
+    for (name, generation) in subjects {
+        let log = state.tables.get(name).filter(|log| log.followed.is_active() && log.table().is_streamed());
+        let remedy = "An LSN or a time is for tables in Log mode. A polled table takes a cursor.";
+        let log = log.ok_or_else(|| Error::new(Reason::OutOfReach, format!("{name} is not streaming"), remedy))?;
+        logs.extend((Some(log.table().generation) == *generation).then(|| log.clone()));
+    }
+    Ok(logs)
+}
+
+/// For each table, the generation that stood at the position. A pattern takes only the tables that were streamed then.
+fn restorable<'a>(state: &State, past: &'a Past, patterns: &[TablePattern], moment: Moment) -> Result<Vec<&'a Life>> {
+    let mut by_table = BTreeMap::<_, Vec<_>>::new();
+    for life in past.lives.values().filter(|life| life.table.is_streamed()) {
+        by_table.entry(&life.table.name).or_default().push(life);
+    }
+    let (mut found, mut lacking, mut absent) = (Vec::new(), Vec::new(), Vec::new());
+    for (name, log) in state.tables.iter().filter(|(name, _)| name.is_among(patterns)) {
+        let lives = by_table.remove(name).unwrap_or_default();
+        let spans: Vec<_> = lives.iter().filter_map(|life| Some((*life, past.span(life)?))).collect();
+        if let Some((life, _)) = spans.iter().rfind(|(_, (first, last))| (first..=last).contains(&&past.position)) {
+            found.push(*life);
+            continue;
+        }
+        let was_out = match lives.iter().rfind(|life| life.began <= past.batch) {
+            Some(life) => life.left && life.until < Some(past.position),
+            None => {
+                past.later.contains(name) || !log.table().is_streamed() || !log.followed.is_active() && lives.is_empty()
+            }
+        };
+        let spans: Vec<_> = spans.iter().map(|(_, (first, last))| format!("from {first} to {last}")).collect();
+        let there =
+            if spans.is_empty() { "at no position, for want of a snapshot".into() } else { spans.join(" and ") };
+        if was_out && !is_named(name, patterns) { &mut absent } else { &mut lacking }.push(format!("{name} {there}"));
+    }
+    if found.is_empty() {
+        lacking.append(&mut absent);
+        lacking.extend(lacking.is_empty().then(|| "none of these tables".into()));
+    }
+    check_reach(past, moment, lacking).map(|()| found)
+}
+
+/// Plain mirrors, whatever the River makes of them. Tables that would share a name get their schema as a prefix.
+fn restored<'a>(lives: &[&'a Life], schema: &str) -> Vec<(Arc<Table>, &'a Life)> {
+    let rename = |life: &&'a Life| {
+        let own = &life.table.target;
+        let clashes = lives.iter().any(|other| other.table.target.name == own.name && other.table.target != *own);
+        let name = if clashes { format!("{}_{}", own.schema, own.name) } else { own.name.clone() };
+        let table = Table {
+            target: TableName::new(schema, name),
+            loading: Loading::default(),
+            start: Start::Snapshot,
+            ..(*life.table).clone()
+        };
+        (Arc::new(table), *life)
+    };
+    lives.iter().map(rename).collect()
+}
+
+fn check_reach(past: &Past, moment: Moment, lacking: Vec<String>) -> Result<()> {
+    if lacking.is_empty() {
+        return Ok(());
+    }
+    let more = lacking.len().checked_sub(MOST_NAMED + 1).map(|more| format!(", and {} more likewise", more + 1));
+    let ranges = lacking[..lacking.len().min(MOST_NAMED)].join("; ") + &more.unwrap_or_default();
+    let began = past.start.and_then(|(_, time)| DateTime::from_timestamp_millis(time));
+    let began = began.map(|time| format!(" Its oldest batch is of {}.", Moment::Time(time))).unwrap_or_default();
+    Err(Error::new(
+        Reason::OutOfReach,
+        format!("{moment} is out of reach. The File Zone has {ranges}.{began}"),
+        "Choose a position that is there, or fewer tables. A longer retention keeps more.",
+    ))
+}
