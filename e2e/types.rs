@@ -1,5 +1,7 @@
 //! Every type with its extremes, by snapshot and by stream.
 
+use serde_json::json;
+
 use crate::rig::{ITEMS, NEWEST, OTHERS, Postgres, River, assert_says};
 
 /// A type, and values in its text form.
@@ -113,6 +115,26 @@ fn built_in_types_keep_their_type_and_every_value_whatever_the_databases_styles(
     river.follow(double, &["every"]);
     assert_eq!(river.target.sql(COLUMN_TYPES), river.source.sql(COLUMN_TYPES));
     river.cli(&["verify"]).expect(0, &[]);
+}
+
+#[test]
+fn every_type_is_hashed_and_evaluated_alike_by_snapshot_and_by_stream() {
+    let types = [BUILT_IN, OF_THE_USER].concat();
+    let (table, double) = table_of(&types);
+    let mut river = River::new(&format!("{USER_TYPES} {table}"));
+    let rules = |name: String| {
+        [json!({"name": format!("same_{name}"), "sourceExpression": name}), json!({"name": name, "hash": {}})]
+    };
+    let columns: Vec<_> =
+        (0..types.len()).flat_map(|at| [format!("c{at}"), format!("a{at}")]).flat_map(rules).collect();
+    river.source.sql(ODD_STYLES);
+    river.set("tables", json!([{"name": "public.every", "columns": columns}])).once();
+    river.follow(double, &[]);
+    let names = river.target.columns("every").unwrap().replace("id, ", "");
+    let rows = |ids| river.target.sql(&format!("SELECT {names} FROM every WHERE id {ids} ORDER BY abs(id)"));
+    crate::rig::same_lines(&rows("> 0"), &rows("< 0")).unwrap();
+    river.cli(&["verify"]).expect(0, &[]);
+    assert!(!river.logs().contains("loaded again"), "{}", river.logs());
 }
 
 #[test]

@@ -130,3 +130,24 @@ fn streamed_values_keep_their_collation() {
     follow(&river, "INSERT INTO sales VALUES (41, 'A'), (42, 'Z')", &["sales"]);
     assert_eq!(river.target.sql("SELECT id FROM sales"), "41");
 }
+
+#[test]
+fn sql_means_what_it_means_in_the_roles_own_sessions() {
+    each(["Log", "Xmin"], |mode| {
+        let twice = "CREATE FUNCTION twice(int) RETURNS int LANGUAGE sql AS 'SELECT $1 * 2'";
+        let mut river = River::new(&format!(
+            "{twice}; {LARGE} CREATE EXTENSION citext; CREATE EXTENSION ltree;
+             CREATE TABLE places (path ltree PRIMARY KEY, region citext, n int, doc text);
+             INSERT INTO places VALUES ('a', 'Eu', 1, ''), ('b', 'us', 2, large(1))"
+        ));
+        river.target.sql(twice);
+        let columns = json!([{"name": "n", "sourceExpression": "twice(n)"}, {"name": "m", "expression": "twice(n)"}]);
+        let entry =
+            json!({"name": "public.places", "where": "region = 'EU'", "columns": columns, "extract": {"mode": mode}});
+        river.set("tables", json!([entry])).once();
+        river.follow("UPDATE places SET region = 'eU' WHERE path = 'b'", &[]);
+        assert_eq!(river.target.sql("SELECT path, n, m, length(doc) FROM places ORDER BY 1"), "a|2|4|0\nb|4|8|9600");
+        river.cli(&["verify"]).expect(0, &[]);
+        assert!(!river.logs().contains("loaded again"), "{}", river.logs());
+    });
+}

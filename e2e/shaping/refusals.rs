@@ -79,3 +79,12 @@ fn neither_a_rename_nor_an_error_lets_a_hidden_value_out() {
     );
     assert_nowhere(&river, "SECRET");
 }
+
+#[test]
+fn nor_does_a_rename_under_a_query() {
+    let mut river = River::new(ITEMS);
+    let columns = json!([{"name": "name", "exclude": true, "optional": true}]);
+    river.set("tables", json!([{"name": "public.asked", "query": "TABLE items", "columns": columns}])).once();
+    river.source.sql("ALTER TABLE items RENAME name TO title");
+    river.once_fails(&["name was renamed to title"]);
+}

@@ -65,3 +65,23 @@ impl River {
         self.spec.source.postgres.connection.secret_names().chain(keys)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_worker_gets_the_secret_of_each_hash_key() {
+        let key = |name| json!({"name": name, "key": "key"});
+        let columns = json!([{"name": "a", "hash": {}}, {"name": "b", "hash": {"keyFrom": key("pepper")}}]);
+        let spec = json!({
+            "source": {"postgres": {"urlFrom": key("database")}},
+            "target": {"name": "copy"},
+            "tables": [{"name": "public.*", "columns": columns}],
+        });
+        let river = River::new("shop", serde_json::from_value(spec).unwrap());
+        assert_eq!(river.secret_names().collect::<Vec<_>>(), ["database", "pepper"]);
+    }
+}

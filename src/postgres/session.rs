@@ -53,6 +53,15 @@ impl Session {
         Ok((Self { client, version: greeting.major_version()?, _connection: connection }, backend))
     }
 
+    /// Runs work in which a user's SQL finds functions and operators as it does in the role's own sessions.
+    pub async fn on_usual_path<T>(&self, work: impl Future<Output = T>) -> T {
+        // If either fails, the connection is lost or the transaction will be rolled back, and the work says so.
+        self.batch_execute("SET search_path TO DEFAULT").await.ok();
+        let outcome = work.await;
+        self.batch_execute("SET search_path = pg_catalog").await.ok();
+        outcome
+    }
+
     /// The server's major version.
     pub fn version(&self) -> u32 {
         self.version

@@ -49,6 +49,9 @@ pub async fn compare(source: &Locked, target: &Session, shaper: &Shaper) -> Resu
         source.session.batch_execute(round).await.doing(Side::Source, &what)?;
         target.batch_execute(round).await.doing(Side::Target, &what)?;
     }
+    if !table.shaping.calculated.is_empty() {
+        target.batch_execute("SET LOCAL search_path TO DEFAULT").await.doing(Side::Target, &what)?;
+    }
     let ours = End {
         session: &source.session,
         table,

@@ -34,9 +34,8 @@ impl Capture {
                 return self.blame(&table, error);
             }
             // Values that are read from the source can far outweigh what was streamed.
-            if buffer.bytes() > 0
-                && shaped.iter().chain([&buffer]).map(Buffer::bytes).sum::<usize>() >= 2 * self.batch_bytes
-            {
+            let held: usize = shaped.iter().chain([&buffer]).map(Buffer::bytes).sum();
+            if buffer.bytes() >= self.batch_bytes || buffer.bytes() > 0 && held >= 2 * self.batch_bytes {
                 let next = buffer.successor();
                 shaped.push(std::mem::replace(&mut buffer, next));
                 self.spilled = true;

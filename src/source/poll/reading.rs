@@ -42,7 +42,7 @@ impl<'a> Reading<'a> {
     pub async fn begin(source: &Source, session: &'a Session, followed: Arc<Followed>) -> Result<Self> {
         let (table, from) = (&followed.table, sql::relation(&followed));
         let what = format!("read {}", table.name);
-        let path = if table.extract.computed.is_some() { sql::USUAL_PATH } else { "" };
+        let path = if table.extract.computed.is_some() || table.shaping.has_formulas() { sql::USUAL_PATH } else { "" };
         session.batch_execute(&format!("BEGIN READ ONLY; {path}")).await.doing(Side::Source, &what)?;
         let locked = session.prepare(&format!("SELECT * FROM {from}")).await;
         let is_same = match (locked, &table.extract.query) {

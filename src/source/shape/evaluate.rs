@@ -15,7 +15,7 @@ use crate::{
         binary::{Array, text_form},
         ident, qualified,
     },
-    source::{Reader, garbled, stream::Buffer},
+    source::{Reader, garbled, poll::sql::USUAL_PATH, stream::Buffer},
 };
 
 const CHANGES_A_PIECE: usize = 10_000;
@@ -44,7 +44,10 @@ impl<'a> Evaluator<'a> {
         let count = pending.changes.iter().take(CHANGES_A_PIECE).take_while(fits).count();
         let mut changes: Vec<_> = pending.changes.drain(..count).collect();
         if pending.table.shaping.has_formulas() || room < self.lookups {
-            self.session.batch_execute("BEGIN READ ONLY").await.doing(Side::Source, "begin a read")?;
+            self.session
+                .batch_execute(&format!("BEGIN READ ONLY; {USUAL_PATH}"))
+                .await
+                .doing(Side::Source, "begin a read")?;
             let evaluated = self.complete(pending, &mut changes).await;
             self.session.batch_execute("ROLLBACK").await.doing(Side::Source, "end a read")?;
             evaluated?;

@@ -27,9 +27,16 @@ pub fn reload_cause(old: &Followed, table: &Table, now: &Fingerprint) -> Option<
 
 /// A rule goes by name. So it can still be met, by a new column or by being optional, while what it hid is in the open.
 pub fn check_renames(old: Option<&Table>, now: Described, rules: &ShapeRules) -> Result<Described> {
-    let Some(old) = old.filter(|old| old.oid == now.oid) else { return Ok(now) };
+    let Some(old) = old else { return Ok(now) };
+    // In a new query, view or table of that name, a rename shows as a new name in the place of one that is gone.
+    let is_successor = |was: &String, is: &&String| {
+        old.oid == now.oid
+            || now.fingerprint.attributes.iter().all(|attribute| attribute.name != *was)
+                && old.columns.iter().all(|column| column.name != **is)
+    };
     for (&id, was) in old.shaping.hidden.iter().filter(|(_, was)| rules.column(was).is_some_and(ColumnRule::hides)) {
-        if let Some(is) = now.fingerprint.attribute(id).map(|attribute| &attribute.name)
+        if let Some(is) =
+            now.fingerprint.attribute(id).map(|attribute| &attribute.name).filter(|is| is_successor(was, is))
             && rules.column(is).is_none_or(|rule| !rule.hides() && rule.exclude.is_none())
         {
             let fault = format!(

@@ -10,7 +10,8 @@ use crate::{
 
 /// Adds the shaping of every entry that matches, and with `mergeInto` the name that all members share.
 pub fn settle(mut settings: Settings, plan: &Plan, table: &TableName) -> Settings {
-    for rule in plan.tables.iter().filter(|rule| rule.pattern.matches(table)) {
+    let shaping = plan.tables.iter().filter(|rule| rule.target_name.is_some() || !rule.shape.is_none());
+    for rule in shaping.filter(|rule| rule.pattern.matches(table)) {
         settings.shape.merge_into.take_if(|_| rule.target_name.is_some());
         settings.shape.refine(&rule.shape);
     }

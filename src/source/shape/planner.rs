@@ -91,7 +91,7 @@ impl<'a> Planner<'a> {
     }
 
     async fn ask(&self, statement: &str, calls: &[String]) -> Result<Answer, SqlError> {
-        let prepared = match self.session.prepare(statement).await {
+        let prepared = match self.session.on_usual_path(self.session.prepare(statement)).await {
             Ok(prepared) => prepared,
             Err(error) => return error.as_db_error().and_then(fault).map(Err).ok_or(error),
         };
@@ -116,7 +116,9 @@ fn fault(error: &DbError) -> Option<String> {
         "42P20" => beyond("a window function"),
         "0A000" if message.contains("set-returning") => beyond("a set-returning function"),
         "42703" | "42P01" => refused("Name only columns that the stream carries, without their table."),
-        "42883" | "42704" => refused("Use PostgreSQL's names, with a schema for what is not built in."),
+        "42883" | "42704" => {
+            refused("Use PostgreSQL's names, with a schema for what is outside the role's search_path.")
+        }
         _ if ["42", "22", "23", "0A", "3F", "54"].iter().any(|class| code.starts_with(class)) => {
             refused("Correct it in the River's tables.")
         }

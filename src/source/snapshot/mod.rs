@@ -86,7 +86,7 @@ impl Source {
             self.board.reload(
                 &table.name,
                 table.generation,
-                "its snapshot was cut off, and it has no key to resume by",
+                "its snapshot was cut off, and it has no key to resume by, or one that is hashed or cast",
             );
         }
         can

@@ -147,7 +147,8 @@ impl Reader {
             let member = followed.fingerprint.member(member.unwrap_or(table.oid));
             let from =
                 member.map_or_else(|| qualified(&table.name), |member| format!("ONLY {}", qualified(&member.name)));
-            let lock = format!("{}; LOCK {from} IN ACCESS SHARE MODE", self.point.begin());
+            let path = if table.shaping.has_formulas() { sql::USUAL_PATH } else { "" };
+            let lock = format!("{}; LOCK {from} IN ACCESS SHARE MODE; {path}", self.point.begin());
             match session.batch_execute(&lock).await {
                 Err(error)
                     if error.code().is_some_and(|code| {

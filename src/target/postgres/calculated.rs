@@ -27,15 +27,18 @@ pub fn over(table: &Table, values: &[String]) -> Vec<String> {
 }
 
 impl Postgres {
+    /// Around statements that may hold the table's expressions.
+    pub(super) async fn calculating<T>(&self, table: &Table, work: impl Future<Output = T>) -> T {
+        let work = Box::pin(work);
+        if table.shaping.calculated.is_empty() { work.await } else { self.session.on_usual_path(work).await }
+    }
     /// Plans each expression where no aggregate, window or set-returning function may stand.
     pub(super) async fn vet(&self, table: &Table) -> Result<()> {
         for column in &table.shaping.calculated {
             let row = fields(table).into_iter().filter(|field| field.is_data());
             let row = list(row.map(|field| format!("NULL::{} AS {}", field.sql_type, field.ident())));
-            let planned = self
-                .session
-                .prepare(&format!("SELECT FROM (SELECT {row}) _tailrace WHERE {} IS NULL", cast(column)))
-                .await;
+            let statement = format!("SELECT FROM (SELECT {row}) _tailrace WHERE {} IS NULL", cast(column));
+            let planned = self.calculating(table, self.session.prepare(&statement)).await;
             let refusal = planned.as_ref().err().and_then(|error| error.as_db_error());
             let (fault, remedy) = match refusal.map(|error| (error.code().code(), error.message())) {
                 Some(("42803", _)) => ("holds an aggregate".into(), USE_A_LOGIC_RIVER),
@@ -45,7 +48,7 @@ impl Postgres {
                 }
                 Some((code, message)) if ["42", "22", "0A", "3F"].iter().any(|class| code.starts_with(class)) => (
                     format!("is refused by the target: {message}"),
-                    "Name columns as the target does, without their table, and give a schema for what is not built in.",
+                    "Name columns as the target does, without their table, and give a schema for what is outside the role's search_path.",
                 ),
                 _ => {
                     planned.doing(Side::Target, "check an expression")?;
@@ -71,7 +74,7 @@ impl Postgres {
             return Ok(());
         }
         let rows = if new.appends() { format!("{} <> 'truncate'", crate::model::metadata::OP) } else { "true".into() };
-        self.run(new, &format!("UPDATE {} t SET {assignments} WHERE {} AND {rows}", qualified(name), own_rows(new)))
-            .await
+        let update = format!("UPDATE {} t SET {assignments} WHERE {} AND {rows}", qualified(name), own_rows(new));
+        self.calculating(new, self.run(new, &update)).await
     }
 }

@@ -205,7 +205,7 @@ impl Target for Postgres {
             self.run(table, &ddl::index_for_now(&self.name(Place::Aside, table), table)).await?;
             load.delete_keys().await?;
         }
-        load.insert(&delta.writes.iter().collect::<Vec<_>>()).await
+        self.calculating(table, load.insert(&delta.writes.iter().collect::<Vec<_>>())).await
     }
 
     async fn finish_aside(&mut self, table: &Table) -> Result<()> {
@@ -241,6 +241,6 @@ impl Target for Postgres {
                 .map(|plan| format!("SET LOCAL enable_{plan} = {value}"));
             self.run(table, &settings.join("; ")).await?;
         }
-        merge::Load::new(self, Place::Installed, table, delta).merge(careful).await
+        self.calculating(table, merge::Load::new(self, Place::Installed, table, delta).merge(careful)).await
     }
 }
