@@ -34,6 +34,8 @@ fn adopting_a_table_and_skipping_its_load_is_a_cut_over() {
         .set("target.onExistingTable", "Adopt")
         .set("tables", json!([{"name": "*.*", "historicalLoad": "Skip"}]))
         .once();
+    // The other tool has loaded this one too.
+    river.target.sql("INSERT INTO items VALUES (6, 'new')");
     river.follow(
         &format!("{CHANGES} INSERT INTO lines VALUES ('old'), ('new'); DELETE FROM lines WHERE line = 'old'"),
         &["lines"],

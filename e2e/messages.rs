@@ -1,12 +1,16 @@
 //! The first mistakes that people make. Each gives one message, with its cause and its remedy.
 
-use crate::rig::{CHANGES, ITEMS, Postgres, River, Setup, assert_says, free_port};
+use crate::rig::{CHANGES, ITEMS, Postgres, River, Setup, eventually, free_port, holds};
 
 /// From `run --once`, from `check`, and in the status of a worker that goes on trying.
 #[track_caller]
 fn assert_reported(river: &River, reason: &str, words: &[&str]) {
     let worker = river.start();
-    assert_says(&river.await_reason(reason), words);
+    // Until the worker has written a status, the last one's is there, perhaps with the same reason.
+    eventually(|| {
+        let message = river.await_reason(reason);
+        holds(words.iter().all(|word| message.contains(word)), format!("wanted {words:?} in: {message}"))
+    });
     worker.stop();
     river.once_fails(words);
     river.cli(&["check"]).expect(1, words);

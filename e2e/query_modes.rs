@@ -234,3 +234,77 @@ fn the_oldest_server_is_polled_alike() {
     river.once();
     river.follow(&for_each_table("INSERT INTO TBL (name) VALUES ('new')"), &all());
 }
+
+#[test]
+fn polled_rows_are_shaped_as_streamed_ones_are() {
+    let mut river = River::new(
+        "CREATE TABLE logged (id int PRIMARY KEY, email text, card text, n int, at timestamptz DEFAULT now());
+         CREATE TABLE parted (LIKE logged INCLUDING ALL) PARTITION BY HASH (id);
+         CREATE TABLE part PARTITION OF parted FOR VALUES WITH (MODULUS 1, REMAINDER 0);
+         CREATE VIEW viewed AS TABLE logged",
+    );
+    let by_time = json!({"mode": "DeltaTimestamp", "timestampColumn": "at"});
+    let columns = json!([
+        {"name": "email", "hash": {}}, {"name": "card", "exclude": true}, {"name": "share", "sourceExpression": "12 / n"},
+    ]);
+    let tables = json!([
+        {"name": "public.parted", "extract": {"mode": "Xmin"}},
+        {"name": "public.viewed", "key": ["id"], "extract": by_time},
+        {"name": "public.queried", "key": ["id"], "extract": by_time, "query": "TABLE logged"},
+        {"name": "public.*", "where": "n > 0", "columns": columns},
+    ]);
+    river.set("tables", tables);
+    let change = |sql: &str, shares: &str| {
+        river.source.sql(&["logged", "parted"].map(|table| sql.replace("TBL", table)).concat());
+        river.once();
+        let rows = |table| river.target.sql(&format!("SELECT id, email, share FROM {table} ORDER BY id"));
+        assert_eq!(["parted", "viewed", "queried"].map(rows), ["logged"; 3].map(rows));
+        assert_eq!(river.target.sql("SELECT string_agg(id || ':' || share, ' ' ORDER BY id) FROM logged"), shares);
+    };
+    change("INSERT INTO TBL SELECT g, g || '@example.com', 'secret', g - 1 FROM generate_series(1, 3) g;", "2:12 3:6");
+    change("UPDATE TBL SET n = 2 - n, at = now();", "1:6 2:12");
+    assert_eq!(river.target.columns("queried").unwrap(), "at, email, id, n, share");
+    river.cli(&["verify"]).expect(0, &["public.queried"]);
+    river.set("tables", json!([{"name": "public.logged"}])).once();
+    assert_eq!(river.table("public.queried"), Value::Null, "a query that leaves the spec is not a dropped table");
+}
+
+#[test]
+fn more_ties_than_a_cursor_remembers_are_not_sent_again_while_nothing_changes() {
+    let mut river = every_mode(&PLAIN);
+    river.tune("TOKENS", 10).once();
+    river.once();
+    assert_eq!(river.table("public.by_time_view")["updates"], 0);
+    river.follow("INSERT INTO by_time (name, at) VALUES ('tie', '2020-01-01')", &["by_time_view"]);
+    let sent = river.table("public.by_time_view")["updates"].clone();
+    river.once();
+    assert_eq!(river.table("public.by_time_view")["updates"], sent);
+}
+
+#[test]
+fn verify_raises_no_alarm_over_rows_that_were_written_after_a_poll() {
+    let mut river = River::on(&PLAIN, ITEMS);
+    river.set("tables", json!([{"name": "public.items", "extract": {"mode": "Xmin"}}])).once();
+    let script = river.path("inserts.sql");
+    std::fs::write(&script, r"INSERT INTO items SELECT max(id) + 1 FROM items \watch 0.01").unwrap();
+    let _writer = river.spawn(river.source.psql().arg("-f").arg(script));
+    river.source.await_answer("SELECT count(*) > 10 FROM items", "t");
+    river.cli(&["verify"]).expect(0, &["equal"]);
+}
+
+#[test]
+fn a_foreign_table_whose_server_is_away_fails_alone() {
+    let mut river = River::on(&PLAIN, ITEMS);
+    river.source.as_superuser().sql(&format!(
+        "CREATE EXTENSION postgres_fdw;
+         CREATE SERVER remote FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host '127.0.0.1', port '{}', dbname 'absent');
+         CREATE USER MAPPING FOR app SERVER remote OPTIONS (user 'app', password_required 'false');
+         CREATE FOREIGN TABLE far (id int, name text) SERVER remote OPTIONS (table_name 'items'); GRANT SELECT ON far TO app",
+        PLAIN.port
+    ));
+    river.set("tables", json!([{"name": "public.far"}, {"name": "public.*", "loadingMode": "Overwrite"}]));
+    river.once_fails(&["public.far", "could not connect"]);
+    river.assert_equal(&["items"]);
+    river.source.as_superuser().sql(&format!("ALTER SERVER remote OPTIONS (SET dbname '{}')", river.source.name));
+    river.follow("", &["far"]);
+}

@@ -165,7 +165,7 @@ impl Tracker {
             self.tables.values().filter(|old| old.is_active() && !fit.contains(&old.table.name)).cloned().collect();
         for old in left {
             let name = &old.table.name;
-            let dropped = !survey.existing.contains(name);
+            let dropped = !survey.existing.contains(name) && old.table.extract.query.is_none();
             // What a dropped table received before it went is still in the stream.
             let ends = if dropped && !self.stale.contains_key(name) { survey.to } else { Lsn(0) };
             outcome.dropped.extend(dropped.then(|| name.clone()));

@@ -8,10 +8,12 @@ mod compare;
 mod hashed;
 mod repair;
 mod sql;
+mod suspects;
 
 use std::{sync::Arc, time::Duration};
 
 pub use compare::{Comparison, Key};
+pub use suspects::Suspects;
 
 use crate::{
     load::{Gate, Held},

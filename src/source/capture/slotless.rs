@@ -5,12 +5,12 @@ use crate::{
     model::{Lsn, Result},
     postgres::Session,
     source::{Source, remove, slot, survey::Survey, wal_position},
-    zone::{Draft, Entry, State},
+    zone::{Draft, Entry, Origin, State, TableLog},
 };
 
 /// A dropped table's last changes are still to be read from the slot.
 pub fn needs_slot(survey: &Survey, state: &State) -> bool {
-    let is_draining = |log: &crate::zone::TableLog| match log.followed.ends {
+    let is_draining = |log: &TableLog| match log.followed.ends {
         None => !survey.existing.contains(&log.table().name),
         ends => ends > state.captured && state.captured.is_some(),
     };
@@ -21,11 +21,20 @@ impl Source {
     /// Gives up the slot if there was one, and returns the position to count from.
     pub(super) async fn open_without_slot(&self, session: &Session) -> Result<Lsn> {
         slot::end_predecessors(session, &self.zone).await?;
-        if self.zone.state().origin.is_some() {
+        let origin = self.zone.state().origin.clone();
+        if let Some(Origin { slot, owns_slot, .. }) = origin {
             self.zone.commit(Draft::of([Entry::SlotGivenUp])).await?;
             remove(&self.plan(), Some(&self.zone)).await?;
             self.zone.commit(Draft::of([Entry::Unslotted])).await?;
-            self.board.alert("SlotDropped", "No table is read from the log, so the River has no slot now.".into());
+            let why = "No table is read from the log";
+            if owns_slot {
+                self.board.alert("SlotDropped", format!("{why}, so the slot {slot} is dropped."));
+            } else {
+                self.board.alert(
+                    "SlotUnused",
+                    format!("{why}. Tailrace did not make the slot {slot}, which holds WAL until you drop it."),
+                );
+            }
         }
         let (lsn, next_order) = (wal_position(session).await?, slot::first_order(self.zone.state().next_order));
         self.zone.commit(Draft::of([Entry::Captured { lsn, next_order }])).await?;

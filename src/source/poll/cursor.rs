@@ -11,10 +11,10 @@
 
 use std::collections::BTreeSet;
 
-use crate::model::{Bound, Cursor, Pending};
+use crate::model::{Bound, Cursor, Pending, testing};
 
 /// Bounds a manifest. Rows beyond it are taken again, until the cursor has passed them.
-const MOST_TOKENS: usize = 50_000;
+const MOST_TOKENS: u64 = 50_000;
 /// A cursor that nothing else moves is stored after this many transactions, long before ids come round again.
 const IDLE_TRANSACTIONS: i64 = 1 << 20;
 
@@ -53,6 +53,7 @@ pub fn is_worth_storing(before: &Cursor, after: &Cursor) -> bool {
 pub struct Sieve<'a> {
     before: &'a Cursor,
     kept: BTreeSet<u64>,
+    room: usize,
     overflows: bool,
     sum_met: u64,
     sum_kept: u64,
@@ -60,16 +61,20 @@ pub struct Sieve<'a> {
 
 impl<'a> Sieve<'a> {
     pub fn new(before: &'a Cursor) -> Self {
-        Self { before, kept: BTreeSet::new(), overflows: false, sum_met: 0, sum_kept: 0 }
+        let room = testing::knob("TOKENS").unwrap_or(MOST_TOKENS) as usize;
+        Self { before, kept: BTreeSet::new(), room, overflows: false, sum_met: 0, sum_kept: 0 }
     }
 
     /// `again` says that the next poll will meet this row too.
     pub fn is_new(&mut self, token: u64, again: bool) -> bool {
-        self.sum_met = self.sum_met.wrapping_add(token);
+        // Transaction ids lie close together, so different sets of them often have one sum.
+        let spread = token.wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        let spread = (spread ^ spread >> 32).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        self.sum_met = self.sum_met.wrapping_add(spread);
         if again {
-            self.sum_kept = self.sum_kept.wrapping_add(token);
+            self.sum_kept = self.sum_kept.wrapping_add(spread);
             self.kept.insert(token);
-            self.overflows |= self.kept.len() > MOST_TOKENS && self.kept.pop_last().is_some();
+            self.overflows |= self.kept.len() > self.room && self.kept.pop_last().is_some();
         }
         self.before.seen.binary_search(&token).is_err()
     }

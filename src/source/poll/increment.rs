@@ -35,9 +35,10 @@ impl Source {
         let order = table.generation.0 + Generation::WIDTH + self.zone.state().head as i64;
         let mut changes = Changes::new(table, Stamp { transaction: None, order, lsn: at, time_ms: now_ms() });
         let (mut sieve, mut scratch) = (Sieve::new(&before), Vec::new());
-        let mut rows = pin!(reading.rows((&before, &after), !changes.only_inserts && !table.key.is_empty()).await?);
+        let leavers = !changes.only_inserts && !table.key.is_empty();
+        let mut rows = pin!(reading.rows((&before, Some(&after)), leavers).await?);
         while let Some(row) = rows.try_next().await? {
-            if let Some(within) = reading.sift(&mut sieve, &row)? {
+            if let Some(within) = reading.sift(&mut sieve, &row)?.filter(|&within| within || leavers) {
                 reading.shaper.push(&mut changes.rows, &mut scratch, Reader::fields(&row))?;
                 changes.end_row(within);
             }

@@ -194,13 +194,11 @@ fn stops_the_stage(error: &Error) -> bool {
 /// A session that failed is dropped, and its transaction with it.
 async fn poll(source: &Source, idle: Option<Session>, log: &TableLog) -> Result<Session> {
     let session = match idle {
-        Some(idle) if answers(&idle).await => idle,
+        Some(idle) if reading::answers(&idle).await => idle,
         _ => source.connect().await?,
     };
-    source.poll_once(&session, log).await?;
-    Ok(session)
-}
-
-async fn answers(idle: &Session) -> bool {
-    tokio::time::timeout(Duration::from_secs(5), idle.batch_execute("")).await.is_ok_and(|answer| answer.is_ok())
+    match source.poll_once(&session, log).await {
+        Ok(()) => Ok(session),
+        Err(error) => Err(reading::own_fault(&session, log.table(), error).await),
+    }
 }

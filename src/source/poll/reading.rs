@@ -2,7 +2,7 @@
 //!
 //! It reads committed rows, so each statement takes its view after its locks and cannot find a rewritten table empty.
 
-use std::{pin::pin, sync::Arc};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::{Stream, TryStreamExt};
 use ring::digest;
@@ -13,7 +13,7 @@ use super::{
     sql,
 };
 use crate::{
-    model::{Bound, Column, Cursor, Error, ExtractMode, Followed, Reason, Result},
+    model::{Bound, Column, Cursor, Error, ExtractMode, Followed, Reason, Result, Table},
     postgres::{Explain, Session, Side, ident},
     source::{
         Reader, Shaper, Source, catalog, garbled,
@@ -25,7 +25,7 @@ use crate::{
 const OPEN_TRANSACTIONS: &str = "
     SELECT ARRAY(SELECT DISTINCT virtualtransaction FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)
                  WHERE locktype = 'virtualxid' AND granted AND datname = current_database() AND usesysid IS NOT NULL
-                       AND NOT (usename = session_user AND application_name LIKE 'tailrace%')
+                       AND application_name IS DISTINCT FROM current_setting('application_name')
                     OR locktype = 'transactionid' AND pid IS NULL
                        AND transactionid IN (SELECT transaction FROM pg_prepared_xacts WHERE database = current_database())
                  ORDER BY 1)";
@@ -86,10 +86,10 @@ impl<'a> Reading<'a> {
 
     /// Each row has the table's fields, and then those that [`Reading::sift`] reads.
     ///
-    /// With `leavers` it includes the rows outside `where`, of which only the key is filled in.
+    /// Rows outside `where` have only their key, and come with `leavers` or if a poll from `after` will meet them.
     pub async fn rows(
         &self,
-        (before, after): (&Cursor, &Cursor),
+        (before, after): (&Cursor, Option<&Cursor>),
         leavers: bool,
     ) -> Result<impl Stream<Item = Result<Row>> + use<>> {
         let (table, filter) = (&self.followed.table, self.shaper.filter());
@@ -100,14 +100,13 @@ impl<'a> Reading<'a> {
             field if table.shaping.filter.is_none() || table.key.contains(&column.id) => field,
             field => format!("CASE WHEN {filter} THEN {field} END"),
         };
+        let again = after.map_or("false".into(), |after| format!("({}) IS TRUE", sql::unread(table, after)));
         let select = format!(
-            "SELECT {}, {filter}, ({}) IS TRUE, {} FROM {} WHERE {} AND {}",
+            "SELECT {}, {filter}, {again}, {} FROM {} WHERE {} AND ({leavers} OR {filter} OR {again})",
             table.columns.iter().map(field).collect::<Vec<_>>().join(", "),
-            sql::unread(table, after),
             if table.extract.computed.is_some() { "NULL::int8" } else { "xmin::text::int8" },
             sql::relation(&self.followed),
             sql::unread(table, before),
-            if leavers { "true" } else { &filter },
         );
         let (shaper, what) = (self.shaper.clone(), self.what.clone());
         let rows = shaper.explain(self.session.query_raw(&select, [0_i32; 0]).await, &what)?;
@@ -120,6 +119,9 @@ impl<'a> Reading<'a> {
         let extras = || Ok((row.try_get(width)?, row.try_get(width + 1)?, row.try_get(width + 2)?));
         let (within, again, xmin): (bool, bool, Option<i64>) =
             extras().map_err(|error: tokio_postgres::Error| garbled(error))?;
+        if !self.followed.table.extract.is_incremental() {
+            return Ok(Some(within));
+        }
         let token = xmin.map_or_else(|| self.digest(row), |xmin| xmin as u64);
         Ok(sieve.is_new(token, again).then_some(within))
     }
@@ -127,7 +129,7 @@ impl<'a> Reading<'a> {
     /// Completes a cursor as if the rows up to it had been read.
     pub async fn pass_over(&self, cursor: Cursor) -> Result<Cursor> {
         let nothing = Cursor::default();
-        let (mut sieve, mut rows) = (Sieve::new(&nothing), pin!(self.rows((&cursor, &cursor), true).await?));
+        let (mut sieve, mut rows) = (Sieve::new(&nothing), pin!(self.rows((&cursor, Some(&cursor)), true).await?));
         while let Some(row) = rows.try_next().await? {
             self.sift(&mut sieve, &row)?;
         }
@@ -177,4 +179,19 @@ impl<'a> Reading<'a> {
         }
         Ok(())
     }
+}
+
+/// A foreign table whose server is away fails as a lost connection does, but must stop only itself.
+pub async fn own_fault(session: &Session, table: &Table, error: Error) -> Error {
+    let is_foreign = error.reason == Reason::Unreachable && table.extract.computed.is_some();
+    if is_foreign && answers(session).await {
+        return Error { reason: Reason::StatementFailed, ..error };
+    }
+    error
+}
+
+/// Whether the session is alive. It ends any transaction.
+pub async fn answers(session: &Session) -> bool {
+    let answer = tokio::time::timeout(Duration::from_secs(5), session.batch_execute("ROLLBACK"));
+    answer.await.is_ok_and(|answer| answer.is_ok())
 }

@@ -9,7 +9,11 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use futures::TryStreamExt;
 use tokio::sync::Semaphore;
 
-use super::{cursor::Sieve, reading::Reading, sql};
+use super::{
+    cursor::Sieve,
+    reading::{Reading, own_fault},
+    sql,
+};
 use crate::{
     model::{Cursor, Result, Start, Table, testing::crash_point},
     postgres::Session,
@@ -24,9 +28,16 @@ use crate::{
 impl Source {
     pub(in crate::source) async fn read_polled(&self, table: &Table, turns: Arc<Semaphore>) -> Result<()> {
         let session = self.connect().await?;
-        let at = wal_position(&session).await?;
+        match self.read_whole(&session, table, turns).await {
+            Err(error) => Err(own_fault(&session, table, error).await),
+            read => read,
+        }
+    }
+
+    async fn read_whole(&self, session: &Session, table: &Table, turns: Arc<Semaphore>) -> Result<()> {
+        let at = wal_position(session).await?;
         let log = self.wanted(table, TableLog::clone)?;
-        let reading = Reading::begin(self, &session, log.followed.clone()).await?;
+        let reading = Reading::begin(self, session, log.followed.clone()).await?;
         let cursor = if table.extract.is_incremental() { Some(first_cursor(&reading).await?) } else { None };
         let point = Point::without_slot(self).await?;
         let reader = Arc::new(Reader::new(self.clone(), point, self.plan().snapshot_parallelism.max(1)).await?);
@@ -38,7 +49,7 @@ impl Source {
                 whole.commit(whole.planned(Vec::new()), Some(cursor)).await?;
             }
             cursor if table.extract.computed.is_some() => whole.by_one_statement(cursor).await?,
-            cursor => whole.by_pages(&session, cursor, turns).await?,
+            cursor => whole.by_pages(session, cursor, turns).await?,
         }
         self.note_poll(table, at);
         Ok(())
@@ -69,12 +80,11 @@ impl Whole<'_> {
         self.commit(self.planned(vec![Extent { oid: 0, filenode: 0, pages: 0, pages_a_chunk: 1 }]), None).await?;
         let (nothing, mut sink) = (Cursor::default(), self.sink(&self.reading.shaper, Some(0), false));
         let mut sieve = Sieve::new(&nothing);
-        let mut rows = pin!(self.reading.rows((&nothing, cursor.as_ref().unwrap_or(&nothing)), false).await?);
+        let mut rows = pin!(self.reading.rows((&nothing, cursor.as_ref()), false).await?);
         while let Some(row) = rows.try_next().await? {
-            if cursor.is_some() {
-                self.reading.sift(&mut sieve, &row)?;
+            if self.reading.sift(&mut sieve, &row)? == Some(true) {
+                sink.push(Reader::fields(&row))?;
             }
-            sink.push(Reader::fields(&row))?;
             sink.store_if_full().await?;
             self.source.wanted(self.log.table(), |_| ())?;
         }

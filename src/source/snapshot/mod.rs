@@ -25,6 +25,8 @@ use crate::{
     zone::{Draft, Entry, Snapshot, SnapshotStep, TableLog},
 };
 
+const LONGEST_RETRY: Duration = Duration::from_secs(300);
+
 impl Source {
     pub async fn snapshots(&self) -> Result<()> {
         let parallelism = self.plan().snapshot_parallelism.max(1);
@@ -34,8 +36,13 @@ impl Source {
             self.zone.settle().await?;
         }
         let (mut running, mut busy) = (JoinSet::new(), HashSet::<TableName>::new());
-        let (mut states, mut retries) = (self.zone.watch(), Retries::new(Duration::from_secs(300)));
+        let (mut states, mut retries) = (self.zone.watch(), Retries::new(LONGEST_RETRY));
+        let mut plan = self.plan();
         loop {
+            if !Arc::ptr_eq(&std::mem::replace(&mut plan, self.plan()), &plan) {
+                // The new spec may be the mend.
+                retries = Retries::new(LONGEST_RETRY);
+            }
             let capturing = self.is_capturing();
             let is_due = |log: &&TableLog| {
                 let name = &log.table().name;

@@ -179,7 +179,11 @@ impl Reader {
         let oids: Vec<u32> = self
             .source
             .wanted(table, |log| log.followed.fingerprint.members.iter().map(|member| member.oid).collect())?;
-        let waiting = "SELECT FROM pg_locks WHERE NOT granted AND relation = ANY ($1) LIMIT 1";
+        // What a view or a query locks is not known, so then it is enough to wait for any session of this worker.
+        let waiting = "
+            SELECT FROM pg_locks WHERE NOT granted AND (relation = ANY ($1::oid[]) OR cardinality($1) = 0 AND pg_blocking_pids(pid)
+                && ARRAY(SELECT pid FROM pg_stat_activity WHERE application_name = current_setting('application_name')))
+            LIMIT 1";
         Ok(self.present.execute(waiting, &[&oids]).await.doing(Side::Source, "read the locks")? > 0)
     }
 

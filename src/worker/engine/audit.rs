@@ -8,7 +8,7 @@ use super::{Engine, catch_up::check_loading};
 use crate::{
     model::{Reason, Result, Table, TableName, TablePattern, TableState},
     source::Source,
-    verify::{Comparison, Key, Verifier},
+    verify::{Comparison, Key, Suspects, Verifier},
     zone::{Draft, Entry, Moved},
 };
 
@@ -78,6 +78,7 @@ impl Engine {
         if repair && self.reload_damaged(&source, &mut repairs) {
             self.bring_up_to_date(&source, tables).await?;
         }
+        let mut suspects = Suspects::default();
         for round in 1..=ROUNDS {
             let compared = self
                 .unless_failing(
@@ -86,7 +87,7 @@ impl Engine {
                 .await?;
             let mut doubtful = Vec::new();
             for (table, comparison) in compared {
-                match comparison {
+                match comparison.map(|comparison| suspects.narrow(&table, comparison)) {
                     Ok(Comparison { differs: false, rows, .. }) => {
                         drop(settled.insert(table.name.clone(), equal(rows, repairs.get(&table.name))))
                     }
@@ -111,6 +112,7 @@ impl Engine {
                 let tried = repairs.get(&table.name).copied();
                 let outcome = match comparison {
                     Err(error) if error.reason == Reason::TableChanged && round < ROUNDS => continue,
+                    Ok(_) if suspects.needs_another_look(&table) && round < ROUNDS => continue,
                     comparison if repair && tried != Some(Repair::Reload) && round < ROUNDS => {
                         let keys = comparison.ok().filter(|comparison| {
                             comparison.complete && tried.is_none() && !table.appends() && table.has_plain_key()
