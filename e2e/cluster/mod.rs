@@ -11,7 +11,7 @@ mod space;
 mod spine;
 mod workers;
 
-use std::{env, fmt, process::Command};
+use std::{env, fmt, process::Command, thread};
 
 use crate::rig::each;
 
@@ -67,7 +67,14 @@ fn in_a_real_cluster() {
     };
     let chosen: Vec<_> = in_turn.into_iter().filter(|scenario| scenario.0.contains(&only)).collect();
     if only.is_empty() || chosen.is_empty() {
-        each(side_by_side, timed);
+        thread::scope(|scope| {
+            // It only waits, and for minutes.
+            let [slow] = scenarios![workers::a_worker_that_hangs_is_restarted,];
+            if only.is_empty() {
+                scope.spawn(|| timed(slow));
+            }
+            each(side_by_side, timed);
+        });
     }
     chosen.into_iter().for_each(timed);
 }

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use super::space::{
-    OPERATOR, Space, condition, kubectl, metrics, node_ip, release, repository, resource, river, secret, tool,
+    OPERATOR, Space, condition, kubectl, metrics, node_ip, release, repository, resource, river, secret, signal, tool,
     writes_by,
 };
 use crate::rig::{CHANGES, Cloud, ITEMS, ObjectStore, Ran, SECRET_KEY, eventually, eventually_within, holds, run};
@@ -30,6 +30,19 @@ pub fn the_standby_takes_over() {
     space.await_reason("river/shop", "TargetNotFound", &[]);
     let sample = r#"tailrace_river_condition{namespace="failover",river="shop",condition="Ready"} 0"#;
     assert!(metrics(&leader()).contains(sample));
+
+    // A leader that hangs cannot resign, and must not go on when it wakes.
+    let hung = leader();
+    signal(&hung, "STOP");
+    space.patch("river/shop", json!({"target": {"name": "other"}}));
+    space.await_reason("river/shop", "TargetNotFound", &["Target other"]);
+    assert_ne!(leader()["metadata"]["name"], hung["metadata"]["name"]);
+    signal(&hung, "CONT");
+    eventually(|| {
+        let query = "get pod -o jsonpath={.status.containerStatuses[0].restartCount}";
+        let restarts = run(kubectl("tailrace", query).arg(hung["metadata"]["name"].as_str().unwrap()));
+        holds(restarts == "1", "the old leader runs on")
+    });
     space.kubectl("delete river shop");
 }
 

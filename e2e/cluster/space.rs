@@ -115,6 +115,11 @@ pub fn metrics(pod: &Value) -> String {
     answer
 }
 
+pub fn signal(pod: &Value, name: &str) {
+    let container = pod["status"]["containerStatuses"][0]["containerID"].as_str().unwrap();
+    run(tool("ctr").args(["-n", "k8s.io", "tasks", "kill", "-s", name, container.trim_start_matches("containerd://")]));
+}
+
 /// The writes that a service account has asked the API server for, oldest first.
 pub fn writes_by(user: &str) -> Vec<Value> {
     let log = fs::read_to_string(cluster_file("audit.log")).unwrap();

@@ -8,7 +8,7 @@ use std::{
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::space::{BINARY, Space, health, metrics, river, server, tool, writes_by};
+use super::space::{BINARY, Space, health, metrics, river, server, signal, tool, writes_by};
 use crate::rig::{Database, Process, eventually, holds, run, scratch};
 
 const TABLES: [&str; 4] = ["pgbench_accounts", "pgbench_branches", "pgbench_history", "pgbench_tellers"];
@@ -37,7 +37,8 @@ pub fn pgbench_is_copied_through_kills() {
         let ends_the_reader = SetOnDrop(&done);
         space.apply(&[river("shop", json!({}))]);
         space.await_that("river/shop", |river| river["status"]["phase"] == "Snapshotting");
-        kill(&space.workers()[0]);
+        // Deleting a pod would not send this at first.
+        signal(&space.workers()[0], "KILL");
         space.await_streaming("shop");
         assert_eq!(space.workers()[0]["status"]["containerStatuses"][0]["restartCount"], 1);
 
@@ -101,12 +102,6 @@ fn is_shown_everywhere(space: &Space, shop: &Value) {
         |write: &Value| chrono::DateTime::parse_from_rfc3339(write["requestReceivedTimestamp"].as_str().unwrap());
     let times: Vec<_> = patches.rev().take(3).map(|write| time(write).unwrap()).collect();
     assert!(times.len() == 3 && times.windows(2).all(|pair| (pair[0] - pair[1]).num_seconds() >= 5), "{times:?}");
-}
-
-/// With SIGKILL, which deleting a pod does not send at first.
-fn kill(pod: &Value) {
-    let container = pod["status"]["containerStatuses"][0]["containerID"].as_str().unwrap();
-    run(tool("ctr").args("-n k8s.io tasks kill -s KILL".split(' ')).arg(container.trim_start_matches("containerd://")));
 }
 
 /// Returns how many different states it saw.

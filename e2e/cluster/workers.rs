@@ -92,3 +92,14 @@ pub fn a_dead_worker_says_why_and_children_are_repaired() {
     space.await_reason("river/unbound", "Unschedulable", &["storage class"]);
     space.kubectl("delete rivers --all --timeout 90s");
 }
+
+pub fn a_worker_that_hangs_is_restarted() {
+    let space = Space::streaming("hung", json!({}));
+    super::space::signal(&space.workers()[0], "STOP");
+    crate::rig::eventually_within(std::time::Duration::from_secs(300), || {
+        let restarts = &space.workers()[0]["status"]["containerStatuses"][0]["restartCount"];
+        holds(restarts == 1, "the probe has not restarted it")
+    });
+    space.assert_flows();
+    space.kubectl("delete river shop --timeout 90s");
+}
