@@ -16,8 +16,8 @@ metadata:
   name: tailrace:tailrace:operator
 rules:
   - {apiGroups: [tailrace.dev], resources: [rivers], verbs: [get, list, watch, patch]}
-  - {apiGroups: [tailrace.dev], resources: [targets], verbs: [list, watch]}
-  - {apiGroups: [tailrace.dev], resources: [rivers/status, targets/status], verbs: [patch]}
+  - {apiGroups: [tailrace.dev], resources: [targets, riveractions], verbs: [list, watch]}
+  - {apiGroups: [tailrace.dev], resources: [rivers/status, targets/status, riveractions/status], verbs: [patch]}
   - {apiGroups: [tailrace.dev], resources: [rivers/finalizers, targets/finalizers], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [serviceaccounts], verbs: [list, watch, create, patch]}
@@ -33,7 +33,7 @@ metadata:
   name: tailrace:tailrace:view
   labels: {rbac.authorization.k8s.io/aggregate-to-view: "true"}
 rules:
-  - {apiGroups: [tailrace.dev], resources: [rivers, targets], verbs: [get, list, watch]}
+  - {apiGroups: [tailrace.dev], resources: [rivers, targets, riveractions], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -41,7 +41,9 @@ metadata:
   name: tailrace:tailrace:edit
   labels: {rbac.authorization.k8s.io/aggregate-to-edit: "true"}
 rules:
-  - {apiGroups: [tailrace.dev], resources: [rivers, targets], verbs: [create, update, patch, delete, deletecollection]}
+  - apiGroups: [tailrace.dev]
+    resources: [rivers, targets, riveractions]
+    verbs: [create, update, patch, delete, deletecollection]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -139,3 +141,40 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+---
+# The activity log believes the annotation tailrace.dev/author, so only the user that it names may write it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: tailrace.tailrace.authors.tailrace.dev
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [tailrace.dev]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: ["*"]
+  variables:
+    - name: author
+      expression: object.metadata.?annotations[?'tailrace.dev/author'].orValue('')
+    - name: generation
+      expression: object.metadata.?annotations[?'tailrace.dev/author-generation'].orValue('1')
+    - name: signed
+      expression: >-
+        variables.author != '' && (oldObject == null
+        || variables.author != oldObject.metadata.?annotations[?'tailrace.dev/author'].orValue('')
+        || variables.generation != oldObject.metadata.?annotations[?'tailrace.dev/author-generation'].orValue('1'))
+  validations:
+    - expression: "!variables.signed || variables.author == request.userInfo.username"
+      messageExpression: >-
+        'the annotation tailrace.dev/author must be your own name, ' + request.userInfo.username + '. Or remove it'
+    - expression: "!variables.signed || int(variables.generation) <= object.metadata.?generation.orValue(1)"
+      message: the annotation tailrace.dev/author-generation may not name a later change. Remove it
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: tailrace.tailrace.authors.tailrace.dev
+spec:
+  policyName: tailrace.tailrace.authors.tailrace.dev
+  validationActions: [Deny]

@@ -92,6 +92,14 @@ spec:
                 - null
                 nullable: true
                 type: string
+              schedule:
+                description: |-
+                  When to load: five cron fields such as "*/15 * * * *", or "@every 5m". Capture goes on between loads. Leave it
+                  out to load continuously, or every 15 minutes into a warehouse that bills by use.
+                maxLength: 256
+                nullable: true
+                pattern: ^\s*(@[a-z]+( .+)?|\S+(\s+\S+){4})\s*$
+                type: string
               schemaChanges:
                 description: |-
                   What a change of a source table's columns does. Apply (the default) repeats it in the target, Stop fails the
@@ -121,7 +129,9 @@ spec:
                 description: The database to copy from.
                 properties:
                   postgres:
-                    description: A PostgreSQL database with wal_level = logical.
+                    description: >-
+                      A PostgreSQL database. Tables that are read from the log need wal_level =
+                      logical.
                     properties:
                       awsIam:
                         description: >-
@@ -309,15 +319,158 @@ spec:
                 required:
                 - postgres
                 type: object
+              suspend:
+                description: >-
+                  True stops capture and load. The slot then holds WAL on the source, and
+                  walBudget still applies.
+                nullable: true
+                type: boolean
               tables:
                 description: The tables to copy. A later entry refines an earlier one.
                 items:
                   properties:
+                    columns:
+                      description: "Exceptions only: all other columns are copied. Entries that match one table are merged by name."
+                      items:
+                        properties:
+                          exclude:
+                            description: >-
+                              True keeps the column out of the File Zone and the target. Changing it reloads
+                              the table.
+                            nullable: true
+                            type: boolean
+                          expression:
+                            description: >-
+                              Calculates a new column in the target's SQL, over the other columns' names in
+                              the target.
+                            minLength: 1
+                            nullable: true
+                            type: string
+                          hash:
+                            description: |-
+                              Replaces each value with the hash of its text form, in lower-case hex. {} is SHA-256. Changing it reloads the
+                              table.
+                            nullable: true
+                            properties:
+                              keyFrom:
+                                description: >-
+                                  The Secret key that holds the key for HMAC-SHA-256. Without one, a value that
+                                  can be guessed can be found.
+                                nullable: true
+                                properties:
+                                  key:
+                                    description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                                    maxLength: 253
+                                    pattern: ^[-._a-zA-Z0-9]+$
+                                    type: string
+                                  name:
+                                    description: The name of a Secret in this namespace.
+                                    maxLength: 253
+                                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                    type: string
+                                required:
+                                - key
+                                - name
+                                type: object
+                            type: object
+                          name:
+                            description: >-
+                              The column's exact name in the source, with no quotes. With expression or
+                              sourceExpression, a new column's.
+                            minLength: 1
+                            type: string
+                          optional:
+                            description: >-
+                              True passes over tables that have no such column. Otherwise they fail, so that
+                              a rename cannot leak it.
+                            nullable: true
+                            type: boolean
+                          sourceExpression:
+                            description: >-
+                              Calculates a column in the source's SQL, over the source's columns. It replaces
+                              a column of the same name.
+                            minLength: 1
+                            nullable: true
+                            type: string
+                          targetName:
+                            description: The column's name in the target.
+                            minLength: 1
+                            nullable: true
+                            type: string
+                          type:
+                            description: |-
+                              A PostgreSQL type to cast it to, such as numeric(12,2). Each target holds that as it holds a source's column
+                              of the type.
+                            minLength: 1
+                            nullable: true
+                            type: string
+                        required:
+                        - name
+                        type: object
+                      nullable: true
+                      type: array
                     deletes:
                       description: Hard (the default) removes a deleted row. Soft keeps it, with __deleted true.
                       enum:
                       - Hard
                       - Soft
+                      - null
+                      nullable: true
+                      type: string
+                    extract:
+                      description: "How changes are found: in the WAL, or by queries."
+                      nullable: true
+                      properties:
+                        delay:
+                          description: >-
+                            How far a row's timestamp may lie before the start of its transaction, such as
+                            500ms (the default) or 5m.
+                          nullable: true
+                          pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
+                          type: string
+                        every:
+                          description: The time between polls, such as 10s or 1h. The default is 1m.
+                          nullable: true
+                          pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
+                          type: string
+                        incrementingColumns:
+                          description: Columns that are never NULL and that together rise with each new row.
+                          items:
+                            type: string
+                          minItems: 1
+                          nullable: true
+                          type: array
+                        mode:
+                          description: |-
+                            Log (the default) follows the WAL. The others run queries and need no slot: FullLoad reads every row each time,
+                            DeltaTimestamp goes by timestampColumn, UniqueIncrementing by incrementingColumns, IncrementingTimestamp by
+                            both, and Xmin by the transaction that wrote each row. Only Log and FullLoad see deletes.
+                          enum:
+                          - Log
+                          - FullLoad
+                          - DeltaTimestamp
+                          - IncrementingTimestamp
+                          - UniqueIncrementing
+                          - Xmin
+                          - null
+                          nullable: true
+                          type: string
+                        timestampColumn:
+                          description: >-
+                            A timestamp or date column that every insert and update sets to the present
+                            time.
+                          minLength: 1
+                          nullable: true
+                          type: string
+                      type: object
+                    historicalLoad:
+                      description: |-
+                        Whether the rows that exist at the start are copied: Include (the default), Skip to take only later changes, or
+                        Paused. From Skip to Include loads the table, and from Paused to Include goes on where it stopped.
+                      enum:
+                      - Include
+                      - Skip
+                      - Paused
                       - null
                       nullable: true
                       type: string
@@ -341,6 +494,13 @@ spec:
                       - null
                       nullable: true
                       type: string
+                    mergeInto:
+                      description: |-
+                        One table in the target for all that have this value. The column __source names each row's source table, and
+                        joins the key.
+                      minLength: 1
+                      nullable: true
+                      type: string
                     mergeMethod:
                       description: The statements that UpsertMerge uses. The default is the connector's fastest.
                       enum:
@@ -352,10 +512,18 @@ spec:
                       nullable: true
                       type: string
                     name:
+                      description: |-
+                        Written as schema.table, such as public.orders, public.* or public."Order Lines". *.* is every user table.
+                        With query it may be one word, which stands for that name in the schema public.
+                      maxLength: 300
+                      pattern: ^([^."]|"[^"]+")+(\.([^."]|"[^"]+")+)?$
+                      type: string
+                    query:
                       description: >-
-                        Written as schema.table, such as public.orders, public.* or public."Order
-                        Lines". *.* is every user table.
-                      pattern: ^([^."]|"[^"]+")+\.([^."]|"[^"]+")+$
+                        A SELECT in the source's SQL, whose rows are the table. Its extract.mode is
+                        FullLoad unless another is given.
+                      minLength: 1
+                      nullable: true
                       type: string
                     skip:
                       description: True leaves out tables that an earlier entry took in.
@@ -379,9 +547,21 @@ spec:
                       - null
                       nullable: true
                       type: string
+                    where:
+                      description: |-
+                        A condition in the source's SQL, such as region = 'EU'. Only rows that meet it are in the target. Changing it
+                        reloads the table.
+                      minLength: 1
+                      nullable: true
+                      type: string
                   required:
                   - name
                   type: object
+                  x-kubernetes-validations:
+                  - fieldPath: .name
+                    message: must be written as schema.table, such as public.orders or public.*
+                    rule: has(self.query) || self.name.contains('.')
+                maxItems: 20000
                 minItems: 1
                 type: array
               target:
@@ -474,6 +654,13 @@ spec:
                 required:
                 - name
                 type: object
+              timeZone:
+                description: >-
+                  The zone that a cron schedule is read in, such as Europe/Berlin. The default is
+                  Etc/UTC.
+                maxLength: 64
+                nullable: true
+                type: string
               worker:
                 description: The pod that runs this River. Ignored outside a cluster.
                 nullable: true
@@ -1589,6 +1776,16 @@ spec:
                 description: The id in use. Give it as spec.id to a River that is to carry on from this one.
                 nullable: true
                 type: string
+              lastLoadAt:
+                description: When a load last changed rows in the target.
+                format: date-time
+                nullable: true
+                type: string
+              nextLoadAt:
+                description: When the changes that wait for the schedule will be loaded.
+                format: date-time
+                nullable: true
+                type: string
               observedGeneration:
                 description: The generation of the spec that this status describes.
                 format: int64
@@ -1599,6 +1796,7 @@ spec:
                 - Pending
                 - Snapshotting
                 - Streaming
+                - Suspended
                 - Degraded
                 - Failed
                 - Deleting

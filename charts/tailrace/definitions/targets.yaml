@@ -29,7 +29,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A database that Rivers load into.
+        description: A database, a warehouse or a lake that Rivers load into.
         properties:
           spec:
             description: Where to load, and through which File Zone.
@@ -239,7 +239,7 @@ spec:
             type: object
             x-kubernetes-validations:
             - message: "give exactly one connector: postgres"
-              rule: has(self.postgres)
+              rule: "(has(self.postgres) ? 1 : 0) == 1"
           status:
             default:
               observedGeneration: -1
@@ -289,7 +289,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               connector:
-                description: The kind of database.
+                description: The name of the connector, such as postgres.
                 nullable: true
                 type: string
               observedGeneration:
