@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
-.PHONY: build demo test lint generate bench
+.PHONY: build demo test test-warehouses lint generate bench
 
 # The demo and the tests share one build.
 FLAGS := --locked --features crash-points
@@ -17,6 +17,11 @@ test: lint
 	e2e/tools/install all
 	cargo test $(FLAGS) -- --skip in_a_real_cluster --test-threads 4
 	cargo test $(FLAGS) --test e2e in_a_real_cluster
+
+# Every warehouse, of which `make test` has only ClickHouse.
+test-warehouses:
+	e2e/tools/install postgres stores warehouses
+	cargo test $(FLAGS) --test e2e warehouses:: -- --include-ignored --skip warehouses::live --test-threads 3
 
 lint:
 	e2e/tools/install lint

@@ -31,4 +31,5 @@ mod source_faults;
 mod tables;
 mod types;
 mod verify;
+mod warehouses;
 mod zones;

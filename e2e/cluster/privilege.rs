@@ -70,8 +70,14 @@ pub fn the_api_server_and_files_refuse_the_same_specs() {
         (source(json!({"url": "x", "tls": {"certFrom": key}})), "together"),
         (source(json!({"url": "x", "slot": "a'b"})), "slot"),
         (river("shop", json!({"schedule": "often"})), "spec.schedule"),
-        (resource("RiverAction", "two", json!({"river": {"name": "shop"}, "runNow": {}, "verify": {}})), "exactly one action"),
-        (resource("RiverAction", "all", json!({"river": {"name": "shop"}, "restartHistoricalLoad": {}})), "needs tables"),
+        (
+            resource("RiverAction", "two", json!({"river": {"name": "shop"}, "runNow": {}, "verify": {}})),
+            "exactly one action",
+        ),
+        (
+            resource("RiverAction", "all", json!({"river": {"name": "shop"}, "restartHistoricalLoad": {}})),
+            "needs tables",
+        ),
         (resource("Target", "copy", json!({})), "exactly one connector"),
         (zone(json!({"url": "s3://lake"})), "credentialsFrom"),
         (zone(json!({"url": "ftp://lake", "ambientCredentials": true})), "fileZone.url"),

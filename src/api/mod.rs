@@ -21,6 +21,7 @@ mod shaping;
 mod status;
 mod target;
 mod validate;
+mod warehouse;
 
 pub use action::*;
 pub use amendment::Amendment;

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Conditions, Location, Postgres,
     names::{DURATION, OBJECT_NAME},
+    warehouse,
 };
 
 /// Where to load, and through which File Zone.
@@ -27,6 +28,26 @@ use super::{
 pub struct TargetSpec {
     /// A PostgreSQL database.
     pub postgres: Option<Postgres>,
+    /// A Snowflake database.
+    pub snowflake: Option<warehouse::Snowflake>,
+    /// A BigQuery project. A schema is a dataset.
+    pub bigquery: Option<warehouse::BigQuery>,
+    /// An Amazon Redshift database.
+    pub redshift: Option<warehouse::Redshift>,
+    /// A catalog of Databricks, through a SQL warehouse.
+    pub databricks: Option<warehouse::Databricks>,
+    /// Iceberg tables in AWS Glue, through Amazon Athena. A schema is a database.
+    pub athena: Option<warehouse::Athena>,
+    /// An Azure SQL database.
+    pub azure_sql: Option<warehouse::AzureSql>,
+    /// A dedicated SQL pool of Azure Synapse.
+    pub synapse: Option<warehouse::Synapse>,
+    /// A Treasure Data account. A schema is a database.
+    pub treasure_data: Option<warehouse::TreasureData>,
+    /// A Firebolt database.
+    pub firebolt: Option<warehouse::Firebolt>,
+    /// A ClickHouse server. A schema is a database.
+    pub clickhouse: Option<warehouse::ClickHouse>,
     /// A File Zone of your own. Leave it out for the managed one. A River keeps the zone that it began with.
     pub file_zone: Option<FileZone>,
     /// The ServiceAccount that gives this Target's checks, and by default its Rivers' workers, a cloud identity.
@@ -86,6 +107,16 @@ macro_rules! connectors {
 
 connectors! {
     "postgres" postgres Beta,
+    "snowflake" snowflake Alpha,
+    "bigquery" bigquery Alpha,
+    "redshift" redshift Alpha,
+    "databricks" databricks Alpha,
+    "athena" athena Alpha,
+    "azureSql" azure_sql Alpha,
+    "synapse" synapse Alpha,
+    "treasureData" treasure_data Alpha,
+    "firebolt" firebolt Alpha,
+    "clickhouse" clickhouse Beta,
 }
 
 fn exactly_one_connector() -> serde_json::Value {

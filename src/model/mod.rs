@@ -24,6 +24,7 @@ mod shaping;
 mod table;
 pub mod testing;
 mod value;
+pub mod warehouse;
 
 pub use action::{Action, ActionPhase, Deed, Moment, Progress};
 pub use activity::{Activity, ActivityFilter, Edition, Severity, Written};
@@ -46,3 +47,4 @@ pub use shape_rules::*;
 pub use shaping::*;
 pub use table::*;
 pub use value::{BadValue, VALUE_LIMIT, Value};
+pub use warehouse::Warehouse;

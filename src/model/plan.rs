@@ -71,6 +71,7 @@ pub struct TargetPlan {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Connector {
     Postgres(Connection),
+    Warehouse(Box<super::Warehouse>),
 }
 
 /// How the source's names become the target's.
@@ -87,11 +88,13 @@ impl Connector {
     pub fn naming(&self, case: NameCase) -> Naming {
         match self {
             Self::Postgres(_) => Naming { case, ..Naming::default() },
+            Self::Warehouse(warehouse) => warehouse.naming(case),
         }
     }
     pub fn postgres(&self) -> Option<&Connection> {
         match self {
             Self::Postgres(connection) => Some(connection),
+            _ => None,
         }
     }
 }

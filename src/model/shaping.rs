@@ -81,7 +81,7 @@ pub struct Calculated {
 
 impl Connector {
     pub fn calculates(&self) -> bool {
-        matches!(self, Self::Postgres(_))
+        matches!(self, Self::Postgres(_) | Self::Warehouse(_))
     }
 
     pub fn merges_tables(&self) -> bool {

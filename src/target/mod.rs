@@ -3,11 +3,15 @@
 #[allow(dead_code, reason = "for the connectors that store Arrow")]
 mod plain;
 mod postgres;
+mod read_back;
+pub mod warehouse;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 pub use postgres::{Postgres, cast, columns_of};
+
+pub use read_back::ReadBack;
 
 use crate::model::{BatchId, ColumnId, Connector, Delta, Error, Lsn, OnExistingTable, Result, Stamp, Table, TableName};
 
@@ -63,6 +67,12 @@ pub trait Target: Send {
         Ok(postgres::columns_of(table))
     }
 
+    /// A table's rows, for `verify`. It needs no `open`, and loading is held until they are read.
+    async fn read_back(&mut self, _table: &Arc<Table>) -> Result<ReadBack> {
+        let cause = "Tailrace cannot read this kind of target back, and so cannot compare it with the source";
+        Err(Error::new(crate::model::Reason::InvalidSpec, cause, "Compare them with a query of your own."))
+    }
+
     async fn begin(&mut self) -> Result<()>;
     /// A table whose deferred constraint would make the commit fail.
     async fn violation(&mut self) -> Result<Option<(TableName, Error)>>;
@@ -108,5 +118,6 @@ pub trait Target: Send {
 pub async fn connect(connector: &Connector) -> Result<Box<dyn Target>> {
     match connector {
         Connector::Postgres(connection) => Ok(Box::new(Postgres::connect(connection).await?)),
+        Connector::Warehouse(settings) => Ok(Box::new(warehouse::Warehouse::connect(settings).await?)),
     }
 }

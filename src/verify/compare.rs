@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Bounds memory. Beyond it, a repair reloads the table.
-const MOST_KEYS: usize = 10_000;
+pub const MOST_KEYS: usize = 10_000;
 
 /// The same, where the worker itself sorts the rows of the ranges that differ.
 const MOST_SORTED: i64 = 100_000;

@@ -6,6 +6,7 @@
 
 mod compare;
 mod hashed;
+mod remote;
 mod repair;
 mod sql;
 mod suspects;
@@ -17,10 +18,10 @@ pub use suspects::Suspects;
 
 use crate::{
     load::{Gate, Held},
-    model::{Error, Reason, Result, Table},
+    model::{Connector, Error, Reason, Result, Table},
     postgres::{Explain, Session, Side},
     source::{Locked, Point, Reader, Source},
-    target::Postgres,
+    target::{self, Postgres},
 };
 
 /// Loading is held while a point is taken, and that waits for the source's open transactions.
@@ -34,7 +35,9 @@ pub struct Verifier<'a> {
 impl Verifier<'_> {
     /// Compares each wanted table that is in step. One that changed its form meanwhile has `TableChanged`.
     pub async fn compare(&self, wanted: impl Fn(&Table) -> bool) -> Result<Vec<(Arc<Table>, Result<Comparison>)>> {
-        let target = self.target().await?.into_session();
+        let connector = self.connector();
+        let Some(connection) = connector.postgres() else { return self.compare_remote(&connector, wanted).await };
+        let target = Postgres::connect(connection).await?.into_session();
         let (reader, held) = self.align().await?;
         let view = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT";
         target.batch_execute(view).await.doing(Side::Target, "take a view")?;
@@ -63,12 +66,30 @@ impl Verifier<'_> {
         Ok((Reader::new(self.source.clone(), point, 1).await?, held))
     }
 
-    async fn target(&self) -> Result<Postgres> {
-        let connection = self.source.plans.borrow().target.connector.postgres().cloned().ok_or_else(|| {
-            let cause = "Tailrace cannot read this kind of target back, and so cannot compare it with the source";
-            Error::new(Reason::InvalidSpec, cause, "Compare them with a query of your own.")
-        })?;
-        Postgres::connect(&connection).await
+    /// Such a target has no lasting views, so loading is held throughout.
+    async fn compare_remote(
+        &self,
+        connector: &Connector,
+        wanted: impl Fn(&Table) -> bool,
+    ) -> Result<Vec<(Arc<Table>, Result<Comparison>)>> {
+        let mut target = target::connect(connector).await?;
+        let ((reader, held), mut comparisons) = (self.align().await?, Vec::new());
+        let tables: Vec<_> = held.tables.iter().filter(|table| wanted(table)).cloned().collect();
+        for table in tables {
+            let comparison = async {
+                let (locked, table) = lock(&reader, &table).await?;
+                let comparison = remote::compare(&locked, &mut *target, &reader.shaper(&table.into())?).await?;
+                reader.release(locked).await.map(|()| comparison)
+            };
+            let comparison = comparison.await;
+            comparisons.push((table, comparison));
+        }
+        drop(held);
+        Ok(comparisons)
+    }
+
+    fn connector(&self) -> Connector {
+        self.source.plans.borrow().target.connector.clone()
     }
 }
 

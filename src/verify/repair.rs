@@ -9,7 +9,7 @@ use crate::{
     load::fold,
     model::{BadValue, Error, Generation, Lsn, Op, Reason, Result, Rows, RowsBuilder, Stamp, Table, Value},
     source::{Locked, Reader},
-    target::Target,
+    target,
 };
 
 /// Few enough that large rows fit in memory.
@@ -17,7 +17,7 @@ const KEYS_A_MERGE: usize = 50;
 
 impl Verifier<'_> {
     pub async fn repair(&self, generation: Generation, keys: &BTreeSet<Key>) -> Result<()> {
-        let mut target = self.target().await?;
+        let mut target = target::connect(&self.connector()).await?;
         let (reader, held) = self.align().await?;
         let Some(table) = held.tables.iter().find(|table| table.generation == generation) else { return Ok(()) };
         let (locked, table) = lock(&reader, table).await?;

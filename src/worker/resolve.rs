@@ -43,7 +43,7 @@ impl<'a> Resolver<'a> {
         let schedule = spec.schedule.as_ref().map(|text| Schedule::parse(text, spec.time_zone.as_deref()));
         Ok(Plan {
             id: river.id(),
-            schedule: schedule.transpose().map_err(invalid)?,
+            schedule: schedule.transpose().map_err(invalid)?.or(connector.load_interval().map(Schedule::Every)),
             suspend: spec.suspend.unwrap_or_default(),
             edition: edition::of(river),
             source: SourcePlan {
@@ -80,7 +80,20 @@ impl<'a> Resolver<'a> {
         if let Some(postgres) = &target.postgres {
             return self.connection(postgres).map(Connector::Postgres);
         }
-        Err(invalid("The Target has no connector. Give it one."))
+        self.warehouse(target)?.ok_or_else(|| invalid("The Target has no connector. Give it one."))
+    }
+
+    fn warehouse(&self, target: &TargetSpec) -> Result<Option<Connector>> {
+        use crate::model::warehouse::{Login, Warehouse};
+        let Some(parts) = target.warehouse() else { return Ok(None) };
+        let read = |key: Option<&SecretKey>| key.map(|key| self.secrets.key(key)).transpose();
+        let secret = read(parts.password)?.map(Login::Password).or(read(parts.key)?.map(Login::Key));
+        Ok(Some(Connector::Warehouse(Box::new(Warehouse {
+            vendor: parts.vendor,
+            login: secret.unwrap_or(if parts.ambient { Login::Ambient } else { Login::None }),
+            ca: read(parts.ca)?,
+            staging: parts.staging.map(|staging| self.location(staging)).transpose()?,
+        }))))
     }
 
     pub fn zone(&self, zone: &Zone) -> Result<ZonePlan> {

@@ -1,0 +1,66 @@
+//! Every warehouse, over the wire. ClickHouse runs with the other tests, and `make test-warehouses` runs them all.
+
+mod live;
+mod stand_in;
+mod trials;
+
+use std::rc::Rc;
+
+pub use stand_in::StandIn;
+
+use crate::{conformance::Subject, rig::River};
+
+fn attach(vendor: &'static str, river: &mut River) -> Box<dyn Subject> {
+    let stand_in = StandIn::start(vendor);
+    stand_in.aim(river);
+    Box::new(Rc::new(stand_in))
+}
+
+/// The conformance suite, with these attributes on each test.
+macro_rules! suite {
+    ([$($attribute:meta)?] $test:ident => $body:expr) => {
+        #[test]
+        $(#[$attribute])?
+        fn $test() {
+            $body
+        }
+    };
+    ($attributes:tt $attach:expr) => {
+        $crate::warehouses::suite! { $attributes $attach;
+            modes::every_loading_mode_follows_the_source,
+            types::extreme_values_arrive_or_fail_their_table,
+            faults::each_change_lands_once_despite_crashes_and_a_stale_writer,
+            schemas::columns_and_names_follow_the_source
+        }
+    };
+    ($attributes:tt $attach:expr; $($module:ident::$test:ident),*) => {$(
+        $crate::warehouses::suite! { $attributes $test => $crate::conformance::$module::$test(&$attach) }
+    )*};
+}
+use suite;
+
+macro_rules! warehouses {
+    ($($module:ident $vendor:literal $attributes:tt)*) => {$(
+        mod $module {
+            use super::*;
+
+            suite!($attributes |river: &mut River| attach($vendor, river));
+            suite!($attributes lost_answers_and_throttling_change_nothing => trials::faults($vendor));
+            suite!($attributes methods_expressions_and_verify => trials::features($vendor));
+            suite!($attributes a_load_that_is_cut_off_or_refused_is_finished => trials::interruptions($vendor));
+        }
+    )*};
+}
+
+warehouses! {
+    clickhouse "clickhouse" []
+    snowflake "snowflake" [ignore = "make test-warehouses"]
+    bigquery "bigquery" [ignore = "make test-warehouses"]
+    redshift "redshift" [ignore = "make test-warehouses"]
+    databricks "databricks" [ignore = "make test-warehouses"]
+    athena "athena" [ignore = "make test-warehouses"]
+    azure_sql "azureSql" [ignore = "make test-warehouses"]
+    synapse "synapse" [ignore = "make test-warehouses"]
+    treasure_data "treasureData" [ignore = "make test-warehouses"]
+    firebolt "firebolt" [ignore = "make test-warehouses"]
+}

@@ -1,0 +1,26 @@
+"""Our own stand-in for one warehouse's API, on loopback: `python stand_in VENDOR PORT`.
+
+It follows the documented requests, checks logins, and really runs the SQL: ClickHouse's in the real engine, and all
+other dialects translated for DuckDB. It shows that the loader is right, and not that a vendor accepts its SQL.
+"""
+
+import importlib
+import sys
+
+from web import serve
+
+CLASSES = {
+    "snowflake": "snowflake_api.Snowflake",
+    "bigquery": "bigquery_api.BigQuery",
+    "redshift": "aws_api.Redshift",
+    "databricks": "databricks_api.Databricks",
+    "athena": "aws_api.Athena",
+    "azureSql": "tds.AzureSql",
+    "synapse": "tds.Synapse",
+    "treasureData": "treasure_api.TreasureData",
+    "firebolt": "firebolt_api.Firebolt",
+    "clickhouse": "clickhouse_api.ClickHouse",
+}
+
+module, name = CLASSES[sys.argv[1]].split(".")
+serve(getattr(importlib.import_module(module), name)(int(sys.argv[2])))

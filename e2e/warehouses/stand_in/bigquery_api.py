@@ -1,0 +1,114 @@
+"""BigQuery's REST API, with Google's token service."""
+
+import base64
+import datetime
+import json
+import re
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import engine
+from engine import Result, parquet, sql_type
+from sqlglot import exp
+from web import Api, Identity, Refused, Reply, Request, key, pages
+
+TYPES = {"BOOLEAN": "BOOLEAN", "BIGINT": "INTEGER", "INTEGER": "INTEGER", "HUGEINT": "INTEGER", "DOUBLE": "FLOAT"}
+TYPES |= {"DATE": "DATE", "TIME": "TIME", "TIMESTAMP": "DATETIME", "TIMESTAMP WITH TIME ZONE": "TIMESTAMP"}
+TYPES |= {"BLOB": "BYTES", "DECIMAL(38,9)": "NUMERIC", "DECIMAL(38,10)": "BIGNUMERIC"}
+JOBS = "/bigquery/v2/projects/shop"
+
+
+class Engine(engine.Engine):
+    dialect = "bigquery"
+
+    def special(self, sql: str, db: Any) -> Result | None:
+        if listing := re.fullmatch(r"SELECT table_name FROM `(\w+)`\.INFORMATION_SCHEMA\.TABLES", sql):
+            return Result([("table_name", "VARCHAR")], [[name] for name in self.tables(listing[1])])
+        return None
+
+    def adapt(self, node: exp.Expression) -> exp.Expression:
+        # DuckDB has only half of BIGNUMERIC's digits.
+        if isinstance(node, exp.DataType) and node.is_type("decimal", "bigdecimal"):
+            return sql_type("DECIMAL(38, 9)" if node.is_type("decimal") else "DECIMAL(38, 10)")
+        return node
+
+
+def wire(kind: str, value: str) -> str:
+    if kind == "TIMESTAMP WITH TIME ZONE":
+        since = datetime.datetime.fromisoformat(value.removesuffix("+00")) - datetime.datetime(1970, 1, 1)
+        return str(since // datetime.timedelta(microseconds=1))
+    if kind == "BLOB":
+        return base64.b64encode(bytes.fromhex(value)).decode()
+    return value.replace(" ", "T") if kind == "TIMESTAMP" else value
+
+
+class BigQuery(Api):
+    throttled = Reply(403, {"error": {"message": "Exceeded rate limits", "errors": [{"reason": "rateLimitExceeded"}]}})
+
+    def __init__(self, port: int) -> None:
+        super().__init__(port)
+        self.engine, self.identity, self.uploads = Engine(), Identity(), {}
+
+    def target(self) -> tuple[dict[str, Any], dict[str, str]]:
+        account = {
+            "client_email": "loader@shop.test",
+            "private_key": self.identity.pem,
+            "token_uri": f"{self.url}/token",
+        }
+        spec = {"project": "shop", "location": "EU", "keyFrom": key("login"), "endpoint": self.url}
+        return spec, {"login": json.dumps(account)}
+
+    def handle(self, request: Request) -> Reply:
+        if request.path == "/token":
+            is_signed = self.identity.has_signed(
+                request.form()["assertion"], iss="loader@shop.test", aud=f"{self.url}/token"
+            )
+            return self.issue_token() if is_signed else Reply(400, {"error": "invalid_grant"})
+        self.expect_token(request)
+        return self.authorized(request)
+
+    def authorized(self, request: Request) -> Reply:
+        if request.match("POST", f"{JOBS}/jobs"):
+            return self.start(request.json(), lambda: self.query(request.json()["configuration"]["query"]["query"]))
+        if request.match("POST", f"/upload{JOBS}/jobs") and request.query["uploadType"] == "resumable":
+            self.uploads[upload := secrets.token_hex(8)] = request.json()
+            return Reply(200, headers={"Location": f"{self.url}{request.target}&upload_id={upload}"})
+        if request.match("PUT", f"/upload{JOBS}/jobs"):
+            job = self.uploads[request.query["upload_id"]]
+            table = '"{datasetId}"."{tableId}"'.format(**job["configuration"]["load"]["destinationTable"])
+            return self.start(job, lambda: self.engine.insert(table, [parquet(request.body)]))
+        kind, job = request.match("GET", f"{JOBS}/(jobs|queries)/(.+)").groups()
+        if job not in self.results or request.query["location"] != "EU":
+            return Reply(404, {"error": {"message": f"Not found: Job {job}"}})
+        return self.job(job) if kind == "jobs" else self.page(self.results[job], int(request.query.get("pageToken", 0)))
+
+    def query(self, sql: str) -> Result:
+        statements = self.engine.split(sql)
+        if (statements[0], statements[-1]) == ("BEGIN TRANSACTION", "COMMIT TRANSACTION"):
+            return self.engine.atomically(statements[1:-1])
+        return self.engine.run(sql)
+
+    def start(self, job: dict[str, Any], work: Callable[[], Result]) -> Reply:
+        if (name := job["jobReference"]["jobId"]) in self.results:
+            return Reply(
+                409, {"error": {"message": f"Already Exists: Job {name}", "errors": [{"reason": "duplicate"}]}}
+            )
+        self.once(name, work)
+        return self.job(name)
+
+    def job(self, name: str) -> Reply:
+        status, result = {"state": "DONE"}, self.results[name]
+        if isinstance(result, Refused):
+            status["errorResult"] = {"reason": "notFound" if result.missing else "invalidQuery", "message": str(result)}
+        return Reply(
+            200, {"jobReference": {"jobId": name}, "status": {"state": "RUNNING"} if self.is_slow() else status}
+        )
+
+    def page(self, result: Result, number: int) -> Reply:
+        parts = pages([{"f": [{"v": value} for value in row]} for row in result.map(wire)])
+        page = {
+            "schema": {"fields": [{"name": name, "type": TYPES.get(kind, "STRING")} for name, kind in result.columns]}
+        }
+        page |= {"rows": parts[number]} if parts[number] else {}
+        return Reply(200, page | ({"pageToken": str(number + 1)} if number + 1 < len(parts) else {}))

@@ -1,0 +1,142 @@
+"""A vendor's SQL, parsed in its dialect by sqlglot and run by DuckDB."""
+
+import io
+import re
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import duckdb
+import pyarrow
+import pyarrow.fs
+import pyarrow.parquet
+import sqlglot
+from sqlglot import exp
+from web import Refused
+
+
+@dataclass
+class Result:
+    """With DuckDB's names for the types, and values as its text. Bytes are in hex."""
+
+    columns: list[tuple[str, str]] = field(default_factory=list)
+    rows: list[list[str | None]] = field(default_factory=list)
+
+    def map(self, convert: Callable[[str, str], Any]) -> list[list[Any]]:
+        types = [sql_type for _, sql_type in self.columns]
+        return [[value and convert(kind, value) for kind, value in zip(types, row, strict=True)] for row in self.rows]
+
+
+def decimal(sql_type: str) -> tuple[int, int] | None:
+    if sql_type == "HUGEINT":
+        return 38, 0
+    found = re.fullmatch(r"DECIMAL\((\d+),(\d+)\)", sql_type)
+    return found and (int(found[1]), int(found[2]))
+
+
+class Engine:
+    """A vendor overrides `special` for statements that are its own, and `adapt` for what sqlglot does not translate."""
+
+    dialect: str
+
+    def __init__(self) -> None:
+        self.db = duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
+        self.db.execute("SET GLOBAL TimeZone = 'UTC'")
+        self.lock = threading.RLock()
+        self.statements = 0
+        # A statement that holds all of these words is refused.
+        self.refuses: list[str] = []
+        self.store: dict[str, str] = {}
+
+    def special(self, sql: str, db: Any) -> Result | None:
+        return None
+
+    def adapt(self, node: exp.Expression) -> exp.Expression:
+        return node
+
+    def translate(self, sql: str) -> str:
+        tree = sqlglot.parse_one(sql, read=self.dialect)
+        if isinstance(tree, exp.Command):
+            raise Refused(f"Not understood: {sql}")
+        for node in reversed(list(tree.walk())):
+            if (adapted := self.adapt(node)) is not node:
+                node.replace(adapted)
+        return tree.sql("duckdb")
+
+    def run(self, sql: str, db: Any = None) -> Result:
+        with self.lock:
+            self.statements += 1
+            if self.refuses and all(word.lower() in sql.lower() for word in self.refuses):
+                raise Refused("The stand-in was told to refuse this")
+            try:
+                return self.special(sql.strip(), db or self.db) or self.native(self.translate(sql), db)
+            except (duckdb.Error, sqlglot.errors.SqlglotError) as error:
+                missing = re.search(r"(Table|Schema) with name .* does not exist", str(error), re.IGNORECASE)
+                raise Refused(str(error).replace("does not exist", "is unknown"), bool(missing)) from error
+
+    def atomically(self, statements: list[str]) -> Result:
+        with self.lock, self.db.cursor() as db:
+            db.execute("BEGIN")
+            for statement in statements:
+                self.run(statement, db)
+            db.execute("COMMIT")
+        return Result()
+
+    def split(self, script: str) -> list[str]:
+        ends = [
+            token.start for token in sqlglot.tokenize(script, read=self.dialect) if token.token_type.name == "SEMICOLON"
+        ]
+        parts = (script[start + 1 : end].strip() for start, end in zip([-1, *ends], [*ends, len(script)], strict=True))
+        return [part for part in parts if part]
+
+    def native(self, sql: str, db: Any = None) -> Result:
+        with self.lock:
+            relation = (db or self.db).sql(sql)
+            if relation is None:
+                return Result()
+            types = [str(sql_type) for sql_type in relation.types]
+            texts = (f"hex(#{at})" if kind == "BLOB" else f"#{at}::VARCHAR" for at, kind in enumerate(types, 1))
+            rows = relation.project(", ".join(texts)).fetchall()
+            return Result(list(zip(relation.columns, types, strict=True)), [list(row) for row in rows])
+
+    def table(self, name: str) -> str:
+        return self.translate(f"SELECT 1 FROM {name}").removeprefix("SELECT 1 FROM ")
+
+    def insert(self, table: str, rows: list[pyarrow.Table], how: str = "BY NAME") -> Result:
+        with self.lock:
+            for part in rows:
+                self.db.register("incoming", part)
+                self.db.execute(f"INSERT INTO {table} {how} SELECT * FROM incoming")
+        return Result()
+
+    def files(self, prefix: str) -> list[pyarrow.Table]:
+        """The Parquet files whose paths in the store start so. The bucket comes first."""
+        host = self.store["address"]
+        if self.store["cloud"] == "Azure":
+            addresses = {"blob_storage_authority": host, "dfs_storage_authority": host}
+            schemes = {"blob_storage_scheme": "http", "dfs_storage_scheme": "http"}
+            make = lambda: pyarrow.fs.AzureFileSystem("dummy", account_key=self.store["key"], **addresses, **schemes)
+        else:
+            login = {"access_key": "dummy", "secret_key": self.store["key"], "region": "us-east-1"}
+            make = lambda: pyarrow.fs.S3FileSystem(endpoint_override=host, scheme="http", **login)
+        store = self.store["client"] = self.store.get("client") or make()
+        listed = store.get_file_info(pyarrow.fs.FileSelector(prefix.rsplit("/", 1)[0], allow_not_found=True))
+        return [parquet(store.open_input_stream(file.path).read()) for file in listed if file.path.startswith(prefix)]
+
+    def tables(self, schema: str) -> list[str]:
+        listed = self.native(f"SELECT table_name FROM duckdb_tables() WHERE lower(schema_name) = lower('{schema}')")
+        return [row[0] for row in listed.rows]
+
+    def read(self, schema: str, table: str) -> dict[str, Any]:
+        result = self.native(f'SELECT * FROM "{schema}"."{table}"')
+        rows = result.map(lambda kind, value: "\\x" + value if kind == "BLOB" else value)
+        return {"columns": [name for name, _ in result.columns], "rows": rows}
+
+
+def parquet(file: bytes) -> pyarrow.Table:
+    return pyarrow.parquet.ParquetFile(io.BytesIO(file)).read()
+
+
+def sql_type(name: str) -> exp.DataType:
+    return exp.DataType.build(name, dialect="duckdb")

@@ -1,0 +1,122 @@
+//! Types and values as warehouses print them, and as Arrow holds them.
+
+use arrow_array::{ArrayRef, cast::AsArray, types::*};
+use arrow_schema::DataType;
+
+use crate::model::{Kind, Value};
+
+/// The kind of an SQL type. Names whose meaning differs between vendors are read as the standard has them.
+pub fn kind_of(sql_type: &str) -> Kind {
+    let lower = sql_type.trim().to_lowercase();
+    let (name, rest) = lower.split_once('(').unwrap_or((&lower, ""));
+    let mut numbers = rest.split([',', ')']).map_while(|number| number.trim().parse::<u8>().ok());
+    match name.trim() {
+        "bool" | "boolean" | "bit" => Kind::Bool,
+        "tinyint" | "smallint" | "int2" | "short" | "byte" => Kind::Int16,
+        "int" | "integer" | "int4" => Kind::Int32,
+        "bigint" | "int8" | "int64" | "long" => Kind::Int64,
+        "real" | "float4" => Kind::Float32,
+        "float" | "float8" | "float64" | "double" | "double precision" => Kind::Float64,
+        "decimal" | "numeric" | "number" => match (numbers.next().unwrap_or(38), numbers.next().unwrap_or(0)) {
+            (precision @ 1..=38, scale) if scale <= precision => Kind::Decimal { precision, scale },
+            _ => Kind::Other,
+        },
+        "date" => Kind::Date,
+        "time" => Kind::Time,
+        "timestamp" if rest.contains("with time zone") => Kind::TimestampTz,
+        "timestamp" | "timestamp_ntz" | "timestampntz" | "datetime" | "datetime2" => Kind::Timestamp,
+        "timestamptz" | "timestamp_tz" | "timestamp_ltz" | "timestamp with time zone" => Kind::TimestampTz,
+        "binary" | "varbinary" | "varbyte" | "bytes" | "bytea" => Kind::Bytes,
+        "text" | "string" | "varchar" | "char" | "bpchar" | "nvarchar" => Kind::Text,
+        _ => Kind::Other,
+    }
+}
+
+/// PostgreSQL's text form of a value that a warehouse has printed. What cannot be read as `kind` stays as it is.
+pub fn normal(kind: Kind, text: String) -> String {
+    let readable = match kind {
+        _ if kind.is_text() => return text,
+        Kind::Bool => if ["t", "true", "1"].contains(&&*text.to_lowercase()) { "t" } else { "f" }.to_owned(),
+        Kind::Bytes => format!("\\x{}", text.trim_start_matches("\\x").replace(' ', "")),
+        Kind::Decimal { .. } => without_zeros(&text).to_owned(),
+        Kind::Time | Kind::Timestamp | Kind::TimestampTz => {
+            let plain = ["Z", " UTC", "+00:00", "+00"].iter().fold(&*text, |text, zone| text.trim_end_matches(zone));
+            without_zeros(plain).replace('T', " ")
+        }
+        _ => text.clone(),
+    };
+    Value::parse(kind, readable.as_bytes(), &mut Vec::new()).ok().and_then(|value| print(kind, value)).unwrap_or(text)
+}
+
+fn without_zeros(number: &str) -> &str {
+    if number.contains('.') { number.trim_end_matches('0').trim_end_matches('.') } else { number }
+}
+
+pub fn print(kind: Kind, value: Value) -> Option<String> {
+    let mut text = String::new();
+    value.print(kind, &mut text);
+    (value != Value::Null).then_some(text)
+}
+
+/// A cell of an array that [`crate::model::CellsBuilder`] has made.
+pub fn cell(array: &ArrayRef, row: usize) -> Value<'_> {
+    match array.data_type() {
+        _ if array.is_null(row) => Value::Null,
+        DataType::Boolean => Value::Bool(array.as_boolean().value(row)),
+        DataType::Int16 => Value::Int16(array.as_primitive::<Int16Type>().value(row)),
+        DataType::Int32 => Value::Int32(array.as_primitive::<Int32Type>().value(row)),
+        DataType::Int64 => Value::Int64(array.as_primitive::<Int64Type>().value(row)),
+        DataType::Float32 => Value::Float32(array.as_primitive::<Float32Type>().value(row)),
+        DataType::Float64 => Value::Float64(array.as_primitive::<Float64Type>().value(row)),
+        DataType::Decimal128(..) => Value::Decimal(array.as_primitive::<Decimal128Type>().value(row)),
+        DataType::Date32 => Value::Int32(array.as_primitive::<Date32Type>().value(row)),
+        DataType::Time64(_) => Value::Int64(array.as_primitive::<Time64MicrosecondType>().value(row)),
+        DataType::Timestamp(..) => Value::Int64(array.as_primitive::<TimestampMicrosecondType>().value(row)),
+        DataType::Binary => Value::Bytes(array.as_binary::<i32>().value(row)),
+        DataType::FixedSizeBinary(_) => Value::Bytes(array.as_fixed_size_binary().value(row)),
+        _ => Value::Text(array.as_string::<i32>().value(row)),
+    }
+}
+
+/// Whether every value of `narrow` is one of `wide`, and reads the same there.
+pub fn holds(wide: Kind, narrow: Kind) -> bool {
+    let digits = |kind| match kind {
+        Kind::Int16 => Some((5, 0)),
+        Kind::Int32 => Some((10, 0)),
+        Kind::Int64 => Some((19, 0)),
+        Kind::Decimal { precision, scale } => Some((precision - scale, scale)),
+        _ => None,
+    };
+    match (digits(wide), digits(narrow)) {
+        _ if wide == narrow => true,
+        (Some(wide_digits), Some(narrow_digits)) if matches!(wide, Kind::Decimal { .. }) => {
+            wide_digits.0 >= narrow_digits.0 && wide_digits.1 >= narrow_digits.1
+        }
+        (Some((wide, _)), Some((narrow, fraction))) => wide > narrow && fraction == 0,
+        _ => (wide, narrow) == (Kind::Float64, Kind::Float32),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_what_warehouses_print() {
+        for (sql_type, printed, wanted) in [
+            ("BOOLEAN", "TRUE", "t"),
+            ("decimal(5, 2)", "1.500000000", "1.50"),
+            ("NUMBER(38,0)", "100", "100"),
+            ("double", "-inf", "-Infinity"),
+            ("real", "1.0E-5", "1e-05"),
+            ("DATETIME", "2024-02-29T10:00:00", "2024-02-29 10:00:00"),
+            ("timestamp(6) with time zone", "2024-02-29 10:00:00.000000 UTC", "2024-02-29 10:00:00+00"),
+            ("timestamptz", "2024-02-29T10:00:00.120Z", "2024-02-29 10:00:00.12+00"),
+            ("varbinary", "00 FF", "\\x00ff"),
+            ("varchar(3)", "1.0", "1.0"),
+            ("date", "soon", "soon"),
+        ] {
+            assert_eq!(normal(kind_of(sql_type), printed.into()), wanted);
+        }
+    }
+}

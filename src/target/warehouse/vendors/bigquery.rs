@@ -1,0 +1,273 @@
+//! BigQuery, over its REST API. Files are uploaded with their load jobs.
+
+use std::{sync::Arc, time::Duration};
+
+use arrow_array::RecordBatch;
+use async_trait::async_trait;
+use object_store::gcp::GoogleCloudStorageBuilder;
+use reqwest::Method;
+use serde_json::{Value as Json, json};
+use url::Url;
+use uuid::Uuid;
+
+use super::{from_base64, no_login, script};
+use crate::{
+    model::{Kind, MergeMethod::*, Reason, Result, Secret, Value, Warehouse, warehouse},
+    target::{
+        plain::Limits,
+        warehouse::{
+            Answer, Cells, Client, Dialect, Heading, Stage,
+            auth::{Login, Signer, Tokens, no_identity},
+            cells::{kind_of, print},
+            client::{garbled, refusal, refused},
+            dialect::{COMMON_ERA, Traits, standard_type, textual},
+            files::parquet,
+            http::{Call, Http, Reply, Verdict, address, cell, invalid, items, poll, text},
+        },
+    },
+};
+
+const NAME: &str = "BigQuery";
+const SCOPE: &str = "https://www.googleapis.com/auth/bigquery";
+const RESERVED: [&str; 7] =
+    ["_PARTITION", "_TABLE_", "_FILE_", "_ROW_TIMESTAMP", "__ROOT__", "_COLIDENTIFIER", "_CHANGE_"];
+
+const TRAITS: Traits = Traits {
+    limits: Limits { name: NAME, days: COMMON_ERA, longest: 100_000_000, ..Limits::PARQUET },
+    quotes: ('`', '`'),
+    backslashes: true,
+    // A transaction changes 100 tables at most.
+    transaction: Some(100),
+    methods: &[Merge, DeleteInsert, SwitchMerge],
+};
+
+pub struct BigQuery {
+    http: Http,
+    url: Url,
+    settings: warehouse::BigQuery,
+}
+
+impl BigQuery {
+    pub fn new(settings: &warehouse::BigQuery, warehouse: &Warehouse) -> Result<Self> {
+        let tokens = match &warehouse.login {
+            warehouse::Login::Key(key) => service_account(key)?,
+            warehouse::Login::Ambient => {
+                // Only for the builder's search for credentials, which it caches and renews. No bucket is asked.
+                let store = GoogleCloudStorageBuilder::from_env().with_bucket_name("unused").build();
+                let provider = store.map_err(no_identity)?.credentials().clone();
+                Tokens::new(move || {
+                    let provider = provider.clone();
+                    async move {
+                        let credential = provider.get_credential().await.map_err(no_identity)?;
+                        Ok((Secret::new(&credential.bearer), Duration::ZERO))
+                    }
+                })
+            }
+            _ => return Err(no_login()),
+        };
+        let judge = |reply: &Reply| match () {
+            () if reply.says(&["\"rateLimitExceeded\""]) => Some(Verdict::Throttled),
+            () if reply.says(&["\"backendError\"", "\"internalError\""]) => Some(Verdict::Unknown),
+            () => None,
+        };
+        Ok(Self {
+            http: Http::new(NAME, Login::Bearer(tokens), None)?.judged_by(judge),
+            url: address(settings.endpoint.as_ref(), "https://bigquery.googleapis.com")?,
+            settings: settings.clone(),
+        })
+    }
+
+    fn get(&self, kind: &str, job: &str) -> Call {
+        let path = ["bigquery", "v2", "projects", &self.settings.project, kind, job];
+        Call::get(&self.url, &path).query("location", &self.settings.location)
+    }
+
+    fn job(&self, id: &str, configuration: Json) -> Json {
+        let warehouse::BigQuery { project, location, .. } = &self.settings;
+        json!({"jobReference": {"projectId": project, "location": location, "jobId": id}, "configuration": configuration})
+    }
+
+    /// Sends the call that makes a job, and waits for its end. Returns the job's id.
+    async fn complete(&self, call: Call, id: String) -> Result<String> {
+        let reply = self.http.send(call.safe()).await?;
+        // With 409, an earlier try of this call made it.
+        if !reply.is_success() && reply.status != 409 {
+            return Err(self.http.refusal(&reply));
+        }
+        let first = reply.json().unwrap_or_default();
+        let id = first["jobReference"]["jobId"].as_str().map_or(id, Into::into);
+        let job = if first["status"]["state"] == "DONE" { first } else { self.wait(&id).await? };
+        let failure = &job["status"]["errorResult"];
+        let (reason, message) = (text(&failure["reason"]).to_lowercase(), text(&failure["message"]));
+        match reason.trim_start_matches("job") {
+            _ if failure.is_null() => Ok(id),
+            "ratelimitexceeded" | "backenderror" | "internalerror" => Err(refused(NAME, Reason::ServerBusy, message)),
+            "notfound" => Err(refused(NAME, Reason::TableNotFound, message)),
+            _ => Err(refusal(NAME, message)),
+        }
+    }
+
+    async fn wait(&self, id: &str) -> Result<Json> {
+        poll(|| async {
+            Ok(Some(self.http.json(self.get("jobs", id)).await?).filter(|job| job["status"]["state"] == "DONE"))
+        })
+        .await
+    }
+
+    async fn run(&self, sql: &str, id: Uuid) -> Result<String> {
+        let call = Call::post(&self.url, &["bigquery", "v2", "projects", &self.settings.project, "jobs"]);
+        let job = self.job(&job_id(id), json!({"query": {"query": sql, "useLegacySql": false}}));
+        self.complete(call.json(&job), job_id(id)).await
+    }
+
+    async fn page(&self, id: &str, token: Option<String>) -> Result<(Vec<Heading>, (Vec<Cells>, Option<String>))> {
+        let call =
+            self.get("queries", id).query("formatOptions.useInt64Timestamp", "true").query("maxResults", "10000");
+        let page = self.http.json(token.iter().fold(call, |call, token| call.query("pageToken", token))).await?;
+        let columns: Vec<_> = items(&page["schema"]["fields"]).iter().map(heading).collect();
+        let read = |(value, column): (&Json, &Heading)| {
+            cell(&value["v"]).map(|text| match column.kind {
+                Kind::Bytes => from_base64(text),
+                Kind::TimestampTz => {
+                    text.parse().ok().and_then(|micros| print(column.kind, Value::Int64(micros))).unwrap_or(text)
+                }
+                _ => text,
+            })
+        };
+        let rows =
+            items(&page["rows"]).iter().map(|row| items(&row["f"]).iter().zip(&columns).map(read).collect()).collect();
+        Ok((columns, (rows, cell(&page["pageToken"]))))
+    }
+}
+
+fn service_account(key: &Secret) -> Result<Tokens> {
+    let key: Json =
+        serde_json::from_str(key.expose()).map_err(|_| invalid("keyFrom holds no service account's JSON key"))?;
+    let signer = Signer::new(text(&key["private_key"]), "The private_key in keyFrom")?;
+    let url = address(cell(&key["token_uri"]).as_ref(), "https://oauth2.googleapis.com/token")?;
+    let claims = json!({"iss": key["client_email"], "scope": SCOPE, "aud": url.as_str()});
+    Ok(Tokens::oauth(NAME, url, move || {
+        let grant = "urn:ietf:params:oauth:grant-type:jwt-bearer".into();
+        Ok(vec![("grant_type", grant), ("assertion", signer.sign(claims.clone())?)])
+    }))
+}
+
+fn job_id(id: Uuid) -> String {
+    format!("tailrace_{}", id.simple())
+}
+
+fn heading(field: &Json) -> Heading {
+    let kind = match text(&field["type"]) {
+        _ if field["mode"] == "REPEATED" => Kind::Other,
+        "INTEGER" => Kind::Int64,
+        "TIMESTAMP" => Kind::TimestampTz,
+        "NUMERIC" => Kind::Decimal { precision: 38, scale: 9 },
+        other => kind_of(other),
+    };
+    Heading::new(text(&field["name"]), kind)
+}
+
+#[async_trait]
+impl Client for BigQuery {
+    async fn execute(&self, sql: &str, id: Uuid) -> Result<()> {
+        self.run(sql, id).await.map(drop)
+    }
+
+    async fn query(self: Arc<Self>, sql: &str) -> Result<Answer> {
+        let id = self.run(sql, Uuid::new_v4()).await?;
+        let (columns, first) = self.page(&id, None).await?;
+        Ok(Answer::paged(columns, first, move |token| {
+            let (this, id) = (self.clone(), id.clone());
+            async move { Ok(this.page(&id, Some(token)).await?.1) }
+        }))
+    }
+
+    async fn transaction(&self, statements: &[String]) -> Result<()> {
+        self.execute(&script("BEGIN TRANSACTION", statements, "COMMIT TRANSACTION"), Uuid::new_v4()).await
+    }
+
+    async fn settle(&self, _: &str, id: Uuid) -> Result<()> {
+        if self.http.send(self.get("jobs", &job_id(id))).await?.is_success() {
+            self.wait(&job_id(id)).await?;
+        }
+        Ok(())
+    }
+
+    async fn send(&self, stage: &Stage, _: &str, rows: Vec<RecordBatch>) -> Result<()> {
+        let (id, project) = (job_id(Uuid::new_v4()), &self.settings.project);
+        let load = json!({"load": {
+            "destinationTable": {"projectId": project, "datasetId": stage.name.schema, "tableId": stage.name.name},
+            "sourceFormat": "PARQUET",
+            "createDisposition": "CREATE_NEVER",
+            "writeDisposition": "WRITE_APPEND",
+            "decimalTargetTypes": ["NUMERIC", "BIGNUMERIC"],
+        }});
+        let begin = Call::post(&self.url, &["upload", "bigquery", "v2", "projects", project, "jobs"]);
+        let begun = self.http.send(begin.query("uploadType", "resumable").json(&self.job(&id, load)).safe()).await?;
+        if !begun.is_success() {
+            return Err(self.http.refusal(&begun));
+        }
+        let place = begun.header("location").and_then(|place| Url::parse(place).ok());
+        let place = place.ok_or_else(|| garbled(NAME, "a place to upload to"))?;
+        // The token goes to no other host, and a private endpoint names the public one.
+        let mut url = self.url.clone();
+        url.set_path(place.path());
+        url.set_query(place.query());
+        let file = parquet(rows).await?;
+        let range = format!("bytes 0-{}/{}", file.len() - 1, file.len());
+        let upload = Call::new(Method::PUT, &url, &[]).header("content-range", range);
+        self.complete(upload.body("application/octet-stream", file), id).await.map(drop)
+    }
+}
+
+impl Dialect for BigQuery {
+    fn traits(&self) -> &Traits {
+        &TRAITS
+    }
+
+    fn type_name(&self, kind: Kind) -> String {
+        match kind {
+            Kind::Bool => "BOOL",
+            Kind::Int16 | Kind::Int32 | Kind::Int64 => "INT64",
+            Kind::Float32 | Kind::Float64 => "FLOAT64",
+            Kind::Decimal { precision, scale } if scale <= 9 && precision - scale <= 29 => "NUMERIC",
+            Kind::Decimal { .. } => "BIGNUMERIC",
+            Kind::Date | Kind::Time => return standard_type(kind),
+            Kind::Timestamp => "DATETIME",
+            Kind::TimestampTz => "TIMESTAMP",
+            Kind::Bytes => "BYTES",
+            _ => "STRING",
+        }
+        .into()
+    }
+
+    fn stored(&self, kind: Kind) -> Kind {
+        match kind {
+            Kind::Int16 | Kind::Int32 => Kind::Int64,
+            Kind::Float32 => Kind::Float64,
+            kind => textual(kind),
+        }
+    }
+
+    /// Every timestamp in Parquet would be a TIMESTAMP.
+    fn staged(&self, kind: Kind) -> Kind {
+        if kind == Kind::Timestamp { Kind::Text } else { kind }
+    }
+
+    fn column_name(&self, name: &str) -> String {
+        let is_reserved = RESERVED.iter().any(|prefix| name.to_uppercase().starts_with(prefix));
+        if is_reserved { format!("c{name}") } else { name.into() }
+    }
+
+    fn ident(&self, name: &str) -> String {
+        format!("`{}`", name.replace('\\', "\\\\").replace('`', "\\`"))
+    }
+
+    fn comparable(&self, value: &str, kind: Kind) -> Option<String> {
+        (kind == Kind::Float64).then(|| self.cast(value, Kind::Text))
+    }
+
+    fn list_tables(&self, schema: &str) -> String {
+        format!("SELECT table_name FROM {}.INFORMATION_SCHEMA.TABLES", self.ident(schema))
+    }
+}

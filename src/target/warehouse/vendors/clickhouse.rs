@@ -1,0 +1,292 @@
+//! ClickHouse, over its HTTP interface. It has no merge: a keyed table is a ReplacingMergeTree.
+
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use async_trait::async_trait;
+use futures::{StreamExt, TryStreamExt};
+use url::Url;
+use uuid::Uuid;
+
+use crate::{
+    model::{self, Error, Kind, MergeMethod, Reason, Result, TableName, Warehouse, metadata, warehouse},
+    target::{
+        plain::Limits,
+        warehouse::{
+            Answer, Cells, Client, Dialect, Heading, Stage,
+            auth::Login,
+            cells::kind_of,
+            client::{garbled, refusal, refused},
+            dialect::{Alteration, Traits},
+            dml::{Dml, TOMBSTONE},
+            files::parquet,
+            http::{Call, Http, Reply, Verdict, address},
+            journal::Step,
+        },
+    },
+};
+
+const NAME: &str = "ClickHouse";
+const EXCEPTION: &str = "x-clickhouse-exception-code";
+/// Newer servers want to be told that an empty table may replace a full one, and older ones refuse the setting.
+const FROM_EMPTY: &str = "allow_replace_partition_from_empty_source";
+
+const TRAITS: Traits = Traits {
+    // The years 1900 to 2299.
+    limits: Limits { name: NAME, days: -25_567..=120_529, ..Limits::PARQUET },
+    quotes: ('`', '`'),
+    backslashes: true,
+    transaction: None,
+    methods: &[MergeMethod::InsertOnConflict],
+};
+
+const SETTINGS: [(&str, &str); 7] = [
+    // Otherwise an error can follow a 200.
+    ("wait_end_of_query", "1"),
+    ("final", "1"),
+    ("mutations_sync", "2"),
+    ("async_insert", "0"),
+    ("insert_deduplicate", "0"),
+    ("select_sequential_consistency", "1"),
+    ("max_query_size", "16777216"),
+];
+
+pub struct ClickHouse {
+    http: Http,
+    url: Url,
+    user: String,
+}
+
+impl ClickHouse {
+    pub fn new(settings: &warehouse::ClickHouse, warehouse: &Warehouse) -> Result<Self> {
+        let login = match &warehouse.login {
+            model::warehouse::Login::Password(password) => Login::Fixed("x-clickhouse-key", "", password.clone()),
+            _ => Login::None,
+        };
+        let judge = |reply: &Reply| match reply.header(EXCEPTION)? {
+            "192" | "193" | "194" | "516" => Some(Verdict::Unauthorized),
+            "202" => Some(Verdict::Throttled),
+            // Timeouts, memory, too many parts, a read-only replica, Keeper, and an insert of unknown fate.
+            "159" | "209" | "210" | "241" | "242" | "252" | "319" | "999" => Some(Verdict::Unknown),
+            _ => Some(Verdict::Final),
+        };
+        Ok(Self {
+            http: Http::new(NAME, login, warehouse.ca.as_ref())?.judged_by(judge),
+            url: address(Some(&settings.url), "")?,
+            user: settings.user.clone().unwrap_or("default".into()),
+        })
+    }
+
+    fn call(&self) -> Call {
+        let call = Call::post(&self.url, &[]).header("x-clickhouse-user", &self.user);
+        SETTINGS.iter().fold(call, |call, (name, value)| call.query(name, value))
+    }
+
+    fn statement(&self, sql: &str) -> Call {
+        self.call().body("text/plain; charset=utf-8", sql.to_owned())
+    }
+
+    async fn run(&self, call: Call) -> Result<()> {
+        self.expect(&self.http.send(call).await?)
+    }
+
+    fn expect(&self, reply: &Reply) -> Result<()> {
+        let said = || self.http.said(reply);
+        match reply.header(EXCEPTION) {
+            None if reply.is_success() => Ok(()),
+            Some("60" | "81") => Err(refused(NAME, Reason::TableNotFound, &said())),
+            Some("497") => Err(refused(NAME, Reason::PermissionDenied, &said())),
+            Some(_) => Err(refused(NAME, Reason::StatementFailed, &said())),
+            None => Err(refusal(NAME, &said())),
+        }
+    }
+
+    fn definition(&self, table: &Dml) -> String {
+        let (name, columns) = (table.name(), table.definitions());
+        if table.key.is_empty() {
+            return format!("{name} ({columns}) ENGINE = MergeTree ORDER BY tuple()");
+        }
+        // The version of a row cannot be Nullable.
+        let version = format!("{} {}", self.ident(metadata::LOADED_AT), self.type_name(Kind::TimestampTz));
+        let columns = columns.replace(&version, &format!("{} {}", metadata::LOADED_AT, plain_type(Kind::TimestampTz)));
+        format!(
+            "{name} ({columns}, {TOMBSTONE} UInt8 DEFAULT 0) ENGINE = ReplacingMergeTree({}, {TOMBSTONE}) ORDER BY ({})",
+            metadata::LOADED_AT,
+            table.key_names()
+        )
+    }
+}
+
+fn plain_type(kind: Kind) -> String {
+    match kind {
+        Kind::Bool | Kind::Int16 | Kind::Int32 | Kind::Int64 | Kind::Float32 | Kind::Float64 => format!("{kind:?}"),
+        Kind::Decimal { precision, scale } => format!("Decimal({precision}, {scale})"),
+        Kind::Date => "Date32".into(),
+        // With no zone, a value would be shown in the server's.
+        Kind::Timestamp | Kind::TimestampTz => "DateTime64(6, 'UTC')".into(),
+        _ => "String".into(),
+    }
+}
+
+fn kind(sql_type: &str) -> Kind {
+    let unwrap =
+        |text, wrapper| str::strip_prefix(text, wrapper).and_then(|rest: &str| rest.strip_suffix(')')).unwrap_or(text);
+    match unwrap(unwrap(sql_type, "LowCardinality("), "Nullable(") {
+        "Int8" | "UInt8" | "Int16" => Kind::Int16,
+        "UInt16" | "Int32" => Kind::Int32,
+        "UInt32" => Kind::Int64,
+        "UInt64" => Kind::Decimal { precision: 20, scale: 0 },
+        "Float32" => Kind::Float32,
+        "Date32" => Kind::Date,
+        other if other.starts_with("DateTime") => Kind::Timestamp,
+        other => kind_of(other),
+    }
+}
+
+/// A line of TabSeparated.
+fn fields(line: &[u8]) -> Cells {
+    let unescape = |field: &[u8]| {
+        let (mut bytes, mut rest) = (Vec::with_capacity(field.len()), field.iter().copied());
+        while let Some(byte) = rest.next() {
+            bytes.push(match (byte == b'\\').then(|| rest.next()).flatten() {
+                Some(b'n') => b'\n',
+                Some(b't') => b'\t',
+                Some(b'r') => b'\r',
+                Some(b'b') => 8,
+                Some(b'f') => 12,
+                Some(b'0') => 0,
+                escaped => escaped.unwrap_or(byte),
+            });
+        }
+        String::from_utf8_lossy(&bytes).into_owned()
+    };
+    line.split(|&byte| byte == b'\t').map(|field| (field != b"\\N").then(|| unescape(field))).collect()
+}
+
+#[async_trait]
+impl Client for ClickHouse {
+    async fn execute(&self, sql: &str, id: Uuid) -> Result<()> {
+        let call = || self.statement(sql).query("query_id", &id.to_string());
+        match self.run(call()).await {
+            Err(error) if error.cause.contains(FROM_EMPTY) => self.run(call().query(FROM_EMPTY, "1")).await,
+            outcome => outcome,
+        }
+    }
+
+    async fn query(self: Arc<Self>, sql: &str) -> Result<Answer> {
+        let call = self.statement(sql).query("default_format", "TabSeparatedWithNamesAndTypes").safe();
+        let (reply, lines) = self.http.lines(call).await?;
+        self.expect(&reply)?;
+        let mut rows = lines.map_ok(|line| fields(&line));
+        let (names, types) =
+            rows.try_next().await?.zip(rows.try_next().await?).ok_or_else(|| garbled(NAME, "columns"))?;
+        let columns = names.into_iter().flatten().zip(types.iter().flatten());
+        Ok(Answer {
+            columns: columns.map(|(name, sql_type)| Heading::new(name, kind(sql_type))).collect(),
+            pages: rows.try_chunks(1000).map_err(|error| error.1).boxed(),
+        })
+    }
+
+    async fn settle(&self, _: &str, id: Uuid) -> Result<()> {
+        match self.run(self.statement(&format!("KILL QUERY WHERE query_id = '{id}' SYNC")).safe()).await {
+            Err(Error { cause, .. }) if cause.contains("NOTHING_TO_KILL") => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    async fn send(&self, stage: &Stage, _: &str, rows: Vec<RecordBatch>) -> Result<()> {
+        let call = self.call().query("query", &format!("INSERT INTO {} FORMAT Parquet", self.table(&stage.name)));
+        self.run(call.body("application/octet-stream", parquet(rows).await?)).await
+    }
+}
+
+impl Dialect for ClickHouse {
+    fn traits(&self) -> &Traits {
+        &TRAITS
+    }
+
+    fn type_name(&self, kind: Kind) -> String {
+        format!("Nullable({})", plain_type(kind))
+    }
+
+    fn stored(&self, kind: Kind) -> Kind {
+        if kind == Kind::Time { Kind::Text } else { super::super::dialect::textual(kind) }
+    }
+
+    fn column_type(&self, kind: Kind, is_key: bool) -> String {
+        if is_key { plain_type(kind) } else { self.type_name(kind) }
+    }
+
+    fn is_implied(&self, column: &str) -> bool {
+        column == TOMBSTONE
+    }
+
+    fn ident(&self, name: &str) -> String {
+        format!("`{}`", name.replace('\\', "\\\\").replace('`', "\\`"))
+    }
+
+    /// Older servers read no zone, and the type's is UTC.
+    fn parse(&self, text: &str, kind: Kind) -> String {
+        self.cast(&if kind == Kind::TimestampTz { format!("replaceOne({text}, '+00', '')") } else { text.into() }, kind)
+    }
+
+    fn unhex(&self, text: &str) -> String {
+        format!("unhex({text})")
+    }
+
+    fn exactly(&self, value: &str, kind: Kind) -> String {
+        if kind == Kind::Bytes { format!("hex({value})") } else { value.into() }
+    }
+
+    fn create_schema(&self, schema: &str) -> String {
+        format!("CREATE DATABASE IF NOT EXISTS {}", self.ident(schema))
+    }
+
+    fn list_tables(&self, schema: &str) -> String {
+        format!("SELECT name FROM system.tables WHERE database = {}", self.string(schema))
+    }
+
+    fn create(&self, table: &Dml) -> String {
+        format!("CREATE TABLE {}", self.definition(table))
+    }
+
+    fn create_as(&self, name: &TableName, select: &str) -> String {
+        format!("CREATE TABLE {} ENGINE = MergeTree ORDER BY tuple() AS {select}", self.table(name))
+    }
+
+    fn drop_table(&self, name: &TableName) -> String {
+        format!("DROP TABLE IF EXISTS {} SYNC", self.table(name))
+    }
+
+    fn alters(&self, alteration: Alteration) -> bool {
+        !alteration.touches_key
+    }
+
+    fn update_all(&self, table: &TableName, assignments: &str) -> String {
+        format!("ALTER TABLE {} UPDATE {assignments} WHERE 1", self.table(table))
+    }
+
+    fn overwrite(&self, table: &Dml, rows: &str, spare: &TableName) -> Vec<String> {
+        let (name, copy) = (table.name(), Dml { name: spare, ..*table });
+        vec![
+            self.drop_table(spare),
+            format!("CREATE TABLE {} AS {name}", copy.name()),
+            copy.insert(rows),
+            format!("ALTER TABLE {name} REPLACE PARTITION tuple() FROM {}", copy.name()),
+        ]
+    }
+
+    fn rebuild(&self, table: &Dml, rows: &str, spare: &TableName) -> Vec<String> {
+        let copy = Dml { name: spare, ..*table };
+        let exchange = format!("EXCHANGE TABLES {} AND {}", copy.name(), table.name());
+        vec![self.drop_table(spare), self.create(&copy), copy.insert(rows), exchange]
+    }
+
+    /// An insert of many blocks can land in part.
+    fn append(&self, table: &Dml, rows: &str, ours: &str) -> Step {
+        Step {
+            undo: Some(format!("ALTER TABLE {} DELETE WHERE {ours}", table.name())),
+            ..Step::rows(vec![table.insert(rows)])
+        }
+    }
+}

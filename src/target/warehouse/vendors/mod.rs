@@ -1,0 +1,55 @@
+//! Each vendor's dialect and client.
+
+mod athena;
+mod aws;
+mod bigquery;
+mod clickhouse;
+mod databricks;
+mod firebolt;
+mod redshift;
+mod snowflake;
+mod sql_server;
+mod treasure_data;
+
+use std::sync::Arc;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+
+use super::{Client, Dialect, cells::print, http::invalid};
+use crate::model::{Error, Kind, Result, Value, Warehouse, warehouse::Vendor};
+
+type Both = (Arc<dyn Dialect>, Arc<dyn Client>);
+
+pub async fn connect(warehouse: &Warehouse) -> Result<Both> {
+    fn both(vendor: impl Dialect + Client + 'static) -> Both {
+        let vendor = Arc::new(vendor);
+        (vendor.clone(), vendor)
+    }
+    Ok(match &warehouse.vendor {
+        Vendor::Snowflake(settings) => both(snowflake::Snowflake::new(settings, warehouse)?),
+        Vendor::BigQuery(settings) => both(bigquery::BigQuery::new(settings, warehouse)?),
+        Vendor::Redshift(settings) => both(redshift::Redshift::new(settings, warehouse)?),
+        Vendor::Databricks(settings) => both(databricks::Databricks::new(settings, warehouse)?),
+        Vendor::Athena(settings) => both(athena::Athena::new(settings, warehouse)?),
+        Vendor::AzureSql(settings) => both(sql_server::SqlServer::azure_sql(settings, warehouse)?),
+        Vendor::Synapse(settings) => both(sql_server::SqlServer::synapse(settings, warehouse)?),
+        Vendor::TreasureData(settings) => both(treasure_data::TreasureData::connect(settings, warehouse).await?),
+        Vendor::Firebolt(settings) => both(firebolt::Firebolt::connect(settings, warehouse).await?),
+        Vendor::ClickHouse(settings) => both(clickhouse::ClickHouse::new(settings, warehouse)?),
+    })
+}
+
+fn no_login() -> Error {
+    invalid("The Target gives no way to log in")
+}
+
+/// One request of several statements. Each may end in a comment.
+fn script(first: &str, statements: &[String], last: &str) -> String {
+    let ended = statements.iter().map(|statement| format!("{}\n;\n", statement.trim_end().trim_end_matches(';')));
+    format!("{first};\n{}{last};", ended.collect::<String>())
+}
+
+/// Bytes in PostgreSQL's form, from Base64.
+fn from_base64(text: String) -> String {
+    BASE64_STANDARD.decode(&text).ok().and_then(|bytes| print(Kind::Bytes, Value::Bytes(&bytes))).unwrap_or(text)
+}

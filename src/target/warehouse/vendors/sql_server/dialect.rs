@@ -1,0 +1,151 @@
+//! T-SQL.
+
+use super::SqlServer;
+use crate::{
+    model::{Kind, TableName},
+    target::warehouse::{
+        Dialect, Heading,
+        dialect::{Traits, standard_type},
+        dml::Dml,
+    },
+};
+
+/// The usual collations would take keys that differ in case for one.
+const COLLATION: &str = "COLLATE Latin1_General_100_BIN2";
+const INDEX: &str = "tailrace_key";
+/// A columnstore has no `(max)` types.
+const HEAP: &str = "WITH (HEAP, DISTRIBUTION = ROUND_ROBIN)";
+
+impl SqlServer {
+    fn is_indexed(&self, table: &Dml) -> bool {
+        self.staging.is_none() && !table.key.is_empty()
+    }
+}
+
+impl Dialect for SqlServer {
+    fn traits(&self) -> &Traits {
+        &self.traits
+    }
+
+    fn type_name(&self, kind: Kind) -> String {
+        match kind {
+            Kind::Bool => "BIT",
+            Kind::Float64 => "FLOAT",
+            Kind::Time => "TIME(6)",
+            Kind::Timestamp => "DATETIME2(6)",
+            Kind::TimestampTz => "DATETIMEOFFSET(6)",
+            Kind::Bytes => "VARBINARY(MAX)",
+            kind if kind.is_text() => "NVARCHAR(MAX)",
+            kind => return standard_type(kind),
+        }
+        .into()
+    }
+
+    /// Synapse's COPY takes neither from Parquet.
+    fn staged(&self, kind: Kind) -> Kind {
+        if self.staging.is_some() && matches!(kind, Kind::Time | Kind::TimestampTz) { Kind::Text } else { kind }
+    }
+
+    /// An index takes no `(max)` type.
+    fn column_type(&self, kind: Kind, is_key: bool) -> String {
+        match (kind, is_key && self.staging.is_none()) {
+            (Kind::Text, true) => format!("NVARCHAR(450) {COLLATION}"),
+            (Kind::Text, false) => format!("NVARCHAR(MAX) {COLLATION}"),
+            (Kind::Bytes, true) => "VARBINARY(900)".into(),
+            (kind, _) => self.type_name(kind),
+        }
+    }
+
+    /// A backslash before a line break would vanish with it.
+    fn string(&self, text: &str) -> String {
+        let text = text.replace('\'', "''").replace("\\\n", "\\\\\n\n").replace("\\\r\n", "\\\\\r\n\r\n");
+        format!("N'{text}'")
+    }
+
+    fn boolean(&self, value: bool) -> String {
+        format!("CAST({} AS BIT)", u8::from(value))
+    }
+
+    fn cast(&self, value: &str, kind: Kind) -> String {
+        let cast = format!("CAST({value} AS {})", self.type_name(kind));
+        if kind == Kind::Text { format!("{cast} {COLLATION}") } else { cast }
+    }
+
+    fn parse(&self, text: &str, kind: Kind) -> String {
+        self.cast(
+            &if kind == Kind::TimestampTz { format!("REPLACE({text}, '+00', '+00:00')") } else { text.into() },
+            kind,
+        )
+    }
+
+    fn unhex(&self, text: &str) -> String {
+        format!("CONVERT(VARBINARY(MAX), {text}, 2)")
+    }
+
+    /// Trailing blanks and zero bytes would not count.
+    fn comparable(&self, value: &str, kind: Kind) -> Option<String> {
+        match kind {
+            Kind::Text => Some(format!("({value} + N'.')")),
+            Kind::Bytes => Some(format!("({value} + 0x01)")),
+            _ => None,
+        }
+    }
+
+    fn create_schema(&self, schema: &str) -> String {
+        let create = self.string(&format!("CREATE SCHEMA {}", self.ident(schema)));
+        format!("IF SCHEMA_ID({}) IS NULL EXEC({create})", self.string(schema))
+    }
+
+    fn list_tables(&self, schema: &str) -> String {
+        format!("SELECT TABLE_NAME FROM INFORMATION_SCHEMA.TABLES WHERE TABLE_SCHEMA = {}", self.string(schema))
+    }
+
+    fn create(&self, table: &Dml) -> String {
+        let index =
+            if self.is_indexed(table) { format!(", INDEX {INDEX} ({})", table.key_names()) } else { String::new() };
+        let options = if self.staging.is_some() { HEAP } else { "" };
+        format!("CREATE TABLE {} ({}{index}) {options}", table.name(), table.definitions())
+    }
+
+    fn create_as(&self, name: &TableName, select: &str) -> String {
+        match self.staging {
+            Some(_) => format!("CREATE TABLE {} {HEAP} AS {select}", self.table(name)),
+            None => format!("SELECT * INTO {} FROM ({select}) q", self.table(name)),
+        }
+    }
+
+    fn drop_table(&self, name: &TableName) -> String {
+        format!("IF OBJECT_ID({}) IS NOT NULL DROP TABLE {}", self.string(&self.table(name)), self.table(name))
+    }
+
+    fn add_column(&self, table: &TableName, column: &Heading, is_key: bool) -> String {
+        format!(
+            "ALTER TABLE {} ADD {} {}",
+            self.table(table),
+            self.ident(&column.name),
+            self.column_type(column.kind, is_key)
+        )
+    }
+
+    fn rename_column(&self, table: &TableName, from: &Heading, to: &str) -> String {
+        let from = self.string(&format!("{}.{}", self.table(table), self.ident(&from.name)));
+        format!("EXEC sp_rename {from}, {}, 'COLUMN'", self.string(to))
+    }
+
+    /// A table that someone else made may have key columns that no index takes.
+    fn reindex(&self, table: &Dml) -> (Option<String>, Option<String>) {
+        let name = table.name();
+        let unfit = format!(
+            "SELECT 1 FROM sys.columns WHERE object_id = OBJECT_ID({}) AND max_length = -1 AND name IN ({})",
+            self.string(&name),
+            table.key.iter().map(|&at| self.string(&table.columns[at].name)).collect::<Vec<_>>().join(", ")
+        );
+        let drop = format!("DROP INDEX IF EXISTS {INDEX} ON {name}");
+        let create = format!("{drop}; IF NOT EXISTS ({unfit}) CREATE INDEX {INDEX} ON {name} ({})", table.key_names());
+        (self.staging.is_none().then_some(drop), self.is_indexed(table).then_some(create))
+    }
+
+    fn terminator(&self) -> &'static str {
+        ";"
+    }
+}

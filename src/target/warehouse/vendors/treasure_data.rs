@@ -1,0 +1,251 @@
+//! Treasure Data: Trino jobs, and bulk imports of MessagePack. It has no merge, so a table is built aside and swapped.
+
+use std::{io::Write, sync::Arc};
+
+use arrow_array::RecordBatch;
+use async_trait::async_trait;
+use flate2::{Compression, write::GzEncoder};
+use futures::{StreamExt, TryStreamExt, future::ready};
+use reqwest::Method;
+use serde_json::{Value as Json, json};
+use url::Url;
+use uuid::Uuid;
+
+use super::no_login;
+use crate::{
+    model::{Error, Kind, MergeMethod, Reason, Result, TableName, Value, Warehouse, calendar::now_ms, warehouse},
+    target::{
+        plain::Limits,
+        warehouse::{
+            Answer, Client, Dialect, Heading, Stage,
+            auth::Login,
+            cells::{self, kind_of},
+            client::{garbled, refusal, refused},
+            dialect::{Alteration, Traits, standard_type},
+            dml::Dml,
+            http::{Call, Http, address, cell, exact_json, items, poll, text},
+        },
+    },
+};
+
+const NAME: &str = "Treasure Data";
+/// Every job runs in a database.
+const HOME: &str = "tailrace";
+/// Starts a statement that is the path of a call, as a JSON array, for what SQL cannot do there.
+const API: &str = "POST ";
+
+const TRAITS: Traits = Traits {
+    limits: Limits { name: NAME, finite: true, ..Limits::PARQUET },
+    quotes: ('"', '"'),
+    backslashes: false,
+    transaction: None,
+    methods: &[MergeMethod::SwitchMerge],
+};
+
+pub struct TreasureData {
+    http: Http,
+    url: Url,
+}
+
+impl TreasureData {
+    pub async fn connect(settings: &warehouse::TreasureData, warehouse: &Warehouse) -> Result<Self> {
+        let warehouse::Login::Password(key) = &warehouse.login else { return Err(no_login()) };
+        let http = Http::new(NAME, Login::Fixed("authorization", "TD1 ", key.clone()), None)?;
+        let this = Self { http, url: address(settings.endpoint.as_ref(), "https://api.treasuredata.com")? };
+        if this.http.send(this.call(Method::GET, &["database", "show", HOME])).await?.status == 404 {
+            this.ensure(&["database", "create", HOME]).await?;
+        }
+        Ok(this)
+    }
+
+    fn call(&self, method: Method, path: &[&str]) -> Call {
+        Call::new(method, &self.url, &[&["v3"], path].concat())
+    }
+
+    async fn get(&self, path: &[&str]) -> Result<Json> {
+        self.http.json(self.call(Method::GET, path)).await
+    }
+
+    /// A call that answers 409 if it has been made before.
+    async fn ensure(&self, path: &[&str]) -> Result<()> {
+        let reply = self.http.send(self.call(Method::POST, path).form(&[]).safe()).await?;
+        if reply.is_success() || reply.status == 409 { Ok(()) } else { Err(self.http.refusal(&reply)) }
+    }
+
+    /// Returns the job's id.
+    async fn run(&self, sql: &str, id: Uuid) -> Result<String> {
+        let key = id.to_string();
+        let issue = self.call(Method::POST, &["job", "issue", "presto", HOME]);
+        let reply = self.http.send(issue.form(&[("query", sql), ("domain_key", &key)]).safe()).await?;
+        let job = match reply.status {
+            409 => self.get(&["job", "status_by_domain_key", &key]).await?,
+            _ => reply.json().filter(|_| reply.is_success()).ok_or_else(|| self.http.refusal(&reply))?,
+        };
+        let job = text(&job["job_id"]);
+        if self.wait(job).await? {
+            return Ok(job.into());
+        }
+        Err(refusal(NAME, text(&self.get(&["job", "show", job]).await?["debug"]["stderr"])))
+    }
+
+    /// Whether the job has succeeded.
+    async fn wait(&self, job: &str) -> Result<bool> {
+        poll(|| async {
+            let about = self.get(&["job", "status", job]).await?;
+            Ok(["success", "error", "killed"].contains(&text(&about["status"])).then(|| about["status"] == "success"))
+        })
+        .await
+    }
+
+    /// Waits while an import has this status.
+    async fn import_after(&self, name: &str, status: &str) -> Result<Json> {
+        poll(|| async {
+            Ok(Some(self.get(&["bulk_import", "show", name]).await?).filter(|about| about["status"] != status))
+        })
+        .await
+    }
+}
+
+/// One for each round of a stage.
+fn import_name(stage: &Stage, file: &str) -> String {
+    format!("{}_{}", stage.name.name, file.split('-').next().unwrap_or_default())
+}
+
+/// Gzipped, with a map for each row.
+fn message_pack(batches: &[RecordBatch]) -> std::io::Result<Vec<u8>> {
+    use rmp::encode::*;
+    let (mut file, mut packed, time) = (GzEncoder::new(Vec::new(), Compression::fast()), Vec::new(), now_ms() / 1000);
+    for (batch, row) in batches.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| (batch, row))) {
+        packed.clear();
+        write_map_len(&mut packed, batch.num_columns() as u32 + 1)?;
+        write_str(&mut packed, "time")?;
+        write_sint(&mut packed, time)?;
+        for (field, array) in batch.schema_ref().fields().iter().zip(batch.columns()) {
+            write_str(&mut packed, field.name())?;
+            match cells::cell(array, row) {
+                Value::Int64(number) => write_sint(&mut packed, number).map(drop)?,
+                Value::Float64(number) => write_f64(&mut packed, number)?,
+                Value::Text(text) => write_str(&mut packed, text)?,
+                _ => write_nil(&mut packed)?,
+            }
+        }
+        file.write_all(&packed)?;
+    }
+    file.finish()
+}
+
+#[async_trait]
+impl Client for TreasureData {
+    async fn execute(&self, sql: &str, id: Uuid) -> Result<()> {
+        match sql.strip_prefix(API).and_then(|path| serde_json::from_str::<Vec<String>>(path).ok()) {
+            Some(path) => {
+                let path: Vec<_> = path.iter().map(String::as_str).collect();
+                self.http.json(self.call(Method::POST, &path).form(&[])).await.map(drop)
+            }
+            None => self.run(sql, id).await.map(drop),
+        }
+    }
+
+    async fn query(self: Arc<Self>, sql: &str) -> Result<Answer> {
+        let job = self.run(sql, Uuid::new_v4()).await?;
+        let about = self.get(&["job", "show", &job]).await?;
+        let schema =
+            exact_json(text(&about["hive_result_schema"]).as_bytes()).ok_or_else(|| garbled(NAME, "columns"))?;
+        let columns = items(&schema).iter().map(|column| Heading::new(text(&column[0]), kind_of(text(&column[1]))));
+        let (reply, lines) =
+            self.http.lines(self.call(Method::GET, &["job", "result", &job]).query("format", "json")).await?;
+        if !reply.is_success() {
+            return Err(self.http.refusal(&reply));
+        }
+        let read = |line: Vec<u8>| {
+            let row = exact_json(&line).map(|row| items(&row).iter().map(cell).collect());
+            ready(row.ok_or_else(|| garbled(NAME, "valid JSON")))
+        };
+        let rows = lines.try_filter(|line| ready(!line.is_empty())).and_then(read);
+        Ok(Answer { columns: columns.collect(), pages: rows.try_chunks(1000).map_err(|error| error.1).boxed() })
+    }
+
+    async fn settle(&self, _: &str, id: Uuid) -> Result<()> {
+        let reply = self.http.send(self.call(Method::GET, &["job", "status_by_domain_key", &id.to_string()])).await?;
+        match reply.json().filter(|_| reply.is_success()) {
+            Some(job) => self.wait(text(&job["job_id"])).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    async fn send(&self, stage: &Stage, file: &str, rows: Vec<RecordBatch>) -> Result<()> {
+        let (name, part) = (import_name(stage, file), file.replace(['-', '.'], "_"));
+        self.ensure(&["bulk_import", "create", &name, &stage.name.schema, &stage.name.name]).await?;
+        let packed = tokio::task::spawn_blocking(move || message_pack(&rows)).await.map_err(Error::internal)?;
+        let upload = self.call(Method::PUT, &["bulk_import", "upload_part", &name, &part]);
+        self.http.json(upload.body("application/octet-stream", packed.map_err(Error::internal)?)).await.map(drop)
+    }
+
+    async fn load(&self, stage: &Stage, prefix: &str) -> Result<()> {
+        let name = import_name(stage, prefix);
+        self.ensure(&["bulk_import", "freeze", &name]).await?;
+        self.ensure(&["bulk_import", "perform", &name]).await?;
+        let about = self.import_after(&name, "performing").await?;
+        // It skips what it cannot read.
+        let skipped = ["error_records", "error_parts"].iter().any(|field| !["", "0"].contains(&text(&about[field])));
+        if skipped || about["status"] != "ready" {
+            return Err(refused(
+                NAME,
+                Reason::StatementFailed,
+                &format!("The bulk import {name} did not take every row"),
+            ));
+        }
+        self.ensure(&["bulk_import", "commit", &name]).await?;
+        if self.import_after(&name, "committing").await?["status"] != "committed" {
+            return Err(refused(NAME, Reason::Unreachable, &format!("The bulk import {name} was not committed")));
+        }
+        self.http.send(self.call(Method::POST, &["bulk_import", "delete", &name]).form(&[]).safe()).await.map(drop)
+    }
+}
+
+impl Dialect for TreasureData {
+    fn traits(&self) -> &Traits {
+        &TRAITS
+    }
+
+    fn type_name(&self, kind: Kind) -> String {
+        if kind == Kind::Float64 { "DOUBLE".into() } else { standard_type(kind) }
+    }
+
+    fn stored(&self, kind: Kind) -> Kind {
+        match kind {
+            Kind::Int16 | Kind::Int32 | Kind::Int64 => Kind::Int64,
+            Kind::Float32 | Kind::Float64 => Kind::Float64,
+            _ => Kind::Text,
+        }
+    }
+
+    fn column_name(&self, name: &str) -> String {
+        let is_barred = self.is_implied(name) || name.starts_with(|first: char| first.is_ascii_digit());
+        if is_barred { format!("_{name}") } else { name.into() }
+    }
+
+    fn is_implied(&self, column: &str) -> bool {
+        column == "time"
+    }
+
+    fn create_schema(&self, schema: &str) -> String {
+        format!("{API}{}", json!(["database", "create", schema]))
+    }
+
+    fn alters(&self, _: Alteration) -> bool {
+        false
+    }
+
+    /// Tables are swapped within one database.
+    fn overwrite(&self, table: &Dml, rows: &str, spare: &TableName) -> Vec<String> {
+        let TableName { schema, name } = table.name;
+        let copy = TableName::new(schema, format!("tailrace_{}", spare.name));
+        let swap = format!("{API}{}", json!(["table", "swap", schema, copy.name, name]));
+        vec![self.drop_table(&copy), self.create_as(&copy, &table.named(rows)), swap, self.drop_table(&copy)]
+    }
+
+    fn rebuild(&self, table: &Dml, rows: &str, spare: &TableName) -> Vec<String> {
+        self.overwrite(table, rows, spare)
+    }
+}
