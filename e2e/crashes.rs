@@ -26,7 +26,7 @@ const STREAMED: [Mode; 2] = [Mode::UpsertMerge, Mode::AppendOnly];
 impl Mode {
     fn apply(self, mut river: River) -> River {
         river.set("target.loadingMode", format!("{self:?}")).set("snapshot.parallelism", 2);
-        river.tune("CHUNK_ROWS", 150).tune("BATCH_BYTES", 16_000).tune("HOUSEKEEPING_MS", 400);
+        river.tune("CHUNK_ROWS", 150).tune("BATCH_BYTES", 16_000).tune("HOUSEKEEPING_MS", 400).tune("LANE_ROWS", 20);
         river
     }
 
@@ -227,4 +227,19 @@ fn a_frozen_worker_that_wakes_after_its_successor_can_do_nothing() {
         assert_eq!(traces(), before);
         Mode::AppendOnly.assert_recovers(&river);
     });
+}
+
+#[test]
+fn rows_that_only_the_further_connections_committed_are_not_doubled() {
+    let mut river = River::new(
+        "CREATE TABLE marks (n int); ALTER TABLE marks REPLICA IDENTITY FULL;
+         INSERT INTO marks SELECT g / 2 FROM generate_series(1, 20000) g",
+    );
+    river.tune("CHUNK_ROWS", 200).tune("LANE_ROWS", 20).set("target.paused", true).once();
+    crash_at(river.set("target.paused", false), "load.lanes_committed");
+    let receipts = river.target.sql(r"SELECT tablename FROM pg_tables WHERE tablename LIKE '\_tailrace%lanes'");
+    assert!(river.target.number(&format!("SELECT sum(rows) FROM {receipts}")) > 0);
+    river.once();
+    river.assert_equal(&["marks"]);
+    assert!(!river.target.has_table(&receipts));
 }

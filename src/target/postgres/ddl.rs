@@ -20,7 +20,7 @@ pub fn in_order(table: &Table) -> Vec<Field> {
 }
 
 pub fn drop(name: &TableName) -> String {
-    format!("DROP TABLE IF EXISTS {}", qualified(name))
+    format!("DROP TABLE IF EXISTS {}, {}", qualified(name), qualified(&receipts(name)))
 }
 
 /// A resumed snapshot removes rows by key, and may hold a key twice until it is done.
@@ -30,7 +30,8 @@ pub fn index_for_now(name: &TableName, table: &Table) -> String {
 
 /// The index comes last, since building it at once is much faster than keeping it up row by row.
 pub fn finish(name: &TableName, table: &Table) -> String {
-    format!("DROP INDEX IF EXISTS {}; {}", qualified(&for_now(name)), add_key(name, table))
+    let (index, receipts) = (qualified(&for_now(name)), qualified(&receipts(name)));
+    format!("DROP INDEX IF EXISTS {index}; DROP TABLE IF EXISTS {receipts}; {}", add_key(name, table))
 }
 
 pub fn add_key(name: &TableName, table: &Table) -> String {
@@ -41,6 +42,10 @@ pub fn add_key(name: &TableName, table: &Table) -> String {
         (false, true) => format!("CREATE INDEX ON {name} ({key}, {})", metadata::TRANSACTION_ORDER),
         (false, false) => format!("ALTER TABLE {name} ADD PRIMARY KEY ({key})"),
     }
+}
+
+pub fn receipts(name: &TableName) -> TableName {
+    TableName::new(&name.schema, format!("{}_lanes", name.name))
 }
 
 fn for_now(name: &TableName) -> TableName {

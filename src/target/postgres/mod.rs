@@ -5,6 +5,7 @@ mod columns;
 mod ddl;
 mod fields;
 mod install;
+mod lanes;
 mod members;
 mod merge;
 mod records;
@@ -29,6 +30,9 @@ pub struct Postgres {
     now: i64,
     /// Within that transaction, the planner is told to find rows by index.
     by_index: bool,
+    connection: Connection,
+    claim: Option<Claim>,
+    lanes: lanes::Lanes,
 }
 
 impl Postgres {
@@ -37,7 +41,22 @@ impl Postgres {
         // A reader's lock on one table must not hold up all the others for long.
         let settings = "SET lock_timeout = '5s'; SET work_mem = '64MB'";
         session.batch_execute(settings).await.doing(Side::Target, "set up the session")?;
-        Ok(Self { session, river: String::new(), now: 0, by_index: false })
+        Ok(Self {
+            session,
+            river: String::new(),
+            now: 0,
+            by_index: false,
+            connection: connection.clone(),
+            claim: None,
+            lanes: Default::default(),
+        })
+    }
+
+    /// A second connection under the same claim.
+    async fn another(&self) -> Result<Self> {
+        let another = Self { river: self.river.clone(), ..Self::connect(&self.connection).await? };
+        another.hold_claim(self.claim.as_ref().ok_or_else(|| Error::internal("the target is not open"))?).await?;
+        Ok(another)
     }
 
     /// For reading what was loaded.
@@ -122,6 +141,8 @@ impl Target for Postgres {
     async fn open(&mut self, claim: Claim) -> Result<Vec<Record>> {
         self.river.clone_from(&claim.river);
         self.end_predecessors(&claim).await?;
+        self.hold_claim(&claim).await?;
+        self.claim = Some(claim);
         self.begin().await?;
         self.ensure_records().await?;
         self.commit().await?;
@@ -149,6 +170,7 @@ impl Target for Postgres {
     }
 
     async fn begin(&mut self) -> Result<()> {
+        self.lanes.begin();
         let now = self.session.query_typed_one("SELECT (extract(epoch FROM now()) * 1000000)::int8", &[]);
         let begun =
             tokio::try_join!(biased; self.session.batch_execute("BEGIN"), now).and_then(|((), now)| now.try_get(0));
@@ -170,10 +192,12 @@ impl Target for Postgres {
     }
 
     async fn commit(&mut self) -> Result<()> {
+        self.join_lanes().await?;
         self.session.batch_execute("COMMIT").await.doing(Side::Target, "commit a load")
     }
 
     async fn rollback(&mut self) -> Result<()> {
+        self.lanes.close();
         self.session.batch_execute("ROLLBACK").await.doing(Side::Target, "roll back a load")
     }
 
@@ -190,25 +214,24 @@ impl Target for Postgres {
     }
 
     async fn create_aside(&mut self, table: &Table) -> Result<()> {
+        self.join_lanes().await?;
         self.vet(table).await?;
         self.ensure_schema(&table.target.schema).await?;
         self.run(table, &ddl::create(&self.name(Place::Aside, table), table)).await
     }
 
     async fn drop_aside(&mut self, table: &Table) -> Result<()> {
+        self.lanes.close();
         self.run(table, &ddl::drop(&self.name(Place::Aside, table))).await
     }
 
     async fn fill_aside(&mut self, table: &Table, delta: &Delta) -> Result<()> {
-        let load = merge::Load::new(self, Place::Aside, table, delta);
-        if !delta.removals.is_empty() {
-            self.run(table, &ddl::index_for_now(&self.name(Place::Aside, table), table)).await?;
-            load.delete_keys().await?;
-        }
-        self.calculating(table, load.insert(&delta.writes.iter().collect::<Vec<_>>())).await
+        self.fill(table, delta).await
     }
 
     async fn finish_aside(&mut self, table: &Table) -> Result<()> {
+        self.go_alone(table).await?;
+        self.lanes.close();
         self.run(table, &ddl::finish(&self.name(Place::Aside, table), table)).await
     }
 
@@ -223,6 +246,9 @@ impl Target for Postgres {
     }
 
     async fn reshape(&mut self, place: Place, old: &Table, new: &Table) -> Result<()> {
+        if place == Place::Aside {
+            self.go_alone(old).await?;
+        }
         self.alter_columns(&self.name(place, new), Some(old), new, columns::Contents::Current).await
     }
 

@@ -47,8 +47,7 @@ impl Postgres {
     /// A frozen worker may be inside a transaction. Each connection holds an advisory lock made of its zone, its place
     /// and its epoch, by which a successor finds and ends it.
     pub(super) async fn end_predecessors(&self, claim: &Claim) -> Result<()> {
-        let family = crc32fast::hash(format!("{} {:?}", claim.zone, claim.place).as_bytes()) as i32 & i32::MAX;
-        let epoch = (claim.epoch % i32::MAX as u64) as i32;
+        let (family, epoch) = lock_of(claim);
         let end = "
             SELECT pg_terminate_backend(pid) FROM pg_locks
             WHERE locktype = 'advisory' AND classid = $1::int4::oid AND objid <= $2::int4::oid AND objsubid = 2
@@ -57,11 +56,13 @@ impl Postgres {
         while self.session.execute(end, &[&family, &epoch]).await.doing(Side::Target, what)? > 0 {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
-        self.session
-            .execute("SELECT pg_advisory_lock_shared($1, $2)", &[&family, &epoch])
-            .await
-            .map(drop)
-            .doing(Side::Target, what)
+        Ok(())
+    }
+
+    pub(super) async fn hold_claim(&self, claim: &Claim) -> Result<()> {
+        let (family, epoch) = lock_of(claim);
+        let locked = self.session.execute("SELECT pg_advisory_lock_shared($1, $2)", &[&family, &epoch]).await;
+        locked.map(drop).doing(Side::Target, "mark the session")
     }
 
     pub(super) async fn ensure_records(&self) -> Result<()> {
@@ -219,6 +220,11 @@ impl Postgres {
         let TableName { schema, name } = table.record_name();
         self.session.execute(update, &[&schema, &name, &self.river, &shape]).await.map(drop).doing(Side::Target, WHAT)
     }
+}
+
+fn lock_of(claim: &Claim) -> (i32, i32) {
+    let family = crc32fast::hash(format!("{} {:?}", claim.zone, claim.place).as_bytes());
+    (family as i32 & i32::MAX, (claim.epoch % i32::MAX as u64) as i32)
 }
 
 fn expect_rows(changed: u64, expected: usize) -> Result<()> {
