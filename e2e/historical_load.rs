@@ -92,3 +92,29 @@ fn tables_that_a_pattern_skipped_are_loaded_again_when_included() {
     river.set("tables", json!([{"name": "*.*"}])).await_equal(&["items", "items_too"]);
     worker.stop();
 }
+
+#[test]
+fn a_restart_loads_a_skipped_table_once_and_leaves_a_paused_one_waiting() {
+    let mut river = River::new(&format!(
+        "{ITEMS} {OTHERS} CREATE TABLE soft AS TABLE items; ALTER TABLE soft ADD PRIMARY KEY (id);
+         CREATE TABLE never AS TABLE items; CREATE VIEW polled AS TABLE items"
+    ));
+    let extract = json!({"mode": "UniqueIncrementing", "incrementingColumns": ["id"]});
+    let tables = json!([
+        {"name": "public.*", "historicalLoad": "Skip"},
+        {"name": "public.polled", "extract": extract},
+        {"name": "public.soft", "historicalLoad": "Include", "deletes": "Soft"},
+        {"name": "public.never", "skip": true},
+        {"name": "public.others", "historicalLoad": "Paused"},
+    ]);
+    river.set("tables", tables).follow("", &["soft"]);
+    river.follow("DELETE FROM soft WHERE id = 1", &[]);
+    let counts = ["items", "polled", "soft"].map(|table| river.target.number(&format!("SELECT count(*) FROM {table}")));
+    assert_eq!(counts, [0, 0, 5]);
+
+    river.act("all", json!({"tables": ["*.*", "public.never"], "restartHistoricalLoad": {"discardHistory": true}}));
+    river.follow("", &["items", "polled", "soft", "never"]);
+    river.follow("INSERT INTO items VALUES (6); DELETE FROM never", &["items", "polled"]);
+    assert_eq!(river.target.number("SELECT count(*) FROM never"), 5);
+    assert_eq!(river.status()["tableCounts"], json!({"Streaming": 2, "Polling": 1, "Skipped": 1, "SnapshotPaused": 1}));
+}

@@ -83,6 +83,19 @@ fn going_forward_passes_over_a_mistake_and_says_so_until_it_is_mended() {
 }
 
 #[test]
+fn a_move_that_was_made_is_not_made_again_after_a_crash() {
+    let mut river = River::new(MORE);
+    river.once();
+    river.source.sql("DELETE FROM marks");
+    let after = river.lsn();
+    river.source.sql("INSERT INTO marks VALUES (2)");
+    river.act("over", json!({"tables": ["public.marks"], "changePosition": {"lsn": after}}));
+    assert!(!river.start_to_crash("action.done").wait().success());
+    river.once();
+    assert_eq!(river.target.sql("SELECT n FROM marks ORDER BY n"), "1\n2");
+}
+
+#[test]
 fn a_cursor_is_set_by_a_command() {
     let mut river = River::new(ITEMS);
     let extract = json!({"mode": "UniqueIncrementing", "incrementingColumns": ["id"]});

@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::rig::{CHANGES, ITEMS, Postgres, River, eventually, same};
+use crate::rig::{CHANGES, ITEMS, NEVER, Postgres, River, eventually, holds, same};
 
 /// It cannot make a logical slot, and `app` may not replicate.
 static PLAIN: LazyLock<Arc<Postgres>> = LazyLock::new(|| {
@@ -307,4 +307,52 @@ fn a_foreign_table_whose_server_is_away_fails_alone() {
     river.assert_equal(&["items"]);
     river.source.as_superuser().sql(&format!("ALTER SERVER remote OPTIONS (SET dbname '{}')", river.source.name));
     river.follow("", &["far"]);
+}
+
+#[test]
+fn a_cursor_of_any_mode_is_set_once_and_a_wrong_one_is_refused() {
+    let mut river = every_mode(&PLAIN);
+    river.set("target.loadingMode", "AppendOnly").once();
+    let xmin = river.source.sql("SELECT txid_current()");
+    river.follow(&for_each_table("INSERT INTO TBL (name, at) VALUES ('again', '2021-01-01')"), &all());
+    let cursors = [
+        ("by_time", json!({"at": "2021-01-01"})),
+        ("by_both", json!({"at": "2021-01-01", "id": "301"})),
+        ("by_count", json!({"id": "300"})),
+        ("by_xmin", json!({"xmin": xmin})),
+        ("by_time_view", json!({"at": "2020-06-01 12:00+02"})),
+    ];
+    for (table, cursor) in &cursors {
+        let spec = json!({"tables": [format!("public.{table}")], "changePosition": {"cursor": cursor}});
+        river.act(&table.replace('_', "-"), spec);
+    }
+    assert!(!river.start_to_crash("action.done").wait().success());
+    river.once();
+    let copies = |table| river.target.sql(&format!("SELECT count(*), count(*) FILTER (WHERE id = 301) FROM {table}"));
+    assert_eq!(cursors.map(|(table, _)| copies(table)), ["302|2"; 5]);
+
+    for (table, cursor, words) in
+        [("by_time", "at=soon", "value of its type"), ("by_xmin", "xmin=99999999", "lies ahead")]
+    {
+        river.cli(&["position", table, "--cursor", cursor]).expect(1, &[words]);
+    }
+}
+
+#[test]
+fn a_full_read_that_waits_for_the_schedule_gives_way_to_newer_ones() {
+    let mut river = River::on(&PLAIN, ITEMS);
+    let items = json!({"name": "public.items", "extract": {"mode": "FullLoad", "every": "200ms"}});
+    river.set("schedule", NEVER).set("tables", json!([items])).once();
+    let worker = river.start();
+    river.await_worker();
+    for rows in ["6", "7"] {
+        river.source.sql(&format!("INSERT INTO items VALUES ({rows})"));
+        eventually(|| {
+            holds(river.table("public.items")["snapshot"]["rowsCopied"].to_string() == rows, "it is not read")
+        });
+    }
+    assert_eq!(river.target.number("SELECT count(*) FROM items"), 5);
+    river.cli(&["run-now"]).expect(0, &[]);
+    river.assert_equal(&["items"]);
+    worker.stop();
 }

@@ -274,6 +274,9 @@ impl Merger<'_> {
         let board = &self.loader.board;
         for job in jobs {
             let table = &job.shape.table;
+            if let Some(earlier) = &job.installed {
+                self.positions.remove(&earlier.table.generation);
+            }
             self.positions.insert(table.generation, job.position_at(end));
             if job.aside.is_some() && !table.is_read_in_full() {
                 let now = if table.is_streamed() { "streaming" } else { "polled" };

@@ -23,7 +23,7 @@ pub enum Move {
 
 impl Loader {
     /// All the tables move, or none does.
-    pub async fn reposition(&self, past: &Past, logs: &[TableLog]) -> Result<Vec<Move>> {
+    pub async fn reposition(&self, past: &Past, logs: &[TableLog], by: u32) -> Result<Vec<Move>> {
         let (mut target, records) = self.open(Place::Installed).await?;
         let ledger = Ledger::new(self.zone_id(), records);
         let (mut moves, mut marks, mut changed) = (Vec::new(), Vec::new(), Vec::new());
@@ -43,8 +43,7 @@ impl Loader {
                     from.map(|from| (earlier.map_or(from, |earlier| earlier.0), past.position)).or(earlier)
                 }
             };
-            let moved = Moved { replays_until: captured, passed_over };
-            marks.push(Entry::Moved { table: table.name.clone(), generation: table.generation, moved });
+            marks.push((table, passed_over));
             changed.push((old, Record { batch: past.batch.max(log.began - 1), lsn: past.position, ..old.clone() }));
         }
         target.begin().await?;
@@ -54,10 +53,18 @@ impl Loader {
             }
             target.replace_record(Some(old), Some(new)).await?;
         }
+
+        let marks = |by| {
+            Draft::of(marks.iter().map(|&(table, passed_over)| {
+                let moved = Moved { replays_until: captured, passed_over, by };
+                Entry::Moved { table: table.name.clone(), generation: table.generation, moved }
+            }))
+        };
         // First, since a mark without its move only makes the loader careful.
-        self.zone.commit(Draft::of(marks)).await?;
+        self.zone.commit(marks(None)).await?;
         target.commit().await?;
         crash_point("action.moved");
+        self.zone.commit(marks(Some(by))).await?;
         changed.iter().for_each(|(_, new)| self.note_move(new));
         Ok(moves)
     }

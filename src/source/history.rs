@@ -61,45 +61,60 @@ fn may_skip(settings: &Settings) -> bool {
     settings.extract.mode != ExtractMode::FullLoad
 }
 
+/// A table, with the generation that its restart is to replace.
+type Subject = (TableName, Option<Generation>);
+
 impl Source {
-    /// Begins a new generation with a full snapshot, unless a restart has done so since `replaced`, and returns when
-    /// that is in the zone. A table that the spec skips is loaded this once.
-    pub async fn restart(&self, table: &TableName, replaced: Option<Generation>, discard_history: bool) -> Result<()> {
-        let _request = Request::new(self, table, Restart { replaced, discard_history });
-        let mut surveys = 0;
-        while self.restarted_as(table, replaced).is_none() {
+    /// Begins a new generation with a full snapshot for each table, unless a restart has done so since the one given,
+    /// and returns when those are in the zone. A table that the spec skips is loaded this once.
+    pub async fn restart(&self, subjects: &[Subject], discard_history: bool) -> Result<()> {
+        let _request = Request::new(self, subjects, discard_history);
+        for surveys in 0.. {
+            let mut waiting = subjects.iter().filter(|subject| self.restarted_as(subject).is_none()).peekable();
+            if waiting.peek().is_none() {
+                break;
+            }
             // The first survey may have begun before the request.
-            match self.board.facts().troubles.get(&(table.clone(), Stage::Capture)).filter(|_| surveys > 1) {
-                Some(error) if error.class() == Class::NeedsPerson => return Err(error.clone()),
-                None if surveys > 1 => return Err(not_followed(table)),
-                _ => surveys += 1,
+            for (table, _) in waiting.filter(|_| surveys > 1) {
+                match self.board.facts().troubles.get(&(table.clone(), Stage::Capture)) {
+                    Some(error) if error.class() == Class::Retry => {}
+                    trouble => return Err(trouble.cloned().unwrap_or_else(|| not_followed(table))),
+                }
             }
             let marker = super::mark(&self.plan()).await?;
             self.board.requests().send_modify(|requests| requests.survey = true);
             while self.board.facts().surveyed < Some(marker) {
-                tokio::time::sleep(Duration::from_millis(20 * surveys.min(50))).await;
+                tokio::time::sleep(Duration::from_millis(20 * (surveys + 1).min(50))).await;
             }
         }
         Ok(())
     }
 
-    /// Whether the load that [`Source::restart`] began is in the target. Fails if the table has.
-    pub fn restarted(&self, table: &TableName, replaced: Option<Generation>) -> Result<bool> {
-        let Some((generation, active)) = self.restarted_as(table, replaced) else { return Ok(false) };
-        let facts = self.board.facts();
-        if facts.loaded.get(table).is_some_and(|loaded| loaded.generation >= generation) {
-            return Ok(true);
-        }
-        match facts.trouble(table).filter(|error| error.class() == Class::NeedsPerson) {
-            Some(error) => Err(error.clone()),
-            None if !active && facts.loaded_batch.is_some() => Err(not_followed(table)),
-            None => Ok(false),
+    /// Waits for the load that [`Source::restart`] began. True once it is in the target, and false if it is paused.
+    pub async fn await_restarted(&self, subject: &Subject) -> Result<bool> {
+        loop {
+            if let Some(is_loaded) = self.outcome_of_restart(subject)? {
+                return Ok(is_loaded);
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }
 
-    fn restarted_as(&self, table: &TableName, replaced: Option<Generation>) -> Option<(Generation, bool)> {
-        let followed = self.zone.state().tables.get(table)?.followed.clone();
-        followed.restarted.filter(|&generation| Some(generation) > replaced).zip(Some(followed.is_active()))
+    fn outcome_of_restart(&self, subject @ (table, _): &Subject) -> Result<Option<bool>> {
+        let (generation, state, facts) = (self.restarted_as(subject), self.zone.state(), self.board.facts());
+        let (generation, log) = generation.zip(state.tables.get(table)).ok_or_else(|| not_followed(table))?;
+        if facts.loaded.get(table).is_some_and(|loaded| loaded.generation >= generation) {
+            return Ok(Some(true));
+        }
+        match facts.trouble(table).filter(|error| error.class() == Class::NeedsPerson) {
+            Some(error) => Err(error.clone()),
+            None if !log.followed.is_active() && facts.loaded_batch.is_some() => Err(not_followed(table)),
+            None => Ok(log.is_paused().then_some(false)),
+        }
+    }
+
+    fn restarted_as(&self, (table, replaced): &Subject) -> Option<Generation> {
+        self.zone.state().tables.get(table)?.followed.restarted.filter(|&generation| Some(generation) > *replaced)
     }
 }
 
@@ -110,18 +125,23 @@ fn not_followed(table: &TableName) -> Error {
 /// It stands for as long as someone waits, so that a capture that fails meanwhile does not forget it.
 struct Request<'a> {
     source: &'a Source,
-    table: &'a TableName,
+    subjects: &'a [Subject],
 }
 
 impl<'a> Request<'a> {
-    fn new(source: &'a Source, table: &'a TableName, restart: Restart) -> Self {
-        source.board.requests().send_modify(|requests| requests.restarts.extend([(table.clone(), restart)]));
-        Self { source, table }
+    fn new(source: &'a Source, subjects: &'a [Subject], discard_history: bool) -> Self {
+        let restart = |(table, replaced): &Subject| (table.clone(), Restart { replaced: *replaced, discard_history });
+        source.board.requests().send_modify(|requests| requests.restarts.extend(subjects.iter().map(restart)));
+        Self { source, subjects }
     }
 }
 
 impl Drop for Request<'_> {
     fn drop(&mut self) {
-        self.source.board.requests().send_modify(|requests| requests.restarts.retain(|table, _| table != self.table));
+        self.source.board.requests().send_modify(|requests| {
+            for (table, _) in self.subjects {
+                requests.restarts.remove(table);
+            }
+        });
     }
 }

@@ -83,6 +83,9 @@ pub struct Moved {
     pub replays_until: Lsn,
     /// It lacks changes between these.
     pub passed_over: Option<(Lsn, Lsn)>,
+    /// A digest of the action's name, once the target has made the move.
+    #[serde(default)]
+    pub by: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

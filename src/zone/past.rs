@@ -24,7 +24,7 @@ pub struct Past {
     replayed: State,
 }
 
-/// One generation of a table.
+/// One generation of a streamed table.
 pub struct Life {
     /// With the columns that it had at the position.
     pub table: Arc<Table>,
@@ -105,6 +105,10 @@ impl Past {
         let Some(life) = self.lives.get_mut(&table.generation) else {
             let earlier = self.lives.values_mut().filter(|life| life.table.name == table.name);
             earlier.for_each(|life| life.until = life.until.or(Some(before)));
+            if !table.is_streamed() {
+                // Nothing is restored from it, and a table that is read in full has thousands of generations.
+                return;
+            }
             let life = Life {
                 table: table.clone(),
                 began: batch,

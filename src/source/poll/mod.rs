@@ -124,7 +124,9 @@ impl Poller<'_> {
             let is_over = arrived || trouble(Stage::Load).is_some();
             return match is_asked {
                 true => is_over || now_ms() - log.began_ms > ARRIVAL_MS,
-                false => is_over && !self.steady && self.has_rested(log, log.began_ms),
+                false => {
+                    (is_over || would_grow_stale(log, facts)) && !self.steady && self.has_rested(log, log.began_ms)
+                }
             };
         }
         match trouble(Stage::Poll) {
@@ -184,6 +186,13 @@ impl Poller<'_> {
             }
         }
     }
+}
+
+/// A full read that waits aside for the schedule gives way, as long as another has the time to be ready by then.
+fn would_grow_stale(log: &TableLog, facts: &Facts) -> bool {
+    let table = log.table();
+    let is_aside = facts.built.get(&table.name).is_some_and(|(generation, _)| *generation == table.generation);
+    is_aside && facts.next_load_ms.is_some_and(|tick| tick - now_ms() > now_ms() - log.began_ms)
 }
 
 fn stops_the_stage(error: &Error) -> bool {

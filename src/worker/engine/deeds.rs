@@ -1,8 +1,7 @@
 //! What each action does. Each may be begun again after a crash at any point.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
 
-use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::OwnedMutexGuard;
 
 use super::{Engine, catch_up::check_loading};
@@ -64,7 +63,7 @@ impl Engine {
             Deed::RestartHistoricalLoad { discard_history } => {
                 self.restart(source, subjects, *discard_history, turn).await
             }
-            Deed::ChangePosition(moment) => self.change_position(source, tables, subjects, *moment, turn).await,
+            Deed::ChangePosition(moment) => self.change_position(source, action, subjects, *moment, turn).await,
             Deed::SetCursor(cursor) => {
                 for (table, _) in subjects {
                     self.unless_failing(source.set_cursor(table, cursor, &action.name)).await?;
@@ -134,8 +133,7 @@ impl Engine {
     }
 
     async fn restart(&self, source: &Source, subjects: &Subjects, discard: bool, turn: Option<Turn>) -> Result<Done> {
-        let restarts = stream::iter(subjects).map(|(table, generation)| source.restart(table, *generation, discard));
-        self.unless_failing(restarts.buffer_unordered(8).try_collect::<()>()).await?;
+        self.unless_failing(source.restart(subjects, discard)).await?;
         drop(turn);
         let tables = count(subjects.len());
         if source.plan().target.paused {
@@ -144,16 +142,14 @@ impl Engine {
                 Vec::new(),
             ));
         }
-        let loaded = async {
-            for (table, generation) in subjects {
-                while !source.restarted(table, *generation)? {
-                    tokio::time::sleep(Duration::from_millis(50)).await;
-                }
+        let mut paused = Vec::new();
+        for subject in subjects {
+            if !self.unless_failing(source.await_restarted(subject)).await? {
+                paused.push(format!("{}: its historical load is paused", subject.0));
             }
-            Ok(())
-        };
-        self.unless_failing(loaded).await?;
-        Ok(Done::with(format!("{tables} loaded again."), Vec::new()))
+        }
+        let what = if paused.is_empty() { "loaded again" } else { "started over" };
+        Ok(Done::with(format!("{tables} {what}."), paused))
     }
 
     async fn verify(&self, tables: &[TablePattern], repair: bool) -> Result<Done> {

@@ -23,14 +23,17 @@ impl Engine {
     pub(super) async fn change_position(
         &self,
         source: &Source,
-        patterns: &[TablePattern],
+        action: &Action,
         subjects: &Subjects,
         moment: Moment,
         turn: Option<Turn>,
     ) -> Result<Done> {
         let rest = turn.as_ref().is_none_or(|turn| turn.rest.is_none()).then(|| self.gate.rest());
         let past = look_back(source, moment).await?;
-        let logs = movable(&source.zone.state(), subjects)?;
+        let mut logs = movable(&source.zone.state(), subjects)?;
+        // Moving again, after loading has gone on from there, would be going back.
+        let by = crc32fast::hash(action.name.as_bytes());
+        logs.retain(|log| log.moved.by != Some(by));
         let lacks = |log: &TableLog| {
             let table = log.table();
             // A snapshot's own rows carry its point, and going back must not take them out.
@@ -43,8 +46,8 @@ impl Engine {
         check_reach(&past, moment, logs.iter().filter_map(lacks).collect())?;
 
         let pen = self.gate.pen().await;
-        let moves = self.loader(source).reposition(&past, &logs).await?;
-        let mut details = Vec::new();
+        let moves = self.loader(source).reposition(&past, &logs, by).await?;
+        let (mut details, mut reloads) = (Vec::new(), Vec::new());
         for (table, how) in logs.iter().map(TableLog::table).zip(moves) {
             let what = match how {
                 Move::Back => "its changes are loaded again".into(),
@@ -53,14 +56,16 @@ impl Engine {
                     format!("its changes from {from} on are passed over, so it differs from its source")
                 }
                 Move::Reload(why) => {
-                    self.unless_failing(source.restart(&table.name, Some(table.generation), false)).await?;
+                    reloads.push((table.name.clone(), Some(table.generation)));
                     format!("it is copied again, because {why}")
                 }
             };
             details.push(format!("{}: {what}", table.name));
         }
+        self.unless_failing(source.restart(&reloads, false)).await?;
         drop((pen, rest, turn));
-        self.load_now(source, patterns, format!("{} moved to {}.", count(logs.len()), past.position), details).await
+        self.load_now(source, &action.tables, format!("{} moved to {}.", count(subjects.len()), past.position), details)
+            .await
     }
 
     pub(super) async fn restore(&self, source: &Source, action: &Action, moment: Moment, schema: &str) -> Result<Done> {
@@ -120,7 +125,7 @@ fn movable(state: &State, subjects: &Subjects) -> Result<Vec<TableLog>> {
 /// For each table, the generation that stood at the position. A pattern takes only the tables that were streamed then.
 fn restorable<'a>(state: &State, past: &'a Past, patterns: &[TablePattern], moment: Moment) -> Result<Vec<&'a Life>> {
     let mut by_table = BTreeMap::<_, Vec<_>>::new();
-    for life in past.lives.values().filter(|life| life.table.is_streamed()) {
+    for life in past.lives.values() {
         by_table.entry(&life.table.name).or_default().push(life);
     }
     let (mut found, mut lacking, mut absent) = (Vec::new(), Vec::new(), Vec::new());
