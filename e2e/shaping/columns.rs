@@ -218,3 +218,24 @@ fn history_that_a_reload_keeps_loses_what_is_now_hidden() {
         assert!(rows.contains("1|t|") && rows.contains("2|f|S|") && !rows.contains("SECRET"), "{rows}");
     });
 }
+
+#[test]
+fn neither_a_sample_nor_a_restore_shows_what_was_hidden_since() {
+    let mut river = River::new(
+        "CREATE TABLE people (id int PRIMARY KEY, email text, card text, age int); INSERT INTO people VALUES (1, 'SECRET', 'SECRET', 5)",
+    );
+    river.follow("", &[]);
+    river.follow("UPDATE people SET age = 6", &[]);
+    let lsn = river.source.sql("SELECT pg_current_wal_insert_lsn()");
+    river.follow("UPDATE people SET age = 7", &[]);
+    let columns = json!([{"name": "email", "hash": {}}, {"name": "card", "exclude": true}, {"name": "age", "targetName": "years"}]);
+    river.set("tables", json!([{"name": "public.people", "columns": columns}])).once();
+    let hash = river.target.sql("SELECT email FROM people");
+    river.cli(&["sample", "--table", "public.people", "-o", "json"]).expect(0, &[&hash, "\"years\":7"]);
+    river.cli(&["restore", "people", "--lsn", &lsn, "--schema", "old"]).expect(0, &[]);
+    assert_eq!(
+        (river.target.columns("old.people").unwrap(), river.target.number("SELECT age FROM old.people")),
+        ("age, id".into(), 6)
+    );
+    assert!(!river.logs().contains("SECRET"));
+}

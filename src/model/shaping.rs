@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Column, ColumnId, Connector, Kind, Table, TableName, TypeMapping};
+use super::{Column, ColumnId, Connector, Error, Kind, Reason, Result, Table, TableName, TypeMapping};
 
 /// The id of `__source`. The source's columns have ids up to 1600, and those that it calculates lie between.
 pub const SOURCE_COLUMN: ColumnId = i16::MAX;
@@ -179,6 +179,20 @@ impl Table {
             Some(member) => TableName::new(&self.target.schema, format!("{}/{member}", self.target.name)),
             None => self.target.clone(),
         }
+    }
+
+    /// Takes out of an earlier form of a table what its present rules hide, and what the target calculates from that.
+    pub fn hide_like(&mut self, now: &Table) -> Result<()> {
+        let hidden: Vec<_> = now.newly_hidden(self).into_iter().cloned().collect();
+        if let Some(key) = hidden.iter().find(|column| self.key.contains(&column.id)) {
+            let cause = format!("The key column {} of {} is hidden now, and was not then", key.name, self.name);
+            return Err(Error::new(Reason::OutOfReach, cause, "Choose a later position, or leave the table out."));
+        }
+        self.columns.retain(|column| !hidden.contains(column));
+        let names =
+            |column: &Column, expression: &str| expression.to_lowercase().contains(&column.target.to_lowercase());
+        self.shaping.calculated.retain(|own| !hidden.iter().any(|column| names(column, &own.expression)));
+        Ok(())
     }
 
     /// The columns of `earlier` that hold in the clear what this table hides. A reload must not keep their values.

@@ -79,7 +79,12 @@ impl Engine {
 
         let past = look_back(source, moment).await?;
         let lives = restorable(&source.zone.state(), &past, &action.tables, moment)?;
-        let tables = restored(&lives, schema);
+        let mut tables = restored(&lives, schema);
+        for (table, _) in &mut tables {
+            if let Some(now) = source.zone.state().tables.get(&table.name) {
+                Arc::make_mut(table).hide_like(now.table())?;
+            }
+        }
         let loader = self.loader(source).as_guest(short_hash(&format!("{} {}", plan.id, action.name)));
         if let Err(mut error) = loader.restore(&past, &tables).await {
             if error.class() == Class::NeedsPerson {
