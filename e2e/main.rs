@@ -16,6 +16,7 @@ mod iam;
 mod keys;
 mod limits;
 mod loading;
+mod logic;
 mod looking;
 mod messages;
 mod packaging;

@@ -2,6 +2,7 @@ mod api;
 mod cli;
 mod cluster;
 mod load;
+mod logic;
 mod model;
 mod operator;
 mod postgres;

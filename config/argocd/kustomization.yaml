@@ -8,3 +8,4 @@ configMapGenerator:
       - resource.customizations.health.tailrace.dev_River=river.lua
       - resource.customizations.health.tailrace.dev_Target=target.lua
       - resource.customizations.health.tailrace.dev_RiverAction=riveraction.lua
+      - resource.customizations.health.tailrace.dev_LogicRiver=logicriver.lua

@@ -16,9 +16,13 @@ metadata:
   name: tailrace:tailrace:operator
 rules:
   - {apiGroups: [tailrace.dev], resources: [rivers], verbs: [get, list, watch, patch]}
-  - {apiGroups: [tailrace.dev], resources: [targets, riveractions], verbs: [list, watch]}
-  - {apiGroups: [tailrace.dev], resources: [rivers/status, targets/status, riveractions/status], verbs: [patch]}
-  - {apiGroups: [tailrace.dev], resources: [rivers/finalizers, targets/finalizers], verbs: [update]}
+  - {apiGroups: [tailrace.dev], resources: [targets, riveractions, logicrivers], verbs: [list, watch]}
+  # Only to grant it to the run of a LogicRiver that has River steps.
+  - {apiGroups: [tailrace.dev], resources: [riveractions], verbs: [get, create]}
+  - apiGroups: [tailrace.dev]
+    resources: [rivers/status, targets/status, riveractions/status, logicrivers/status]
+    verbs: [patch]
+  - {apiGroups: [tailrace.dev], resources: [rivers/finalizers, targets/finalizers, logicrivers/finalizers], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [serviceaccounts], verbs: [list, watch, create, patch]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list, watch, create, patch, delete]}
@@ -33,7 +37,7 @@ metadata:
   name: tailrace:tailrace:view
   labels: {rbac.authorization.k8s.io/aggregate-to-view: "true"}
 rules:
-  - {apiGroups: [tailrace.dev], resources: [rivers, targets, riveractions], verbs: [get, list, watch]}
+  - {apiGroups: [tailrace.dev], resources: [rivers, targets, riveractions, logicrivers], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -42,7 +46,7 @@ metadata:
   labels: {rbac.authorization.k8s.io/aggregate-to-edit: "true"}
 rules:
   - apiGroups: [tailrace.dev]
-    resources: [rivers, targets, riveractions]
+    resources: [rivers, targets, riveractions, logicrivers]
     verbs: [create, update, patch, delete, deletecollection]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -5,6 +5,7 @@
 
 mod actions;
 mod deletion;
+mod logic;
 mod operator;
 mod privilege;
 mod space;
@@ -41,6 +42,7 @@ fn in_a_real_cluster() {
     let side_by_side = scenarios![
         spine::pgbench_is_copied_through_kills,
         actions::every_action_and_command_works_on_one_worker,
+        logic::every_kind_of_step_runs_and_a_lost_pod_repeats_none,
         workers::a_river_waits_for_what_it_lacks_and_follows_changes,
         workers::a_dead_worker_says_why_and_children_are_repaired,
         deletion::a_retained_river_carries_on_under_a_new_name,

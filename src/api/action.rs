@@ -172,6 +172,10 @@ impl RiverAction {
         self.spec.river.as_ref().map(|river| river.name.as_str())
     }
 
+    pub fn logic_river(&self) -> Option<&str> {
+        self.spec.logic_river.as_ref().map(|logic| logic.name.as_str())
+    }
+
     pub fn phase(&self) -> Option<ActionPhase> {
         self.status.as_ref()?.phase
     }

@@ -1,7 +1,7 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use super::{River, RiverAction, Target};
+use super::{River, RiverAction, Target, logic::LogicRiver};
 
 pub const GROUP: &str = "tailrace.dev";
 pub const API_VERSION: &str = "tailrace.dev/v1alpha1";
@@ -13,16 +13,18 @@ pub enum Kind {
     River,
     Target,
     RiverAction,
+    LogicRiver,
 }
 
 impl Kind {
-    pub const ALL: [Self; 3] = [Self::River, Self::Target, Self::RiverAction];
+    pub const ALL: [Self; 4] = [Self::River, Self::Target, Self::RiverAction, Self::LogicRiver];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::River => "River",
             Self::Target => "Target",
             Self::RiverAction => "RiverAction",
+            Self::LogicRiver => "LogicRiver",
         }
     }
 
@@ -31,6 +33,7 @@ impl Kind {
             Self::River => River::crd(),
             Self::Target => Target::crd(),
             Self::RiverAction => RiverAction::crd(),
+            Self::LogicRiver => LogicRiver::crd(),
         });
         if let Some(schema) = crd.pointer_mut(SCHEMA) {
             // Without this, kstatus takes an object that nobody has looked at yet for a healthy one.

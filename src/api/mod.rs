@@ -14,6 +14,7 @@ mod connection;
 mod crd;
 mod extract;
 mod location;
+pub mod logic;
 mod names;
 pub mod pod;
 mod river;

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Binding, River, TargetSpec};
+use super::{
+    Binding, River, TargetSpec,
+    logic::{LogicRiver, Request},
+};
 
 pub const BINARY: &str = "/usr/local/bin/tailrace";
 /// Holds a folder for each Secret that the specs name.
@@ -14,13 +17,18 @@ pub const ERRAND_FILE: &str = "errand.json";
 pub const OUTCOME_FILE: &str = "/dev/termination-log";
 /// Where `tailrace ask`, run in the pod, reaches the worker.
 pub const CONTROL_SOCKET: &str = "/tmp/control.sock";
+/// Variables in the pod of a LogicRiver's run.
+pub const POD_NAME: &str = "POD_NAME";
+pub const POD_UID: &str = "POD_UID";
 /// Probes and metrics.
 pub const PORT: u16 = 8080;
 
-/// What a Job is to do. It carries all that it needs, for a Job has no access to the API server.
+/// What a Job is to do. It carries all that it needs, for a Job can read nothing from the API server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Errand {
     CheckTarget(Box<TargetSpec>),
     Teardown(Box<River>, Box<Binding>),
+    /// The one errand that reports to the API server.
+    Run(Box<LogicRiver>, Box<Binding>, Request),
 }

@@ -36,6 +36,19 @@ pub fn validate(kind: Kind, object: &Value) -> Vec<Violation> {
     walk.violations
 }
 
+/// For a part of an object that the API server does not look into.
+pub(super) fn violations_of(schema: &Value, value: &Value, field: &str) -> Vec<Violation> {
+    let mut walk = Walk::default();
+    walk.value(schema, value, field);
+    walk.violations
+}
+
+impl From<Violation> for super::Problem {
+    fn from(Violation { field, message }: Violation) -> Self {
+        Self::stalled("InvalidSpec", format!("{field}: {message}"))
+    }
+}
+
 /// ` Did you mean …?`, or nothing.
 pub fn did_you_mean<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let likeness = |word: &str| strsim::jaro_winkler(&typed.to_lowercase(), &word.to_lowercase());

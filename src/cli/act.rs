@@ -73,6 +73,12 @@ fn assignment(text: &str) -> Result<(String, Value), &'static str> {
 }
 
 pub async fn run_now(options: Options) -> Outcome {
+    if options.tables.are_none()
+        && let Some(logic) = options.tables.which.logic_river().await?
+    {
+        let spec = json!({"logicRiver": {"name": logic.name()}, "runNow": {}});
+        return logic.run_now(checked(&logic.name(), options.name, "run-now", spec)?, &options.manner).await;
+    }
     options.act(options.tables.one().await?, "run-now", json!({"runNow": {}})).await
 }
 
@@ -130,11 +136,15 @@ pub fn make(
     mut spec: Value,
 ) -> Result<RiverAction, Failure> {
     let river = subject.name();
+    (spec["river"], spec["tables"]) = (json!({"name": river}), json!(Some(tables).filter(|tables| !tables.is_empty())));
+    checked(&river, name, verb, spec)
+}
+
+fn checked(river: &str, name: Option<String>, verb: &str, spec: Value) -> Result<RiverAction, Failure> {
     let name = name.unwrap_or_else(|| {
         let (hint, time) = (river.replace('.', "-"), chrono::Utc::now().format("%Y%m%d-%H%M%S"));
         format!("{hint:.40}-{verb}-{time}-{:04x}", fastrand::u16(..))
     });
-    (spec["river"], spec["tables"]) = (json!({"name": river}), json!(Some(tables).filter(|tables| !tables.is_empty())));
     let object = json!({"apiVersion": API_VERSION, "kind": "RiverAction", "metadata": {"name": name}, "spec": spec});
     if let Some(violation) = validate(Kind::RiverAction, &object).first() {
         return Err(Failure::WrongCall(format!("{}: {}", violation.field, violation.message)));

@@ -36,8 +36,11 @@ fn severity(text: &str) -> Result<Severity, &'static str> {
 }
 
 pub async fn activity(options: Options) -> Outcome {
-    let subject = options.which.one().await?;
     let filter = ActivityFilter { table: options.table, author: options.author, severities: options.severity };
+    if let Some(logic) = options.which.logic_river().await? {
+        return logic.activity(&filter, options.output).await;
+    }
+    let subject = options.which.one().await?;
     let (mut after, mut any) = (None, false);
     loop {
         let page: ActivityPage = subject.ask(&Question::Activity { filter: filter.clone(), after }).await?;

@@ -41,6 +41,9 @@ enum Effect<'a> {
 }
 
 pub async fn suspend(OfRiver { which, manner }: OfRiver, suspend: bool) -> Outcome {
+    if let Some(logic) = which.logic_river().await? {
+        return logic.suspend(suspend, &manner).await;
+    }
     let subject = which.one().await?;
     let amendment = Amendment { tables: None, field: "suspend".into(), value: suspend.into() };
     let done = format!("River {} is {}", subject.name(), if suspend { "suspended" } else { "resumed" });

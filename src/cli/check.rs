@@ -18,7 +18,11 @@ pub struct Options {
 
 pub async fn check(Options { which, plan }: Options) -> Outcome {
     let mut reasons = Vec::new();
-    for subject in which.all().await? {
+    let (logic_rivers, rivers_too) = which.logic_rivers().await?;
+    for logic in logic_rivers {
+        reasons.extend(logic.check().await?);
+    }
+    for subject in if rivers_too { which.all().await? } else { Vec::new() } {
         let Checked { findings, tables } = match &subject {
             // These files may be newer than a running worker's.
             Subject::Local(local) => worker::checked(&local.plan()?, plan).await,

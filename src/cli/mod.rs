@@ -8,6 +8,7 @@ mod crds;
 mod examples;
 mod in_pod;
 mod logging;
+mod logic;
 mod manner;
 mod pace;
 mod progress;

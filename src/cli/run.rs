@@ -2,7 +2,7 @@ use futures::future::join_all;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::{ManifestOptions, Outcome, logging, progress};
+use super::{ManifestOptions, Outcome, logging, logic::Runs, progress};
 use crate::worker::{LocalWorker, Until};
 
 #[derive(clap::Args)]
@@ -17,7 +17,9 @@ pub struct Options {
 /// One River's failure does not stop the others.
 pub async fn run(options: Options, stop: CancellationToken) -> Outcome {
     let until = if options.once { Until::CaughtUp } else { Until::Stopped };
-    let workers = LocalWorker::all(options.manifests.workspace())?;
+    let (runs, has_rivers) =
+        (Runs::new(options.manifests.workspace())?, !options.manifests.workspace().is_only_logic()?);
+    let workers = if has_rivers { LocalWorker::all(options.manifests.workspace())? } else { Vec::new() };
     let several = workers.len() > 1;
     let run_one = async |worker: LocalWorker| {
         let name = worker.name();
@@ -31,8 +33,8 @@ pub async fn run(options: Options, stop: CancellationToken) -> Outcome {
             error
         })
     };
-    let mut errors: Vec<_> =
-        join_all(workers.into_iter().map(run_one)).await.into_iter().flat_map(Result::err).collect();
+    let rivers = async { join_all(workers.into_iter().map(run_one)).await.into_iter().flat_map(Result::err).collect() };
+    let mut errors = runs.beside(has_rivers.then_some(rivers), options.once, &stop).await;
     let last = errors.pop();
     errors.iter().for_each(|error| logging::last_words(&error.to_string()));
     last.map_or(Ok(()), |error| Err(error.into()))

@@ -34,7 +34,8 @@ pub struct Options {
 }
 
 pub async fn status(Options { which, output, watch }: Options) -> Outcome {
-    let (subjects, mut pace) = (which.all().await?, Pace::default());
+    let (logic_rivers, rivers_too) = which.logic_rivers().await?;
+    let (subjects, mut pace) = (if rivers_too { which.all().await? } else { Vec::new() }, Pace::default());
     let redraws = watch && output == Output::Text && std::io::stdout().is_terminal();
     let mut shown = String::new();
     loop {
@@ -47,6 +48,9 @@ pub async fn status(Options { which, output, watch }: Options) -> Outcome {
                 Output::Json if watch => serde_json::json!(status).to_string(),
                 Output::Json => serde_json::to_string_pretty(&status).unwrap_or_default(),
             });
+        }
+        for logic in &logic_rivers {
+            texts.push(logic.status(output, watch).await?);
         }
         let (text, clear) = (texts.join("\n"), if redraws { CLEAR_SCREEN } else { "" });
         if (text != shown && !print(format_args!("{clear}{text}"))) || !watch {

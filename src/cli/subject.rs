@@ -67,6 +67,9 @@ impl Which {
 }
 
 impl WhichTables {
+    pub fn are_none(&self) -> bool {
+        self.words.is_empty() && self.tables.is_empty()
+    }
     pub async fn all(&self) -> Result<(Vec<Subject>, Vec<TablePattern>), Failure> {
         let mut first = None;
         let subjects = if self.which.files.is_empty() {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Class, Error, TablePattern};
 
 /// The author of what nobody asked for.
-const SYSTEM: &str = "tailrace";
+pub const SYSTEM: &str = "tailrace";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Severity {

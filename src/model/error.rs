@@ -71,6 +71,8 @@ reasons! {
     TargetDiverged: Retry,
     PositionMoved: Retry,
 
+    StepFailed: NeedsPerson,
+
     ZoneUnavailable: Retry,
     ZoneRefused: NeedsPerson,
     ZoneFull: Retry,

@@ -27,7 +27,7 @@ mod value;
 pub mod warehouse;
 
 pub use action::{Action, ActionPhase, Deed, Moment, Progress};
-pub use activity::{Activity, ActivityFilter, Edition, Severity, Written};
+pub use activity::{Activity, ActivityFilter, Edition, SYSTEM, Severity, Written};
 pub use backoff::{Retries, backoff};
 pub use board::{Board, Facts, Loaded, Restart, Stage};
 pub use builder::{CellsBuilder, FIELD_ID, RowsBuilder};

@@ -15,6 +15,16 @@ use crate::{api::RiverAction, model::Progress};
 const WAITING: &str = "Waiting for River";
 
 pub async fn reconcile(action: Arc<RiverAction>, context: Arc<Context>) -> kube::Result<Action> {
+    if let Some(name) = action.logic_river().filter(|_| !action.has_ended())
+        && context
+            .cache
+            .logic_rivers
+            .get(&ObjectRef::new(name).within(&action.namespace().unwrap_or_default()))
+            .is_none()
+    {
+        let message = format!("Waiting for LogicRiver {name}. Create it, or make another action with the right name.");
+        report(&action, &Progress { message, ..Progress::default() }, &context).await?;
+    }
     let Some(name) = action.river().filter(|_| !action.has_ended()) else { return Ok(Action::await_change()) };
     let namespace = action.namespace().unwrap_or_default();
     let said = action.status.as_ref().and_then(|status| status.message.as_deref());
@@ -23,12 +33,16 @@ pub async fn reconcile(action: Arc<RiverAction>, context: Arc<Context>) -> kube:
         Some(_) if said.is_none_or(|said| said.starts_with(WAITING)) => format!("{WAITING} {name} to take it up."),
         Some(_) => return Ok(Action::await_change()),
     };
-    if said != Some(&message) {
-        let status = action.status_at(&Progress { message, ..Progress::default() });
-        // Fails if the worker has reported meanwhile.
-        let patch = json!({"metadata": {"resourceVersion": action.resource_version()}, "status": status});
-        let api = Api::<RiverAction>::namespaced(context.client.clone(), &namespace);
-        api.patch_status(&action.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
+    report(&action, &Progress { message, ..Progress::default() }, &context).await.map(|()| Action::await_change())
+}
+
+pub async fn report(action: &RiverAction, progress: &Progress, context: &Context) -> kube::Result<()> {
+    let status = action.status_at(progress);
+    if action.status.as_ref().is_some_and(|said| (&said.message, said.phase) == (&status.message, status.phase)) {
+        return Ok(());
     }
-    Ok(Action::await_change())
+    // Fails if the worker has reported meanwhile.
+    let patch = json!({"metadata": {"resourceVersion": action.resource_version()}, "status": status});
+    let api = Api::<RiverAction>::namespaced(context.client.clone(), &action.namespace().unwrap_or_default());
+    api.patch_status(&action.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
 }

@@ -19,7 +19,7 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::objects::{ChildKind, MANAGED_BY};
-use crate::api::{River, RiverAction, Target};
+use crate::api::{AUTHOR, AUTHOR_GENERATION, River, RiverAction, Target, author_of, logic::LogicRiver};
 
 /// A listing is held in memory a page at a time.
 const PAGE_SIZE: u32 = 20;
@@ -30,6 +30,7 @@ pub enum Change {
     River(ObjectRef<River>),
     Target(ObjectRef<Target>),
     Action(Box<RiverAction>),
+    Logic(ObjectRef<LogicRiver>),
     Child(Box<kube::api::ObjectMeta>),
     /// Whatever was deleted while a watch was broken is known only by its absence.
     Relisted,
@@ -39,6 +40,7 @@ pub struct Cache {
     pub rivers: Store<River>,
     pub targets: Store<Target>,
     pub actions: Store<RiverAction>,
+    pub logic_rivers: Store<LogicRiver>,
     pods: Store<Pod>,
     children: Vec<(ChildKind, Store<DynamicObject>)>,
 }
@@ -59,7 +61,9 @@ impl Cache {
         let river_change = |river: &River| Change::River(ObjectRef::from_obj(river));
         let target_change = |target: &Target| Change::Target(ObjectRef::from_obj(target));
         let action_change = |action: &RiverAction| Change::Action(Box::new(action.clone()));
+        let logic_change = |logic: &LogicRiver| Change::Logic(ObjectRef::from_obj(logic));
         let cache = Self {
+            logic_rivers: keep(api(client, namespace), all.clone(), (), slim_logic, logic_change, changes.clone()),
             rivers: keep(api(client, namespace), all.clone(), (), slim_river, river_change, changes.clone()),
             actions: keep(api(client, namespace), all.clone(), (), slim_action, action_change, changes.clone()),
             targets: keep(api(client, namespace), all, (), readable, target_change, changes.clone()),
@@ -71,6 +75,7 @@ impl Cache {
             cache.rivers.wait_until_ready(),
             cache.targets.wait_until_ready(),
             cache.actions.wait_until_ready(),
+            cache.logic_rivers.wait_until_ready(),
             cache.pods.wait_until_ready()
         );
         for (_, store) in &cache.children {
@@ -189,11 +194,25 @@ fn slim_river(guard: DeserializeGuard<River>) -> Option<River> {
 }
 
 fn slim_action(guard: DeserializeGuard<RiverAction>) -> Option<RiverAction> {
-    let mut action = readable(guard)?;
+    let mut action = signed(readable(guard)?);
     if let Some(status) = action.status.as_mut().filter(|status| status.finished_at.is_some()) {
         (status.details, status.message, status.conditions) = Default::default();
     }
     Some(action)
+}
+
+fn slim_logic(guard: DeserializeGuard<LogicRiver>) -> Option<LogicRiver> {
+    let mut logic = signed(readable(guard)?);
+    let steps = logic.status.iter_mut().flat_map(|status| &mut status.record.run).flat_map(|run| &mut run.steps);
+    steps.for_each(|step| (step.message, step.output) = Default::default());
+    Some(logic)
+}
+
+/// The managed fields, which may be all that names the author, are not kept.
+fn signed<K: Resource>(mut object: K) -> K {
+    let (author, generation) = (author_of(&object), object.meta().generation.unwrap_or(1).to_string());
+    object.annotations_mut().extend([(AUTHOR.into(), author), (AUTHOR_GENERATION.into(), generation)]);
+    object
 }
 
 fn slim_pod(mut pod: Pod) -> Option<Pod> {

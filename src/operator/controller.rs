@@ -19,6 +19,7 @@ use kube::{
 use super::{
     action,
     cache::{Cache, Change},
+    logic,
     objects::{ChildKind, RIVER, TARGET, label_value},
     river,
     settings::Settings,
@@ -48,7 +49,7 @@ pub struct Context {
 pub async fn control(client: Client, namespace: Option<String>, settings: Arc<Settings>, vitals: Arc<Vitals>) {
     let (sender, mut changes) = tokio::sync::mpsc::unbounded_channel();
     let cache = Cache::start(&client, namespace.as_deref(), &sender).await;
-    vitals.include(cache.rivers.clone());
+    vitals.include(&cache);
     let events = Events::new(client.clone(), "operator");
     let context = Arc::new(Context {
         client,
@@ -63,8 +64,11 @@ pub async fn control(client: Client, namespace: Option<String>, settings: Arc<Se
     let (rivers, river_queue) = futures::channel::mpsc::unbounded();
     let (targets, target_queue) = futures::channel::mpsc::unbounded();
     let (actions, action_queue) = futures::channel::mpsc::unbounded();
+    let (logic_rivers, logic_queue) = futures::channel::mpsc::unbounded();
     let route = async {
         while let Some(change) = changes.recv().await {
+            let logic = logic::concerned(&context.cache, &change);
+            logic.iter().for_each(|logic| drop(logic_rivers.unbounded_send(ObjectRef::from_obj(&**logic))));
             let waiting = waiting_actions(&context.cache, &change);
             waiting.iter().for_each(|action| drop(actions.unbounded_send(ObjectRef::from_obj(&**action))));
             let concerned = concerned(&context.cache, change);
@@ -77,6 +81,7 @@ pub async fn control(client: Client, namespace: Option<String>, settings: Arc<Se
         drive(&context, context.cache.rivers.clone(), river_queue, river::reconcile),
         drive(&context, context.cache.targets.clone(), target_queue, target::reconcile),
         drive(&context, context.cache.actions.clone(), action_queue, action::reconcile),
+        drive(&context, context.cache.logic_rivers.clone(), logic_queue, logic::reconcile),
     );
 }
 
@@ -87,6 +92,9 @@ fn waiting_actions(cache: &Cache, change: &Change) -> Vec<Arc<RiverAction>> {
         Change::River(river) => cache.actions.state_filter(|action| {
             !action.has_ended() && action.metadata.namespace == river.namespace && action.river() == Some(&river.name)
         }),
+        Change::Logic(logic) => {
+            cache.actions.state_filter(|it| !it.has_ended() && it.logic_river() == Some(&logic.name))
+        }
         _ => Vec::new(),
     }
 }
@@ -103,6 +111,7 @@ fn concerned(cache: &Cache, change: Change) -> (Vec<Arc<River>>, Vec<Arc<Target>
             let is_named = |river: &River| river.metadata.name.as_deref() == action.river();
             (cache.rivers_in(action.metadata.namespace.as_deref(), is_named), Vec::new())
         }
+        Change::Logic(_) => (Vec::new(), Vec::new()),
         Change::Child(child) => {
             let labels = child.labels.unwrap_or_default();
             let names = |label, name: String| labels.get(label).is_some_and(|value| *value == label_value(&name));

@@ -10,6 +10,7 @@ mod controller;
 mod diagnose;
 mod jobs;
 mod lease;
+mod logic;
 mod objects;
 mod pod;
 mod river;

@@ -10,7 +10,7 @@ use kube::{Resource, ResourceExt, api::ApiResource};
 use serde_json::{Value, json};
 
 use super::{pod::Template, settings::Settings};
-use crate::api::{Binding, GROUP, River, Zone, pod::PORT, short_hash};
+use crate::api::{Binding, GROUP, River, Worker, Zone, pod::PORT, short_hash};
 
 pub const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "tailrace");
 pub const COMPONENT: &str = "app.kubernetes.io/component";
@@ -142,7 +142,7 @@ pub fn chosen_account<'a>(river: &'a River, binding: &'a Binding) -> Option<&'a 
 /// `actions`.
 pub fn access(river: &River, binding: &Binding, actions: &[String]) -> [Child; 3] {
     let part = Part::worker(river);
-    let (name, only) = (part.name(), [river.name_any()]);
+    let only = [river.name_any()];
     let mut rules = vec![
         json!({"apiGroups": [GROUP], "resources": ["rivers"], "resourceNames": only, "verbs": ["get", "list", "watch"]}),
         json!({"apiGroups": [GROUP], "resources": ["rivers/status"], "resourceNames": only, "verbs": ["patch"]}),
@@ -153,7 +153,12 @@ pub fn access(river: &River, binding: &Binding, actions: &[String]) -> [Child; 3
     rules.extend((!actions.is_empty()).then(|| {
         json!({"apiGroups": [GROUP], "resources": ["riveractions/status"], "resourceNames": actions, "verbs": ["patch"]})
     }));
-    let account = chosen_account(river, binding).unwrap_or(&name);
+    grant(&part, chosen_account(river, binding).unwrap_or(&part.name()), &rules)
+}
+
+/// The part's own account, and a role with these rules for `account`.
+pub fn grant(part: &Part, account: &str, rules: &[Value]) -> [Child; 3] {
+    let name = part.name();
     let grant = json!({
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name},
         "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": part.namespace}],
@@ -168,17 +173,21 @@ pub fn access(river: &River, binding: &Binding, actions: &[String]) -> [Child; 3
 /// Has no owner, or a foreground delete would take it before the last load. The chart's defaults count only for a
 /// new claim, so `made` is the spec of the one that exists.
 pub fn claim(river: &River, settings: &Settings, made: Option<&Value>) -> Child {
-    let storage = river.spec.worker.as_ref().and_then(|worker| worker.storage.clone()).unwrap_or_default();
+    let spec = claim_spec(river.spec.worker.as_ref(), settings, made);
+    Part::of(river, RIVER, "zone").unowned().child(ChildKind::Claim, claim_name(river), json!({"spec": spec}))
+}
+
+pub fn claim_spec(worker: Option<&Worker>, settings: &Settings, made: Option<&Value>) -> Value {
+    let storage = worker.and_then(|worker| worker.storage.clone()).unwrap_or_default();
     let (size, class) = match made {
         Some(spec) => (spec["resources"]["requests"]["storage"].clone(), spec["storageClassName"].clone()),
         None => (json!(settings.options.zone_size), json!(settings.options.zone_storage_class)),
     };
-    let spec = json!({
+    json!({
         "accessModes": ["ReadWriteOnce"],
         "storageClassName": storage.storage_class_name.map_or(class, Value::from),
         "resources": {"requests": {"storage": storage.size.map_or(size, Value::from)}},
-    });
-    Part::of(river, RIVER, "zone").unowned().child(ChildKind::Claim, claim_name(river), json!({"spec": spec}))
+    })
 }
 
 pub fn deployment(river: &River, binding: &Binding, settings: &Settings) -> Child {

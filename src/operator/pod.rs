@@ -21,6 +21,10 @@ pub struct Template<'a> {
 }
 
 impl<'a> Template<'a> {
+    pub fn new(worker: Worker, secrets: BTreeSet<&'a str>, claim: Option<String>) -> Self {
+        Self { worker, secrets, claim, errand: None }
+    }
+
     pub fn for_river(river: &'a River, binding: &'a Binding, claim: Option<String>) -> Self {
         let secrets = river.secret_names().chain(binding.secret_names()).collect();
         Self { worker: river.spec.worker.clone().unwrap_or_default(), secrets, claim, errand: None }

@@ -69,12 +69,7 @@ fn admit(river: &River, context: &Context) -> Result<Binding, Problem> {
             let managed = context.settings.managed_zone(&namespace);
             Ok(Binding::new(name, &target.spec, managed, earlier.map(|earlier| earlier.zone)))
         }
-        Some(target) => {
-            let cause = target::current_status(&target).and_then(|status| status.conditions.problem());
-            let message = format!("Waiting for Target {name}. {}", cause.as_ref().map_or("", |cause| &cause.message));
-            let stalled = cause.is_some_and(|cause| cause.stalled);
-            Err(Problem { stalled, ..Problem::passing("TargetNotReady", message.trim_end()) })
-        }
+        Some(target) => Err(target::not_ready(&target)),
         None => match earlier.filter(|_| has_begun(river)) {
             Some(earlier) => Ok(Binding { missing: true, ..earlier }),
             None => Err(Problem::target_not_found(name)),

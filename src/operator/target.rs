@@ -23,6 +23,14 @@ pub fn is_ready(target: &Target) -> bool {
     current_status(target).is_some_and(|status| status.conditions.holds("Ready"))
 }
 
+/// What those who wait for it say.
+pub fn not_ready(target: &Target) -> Problem {
+    let (name, cause) = (target.name_any(), current_status(target).and_then(|status| status.conditions.problem()));
+    let message = format!("Waiting for Target {name}. {}", cause.as_ref().map_or("", |cause| &cause.message));
+    let stalled = cause.is_some_and(|cause| cause.stalled);
+    Problem { stalled, ..Problem::passing("TargetNotReady", message.trim_end()) }
+}
+
 pub fn current_status(target: &Target) -> Option<&TargetStatus> {
     target.status.as_ref().filter(|status| Some(status.observed_generation) == target.metadata.generation)
 }

@@ -8,8 +8,9 @@ use std::{
 
 use kube::{ResourceExt, runtime::reflector::Store};
 
+use super::{cache::Cache, logic};
 use crate::{
-    api::River,
+    api::{River, logic::LogicRiver},
     cluster::{Metrics, Observed, Pulse},
 };
 
@@ -22,11 +23,13 @@ pub struct Vitals {
     pub reconciled: AtomicU64,
     pub failed: AtomicU64,
     rivers: Mutex<Vec<Store<River>>>,
+    logic_rivers: Mutex<Vec<Store<LogicRiver>>>,
 }
 
 impl Vitals {
-    pub fn include(&self, rivers: Store<River>) {
-        self.rivers.lock().unwrap_or_else(PoisonError::into_inner).push(rivers);
+    pub fn include(&self, cache: &Cache) {
+        self.rivers.lock().unwrap_or_else(PoisonError::into_inner).push(cache.rivers.clone());
+        self.logic_rivers.lock().unwrap_or_else(PoisonError::into_inner).push(cache.logic_rivers.clone());
     }
 }
 
@@ -47,6 +50,9 @@ impl Observed for Vitals {
             .family("operator_reconciles_total", "Reconciliations of Rivers and Targets.")
             .sample(&[("result", "success")], self.reconciled.load(Relaxed))
             .sample(&[("result", "error")], self.failed.load(Relaxed));
+
+        let logic_rivers = self.logic_rivers.lock().unwrap_or_else(PoisonError::into_inner);
+        logic::measure(&logic_rivers.iter().flat_map(Store::state).collect::<Vec<_>>(), metrics);
 
         // Here and not in the worker, which cannot say that it is dead.
         metrics.family("river_condition", "1 while the River's condition is true.");

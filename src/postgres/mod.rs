@@ -5,6 +5,7 @@ mod channel;
 mod conninfo;
 mod explain;
 mod iam;
+mod kinds;
 mod login;
 mod pinned;
 mod quote;
@@ -16,6 +17,7 @@ mod tls;
 mod wire;
 
 pub use explain::{Explain, Side};
+pub use kinds::kind_of;
 pub use quote::{ident, literal, qualified};
 pub use replication::{Replication, WalMessage, WalReader, WalWriter};
 pub use server::Server;

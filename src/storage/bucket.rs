@@ -12,7 +12,7 @@ use super::{Backend, Object, clouds};
 use crate::model::{Credentials, Error, Reason, Result, Secret};
 
 pub struct Bucket {
-    objects: Arc<dyn ObjectStore>,
+    pub(super) objects: Arc<dyn ObjectStore>,
     name: String,
     /// A store's answer may quote the request, so these are taken out of every error.
     secrets: Vec<Secret>,
@@ -37,7 +37,7 @@ impl Bucket {
         })
     }
 
-    fn failure(&self, error: object_store::Error) -> io::Error {
+    pub(super) fn failure(&self, error: object_store::Error) -> io::Error {
         use object_store::Error::*;
         let mut text = error.to_string();
         if let Some(root) = std::iter::successors(error.source(), |&cause| cause.source()).last()
@@ -77,7 +77,7 @@ pub fn redact(text: &str, secrets: &[Secret]) -> String {
     words.collect::<Vec<_>>().join(" ").chars().take(600).collect()
 }
 
-fn path(key: &str) -> io::Result<Path> {
+pub(super) fn path(key: &str) -> io::Result<Path> {
     Path::parse(key).map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))
 }
 
@@ -98,6 +98,14 @@ impl Backend for Bucket {
     async fn get(&self, key: &str) -> io::Result<Option<Bytes>> {
         let path = path(key)?;
         self.if_there(async { self.objects.get(&path).await?.bytes().await }.await)
+    }
+
+    async fn upload(&self, key: &str, file: &std::path::Path) -> io::Result<()> {
+        self.send(key, file).await
+    }
+
+    async fn download(&self, key: &str, file: &std::path::Path) -> io::Result<()> {
+        self.fetch(key, file).await
     }
 
     async fn exists(&self, key: &str) -> io::Result<bool> {

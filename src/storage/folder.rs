@@ -3,7 +3,7 @@
 use std::{
     fmt,
     fs::{self, DirEntry, File},
-    io::{self, ErrorKind, Write},
+    io::{self, ErrorKind, Read},
     path::{Component, Path, PathBuf},
     time::Duration,
 };
@@ -39,7 +39,7 @@ impl Backend for Folder {
     async fn create(&self, key: &str, content: Bytes) -> io::Result<bool> {
         let path = self.path(key)?;
         blocking(move || {
-            write(&path, &content, |aside| match fs::hard_link(aside, &path) {
+            write(&path, &content[..], |aside| match fs::hard_link(aside, &path) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
                 linked => linked.map(|()| true),
             })
@@ -49,12 +49,21 @@ impl Backend for Folder {
 
     async fn put(&self, key: &str, content: Bytes) -> io::Result<()> {
         let path = self.path(key)?;
-        blocking(move || write(&path, &content, |aside| fs::rename(aside, &path))).await
+        blocking(move || write(&path, &content[..], |aside| fs::rename(aside, &path))).await
     }
 
     async fn get(&self, key: &str) -> io::Result<Option<Bytes>> {
         let path = self.path(key)?;
         blocking(move || if_there(fs::read(path).map(Bytes::from))).await
+    }
+
+    async fn upload(&self, key: &str, file: &Path) -> io::Result<()> {
+        let (path, file) = (self.path(key)?, File::open(file)?);
+        blocking(move || write(&path, file, |aside| fs::rename(aside, &path))).await
+    }
+
+    async fn download(&self, key: &str, file: &Path) -> io::Result<()> {
+        tokio::fs::copy(self.path(key)?, file).await.map(drop)
     }
 
     async fn exists(&self, key: &str) -> io::Result<bool> {
@@ -127,12 +136,12 @@ fn if_there<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-fn write<T>(path: &Path, content: &[u8], install: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+fn write<T>(path: &Path, mut content: impl Read, install: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let folder = path.parent().ok_or(ErrorKind::InvalidInput)?;
     make_folder(folder)?;
     let aside = folder.join(format!("{TEMPORARY}{:016x}", fastrand::u64(..)));
     let mut file = File::create_new(&aside)?;
-    let installed = file.write_all(content).and_then(|()| file.sync_all()).and_then(|()| install(&aside));
+    let installed = io::copy(&mut content, &mut file).and_then(|_| file.sync_all()).and_then(|()| install(&aside));
     // What this fails to remove, the sweep will.
     let _ = fs::remove_file(&aside);
     let installed = installed?;

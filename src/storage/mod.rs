@@ -6,6 +6,7 @@
 mod bucket;
 mod clouds;
 mod folder;
+mod transfer;
 
 use std::{fmt, io, sync::Arc, time::Duration};
 
@@ -42,6 +43,8 @@ trait Backend: fmt::Display + Send + Sync {
     async fn put(&self, key: &str, content: Bytes) -> io::Result<()>;
     async fn get(&self, key: &str) -> io::Result<Option<Bytes>>;
     async fn exists(&self, key: &str) -> io::Result<bool>;
+    async fn upload(&self, key: &str, file: &std::path::Path) -> io::Result<()>;
+    async fn download(&self, key: &str, file: &std::path::Path) -> io::Result<()>;
     /// In any order.
     async fn list(&self, folder: &str, after: Option<&str>) -> io::Result<Vec<Object>>;
     async fn delete(&self, keys: Vec<String>) -> io::Result<()>;

@@ -35,6 +35,9 @@ async fn attempt() -> Result<(), Problem> {
                 Err(Error::new(Reason::Unreachable, "the check got no answer in 90 seconds", remedy))
             })
         }
+        Errand::Run(logic, binding, request) => {
+            return super::logic::run_in_pod(&resolver, &logic, &binding, &request).await;
+        }
         Errand::Teardown(river, binding) => {
             teardown(&resolver.plan(&river, &binding)?, river.spec.deletion_policy.unwrap_or_default()).await
         }

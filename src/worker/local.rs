@@ -240,15 +240,19 @@ impl LocalRiver {
         self.folder().join(name)
     }
 
-    /// A reader never sees half a file.
     fn write(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
-        let draft = self.file(&format!(".{name}.{}", std::process::id()));
-        fs::create_dir_all(self.folder())?;
-        fs::write(&draft, serde_json::to_vec(value)?)?;
-        fs::rename(draft, self.file(name))
+        write(&self.folder(), name, value)
     }
 }
 
-fn read<T: DeserializeOwned>(file: &Path) -> Option<T> {
+/// A reader never sees half a file.
+pub(super) fn write(folder: &Path, name: &str, value: &impl Serialize) -> io::Result<()> {
+    let draft = folder.join(format!(".{name}.{}", std::process::id()));
+    fs::create_dir_all(folder)?;
+    fs::write(&draft, serde_json::to_vec(value)?)?;
+    fs::rename(draft, folder.join(name))
+}
+
+pub(super) fn read<T: DeserializeOwned>(file: &Path) -> Option<T> {
     serde_json::from_slice(&fs::read(file).ok()?).ok()
 }

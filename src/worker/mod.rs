@@ -8,6 +8,7 @@ mod engine;
 mod errand;
 mod local;
 mod local_worker;
+mod logic;
 mod manifests;
 mod pod_actions;
 mod pod_worker;
@@ -26,6 +27,7 @@ pub use engine::{Checked, Engine, Until, Verdict, check_target, checked, teardow
 pub use errand::run_errand;
 pub use local::{LocalRiver, Workspace};
 pub use local_worker::LocalWorker;
+pub use logic::LocalLogic;
 pub use manifests::{Files, Invalid};
 pub use pod_worker::run_in_pod;
 pub use preview::{PlannedTable, preview};

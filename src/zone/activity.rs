@@ -37,6 +37,14 @@ impl ActivityLog {
         Self { store, open: None }
     }
 
+    /// For the only writer of a log, who would otherwise leave a segment with each start.
+    pub async fn resume(store: Store) -> Result<Self> {
+        let last = store.list(ACTIVITY, None).await?.pop().filter(|last| last.bytes < SEGMENT_BYTES as u64);
+        let Some(key) = last.map(|last| last.key) else { return Ok(Self::new(store)) };
+        let entries = store.get(&key).await?.and_then(|object| envelope::open(&key, &object).ok());
+        Ok(Self { store, open: entries.map(|(entries, _)| (key, entries)) })
+    }
+
     /// After an error, the same entries may be given again and are not doubled.
     pub async fn append(&mut self, entries: &[Activity]) -> Result<()> {
         if entries.is_empty() {

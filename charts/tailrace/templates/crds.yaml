@@ -1,6 +1,6 @@
 {{- /* Templates, because Helm never upgrades what is in a chart's crds folder. */}}
 {{- if .Values.crds.install }}
-{{- range list "rivers" "targets" "riveractions" }}
+{{- range list "rivers" "targets" "riveractions" "logicrivers" }}
 {{- $crd := $.Files.Get (printf "definitions/%s.yaml" .) | fromYaml }}
 {{- $found := lookup $crd.apiVersion $crd.kind "" $crd.metadata.name }}
 {{- $release := dig "metadata" "annotations" "meta.helm.sh/release-name" "" $found }}

@@ -4,7 +4,10 @@ use std::collections::{BTreeSet, HashMap};
 
 use tokio_postgres::{Error as SqlError, types::Type};
 
-use crate::{model::Kind, postgres::Session};
+use crate::{
+    model::Kind,
+    postgres::{Session, kind_of},
+};
 
 /// A type and its modifier, such as the 12 and 2 of `numeric(12,2)`.
 pub type Typed = (u32, i32);
@@ -78,7 +81,7 @@ impl Types {
         let definition = self.definitions.get(&scalar.0);
         let portable = definition.is_some_and(|definition| definition.portable && definition.element.is_none());
         match (self.names.get(&scalar).filter(|_| portable), in_array) {
-            (Some(name), false) => (kind(scalar), name.clone()),
+            (Some(name), false) => (kind_of(scalar), name.clone()),
             (Some(name), true) => (Kind::Other, format!("{name}[]")),
             (None, true) if definition.is_some_and(|definition| definition.comma_separated) => {
                 (Kind::Other, "text[]".into())
@@ -105,33 +108,4 @@ impl Types {
     fn base(&self, typed: Typed) -> Typed {
         self.definitions.get(&typed.0).and_then(|definition| definition.domain_of).map_or(typed, |base| self.base(base))
     }
-}
-
-fn kind((oid, modifier): Typed) -> Kind {
-    match Type::from_oid(oid) {
-        Some(Type::BOOL) => Kind::Bool,
-        Some(Type::INT2) => Kind::Int16,
-        Some(Type::INT4) => Kind::Int32,
-        Some(Type::INT8) => Kind::Int64,
-        Some(Type::FLOAT4) => Kind::Float32,
-        Some(Type::FLOAT8) => Kind::Float64,
-        Some(Type::NUMERIC) => decimal(modifier).unwrap_or(Kind::Other),
-        Some(Type::DATE) => Kind::Date,
-        Some(Type::TIME) => Kind::Time,
-        Some(Type::TIMESTAMP) => Kind::Timestamp,
-        Some(Type::TIMESTAMPTZ) => Kind::TimestampTz,
-        Some(Type::UUID) => Kind::Uuid,
-        Some(Type::BYTEA) => Kind::Bytes,
-        Some(Type::TEXT | Type::VARCHAR | Type::BPCHAR | Type::NAME) => Kind::Text,
-        Some(Type::JSON) => Kind::Json,
-        Some(Type::JSONB) => Kind::Jsonb,
-        _ => Kind::Other,
-    }
-}
-
-/// None for a numeric with no precision, with more digits than 128 bits hold, or with a scale outside its digits.
-fn decimal(modifier: i32) -> Option<Kind> {
-    let packed = u32::try_from(modifier - 4).ok()?;
-    let (precision, scale) = (u8::try_from(packed >> 16).ok()?, u8::try_from(packed & 0xffff).ok()?);
-    (precision <= 38 && scale <= precision).then_some(Kind::Decimal { precision, scale })
 }

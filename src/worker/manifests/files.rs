@@ -1,10 +1,11 @@
 //! What `-f` names: files, folders and standard input.
 
 use std::{
+    collections::BTreeMap,
     fs,
     io::{self, Read},
     path::{Path, PathBuf},
-    sync::OnceLock,
+    sync::{Mutex, PoisonError},
 };
 
 use super::Invalid;
@@ -16,17 +17,20 @@ pub struct File {
 }
 
 /// Can be called again to see changes. A pipe gives its bytes once, so those are kept.
-pub struct Files(Vec<(PathBuf, OnceLock<File>)>);
+pub struct Files(Vec<PathBuf>);
+
+static PIPED: Mutex<BTreeMap<PathBuf, File>> = Mutex::new(BTreeMap::new());
 
 impl Files {
     pub fn new(paths: &[PathBuf]) -> Self {
-        Self(paths.iter().map(|path| (path.clone(), OnceLock::new())).collect())
+        Self(paths.to_vec())
     }
 
     pub fn read(&self) -> Result<Vec<File>, Invalid> {
         let mut files = Vec::new();
-        for (path, piped) in &self.0 {
-            if let Some(file) = piped.get() {
+        let mut piped = PIPED.lock().unwrap_or_else(PoisonError::into_inner);
+        for path in &self.0 {
+            if let Some(file) = piped.get(path) {
                 files.push(file.clone());
             } else if path.is_dir() {
                 for path in manifests_in(path).map_err(|error| unreadable(path, &error))? {
@@ -35,7 +39,7 @@ impl Files {
             } else {
                 let file = read(path)?;
                 let once_only = path == Path::new("-") || !path.is_file();
-                files.push(if once_only { piped.get_or_init(|| file).clone() } else { file });
+                files.push(if once_only { piped.entry(path.clone()).or_insert(file).clone() } else { file });
             }
         }
         Ok(files)

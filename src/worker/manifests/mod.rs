@@ -13,7 +13,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::Secrets;
-use crate::api::{API_VERSION, GROUP, Kind, River, RiverAction, Target, Violation, did_you_mean, validate};
+use crate::api::{
+    API_VERSION, GROUP, Kind, River, RiverAction, Target, Violation, did_you_mean, logic::LogicRiver, validate,
+};
 
 /// What is wrong with the manifests, and where.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -28,6 +30,7 @@ type Key = (String, String);
 pub struct Manifests {
     pub rivers: BTreeMap<Key, River>,
     pub targets: BTreeMap<Key, Target>,
+    pub logic_rivers: BTreeMap<Key, LogicRiver>,
     /// In the order in which they are written.
     pub actions: Vec<RiverAction>,
     /// By namespace.
@@ -71,6 +74,13 @@ impl Manifests {
             }
             Some(Kind::RiverAction) if version == API_VERSION => {
                 read(Kind::RiverAction, document, &key).and_then(|action| self.add_action(action))
+            }
+            Some(Kind::LogicRiver) if version == API_VERSION => {
+                read(Kind::LogicRiver, document, &key).and_then(|logic: LogicRiver| {
+                    logic.spec.compile().map_err(|violation| vec![violation])?;
+                    self.logic_rivers.insert(key, logic);
+                    Ok(())
+                })
             }
             Some(_) if ours || version.is_empty() || strsim::levenshtein(version, API_VERSION) < 5 => {
                 Err(violation("apiVersion", format!("must be {API_VERSION}")))

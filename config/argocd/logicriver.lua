@@ -1,0 +1,12 @@
+-- Argo CD's health check for a LogicRiver. One that waits for its time, or is running, holds up no sync wave.
+local health = { status = "Progressing", message = "Waiting for the operator to see this spec" }
+if obj.status and obj.status.observedGeneration == obj.metadata.generation then
+  for _, condition in ipairs(obj.status.conditions or {}) do
+    if condition.status == "True" then
+      local ready = obj.status.phase == "Suspended" and "Suspended" or "Healthy"
+      local statuses = { Ready = ready, Stalled = "Degraded", Reconciling = "Progressing" }
+      health = { status = statuses[condition.type] or health.status, message = condition.message }
+    end
+  end
+end
+return health

@@ -1,0 +1,199 @@
+//! What the commands do when they are about a LogicRiver.
+
+mod run;
+mod tree;
+
+use kube::{
+    ResourceExt,
+    api::{Patch, PatchParams},
+};
+pub use run::Runs;
+use serde_json::json;
+
+use super::{
+    Failure, Outcome, activity,
+    manner::Manner,
+    print,
+    remote::{POLL, Remote, cannot, keeper},
+    subject::Which,
+    text::Output,
+    user,
+};
+use crate::{
+    api::{
+        AUTHOR, Kind, Problem, River, RiverAction,
+        logic::{LogicPhase, LogicRiver, Request, Run, utc},
+        without_nulls,
+    },
+    model::{ActionPhase, Activity, ActivityFilter, Error},
+    worker::{LocalLogic, Workspace, check_target},
+    zone::ActivityLog,
+};
+
+/// Picks the LogicRiver where a River has the same name.
+const PREFIX: &str = "logicriver/";
+
+pub enum Logic {
+    Local(Box<LocalLogic>),
+    Cluster(Box<Remote>),
+}
+
+impl Which {
+    /// The LogicRivers that are meant, and whether Rivers are too.
+    pub async fn logic_rivers(&self) -> Result<(Vec<Logic>, bool), Failure> {
+        let chosen = self.river.as_deref().and_then(|name| name.strip_prefix(PREFIX));
+        let only = chosen.map(String::from).or(self.river.clone());
+        let Some(name) = only.clone().filter(|_| self.files.is_empty()) else {
+            let workspace = Workspace { only, ..self.workspace() };
+            let found: Vec<_> = workspace.logic_rivers()?.into_iter().map(|it| Logic::Local(it.into())).collect();
+            let rivers_too = found.is_empty() || chosen.is_none() && !workspace.is_only_logic()?;
+            return Ok((found, rivers_too));
+        };
+        let remote = Remote::connect(self, name.clone()).await?;
+        let is_logic = chosen.is_some()
+            || matches!(remote.api::<LogicRiver>().get_metadata_opt(&name).await, Ok(Some(_)))
+                && !matches!(remote.api::<River>().get_metadata_opt(&name).await, Ok(Some(_)));
+        Ok((is_logic.then(|| Logic::Cluster(remote.into())).into_iter().collect(), !is_logic))
+    }
+
+    /// For a command that acts on one object: the LogicRiver, unless a River may be meant.
+    pub async fn logic_river(&self) -> Result<Option<Logic>, Failure> {
+        match self.logic_rivers().await? {
+            (_, true) => Ok(None),
+            (mut found, _) if found.len() == 1 => Ok(found.pop()),
+            (found, _) => {
+                let names: Vec<_> = found.iter().map(Logic::name).collect();
+                Err(Failure::WrongCall(format!(
+                    "The files hold several LogicRivers. Name one of {}.",
+                    names.join(", ")
+                )))
+            }
+        }
+    }
+}
+
+impl Logic {
+    pub fn name(&self) -> String {
+        match self {
+            Self::Local(local) => local.name(),
+            Self::Cluster(remote) => remote.name.clone(),
+        }
+    }
+
+    async fn object(&self) -> Result<LogicRiver, Failure> {
+        match self {
+            Self::Local(local) => Ok(LogicRiver { status: Some(local.status()), ..local.logic.clone() }),
+            Self::Cluster(remote) => remote.api().get(&remote.name).await.map_err(cannot("read the LogicRiver")),
+        }
+    }
+
+    pub async fn status(&self, output: Output, on_one_line: bool) -> Result<String, Failure> {
+        let status = self.object().await?.status.unwrap_or_default();
+        Ok(match output {
+            Output::Text => tree::describe(&self.name(), &status),
+            Output::Json if on_one_line => json!(status).to_string(),
+            Output::Json => format!("{:#}", json!(status)),
+        })
+    }
+
+    pub async fn run_now(&self, mut action: RiverAction, manner: &Manner) -> Outcome {
+        let (logic, name) = (self.object().await?, action.name_any());
+        if manner.is_dry() {
+            return manner.show(Kind::RiverAction, &name, namespace(&logic), json!(action.spec));
+        }
+        if logic.is_suspended() && !(manner.no_wait && matches!(self, Self::Cluster(_))) {
+            return Err(Failure::Failed(format!("LogicRiver {} is suspended. Resume it first.", self.name())));
+        }
+        let (phase, message) = match self {
+            Self::Local(local) => {
+                action.annotations_mut().insert(AUTHOR.into(), user());
+                let run = local.answer(&local.plan()?, &Request::of(&action), &local.lock().await?).await?;
+                (run.phase, run.message)
+            }
+            Self::Cluster(remote) if manner.no_wait => {
+                remote.submit(action).await?;
+                (ActionPhase::Succeeded, format!("RiverAction {name} is made."))
+            }
+            Self::Cluster(remote) => {
+                remote.submit(action).await?;
+                let status = remote.outcome(&name).await?;
+                (status.phase.unwrap_or_default(), status.message.unwrap_or_default())
+            }
+        };
+        if phase != ActionPhase::Succeeded {
+            return Err(Failure::Failed(message));
+        }
+        print(message);
+        Ok(())
+    }
+
+    pub async fn suspend(&self, suspend: bool, manner: &Manner) -> Outcome {
+        let (mut logic, name) = (self.object().await?, self.name());
+        if manner.is_dry() {
+            logic.spec.suspend = Some(suspend);
+            return manner.show(Kind::LogicRiver, &name, namespace(&logic), without_nulls(&json!(logic.spec)));
+        }
+        if let Some(keeper) = keeper(&logic) {
+            tracing::warn!("{keeper} manages this LogicRiver, and will undo the change. --dry-run prints it for Git.");
+        }
+        match self {
+            Self::Local(local) => local.set_suspended(suspend).map_err(Error::internal)?,
+            Self::Cluster(remote) => {
+                let patch = Patch::Merge(json!({"spec": {"suspend": suspend}}));
+                let patched = remote.api().patch(&name, &PatchParams::default(), &patch).await;
+                logic = patched.map_err(cannot("change the LogicRiver"))?;
+                let generation = logic.metadata.generation;
+                while !manner.no_wait && logic.status.as_ref().map(|status| status.observed_generation) < generation {
+                    tokio::time::sleep(POLL).await;
+                    logic = self.object().await?;
+                }
+            }
+        }
+        let is_running = suspend && logic.status.is_some_and(|status| status.phase == Some(LogicPhase::Running));
+        let note = if is_running { " The run that is under way goes on to its end." } else { "" };
+        print(format_args!("LogicRiver {name} is {}.{note}", if suspend { "suspended" } else { "resumed" }));
+        Ok(())
+    }
+
+    /// Between runs no pod has the File Zone, so in a cluster this is what the status remembers.
+    pub async fn activity(&self, filter: &ActivityFilter, output: Output) -> Outcome {
+        let Self::Local(local) = self else {
+            let history = self.object().await?.status.unwrap_or_default().record.history;
+            let entry = |run: &Run| Some(Activity { time: utc(run.finished_at.as_ref()?), ..run.activity() });
+            let entries = history.iter().rev().filter_map(entry).filter(|entry| filter.admits(entry));
+            activity::show(&entries.collect::<Vec<_>>(), output);
+            return Ok(());
+        };
+        let (log, mut after) = (ActivityLog::new(local.plan()?.store), None);
+        loop {
+            let page = log.read(filter, after.as_deref()).await?;
+            let is_read = activity::show(&page.entries, output);
+            after = page.after.filter(|_| is_read);
+            if after.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Returns the reason of what is wrong. In a cluster, the operator has checked already.
+    pub async fn check(&self) -> Result<Option<String>, Failure> {
+        let problem = match self {
+            Self::Local(local) => {
+                let plan = local.plan()?;
+                let outcome = check_target(&plan.connector, None).await.and(plan.store.probe().await);
+                outcome.err().map(|error| Problem::from(&error))
+            }
+            Self::Cluster(_) => self.object().await?.status.and_then(|status| status.conditions.problem()),
+        };
+        print(format_args!("LogicRiver {}", self.name()));
+        match &problem {
+            Some(problem) => print(format_args!("  FAILED  {problem}")),
+            None => print("  ok      steps, target and File Zone"),
+        };
+        Ok(problem.map(|problem| problem.reason))
+    }
+}
+
+fn namespace(logic: &LogicRiver) -> Option<&str> {
+    logic.metadata.namespace.as_deref().filter(|namespace| *namespace != "default")
+}

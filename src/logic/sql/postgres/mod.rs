@@ -1,0 +1,211 @@
+//! SQL steps on PostgreSQL. A step is one transaction, with its receipt in `_tailrace.logic_steps`.
+
+mod write;
+
+use std::pin::pin;
+
+use async_trait::async_trait;
+use futures::TryStreamExt;
+use sqlparser::dialect::PostgreSqlDialect;
+use tokio_postgres::{SimpleQueryMessage, error::SqlState, types::Type};
+
+use super::{Engine, Receipt, Source, Syntax, TIME_TO_SETTLE, TableWrite, render::statements};
+use crate::{
+    api::short_hash,
+    logic::spool::{Field, Spool, SpoolWriter},
+    model::{Connection, Error, Kind, Reason, Result},
+    postgres::{Explain, Server, Session, Side, ident, kind_of, literal},
+};
+
+/// The user's SQL gets the role's own settings, but for those that fix how values are printed.
+const SETTINGS: &str = "RESET search_path; RESET row_security; RESET jit; RESET statement_timeout; RESET lock_timeout";
+
+/// Makes the server notice a client that is gone while a statement runs. Not every platform has it.
+const WATCH_CLIENT: &str = "SET client_connection_check_interval = '2s'";
+
+const CREATE_RECEIPTS: &str = "
+    CREATE TABLE IF NOT EXISTS _tailrace.logic_steps (
+        logic_river text,
+        run         bigint,
+        step        text,
+        row_count   bigint NOT NULL,
+        PRIMARY KEY (logic_river, run, step)
+    )";
+
+pub struct Spelling;
+
+impl Syntax for Spelling {
+    fn name(&self, name: &str) -> String {
+        ident(name)
+    }
+
+    fn text(&self, text: &str) -> String {
+        literal(text)
+    }
+
+    fn truth(&self, truth: bool) -> String {
+        truth.to_string()
+    }
+
+    fn moment(&self, kind: Kind, text: &str) -> String {
+        format!("CAST({} AS {})", literal(text), write::type_name(kind))
+    }
+}
+
+pub struct Postgres {
+    server: Server,
+    session: Session,
+    receipt: Receipt,
+}
+
+impl Postgres {
+    pub async fn connect(connection: &Connection, receipt: Receipt) -> Result<Self> {
+        let server = Server::new(connection, Side::Target)?;
+        Ok(Self { session: open(&server, &receipt).await?, server, receipt })
+    }
+
+    async fn run(&self, statements: &str) -> Result<()> {
+        self.session.batch_execute(statements).await.running()
+    }
+
+    async fn holds(&self, condition: &str) -> Result<bool> {
+        self.session.query_one_scalar(&format!("SELECT {condition}"), &[]).await.running()
+    }
+
+    /// In a transaction. IF NOT EXISTS alone would ask for the right to create one even where it exists.
+    async fn ensure_schema(&self, schema: &str) -> Result<()> {
+        if self.holds(&format!("to_regnamespace({}) IS NULL", literal(&ident(schema)))).await? {
+            let lock = "SELECT pg_advisory_xact_lock(hashtext('tailrace'))";
+            self.run(&format!("{lock}; CREATE SCHEMA IF NOT EXISTS {}", ident(schema))).await?;
+        }
+        Ok(())
+    }
+
+    async fn recall(&self) -> Result<Option<u64>> {
+        if self.holds("to_regclass('_tailrace.logic_steps') IS NULL").await? {
+            return Ok(None);
+        }
+        let Receipt { logic_river, run, step } = &self.receipt;
+        let query = "SELECT row_count FROM _tailrace.logic_steps WHERE (logic_river, run, step) = ($1, $2, $3)";
+        let rows: Option<i64> = self.session.query_opt_scalar(query, &[logic_river, run, step]).await.running()?;
+        Ok(rows.map(i64::unsigned_abs))
+    }
+
+    /// Opens the step's transaction, unless the step has been done. Then it returns its rows.
+    async fn begin(&self) -> Result<Option<u64>> {
+        if self.holds("to_regclass('_tailrace.logic_steps') IS NULL").await? {
+            self.run("BEGIN; SELECT pg_advisory_xact_lock(hashtext('tailrace'))").await?;
+            self.ensure_schema("_tailrace").await?;
+            self.run(&format!("{CREATE_RECEIPTS}; COMMIT")).await?;
+        }
+        let forget = "DELETE FROM _tailrace.logic_steps WHERE logic_river = $1 AND run < $2";
+        self.session.execute(forget, &[&self.receipt.logic_river, &self.receipt.run]).await.running()?;
+        let done = self.recall().await?;
+        if done.is_none() {
+            self.run("BEGIN").await?;
+        }
+        Ok(done)
+    }
+
+    /// The receipt comes last, so that a script with a COMMIT of its own does not pass for finished halfway.
+    async fn commit(&self, rows: u64) -> Result<u64> {
+        let Receipt { logic_river, run, step } = &self.receipt;
+        let values = format!("{}, {run}, {}, {rows}", literal(logic_river), literal(step));
+        self.run(&format!("RESET ROLE; INSERT INTO _tailrace.logic_steps VALUES ({values}); COMMIT")).await?;
+        Ok(rows)
+    }
+
+    /// Rows that a script selects are passed over as they come.
+    async fn count(&self, sql: &str) -> Result<u64, tokio_postgres::Error> {
+        let add = |sum, message| async move {
+            Ok(if let SimpleQueryMessage::CommandComplete(rows) = message { sum + rows } else { sum })
+        };
+        self.session.simple_query_raw(sql).await?.try_fold(0, add).await
+    }
+}
+
+/// Each session holds a lock made of its step, by which the next try finds it, ends it, and waits until it is gone.
+async fn open(server: &Server, Receipt { logic_river, run, step }: &Receipt) -> Result<Session> {
+    let session = server.connect("tailrace logic").await?;
+    let lock = i64::from_str_radix(&short_hash(&format!("{logic_river}/{run}/{step}")), 16).map_err(Error::internal)?;
+    let claim = format!(
+        "SELECT pg_terminate_backend(pid) FROM pg_locks
+         WHERE locktype = 'advisory' AND objsubid = 1 AND (classid::int8 << 32 | objid::int8) = {lock};
+         SELECT pg_advisory_lock({lock}); {SETTINGS}"
+    );
+    session.batch_execute(&claim).await.doing(Side::Target, "set up the session")?;
+    if session.version() >= 14 {
+        let _ = session.batch_execute(WATCH_CLIENT).await;
+    }
+    Ok(session)
+}
+
+#[async_trait(?Send)]
+impl Engine for Postgres {
+    fn syntax(&self) -> &dyn Syntax {
+        &Spelling
+    }
+    async fn script(&mut self, sql: &str) -> Result<Option<u64>> {
+        if let Some(rows) = self.begin().await? {
+            return Ok(Some(rows));
+        }
+        let mut outcome = self.count(sql).await;
+        let refusals = [SqlState::ACTIVE_SQL_TRANSACTION, SqlState::INVALID_TRANSACTION_TERMINATION];
+        let code = outcome.as_ref().err().and_then(|error| error.code());
+        // Such as VACUUM, or a procedure that commits.
+        if code.is_some_and(|code| refusals.contains(code)) && statements(sql, &PostgreSqlDialect {}).len() == 1 {
+            self.run("ROLLBACK").await?;
+            outcome = self.count(sql).await;
+        }
+        self.commit(outcome.running()?).await.map(Some)
+    }
+
+    async fn query(&mut self, sql: &str, mut rows: SpoolWriter) -> Result<Spool> {
+        self.run("BEGIN READ ONLY").await?;
+        let field = |column: &tokio_postgres::Column| {
+            let kind = kind_of((column.type_().oid(), column.type_modifier()));
+            Field { name: column.name().into(), kind, numeric: kind == Kind::Other && *column.type_() == Type::NUMERIC }
+        };
+        let fields = self.session.prepare(sql).await.running()?.columns().iter().map(field).collect();
+        let mut messages = pin!(self.session.simple_query_raw(sql).await.running()?);
+        while let Some(message) = messages.try_next().await.running()? {
+            if let SimpleQueryMessage::Row(row) = message {
+                rows.push(&(0..row.len()).map(|at| row.try_get(at)).collect::<Result<Vec<_>, _>>().running()?)?;
+            }
+        }
+        self.run("COMMIT").await?;
+        rows.finish(fields)
+    }
+
+    async fn write(&mut self, source: Source<'_>, into: &TableWrite<'_>) -> Result<u64> {
+        match self.begin().await? {
+            Some(rows) => Ok(rows),
+            None => self.commit(self.load(source, into).await?).await,
+        }
+    }
+
+    async fn settle(&mut self) -> Result<Option<u64>> {
+        let settle = async {
+            self.session = open(&self.server, &self.receipt).await?;
+            self.recall().await
+        };
+        tokio::time::timeout(TIME_TO_SETTLE, settle).await.unwrap_or(Ok(None))
+    }
+}
+
+trait Running<T> {
+    fn running(self) -> Result<T>;
+}
+
+/// The usual remedies promise that Tailrace tries again by itself, which a step does only if it is told to.
+impl<T> Running<T> for Result<T, tokio_postgres::Error> {
+    fn running(self) -> Result<T> {
+        self.doing(Side::Target, "run the SQL").map_err(|error| match error.reason {
+            Reason::StatementFailed | Reason::Internal => {
+                crate::logic::failed(error.cause, "Mend that, and run again.")
+            }
+            Reason::ServerBusy => Error { remedy: "Run again, or give the step retries.".into(), ..error },
+            _ => error,
+        })
+    }
+}

@@ -1,0 +1,253 @@
+//! LogicRivers that come from files and keep their state in a folder.
+//!
+//! ```text
+//! <state>/zone/logic.<id>/          the managed File Zone
+//! <state>/logic.<id>/lock           held during a run
+//! <state>/logic.<id>/record.json    the runs, as the holder of the lock reports them
+//! <state>/logic.<id>/agenda.json    what is due, as `tailrace run` last saw it
+//! <state>/logic.<id>/suspend.json   what `tailrace suspend` or `resume` said, and what the files said then
+//! ```
+
+use std::{
+    env,
+    fs::{self, TryLockError},
+    io,
+    os::{fd::OwnedFd, unix::net::UnixStream},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use kube::ResourceExt;
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::{process::Command, sync::watch};
+
+use super::{Resolver, load_now, loaded, schedule::Agenda};
+use crate::{
+    api::{
+        AUTHOR, Binding, Problem, RiverAction, TargetSpec, Zone,
+        logic::{LogicRiver, LogicRiverStatus, Python, Record, Request, Run},
+    },
+    logic::{self, Channel, Host, Plan, failed},
+    model::{ActionPhase, Error, Location, Reason, Result},
+    storage,
+    worker::{
+        Files, Invalid, LocalRiver, Secrets, Workspace,
+        manifests::{File, Manifests},
+    },
+};
+
+const RECORD: &str = "record.json";
+const SUSPEND: &str = "suspend.json";
+pub(super) const AGENDA: &str = "agenda.json";
+
+pub struct LocalLogic {
+    pub logic: LogicRiver,
+    pub(super) actions: Vec<RiverAction>,
+    /// Those of its namespace.
+    pub(super) rivers: Vec<LocalRiver>,
+    target: Option<TargetSpec>,
+    secrets: Secrets,
+    state_dir: PathBuf,
+    scratch: PathBuf,
+    suspended_in_files: bool,
+}
+
+/// The right to run.
+pub struct Lock {
+    _file: fs::File,
+}
+
+impl Workspace {
+    pub fn logic_rivers(&self) -> Result<Vec<LocalLogic>, Invalid> {
+        self.logic_rivers_in(&self.files.read()?)
+    }
+
+    /// Whether a command is left with no River to act on, and need not complain of that.
+    pub fn is_only_logic(&self) -> Result<bool, Invalid> {
+        let Manifests { rivers, logic_rivers, .. } = Manifests::parse(&self.files.read()?)?;
+        let is_chosen = |(_, name): &(String, String)| self.only.as_ref().is_none_or(|only| only == name);
+        Ok(logic_rivers.keys().any(is_chosen) && !rivers.keys().any(is_chosen))
+    }
+
+    pub(super) fn logic_rivers_in(&self, files: &[File]) -> Result<Vec<LocalLogic>, Invalid> {
+        let manifests = Manifests::parse(files)?;
+        for action in &manifests.actions {
+            let Some(name) = action.logic_river() else { continue };
+            if !manifests.logic_rivers.contains_key(&(action.namespace().unwrap_or_default(), name.into())) {
+                let action = action.name_any();
+                return Err(Invalid(format!("RiverAction {action}: LogicRiver {name} is not in the files. Add it.")));
+            }
+        }
+        let state_dir = std::path::absolute(&self.state_dir).unwrap_or(self.state_dir.clone());
+        let all = Self { files: Files::new(&[]), state_dir: self.state_dir.clone(), only: None };
+        let rivers = if manifests.rivers.is_empty() { Vec::new() } else { all.rivers_in(files)? };
+        let local = |((namespace, name), logic): (&(String, String), &LogicRiver)| {
+            let is_own = |it: &&RiverAction| it.namespace() == logic.namespace() && it.logic_river() == Some(name);
+            let target = manifests.targets.get(&(namespace.clone(), logic.spec.target.name.clone()));
+            let mut local = LocalLogic {
+                logic: logic.clone(),
+                actions: manifests.actions.iter().filter(is_own).cloned().collect(),
+                rivers: rivers.iter().filter(|it| it.river.namespace() == logic.namespace()).cloned().collect(),
+                target: target.map(|target| target.spec.clone()),
+                secrets: manifests.secrets.get(namespace).cloned().unwrap_or_default(),
+                scratch: state_dir.join(logic.folder()).join("scratch"),
+                state_dir: state_dir.clone(),
+                suspended_in_files: logic.is_suspended(),
+            };
+            local.read_suspension();
+            local
+        };
+        let is_chosen = |local: &LocalLogic| self.only.as_ref().is_none_or(|only| *only == local.name());
+        Ok(manifests.logic_rivers.iter().map(local).filter(is_chosen).collect())
+    }
+}
+
+impl LocalLogic {
+    pub fn name(&self) -> String {
+        self.logic.name_any()
+    }
+
+    pub fn plan(&self) -> Result<Plan, Invalid> {
+        let invalid = |message: &str| Invalid(format!("LogicRiver {}: {message}", self.name()));
+        let missing = |kind, name| invalid(&format!("{kind} {name} is not in the files, in its namespace. Add it."));
+        let (spec, name) = (&self.logic.spec, self.logic.spec.target.name.as_str());
+        let binding =
+            Binding::new(name, self.target.as_ref().ok_or_else(|| missing("Target", name))?, Zone::Local, None);
+        let resolver = Resolver { secrets: &self.secrets, local_zone: &self.state_dir.join("zone"), in_pod: false };
+        let plan = resolver.logic_plan(&self.logic, &binding).map_err(|problem| invalid(&problem.message))?;
+        let named = plan.program.rivers().chain(spec.after_river.iter().map(|river| river.name.as_str()));
+        if let Some(name) = { named }.find(|name| self.river(name).is_none()) {
+            return Err(missing("River", name));
+        }
+        Ok(plan)
+    }
+
+    pub(super) fn river(&self, name: &str) -> Option<&LocalRiver> {
+        self.rivers.iter().find(|river| river.name() == name)
+    }
+
+    pub fn status(&self) -> LogicRiverStatus {
+        let Agenda { mut status, mut problem } = self.read(AGENDA).unwrap_or_default();
+        // A shared lock, so that two who ask do not take each other for a run.
+        let is_locked = fs::File::open(self.file("lock")).is_ok_and(|lock| lock.try_lock_shared().is_err());
+        status.record = self.read(RECORD).unwrap_or_default();
+        let unfinished = status.record.run.as_ref().filter(|run| run.phase == ActionPhase::Running);
+        if let Some(Run { number, .. }) = unfinished.filter(|_| !is_locked) {
+            let message = format!("Run {number} was cut off. `tailrace run` goes on after its finished steps.");
+            problem = problem.or(Some(Problem::passing("CutOff", message)));
+        }
+        status.conclude(&self.logic, unfinished.is_some(), problem.as_ref());
+        status
+    }
+
+    /// Counts until the files say otherwise than they do now.
+    pub fn set_suspended(&self, suspended: bool) -> io::Result<()> {
+        self.write(SUSPEND, &(suspended, self.suspended_in_files))
+    }
+
+    pub(super) fn read_suspension(&mut self) {
+        let said = self.read::<(bool, bool)>(SUSPEND);
+        let standing = said.filter(|&(_, in_files)| in_files == self.suspended_in_files);
+        if said != standing {
+            let _ = fs::remove_file(self.file(SUSPEND));
+        }
+        self.logic.spec.suspend = Some(standing.map_or(self.suspended_in_files, |(suspended, _)| suspended));
+    }
+
+    /// Waits while another process runs it.
+    pub async fn lock(&self) -> Result<Lock> {
+        let refused = |error: io::Error| {
+            let cause = format!("cannot lock {}: {error}", self.file("lock").display());
+            Error::new(Reason::ZoneRefused, cause, "Give --state-dir a folder that you can write to.")
+        };
+        fs::create_dir_all(self.file("")).map_err(refused)?;
+        let file = fs::File::create(self.file("lock")).map_err(refused)?;
+        for tries in 0_u64.. {
+            match file.try_lock() {
+                Ok(()) => break,
+                Err(TryLockError::Error(error)) => return Err(refused(error)),
+                Err(TryLockError::WouldBlock) if tries == 2 => tracing::info!("waiting for another run to end"),
+                Err(TryLockError::WouldBlock) => {}
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        Ok(Lock { _file: file })
+    }
+
+    pub async fn answer(&self, plan: &Plan, request: &Request, _: &Lock) -> Result<Run> {
+        let records = watch::Sender::<Record>::default();
+        let report = || {
+            let written = self.write(RECORD, &Record { answer: None, ..records.borrow().clone() });
+            written.unwrap_or_else(|error| tracing::warn!("cannot write the status: {error}"));
+        };
+        let mut changes = records.subscribe();
+        let keep_reporting = async {
+            while changes.changed().await.is_ok() {
+                report();
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+        };
+        let outcome = tokio::select! {
+            outcome = logic::answer(plan, self, request, &records) => outcome,
+            () = keep_reporting => Err(Error::internal("a run's reports ended before it did")),
+        };
+        outcome.inspect(|_| report())
+    }
+
+    /// Removes its managed File Zone and its state, once no run is under way.
+    pub async fn forget(&self) -> Result<()> {
+        let _lock = self.lock().await?;
+        for folder in [self.state_dir.join("zone"), self.state_dir.clone()] {
+            storage::open(&Location::Folder(folder), &self.logic.folder())?.remove_all().await?;
+        }
+        Ok(())
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        self.state_dir.join(self.logic.folder()).join(name)
+    }
+
+    pub(super) fn read<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        crate::worker::local::read(&self.file(name))
+    }
+
+    pub(super) fn write(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
+        crate::worker::local::write(&self.file(""), name, value)
+    }
+}
+
+#[async_trait(?Send)]
+impl Host for LocalLogic {
+    fn scratch(&self) -> &Path {
+        &self.scratch
+    }
+
+    async fn load_river(&self, name: &str) -> Result<()> {
+        // With no worker running, each load starts one, and two would fence each other.
+        static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+        let _turn = ONE_AT_A_TIME.lock().await;
+        let river = self.river(name).ok_or_else(|| Error::internal(format!("River {name} is not in the files")))?;
+        let mut action = load_now(&self.logic, name);
+        action.annotations_mut().insert(AUTHOR.into(), format!("LogicRiver {}", self.name()));
+        match river.perform(action).await {
+            Ok(progress) => loaded(name, progress.phase, &progress.message),
+            Err(problem) => loaded(name, ActionPhase::Failed, &problem.message),
+        }
+    }
+
+    async fn start_python(&self, _: &Python, program: &Path) -> Result<Channel> {
+        let python = env::var("TAILRACE_PYTHON").unwrap_or_else(|_| "python3".into());
+        let start = || {
+            let (ours, theirs) = UnixStream::pair()?;
+            let end = || theirs.try_clone().map(OwnedFd::from);
+            // In a group of its own, or Ctrl-C would end the supervisor and leave the script running.
+            Command::new(&python).arg(program).stdin(end()?).stdout(end()?).stderr(end()?).process_group(0).spawn()?;
+            ours.set_nonblocking(true)?;
+            Channel::from_std(ours)
+        };
+        start().map_err(|error| {
+            failed(format!("Could not start {python}: {error}"), "Install it, or name another in TAILRACE_PYTHON.")
+        })
+    }
+}
