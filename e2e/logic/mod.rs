@@ -4,6 +4,7 @@ mod failures;
 mod python;
 mod runs;
 mod steps;
+pub mod warehouse;
 
 use std::{fs, path::PathBuf, process::Command};
 

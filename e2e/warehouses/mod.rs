@@ -47,6 +47,7 @@ macro_rules! warehouses {
             suite!($attributes |river: &mut River| attach($vendor, river));
             suite!($attributes lost_answers_and_throttling_change_nothing => trials::faults($vendor));
             suite!($attributes methods_expressions_and_verify => trials::features($vendor));
+            suite!($attributes a_logic_river_runs_its_steps => crate::logic::warehouse::steps($vendor));
             suite!($attributes a_load_that_is_cut_off_or_refused_is_finished => trials::interruptions($vendor));
         }
     )*};

@@ -44,6 +44,15 @@ spec:
             description: >-
               Look for a long transaction on the source, and run {{ $describe }}. To save the disk at the price of a new
               snapshot, set walBudget with action DropSlot.
+        - alert: TailraceLogicRiverFailed
+          expr: max by (namespace, logic_river) (tailrace_logic_river_condition{condition="Stalled"}) == 1
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: LogicRiver {{ "{{ $labels.namespace }}/{{ $labels.logic_river }}" }} has failed.
+            description: >-
+              Its last run failed, or it cannot run. For the step and its error, run tailrace status
+              {{ "logicriver/{{ $labels.logic_river }} -n {{ $labels.namespace }}" }}
         - alert: TailraceOperatorDown
           expr: absent(tailrace_operator_leader == 1)
           for: 10m

@@ -2,6 +2,7 @@
 
 mod postgres;
 mod render;
+mod warehouse;
 
 use async_trait::async_trait;
 pub use render::{render, sole_statement};
@@ -87,17 +88,17 @@ pub trait Syntax {
 
 /// What tells the target's strings, names and comments apart.
 pub fn lexer(connector: &Connector) -> Result<&'static dyn Dialect> {
-    match connector.postgres() {
-        Some(_) => Ok(&PostgreSqlDialect {}),
-        None => Err(runs_no_sql()),
+    if let Connector::Warehouse(settings) = connector {
+        return Ok(warehouse::lexer(settings));
     }
+    connector.postgres().ok_or_else(runs_no_sql).map(|_| &PostgreSqlDialect {} as _)
 }
 
 pub async fn connect(connector: &Connector, receipt: Receipt) -> Result<Box<dyn Engine>> {
-    match connector.postgres() {
-        Some(connection) => Ok(Box::new(postgres::Postgres::connect(connection, receipt).await?)),
-        None => Err(runs_no_sql()),
+    if let Connector::Warehouse(settings) = connector {
+        return Ok(Box::new(warehouse::Warehouse::connect(settings, receipt).await?));
     }
+    Ok(Box::new(postgres::Postgres::connect(connector.postgres().ok_or_else(runs_no_sql)?, receipt).await?))
 }
 
 fn runs_no_sql() -> Error {

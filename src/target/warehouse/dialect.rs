@@ -180,6 +180,11 @@ pub trait Dialect: Send + Sync {
         vec![format!("DELETE FROM {} WHERE 1 = 1", table.name()), table.insert(rows)]
     }
 
+    /// Adds all rows or none.
+    fn add_all(&self, table: &Dml, rows: &str, _spare: &TableName) -> Vec<String> {
+        vec![table.insert(rows)]
+    }
+
     /// Replaces the table by one of other columns.
     fn rebuild(&self, table: &Dml, rows: &str, _spare: &TableName) -> Vec<String> {
         vec![self.drop_table(table.name), self.create(table), table.insert(rows)]

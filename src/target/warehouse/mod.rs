@@ -18,6 +18,7 @@ mod client;
 mod commit;
 mod dialect;
 mod dml;
+mod errand;
 mod files;
 mod form;
 pub(super) mod http;
@@ -37,8 +38,8 @@ pub use cells::{cell, print};
 pub use client::{Answer, Cells, Heading};
 use client::{Client, Stage};
 pub use dialect::Dialect;
-#[allow(unused_imports, reason = "for Logic Rivers")]
-pub use session::{Put, Session};
+pub use errand::{BadKey, Errand};
+pub use session::Session;
 
 use self::{
     alter::Contents,

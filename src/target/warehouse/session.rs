@@ -9,10 +9,9 @@ use super::{
     Answer, Client, Dialect, Heading,
     cells::normal,
     client::{Cells, garbled},
-    dml::{Dml, GONE},
     vendors,
 };
-use crate::model::{self, Error, MergeMethod, NameCase, Reason, Result, TableName, backoff};
+use crate::model::{self, NameCase, Reason, Result, TableName, backoff};
 
 /// How many tables are worked on at once. A statement's time is mostly waiting.
 pub const AT_ONCE: usize = 4;
@@ -25,15 +24,6 @@ pub struct Session {
     /// The schema of Tailrace's own tables.
     pub(super) home: String,
     case_blind: bool,
-}
-
-/// What a query's result does to a table.
-#[allow(dead_code, reason = "for Logic Rivers")]
-pub enum Put {
-    Overwrite,
-    Append,
-    /// By these columns.
-    Merge(Vec<String>),
 }
 
 impl Session {
@@ -126,49 +116,6 @@ impl Session {
         if let Some(error) = outcomes.into_iter().find_map(Result::err) {
             tracing::warn!("A staging table could not be dropped. {}", error.cause);
         }
-    }
-
-    /// Puts a query's result into a table, in one step for a reader. The table is made if it is missing.
-    #[allow(dead_code, reason = "for Logic Rivers")]
-    pub async fn put(&self, query: &str, table: &TableName, put: Put) -> Result<()> {
-        let scratch = [(); 3].map(|()| self.scratch("result_"));
-        let outcome = self.put_through(query, table, put, &scratch).await;
-        self.discard(scratch.into()).await;
-        outcome
-    }
-
-    async fn put_through(&self, query: &str, name: &TableName, put: Put, scratch: &[TableName; 3]) -> Result<()> {
-        let (dialect, [result, merged, spare]) = (&*self.dialect, scratch);
-        // The query may end in a comment.
-        self.create(result, &dialect.create_as(result, &format!("{query}\n"))).await?;
-        let mut columns = self.columns(result).await?.unwrap_or_default();
-        columns.retain(|column| !dialect.is_implied(&column.name));
-        let position = |wanted: &String| {
-            let find = |same: fn(&str, &str) -> bool| columns.iter().position(|column| same(&column.name, wanted));
-            find(|one, other| one == other).or_else(|| find(str::eq_ignore_ascii_case)).ok_or_else(|| {
-                Error::new(Reason::InvalidSpec, format!("The query has no column {wanted}"), "Correct the key.")
-            })
-        };
-        let key = if let Put::Merge(key) = &put { key.iter().map(position).collect::<Result<_>>()? } else { vec![] };
-        let table = Dml { dialect, name, columns: &columns, key: &key };
-        let from = dialect.table(result);
-        if self.columns(name).await?.is_none() {
-            return self.create(name, &dialect.create_as(name, &format!("SELECT {} FROM {from}", table.names()))).await;
-        }
-        let rows = format!(
-            "SELECT {}, 0 AS {GONE} FROM {from} q",
-            table.each(|at| format!("q.{} AS c{at}", table.column(at)))
-        );
-        let statements = match (put, dialect.traits().methods[0]) {
-            (Put::Overwrite, _) => dialect.overwrite(&table, &rows, spare),
-            (Put::Append, _) => vec![table.insert(&rows)],
-            (Put::Merge(_), method @ (MergeMethod::Merge | MergeMethod::DeleteInsert)) => table.upsert(method, &rows),
-            (Put::Merge(_), _) => {
-                self.execute(&dialect.create_as(merged, &table.merged(&rows))).await?;
-                dialect.overwrite(&table, &format!("SELECT * FROM {}", dialect.table(merged)), spare)
-            }
-        };
-        self.script(&statements).await
     }
 }
 

@@ -276,6 +276,13 @@ impl Dialect for ClickHouse {
         ]
     }
 
+    fn add_all(&self, table: &Dml, rows: &str, spare: &TableName) -> Vec<String> {
+        let mut statements = self.overwrite(table, rows, spare);
+        statements.pop();
+        statements.push(format!("ALTER TABLE {} ATTACH PARTITION ALL FROM {}", table.name(), self.table(spare)));
+        statements
+    }
+
     fn rebuild(&self, table: &Dml, rows: &str, spare: &TableName) -> Vec<String> {
         let copy = Dml { name: spare, ..*table };
         let exchange = format!("EXCHANGE TABLES {} AND {}", copy.name(), table.name());
