@@ -11,7 +11,7 @@ use crate::rig::{CHANGES, ITEMS, NEVER, Postgres, River, eventually, holds, same
 
 /// It cannot make a logical slot, and `app` may not replicate.
 static PLAIN: LazyLock<Arc<Postgres>> = LazyLock::new(|| {
-    let server = Postgres::with(&[("wal_level", "replica")]);
+    let server = Postgres::with(&[("wal_level", "replica"), ("max_prepared_transactions", "1")]);
     server.admin().sql("ALTER ROLE app NOREPLICATION");
     server
 });
@@ -99,6 +99,10 @@ fn ties_and_late_commits_arrive_exactly_once() {
     river.follow("", &all());
     river.follow("", &all());
     assert_eq!(river.target.sql("SELECT DISTINCT __op FROM by_count ORDER BY 1"), "insert\nsnapshot");
+
+    river.source.sql(&format!("BEGIN; {} PREPARE TRANSACTION 'late'", insert("prepared")));
+    river.follow(&insert("overtakes"), &all());
+    river.follow("COMMIT PREPARED 'late'", &all());
 
     // The same beside a historical load.
     let late = river.source.begin(&insert("late"));
@@ -345,11 +349,9 @@ fn a_full_read_that_waits_for_the_schedule_gives_way_to_newer_ones() {
     river.set("schedule", NEVER).set("tables", json!([items])).once();
     let worker = river.start();
     river.await_worker();
-    for rows in ["6", "7"] {
+    for rows in [6, 7] {
         river.source.sql(&format!("INSERT INTO items VALUES ({rows})"));
-        eventually(|| {
-            holds(river.table("public.items")["snapshot"]["rowsCopied"].to_string() == rows, "it is not read")
-        });
+        eventually(|| holds(river.table("public.items")["snapshot"]["rowsCopied"] == rows, "it is not read"));
     }
     assert_eq!(river.target.number("SELECT count(*) FROM items"), 5);
     river.cli(&["run-now"]).expect(0, &[]);

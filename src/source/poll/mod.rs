@@ -12,13 +12,14 @@ pub mod sql;
 mod whole;
 
 use std::{
+    cmp::Reverse,
     collections::{HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
 
 use chrono::DateTime;
-use tokio::task::JoinSet;
+use tokio::{task::JoinSet, time::MissedTickBehavior};
 
 use super::Source;
 use crate::{
@@ -36,10 +37,13 @@ struct Poller<'a> {
     source: &'a Source,
     running: JoinSet<Ended>,
     busy: HashSet<TableName>,
+    /// The one that has waited longest comes last.
+    queue: Vec<Arc<Table>>,
     /// When each table's last poll began.
     began_ms: HashMap<TableName, i64>,
     retries: Retries,
     idle: Vec<Session>,
+    /// Someone is comparing tables, so none is replaced unasked.
     steady: bool,
 }
 
@@ -61,53 +65,58 @@ impl Source {
             source: self,
             running: JoinSet::new(),
             busy: HashSet::new(),
+            queue: Vec::new(),
             began_ms: HashMap::new(),
             retries: Retries::new(Duration::from_secs(60)),
             idle: Vec::new(),
             steady: false,
         };
+        let (mut looks, mut requests) = (tokio::time::interval(LOOK_EVERY), self.board.requests().subscribe());
+        looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            poller.start_due();
-            let mut requests = self.board.requests().subscribe();
             tokio::select! {
                 Some(ended) = poller.running.join_next() => poller.conclude(ended.map_err(Error::internal)?)?,
-                _ = requests.changed() => {}
-                () = tokio::time::sleep(LOOK_EVERY) => {}
+                _ = requests.changed() => poller.look(),
+                _ = looks.tick() => poller.look(),
             }
+            requests.mark_unchanged();
+            poller.start_queued();
         }
     }
 }
 
 impl Poller<'_> {
-    fn start_due(&mut self) {
+    /// Queues the tables with a cursor that are due, and asks for a new generation of the others.
+    fn look(&mut self) {
         let source = self.source;
         source.warn_of_full_loads();
         self.forget_troubles();
-        if !source.is_capturing() {
-            return;
-        }
         let asked = source.board.requests().borrow().polls.clone();
         self.steady = Arc::strong_count(&source.board.requests().borrow().steady) > 1;
-        let mut due: Vec<TableLog> = {
-            let (state, facts) = (source.zone.state(), source.board.facts());
+        let (full, mut queue): (Vec<_>, Vec<_>) = {
+            let (capturing, state, facts) = (source.is_capturing(), source.zone.state(), source.board.facts());
             let is_due = |log: &&TableLog| {
                 let name = &log.table().name;
                 log.is_polled() && !self.busy.contains(name) && self.is_due(log, &facts, asked.get(name).copied())
             };
-            state.tables.values().filter(is_due).cloned().collect()
+            let due = state.tables.values().filter(|_| capturing).filter(is_due);
+            due.map(|log| log.table().clone()).partition(|table| table.is_read_in_full())
         };
-        due.sort_by_key(|log| self.began_ms.get(&log.table().name).copied());
-        for log in due {
-            let Table { name, generation, .. } = &**log.table();
-            if log.table().is_read_in_full() {
-                source.board.reload(name, *generation, "it is due");
-            } else if self.running.len() < source.plan().snapshot_parallelism.max(1) {
-                self.busy.insert(name.clone());
-                self.began_ms.insert(name.clone(), now_ms());
-                let (asked, source, idle) =
-                    (asked.get(name).copied().unwrap_or_default(), source.clone(), self.idle.pop());
-                self.running.spawn(async move { Ended { session: poll(&source, idle, &log).await, log, asked } });
-            }
+        full.iter().for_each(|table| source.board.reload(&table.name, table.generation, "it is due"));
+        queue.sort_by_cached_key(|table| Reverse(self.began_ms.get(&table.name).copied()));
+        self.queue = queue;
+    }
+
+    fn start_queued(&mut self) {
+        while self.running.len() < self.source.plan().snapshot_parallelism.max(1)
+            && let Some(table) = self.queue.pop()
+        {
+            let Ok(log) = self.source.wanted(&table, TableLog::clone) else { continue };
+            let asked = self.source.board.requests().borrow().polls.get(&table.name).copied().unwrap_or_default();
+            self.busy.insert(table.name.clone());
+            self.began_ms.insert(table.name.clone(), now_ms());
+            let (source, idle) = (self.source.clone(), self.idle.pop());
+            self.running.spawn(async move { Ended { session: poll(&source, idle, &log).await, log, asked } });
         }
     }
 

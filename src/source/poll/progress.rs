@@ -41,7 +41,9 @@ impl Source {
 
     /// The zone holds a read of this table that saw every commit before `at`.
     pub(super) fn note_poll(&self, table: &Table, at: Lsn) {
-        self.warn_of_full_loads();
+        if table.is_read_in_full() {
+            self.warn_of_full_loads();
+        }
         let batch = self.zone.state().log(&table.name, table.generation).map_or(0, |log| log.last_change);
         let asked = self.board.requests().borrow().polls.get(&table.name).copied().unwrap_or(Lsn::MAX);
         let latest = Poll { at, generation: table.generation, batch };
