@@ -38,6 +38,6 @@ generate: build
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release/tailrace
 BENCH_BINARY ?= $(RELEASE)
 bench:
-	e2e/tools/install postgres
+	e2e/tools/install postgres stores
 	$(if $(filter $(RELEASE),$(BENCH_BINARY)),cargo build --locked --release)
 	cargo bench $(FLAGS) --profile dev --bench bench -- $(BENCH_BINARY) $(BENCH)

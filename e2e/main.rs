@@ -14,6 +14,7 @@ mod historical_load;
 mod housekeeping;
 mod iam;
 mod keys;
+mod lakes;
 mod limits;
 mod loading;
 mod logic;

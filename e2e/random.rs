@@ -7,22 +7,26 @@ use crate::{
     rig::{LARGE, River, each},
 };
 
-const TABLES: [&str; 3] = ["keyed", "keyless", "parted"];
+pub const TABLES: [&str; 3] = ["keyed", "keyless", "parted"];
 
-const SETUP: &str = "
+pub const SETUP: &str = "
     CREATE TABLE keyed (id int PRIMARY KEY, n int, body text);
     CREATE TABLE keyless (id int, n int, body text); ALTER TABLE keyless REPLICA IDENTITY FULL;
     CREATE TABLE parted (id int PRIMARY KEY, n int, body text) PARTITION BY RANGE (id);
     CREATE TABLE parted_low PARTITION OF parted FOR VALUES FROM (MINVALUE) TO (15);
     CREATE TABLE parted_high PARTITION OF parted DEFAULT;";
 
-struct Author {
+pub struct Author {
     random: Rng,
     /// The columns that were added and are still there.
     added: Vec<(&'static str, String)>,
 }
 
 impl Author {
+    pub fn new(seed: u64) -> Self {
+        Self { random: Rng::with_seed(seed), added: Vec::new() }
+    }
+
     fn table(&mut self) -> &'static str {
         self.random.choice(TABLES).unwrap()
     }
@@ -74,7 +78,7 @@ impl Author {
         }
     }
 
-    fn script(&mut self) -> String {
+    pub fn script(&mut self) -> String {
         (0..20).map(|_| self.transaction()).collect()
     }
 }
@@ -83,7 +87,7 @@ impl Author {
 fn any_history_ends_equal() {
     let seeds = std::env::var("SEED").map_or(vec![1, 2, 3, 4], |seed| vec![seed.parse().unwrap()]);
     each(seeds, |seed: u64| {
-        let mut author = Author { random: Rng::with_seed(seed), added: Vec::new() };
+        let mut author = Author::new(seed);
         let mut river = River::new(&format!("{LARGE} {SETUP} {}", author.script()));
         river
             .set("target.mergeMethod", MERGE_METHODS[seed as usize % 4])

@@ -4,6 +4,7 @@
 
 mod figures;
 mod footprint;
+mod lakes;
 mod race;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest of it")]
 #[path = "../rig/mod.rs"]
@@ -58,6 +59,11 @@ enum Shape {
     MoreRows,
     /// 200 tables, then 2,000.
     MoreTables,
+    /// A snapshot of 2 million rows into Parquet files, beside a COPY that only reads.
+    Files,
+    /// Loads of 4,000 scattered updates into 200,000 rows, then into 2 million.
+    Iceberg,
+    Delta,
 }
 
 impl Shape {
@@ -76,6 +82,9 @@ impl Shape {
             Self::HugeRows => footprint::huge_rows(stage, figures, sized(1000)),
             Self::MoreRows => race::tenfold(stage, figures, sized(200_000), Workload::orders),
             Self::MoreTables => race::tenfold(stage, figures, sized(200), Workload::tables),
+            Self::Files => lakes::files(stage, figures, sized(2_000_000)),
+            Self::Iceberg => lakes::tenfold(stage, figures, "iceberg", sized(200_000)),
+            Self::Delta => lakes::tenfold(stage, figures, "delta", sized(200_000)),
         }
     }
 }

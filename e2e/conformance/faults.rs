@@ -1,7 +1,5 @@
 //! A crash in mid-load, a load whose commit was not acknowledged, and a worker that wakes after its successor.
 
-use std::os::unix::process::ExitStatusExt;
-
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -14,35 +12,22 @@ fn on_each(script: &str) -> String {
     TABLES.iter().map(|table| script.replace("items", table)).collect()
 }
 
-/// Puts changes in the File Zone, so that the next worker's first load has them.
-fn capture_changes(trial: &mut Trial) {
-    trial.river.source.sql(&on_each(CHANGES));
-    trial.river.set("target.paused", true).once();
-    trial.river.set("target.paused", false);
-}
-
-#[track_caller]
-fn crash_at(trial: &Trial, point: &str) {
-    let status = trial.river.start_to_crash(point).wait();
-    assert_eq!(status.signal(), Some(Signal::ABORT.as_raw()), "it ended, but not at {point}");
-}
-
 pub fn each_change_lands_once_despite_crashes_and_a_stale_writer(attach: Attach) {
     let keyless = "ALTER TABLE bag DROP CONSTRAINT bag_pkey, REPLICA IDENTITY FULL";
     let mut trial = Trial::new(attach, &on_each(ITEMS));
     trial.river.source.sql(keyless);
     trial.refine(json!([{"name": "public.history", "loadingMode": "AppendOnly"}]));
     for point in ["load.aside_filled:2", "load.before_install", "load.before_commit"] {
-        crash_at(&trial, point);
+        trial.crash_at(point);
     }
     trial.follow("", TABLES);
 
-    capture_changes(&mut trial);
-    crash_at(&trial, "load.before_commit");
-    crash_at(&trial, "load.committed");
+    trial.capture(&on_each(CHANGES));
+    trial.crash_at("load.before_commit");
+    trial.crash_at("load.committed");
     trial.follow("", TABLES);
 
-    capture_changes(&mut trial);
+    trial.capture(&on_each(CHANGES));
     let mut sleeper = trial.river.start_to_freeze("load.before_commit");
     sleeper.await_frozen();
     trial.river.source.sql(&on_each(CHANGES));

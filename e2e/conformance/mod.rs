@@ -5,6 +5,7 @@ pub mod faults;
 pub mod modes;
 mod postgres;
 pub mod schemas;
+pub mod shaping;
 mod trial;
 pub mod types;
 
@@ -30,6 +31,16 @@ pub trait Subject {
         &[]
     }
 
+    /// If not, it must refuse an `expression`.
+    fn calculates(&self) -> bool {
+        true
+    }
+
+    /// If not, it must refuse `mergeInto`.
+    fn merges_tables(&self) -> bool {
+        true
+    }
+
     /// It keeps a log of changes whatever the loading mode, and never touches a row that it has written.
     fn only_appends(&self) -> bool {
         false
@@ -46,7 +57,8 @@ macro_rules! conforms {
             modes::every_loading_mode_follows_the_source,
             types::extreme_values_arrive_or_fail_their_table,
             faults::each_change_lands_once_despite_crashes_and_a_stale_writer,
-            schemas::columns_and_names_follow_the_source
+            schemas::columns_and_names_follow_the_source,
+            shaping::rules_apply_or_are_refused
         }
     };
     ($attach:expr; $($module:ident::$test:ident),*) => {$(

@@ -1,7 +1,8 @@
 //! A River into a subject, and comparing what the subject reads with the source.
 
-use std::{cell::RefCell, collections::BTreeMap};
+use std::{cell::RefCell, collections::BTreeMap, os::unix::process::ExitStatusExt};
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{Attach, Subject};
@@ -42,6 +43,10 @@ impl Trial {
     pub fn new(attach: Attach, setup: &str) -> Self {
         let mut river = River::new(setup);
         let subject = attach(&mut river);
+        Self::of(river, subject)
+    }
+
+    pub fn of(river: River, subject: Box<dyn Subject>) -> Self {
         Self { river, subject, tables: RefCell::default() }
     }
 
@@ -49,6 +54,19 @@ impl Trial {
     pub fn refine(&mut self, entries: Value) {
         let entries = [json!({"name": "public.*"})].into_iter().chain(entries.as_array().unwrap().clone());
         self.river.set("tables", entries.collect::<Value>());
+    }
+
+    /// Puts changes in the File Zone, so that the next worker's first load has them.
+    pub fn capture(&mut self, changes: &str) {
+        self.river.source.sql(changes);
+        self.river.set("target.paused", true).once();
+        self.river.set("target.paused", false);
+    }
+
+    #[track_caller]
+    pub fn crash_at(&self, point: &str) {
+        let status = self.river.start_to_crash(point).wait();
+        assert_eq!(status.signal(), Some(Signal::ABORT.as_raw()), "it ended, but not at {point}");
     }
 
     /// Makes changes at the source, runs once, and compares.
@@ -68,11 +86,7 @@ impl Trial {
     /// The live rows of a table's copy equal those of `expected`, a table or view of the source, by name of column.
     pub fn compare(&self, table: &str, expected: &str) -> Outcome {
         let (columns, rows) = self.read(table)?;
-        let wanted = self.river.source.try_sql(&format!(
-            "SELECT attname FROM pg_attribute WHERE attrelid = $n${expected}$n$::regclass AND attnum > 0
-             AND NOT attisdropped ORDER BY attnum"
-        ))?;
-        let wanted: Vec<_> = wanted.lines().map(str::to_lowercase).collect();
+        let wanted = self.source_columns(expected)?;
         let has_no_others = columns.len() == wanted.len() || self.subject.only_appends();
         let has_all = wanted.iter().all(|name| columns.contains(name));
         holds(has_all && has_no_others, format!("{table} has the columns {columns:?}, not {wanted:?}"))?;
@@ -85,9 +99,24 @@ impl Trial {
         self.same_rows(&format!("public.{table}"), &columns, rows)
     }
 
+    /// The same for the rows that one member of a `mergeInto` has there.
+    pub fn compare_member(&self, table: &str) -> Outcome {
+        let (_, mut rows) = self.read(table)?;
+        rows.retain(|row| text(row, "__source") == format!("public.{table}"));
+        self.same_rows(table, &self.source_columns(table)?, rows)
+    }
+
+    fn source_columns(&self, table: &str) -> Outcome<Vec<String>> {
+        let names = self.river.source.try_sql(&format!(
+            "SELECT attname FROM pg_attribute WHERE attrelid = $n${table}$n$::regclass AND attnum > 0
+             AND NOT attisdropped ORDER BY attnum"
+        ))?;
+        Ok(names.lines().map(str::to_lowercase).collect())
+    }
+
     fn same_rows(&self, expected: &str, columns: &[String], rows: Vec<Row>) -> Outcome {
         let live = live(rows, columns).map_err(|fault| format!("{expected}: {fault}"))?;
-        let values: Vec<Vec<_>> = live.iter().map(|row| columns.iter().map(|name| &row[name]).collect()).collect();
+        let values: Vec<Vec<_>> = live.iter().map(|row| columns.iter().map(|name| row.get(name)).collect()).collect();
         let differences = self.river.source.try_sql(&format!(
             "{DIFFERENCES} SELECT pg_temp.differences($n${expected}$n$, $rows${}$rows$)",
             json!(values)

@@ -13,6 +13,7 @@ mod conditions;
 mod connection;
 mod crd;
 mod extract;
+pub mod lakes;
 mod location;
 pub mod logic;
 mod names;

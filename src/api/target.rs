@@ -48,6 +48,12 @@ pub struct TargetSpec {
     pub firebolt: Option<warehouse::Firebolt>,
     /// A ClickHouse server. A schema is a database.
     pub clickhouse: Option<warehouse::ClickHouse>,
+    /// Parquet, CSV or JSON Lines files with every change, in a bucket or a folder.
+    pub files: Option<super::lakes::Files>,
+    /// Apache Iceberg tables in a bucket or a folder.
+    pub iceberg: Option<super::lakes::Iceberg>,
+    /// Delta Lake tables in a bucket or a folder.
+    pub delta: Option<super::lakes::Delta>,
     /// A File Zone of your own. Leave it out for the managed one. A River keeps the zone that it began with.
     pub file_zone: Option<FileZone>,
     /// The ServiceAccount that gives this Target's checks, and by default its Rivers' workers, a cloud identity.
@@ -117,6 +123,9 @@ connectors! {
     "treasureData" treasure_data Alpha,
     "firebolt" firebolt Alpha,
     "clickhouse" clickhouse Beta,
+    "files" files Beta,
+    "iceberg" iceberg Beta,
+    "delta" delta Beta,
 }
 
 fn exactly_one_connector() -> serde_json::Value {

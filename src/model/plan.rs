@@ -70,6 +70,7 @@ pub struct TargetPlan {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Connector {
+    Lake(Box<super::LakePlan>),
     Postgres(Connection),
     Warehouse(Box<super::Warehouse>),
 }
@@ -87,6 +88,7 @@ pub struct Naming {
 impl Connector {
     pub fn naming(&self, case: NameCase) -> Naming {
         match self {
+            Self::Lake(lake) => lake.naming(case),
             Self::Postgres(_) => Naming { case, ..Naming::default() },
             Self::Warehouse(warehouse) => warehouse.naming(case),
         }

@@ -85,7 +85,7 @@ impl Connector {
     }
 
     pub fn merges_tables(&self) -> bool {
-        matches!(self, Self::Postgres(_))
+        matches!(self, Self::Postgres(_) | Self::Lake(_))
     }
 }
 

@@ -102,7 +102,7 @@ fn settings(plan: &Plan, table: &TableName) -> Settings {
     let mut settings =
         plan.tables.iter().filter(|rule| rule.pattern.matches(table)).fold(usual, |earlier, rule| Settings {
             loading: Loading {
-                mode: rule.loading_mode.unwrap_or(earlier.loading.mode),
+                mode: plan.target.connector.mode(rule.loading_mode.unwrap_or(earlier.loading.mode)),
                 merge_method: rule.merge_method.or(earlier.loading.merge_method),
                 deletes: rule.deletes.unwrap_or(earlier.loading.deletes),
                 truncates: rule.truncates.unwrap_or(earlier.loading.truncates),

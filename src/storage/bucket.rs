@@ -1,6 +1,6 @@
 //! A store in a cloud's bucket.
 
-use std::{error::Error as _, fmt, io, sync::Arc};
+use std::{error::Error as _, fmt, io, ops::Range, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -106,6 +106,14 @@ impl Backend for Bucket {
 
     async fn download(&self, key: &str, file: &std::path::Path) -> io::Result<()> {
         self.fetch(key, file).await
+    }
+
+    async fn get_ranges(&self, key: &str, ranges: &[Range<u64>]) -> io::Result<Option<Vec<Bytes>>> {
+        self.if_there(self.objects.get_ranges(&path(key)?, ranges).await)
+    }
+
+    async fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        self.if_there(self.objects.rename(&path(from)?, &path(to)?).await).map(drop)
     }
 
     async fn exists(&self, key: &str) -> io::Result<bool> {

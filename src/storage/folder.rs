@@ -4,6 +4,8 @@ use std::{
     fmt,
     fs::{self, DirEntry, File},
     io::{self, ErrorKind, Read},
+    ops::Range,
+    os::unix::fs::FileExt,
     path::{Component, Path, PathBuf},
     time::Duration,
 };
@@ -64,6 +66,31 @@ impl Backend for Folder {
 
     async fn download(&self, key: &str, file: &Path) -> io::Result<()> {
         tokio::fs::copy(self.path(key)?, file).await.map(drop)
+    }
+
+    async fn get_ranges(&self, key: &str, ranges: &[Range<u64>]) -> io::Result<Option<Vec<Bytes>>> {
+        let (path, ranges) = (self.path(key)?, ranges.to_vec());
+        blocking(move || {
+            let Some(file) = if_there(File::open(path))? else { return Ok(None) };
+            let length = file.metadata()?.len();
+            let read = |range: &Range<u64>| {
+                let mut bytes = vec![0; range.end.min(length).saturating_sub(range.start) as usize];
+                file.read_exact_at(&mut bytes, range.start).map(|()| bytes.into())
+            };
+            ranges.iter().map(read).collect::<io::Result<_>>().map(Some)
+        })
+        .await
+    }
+
+    async fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        let (from, to) = (self.path(from)?, self.path(to)?);
+        blocking(move || {
+            let Some(folder) = to.parent().filter(|_| from.exists()) else { return Ok(()) };
+            make_folder(folder)?;
+            if_there(fs::rename(from, &to))?;
+            File::open(folder)?.sync_all()
+        })
+        .await
     }
 
     async fn exists(&self, key: &str) -> io::Result<bool> {

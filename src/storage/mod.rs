@@ -6,14 +6,16 @@
 mod bucket;
 mod clouds;
 mod folder;
+mod parquet;
 mod transfer;
 
-use std::{fmt, io, sync::Arc, time::Duration};
+use std::{fmt, io, ops::Range, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
 
+pub use self::parquet::parquet_writer;
 use crate::model::{Error, Location, Reason, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,6 +44,8 @@ trait Backend: fmt::Display + Send + Sync {
     async fn create(&self, key: &str, content: Bytes) -> io::Result<bool>;
     async fn put(&self, key: &str, content: Bytes) -> io::Result<()>;
     async fn get(&self, key: &str) -> io::Result<Option<Bytes>>;
+    async fn get_ranges(&self, key: &str, ranges: &[Range<u64>]) -> io::Result<Option<Vec<Bytes>>>;
+    async fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     async fn exists(&self, key: &str) -> io::Result<bool>;
     async fn upload(&self, key: &str, file: &std::path::Path) -> io::Result<()>;
     async fn download(&self, key: &str, file: &std::path::Path) -> io::Result<()>;
@@ -65,7 +69,6 @@ pub fn open(location: &Location, folder: &str) -> Result<Store> {
 }
 
 /// The same for a lake or a warehouse's stage, whose errors are the target's.
-#[allow(dead_code, reason = "for the connectors that store files")]
 pub fn open_target(location: &Location, folder: &str) -> Result<Store> {
     Ok(Store(backend(location, folder)?, Role::Target))
 }
@@ -126,6 +129,15 @@ impl Store {
 
     pub async fn get(&self, key: &str) -> Result<Option<Bytes>> {
         self.0.get(key).await.map_err(self.explain("read", key))
+    }
+
+    pub async fn get_ranges(&self, key: &str, ranges: &[Range<u64>]) -> Result<Option<Vec<Bytes>>> {
+        self.0.get_ranges(key, ranges).await.map_err(self.explain("read", key))
+    }
+
+    /// The file appears whole. It is no error if `from` is gone, so this can be repeated after a crash.
+    pub async fn rename(&self, from: &str, to: &str) -> Result<()> {
+        self.0.rename(from, to).await.map_err(self.explain("write", to))
     }
 
     pub async fn exists(&self, key: &str) -> Result<bool> {

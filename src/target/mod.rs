@@ -1,6 +1,9 @@
 //! What a connector must do for the loader.
 
-#[allow(dead_code, reason = "for the connectors that store Arrow")]
+mod delta;
+mod files;
+mod iceberg;
+mod lake;
 mod plain;
 mod postgres;
 mod read_back;
@@ -117,6 +120,7 @@ pub trait Target: Send {
 
 pub async fn connect(connector: &Connector) -> Result<Box<dyn Target>> {
     match connector {
+        Connector::Lake(plan) => Ok(Box::new(lake::connect(plan).await?)),
         Connector::Postgres(connection) => Ok(Box::new(Postgres::connect(connection).await?)),
         Connector::Warehouse(settings) => Ok(Box::new(warehouse::Warehouse::connect(settings).await?)),
     }

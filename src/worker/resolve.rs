@@ -77,6 +77,9 @@ impl<'a> Resolver<'a> {
     }
 
     pub fn connector(&self, target: &TargetSpec) -> Result<Connector> {
+        if let Some(lake) = self.lake(target)? {
+            return Ok(Connector::Lake(lake.into()));
+        }
         if let Some(postgres) = &target.postgres {
             return self.connection(postgres).map(Connector::Postgres);
         }
@@ -196,7 +199,7 @@ fn reading_rule(table: &Table, pattern: &TablePattern) -> Result<ReadingRule> {
     Err(invalid(format!("In the entry {} of spec.tables, {fault}.", table.name)))
 }
 
-fn duration(text: &str) -> Result<Duration> {
+pub(super) fn duration(text: &str) -> Result<Duration> {
     humantime::parse_duration(text).map_err(|_| invalid(format!("{text:?} is not a duration such as 500ms or 48h.")))
 }
 
@@ -209,7 +212,7 @@ fn size(text: &str) -> Result<u64> {
     bytes.ok_or_else(|| invalid(format!("{text:?} is not a size such as 256Mi or 50Gi.")))
 }
 
-fn invalid(message: impl Into<String>) -> Problem {
+pub(super) fn invalid(message: impl Into<String>) -> Problem {
     Problem::stalled("InvalidSpec", message)
 }
 

@@ -144,11 +144,6 @@ impl Layout {
     }
 
     /// A value that only the target holds is NULL here: see [`Image::holder`].
-    pub fn batch(&self, delta: &Delta, rows: &[Row], now: i64) -> Result<RecordBatch> {
-        let arrays = self.fields.iter().map(|field| self.column(field, delta, rows, now));
-        named(self.fields.iter().map(|field| &field.name).zip(arrays.collect::<Result<Vec<_>>>()?))
-    }
-
     pub fn column(&self, field: &Field, delta: &Delta, rows: &[Row], now: i64) -> Result<ArrayRef> {
         match self.as_it_came(field, delta, rows) {
             Some(array) => Ok(array),

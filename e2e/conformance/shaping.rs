@@ -1,0 +1,55 @@
+//! The part of shaping that is left to a connector: `type`, `expression` and `mergeInto`.
+
+use serde_json::json;
+
+use super::{Attach, Trial};
+use crate::rig::LARGE;
+
+const SETUP: &str = "
+    CREATE TABLE orders (id int PRIMARY KEY, price int, qty int, due date, body text);
+    INSERT INTO orders SELECT g, g * 10, g, 'infinity', large(g) FROM generate_series(1, 4) g;
+    CREATE SCHEMA expected;
+    CREATE VIEW expected.plain AS SELECT id, price, qty AS quantity, due::text, body FROM orders;
+    CREATE VIEW expected.calculated AS SELECT *, price * quantity AS total FROM expected.plain;
+    CREATE TABLE east (id int PRIMARY KEY, n int, name text);
+    CREATE TABLE west (id int PRIMARY KEY, n bigint, name text, own text);
+    INSERT INTO east SELECT g, g, 'east' FROM generate_series(1, 4) g;
+    INSERT INTO west SELECT g, g * 10000000000, 'west', 'own' FROM generate_series(1, 4) g;";
+
+pub fn rules_apply_or_are_refused(attach: Attach) {
+    let mut trial = Trial::new(attach, &format!("{LARGE} {SETUP}"));
+    let (calculates, merges) = (trial.subject.calculates(), trial.subject.merges_tables());
+    let rules = |calculates: bool, merges: bool| {
+        let mut columns =
+            vec![json!({"name": "qty", "targetName": "quantity"}), json!({"name": "due", "type": "text"})];
+        columns
+            .extend(calculates.then(|| json!({"name": "total", "expression": "price * quantity", "type": "bigint"})));
+        let members = merges.then_some("compass");
+        json!([{"name": "public.orders", "columns": columns}, {"name": "public.*st", "mergeInto": members}])
+    };
+    for (refused, word) in [((true, merges), "expression"), ((calculates, true), "mergeInto")] {
+        if refused != (calculates, merges) {
+            trial.refine(rules(refused.0, refused.1));
+            trial.river.cli(&["run", "--once"]).expect(2, &[word]);
+        }
+    }
+    trial.refine(rules(calculates, merges));
+
+    let mut steps = vec![
+        "",
+        "UPDATE orders SET qty = 7 WHERE id = 1; DELETE FROM orders WHERE id = 2; INSERT INTO orders VALUES (5, 2, 3);
+         UPDATE east SET name = 'changed' WHERE id = 1; DELETE FROM west WHERE id = 1;
+         TRUNCATE east; INSERT INTO east VALUES (2, 2, 'after')",
+        "ALTER TABLE west ALTER n TYPE bigint USING n + 1; ALTER TABLE east ADD extra int DEFAULT 3; UPDATE east SET n = 5",
+    ];
+    steps.extend(
+        (!trial.subject.only_appends()).then_some("ALTER TABLE east RENAME name TO title; UPDATE west SET n = 0"),
+    );
+    for changes in steps {
+        trial.follow(changes, &[]);
+        trial.compare("orders", if calculates { "expected.calculated" } else { "expected.plain" }).unwrap();
+        for member in ["east", "west"].into_iter().filter(|_| merges) {
+            trial.compare_member(member).unwrap();
+        }
+    }
+}

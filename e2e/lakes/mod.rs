@@ -1,0 +1,49 @@
+//! `files`, `iceberg` and `delta`, read back by DuckDB, pyiceberg and deltalake.
+
+mod catalogs;
+mod files;
+mod lake;
+mod mirrors;
+
+use lake::{Format, Lake};
+
+use crate::{
+    conformance::{Subject, Trial},
+    rig::River,
+};
+
+fn on_disk(format: Format) -> impl Fn(&mut River) -> Box<dyn Subject> {
+    move |river| Box::new(Lake::on_disk(river, format))
+}
+
+fn on_minio(format: Format) -> impl Fn(&mut River) -> Box<dyn Subject> {
+    move |river| Box::new(Lake::on_minio(river, format))
+}
+
+/// A River of all tables into a lake on disk.
+fn trial(format: Format, setup: &str) -> (Trial, Lake) {
+    let mut river = River::new(setup);
+    let lake = Lake::on_disk(&mut river, format);
+    (Trial::of(river, Box::new(lake.clone())), lake)
+}
+
+/// Each subject as a module with the whole suite, or with the tests that are named.
+macro_rules! subjects {
+    ($($name:ident: $attach:expr $(=> $($module:ident::$test:ident),+)?;)*) => {$(
+        mod $name {
+            use super::*;
+            crate::conformance::conforms!($attach $(; $($module::$test),+)?);
+        }
+    )*};
+}
+
+subjects! {
+    parquet: on_disk(Format::Parquet);
+    iceberg: on_disk(Format::Iceberg);
+    delta: on_disk(Format::Delta);
+    csv: on_disk(Format::Csv) => types::extreme_values_arrive_or_fail_their_table;
+    json_lines: on_disk(Format::JsonLines) => types::extreme_values_arrive_or_fail_their_table;
+    csv_on_minio: on_minio(Format::Csv) => faults::each_change_lands_once_despite_crashes_and_a_stale_writer;
+    iceberg_on_minio: on_minio(Format::Iceberg) => faults::each_change_lands_once_despite_crashes_and_a_stale_writer;
+    delta_on_minio: on_minio(Format::Delta) => faults::each_change_lands_once_despite_crashes_and_a_stale_writer;
+}

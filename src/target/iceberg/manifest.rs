@@ -1,0 +1,237 @@
+//! Manifests, which list files, and the list of a snapshot's manifests.
+
+use std::sync::Arc;
+
+use apache_avro::types::Value;
+use serde_json::{Value as Json, json};
+
+use super::{
+    avro::{self, Encoder, Fields, optional, record, required},
+    deletes,
+};
+use crate::{
+    model::{Kind, Result, TableName},
+    target::lake::{Bound, DataFile, Site, together, unreadable, unsupported},
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Status {
+    Existing,
+    Added,
+    Deleted,
+}
+
+pub struct Manifest {
+    pub url: String,
+    pub bytes: i64,
+    pub spec: i64,
+    pub of_deletes: bool,
+    pub sequence: i64,
+    pub snapshot: i64,
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Clone)]
+pub struct Entry {
+    pub status: Status,
+    pub snapshot: i64,
+    pub sequence: i64,
+    pub file_sequence: i64,
+    pub file: Arc<File>,
+}
+
+/// Of data, or of position deletes.
+#[derive(Default)]
+pub struct File {
+    pub url: String,
+    pub key: String,
+    pub rows: i64,
+    pub bytes: i64,
+    /// The keys of the data files whose rows it deletes.
+    pub thins: Vec<String>,
+    /// The URL of the only one.
+    pub referenced: Option<String>,
+    /// By field id: how many values, and how many are NULL.
+    pub counts: [Vec<(i64, i64)>; 2],
+    /// By field id: the least and the greatest value.
+    pub bounds: [Vec<(i64, Vec<u8>)>; 2],
+}
+
+const COUNTS: [(i32, &str, i32); 2] = [(109, "value_counts", 119), (110, "null_value_counts", 121)];
+const BOUNDS: [(i32, &str, i32); 2] = [(125, "lower_bounds", 126), (128, "upper_bounds", 129)];
+
+impl File {
+    pub fn new(site: &Site, data: &DataFile) -> Self {
+        let (rows, bytes) = (data.rows.into(), data.bytes as i64);
+        let mut file = Self { url: site.url(&data.key), key: data.key.clone(), rows, bytes, ..Self::default() };
+        for measure in &data.measures {
+            let id = measure.column.id.into();
+            file.counts[0].push((id, rows));
+            file.counts[1].push((id, measure.nulls as i64));
+            for (bounds, bound) in file.bounds.iter_mut().zip(measure.bounds.iter().flatten()) {
+                let bytes = match (bound, measure.column.kind) {
+                    (Bound::Text(text), _) => text.clone().into_bytes(),
+                    (Bound::Number(number), Kind::Int32 | Kind::Date) => (*number as i32).to_le_bytes().into(),
+                    (Bound::Number(number), _) => number.to_le_bytes().into(),
+                };
+                bounds.push((id, bytes));
+            }
+        }
+        file
+    }
+
+    pub fn data_file(&self) -> DataFile {
+        DataFile { key: self.key.clone(), bytes: self.bytes as u64, rows: self.rows as u32, ..DataFile::default() }
+    }
+}
+
+pub async fn read_all(site: &Site, table: &TableName, list: &str) -> Result<Vec<Arc<Manifest>>> {
+    let key = site.key(list)?;
+    let listed = avro::read(&key, &site.get(&key).await?)?;
+    together(listed.iter().map(|listed| read(site, table, listed)).collect()).await
+}
+
+async fn read(site: &Site, table: &TableName, listed: &Value) -> Result<Arc<Manifest>> {
+    let (url, number) = (listed.text("manifest_path").unwrap_or_default(), |name| listed.long(name).unwrap_or(0));
+    let (key, sequence, snapshot) = (site.key(url)?, number("sequence_number"), number("added_snapshot_id"));
+    let (of_deletes, mut entries) = (number("content") == 1, Vec::new());
+    for entry in avro::read(&key, &site.get(&key).await?)? {
+        let status = match entry.long("status") {
+            Some(0) => Status::Existing,
+            Some(1) => Status::Added,
+            _ => Status::Deleted,
+        };
+        let data = entry.get("data_file");
+        let obstacle = match data.get("partition") {
+            _ if data.long("content") == Some(2) => Some("has equality deletes"),
+            _ if !data.text("file_format").is_some_and(|format| format.eq_ignore_ascii_case("parquet")) => {
+                Some("has files that are not Parquet")
+            }
+            Value::Record(fields) if !fields.is_empty() => Some("is partitioned"),
+            _ => None,
+        };
+        if let Some(obstacle) = obstacle.filter(|_| status != Status::Deleted) {
+            return Err(unsupported(table, obstacle));
+        }
+        let mut file = read_file(data).ok_or_else(|| unreadable(&key, "an entry lacks a field"))?;
+        if status != Status::Deleted {
+            file.key = site.key(&file.url)?;
+            file.thins = match &file.referenced {
+                Some(url) => vec![site.key(url)?],
+                None if of_deletes => deletes::read(site, table, &file).await?.into_keys().collect(),
+                None => Vec::new(),
+            };
+        }
+        entries.push(Entry {
+            status,
+            snapshot: entry.long("snapshot_id").unwrap_or(snapshot),
+            sequence: entry.long("sequence_number").unwrap_or(sequence),
+            file_sequence: entry.long("file_sequence_number").unwrap_or(sequence),
+            file: file.into(),
+        });
+    }
+    let (bytes, spec) = (number("manifest_length"), number("partition_spec_id"));
+    Ok(Manifest { url: url.into(), bytes, spec, of_deletes, sequence, snapshot, entries }.into())
+}
+
+fn read_file(data: &Value) -> Option<File> {
+    let count = |pair: &Value| pair.long("key").zip(pair.long("value"));
+    let bound = |pair: &Value| pair.long("key").zip(pair.bytes("value"));
+    Some(File {
+        url: data.text("file_path")?.into(),
+        rows: data.long("record_count")?,
+        bytes: data.long("file_size_in_bytes")?,
+        referenced: data.text("referenced_data_file").map(Into::into),
+        counts: COUNTS.map(|(_, name, _)| data.items(name).iter().filter_map(count).collect()),
+        bounds: BOUNDS.map(|(_, name, _)| data.items(name).iter().filter_map(bound).collect()),
+        ..File::default()
+    })
+}
+
+impl Manifest {
+    pub fn encode(&self, table_schema: &Json) -> Vec<u8> {
+        let by_id = |(id, name, key): (i32, &str, i32), value: &str| {
+            let pair = vec![required(key, "key", "int"), required(key + 1, "value", value)];
+            let items = record(&format!("k{key}_v{}", key + 1), pair);
+            optional(id, name, json!({"type": "array", "logicalType": "map", "items": items}))
+        };
+        let mut file = vec![
+            required(134, "content", "int"),
+            required(100, "file_path", "string"),
+            required(101, "file_format", "string"),
+            required(102, "partition", record("r102", Vec::new())),
+            required(103, "record_count", "long"),
+            required(104, "file_size_in_bytes", "long"),
+        ];
+        file.extend(COUNTS.map(|field| by_id(field, "long")));
+        file.extend(BOUNDS.map(|field| by_id(field, "bytes")));
+        file.push(optional(143, "referenced_data_file", "string"));
+        let fields = vec![
+            required(0, "status", "int"),
+            optional(1, "snapshot_id", "long"),
+            optional(3, "sequence_number", "long"),
+            optional(4, "file_sequence_number", "long"),
+            required(2, "data_file", record("r2", file)),
+        ];
+        let about = [
+            ("schema", table_schema.to_string()),
+            ("schema-id", table_schema["schema-id"].to_string()),
+            ("partition-spec", "[]".into()),
+            ("partition-spec-id", self.spec.to_string()),
+            ("format-version", "2".into()),
+            ("content", if self.of_deletes { "deletes" } else { "data" }.into()),
+        ];
+        avro::file(&record("manifest_entry", fields), &about, &self.entries, |out, entry| self.encode_entry(out, entry))
+    }
+
+    fn encode_entry(&self, out: &mut Encoder, Entry { status, snapshot, sequence, file_sequence, file }: &Entry) {
+        out.long(*status as i64).long(1).long(*snapshot).long(1).long(*sequence).long(1).long(*file_sequence);
+        out.long(self.of_deletes.into()).bytes(&file.url).bytes("PARQUET").long(file.rows).long(file.bytes);
+        for counts in &file.counts {
+            out.long(1).array(counts, |out, (id, count)| _ = out.long(*id).long(*count));
+        }
+        for bounds in &file.bounds {
+            out.long(1).array(bounds, |out, (id, bound)| _ = out.long(*id).bytes(bound));
+        }
+        match &file.referenced {
+            Some(url) => out.long(1).bytes(url),
+            None => out.long(0),
+        };
+    }
+}
+
+pub fn encode_list(manifests: &[Arc<Manifest>], about: &[(&str, String)]) -> Vec<u8> {
+    let summary = vec![
+        required(509, "contains_null", "boolean"),
+        optional(518, "contains_nan", "boolean"),
+        optional(510, "lower_bound", "bytes"),
+        optional(511, "upper_bound", "bytes"),
+    ];
+    let fields = vec![
+        required(500, "manifest_path", "string"),
+        required(501, "manifest_length", "long"),
+        required(502, "partition_spec_id", "int"),
+        required(517, "content", "int"),
+        required(515, "sequence_number", "long"),
+        required(516, "min_sequence_number", "long"),
+        required(503, "added_snapshot_id", "long"),
+        required(504, "added_files_count", "int"),
+        required(505, "existing_files_count", "int"),
+        required(506, "deleted_files_count", "int"),
+        required(512, "added_rows_count", "long"),
+        required(513, "existing_rows_count", "long"),
+        required(514, "deleted_rows_count", "long"),
+        optional(507, "partitions", json!({"type": "array", "items": record("r508", summary), "element-id": 508})),
+    ];
+    avro::file(&record("manifest_file", fields), about, manifests, |out, manifest| {
+        let Manifest { url, bytes, spec, of_deletes, sequence, snapshot, entries } = &**manifest;
+        let oldest = entries.iter().filter(|entry| entry.status != Status::Deleted).map(|entry| entry.sequence).min();
+        out.bytes(url).long(*bytes).long(*spec).long((*of_deletes).into());
+        out.long(*sequence).long(oldest.unwrap_or(*sequence)).long(*snapshot);
+        let groups = [Status::Added, Status::Existing, Status::Deleted]
+            .map(|status| entries.iter().filter(move |entry| entry.status == status));
+        groups.iter().for_each(|group| _ = out.long(group.clone().count() as i64));
+        groups.into_iter().for_each(|group| _ = out.long(group.map(|entry| entry.file.rows).sum()));
+        out.long(1).long(0);
+    })
+}

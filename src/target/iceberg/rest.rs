@@ -1,0 +1,123 @@
+//! An Iceberg REST catalog. A target schema is a namespace.
+
+use async_trait::async_trait;
+use serde_json::{Value, json};
+use url::Url;
+
+use super::{
+    catalog::{Catalog, Version},
+    metadata,
+};
+use crate::{
+    model::{RestPlan, Result, TableName},
+    target::{
+        lake::{Site, table_folder, unreadable},
+        warehouse::{
+            auth::{Login, Tokens},
+            http::{Call, Http, Reply, address, invalid},
+        },
+    },
+};
+
+const NAME: &str = "The Iceberg catalog";
+
+pub struct Rest {
+    site: Site,
+    http: Http,
+    /// Ends with the catalog's prefix.
+    base: Url,
+}
+
+impl Rest {
+    pub async fn connect(site: &Site, plan: &RestPlan) -> Result<Self> {
+        let uri = address(None, &plan.uri)?;
+        let http = Http::new(NAME, login(plan, &uri)?, plan.ca.as_ref())?;
+        let ask = Call::get(&uri, &["v1", "config"]);
+        let config = http.json(plan.warehouse.iter().fold(ask, |ask, name| ask.query("warehouse", name))).await?;
+        let prefix = config["overrides"]["prefix"].as_str().or(plan.prefix.as_deref());
+        let prefix = prefix.or(config["defaults"]["prefix"].as_str()).unwrap_or("");
+        let mut base = uri.clone();
+        // It comes escaped.
+        base.set_path(&format!("{}/v1/{}", uri.path().trim_end_matches('/'), prefix.trim_matches('/')));
+        Ok(Self { site: site.clone(), http, base })
+    }
+
+    /// None if it has this status.
+    fn version(&self, reply: Reply, unless: u16) -> Result<Option<Version>> {
+        if reply.status == unless {
+            return Ok(None);
+        }
+        if !reply.is_success() {
+            return Err(self.http.refusal(&reply));
+        }
+        let mut answer: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
+        let metadata = answer.get_mut("metadata").filter(|metadata| metadata.is_object()).map(Value::take);
+        let metadata = metadata.ok_or_else(|| unreadable("The catalog's answer", "it holds no table"))?;
+        Ok(Some(Version { location: answer["metadata-location"].as_str().unwrap_or_default().into(), metadata }))
+    }
+}
+
+fn login(plan: &RestPlan, uri: &Url) -> Result<Login> {
+    let Some(credential) = plan.credential.clone() else {
+        return Ok(plan.token.clone().map_or(Login::None, |token| Login::Fixed("authorization", "Bearer ", token)));
+    };
+    let server = address(plan.oauth_server.as_ref(), Call::get(uri, &["v1", "oauth", "tokens"]).url.as_str())?;
+    let scope = plan.scope.clone().unwrap_or("catalog".into());
+    Ok(Login::Bearer(Tokens::oauth(NAME, server, move || {
+        let parts = credential.expose().split_once(':');
+        let (id, secret) = parts.ok_or_else(|| invalid("The catalog's credentialFrom is not of the form id:secret"))?;
+        let grant = ("grant_type", "client_credentials".into());
+        Ok(vec![grant, ("scope", scope.clone()), ("client_id", id.into()), ("client_secret", secret.into())])
+    })))
+}
+
+fn path(name: &TableName) -> [&str; 4] {
+    ["namespaces", &name.schema, "tables", &name.name]
+}
+
+#[async_trait]
+impl Catalog for Rest {
+    async fn check(&self) -> Result<String> {
+        self.http.json(Call::get(&self.base, &["namespaces"])).await.map(|_| "a REST catalog".into())
+    }
+
+    async fn load(&self, name: &TableName) -> Result<Option<Version>> {
+        self.version(self.http.send(Call::get(&self.base, &path(name))).await?, 404)
+    }
+
+    async fn is_newest(&self, name: &TableName, version: Option<&Version>) -> Result<bool> {
+        let state = |version: &Version| {
+            ["table-uuid", "current-snapshot-id", "current-schema-id", "refs"]
+                .map(|part| version.metadata[part].clone())
+        };
+        Ok(self.load(name).await?.as_ref().map(state) == version.map(state))
+    }
+
+    async fn create(&self, name: &TableName, schema: Value) -> Result<Option<Version>> {
+        if self.http.send(Call::get(&self.base, &path(name)[..2])).await?.status == 404 {
+            let namespace = json!({"namespace": [name.schema], "properties": {}});
+            let reply = self.http.send(Call::post(&self.base, &["namespaces"]).json(&namespace).safe()).await?;
+            if !reply.is_success() && reply.status != 409 {
+                return Err(self.http.refusal(&reply));
+            }
+        }
+        let (location, mut properties) = (self.site.url(&table_folder(name)), metadata::properties());
+        properties["format-version"] = "2".into();
+        let table = json!({"name": name.name, "location": location, "schema": schema, "properties": properties});
+        self.version(self.http.send(Call::post(&self.base, &path(name)[..3]).json(&table).safe()).await?, 409)
+    }
+
+    /// It is safe to send twice, since the second would fail its requirements.
+    async fn commit(&self, name: &TableName, base: &Version, updates: Vec<Value>) -> Result<Option<Version>> {
+        let metadata = &base.metadata;
+        let main = metadata::current(metadata).map(|snapshot| &snapshot["snapshot-id"]);
+        let requirements = json!([
+            {"type": "assert-table-uuid", "uuid": metadata["table-uuid"]},
+            {"type": "assert-ref-snapshot-id", "ref": "main", "snapshot-id": main},
+            {"type": "assert-current-schema-id", "current-schema-id": metadata["current-schema-id"]},
+        ]);
+        let identifier = json!({"namespace": [name.schema], "name": name.name});
+        let commit = json!({"identifier": identifier, "requirements": requirements, "updates": updates});
+        self.version(self.http.send(Call::post(&self.base, &path(name)).json(&commit).safe()).await?, 409)
+    }
+}

@@ -1,0 +1,188 @@
+//! Putting a snapshot in place: its files join the table, in one commit with the removal of what they replace.
+
+use roaring::RoaringBitmap;
+
+use super::{
+    Draft, Mark, Mirror, columns::Evolution, index::keys_of, lost_file, merge::Load, records::index_folder, together,
+};
+use crate::{
+    model::{Column, Error, LoadingMode, OnExistingTable, Reason, Result, Stamp, Start, Table, Truncates, metadata},
+    target::Place,
+};
+
+/// Which of the rows that are there outlast a snapshot.
+#[derive(Clone, Copy, PartialEq)]
+enum Kept {
+    Nothing,
+    /// The snapshot is empty, and stands for them.
+    All,
+    /// All, and a row says that the log begins anew.
+    History,
+    /// Those whose keys the snapshot lacks, marked as deleted.
+    Deleted,
+    /// Those whose keys the snapshot lacks.
+    Unreplaced,
+}
+
+impl Mirror {
+    /// Whether it has rows that this River did not load, and that `policy` lets it take.
+    pub fn is_foreign(&self, river: &str, policy: OnExistingTable) -> Result<bool> {
+        let (name, owner) = (&self.draft.name, &self.mark.river);
+        let cause = match owner {
+            _ if owner == river || owner.is_empty() && !self.log()?.contents().has_rows => return Ok(false),
+            _ if policy != OnExistingTable::Fail => return Ok(true),
+            _ if owner.is_empty() => format!("{name} in the target has rows that this River did not load"),
+            _ => format!("{name} in the target was loaded by another River, whose id is {owner}"),
+        };
+        let remedy = "Set target.onExistingTable to Adopt or Replace, choose another target.schema or targetName, or \
+                      drop that table.";
+        Err(Error::new(Reason::TableExists, cause, remedy))
+    }
+
+    pub fn evolution(&self, earlier: Option<&Table>, table: &Table) -> Evolution {
+        let others = self.others(table);
+        let others: Vec<_> = others.iter().map(|other| &**other).collect();
+        Evolution::new(&self.draft.schema, earlier, table, &others, &self.draft.traits)
+    }
+
+    pub async fn install(&mut self, aside: &mut Draft, job: Install<'_>) -> Result<()> {
+        let Install { river, earlier, table, policy, stamp, now } = job;
+        let is_foreign = self.is_foreign(river, policy)?;
+        let joins = earlier.is_none() && table.is_member() && self.mark.river == river;
+        let adopts = policy == OnExistingTable::Adopt && (is_foreign || joins);
+        let is_blank = table.start == Start::Blank && (earlier.is_some() || policy != OnExistingTable::Replace);
+        let mut kept =
+            if is_blank { Kept::All } else { kept(earlier.filter(|_| table.start != Start::Afresh), table, adopts) };
+        // It becomes a `mergeInto`, or ceases to be one.
+        let converts = self.mark.records.values().any(|loaded| loaded.table.is_member() != table.is_member());
+        if adopts
+            && table.is_member()
+            && self.draft.schema.position(metadata::SOURCE).is_none()
+            && self.draft.traits.mirrors
+        {
+            let cause = format!("{} in the target has no column __source, so its rows are of no member", table.target);
+            let remedy = "Add and fill that text column, or set target.onExistingTable to Replace.";
+            return Err(Error::new(Reason::TableExists, cause, remedy));
+        }
+        if converts && !adopts {
+            (kept, self.draft.schema.columns) = (Kept::Nothing, Vec::new());
+        }
+        if converts || self.mark.river != river {
+            self.mark = Mark { river: river.into(), ..Mark::default() };
+        }
+        match earlier {
+            Some(earlier) if kept != Kept::Nothing => {
+                // A hash would not convert to the column's own type.
+                let unhashed = earlier.columns.iter().filter(|was| {
+                    let is_plain = |is: &Column| table.shaping.hashing(is.id).is_none();
+                    earlier.shaping.hashing(was.id).is_some() && table.counterpart(earlier, was).is_some_and(is_plain)
+                });
+                let hidden: Vec<_> = table.newly_hidden(earlier).into_iter().chain(unhashed).collect();
+                if !hidden.is_empty() {
+                    Load::new(&mut self.draft, earlier, Place::Installed, now)?.erase(&hidden).await?;
+                }
+            }
+            Some(earlier) if !self.others(table).is_empty() => {
+                Load::new(&mut self.draft, earlier, Place::Installed, now)?.delete_all().await?;
+                self.draft.cleared.push(Some(earlier.generation));
+            }
+            _ if kept == Kept::Nothing && self.others(table).is_empty() => {
+                self.draft.clear();
+                self.draft.cleared.push(None);
+            }
+            _ => {}
+        }
+        let evolution = self.evolution(earlier, table);
+        self.draft.evolve(&evolution).await?;
+        aside.evolve(&Evolution::by_name(&aside.schema, &evolution.schema)).await?;
+        aside.settle().await?;
+        check_whole(aside).await?;
+
+        let mut load = Load::new(&mut self.draft, table, Place::Installed, now)?;
+        match kept {
+            Kept::Nothing | Kept::All => {}
+            Kept::History => load.draft.write(load.fitted.truncate_row(stamp)?).await?,
+            Kept::Deleted if table.key.is_empty() => {
+                let live = load.select_live().await?;
+                load.delete(live).await?;
+            }
+            Kept::Deleted => {
+                load.delete_replaced(aside).await?;
+                load.mark_all_deleted(stamp).await?;
+            }
+            Kept::Unreplaced if table.key.is_empty() => {}
+            Kept::Unreplaced => load.delete_replaced(aside).await?,
+        }
+        self.draft.files.append(&mut aside.files);
+        self.draft.deleted.extend(aside.deleted.drain());
+        self.draft.thinned.append(&mut aside.thinned);
+        self.draft.written.append(&mut aside.written);
+        Ok(())
+    }
+}
+
+pub struct Install<'a> {
+    pub river: &'a str,
+    pub earlier: Option<&'a Table>,
+    pub table: &'a Table,
+    pub policy: OnExistingTable,
+    pub stamp: Stamp,
+    pub now: i64,
+}
+
+impl Load<'_> {
+    /// Deletes the rows whose keys the snapshot has.
+    async fn delete_replaced(&mut self, aside: &mut Draft) -> Result<()> {
+        const KEYS_A_SEARCH: usize = 1 << 18;
+        let (key, folder) = (self.fitted.key(), index_folder(self.table, Place::Aside));
+        for file in self.draft.all_files().await? {
+            let live = self.draft.live(file.clone()).await?;
+            let (mut reader, mut rows, mut keys) = (self.draft.read(&live, &key).await?, Vec::new(), Vec::new());
+            let mut is_read = false;
+            while !is_read {
+                match reader.next().await? {
+                    Some(chunk) => {
+                        keys.extend(keys_of(&key, &chunk.arrays)?);
+                        rows.extend(chunk.rows);
+                    }
+                    None => is_read = true,
+                }
+                if is_read || keys.len() >= KEYS_A_SEARCH {
+                    let found = aside.locate(&folder, &key, &keys).await?;
+                    let replaced = rows.drain(..).zip(keys.drain(..)).filter(|(_, key)| found.contains_key(key));
+                    let replaced: RoaringBitmap = replaced.map(|(row, _)| row).collect();
+                    if !replaced.is_empty() {
+                        self.draft.delete((file.clone(), replaced)).await?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn kept(earlier: Option<&Table>, table: &Table, adopts: bool) -> Kept {
+    let key = |table: &Table| {
+        let part = |column: Column| (column.target, table.shaping.derived.get(&column.id).cloned());
+        table.key_columns().into_iter().map(part).collect::<Vec<_>>()
+    };
+    let accumulates = |table: &Table| {
+        let loading = table.loading;
+        loading.mode == LoadingMode::UpsertMerge && loading.truncates == Truncates::Ignore && !table.key.is_empty()
+    };
+    let both =
+        |has: &dyn Fn(&Table) -> bool| has(table) && earlier.is_some_and(|old| has(old) && key(old) == key(table));
+    match () {
+        _ if table.appends() && (adopts || earlier.is_some_and(Table::appends)) => Kept::History,
+        _ if adopts || both(&accumulates) => Kept::Unreplaced,
+        _ if both(&Table::deletes_softly) => Kept::Deleted,
+        _ => Kept::Nothing,
+    }
+}
+
+/// Until now no version has needed these files, so someone's clean-up may have taken them.
+async fn check_whole(aside: &mut Draft) -> Result<()> {
+    let (store, keys) = (&aside.site.store, aside.files.keys());
+    let there = together(keys.clone().map(|key| store.exists(key)).collect()).await?;
+    keys.zip(there).find(|(_, is_there)| !is_there).map_or(Ok(()), |(key, _)| Err(lost_file(key)))
+}

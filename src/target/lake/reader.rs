@@ -1,0 +1,168 @@
+//! Some columns of some rows of a Parquet file, fetching only the pages that hold them.
+
+use std::{ops::Range, sync::Arc};
+
+use arrow_array::ArrayRef;
+use bytes::Bytes;
+use parquet::{
+    DecodeResult,
+    arrow::{
+        ProjectionMask,
+        arrow_reader::{ArrowReaderOptions, RowSelection, RowSelectionPolicy},
+        push_decoder::{ParquetPushDecoder, ParquetPushDecoderBuilder},
+    },
+    file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataPushDecoder},
+};
+use roaring::RoaringBitmap;
+
+use super::{
+    DataFile, Site, Stored,
+    arrays::{in_microseconds, kind_of, nulls, view},
+    lost_file, unreadable,
+};
+use crate::{
+    model::{Kind, Result},
+    target::plain::{Field, Fill, Layout},
+};
+
+const TAIL_BYTES: u64 = 256 << 10;
+const CHUNK_BYTES: i64 = 4 << 20;
+
+pub struct Chunk {
+    /// Their numbers in the file.
+    pub rows: Vec<u32>,
+    pub arrays: Vec<ArrayRef>,
+}
+
+pub struct Reader {
+    remote: Remote,
+    decoder: ParquetPushDecoder,
+    /// With its place among the decoded columns, if the file has it.
+    columns: Vec<(Stored, Option<usize>)>,
+    rows: roaring::bitmap::IntoIter,
+    converter: Layout,
+}
+
+/// A file whose end is at hand.
+struct Remote {
+    site: Site,
+    key: String,
+    tail_start: u64,
+    tail: Bytes,
+}
+
+impl Remote {
+    async fn open(site: &Site, file: &DataFile) -> Result<(Self, ParquetMetaData)> {
+        let mut remote = Self { site: site.clone(), key: file.key.clone(), tail_start: u64::MAX, tail: Bytes::new() };
+        let tail = file.bytes.saturating_sub(TAIL_BYTES)..file.bytes;
+        remote.tail = remote.fetch(std::slice::from_ref(&tail)).await?.pop().unwrap_or_default();
+        remote.tail_start = tail.start;
+        let fault = |error| unreadable(&file.key, error);
+        let mut decoder = ParquetMetaDataPushDecoder::try_new(file.bytes)
+            .map_err(fault)?
+            .with_column_index_policy(PageIndexPolicy::Skip)
+            .with_offset_index_policy(PageIndexPolicy::Optional);
+        loop {
+            match decoder.try_decode().map_err(fault)? {
+                DecodeResult::NeedsData(ranges) => {
+                    let data = remote.fetch(&ranges).await?;
+                    decoder.push_ranges(ranges, data).map_err(fault)?;
+                }
+                DecodeResult::Data(metadata) => return Ok((remote, metadata)),
+                DecodeResult::Finished => return Err(unreadable(&file.key, "it has no footer")),
+            }
+        }
+    }
+
+    async fn fetch(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let from_tail = |range: &Range<u64>| {
+            let (start, end) = (range.start.checked_sub(self.tail_start)?, range.end.checked_sub(self.tail_start)?);
+            (start <= end && end <= self.tail.len() as u64).then(|| self.tail.slice(start as usize..end as usize))
+        };
+        match ranges.iter().map(from_tail).collect() {
+            Some(pieces) => Ok(pieces),
+            None => self.site.store.get_ranges(&self.key, ranges).await?.ok_or_else(|| lost_file(&self.key)),
+        }
+    }
+}
+
+pub async fn count_rows(site: &Site, file: &DataFile) -> Result<i64> {
+    Ok(Remote::open(site, file).await?.1.file_metadata().num_rows())
+}
+
+impl Reader {
+    /// A column that the file lacks is NULL. `converter` names the table in errors.
+    pub async fn open(
+        site: &Site,
+        file: &DataFile,
+        columns: &[Stored],
+        rows: RoaringBitmap,
+        converter: Layout,
+    ) -> Result<Self> {
+        let (remote, metadata) = Remote::open(site, file).await?;
+        let fault = |error| unreadable(&file.key, error);
+        let schema = metadata.file_metadata().schema_descr_ptr();
+        let root = |column: &Stored| {
+            schema.root_schema().get_fields().iter().map(|field| field.get_basic_info()).position(|field| {
+                if column.id > 0 && field.has_id() { field.id() == column.id } else { field.name() == column.name }
+            })
+        };
+        let roots: Vec<_> = columns.iter().map(root).collect();
+        let mut decoded: Vec<_> = roots.iter().flatten().copied().collect();
+        decoded.sort_unstable();
+        decoded.dedup();
+        let places = roots.iter().map(|root| decoded.binary_search(root.as_ref()?).ok());
+        let columns = columns.iter().cloned().zip(places).collect();
+
+        let widest = metadata.row_groups().iter().map(|group| group.total_byte_size() / group.num_rows().max(1)).max();
+        let chunk_rows = (CHUNK_BYTES / widest.unwrap_or(1).max(1)).clamp(1, 8192) as usize;
+        if metadata.file_metadata().num_rows() != i64::from(file.rows) {
+            return Err(unreadable(&file.key, "it does not have as many rows as its table says"));
+        }
+        let ranges = rows.iter().map(|row| row as usize..row as usize + 1);
+        let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+        let decoder = ParquetPushDecoderBuilder::try_new_decoder_with_options(Arc::new(metadata), options)
+            .map_err(fault)?
+            .with_projection(ProjectionMask::roots(&schema, decoded))
+            .with_row_selection(RowSelection::from_consecutive_ranges(ranges, file.rows as usize))
+            .with_row_selection_policy(RowSelectionPolicy::Selectors)
+            .with_batch_size(chunk_rows)
+            .build();
+        Ok(Self { remote, decoder: decoder.map_err(fault)?, columns, rows: rows.into_iter(), converter })
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Chunk>> {
+        // Decoding is done on this thread, which has other work too.
+        tokio::task::yield_now().await;
+        let fault = |error| unreadable(&self.remote.key, error);
+        let batch = loop {
+            match self.decoder.try_decode().map_err(fault)? {
+                DecodeResult::NeedsData(ranges) => {
+                    let data = self.remote.fetch(&ranges).await?;
+                    self.decoder.push_ranges(ranges, data).map_err(fault)?;
+                }
+                DecodeResult::Data(batch) => break batch,
+                DecodeResult::Finished => return Ok(None),
+            }
+        };
+        let array = |(column, place): &(Stored, Option<usize>)| match place {
+            Some(place) => convert(&self.converter, in_microseconds(batch.column(*place).clone()), column),
+            None => Ok(nulls(column.kind, batch.num_rows())),
+        };
+        let arrays = self.columns.iter().map(array).collect::<Result<_>>()?;
+        Ok(Some(Chunk { rows: self.rows.by_ref().take(batch.num_rows()).collect(), arrays }))
+    }
+}
+
+/// Gives values the type of another column, or fails.
+pub fn convert(converter: &Layout, array: ArrayRef, column: &Stored) -> Result<ArrayRef> {
+    let sent: Kind = kind_of(array.data_type()).ok_or_else(|| {
+        super::unsupported(&converter.table, &format!("holds {} as {}", column.name, array.data_type()))
+    })?;
+    if sent == column.kind {
+        return Ok(array);
+    }
+    let values = view(&[array])?;
+    let field = Field { name: column.name.clone(), sent, stored: column.kind, fill: Fill::Data(0) };
+    converter.array(&field, (0..values.len()).map(|row| values.value(0, row)))
+}

@@ -1,0 +1,75 @@
+//! From the spec of a lake to its plan.
+
+use std::time::Duration;
+
+use super::resolve::{Resolver, duration, invalid};
+use crate::{
+    api::{Problem, SecretKey, TargetSpec, lakes},
+    model::{CatalogPlan, Compression, FileFormat, FilesPlan, GluePlan, LakeFormat, LakePlan, Location, RestPlan},
+};
+
+const DEFAULT_RETENTION: Duration = Duration::from_secs(3600);
+/// A file that is being written is not yet any version's, and must outlast this.
+const LEAST_RETENTION: Duration = Duration::from_secs(600);
+
+impl Resolver<'_> {
+    pub(super) fn lake(&self, target: &TargetSpec) -> Result<Option<LakePlan>, Problem> {
+        let (location, format, retention) = match target {
+            TargetSpec { files: Some(spec), .. } => (self.location(&spec.location)?, files(spec)?, &None),
+            TargetSpec { delta: Some(spec), .. } => {
+                let format = LakeFormat::Delta { deletion_vectors: spec.deletion_vectors.unwrap_or(true) };
+                (self.location(&spec.location)?, format, &spec.retention)
+            }
+            TargetSpec { iceberg: Some(spec), .. } => {
+                let location = self.location(&spec.location)?;
+                let catalog = spec.catalog.as_ref().map(|catalog| self.catalog(catalog, &location)).transpose()?;
+                (location, LakeFormat::Iceberg(catalog), &spec.retention)
+            }
+            _ => return Ok(None),
+        };
+        let retention = retention.as_deref().map_or(Ok(DEFAULT_RETENTION), duration)?;
+        if retention < LEAST_RETENTION {
+            return Err(invalid("The Target's retention is too short for a load to finish in. Give at least 10m."));
+        }
+        Ok(Some(LakePlan { location, format, retention }))
+    }
+
+    fn catalog(&self, catalog: &lakes::Catalog, location: &Location) -> Result<CatalogPlan, Problem> {
+        let read = |key: &Option<SecretKey>| key.as_ref().map(|key| self.secrets.key(key)).transpose();
+        match (catalog.clone(), location) {
+            (lakes::Catalog { rest: Some(rest), .. }, _) => Ok(CatalogPlan::Rest(RestPlan {
+                token: read(&rest.token_from)?,
+                credential: read(&rest.credential_from)?,
+                ca: read(&rest.ca_from)?,
+                uri: rest.uri,
+                prefix: rest.prefix,
+                warehouse: rest.warehouse,
+                oauth_server: rest.oauth2_server_uri,
+                scope: rest.scope,
+            })),
+            (lakes::Catalog { glue: Some(glue), .. }, Location::Bucket { url, credentials, .. })
+                if url.starts_with("s3:") =>
+            {
+                let lakes::GlueCatalog { region, catalog_id, endpoint } = glue;
+                Ok(CatalogPlan::Glue(GluePlan { region, catalog_id, endpoint, credentials: credentials.clone() }))
+            }
+            _ => Err(invalid("Glue holds only tables that are in S3. Give the Target an s3:// url.")),
+        }
+    }
+}
+
+fn files(spec: &lakes::Files) -> Result<LakeFormat, Problem> {
+    let (format, escape_formulas) = (spec.format.unwrap_or_default(), spec.escape_formulas.unwrap_or(false));
+    let compression = match (format == FileFormat::Parquet, spec.compression) {
+        (true, None) => Compression::Snappy,
+        (false, None) => Compression::Gzip,
+        (true, Some(Compression::Gzip)) | (false, Some(Compression::Snappy)) => {
+            return Err(invalid("Gzip is for Csv and JsonLines, and Snappy for Parquet. Choose another compression."));
+        }
+        (_, Some(compression)) => compression,
+    };
+    if escape_formulas && format != FileFormat::Csv {
+        return Err(invalid("escapeFormulas is for Csv. Set format to Csv, or remove it."));
+    }
+    Ok(LakeFormat::Files(FilesPlan { format, compression, escape_formulas }))
+}
