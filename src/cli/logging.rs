@@ -20,6 +20,8 @@ pub fn start(format: Format) {
     let mut filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("warn,tailrace=info"));
     // At its debug level this crate prints the values in statements.
     filter = "tokio_postgres=warn".parse().into_iter().fold(filter, EnvFilter::add_directive);
+    // It logs the errors that it also returns, and does not know that its connections are encrypted around it.
+    filter = "tiberius=off".parse().into_iter().fold(filter, EnvFilter::add_directive);
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| AboveBars).with_target(false);
     match format {
         Format::Text => log.with_ansi(is_for_a_person() && std::env::var_os("NO_COLOR").is_none()).init(),

@@ -56,6 +56,26 @@ impl super::Connector {
     }
 }
 
+impl super::Plan {
+    /// A name in the spec means what it would in the warehouse's SQL: on Snowflake, `shop` is `SHOP`.
+    pub fn with_folded_names(mut self) -> Self {
+        let fold = match (
+            self.target.connector.warehouse().map(|own| own.naming(NameCase::Native).case),
+            self.target.naming.case,
+        ) {
+            (Some(NameCase::Upper), NameCase::Upper) => str::to_uppercase,
+            (Some(NameCase::Lower), _) => str::to_lowercase,
+            _ => return self,
+        };
+        let of_rules = self.tables.iter_mut().flat_map(|rule| {
+            let columns = rule.shape.columns.iter_mut().map(|column| &mut column.target_name);
+            columns.chain([&mut rule.target_schema, &mut rule.target_name, &mut rule.shape.merge_into])
+        });
+        of_rules.chain([&mut self.target.schema]).flatten().for_each(|name| *name = fold(name));
+        self
+    }
+}
+
 impl Warehouse {
     pub fn naming(&self, case: NameCase) -> Naming {
         let (case, case_blind, ascii) = match (&self.vendor, case) {

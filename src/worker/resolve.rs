@@ -41,7 +41,7 @@ impl<'a> Resolver<'a> {
         let tables = tables.collect::<Result<_>>()?;
         let naming = connector.naming(target.name_case.unwrap_or_default());
         let schedule = spec.schedule.as_ref().map(|text| Schedule::parse(text, spec.time_zone.as_deref()));
-        Ok(Plan {
+        let plan = Plan {
             id: river.id(),
             schedule: schedule.transpose().map_err(invalid)?.or(connector.load_interval().map(Schedule::Every)),
             suspend: spec.suspend.unwrap_or_default(),
@@ -73,7 +73,8 @@ impl<'a> Resolver<'a> {
             new_tables: spec.new_tables.unwrap_or_default(),
             snapshot_parallelism: parallelism.unwrap_or(DEFAULT_PARALLELISM),
             tables,
-        })
+        };
+        Ok(plan.with_folded_names())
     }
 
     pub fn connector(&self, target: &TargetSpec) -> Result<Connector> {

@@ -1,8 +1,13 @@
 """A vendor's SQL, parsed in its dialect by sqlglot and run by DuckDB."""
 
+import base64
+import email.utils
+import hmac
 import io
 import re
 import threading
+import urllib.parse
+import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,7 +67,7 @@ class Engine:
         for node in reversed(list(tree.walk())):
             if (adapted := self.adapt(node)) is not node:
                 node.replace(adapted)
-        return tree.sql("duckdb")
+        return tree.sql("duckdb", unsupported_level=sqlglot.ErrorLevel.IGNORE)
 
     def run(self, sql: str, db: Any = None) -> Result:
         with self.lock:
@@ -112,17 +117,24 @@ class Engine:
 
     def files(self, prefix: str) -> list[pyarrow.Table]:
         """The Parquet files whose paths in the store start so. The bucket comes first."""
-        host = self.store["address"]
         if self.store["cloud"] == "Azure":
-            addresses = {"blob_storage_authority": host, "dfs_storage_authority": host}
-            schemes = {"blob_storage_scheme": "http", "dfs_storage_scheme": "http"}
-            make = lambda: pyarrow.fs.AzureFileSystem("dummy", account_key=self.store["key"], **addresses, **schemes)
-        else:
-            login = {"access_key": "dummy", "secret_key": self.store["key"], "region": "us-east-1"}
-            make = lambda: pyarrow.fs.S3FileSystem(endpoint_override=host, scheme="http", **login)
-        store = self.store["client"] = self.store.get("client") or make()
+            container, start = prefix.split("/", 1)
+            listing = self.azure(container, comp="list", prefix=start, restype="container").decode()
+            return [parquet(self.azure(f"{container}/{name}")) for name in re.findall("<Name>(.*?)</Name>", listing)]
+        login = {"access_key": "dummy", "secret_key": self.store["key"], "region": "us-east-1"}
+        store = pyarrow.fs.S3FileSystem(endpoint_override=self.store["address"], scheme="http", **login)
         listed = store.get_file_info(pyarrow.fs.FileSelector(prefix.rsplit("/", 1)[0], allow_not_found=True))
         return [parquet(store.open_input_stream(file.path).read()) for file in listed if file.path.startswith(prefix)]
+
+    def azure(self, path: str, **query: str) -> bytes:
+        """Azurite is older than pyarrow's client."""
+        headers = {"x-ms-date": email.utils.formatdate(usegmt=True), "x-ms-version": "2021-08-06"}
+        lines = [f"{name}:{value}" for name, value in headers.items()]
+        lines += [f"/dummy/dummy/{path}", *(f"{name}:{value}" for name, value in query.items())]
+        signed = hmac.digest(base64.b64decode(self.store["key"]), ("GET" + "\n" * 12 + "\n".join(lines)).encode(), "sha256")
+        headers["authorization"] = f"SharedKey dummy:{base64.b64encode(signed).decode()}"
+        url = f"http://{self.store['address']}/dummy/{path}?{urllib.parse.urlencode(query)}"
+        return urllib.request.urlopen(urllib.request.Request(url, headers=headers)).read()
 
     def tables(self, schema: str) -> list[str]:
         listed = self.native(f"SELECT table_name FROM duckdb_tables() WHERE lower(schema_name) = lower('{schema}')")

@@ -35,7 +35,11 @@ impl Form {
         let fields = layout.fields.iter().map(|field| (&field.name, field.stored));
         let calculated = table.shaping.calculated.iter().map(|column| (&column.target, dialect.stored(column.kind)));
         let columns = fields.chain(calculated).map(|(name, kind)| Heading::new(dialect.column_name(name), kind));
-        Self { dialect: dialect.clone(), columns: columns.collect(), key: table.key_positions(), layout, table }
+        let columns = columns.collect();
+        // Messages name a column as the River's rules do.
+        layout.table = table.name.clone();
+        layout.fields.iter_mut().zip(&table.columns).for_each(|(field, column)| field.name.clone_from(&column.name));
+        Self { dialect: dialect.clone(), columns, key: table.key_positions(), layout, table }
     }
 
     pub fn dml(&self) -> Dml<'_> {
