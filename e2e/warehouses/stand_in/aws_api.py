@@ -146,7 +146,8 @@ class AthenaEngine(engine.Engine):
         return self.native(self.hive(sql))
 
     def hive(self, sql: str) -> str:
-        return sqlglot.transpile(sql, read="hive", write="duckdb")[0].replace("TIMESTAMPTZ", "TIMESTAMP")
+        sql = sqlglot.transpile(sql, read="hive", write="duckdb")[0].replace("TIMESTAMPTZ", "TIMESTAMP")
+        return re.sub(r"ADD COLUMNS \((.*)\)", r"ADD COLUMN \1", sql)
 
 
 class Athena(Aws):

@@ -2,6 +2,7 @@
 
 import base64
 import email.utils
+import functools
 import hmac
 import io
 import re
@@ -121,8 +122,7 @@ class Engine:
             container, start = prefix.split("/", 1)
             listing = self.azure(container, comp="list", prefix=start, restype="container").decode()
             return [parquet(self.azure(f"{container}/{name}")) for name in re.findall("<Name>(.*?)</Name>", listing)]
-        login = {"access_key": "dummy", "secret_key": self.store["key"], "region": "us-east-1"}
-        store = pyarrow.fs.S3FileSystem(endpoint_override=self.store["address"], scheme="http", **login)
+        store = s3(self.store["address"], self.store["key"])
         listed = store.get_file_info(pyarrow.fs.FileSelector(prefix.rsplit("/", 1)[0], allow_not_found=True))
         return [parquet(store.open_input_stream(file.path).read()) for file in listed if file.path.startswith(prefix)]
 
@@ -144,6 +144,12 @@ class Engine:
         result = self.native(f'SELECT * FROM "{schema}"."{table}"')
         rows = result.map(lambda kind, value: "\\x" + value if kind == "BLOB" else value)
         return {"columns": [name for name, _ in result.columns], "rows": rows}
+
+
+@functools.cache
+def s3(address: str, key: str) -> pyarrow.fs.S3FileSystem:
+    login = {"access_key": "dummy", "secret_key": key, "region": "us-east-1"}
+    return pyarrow.fs.S3FileSystem(endpoint_override=address, scheme="http", **login)
 
 
 def parquet(file: bytes) -> pyarrow.Table:

@@ -217,5 +217,10 @@ def serve(api: Api) -> None:
         def log_message(self, *_: Any) -> None:
             pass
 
-    ThreadingHTTPServer.request_queue_size = 64
-    ThreadingHTTPServer(("127.0.0.1", api.port), Handler).serve_forever()
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64
+
+        def handle_error(self, *_: Any) -> None:
+            """The tests kill workers in mid-request."""
+
+    Server(("127.0.0.1", api.port), Handler).serve_forever()

@@ -128,9 +128,11 @@ impl Warehouse {
             loading.chain(self.building.values_mut().filter_map(|aside| aside.filling.as_mut())).collect();
         let most = testing::knob("UNSENT_BYTES").unwrap_or(UNSENT_BYTES);
         if fillings.iter().map(|filling| filling.bytes() as u64).sum::<u64>() > most {
+            // With several, the rows may be another table's than the one that would get the blame.
+            let is_alone = fillings.iter().filter(|filling| filling.bytes() > 0).count() == 1;
             for filling in fillings {
-                // The rows may be another table's than the one that would get the blame.
-                filling.send(&self.session).await.map_err(|error| Error { reason: Reason::Unreachable, ..error })?;
+                let sent = filling.send(&self.session).await;
+                sent.map_err(|error| if is_alone { error } else { Error { reason: Reason::Unreachable, ..error } })?;
             }
         }
         Ok(())
