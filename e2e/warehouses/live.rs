@@ -28,7 +28,7 @@ fn attach(river: &mut River) -> Box<dyn Subject> {
     }
     river.id = format!("trial_{:08x}", fastrand::u32(..));
     let id = river.id.clone();
-    river.set("id", &*id).set("target.schema", id);
+    river.set("id", &*id).set("target.schema", id).set("schedule", "@every 1s");
     river.set_target("postgres", Value::Null).set_target(&live.connector, live.spec.clone());
     Box::new(live)
 }

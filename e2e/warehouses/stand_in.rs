@@ -73,6 +73,7 @@ impl StandIn {
             river.secret(key, value.as_str().unwrap());
         }
         river.set_target("postgres", Value::Null).set_target(self.vendor, spec).set("target.schema", "shop");
+        river.set("schedule", "@every 1s");
     }
 
     /// Runs a statement in the vendor's dialect. Returns a line for each row, with `|` between values.

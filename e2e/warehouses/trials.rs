@@ -44,7 +44,7 @@ fn assert_tidy(stand_in: &StandIn) {
 
 pub fn faults(vendor: &'static str) {
     let (mut trial, stand_in) = begin(vendor, "");
-    trial.river.tune("SILENCE_MS", 4000).set("schedule", "@every 1s");
+    trial.river.tune("SILENCE_MS", 4000);
     let kinds = ["lose", "throttle", "lose", "expire", "gateway", "unavailable", "lose", "hang"];
 
     let (worker, mut rounds) = (trial.river.start(), 0);
@@ -120,7 +120,9 @@ pub fn features(vendor: &'static str) {
 
     let secret = if stand_in.spec().1["login"].is_null() { "AWS_SECRET_ACCESS_KEY" } else { "login" };
     trial.river.secret(secret, "wrong-secret");
-    let said = trial.river.cli(&["check"]).expect(1, &["Secret"]).said();
+    // A key that cannot even be read is a wrong manifest.
+    let code = if ["snowflake", "bigquery"].contains(&vendor) { 2 } else { 1 };
+    let said = trial.river.cli(&["check"]).expect(code, &["Secret"]).said();
     assert!(!said.contains("wrong-secret"), "{said}");
 }
 
@@ -130,7 +132,7 @@ pub fn interruptions(vendor: &'static str) {
     let capture = |trial: &mut Trial, changes: &str| {
         trial.river.source.sql(changes);
         trial.river.set("target.paused", true).once();
-        trial.river.set("target.paused", false).set("schedule", "@every 1s");
+        trial.river.set("target.paused", false);
     };
     let crash_at = |trial: &Trial, point: &str| {
         assert_eq!(trial.river.start_to_crash(point).wait().signal(), Some(Signal::ABORT.as_raw()), "{point}");

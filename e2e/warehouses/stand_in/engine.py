@@ -131,7 +131,9 @@ class Engine:
         headers = {"x-ms-date": email.utils.formatdate(usegmt=True), "x-ms-version": "2021-08-06"}
         lines = [f"{name}:{value}" for name, value in headers.items()]
         lines += [f"/dummy/dummy/{path}", *(f"{name}:{value}" for name, value in query.items())]
-        signed = hmac.digest(base64.b64decode(self.store["key"]), ("GET" + "\n" * 12 + "\n".join(lines)).encode(), "sha256")
+        signed = hmac.digest(
+            base64.b64decode(self.store["key"]), ("GET" + "\n" * 12 + "\n".join(lines)).encode(), "sha256"
+        )
         headers["authorization"] = f"SharedKey dummy:{base64.b64encode(signed).decode()}"
         url = f"http://{self.store['address']}/dummy/{path}?{urllib.parse.urlencode(query)}"
         return urllib.request.urlopen(urllib.request.Request(url, headers=headers)).read()

@@ -33,7 +33,7 @@ impl Warehouse {
         match policy {
             OnExistingTable::Fail => Err(Error::new(
                 Reason::TableExists,
-                format!("{target} in the target has rows that this River did not load"),
+                format!("{target} in the target, where {} goes, has rows that this River did not load", table.name),
                 "Set target.onExistingTable to Adopt or Replace, choose another target.schema or targetName, or drop that table.",
             )),
             policy => Ok(policy == OnExistingTable::Adopt),
