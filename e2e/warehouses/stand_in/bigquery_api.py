@@ -16,6 +16,7 @@ from web import Api, Identity, Refused, Reply, Request, key, pages
 TYPES = {"BOOLEAN": "BOOLEAN", "BIGINT": "INTEGER", "INTEGER": "INTEGER", "HUGEINT": "INTEGER", "DOUBLE": "FLOAT"}
 TYPES |= {"DATE": "DATE", "TIME": "TIME", "TIMESTAMP": "DATETIME", "TIMESTAMP WITH TIME ZONE": "TIMESTAMP"}
 TYPES |= {"BLOB": "BYTES", "DECIMAL(38,9)": "NUMERIC", "DECIMAL(38,10)": "BIGNUMERIC"}
+HIDDEN = "Access Denied: User does not have permission to query the table, or perhaps it does not exist."
 JOBS = "/bigquery/v2/projects/shop"
 
 
@@ -101,6 +102,8 @@ class BigQuery(Api):
         status, result = {"state": "DONE"}, self.results[name]
         if isinstance(result, Refused):
             status["errorResult"] = {"reason": "notFound" if result.missing else "invalidQuery", "message": str(result)}
+            if result.missing and "schema" in str(result).lower():
+                status["errorResult"] = {"reason": "accessDenied", "message": HIDDEN}
         return Reply(
             200, {"jobReference": {"jobId": name}, "status": {"state": "RUNNING"} if self.is_slow() else status}
         )

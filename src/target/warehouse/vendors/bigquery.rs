@@ -103,6 +103,8 @@ impl BigQuery {
             _ if failure.is_null() => Ok(id),
             "ratelimitexceeded" | "backenderror" | "internalerror" => Err(refused(NAME, Reason::ServerBusy, message)),
             "notfound" => Err(refused(NAME, Reason::TableNotFound, message)),
+            // This is its answer where the dataset is missing.
+            _ if message.contains("or perhaps it does not exist") => Err(refused(NAME, Reason::TableNotFound, message)),
             _ => Err(refusal(NAME, message)),
         }
     }
