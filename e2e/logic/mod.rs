@@ -74,6 +74,15 @@ impl Logic {
         self.cli(&["run", "--once"]).expect(1, words);
     }
 
+    /// Dies between the commit of this task, counted from 1, and its record in the File Zone.
+    #[track_caller]
+    pub fn crash_after(&self, task: u32, arguments: &[&str]) {
+        let mut doomed =
+            self.river.spawn(self.command(arguments).env("TAILRACE_CRASH_AT", format!("logic.committed:{task}")));
+        doomed.wait();
+        assert!(doomed.log().contains("reached logic.committed"), "{}", doomed.log());
+    }
+
     pub fn status(&self) -> Value {
         serde_json::from_str(&run(&mut self.command(&["status", "daily", "-o", "json"]))).unwrap()
     }

@@ -33,9 +33,7 @@ steps:
 "#,
         );
         logic.target().sql("CREATE TABLE dice AS SELECT generate_series(1, 2) AS nextval");
-        let mut doomed = logic.command(&["run", "--once"]);
-        doomed.env("TAILRACE_CRASH_AT", format!("logic.committed:{crash_after}"));
-        assert!(Ran::of(&mut doomed, "").said().contains("reached logic.committed"));
+        logic.crash_after(crash_after, &["run", "--once"]);
         logic.cli(&["run", "--once"]).expect(0, &["Run 1 was cut off", "Run 1 succeeded"]);
         let added = "SELECT array_agg(item ORDER BY item), count(DISTINCT began) FROM added";
         assert_eq!(logic.target().sql(added), "{0,1,2}|1");

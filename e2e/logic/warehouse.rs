@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::Logic;
-use crate::{rig::Ran, warehouses::StandIn};
+use crate::warehouses::StandIn;
 
 const STEPS: &str = r#"
 variables: {odd: "it's \\ \"é\"; --"}
@@ -40,22 +40,28 @@ pub fn steps(vendor: &'static str) {
     let (stand_in, mut logic) = (StandIn::start(vendor), Logic::new("steps: []"));
     stand_in.aim(&mut logic.river);
     logic.with_river = true;
+    // Firebolt has one schema, so a table's name begins with that of its own.
+    let own = |sql: &str| {
+        let joint = if vendor == "firebolt" { "_" } else { "." };
+        ["FROM shop", "FROM mart", "INTO mart"]
+            .iter()
+            .fold(sql.to_owned(), |sql, it| sql.replace(&format!("{it}."), &format!("{it}{joint}")))
+    };
     let rows = |query: &str| {
-        let mut rows: Vec<_> = stand_in.sql(query).lines().map(String::from).collect();
+        let mut rows: Vec<_> = stand_in.sql(&own(query)).lines().map(String::from).collect();
         rows.sort();
         rows
     };
-    logic.write(&STEPS.replace("MORE", ""));
+    logic.write(&own(STEPS).replace("MORE", ""));
     // The sixth task is `log`, which the receipt must keep from appending twice.
-    let crashed = Ran::of(logic.command(&["run", "daily", "--once"]).env("TAILRACE_CRASH_AT", "logic.committed:6"), "");
-    assert!(crashed.said().contains("reached logic.committed"), "{}", crashed.said());
+    logic.crash_after(6, &["run", "daily", "--once"]);
     logic.cli(&["run", "daily", "--once"]).expect(0, &["Run 1 succeeded"]);
     let odd = r#"it's \ "é"; --"#;
     assert_eq!(rows("SELECT run, odd FROM mart.log"), [format!("0|<{odd}>"), "0|a;b".into(), format!("1|{odd}")]);
     assert_eq!(logic.step("totals")["rows"], 3);
 
     logic.river.source.sql("UPDATE orders SET region = 'EU' WHERE region = 'US'");
-    logic.write(&STEPS.replace("MORE", ", MAX(id) AS newest"));
+    logic.write(&own(STEPS).replace("MORE", ", MAX(id) AS newest"));
     logic.cli(&["run-now", "daily"]).expect(0, &[]);
     let totals = || rows("SELECT region, orders, newest FROM mart.totals");
     assert_eq!(totals(), ["EU|3|4", "O'Hare|1|3", "US|1|"]);
@@ -67,7 +73,7 @@ pub fn steps(vendor: &'static str) {
         ("SELECT NULLIF(region, 'EU') AS region FROM shop.orders", "NULL in its key"),
         ("SELECT region FROM shop.absent", "answered: "),
     ] {
-        let step = json!({"name": "bad", "sql": sql, "into": {"table": "mart.totals", "key": ["region"]}});
+        let step = json!({"name": "bad", "sql": own(sql), "into": {"table": "mart.totals", "key": ["region"]}});
         logic.write(&json!({"steps": [step]}).to_string());
         logic.cli(&["run-now", "daily"]).expect(1, &["step bad", words]);
     }

@@ -15,7 +15,7 @@ use uuid::Uuid;
 
 use super::{
     Heading, Session,
-    dialect::list,
+    dialect::{Alteration, list},
     dml::{Dml, GONE, groups},
     session::patiently,
     stage::Filling,
@@ -190,6 +190,20 @@ impl Errand {
         Ok((session.number(&format!("SELECT COUNT(*) FROM ({repeated}) q")).await? > 0).then_some(BadKey::Repeated))
     }
 
+    async fn add_column(&mut self, name: &TableName, columns: &mut Vec<Heading>, new: Heading) -> Result<()> {
+        let (dialect, old) = (self.session.dialect.clone(), columns.len());
+        let statement = dialect.add_column(name, &new, false);
+        let null = dialect.literal(new.kind, None);
+        columns.push(new);
+        if dialect.alters(Alteration { only_adds: true, touches_key: false }) {
+            return self.execute(&statement).await;
+        }
+        let table = Dml { dialect: &*dialect, name, columns, key: &[] };
+        let values = table.each(|at| format!("{} AS c{at}", if at < old { table.column(at) } else { null.clone() }));
+        let rows = format!("SELECT {values} FROM {}", table.name());
+        self.session.script(&dialect.rebuild(&table, &rows, &self.scratch[3])).await
+    }
+
     /// Puts the result that was built into a table, in one step for a reader, and returns its rows.
     pub async fn put(
         &mut self,
@@ -215,8 +229,7 @@ impl Errand {
         for column in given {
             if find(&columns, column).is_none() {
                 let stored = Heading::new(&column.name, dialect.stored(column.kind));
-                self.execute(&dialect.add_column(name, &stored, false)).await?;
-                columns.push(stored);
+                self.add_column(name, &mut columns, stored).await?;
             }
         }
         let method = dialect.traits().methods[0];
