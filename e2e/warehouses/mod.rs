@@ -1,6 +1,7 @@
 //! Every warehouse, over the wire. ClickHouse runs with the other tests, and `make test-warehouses` runs them all.
 
 mod live;
+mod members;
 mod stand_in;
 mod trials;
 
@@ -46,6 +47,7 @@ macro_rules! warehouses {
 
             suite!($attributes |river: &mut River| attach($vendor, river));
             suite!($attributes lost_answers_and_throttling_change_nothing => trials::faults($vendor));
+            suite!($attributes each_member_keeps_to_its_own_rows => members::each_member_keeps_to_its_own_rows($vendor));
             suite!($attributes methods_expressions_and_verify => trials::features($vendor));
             suite!($attributes a_logic_river_runs_its_steps => crate::logic::warehouse::steps($vendor));
             suite!($attributes a_load_that_is_cut_off_or_refused_is_finished => trials::interruptions($vendor));

@@ -85,7 +85,8 @@ impl Connector {
     }
 
     pub fn merges_tables(&self) -> bool {
-        matches!(self, Self::Postgres(_) | Self::Lake(_))
+        // It can only replace a table as a whole.
+        !self.warehouse().is_some_and(|warehouse| matches!(warehouse.vendor, super::warehouse::Vendor::TreasureData(_)))
     }
 }
 
@@ -164,6 +165,14 @@ impl Table {
     /// Whether a key in the File Zone or the target can be looked for in the source.
     pub fn has_plain_key(&self) -> bool {
         self.key.iter().all(|id| !self.shaping.derived.contains_key(id))
+    }
+
+    /// Whether both hash or cast their keys alike.
+    pub fn derives_key_like(&self, other: &Table) -> bool {
+        self.key
+            .iter()
+            .map(|id| self.shaping.derived.get(id))
+            .eq(other.key.iter().map(|id| other.shaping.derived.get(id)))
     }
 
     /// Whether it is the spec, and not the source, that says if and how this column arrives.

@@ -69,7 +69,8 @@ impl Postgres {
         let values =
             list(columns.iter().map(|field| if field.fill == Fill::LoadedAt { "now()".into() } else { field.ident() }));
         let insert = format!("INSERT INTO {name} ({names}) SELECT {values} FROM {}", qualified(&aside));
-        let same_key = earlier.is_none_or(|earlier| has_same_key(earlier, table));
+        let same_key =
+            earlier.is_none_or(|earlier| key_list(earlier) == key_list(table) && table.derives_key_like(earlier));
         let kept = earlier.filter(|_| table.start != Start::Afresh);
         let blank = table.start == Start::Blank && (earlier.is_some() || policy != OnExistingTable::Replace);
         let keeps_history = table.appends() && (vacancy == Vacancy::Adopt || kept.is_some_and(Table::appends));
@@ -236,12 +237,6 @@ impl Postgres {
         }
         self.run(table, &ddl::add_key(&table.target, table)).await
     }
-}
-
-/// Whether a row has the same key in both.
-fn has_same_key(earlier: &Table, table: &Table) -> bool {
-    let derived = |table: &Table| table.key.iter().map(|id| table.shaping.derived.get(id).cloned()).collect::<Vec<_>>();
-    key_list(earlier) == key_list(table) && derived(earlier) == derived(table)
 }
 
 pub fn on_conflict(table: &Table, fields: &[Field]) -> String {

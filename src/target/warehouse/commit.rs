@@ -104,7 +104,9 @@ impl Warehouse {
             }
         } else {
             let performing: Vec<_> = works.iter().map(|work| perform(&self.session, work)).collect();
-            outcomes = stream::iter(performing).buffered(AT_ONCE).collect().await;
+            // Members write to one table, where statements at the same time would conflict.
+            let at_once = if works.iter().any(|work| work.table.is_member()) { 1 } else { AT_ONCE };
+            outcomes = stream::iter(performing).buffered(at_once).collect().await;
             crash_point("warehouse.applied");
             let done = works.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
             self.journal()?.write(done.map(|(work, _)| Change::Stepped(work.name.clone())).collect(), vec![]).await?;

@@ -49,7 +49,13 @@ impl Form {
 
     pub fn method(&self) -> Result<MergeMethod> {
         let traits = self.dialect.traits();
-        let method = self.table.loading.merge_method.unwrap_or(traits.methods[0]);
+        // A member must not rebuild the table that it shares.
+        let asked = self
+            .table
+            .loading
+            .merge_method
+            .filter(|&method| method != MergeMethod::SwitchMerge || !self.table.is_member());
+        let method = asked.unwrap_or(traits.methods[0]);
         if traits.methods.contains(&method) {
             return Ok(method);
         }
@@ -111,7 +117,21 @@ impl Form {
     /// The rows that the table has now.
     pub fn installed(&self) -> String {
         let (dml, zero) = (self.dml(), self.number(0));
-        self.select(|at| format!("q.{}", dml.column(at)), &zero, &zero, &format!("FROM {} q", dml.name()))
+        let column = |at| format!("q.{}", dml.column(at));
+        let own = if self.table.is_member() { format!(" WHERE {}", self.is_own(column)) } else { String::new() };
+        self.select(column, &zero, &zero, &format!("FROM {} q{own}", dml.name()))
+    }
+
+    /// Whether a row is this table's, which in a `mergeInto` not all are. `column` names the one at a position.
+    pub fn is_own(&self, column: impl Fn(usize) -> String) -> String {
+        let same = |member: String| {
+            let source = column(self.table.columns.len() - 1);
+            all_equal(
+                &*self.dialect,
+                [(source, self.dialect.literal(Kind::Text, Some(&member)), Kind::Text)].into_iter(),
+            )
+        };
+        self.table.member().map_or("1 = 1".into(), same)
     }
 
     /// A field of the stage `q`.
@@ -143,9 +163,13 @@ impl Form {
         Ok(Some(self.select(|at| values[at].clone(), &format!("q.{SLICE}"), &format!("q.{GONE}"), &from)))
     }
 
-    /// Our own columns of a row that this operation has made, and NULL for the source's.
+    /// Our own columns of a row that this operation has made, and NULL for the source's but `__source`.
     pub fn marks(&self, op: Op, stamp: Stamp, now: i64) -> Result<Vec<String>> {
-        self.layout.fields.iter().map(|field| self.literal(field, field.fill.mark(op, stamp, now))).collect()
+        let (member, last) = (self.table.member(), Fill::Data(self.table.columns.len().saturating_sub(1)));
+        let value = |field: &Field| {
+            member.as_deref().filter(|_| field.fill == last).map_or(field.fill.mark(op, stamp, now), Value::Text)
+        };
+        self.layout.fields.iter().map(|field| self.literal(field, value(field))).collect()
     }
 
     /// A condition on a row of `q`.

@@ -137,9 +137,11 @@ impl Load {
 
     async fn last_step(&mut self) -> Result<Step> {
         let (method, keyed) = (self.form.method()?, !self.form.dml().key.is_empty());
+        let shares = self.form.table.is_member();
         let overwrites = !self.keeps || self.cancels || keyed && method == MergeMethod::SwitchMerge;
         self.load_stage().await?;
         let mut rows = match self.logs.join(" UNION ALL ") {
+            _ if overwrites && shares && keyed => self.replacing().await?,
             _ if overwrites => self.present().await?,
             log if keyed && self.layers > 1 => self.form.latest(&log),
             log => log,
@@ -149,12 +151,20 @@ impl Load {
             rows = self.form.calculated(&rows);
         }
         // An expression must fail before the commit, and a statement that reads no staging table could not be fenced.
-        if calculates || overwrites && self.keeps || !self.scratch.iter().any(|table| rows.contains(&table.name)) {
+        if calculates
+            || overwrites && (self.keeps || shares)
+            || !self.scratch.iter().any(|table| rows.contains(&table.name))
+        {
             rows = format!("SELECT * FROM {}", self.store(&rows).await?);
         }
         let spare = self.session.scratch(&self.prefix);
         let (dialect, table) = (&*self.session.dialect, self.form.dml());
-        Ok(if overwrites {
+        let own = self.form.is_own(|at| table.column(at));
+        Ok(if overwrites && shares && !keyed {
+            // It reads the staging table only so that it cannot outlive it.
+            let delete = format!("DELETE FROM {} WHERE {own} AND (SELECT count(*) FROM ({rows}) q) >= 0", table.name());
+            Step::rows(vec![delete, table.insert(&rows)])
+        } else if overwrites && !shares {
             let statements = dialect.overwrite(&table, &rows, &spare);
             self.scratch.extend(statements.iter().any(|sql| sql.contains(&spare.name)).then_some(spare));
             Step::rows(statements)
@@ -162,7 +172,7 @@ impl Load {
             Step::rows(table.upsert(method, &rows))
         } else {
             let (position, now) = self.loaded_at()?;
-            dialect.append(&table, &rows, &format!("{} = {now}", table.column(position)))
+            dialect.append(&table, &rows, &format!("{} = {now} AND {own}", table.column(position)))
         })
     }
 
@@ -255,6 +265,13 @@ impl Load {
         }
         let folds = !form.dml().key.is_empty() && self.layers + usize::from(self.keeps) > 1;
         Ok(form.filter(&if folds { form.latest(&history) } else { history }, &format!("q.{GONE} = 0")))
+    }
+
+    /// The same for a member with a key, and a removal of each of its other rows.
+    async fn replacing(&mut self) -> Result<String> {
+        let (present, form) = (self.present().await?, &self.form);
+        let removals = form.select(same, &form.number(-1), &form.number(1), &format!("FROM ({}) q", form.installed()));
+        Ok(form.latest(&format!("{removals} UNION ALL {present}")))
     }
 
     fn history(&self) -> String {

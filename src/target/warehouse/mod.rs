@@ -24,6 +24,7 @@ mod form;
 pub(super) mod http;
 mod journal;
 mod load;
+mod members;
 mod read_back;
 mod session;
 mod stage;

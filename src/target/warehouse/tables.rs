@@ -48,6 +48,9 @@ impl Warehouse {
         }
         let segments = self.asides.stored.get(&name).filter(is_this).ok_or_else(moved)?.segments.clone();
         let adopts = self.adopts(table, policy).await?;
+        if table.is_member() {
+            self.clear_for_members(table, adopts).await?;
+        }
 
         // A reload overrules what an earlier generation could not finish.
         let state = &self.journal()?.state;
@@ -64,7 +67,7 @@ impl Warehouse {
         let earlier = self.journal()?.state.stored.get(&name).map(|stored| stored.table.clone());
         let keep = match (table.start, earlier) {
             _ if adopts => Keep::All,
-            (Start::Blank, Some(_)) => Keep::All,
+            (Start::Blank, earlier) if earlier.is_some() || table.is_member() => Keep::All,
             (Start::Snapshot, Some(earlier)) => kept(&earlier, table),
             _ => Keep::Nothing,
         };
@@ -90,6 +93,7 @@ impl Warehouse {
                 return Err(diverged(format!("{} is missing from the target", table.target)));
             }
             None => session.create(&table.target, &dialect.create(&new.dml())).await.map(|()| Vec::new())?,
+            Some(actual) if table.is_member() => self.member_steps(actual, old.as_ref(), &new, contents).await?,
             Some(actual) => match Alter::new(&session, actual, old.as_ref(), &new, contents)? {
                 alter if !alter.is_needed() => Vec::new(),
                 alter if alter.is_in_place()? => {
@@ -156,7 +160,7 @@ fn kept(earlier: &Table, table: &Table) -> Keep {
         let loading = table.loading;
         loading.mode == LoadingMode::UpsertMerge && loading.truncates == Truncates::Ignore && !table.key.is_empty()
     };
-    match key(earlier) == key(table) {
+    match key(earlier) == key(table) && table.derives_key_like(earlier) {
         _ if both(Table::appends) => Keep::All,
         true if both(accumulates) => Keep::All,
         true if both(Table::deletes_softly) => Keep::Deleted,

@@ -112,7 +112,8 @@ impl State {
     }
 
     pub fn knows(&self, name: &TableName) -> bool {
-        self.stored.contains_key(name) || self.pending.contains_key(name)
+        let tables = self.stored.values().map(|stored| &stored.table);
+        tables.chain(self.pending.values().map(|pending| &pending.table)).any(|table| table.target == *name)
     }
 
     pub fn needs(&self, scratch: &TableName) -> bool {
