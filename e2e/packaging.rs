@@ -18,7 +18,7 @@ fn generated_files_are_current() {
     generate.envs(std::env::var_os("TAILRACE_TOOLS").map(|tools| ("TAILRACE_TOOLS", tools)));
     run(generate.arg(env!("CARGO_BIN_EXE_tailrace")).arg(fresh.path()));
     let files = run(program("find").args([".", "-type", "f"]).current_dir(&fresh));
-    assert_eq!(files.lines().count(), 9);
+    assert_eq!(files.lines().count(), 13);
     for file in files.lines() {
         let current = fs::read(repository.join(file)).ok() == fs::read(fresh.path().join(file)).ok();
         assert!(current, "{file} is stale: run `make generate`");

@@ -42,8 +42,19 @@ impl Kind {
         crd
     }
 
-    pub fn schema(self) -> Value {
+    pub fn derive_schema(self) -> Value {
         self.crd().pointer_mut(SCHEMA).map(Value::take).unwrap_or_default()
+    }
+
+    /// As `make generate` stored it. Deriving it would be most of what a short command does.
+    pub fn schema(self) -> Value {
+        let stored = match self {
+            Self::River => include_str!("schemas/rivers.json"),
+            Self::Target => include_str!("schemas/targets.json"),
+            Self::RiverAction => include_str!("schemas/riveractions.json"),
+            Self::LogicRiver => include_str!("schemas/logicrivers.json"),
+        };
+        serde_json::from_str(stored).unwrap_or_default()
     }
 }
 
@@ -60,6 +71,13 @@ mod tests {
             found.extend(field["description"].as_str().is_none_or(str::is_empty).then_some(path));
         }
         found
+    }
+
+    #[test]
+    fn the_stored_schemas_are_those_of_the_types() {
+        for kind in Kind::ALL {
+            assert!(kind.schema() == kind.derive_schema(), "{kind:?} has changed: run `make generate`");
+        }
     }
 
     #[test]

@@ -34,6 +34,399 @@ spec:
           spec:
             description: Where to load, and through which File Zone.
             properties:
+              athena:
+                description: Iceberg tables in AWS Glue, through Amazon Athena. A schema is a database.
+                nullable: true
+                properties:
+                  endpoint:
+                    description: The API's address, where it is not the region's own.
+                    nullable: true
+                    pattern: ^https?://
+                    type: string
+                  location:
+                    description: Where the tables keep their files, such as s3://lake/tables.
+                    pattern: ^s3://[^/]
+                    type: string
+                  outputLocation:
+                    description: >-
+                      Where Athena writes the results of queries. Leave it out if the workgroup says
+                      so.
+                    nullable: true
+                    pattern: ^s3://[^/]
+                    type: string
+                  region:
+                    description: The region, such as eu-west-1.
+                    pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                    type: string
+                  staging:
+                    description: Where files wait to be loaded, in S3. Its credentials also call Athena.
+                    properties:
+                      ambientCredentials:
+                        description: True uses the pod's cloud identity.
+                        nullable: true
+                        type: boolean
+                      credentialsFrom:
+                        description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                        nullable: true
+                        properties:
+                          name:
+                            description: The name of a Secret in this namespace.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                        required:
+                        - name
+                        type: object
+                      endpoint:
+                        description: "The store's address, where it is not the cloud's own: http:// or https://."
+                        nullable: true
+                        pattern: ^https?://
+                        type: string
+                      url:
+                        description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                        maxLength: 2048
+                        pattern: ^((s3|gs|az)://[^/]|file:///)
+                        type: string
+                    required:
+                    - url
+                    type: object
+                    x-kubernetes-validations:
+                    - message: "a cloud URL needs exactly one of credentialsFrom and ambientCredentials: true"
+                      rule: >-
+                        self.url.startsWith('file://') || has(self.credentialsFrom) !=
+                        (has(self.ambientCredentials) && self.ambientCredentials)
+                  workGroup:
+                    description: A workgroup with engine version 3. The default is primary.
+                    nullable: true
+                    type: string
+                required:
+                - location
+                - region
+                - staging
+                type: object
+                x-kubernetes-validations:
+                - message: staging must be a location in s3://
+                  rule: self.staging.url.startsWith('s3://')
+              azureSql:
+                description: An Azure SQL database.
+                nullable: true
+                properties:
+                  ambientCredentials:
+                    description: True uses the pod's Microsoft Entra workload identity.
+                    nullable: true
+                    type: boolean
+                  authorityHost:
+                    description: Where it logs in, if that is not https://login.microsoftonline.com.
+                    nullable: true
+                    pattern: ^https?://
+                    type: string
+                  caFrom:
+                    description: >-
+                      The Secret key that holds the certificates to trust, as PEM. Leave it out for
+                      the public ones.
+                    nullable: true
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  clientId:
+                    description: The application id of that service principal.
+                    nullable: true
+                    type: string
+                  clientSecretFrom:
+                    description: The Secret key that holds the service principal's secret.
+                    nullable: true
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  database:
+                    description: The database, or the dedicated SQL pool.
+                    type: string
+                  passwordFrom:
+                    description: The Secret key that holds the user's password.
+                    nullable: true
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  port:
+                    description: The default is 1433.
+                    format: int32
+                    maximum: 65535.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  server:
+                    description: The host name, such as shop.database.windows.net.
+                    pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                    type: string
+                  tenantId:
+                    description: >-
+                      The Microsoft Entra tenant of a service principal, with clientId and
+                      clientSecretFrom.
+                    nullable: true
+                    type: string
+                  user:
+                    description: A SQL login, with passwordFrom.
+                    nullable: true
+                    type: string
+                required:
+                - database
+                - server
+                type: object
+                x-kubernetes-validations:
+                - message: "give exactly one of passwordFrom, clientSecretFrom and ambientCredentials: true"
+                  rule: "(has(self.passwordFrom) ? 1 : 0) + (has(self.clientSecretFrom) ? 1 : 0) + ((has(self.ambientCredentials) && self.ambientCredentials) ? 1 : 0) == 1"
+                - message: give user and passwordFrom together
+                  rule: has(self.user) == has(self.passwordFrom)
+                - message: give clientId and clientSecretFrom together
+                  rule: has(self.clientId) == has(self.clientSecretFrom)
+                - message: give tenantId and clientId together
+                  rule: has(self.tenantId) == has(self.clientId)
+              bigquery:
+                description: A BigQuery project. A schema is a dataset.
+                nullable: true
+                properties:
+                  ambientCredentials:
+                    description: True uses the pod's Google identity.
+                    nullable: true
+                    type: boolean
+                  endpoint:
+                    description: The API's address, where it is not https://bigquery.googleapis.com.
+                    nullable: true
+                    pattern: ^https?://
+                    type: string
+                  keyFrom:
+                    description: The Secret key that holds a service account's JSON key.
+                    nullable: true
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  location:
+                    description: Where the datasets are, such as US or europe-west1.
+                    type: string
+                  project:
+                    description: The project that holds the datasets and runs the jobs.
+                    type: string
+                required:
+                - location
+                - project
+                type: object
+                x-kubernetes-validations:
+                - message: "give exactly one of keyFrom and ambientCredentials: true"
+                  rule: has(self.keyFrom) != (has(self.ambientCredentials) && self.ambientCredentials)
+              clickhouse:
+                description: A ClickHouse server. A schema is a database.
+                nullable: true
+                properties:
+                  caFrom:
+                    description: >-
+                      The Secret key that holds the certificates to trust, as PEM. Leave it out for
+                      the public ones.
+                    nullable: true
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  passwordFrom:
+                    description: The Secret key that holds the user's password.
+                    nullable: true
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  url:
+                    description: The address of the HTTP interface, such as https://clickhouse:8443.
+                    pattern: ^https?://
+                    type: string
+                  user:
+                    description: The default is the user named default.
+                    nullable: true
+                    type: string
+                required:
+                - url
+                type: object
+              databricks:
+                description: A catalog of Databricks, through a SQL warehouse.
+                nullable: true
+                properties:
+                  catalog:
+                    description: A catalog of Unity Catalog.
+                    type: string
+                  clientId:
+                    description: The application id of a service principal.
+                    nullable: true
+                    type: string
+                  clientSecretFrom:
+                    description: The Secret key that holds the service principal's OAuth secret.
+                    nullable: true
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  host:
+                    description: The workspace's address, such as https://dbc-a1b2c3.cloud.databricks.com.
+                    pattern: ^https?://
+                    type: string
+                  tokenFrom:
+                    description: The Secret key that holds a personal access token.
+                    nullable: true
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  warehouseId:
+                    description: "The id of a SQL warehouse: the last part of its HTTP path."
+                    type: string
+                required:
+                - catalog
+                - host
+                - warehouseId
+                type: object
+                x-kubernetes-validations:
+                - message: give exactly one of clientSecretFrom and tokenFrom
+                  rule: has(self.clientSecretFrom) != has(self.tokenFrom)
+                - message: give clientId and clientSecretFrom together
+                  rule: has(self.clientId) == has(self.clientSecretFrom)
+              delta:
+                description: Delta Lake tables in a bucket or a folder.
+                nullable: true
+                properties:
+                  ambientCredentials:
+                    description: True uses the pod's cloud identity.
+                    nullable: true
+                    type: boolean
+                  credentialsFrom:
+                    description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                    nullable: true
+                    properties:
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                  deletionVectors:
+                    description: >-
+                      False rewrites a file that loses rows, for readers that know no deletion
+                      vectors. Loads then cost much more.
+                    nullable: true
+                    type: boolean
+                  endpoint:
+                    description: "The store's address, where it is not the cloud's own: http:// or https://."
+                    nullable: true
+                    pattern: ^https?://
+                    type: string
+                  retention:
+                    description: "How long a version can be read after another has replaced it: 1h by default, and at least 10m."
+                    nullable: true
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
+                    type: string
+                  url:
+                    description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                    maxLength: 2048
+                    pattern: ^((s3|gs|az)://[^/]|file:///)
+                    type: string
+                required:
+                - url
+                type: object
+                x-kubernetes-validations:
+                - message: "a cloud URL needs exactly one of credentialsFrom and ambientCredentials: true"
+                  rule: >-
+                    self.url.startsWith('file://') || has(self.credentialsFrom) !=
+                    (has(self.ambientCredentials) && self.ambientCredentials)
               fileZone:
                 description: >-
                   A File Zone of your own. Leave it out for the managed one. A River keeps the
@@ -67,6 +460,319 @@ spec:
                       What is not yet loaded never expires.
                     nullable: true
                     pattern: ^Forever$|^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
+                    type: string
+                  url:
+                    description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                    maxLength: 2048
+                    pattern: ^((s3|gs|az)://[^/]|file:///)
+                    type: string
+                required:
+                - url
+                type: object
+                x-kubernetes-validations:
+                - message: "a cloud URL needs exactly one of credentialsFrom and ambientCredentials: true"
+                  rule: >-
+                    self.url.startsWith('file://') || has(self.credentialsFrom) !=
+                    (has(self.ambientCredentials) && self.ambientCredentials)
+              files:
+                description: Parquet, CSV or JSON Lines files with every change, in a bucket or a folder.
+                nullable: true
+                properties:
+                  ambientCredentials:
+                    description: True uses the pod's cloud identity.
+                    nullable: true
+                    type: boolean
+                  compression:
+                    description: "For Parquet: Snappy (the default), Zstd or None. For Csv and JsonLines: Gzip (the default), Zstd or None."
+                    enum:
+                    - Snappy
+                    - Gzip
+                    - Zstd
+                    - None
+                    - null
+                    nullable: true
+                    type: string
+                  credentialsFrom:
+                    description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                    nullable: true
+                    properties:
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                  endpoint:
+                    description: "The store's address, where it is not the cloud's own: http:// or https://."
+                    nullable: true
+                    pattern: ^https?://
+                    type: string
+                  escapeFormulas:
+                    description: "For Csv: true puts ' before text that a spreadsheet would run as a formula."
+                    nullable: true
+                    type: boolean
+                  format:
+                    description: Parquet (the default), Csv or JsonLines.
+                    enum:
+                    - Parquet
+                    - Csv
+                    - JsonLines
+                    - null
+                    nullable: true
+                    type: string
+                  url:
+                    description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                    maxLength: 2048
+                    pattern: ^((s3|gs|az)://[^/]|file:///)
+                    type: string
+                required:
+                - url
+                type: object
+                x-kubernetes-validations:
+                - message: "a cloud URL needs exactly one of credentialsFrom and ambientCredentials: true"
+                  rule: >-
+                    self.url.startsWith('file://') || has(self.credentialsFrom) !=
+                    (has(self.ambientCredentials) && self.ambientCredentials)
+              firebolt:
+                description: A Firebolt database.
+                nullable: true
+                properties:
+                  accountName:
+                    description: The account.
+                    type: string
+                  authEndpoint:
+                    description: Where the service account logs in, if that is not https://id.app.firebolt.io.
+                    nullable: true
+                    pattern: ^https?://
+                    type: string
+                  clientId:
+                    description: The id of a service account.
+                    type: string
+                  clientSecretFrom:
+                    description: The Secret key that holds the service account's secret.
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  database:
+                    description: The database.
+                    type: string
+                  endpoint:
+                    description: The API's address, where it is not https://api.app.firebolt.io.
+                    nullable: true
+                    pattern: ^https?://
+                    type: string
+                  engineName:
+                    description: The engine that runs the statements.
+                    type: string
+                  location:
+                    description: The name of a LOCATION object whose URL is that of staging.
+                    type: string
+                  staging:
+                    description: Where files wait to be loaded, in S3.
+                    properties:
+                      ambientCredentials:
+                        description: True uses the pod's cloud identity.
+                        nullable: true
+                        type: boolean
+                      credentialsFrom:
+                        description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                        nullable: true
+                        properties:
+                          name:
+                            description: The name of a Secret in this namespace.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                        required:
+                        - name
+                        type: object
+                      endpoint:
+                        description: "The store's address, where it is not the cloud's own: http:// or https://."
+                        nullable: true
+                        pattern: ^https?://
+                        type: string
+                      url:
+                        description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                        maxLength: 2048
+                        pattern: ^((s3|gs|az)://[^/]|file:///)
+                        type: string
+                    required:
+                    - url
+                    type: object
+                    x-kubernetes-validations:
+                    - message: "a cloud URL needs exactly one of credentialsFrom and ambientCredentials: true"
+                      rule: >-
+                        self.url.startsWith('file://') || has(self.credentialsFrom) !=
+                        (has(self.ambientCredentials) && self.ambientCredentials)
+                required:
+                - accountName
+                - clientId
+                - clientSecretFrom
+                - database
+                - engineName
+                - location
+                - staging
+                type: object
+                x-kubernetes-validations:
+                - message: staging must be a location in s3://
+                  rule: self.staging.url.startsWith('s3://')
+              iceberg:
+                description: Apache Iceberg tables in a bucket or a folder.
+                nullable: true
+                properties:
+                  ambientCredentials:
+                    description: True uses the pod's cloud identity.
+                    nullable: true
+                    type: boolean
+                  catalog:
+                    description: Where the tables are registered. With none, readers find them by their folders.
+                    nullable: true
+                    properties:
+                      glue:
+                        description: The AWS Glue Data Catalog, reached with the bucket's credentials.
+                        nullable: true
+                        properties:
+                          catalogId:
+                            description: The account whose catalog it is, if not that of the credentials.
+                            nullable: true
+                            type: string
+                          endpoint:
+                            description: "Glue's address, where it is not the region's own: http:// or https://."
+                            nullable: true
+                            pattern: ^https?://
+                            type: string
+                          region:
+                            description: The catalog's region, such as eu-west-1.
+                            maxLength: 32
+                            pattern: ^[a-z]+(-[a-z0-9]+)+$
+                            type: string
+                        required:
+                        - region
+                        type: object
+                      rest:
+                        description: An Iceberg REST catalog.
+                        nullable: true
+                        properties:
+                          caFrom:
+                            description: The Secret key that holds the certificates to trust, as PEM.
+                            nullable: true
+                            properties:
+                              key:
+                                description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                                maxLength: 253
+                                pattern: ^[-._a-zA-Z0-9]+$
+                                type: string
+                              name:
+                                description: The name of a Secret in this namespace.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                type: string
+                            required:
+                            - key
+                            - name
+                            type: object
+                          credentialFrom:
+                            description: The Secret key that holds an OAuth client, as id:secret.
+                            nullable: true
+                            properties:
+                              key:
+                                description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                                maxLength: 253
+                                pattern: ^[-._a-zA-Z0-9]+$
+                                type: string
+                              name:
+                                description: The name of a Secret in this namespace.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                type: string
+                            required:
+                            - key
+                            - name
+                            type: object
+                          oauth2ServerUri:
+                            description: "Where that client gets its tokens, if not from the catalog: http:// or https://."
+                            nullable: true
+                            pattern: ^https?://
+                            type: string
+                          prefix:
+                            description: What follows /v1 in its paths, where the catalog does not say so itself.
+                            nullable: true
+                            type: string
+                          scope:
+                            description: The scope that the client asks for. The default is catalog.
+                            nullable: true
+                            type: string
+                          tokenFrom:
+                            description: The Secret key that holds a bearer token.
+                            nullable: true
+                            properties:
+                              key:
+                                description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                                maxLength: 253
+                                pattern: ^[-._a-zA-Z0-9]+$
+                                type: string
+                              name:
+                                description: The name of a Secret in this namespace.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                type: string
+                            required:
+                            - key
+                            - name
+                            type: object
+                          uri:
+                            description: "The catalog's address, without /v1: http:// or https://."
+                            pattern: ^https?://
+                            type: string
+                          warehouse:
+                            description: The warehouse, where the catalog has several.
+                            nullable: true
+                            type: string
+                        required:
+                        - uri
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give at most one of tokenFrom and credentialFrom
+                          rule: "!(has(self.tokenFrom) && has(self.credentialFrom))"
+                    type: object
+                    x-kubernetes-validations:
+                    - message: give exactly one of rest and glue
+                      rule: has(self.rest) != has(self.glue)
+                  credentialsFrom:
+                    description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                    nullable: true
+                    properties:
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                  endpoint:
+                    description: "The store's address, where it is not the cloud's own: http:// or https://."
+                    nullable: true
+                    pattern: ^https?://
+                    type: string
+                  retention:
+                    description: "How long a version can be read after another has replaced it: 1h by default, and at least 10m."
+                    nullable: true
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
                     type: string
                   url:
                     description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
@@ -228,6 +934,93 @@ spec:
                   rule: has(self.url) != has(self.urlFrom)
                 - message: give at most one of passwordFrom and awsIam
                   rule: "!(has(self.passwordFrom) && has(self.awsIam))"
+              redshift:
+                description: An Amazon Redshift database.
+                nullable: true
+                properties:
+                  clusterIdentifier:
+                    description: A provisioned cluster.
+                    nullable: true
+                    type: string
+                  database:
+                    description: The database.
+                    type: string
+                  dbUser:
+                    description: >-
+                      On a cluster, the database user to get temporary credentials for. Leave it out
+                      to log in as the IAM identity.
+                    nullable: true
+                    type: string
+                  endpoint:
+                    description: The Data API's address, where it is not the region's own.
+                    nullable: true
+                    pattern: ^https?://
+                    type: string
+                  iamRole:
+                    description: >-
+                      The ARN of the role with which Redshift reads the staging bucket. Leave it out
+                      for its default role.
+                    nullable: true
+                    type: string
+                  region:
+                    description: The region of the warehouse and of the staging bucket, such as eu-west-1.
+                    pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                    type: string
+                  secretArn:
+                    description: A secret of AWS Secrets Manager that holds a database user and its password.
+                    nullable: true
+                    type: string
+                  staging:
+                    description: Where files wait to be loaded, in S3. Its credentials also call the Data API.
+                    properties:
+                      ambientCredentials:
+                        description: True uses the pod's cloud identity.
+                        nullable: true
+                        type: boolean
+                      credentialsFrom:
+                        description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                        nullable: true
+                        properties:
+                          name:
+                            description: The name of a Secret in this namespace.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                        required:
+                        - name
+                        type: object
+                      endpoint:
+                        description: "The store's address, where it is not the cloud's own: http:// or https://."
+                        nullable: true
+                        pattern: ^https?://
+                        type: string
+                      url:
+                        description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                        maxLength: 2048
+                        pattern: ^((s3|gs|az)://[^/]|file:///)
+                        type: string
+                    required:
+                    - url
+                    type: object
+                    x-kubernetes-validations:
+                    - message: "a cloud URL needs exactly one of credentialsFrom and ambientCredentials: true"
+                      rule: >-
+                        self.url.startsWith('file://') || has(self.credentialsFrom) !=
+                        (has(self.ambientCredentials) && self.ambientCredentials)
+                  workgroupName:
+                    description: A Redshift Serverless workgroup.
+                    nullable: true
+                    type: string
+                required:
+                - database
+                - region
+                - staging
+                type: object
+                x-kubernetes-validations:
+                - message: give exactly one of workgroupName and clusterIdentifier
+                  rule: has(self.workgroupName) != has(self.clusterIdentifier)
+                - message: staging must be a location in s3://
+                  rule: self.staging.url.startsWith('s3://')
               serviceAccountName:
                 description: >-
                   The ServiceAccount that gives this Target's checks, and by default its Rivers'
@@ -236,10 +1029,305 @@ spec:
                 nullable: true
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 type: string
+              snowflake:
+                description: A Snowflake database.
+                nullable: true
+                properties:
+                  account:
+                    description: The account identifier, such as myorg-myaccount.
+                    pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                    type: string
+                  database:
+                    description: The database, in the case that SHOW DATABASES prints, as are the next two.
+                    type: string
+                  endpoint:
+                    description: The API's address, where it is not https://ACCOUNT.snowflakecomputing.com.
+                    nullable: true
+                    pattern: ^https?://
+                    type: string
+                  privateKeyFrom:
+                    description: The Secret key that holds the user's RSA private key, as unencrypted PEM.
+                    nullable: true
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  role:
+                    description: The role. Leave it out for the user's default.
+                    nullable: true
+                    type: string
+                  stage:
+                    description: An external stage whose URL is that of staging, as DATABASE.SCHEMA.STAGE.
+                    pattern: ^[A-Za-z_][A-Za-z0-9_$]*(\.[A-Za-z_][A-Za-z0-9_$]*){1,2}$
+                    type: string
+                  staging:
+                    description: Where files wait to be loaded. Snowflake's SQL API takes no upload.
+                    properties:
+                      ambientCredentials:
+                        description: True uses the pod's cloud identity.
+                        nullable: true
+                        type: boolean
+                      credentialsFrom:
+                        description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                        nullable: true
+                        properties:
+                          name:
+                            description: The name of a Secret in this namespace.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                        required:
+                        - name
+                        type: object
+                      endpoint:
+                        description: "The store's address, where it is not the cloud's own: http:// or https://."
+                        nullable: true
+                        pattern: ^https?://
+                        type: string
+                      url:
+                        description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                        maxLength: 2048
+                        pattern: ^((s3|gs|az)://[^/]|file:///)
+                        type: string
+                    required:
+                    - url
+                    type: object
+                    x-kubernetes-validations:
+                    - message: "a cloud URL needs exactly one of credentialsFrom and ambientCredentials: true"
+                      rule: >-
+                        self.url.startsWith('file://') || has(self.credentialsFrom) !=
+                        (has(self.ambientCredentials) && self.ambientCredentials)
+                  tokenFrom:
+                    description: The Secret key that holds a programmatic access token.
+                    nullable: true
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  user:
+                    description: The user's login name.
+                    type: string
+                  warehouse:
+                    description: The virtual warehouse. Leave it out for the user's default.
+                    nullable: true
+                    type: string
+                required:
+                - account
+                - database
+                - stage
+                - staging
+                - user
+                type: object
+                x-kubernetes-validations:
+                - message: give exactly one of privateKeyFrom and tokenFrom
+                  rule: has(self.privateKeyFrom) != has(self.tokenFrom)
+              synapse:
+                description: A dedicated SQL pool of Azure Synapse.
+                nullable: true
+                properties:
+                  ambientCredentials:
+                    description: True uses the pod's Microsoft Entra workload identity.
+                    nullable: true
+                    type: boolean
+                  authorityHost:
+                    description: Where it logs in, if that is not https://login.microsoftonline.com.
+                    nullable: true
+                    pattern: ^https?://
+                    type: string
+                  caFrom:
+                    description: >-
+                      The Secret key that holds the certificates to trust, as PEM. Leave it out for
+                      the public ones.
+                    nullable: true
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  clientId:
+                    description: The application id of that service principal.
+                    nullable: true
+                    type: string
+                  clientSecretFrom:
+                    description: The Secret key that holds the service principal's secret.
+                    nullable: true
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  database:
+                    description: The database, or the dedicated SQL pool.
+                    type: string
+                  passwordFrom:
+                    description: The Secret key that holds the user's password.
+                    nullable: true
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  port:
+                    description: The default is 1433.
+                    format: int32
+                    maximum: 65535.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  server:
+                    description: The host name, such as shop.database.windows.net.
+                    pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                    type: string
+                  staging:
+                    description: >-
+                      Where files wait to be loaded, in Azure Storage. The workspace reads it with
+                      its managed identity.
+                    properties:
+                      ambientCredentials:
+                        description: True uses the pod's cloud identity.
+                        nullable: true
+                        type: boolean
+                      credentialsFrom:
+                        description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                        nullable: true
+                        properties:
+                          name:
+                            description: The name of a Secret in this namespace.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                        required:
+                        - name
+                        type: object
+                      endpoint:
+                        description: "The store's address, where it is not the cloud's own: http:// or https://."
+                        nullable: true
+                        pattern: ^https?://
+                        type: string
+                      url:
+                        description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                        maxLength: 2048
+                        pattern: ^((s3|gs|az)://[^/]|file:///)
+                        type: string
+                    required:
+                    - url
+                    type: object
+                    x-kubernetes-validations:
+                    - message: "a cloud URL needs exactly one of credentialsFrom and ambientCredentials: true"
+                      rule: >-
+                        self.url.startsWith('file://') || has(self.credentialsFrom) !=
+                        (has(self.ambientCredentials) && self.ambientCredentials)
+                  tenantId:
+                    description: >-
+                      The Microsoft Entra tenant of a service principal, with clientId and
+                      clientSecretFrom.
+                    nullable: true
+                    type: string
+                  user:
+                    description: A SQL login, with passwordFrom.
+                    nullable: true
+                    type: string
+                required:
+                - database
+                - server
+                - staging
+                type: object
+                x-kubernetes-validations:
+                - message: "give exactly one of passwordFrom, clientSecretFrom and ambientCredentials: true"
+                  rule: "(has(self.passwordFrom) ? 1 : 0) + (has(self.clientSecretFrom) ? 1 : 0) + ((has(self.ambientCredentials) && self.ambientCredentials) ? 1 : 0) == 1"
+                - message: give user and passwordFrom together
+                  rule: has(self.user) == has(self.passwordFrom)
+                - message: give clientId and clientSecretFrom together
+                  rule: has(self.clientId) == has(self.clientSecretFrom)
+                - message: give tenantId and clientId together
+                  rule: has(self.tenantId) == has(self.clientId)
+                - message: staging must be a location in az://
+                  rule: self.staging.url.startsWith('az://')
+              treasureData:
+                description: A Treasure Data account. A schema is a database.
+                nullable: true
+                properties:
+                  apiKeyFrom:
+                    description: The Secret key that holds a master API key.
+                    properties:
+                      key:
+                        description: "A key of that Secret: letters, digits, '-', '_' and '.'."
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      name:
+                        description: The name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  endpoint:
+                    description: The API's address in your region. The default is https://api.treasuredata.com.
+                    nullable: true
+                    pattern: ^https?://
+                    type: string
+                required:
+                - apiKeyFrom
+                type: object
             type: object
             x-kubernetes-validations:
-            - message: "give exactly one connector: postgres"
-              rule: "(has(self.postgres) ? 1 : 0) == 1"
+            - message: "give exactly one connector: postgres, snowflake, bigquery, redshift, databricks, athena, azureSql, synapse, treasureData, firebolt, clickhouse, files, iceberg, delta"
+              rule: "(has(self.postgres) ? 1 : 0) + (has(self.snowflake) ? 1 : 0) + (has(self.bigquery) ? 1 : 0) + (has(self.redshift) ? 1 : 0) + (has(self.databricks) ? 1 : 0) + (has(self.athena) ? 1 : 0) + (has(self.azureSql) ? 1 : 0) + (has(self.synapse) ? 1 : 0) + (has(self.treasureData) ? 1 : 0) + (has(self.firebolt) ? 1 : 0) + (has(self.clickhouse) ? 1 : 0) + (has(self.files) ? 1 : 0) + (has(self.iceberg) ? 1 : 0) + (has(self.delta) ? 1 : 0) == 1"
           status:
             default:
               observedGeneration: -1
