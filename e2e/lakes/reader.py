@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 import sys
 import tempfile
 import traceback
@@ -15,6 +16,9 @@ import pyarrow
 from pyiceberg.catalog import load_catalog
 from pyiceberg.table import StaticTable
 
+# Native code prints too, as DuckDB does when a query is slow.
+answers = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
 warnings.simplefilter("ignore", DeprecationWarning)
 db = duckdb.connect(config={"extension_directory": tempfile.mkdtemp(dir="."), "autoinstall_known_extensions": False})
 for name in ["httpfs", "avro", "iceberg", "delta"]:
@@ -22,7 +26,8 @@ for name in ["httpfs", "avro", "iceberg", "delta"]:
         f"{sys.prefix}/lib/*/site-packages/duckdb_extension_{name}/**/*.duckdb_extension", recursive=True
     )
     db.execute(f"INSTALL '{file}'; LOAD {name}")
-db.execute("SET TimeZone = 'UTC'; SET threads = 1; SET enable_external_file_cache = false")
+db.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'; SET threads = 1")
+db.execute("SET enable_external_file_cache = false")
 
 
 def quoted(name: str) -> str:
@@ -111,7 +116,6 @@ class Lake:
         }
 
 
-answers, sys.stdout = sys.stdout, sys.stderr
 for line in sys.stdin:
     request = json.loads(line)
     try:
