@@ -117,7 +117,11 @@ impl Refusal {
             "55006" if says("replication slot") => {
                 (Reason::SlotActive, "Tailrace waits for that process. Stop it if it should not use this slot.")
             }
-            "55000" | "42704" | "58P01" if says("replication slot") || says("WAL segment") => (
+            // A confirmation can move the slot past a segment that the server is still reading for us.
+            _ if says("WAL segment") && says("has already been removed") => {
+                (Reason::ServerBusy, "Tailrace reads on from the slot, and says so if that is lost.")
+            }
+            "55000" | "42704" | "58P01" if says("replication slot") => (
                 Reason::SlotLost,
                 "Changes are missing. Set source.postgres.onSlotLost to Resnapshot to copy the tables again.",
             ),
@@ -216,6 +220,7 @@ mod tests {
             ("42501", "permission denied for table orders", Reason::PermissionDenied),
             ("55000", "logical decoding requires \"wal_level\" >= \"logical\"", Reason::WalLevelNotLogical),
             ("55000", "can no longer access replication slot \"s\"", Reason::SlotLost),
+            ("XX000", "requested WAL segment 000000010000000000000002 has already been removed", Reason::ServerBusy),
             ("55000", "cannot update table \"t\"", Reason::StatementFailed),
             ("53400", "all replication slots are in use", Reason::NoFreeSlot),
             ("53400", "temporary file size exceeds temp_file_limit", Reason::StatementFailed),

@@ -59,7 +59,8 @@ impl LocalLogic {
         beside_rivers: bool,
     ) -> std::convert::Infallible {
         let mut agenda: Agenda = self.read(AGENDA).unwrap_or_default();
-        let (mut files, mut answered, mut wrong_edit) = (workspace.files.read(), HashSet::new(), None);
+        // The files may have changed since the plan was made, so the first round takes them up again.
+        let (mut files, mut answered, mut wrong_edit) = (Ok(Vec::new()), HashSet::new(), None);
         if beside_rivers {
             self.await_rivers().await;
         }
