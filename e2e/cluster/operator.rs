@@ -134,8 +134,12 @@ pub fn two_hundred_rivers_cost_little_and_cause_no_writes() {
     let tasks = run(tool("ctr").args(["-n", "k8s.io", "tasks", "list"]));
     let pid = tasks.lines().find(|line| line.starts_with(&container)).unwrap().split_whitespace().nth(1).unwrap();
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    let mebibytes = peak.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0;
-    eprintln!("with 200 Rivers, the operator's memory peaked at {mebibytes:.0} MiB");
-    assert!(mebibytes < 64.0);
+    let [peak, files, shared] = ["VmHWM:", "RssFile:", "RssShmem:"].map(|name| {
+        let kibibytes = status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim_end_matches("kB");
+        kibibytes.trim().parse::<f64>().unwrap() / 1024.0
+    });
+    let code = files + shared;
+    eprintln!("with 200 Rivers, the operator's memory peaked at {peak:.0} MiB, of which {code:.0} are code");
+    // An unoptimised binary maps most of 64 MiB just to start. There the data must leave a release's code its 40.
+    assert!(if cfg!(debug_assertions) { peak - code < 24.0 } else { peak < 64.0 });
 }
