@@ -5,7 +5,7 @@ use std::{thread, time::Duration};
 use crate::{
     figures::Figures,
     rig::{ITEMS, run},
-    stage::{Stage, assert_copied, memory_mib, processor_seconds},
+    stage::{Stage, assert_copied, processor_seconds},
 };
 
 /// For every transaction, from its commit at the source to the commit that loaded it.
@@ -27,7 +27,7 @@ pub fn latency(stage: &Stage, figures: &mut Figures, seconds: u64) {
             format!("SELECT percentile_disc({fraction}) WITHIN GROUP (ORDER BY {delay})::int FROM pgbench_history");
         figures.record(&format!("commit to target, {name}, ms"), river.target.number(&query) as f64);
     }
-    figures.record("peak MiB", memory_mib(&worker, "VmHWM").unwrap());
+    figures.record("peak MiB", worker.memory_mib("VmHWM").unwrap());
     worker.stop();
     assert_copied(&source, &[&river.target]);
 }
@@ -40,7 +40,7 @@ pub fn idle(stage: &Stage, figures: &mut Figures, seconds: u64) {
     let before = processor_seconds(&worker);
     thread::sleep(Duration::from_secs(seconds));
     figures.record("percent of a core", (processor_seconds(&worker) - before) * 100.0 / seconds as f64);
-    figures.record("resident MiB", memory_mib(&worker, "VmRSS").unwrap());
+    figures.record("resident MiB", worker.memory_mib("VmRSS").unwrap());
     worker.stop();
 }
 

@@ -76,7 +76,7 @@ impl Stage {
         let seconds = self.time(|| {
             let mut worker = river.spawn(&mut river.command(&["run", "--once"]));
             while worker.exited().is_none() {
-                peak_mib = memory_mib(&worker, "VmHWM").unwrap_or(peak_mib);
+                peak_mib = worker.memory_mib("VmHWM").unwrap_or(peak_mib);
                 thread::sleep(Duration::from_millis(10));
             }
             assert!(worker.wait().success(), "{}", worker.log());
@@ -93,13 +93,6 @@ pub fn assert_copied(source: &Database, targets: &[&Database]) {
         let wanted = wanted.join().unwrap();
         digests.iter().for_each(|digest| same_lines(&wanted, digest).unwrap());
     });
-}
-
-/// `VmRSS` is what it holds now, and `VmHWM` the most that it has held.
-pub fn memory_mib(worker: &Worker, figure: &str) -> Option<f64> {
-    let status = fs::read_to_string(format!("/proc/{}/status", worker.pid())).ok()?;
-    let line = status.lines().find(|line| line.starts_with(figure))?;
-    Some(line.split_whitespace().nth(1)?.parse::<f64>().ok()? / 1024.0)
 }
 
 pub fn processor_seconds(worker: &Worker) -> f64 {

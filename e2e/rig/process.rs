@@ -97,6 +97,13 @@ impl Process {
         self.child.id()
     }
 
+    /// `VmRSS` is what it holds now, and `VmHWM` the most that it has held.
+    pub fn memory_mib(&self, figure: &str) -> Option<f64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).ok()?;
+        let line = status.lines().find(|line| line.starts_with(figure))?;
+        Some(line.split_whitespace().nth(1)?.parse::<f64>().ok()? / 1024.0)
+    }
+
     pub fn signal(&mut self, signal: Signal) {
         if self.exited().is_none() {
             kill_process(Pid::from_child(&self.child), signal).unwrap();

@@ -42,6 +42,10 @@ impl Subject for Live {
     fn cannot_hold(&self) -> &[&str] {
         cannot_hold(&self.connector)
     }
+
+    fn merges_tables(&self) -> bool {
+        self.connector != "treasureData"
+    }
 }
 
 suite!([ignore = "needs TAILRACE_LIVE"] attach);

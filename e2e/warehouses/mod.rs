@@ -2,19 +2,18 @@
 
 mod live;
 mod members;
+mod others;
+mod size;
 mod stand_in;
+mod steering;
 mod trials;
-
-use std::rc::Rc;
 
 pub use stand_in::StandIn;
 
 use crate::{conformance::Subject, rig::River};
 
 fn attach(vendor: &'static str, river: &mut River) -> Box<dyn Subject> {
-    let stand_in = StandIn::start(vendor);
-    stand_in.aim(river);
-    Box::new(Rc::new(stand_in))
+    StandIn::start(vendor).attach(river)
 }
 
 /// The conformance suite, with these attributes on each test.
@@ -31,7 +30,8 @@ macro_rules! suite {
             modes::every_loading_mode_follows_the_source,
             types::extreme_values_arrive_or_fail_their_table,
             faults::each_change_lands_once_despite_crashes_and_a_stale_writer,
-            schemas::columns_and_names_follow_the_source
+            schemas::columns_and_names_follow_the_source,
+            shaping::rules_apply_or_are_refused
         }
     };
     ($attributes:tt $attach:expr; $($module:ident::$test:ident),*) => {$(
@@ -51,6 +51,8 @@ macro_rules! warehouses {
             suite!($attributes methods_expressions_and_verify => trials::features($vendor));
             suite!($attributes a_logic_river_runs_its_steps => crate::logic::warehouse::steps($vendor));
             suite!($attributes a_load_that_is_cut_off_or_refused_is_finished => trials::interruptions($vendor));
+            suite!($attributes history_is_steered => steering::history_is_skipped_replayed_discarded_and_adopted($vendor));
+            suite!($attributes a_large_load_stays_within_memory => size::a_large_load_stays_within_memory($vendor));
         }
     )*};
 }

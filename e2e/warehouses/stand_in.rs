@@ -4,6 +4,7 @@ use std::{
     io::{Read, Write},
     net::TcpStream,
     path::Path,
+    rc::Rc,
 };
 
 use rustix::process::Signal;
@@ -26,11 +27,20 @@ pub struct StandIn {
 
 impl StandIn {
     pub fn start(vendor: &'static str) -> Self {
+        Self::run("warehouses", vendor, vendor)
+    }
+
+    /// With an engine that others wrote.
+    pub fn on(engine: &str, vendor: &'static str) -> Self {
+        Self::run(if engine == "trino" { "warehouses" } else { engine }, engine, vendor)
+    }
+
+    fn run(venv: &str, name: &str, vendor: &'static str) -> Self {
         let (port, folder) = (free_port(), scratch());
-        let mut python = program(tools().join("warehouses/bin/python"));
+        let mut python = program(tools().join(venv).join("bin/python"));
         python
             .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("e2e/warehouses/stand_in"))
-            .args([vendor, &port.to_string()]);
+            .args([name, &port.to_string()]);
         python.current_dir(&folder).env("HOME", folder.path()).env("AWS_EC2_METADATA_DISABLED", "true");
         python.env("PYTHONPYCACHEPREFIX", tools().join("warehouses/compiled"));
         let mut process = Process::start(&mut python, &folder.path().join("log"), Signal::KILL);
@@ -76,6 +86,11 @@ impl StandIn {
         river.set("schedule", "@every 1s");
     }
 
+    pub fn attach(self, river: &mut River) -> Box<dyn Subject> {
+        self.aim(river);
+        Box::new(Rc::new(self))
+    }
+
     /// Runs a statement in the vendor's dialect. Returns a line for each row, with `|` between values.
     #[track_caller]
     pub fn sql(&self, sql: &str) -> String {
@@ -101,13 +116,17 @@ impl StandIn {
     }
 }
 
-impl Subject for std::rc::Rc<StandIn> {
+impl Subject for Rc<StandIn> {
     fn read(&self, schema: &str, table: &str) -> Outcome<Found> {
         Ok(serde_json::from_value(self.try_ask("read", json!([schema, table]))?).unwrap())
     }
 
     fn cannot_hold(&self) -> &[&str] {
         cannot_hold(self.vendor)
+    }
+
+    fn merges_tables(&self) -> bool {
+        self.vendor != "treasureData"
     }
 }
 

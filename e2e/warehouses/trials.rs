@@ -1,6 +1,6 @@
 //! What warehouses must do beyond the conformance suite.
 
-use std::{os::unix::process::ExitStatusExt, rc::Rc};
+use std::rc::Rc;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -11,13 +11,13 @@ use crate::{
     rig::{CHANGES, ITEMS, LARGE, River, eventually, holds},
 };
 
-const TABLES: &[&str] = &["items", "history", "bag"];
+pub const TABLES: &[&str] = &["items", "history", "bag"];
 
-fn on_each(script: &str) -> String {
+pub fn on_each(script: &str) -> String {
     TABLES.iter().map(|table| script.replace("items", table)).collect()
 }
 
-fn begin(vendor: &'static str, more: &str) -> (Trial, Rc<StandIn>) {
+pub fn begin(vendor: &'static str, more: &str) -> (Trial, Rc<StandIn>) {
     let stand_in = Rc::new(StandIn::start(vendor));
     let attach = |river: &mut River| {
         stand_in.aim(river);
@@ -30,7 +30,7 @@ fn begin(vendor: &'static str, more: &str) -> (Trial, Rc<StandIn>) {
 }
 
 /// As the vendor's SQL names a table of the schema `shop`.
-fn named(vendor: &str, table: &str) -> String {
+pub fn named(vendor: &str, table: &str) -> String {
     if vendor == "firebolt" { format!("shop_{table}") } else { format!("shop.{table}") }
 }
 
@@ -129,33 +129,25 @@ pub fn features(vendor: &'static str) {
 pub fn interruptions(vendor: &'static str) {
     let (mut trial, stand_in) = begin(vendor, "");
     trial.follow("", TABLES);
-    let capture = |trial: &mut Trial, changes: &str| {
-        trial.river.source.sql(changes);
-        trial.river.set("target.paused", true).once();
-        trial.river.set("target.paused", false);
-    };
-    let crash_at = |trial: &Trial, point: &str| {
-        assert_eq!(trial.river.start_to_crash(point).wait().signal(), Some(Signal::ABORT.as_raw()), "{point}");
-    };
     let mut rounds = 0;
 
     // Two columns trade their names, and each step is run and not recorded.
     trial.follow("ALTER TABLE items ADD other text DEFAULT 'x'", &["items"]);
     let trade = "ALTER TABLE items RENAME name TO n; ALTER TABLE items RENAME other TO name; ALTER TABLE items RENAME n TO other;";
-    capture(&mut trial, &format!("{trade} UPDATE items SET name = 'y' WHERE id = 5"));
+    trial.capture(&format!("{trade} UPDATE items SET name = 'y' WHERE id = 5"));
     if vendor != "firebolt" {
-        crash_at(&trial, "warehouse.stepped");
-        crash_at(&trial, "warehouse.stepped");
+        trial.crash_at("warehouse.stepped");
+        trial.crash_at("warehouse.stepped");
     }
     trial.follow("", TABLES);
 
     if ["clickhouse", "databricks", "athena", "treasureData"].contains(&vendor) {
-        capture(&mut trial, &on_each(CHANGES));
-        crash_at(&trial, "warehouse.applied");
+        trial.capture(&on_each(CHANGES));
+        trial.crash_at("warehouse.applied");
         trial.follow("", TABLES);
 
         // It wakes after its successor has finished its load, and a later one.
-        capture(&mut trial, &on_each(CHANGES));
+        trial.capture(&on_each(CHANGES));
         let mut sleeper = trial.river.start_to_freeze("warehouse.decided");
         sleeper.await_frozen();
         trial.river.source.sql(&on_each(CHANGES));

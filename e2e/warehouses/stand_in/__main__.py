@@ -2,6 +2,7 @@
 
 It follows the documented requests, checks logins, and really runs the SQL: ClickHouse's in the real engine, and all
 other dialects translated for DuckDB. It shows that the loader is right, and not that a vendor accepts its SQL.
+The modules `on_...` put an engine or an imitation that others wrote in place of that translation.
 """
 
 import importlib
@@ -20,6 +21,10 @@ CLASSES = {
     "treasureData": "treasure_api.TreasureData",
     "firebolt": "firebolt_api.Firebolt",
     "clickhouse": "clickhouse_api.ClickHouse",
+    "trino": "on_trino.Athena",
+    "snowduck": "on_snowduck.Snowflake",
+    "bqemulator": "on_bqemulator.BigQuery",
+    "sail": "on_sail.Databricks",
 }
 
 module, name = CLASSES[sys.argv[1]].split(".")

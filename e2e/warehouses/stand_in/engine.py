@@ -55,6 +55,9 @@ class Engine:
         self.refuses: list[str] = []
         self.store: dict[str, str] = {}
 
+    def use(self, store: dict[str, str]) -> None:
+        self.store = store
+
     def special(self, sql: str, db: Any) -> Result | None:
         return None
 
@@ -142,8 +145,11 @@ class Engine:
         listed = self.native(f"SELECT table_name FROM duckdb_tables() WHERE lower(schema_name) = lower('{schema}')")
         return [row[0] for row in listed.rows]
 
+    def everything(self, schema: str, table: str) -> Result:
+        return self.native(f'SELECT * FROM "{schema}"."{table}"')
+
     def read(self, schema: str, table: str) -> dict[str, Any]:
-        result = self.native(f'SELECT * FROM "{schema}"."{table}"')
+        result = self.everything(schema, table)
         rows = result.map(lambda kind, value: "\\x" + value if kind == "BLOB" else value)
         return {"columns": [name for name, _ in result.columns], "rows": rows}
 

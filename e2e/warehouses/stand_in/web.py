@@ -111,7 +111,7 @@ class Api:
             case "target":
                 return Reply(200, self.target())
             case "store":
-                self.engine.store = body
+                self.engine.use(body)
             case "faults":
                 # Each strikes further into a load than the one before.
                 self.faults += body
