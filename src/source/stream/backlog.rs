@@ -24,39 +24,47 @@ pub struct Backlog {
     session: Session,
     slot: String,
     publication: String,
-    /// The first round is short, so that the target has work at once. A round this short is not worth it.
+    /// A round this short is not worth it.
     shortest: u64,
+    /// So that the target has work at once.
+    starts_short: bool,
     rounds: u32,
 }
 
 impl Backlog {
     pub fn new(session: Session, slot: &str, publication: &str) -> Self {
         let shortest = testing::knob("BATCH_BYTES").unwrap_or(32 << 20);
-        Self { session, slot: slot.into(), publication: publication.into(), shortest, rounds: 0 }
+        Self { session, slot: slot.into(), publication: publication.into(), shortest, starts_short: true, rounds: 0 }
     }
 
     /// With no target waiting, short rounds only repeat work: each reads the WAL from the slot's restart position.
     pub fn without_short_rounds(self) -> Self {
-        Self { rounds: u32::MAX / 2, ..self }
+        Self { starts_short: false, ..self }
     }
 
     /// Where the next round ends, if enough is left for one.
     pub async fn next_end(&mut self, durable: Lsn) -> Result<Option<Lsn>> {
         let [present, ..] = self.positions(durable).await?;
-        if present.bytes_since(durable) < self.shortest {
+        if present.bytes_since(durable) < self.shortest && self.rounds == 0 {
             return Ok(None);
         }
-        let advance = "SELECT FROM pg_replication_slot_advance($1::text::name, $2::text::pg_lsn)";
-        self.session
-            .execute(advance, &[&self.slot, &durable.to_string()])
-            .await
-            .doing(Side::Source, "advance the slot")?;
+        self.advance(durable).await?;
         let [present, restart, _] = self.positions(durable).await?;
-        let end = present
-            .min(Lsn(durable.0 + (self.shortest << (1 + 2 * self.rounds.min(12)))))
-            .min(Lsn(restart.0 + LONGEST_ROUND));
+        let length = if self.starts_short { self.shortest << (1 + 2 * self.rounds.min(12)) } else { LONGEST_ROUND };
+        let end = present.min(Lsn(durable.0 + length)).min(Lsn(restart.0 + LONGEST_ROUND));
         self.rounds += 1;
         Ok((end.bytes_since(durable) >= self.shortest).then_some(end))
+    }
+
+    /// Twice, since the restart position moves only over WAL that was confirmed before. Whoever reads next, a round or
+    /// the stream, decodes everything after that position, which costs far more than passing over it here.
+    async fn advance(&self, durable: Lsn) -> Result<()> {
+        let advance = "SELECT FROM pg_replication_slot_advance($1::text::name, $2::text::pg_lsn)";
+        for _ in 0..2 {
+            let advanced = self.session.execute(advance, &[&self.slot, &durable.to_string()]).await;
+            advanced.doing(Side::Source, "advance the slot")?;
+        }
+        Ok(())
     }
 
     /// The messages of every commit before `end`.
