@@ -108,6 +108,10 @@ impl Rows {
         self.arrays[position].as_ref().filter(|_| self.notes.keys().all(|(_, noted)| *noted != position))
     }
 
+    pub fn share_a_stamp(&self) -> bool {
+        matches!(self.stamps, Stamps::Shared(_))
+    }
+
     pub fn op(&self, row: usize) -> Op {
         match &self.stamps {
             Stamps::Shared(_) => Op::Snapshot,

@@ -4,8 +4,9 @@ mod convert;
 
 use std::{ops::RangeInclusive, sync::Arc};
 
-use arrow_array::{ArrayRef, RecordBatch};
+use arrow_array::{ArrayRef, RecordBatch, UInt8Array};
 use arrow_schema::Schema;
+use arrow_select::take::take;
 
 use crate::model::{
     Column, Delta, Error, Image, Kind, Op, Result, RowRef, Stamp, Table, TableName, TypeMapping, VALUE_LIMIT, Value,
@@ -145,10 +146,11 @@ impl Layout {
 
     /// A value that only the target holds is NULL here: see [`Image::holder`].
     pub fn column(&self, field: &Field, delta: &Delta, rows: &[Row], now: i64) -> Result<ArrayRef> {
-        match self.as_it_came(field, delta, rows) {
-            Some(array) => Ok(array),
-            None => self.array(field, rows.iter().map(|&row| field.fill.value(delta, row, now))),
+        let of = |rows: &[Row]| self.array(field, rows.iter().map(|&row| field.fill.value(delta, row, now)));
+        if !matches!(field.fill, Fill::Data(_)) && have_one_mark(delta, rows) {
+            return take(&of(&rows[..1])?, &UInt8Array::from_value(0, rows.len()), None).map_err(Error::internal);
         }
+        self.as_it_came(field, delta, rows).map_or_else(|| of(rows), Ok)
     }
 
     /// Rows that follow each other in one part, as a snapshot's do, need no copy.
@@ -160,6 +162,14 @@ impl Layout {
         });
         in_order.then(|| array.slice(first.row as usize, rows.len()))
     }
+}
+
+/// Whether our own columns are the same in all these rows, as they are in a snapshot's.
+fn have_one_mark(delta: &Delta, rows: &[Row]) -> bool {
+    rows.first().is_some_and(|first| {
+        delta.parts[first.stamp.part as usize].share_a_stamp()
+            && rows.iter().all(|row| row.stamp.part == first.stamp.part && row.op == first.op)
+    })
 }
 
 /// A batch of these columns, each of which may hold NULL.
