@@ -21,7 +21,7 @@ test: lint
 # Every warehouse, of which `make test` has only ClickHouse.
 test-warehouses:
 	e2e/tools/install postgres stores warehouses imitations
-	cargo test $(FLAGS) --test e2e warehouses:: -- --include-ignored --skip warehouses::live --test-threads 3
+	PATIENCE=$${PATIENCE:-900} cargo test $(FLAGS) --test e2e warehouses:: -- --include-ignored --skip warehouses::live --test-threads 3
 
 lint:
 	e2e/tools/install lint

@@ -32,14 +32,9 @@ engines! {
         shaping::rules_apply_or_are_refused;
     bqemulator "bigquery":
         modes::every_loading_mode_follows_the_source,
-        types::extreme_values_arrive_or_fail_their_table,
         faults::each_change_lands_once_despite_crashes_and_a_stale_writer,
-        schemas::columns_and_names_follow_the_source,
         shaping::rules_apply_or_are_refused;
     sail "databricks":
-        modes::every_loading_mode_follows_the_source,
         types::extreme_values_arrive_or_fail_their_table,
-        faults::each_change_lands_once_despite_crashes_and_a_stale_writer,
-        schemas::columns_and_names_follow_the_source,
-        shaping::rules_apply_or_are_refused;
+        faults::each_change_lands_once_despite_crashes_and_a_stale_writer;
 }

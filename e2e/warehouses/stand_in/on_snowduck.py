@@ -32,7 +32,7 @@ class Snowduck(Foreign):
         if copy := re.fullmatch(r"COPY INTO (\S+) FROM @SHOP\.PUBLIC\.FILES/(\S+) (.*)", sql):
             pyarrow.parquet.write_table(pyarrow.concat_tables(self.files(f"lake/staging/{copy[2]}")), "staged.parquet")
             sql = f"COPY INTO {copy[1]} FROM @staged.parquet {copy[3]}"
-        cursor = self.connector.connect("SHOP").cursor()
+        self.cursor = cursor = self.connector.connect("SHOP").cursor()
         try:
             rows = cursor.execute(sql).fetchall()
         except Exception as error:
@@ -41,7 +41,13 @@ class Snowduck(Foreign):
         return Result(columns, [list(map(text, row)) for row in rows])
 
     def atomically(self, statements: list[str]) -> Result:
-        return self.run(";\n".join(["BEGIN", *statements, "COMMIT"]))
+        with self.lock:
+            try:
+                return self.run(";\n".join(["BEGIN", *statements, "COMMIT"]))
+            except Refused:
+                # All its sessions share one transaction, so the end of this one would not undo it.
+                self.cursor.execute("ROLLBACK")
+                raise
 
 
 def type_name(column: Any) -> str:

@@ -65,7 +65,7 @@ class Trino(Foreign):
         for plugin in ("hive", "iceberg"):
             Path("plugins", plugin).symlink_to(HOME / "opt/trino-server/plugin" / plugin)
         java = [HOME / "bin/java", "-Xmx2G", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Duser.timezone=UTC"]
-        java += ["-Djdk.attach.allowAttachSelf=true", "-Dconfig=etc/config.properties"]
+        java += ["-Djdk.attach.allowAttachSelf=true", "-Dfile.encoding=UTF-8", "-Dconfig=etc/config.properties"]
         java += ["-cp", HOME / "opt/trino-server/lib/*", "io.trino.server.TrinoServer"]
         # It is killed when the thread that started it ends, and so with this process.
         server = threading.Thread(target=subprocess.run, args=[["setpriv", "--pdeathsig", "KILL", *java]], daemon=True)

@@ -70,8 +70,8 @@ impl Athena {
         match text(&status["StateChangeReason"]) {
             _ if status["State"] == "SUCCEEDED" => Ok(id),
             said if status["AthenaError"]["Retryable"] == true => Err(refused(NAME, Reason::ServerBusy, said)),
-            // Glue's words for it.
-            said if said.contains("Database") && said.contains("not found") => {
+            // Glue's word for it, and Trino's.
+            said if (said.contains("Database") || said.contains("Schema")) && said.contains("not found") => {
                 Err(refused(NAME, Reason::TableNotFound, said))
             }
             said => Err(refusal(NAME, said)),
