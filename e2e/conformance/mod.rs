@@ -41,6 +41,11 @@ pub trait Subject {
         true
     }
 
+    /// If not, a column whose width differs among members must be given one `type`.
+    fn retypes_merged_columns(&self) -> bool {
+        true
+    }
+
     /// It keeps a log of changes whatever the loading mode, and never touches a row that it has written.
     fn only_appends(&self) -> bool {
         false

@@ -19,13 +19,18 @@ const SETUP: &str = "
 pub fn rules_apply_or_are_refused(attach: Attach) {
     let mut trial = Trial::new(attach, &format!("{LARGE} {SETUP}"));
     let (calculates, merges) = (trial.subject.calculates(), trial.subject.merges_tables());
+    let one_type =
+        Vec::from_iter((!trial.subject.retypes_merged_columns()).then(|| json!({"name": "n", "type": "bigint"})));
     let rules = |calculates: bool, merges: bool| {
         let mut columns =
             vec![json!({"name": "qty", "targetName": "quantity"}), json!({"name": "due", "type": "text"})];
         columns
             .extend(calculates.then(|| json!({"name": "total", "expression": "price * quantity", "type": "bigint"})));
         let members = merges.then_some("compass");
-        json!([{"name": "public.orders", "columns": columns}, {"name": "public.*st", "mergeInto": members}])
+        json!([
+            {"name": "public.orders", "columns": columns},
+            {"name": "public.*st", "mergeInto": members, "columns": one_type},
+        ])
     };
     for (refused, word) in [((true, merges), "expression"), ((calculates, true), "mergeInto")] {
         if refused != (calculates, merges) {

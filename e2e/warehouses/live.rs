@@ -46,6 +46,10 @@ impl Subject for Live {
     fn merges_tables(&self) -> bool {
         self.connector != "treasureData"
     }
+
+    fn retypes_merged_columns(&self) -> bool {
+        self.connector != "firebolt"
+    }
 }
 
 suite!([ignore = "needs TAILRACE_LIVE"] attach);

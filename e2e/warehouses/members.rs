@@ -34,7 +34,8 @@ pub fn each_member_keeps_to_its_own_rows(vendor: &'static str) {
         ])
     };
     let next = json!({"name": "later", "expression": "id + 1", "type": "bigint"});
-    trial.refine(rules(json!([next])));
+    let retypes = trial.subject.retypes_merged_columns();
+    trial.refine(rules(if retypes { json!([next]) } else { json!([next, {"name": "n", "type": "bigint"}]) }));
     if vendor == "treasureData" {
         trial.river.cli(&["run", "--once"]).expect(2, &["mergeInto"]);
         return;
@@ -72,6 +73,10 @@ pub fn each_member_keeps_to_its_own_rows(vendor: &'static str) {
     );
 
     trial.refine(rules(json!([next, {"name": "n", "hash": {}}])));
+    if !retypes {
+        trial.river.once_fails(&["column n", "drop the table"]);
+        return;
+    }
     follow(&trial, "DELETE FROM KIND_west WHERE id = 4");
     assert!(trial.rows("log_east").iter().all(|row| row["n"].as_ref().is_none_or(|hash| hash.len() == 64)));
 }

@@ -128,6 +128,10 @@ impl Subject for Rc<StandIn> {
     fn merges_tables(&self) -> bool {
         self.vendor != "treasureData"
     }
+
+    fn retypes_merged_columns(&self) -> bool {
+        self.vendor != "firebolt"
+    }
 }
 
 pub fn cannot_hold(vendor: &str) -> &'static [&'static str] {
