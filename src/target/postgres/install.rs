@@ -32,6 +32,10 @@ impl Postgres {
             None if self.session.execute(&format!("SELECT FROM {name} LIMIT 1"), &[]).await.loading(table)? == 0 => {
                 return Ok(Vacancy::Refill);
             }
+            // They may be those of a member that was put in place meanwhile.
+            None if self.loader_of(target).await?.is_some_and(|river| river == self.river) => {
+                return Ok(Vacancy::Refill);
+            }
             None => format!("{target} in the target has rows that this River did not load"),
         };
         match policy {

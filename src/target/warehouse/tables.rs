@@ -11,7 +11,7 @@ use super::{
     load::{Keep, Load},
 };
 use crate::{
-    model::{Error, LoadingMode, OnExistingTable, Reason, Result, Stamp, Start, Table, Truncates},
+    model::{Error, LoadingMode, OnExistingTable, Reason, Result, Stamp, Start, Table, TableName, Truncates},
     target::Place,
 };
 
@@ -22,12 +22,9 @@ impl Warehouse {
         if self.session.columns(target).await?.is_none() {
             return Ok(false);
         }
-        let is_ours = match self.place {
-            Place::Installed => self.journal()?.state.knows(target),
-            Place::Aside => Journal::peek(&self.session, &self.journal_name(Place::Installed)).await?.knows(target),
-        };
         let count = format!("SELECT count(*) FROM {}", self.session.dialect.table(target));
-        if is_ours || self.session.number(&count).await? == 0 {
+        // Asked again, since the rows may be those of a member that was put in place meanwhile.
+        if self.is_ours(target).await? || self.session.number(&count).await? == 0 || self.is_ours(target).await? {
             return Ok(false);
         }
         match policy {
@@ -38,6 +35,13 @@ impl Warehouse {
             )),
             policy => Ok(policy == OnExistingTable::Adopt),
         }
+    }
+
+    async fn is_ours(&mut self, target: &TableName) -> Result<bool> {
+        Ok(match self.place {
+            Place::Installed => self.journal()?.state.knows(target),
+            Place::Aside => Journal::peek(&self.session, &self.journal_name(Place::Installed)).await?.knows(target),
+        })
     }
 
     pub(super) async fn put_in_place(&mut self, table: &Table, policy: OnExistingTable, stamp: Stamp) -> Result<()> {
