@@ -36,7 +36,7 @@ pub fn each_member_keeps_to_its_own_rows(vendor: &'static str) {
     let next = json!({"name": "later", "expression": "id + 1", "type": "bigint"});
     let retypes = trial.subject.retypes_merged_columns();
     trial.refine(rules(if retypes { json!([next]) } else { json!([next, {"name": "n", "type": "bigint"}]) }));
-    if vendor == "treasureData" {
+    if !trial.subject.merges_tables() {
         trial.river.cli(&["run", "--once"]).expect(2, &["mergeInto"]);
         return;
     }
