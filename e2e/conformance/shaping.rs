@@ -16,6 +16,12 @@ const SETUP: &str = "
     INSERT INTO east SELECT g, g, 'east' FROM generate_series(1, 4) g;
     INSERT INTO west SELECT g, g * 10000000000, 'west', 'own' FROM generate_series(1, 4) g;";
 
+const CHANGES: &str = "
+    UPDATE orders SET qty = 7 WHERE id = 1; DELETE FROM orders WHERE id = 2; INSERT INTO orders VALUES (5, 2, 3);
+    UPDATE east SET name = 'changed' WHERE id = 1; DELETE FROM west WHERE id = 1;
+    TRUNCATE east; INSERT INTO east VALUES (2, 2, 'after');
+    CREATE TABLE coast (id int PRIMARY KEY, n int, name text); INSERT INTO coast VALUES (1, 1, 'coast')";
+
 pub fn rules_apply_or_are_refused(attach: Attach) {
     let mut trial = Trial::new(attach, &format!("{LARGE} {SETUP}"));
     let (calculates, merges) = (trial.subject.calculates(), trial.subject.merges_tables());
@@ -40,21 +46,28 @@ pub fn rules_apply_or_are_refused(attach: Attach) {
     }
     trial.refine(rules(calculates, merges));
 
-    let mut steps = vec![
-        "",
-        "UPDATE orders SET qty = 7 WHERE id = 1; DELETE FROM orders WHERE id = 2; INSERT INTO orders VALUES (5, 2, 3);
-         UPDATE east SET name = 'changed' WHERE id = 1; DELETE FROM west WHERE id = 1;
-         TRUNCATE east; INSERT INTO east VALUES (2, 2, 'after')",
-        "ALTER TABLE west ALTER n TYPE bigint USING n + 1; ALTER TABLE east ADD extra int DEFAULT 3; UPDATE east SET n = 5",
-    ];
-    steps.extend(
-        (!trial.subject.only_appends()).then_some("ALTER TABLE east RENAME name TO title; UPDATE west SET n = 0"),
-    );
-    for changes in steps {
+    let follow = |trial: &Trial, changes: &str, members: &[&str]| {
         trial.follow(changes, &[]);
         trial.compare("orders", if calculates { "expected.calculated" } else { "expected.plain" }).unwrap();
-        for member in ["east", "west"].into_iter().filter(|_| merges) {
+        for member in members.iter().filter(|_| merges) {
             trial.compare_member(member).unwrap();
         }
+    };
+    // Two members arrive in one load, and a third in a later one.
+    trial.river.tune("INSTALLS_TOGETHER", 3);
+    follow(&trial, "", &["east", "west"]);
+    trial.river.tune("INSTALLS_TOGETHER", 0);
+    let members = &["east", "west", "coast"];
+    follow(&trial, CHANGES, members);
+    follow(
+        &trial,
+        "ALTER TABLE west ALTER n TYPE bigint USING n + 1; ALTER TABLE east ADD extra int DEFAULT 3; UPDATE east SET n = 5",
+        members,
+    );
+    if !trial.subject.only_appends() {
+        // In one load, a member takes up the column that the next one gives up.
+        trial.capture("ALTER TABLE east ADD own text DEFAULT 'mine'; ALTER TABLE west DROP own");
+        follow(&trial, "", members);
+        follow(&trial, "ALTER TABLE east RENAME name TO title; UPDATE west SET n = 0", members);
     }
 }

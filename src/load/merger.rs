@@ -208,6 +208,9 @@ impl Merger<'_> {
             (Position { batch: state.head, lsn: state.captured.unwrap_or_default() }, drains)
         };
         unfit.into_iter().try_for_each(|(table, error)| self.loader.blame(&table, error, &mut self.retries))?;
+        if testing::knob("INSTALLS_TOGETHER") > Some(jobs.iter().filter(|job| job.aside.is_some()).count() as u64) {
+            jobs.retain(|job| job.aside.is_none());
+        }
         let (planned, mut room) = (jobs.len(), if installs { INSTALLS_A_STEP } else { 0 });
         jobs.retain(|job| job.aside.is_none() || room.checked_sub(1).map(|left| room = left).is_some());
         let more = drains || jobs.len() < planned;

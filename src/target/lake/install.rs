@@ -117,6 +117,7 @@ impl Mirror {
         self.draft.deleted.extend(aside.deleted.drain());
         self.draft.thinned.append(&mut aside.thinned);
         self.draft.written.append(&mut aside.written);
+        self.note(table);
         Ok(())
     }
 }

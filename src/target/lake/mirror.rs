@@ -1,8 +1,8 @@
 //! An installed table, and the commit that moves it to its next version.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Change, Contents, DataFile, Draft, Format, Log, Mark, Site, Traits, moved};
+use super::{Change, Contents, DataFile, Draft, Format, Log, Mark, Site, Traits, moved, record_key};
 use crate::model::{Error, Result, Table, TableName};
 
 /// How often a commit may lose to other programs before the load is begun again.
@@ -12,13 +12,15 @@ pub struct Mirror {
     pub draft: Draft,
     /// As the next commit will have it.
     pub mark: Mark,
+    /// What this transaction has installed or reshaped, by [`record_key`]. The loader changes the records last.
+    remade: BTreeMap<String, Arc<Table>>,
 }
 
 impl Mirror {
     pub async fn load(site: &Site, format: &dyn Format, traits: &Arc<Traits>, name: &TableName) -> Result<Self> {
         let mut draft = Draft::new(site, traits, name, format!("{}/", format.data_folder(name)));
         draft.log = Some(format.load(name).await?);
-        let mut mirror = Self { draft, mark: Mark::default() };
+        let mut mirror = Self { draft, mark: Mark::default(), remade: BTreeMap::new() };
         mirror.reset()?;
         Ok(mirror)
     }
@@ -34,6 +36,7 @@ impl Mirror {
     /// Back to the version that its log has. Returns the files that were written since.
     pub fn reset(&mut self) -> Result<Vec<String>> {
         let Contents { schema, files, mark, .. } = self.log()?.contents().clone();
+        self.remade.clear();
         let draft = &mut self.draft;
         let thinned = std::mem::take(&mut draft.thinned);
         draft.deleted.retain(|key, _| !thinned.contains(key) && files.contains_key(key));
@@ -43,8 +46,14 @@ impl Mirror {
 
     /// The tables that are merged into this one beside `table`.
     pub fn others(&self, table: &Table) -> Vec<Arc<Table>> {
-        let tables = self.mark.records.values().map(|loaded| loaded.table.clone());
-        tables.filter(|other| other.is_member() && table.is_member() && other.name != table.name).collect()
+        let recorded = self.mark.records.iter().filter(|(key, _)| !self.remade.contains_key(*key));
+        let tables = recorded.map(|(_, loaded)| &loaded.table).chain(self.remade.values());
+        tables.filter(|other| other.is_member() && table.is_member() && other.name != table.name).cloned().collect()
+    }
+
+    /// Lets the members that come next in this transaction see this one as it now is.
+    pub fn note(&mut self, table: &Table) {
+        self.remade.insert(record_key(table), table.clone().into());
     }
 
     pub async fn commit(&mut self, format: &dyn Format, compacts: bool) -> Result<()> {

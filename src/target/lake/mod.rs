@@ -169,7 +169,11 @@ impl Target for Lake {
 
     async fn reshape(&mut self, place: Place, old: &Table, new: &Table) -> Result<()> {
         let others = match place {
-            Place::Installed => self.mirror(&new.target).await?.others(new),
+            Place::Installed => {
+                let mirror = self.mirror(&new.target).await?;
+                mirror.note(new);
+                mirror.others(new)
+            }
             Place::Aside => Vec::new(),
         };
         let others: Vec<_> = others.iter().map(|other| &**other).collect();
