@@ -28,6 +28,7 @@ mod rig;
 mod schedules;
 mod schema_changes;
 mod shaping;
+mod silence;
 mod slots;
 mod source_faults;
 mod tables;

@@ -4,7 +4,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::rig::{
-    CHANGES, ITEMS, LARGE, Link, OTHERS, PgBouncer, Postgres, River, Setup, assert_says, each, eventually, files, holds,
+    CHANGES, ITEMS, LARGE, OTHERS, PgBouncer, Postgres, River, Setup, assert_says, each, eventually, files, holds,
 };
 
 #[test]
@@ -49,21 +49,6 @@ fn a_load_that_outlasts_wal_sender_timeout_keeps_the_connection() {
     lock.commit();
     river.await_equal(&["items"]);
     assert!(!river.source.server.log().contains("replication timeout"));
-    worker.stop();
-}
-
-#[test]
-fn a_connection_that_dies_in_silence_is_replaced() {
-    let mut river = River::new(ITEMS);
-    let link = Link::to(&river.source);
-    river.set("source.postgres.url", link.url.as_str()).tune("SILENCE_MS", 2000);
-    let worker = river.stream();
-    link.fall_silent();
-    river.source.sql(CHANGES);
-    river.await_equal(&["items"]);
-    // The watch on the catalog has a connection of its own to replace.
-    river.source.sql(OTHERS);
-    river.await_equal(&["others"]);
     worker.stop();
 }
 

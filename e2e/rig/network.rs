@@ -4,10 +4,7 @@ use std::{
     fs,
     io::{Read, Write},
     net::{Shutdown, TcpListener, TcpStream},
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering},
-    },
+    sync::{Arc, Mutex},
     thread,
 };
 
@@ -39,23 +36,33 @@ impl PgBouncer {
     }
 }
 
-/// A network path that can lose its connections without a word to either end.
+/// A proxy that can lose its connections without a word to either end, while TCP sees nothing wrong.
 pub struct Link {
     pub url: String,
-    outages: Arc<AtomicU32>,
+    state: Arc<Mutex<LinkState>>,
+}
+
+#[derive(Default)]
+struct LinkState {
+    outages: u32,
+    fatal_words: Option<String>,
+    /// All that clients have sent.
+    heard: String,
 }
 
 impl Link {
     pub fn to(database: &Database) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let url = format!("postgres://{}@{}/{}", database.user, listener.local_addr().unwrap(), database.name);
-        let (outages, port) = (Arc::<AtomicU32>::default(), database.server.port);
-        let link = Self { url, outages: outages.clone() };
+        let Database { server, name, user } = database;
+        let url = format!("postgres://{user}@{}/{name}?sslmode=disable", listener.local_addr().unwrap());
+        let (state, port) = (Arc::<Mutex<LinkState>>::default(), server.port);
+        let link = Self { url, state: state.clone() };
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let Ok(server) = TcpStream::connect(("127.0.0.1", port)) else { continue };
-                relay(&client, &server, &outages);
-                relay(&server, &client, &outages);
+                let (born, asking, answering) = (state.lock().unwrap().outages, state.clone(), state.clone());
+                relay(&client, &server, move |bytes| asking.lock().unwrap().hear(bytes, born));
+                relay(&server, &client, move |_| answering.lock().unwrap().outages == born);
             }
         });
         link
@@ -63,23 +70,39 @@ impl Link {
 
     /// The open connections carry nothing from now on, not even their end. New ones work.
     pub fn fall_silent(&self) {
-        self.outages.fetch_add(1, Ordering::SeqCst);
+        self.state.lock().unwrap().outages += 1;
+    }
+
+    /// Falls silent once, on the first message with these words. The server still gets that message.
+    pub fn fall_silent_at(&self, words: &str) {
+        self.state.lock().unwrap().fatal_words = Some(words.into());
+    }
+
+    pub fn times_heard(&self, words: &str) -> usize {
+        self.state.lock().unwrap().heard.matches(words).count()
     }
 }
 
-fn relay(from: &TcpStream, to: &TcpStream, outages: &Arc<AtomicU32>) {
-    let (mut from, mut to, outages) = (from.try_clone().unwrap(), to.try_clone().unwrap(), outages.clone());
-    let born = outages.load(Ordering::SeqCst);
+impl LinkState {
+    fn hear(&mut self, bytes: &[u8], born: u32) -> bool {
+        let (text, is_alive) = (String::from_utf8_lossy(bytes), self.outages == born);
+        self.outages += u32::from(self.fatal_words.take_if(|words| text.contains(&**words)).is_some());
+        self.heard += &text;
+        is_alive
+    }
+}
+
+fn relay(from: &TcpStream, to: &TcpStream, carries: impl Fn(&[u8]) -> bool + Send + 'static) {
+    let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
     to.set_nodelay(true).unwrap();
     thread::spawn(move || {
         let mut buffer = [0; 16384];
-        let is_alive = || outages.load(Ordering::SeqCst) == born;
         while let Ok(count @ 1..) = from.read(&mut buffer) {
-            if is_alive() && to.write_all(&buffer[..count]).is_err() {
+            if carries(&buffer[..count]) && to.write_all(&buffer[..count]).is_err() {
                 break;
             }
         }
-        if is_alive() {
+        if carries(&[]) {
             let _ = to.shutdown(Shutdown::Both);
         } else {
             std::mem::forget(to);

@@ -5,6 +5,7 @@ use std::{
     future::{Ready, ready},
     io,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -23,6 +24,7 @@ use super::{
     explain::Failure,
     settings::{Address, Settings},
     tls,
+    watchdog::Pulse,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,6 +43,7 @@ pub struct Channel {
     pub encrypted: bool,
     /// The hash of the server's certificate, which ties a SCRAM exchange to this channel.
     pub binding: Option<Vec<u8>>,
+    pub pulse: Arc<Pulse>,
 }
 
 impl Channel {
@@ -67,11 +70,11 @@ impl Channel {
         let name = ServerName::try_from(name.clone()).map_err(|error| Failure::Tls(error.to_string()))?;
         let stream = tls.connect(name, socket).await?;
         let binding = stream.get_ref().1.peer_certificates().and_then(|chain| tls::end_point(chain.first()?));
-        Ok(Self { transport: Box::new(stream), encrypted: true, binding })
+        Ok(Self { encrypted: true, binding, ..Self::plain(stream) })
     }
 
     pub fn plain(transport: impl Transport + 'static) -> Self {
-        Self { transport: Box::new(transport), encrypted: false, binding: None }
+        Self { transport: Box::new(transport), encrypted: false, binding: None, pulse: Pulse::new() }
     }
 }
 
@@ -119,13 +122,22 @@ impl TlsStream for Channel {
 
 impl AsyncRead for Channel {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.transport).poll_read(cx, into)
+        let before = into.filled().len();
+        let read = Pin::new(&mut self.transport).poll_read(cx, into)?;
+        match read {
+            Poll::Ready(()) => self.pulse.received(&into.filled()[before..]),
+            Poll::Pending => self.pulse.wait(cx.waker())?,
+        }
+        read.map(Ok)
     }
 }
 
 impl AsyncWrite for Channel {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.transport).poll_write(cx, bytes)
+        Pin::new(&mut self.transport).poll_write(cx, bytes).map_ok(|count| {
+            self.pulse.sent(&bytes[..count]);
+            count
+        })
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -14,6 +14,8 @@ mod server;
 mod session;
 mod settings;
 mod tls;
+mod traffic;
+mod watchdog;
 mod wire;
 
 pub use explain::{Explain, Side};
@@ -22,3 +24,4 @@ pub use quote::{ident, literal, qualified};
 pub use replication::{Replication, WalMessage, WalReader, WalWriter};
 pub use server::Server;
 pub use session::Session;
+pub use watchdog::silence;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::TryFutureExt;
 use tokio_rustls::TlsConnector;
 
 use super::{
@@ -12,6 +13,7 @@ use super::{
     pinned::Backend,
     settings::{Address, Settings, SslMode},
     tls,
+    watchdog::Watchdog,
 };
 use crate::model::{Connection, Error, Reason, Result};
 
@@ -45,35 +47,59 @@ impl Server {
         &self.settings.database
     }
 
+    pub(super) fn side(&self) -> Side {
+        self.side
+    }
+
     pub async fn connect(&self, application_name: &str) -> Result<Session> {
-        self.reach("connect to", |channel, settings| async move {
+        self.open_session(application_name).await.map(watched)
+    }
+
+    pub(super) async fn connect_unwatched(&self, application_name: &str) -> Result<Session> {
+        Ok(self.open_session(application_name).await?.0)
+    }
+
+    async fn open_session(&self, application_name: &str) -> Result<(Session, Watchdog)> {
+        self.reach("connect to", application_name, |channel, settings| async move {
             Session::open(channel, &settings, self.side, application_name).await
         })
         .await
     }
 
     pub async fn replicate(&self, application_name: &str) -> Result<Replication> {
-        self.reach("replicate from", |channel, settings| async move {
+        self.reach("replicate from", application_name, |channel, settings| async move {
             Replication::open(channel, &settings, application_name).await
         })
         .await
+        .map(watched)
     }
 
     /// Like libpq, passes over an address that is down or of the wrong kind, but not one that refuses the login.
-    async fn reach<T, F>(&self, verb: &str, log_in: impl Fn(Channel, Arc<Settings>) -> F) -> Result<T>
+    async fn reach<T, F>(
+        &self,
+        verb: &str,
+        application_name: &str,
+        log_in: impl Fn(Channel, Arc<Settings>) -> F,
+    ) -> Result<(T, Watchdog)>
     where
         F: Future<Output = Result<(T, Backend), Failure>>,
     {
         let mut last = Error::internal("a connection has no address");
         for address in &self.settings.addresses {
             let settings = self.settings_for(address).await?;
-            let log_in = |channel| log_in(channel, settings.clone());
+            let log_in = |channel: Channel| {
+                let pulse = Arc::downgrade(&channel.pulse);
+                log_in(channel, settings.clone()).map_ok(|(connection, backend)| (connection, backend, pulse))
+            };
             let patience = self.settings.connect_timeout;
             let failure = match tokio::time::timeout(patience, self.negotiate(address, &log_in)).await {
-                Ok(Ok((_, backend))) if backend.standby && self.settings.needs_primary => {
+                Ok(Ok((_, backend, _))) if backend.standby && self.settings.needs_primary => {
                     Failure::Lost("it is a standby, and target_session_attrs asks for a primary".into())
                 }
-                Ok(Ok((connection, _))) => return Ok(connection),
+                Ok(Ok((connection, Backend { pid, .. }, pulse))) => {
+                    let (server, application_name) = (self.clone(), application_name.into());
+                    return Ok((connection, Watchdog { server, application_name, pid, pulse }));
+                }
                 Ok(Err(failure)) => failure,
                 Err(_) => Failure::Lost(format!("no answer in {} s", patience.as_secs())),
             };
@@ -121,6 +147,11 @@ impl Server {
             (outcome, _) => outcome,
         }
     }
+}
+
+fn watched<T>((connection, watchdog): (T, Watchdog)) -> T {
+    watchdog.start();
+    connection
 }
 
 /// 28000 is what pg_hba.conf answers when it has no line for this kind of connection.

@@ -11,7 +11,7 @@ use super::{
     explain::{Failure, Refusal},
 };
 
-const HEADER: usize = 5;
+pub const HEADER: usize = 5;
 const READ_SIZE: usize = 256 << 10;
 /// PostgreSQL builds each message in a buffer of at most 1 GiB.
 const LONGEST_MESSAGE: usize = (1 << 30) + 1024;
@@ -141,13 +141,13 @@ fn refusal(body: &[u8]) -> Refusal {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use futures::executor::block_on;
     use proptest::prelude::*;
 
     use super::*;
 
-    fn framed(tag: u8, body: &[u8]) -> Vec<u8> {
+    pub fn framed(tag: u8, body: &[u8]) -> Vec<u8> {
         [&[tag][..], &(body.len() as u32 + 4).to_be_bytes(), body].concat()
     }
 

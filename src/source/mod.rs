@@ -19,7 +19,7 @@ mod stream;
 mod survey;
 mod tracker;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 pub use check::check;
 pub use point::Point;
@@ -29,8 +29,8 @@ pub use snapshot::{Locked, Reader};
 use tokio::sync::watch;
 
 use crate::{
-    model::{Board, Error, Lsn, Plan, Reason, Result, Stage, Table, testing},
-    postgres::{Explain, Server, Session, Side},
+    model::{Board, Error, Lsn, Plan, Reason, Result, Stage, Table},
+    postgres::{Explain, Server, Session, Side, silence},
     zone::{TableLog, Zone},
 };
 
@@ -114,16 +114,12 @@ fn garbled(what: impl std::fmt::Display) -> Error {
     Error::new(Reason::ProtocolViolation, format!("The source's answer cannot be read: {what}"), remedy)
 }
 
-/// How long the source may say nothing before its connection counts as dead.
-fn silence() -> Duration {
-    testing::interval("SILENCE_MS", Duration::from_secs(90))
-}
-
 fn silent() -> Error {
     let cause = format!("The source has not answered for {}", humantime::format_duration(silence()));
     Error::new(Reason::Unreachable, cause, "Tailrace connects again. If this lasts, check the network to the source.")
 }
 
+/// For work that never rightly takes long, and so need not wait for the connection's watchdog.
 async fn unless_silent<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(silence(), work).await.map_err(|_| silent())?
 }

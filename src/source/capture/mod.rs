@@ -115,7 +115,7 @@ impl Capture {
             self.clear(if plan.target.paused { backlog.without_short_rounds() } else { backlog }).await?;
         }
         let feed = Feed::start(replication, version, (&slot, publication), self.writer.durable.subscribe());
-        self.follow(feed.await?).await
+        self.follow(unless_silent(feed).await?).await
     }
 
     async fn clear(&mut self, mut backlog: Backlog) -> Result<()> {

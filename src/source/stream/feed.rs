@@ -7,8 +7,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     model::{Error, Lsn, Result},
-    postgres::{Replication, WalMessage, WalReader, WalWriter, ident},
-    source::{silence, silent},
+    postgres::{Replication, WalMessage, WalReader, WalWriter, ident, silence},
+    source::silent,
 };
 
 /// A read smaller than this is followed by a short pause. The server sends each change by itself, and waking for each
