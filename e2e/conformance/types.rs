@@ -59,8 +59,10 @@ fn extreme_rows(table: &str, first: usize, values: &[&str]) -> String {
 
 pub fn extreme_values_arrive_or_fail_their_table(attach: Attach) {
     let columns: String = USUAL.iter().enumerate().map(|(at, (name, _))| format!(", c{at} {name}")).collect();
-    let mut setup = format!("CREATE TABLE usual (id int PRIMARY KEY {columns}); {}", usual_rows(0));
+    let mut setup = format!("CREATE TABLE usual (id int PRIMARY KEY {columns}, long text); {}", usual_rows(0));
     let mut changes = format!("{} UPDATE usual SET id = id + 200 WHERE id < 2;", usual_rows(100));
+    // A client may send a long row another way. This is within 64 KiB as UTF-8, and beyond it as UTF-16.
+    changes += &format!("{} UPDATE usual SET long = repeat('it''s é', 9000) WHERE id >= 300;", usual_rows(300));
     // Half of them meet the target in a snapshot, and half in the stream.
     for (number, (name, sql_type, values)) in EXTREMES.iter().enumerate() {
         setup += &format!("CREATE TABLE {name} (id int PRIMARY KEY, extreme {sql_type});");

@@ -3,6 +3,7 @@
 mod failures;
 mod python;
 mod runs;
+pub mod size;
 mod steps;
 pub mod warehouse;
 

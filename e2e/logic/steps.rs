@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use super::{Logic, ORDERS};
-use crate::rig::{Cloud, ObjectStore, assert_says, duckdb};
+use crate::rig::{assert_says, duckdb};
 
 #[test]
 fn the_sample_loads_its_river_and_builds_its_mart() {
@@ -162,25 +162,4 @@ fn parallel_steps_run_together_and_no_more_than_allowed() {
     gate.commit();
     assert!(run.wait().success());
     assert_eq!(logic.status()["run"]["stepsDone"], "4/4");
-}
-
-#[test]
-fn a_large_result_streams_through_a_bucket_and_is_too_large_for_a_variable() {
-    let store = ObjectStore::start(Cloud::S3);
-    let mut logic = Logic::new("steps: []");
-    store.hold_zone_of(&mut logic.river);
-    let query = "SELECT g, repeat(md5(g::text), 1024) AS body FROM generate_series(1, 9000) g";
-    let script = "import os; print('bytes', os.path.getsize(tailrace.inputs['export']))
-runner = open(f'/proc/{os.getppid()}/stat').read().split()[3]
-peak = [line for line in open(f'/proc/{runner}/status') if 'VmHWM' in line][0]
-assert int(peak.split()[1]) < 256 * 1024, peak";
-    let steps = json!([
-        {"name": "export", "sql": query, "into": {"file": "large.csv"}},
-        {"name": "measure", "python": {"script": script, "inputs": ["export"]}},
-        {"name": "swallow", "sql": query, "into": {"variable": "all"}},
-    ]);
-    logic.write(&json!({"steps": steps}).to_string());
-    let digits = 9 + 2 * 90 + 3 * 900 + 4 * 8001;
-    let bytes = "\"g\",\"body\"\n".len() + digits + 9000 * (32 * 1024 + 4);
-    logic.fails(&[&format!("bytes {bytes}"), "step swallow", "variable all is larger than 1 MiB"]);
 }

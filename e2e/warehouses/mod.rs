@@ -52,6 +52,7 @@ macro_rules! warehouses {
             suite!($attributes a_logic_river_runs_its_steps => crate::logic::warehouse::steps($vendor));
             suite!($attributes a_load_that_is_cut_off_or_refused_is_finished => trials::interruptions($vendor));
             suite!($attributes history_is_steered => steering::history_is_skipped_replayed_discarded_and_adopted($vendor));
+            suite!($attributes a_large_result_stays_within_memory => crate::logic::size::on_a_warehouse($vendor));
             suite!($attributes a_large_load_stays_within_memory => size::a_large_load_stays_within_memory($vendor));
         }
     )*};

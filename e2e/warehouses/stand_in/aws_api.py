@@ -21,9 +21,20 @@ def problem(kind: str, message: str) -> Reply:
     return Reply(400, {"__type": kind, "message": message})
 
 
-def paged(field: str, rows: list[Any], body: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+def paged(rows: list[Any], body: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     parts, number = pages(rows), int(body.get("NextToken", 0))
-    return {field: parts[number]}, {"NextToken": str(number + 1)} if number + 1 < len(parts) else {}
+    return {"Records": parts[number]}, {"NextToken": str(number + 1)} if number + 1 < len(parts) else {}
+
+
+def counted(rows: list[Any], body: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """As many rows as are asked for, whatever their size. An empty page follows the first."""
+    token, most = body.get("NextToken") or "0", body.get("MaxResults", 1000)
+    if not 1 <= most <= 1000:
+        raise Refused("MaxResults is from 1 to 1000")
+    if token.startswith("empty "):
+        return {"Rows": []}, {"NextToken": token.removeprefix("empty ")}
+    start, end = int(token), int(token) + most
+    return {"Rows": rows[start:end]}, {"NextToken": f"{'' if start else 'empty '}{end}"} if end < len(rows) else {}
 
 
 class Aws(Api):
@@ -90,7 +101,7 @@ class Redshift(Aws):
         result = self.results[body["Id"]]
         if operation == "GetStatementResult":
             records = [[field or {"isNull": True} for field in row] for row in self.fields(result)]
-            page, rest = paged("Records", records, body)
+            page, rest = paged(records, body)
             return page | rest | {"ColumnMetadata": [self.column(*each) for each in result.columns]}
         if self.is_slow():
             return {"Status": "STARTED"}
@@ -179,7 +190,7 @@ class Athena(Aws):
             rows = result.map(lambda kind, value: bytes.fromhex(value).hex(" ") if kind == "BLOB" else value)
             rows = [[name for name, _ in result.columns], *rows]
             data = [{"Data": [{} if value is None else {"VarCharValue": value} for value in row]} for row in rows]
-            page, rest = paged("Rows", data, body)
+            page, rest = counted(data, body)
             about = {"ColumnInfo": [self.column(*each) for each in result.columns]}
             return {"ResultSet": page | {"ResultSetMetadata": about}} | rest
         status = {"State": "SUCCEEDED"}

@@ -17,6 +17,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 PASSWORD = "dummy-secret"
 PAGE_ROWS = 9
+PAGE_BYTES = 20 << 20
 
 
 @dataclass
@@ -137,7 +138,7 @@ def key(name: str) -> dict[str, str]:
 
 def pages(rows: list[Any]) -> list[list[Any]]:
     """Small, and with an empty one among them."""
-    size = max(PAGE_ROWS, len(rows) // 5)
+    size = max(PAGE_ROWS, min(len(rows) // 5, PAGE_BYTES // len(repr(rows[:1]))))
     return [
         rows[:size],
         *([[]] if len(rows) > size else []),

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use futures::{
-    StreamExt, TryStreamExt,
+    Stream, StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
 use uuid::Uuid;
 
 use crate::model::{Error, Kind, Reason, Result, TableName};
+
+pub const PAGE_BYTES: usize = 4 << 20;
 
 /// A row as text.
 pub type Cells = Vec<Option<String>>;
@@ -108,6 +110,25 @@ impl Answer {
     pub async fn rows(self) -> Result<Vec<Cells>> {
         self.pages.try_concat().await
     }
+}
+
+pub fn weight(row: &[Option<String>]) -> usize {
+    size_of_val(row) + row.iter().flatten().map(String::len).sum::<usize>()
+}
+
+/// Pages for rows that come one by one. They are cut by size, since a row may be of any width.
+pub fn into_pages<'a>(rows: impl Stream<Item = Result<Cells>> + Send + 'a) -> BoxStream<'a, Result<Vec<Cells>>> {
+    let pages = stream::try_unfold(rows.boxed().fuse(), |mut rows| async move {
+        let (mut page, mut bytes) = (Vec::new(), 0);
+        while bytes < PAGE_BYTES
+            && let Some(row) = rows.try_next().await?
+        {
+            bytes += weight(&row);
+            page.push(row);
+        }
+        Ok((!page.is_empty()).then_some((page, rows)))
+    });
+    pages.boxed()
 }
 
 /// A statement's failure, sorted by the words that each vendor uses for it.

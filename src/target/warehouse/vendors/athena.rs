@@ -17,7 +17,7 @@ use crate::{
         warehouse::{
             Answer, Cells, Client, Dialect, Heading, Stage,
             cells::kind_of,
-            client::{refusal, refused},
+            client::{PAGE_BYTES, refusal, refused, weight},
             dialect::{COMMON_ERA, Traits, list, standard_type, textual},
             dml::Dml,
             files::Staging,
@@ -25,6 +25,12 @@ use crate::{
         },
     },
 };
+
+const FIRST_PAGE: usize = 16;
+const LONGEST_PAGE: usize = 1000;
+
+/// A page's token, and how many rows to ask for.
+type Next = (String, usize);
 
 const NAME: &str = "Athena";
 
@@ -78,9 +84,12 @@ impl Athena {
         }
     }
 
-    async fn page(&self, id: &str, token: Option<String>) -> Result<(Vec<Heading>, (Vec<Cells>, Option<String>))> {
+    /// Athena pages by rows, however wide they are. So the first page is short, and each sets the length of the next.
+    async fn page(&self, id: &str, next: Option<Next>) -> Result<(Vec<Heading>, (Vec<Cells>, Option<Next>))> {
+        let (token, length) = next.map_or((None, FIRST_PAGE), |(token, length)| (Some(token), length));
         let has_names = token.is_none();
-        let page = self.aws.call("GetQueryResults", json!({"QueryExecutionId": id, "NextToken": token})).await?;
+        let request = json!({"QueryExecutionId": id, "NextToken": token, "MaxResults": length});
+        let page = self.aws.call("GetQueryResults", request).await?;
         let heading = |column: &Json| {
             let kind = match text(&column["Type"]) {
                 "float" => Kind::Float32,
@@ -91,8 +100,10 @@ impl Athena {
         };
         let columns = items(&page["ResultSet"]["ResultSetMetadata"]["ColumnInfo"]).iter().map(heading).collect();
         let read = |row: &Json| items(&row["Data"]).iter().map(|value| cell(&value["VarCharValue"])).collect();
-        let rows = items(&page["ResultSet"]["Rows"]).iter().skip(has_names.into()).map(read).collect();
-        Ok((columns, (rows, cell(&page["NextToken"]))))
+        let rows: Vec<Cells> = items(&page["ResultSet"]["Rows"]).iter().skip(has_names.into()).map(read).collect();
+        let widest = rows.iter().map(|row| weight(row)).max();
+        let length = widest.map_or(length, |widest| (PAGE_BYTES / widest.max(1)).clamp(1, LONGEST_PAGE));
+        Ok((columns, (rows, cell(&page["NextToken"]).map(|token| (token, length)))))
     }
 
     /// A new folder, since one that a dropped table had may not be empty.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use url::Url;
 use uuid::Uuid;
 
@@ -16,7 +16,7 @@ use crate::{
             Answer, Cells, Client, Dialect, Heading, Stage,
             auth::Login,
             cells::kind_of,
-            client::{garbled, refusal, refused},
+            client::{garbled, into_pages, refusal, refused},
             dialect::{Alteration, Traits},
             dml::{Dml, TOMBSTONE},
             files::parquet,
@@ -183,7 +183,7 @@ impl Client for ClickHouse {
         let columns = names.into_iter().flatten().zip(types.iter().flatten());
         Ok(Answer {
             columns: columns.map(|(name, sql_type)| Heading::new(name, kind(sql_type))).collect(),
-            pages: rows.try_chunks(1000).map_err(|error| error.1).boxed(),
+            pages: into_pages(rows),
         })
     }
 

@@ -5,7 +5,7 @@ use std::{io::Write, sync::Arc};
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use flate2::{Compression, write::GzEncoder};
-use futures::{StreamExt, TryStreamExt, future::ready};
+use futures::{TryStreamExt, future::ready};
 use reqwest::Method;
 use serde_json::{Value as Json, json};
 use url::Url;
@@ -20,7 +20,7 @@ use crate::{
             Answer, Client, Dialect, Heading, Stage,
             auth::Login,
             cells::{self, kind_of},
-            client::{garbled, refusal, refused},
+            client::{garbled, into_pages, refusal, refused},
             dialect::{Alteration, Traits, standard_type},
             dml::Dml,
             http::{Call, Http, address, cell, exact_json, items, poll, text},
@@ -162,7 +162,7 @@ impl Client for TreasureData {
             ready(row.ok_or_else(|| garbled(NAME, "valid JSON")))
         };
         let rows = lines.try_filter(|line| ready(!line.is_empty())).and_then(read);
-        Ok(Answer { columns: columns.collect(), pages: rows.try_chunks(1000).map_err(|error| error.1).boxed() })
+        Ok(Answer { columns: columns.collect(), pages: into_pages(rows) })
     }
 
     async fn settle(&self, _: &str, id: Uuid) -> Result<()> {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt, stream};
-use tiberius::{ColumnData, TokenRow};
+use tiberius::TokenRow;
 use tokio::sync::{mpsc, oneshot};
 use uuid::Uuid;
 
@@ -22,15 +22,14 @@ use crate::{
         plain::Limits,
         warehouse::{
             Answer, Cells, Client, Dialect, Heading, Stage,
-            cells::cell,
-            dialect::{COMMON_ERA, Traits},
+            cells::{cell, print},
+            client::into_pages,
+            dialect::{COMMON_ERA, Traits, list},
             files::Staging,
             http::invalid,
         },
     },
 };
-
-const ROWS_A_PAGE: usize = 500;
 
 const AZURE_SQL: Traits = Traits {
     limits: Limits { name: "Azure SQL", days: COMMON_ERA, finite: true, ..Limits::PARQUET },
@@ -65,6 +64,40 @@ impl SqlServer {
         Ok(Self { pool: Pool::new(name, settings, warehouse)?, traits: SYNAPSE, staging })
     }
 
+    async fn bulk_load(&self, stage: &Stage, rows: &[(&RecordBatch, usize)]) -> Result<()> {
+        let (mut connection, table) = (self.pool.take().await?, self.table(&stage.name));
+        let sending = async {
+            let mut bulk = connection.client.bulk_insert(&table).await?;
+            for &(batch, row) in rows {
+                let mut cells = TokenRow::with_capacity(stage.columns.len());
+                for (column, array) in stage.columns.iter().zip(batch.columns()) {
+                    cells.push(values::to_tds(column.kind, cell(array, row)));
+                }
+                bulk.send(cells).await?;
+            }
+            bulk.finalize().await
+        };
+        sending.await.map_err(|error| self.pool.explain(error))?;
+        self.pool.give_back(connection);
+        Ok(())
+    }
+
+    /// For rows that a bulk load does not take. They are long, so a page has far fewer than the 1,000 that VALUES allows.
+    async fn insert(&self, stage: &Stage, rows: &[(&RecordBatch, usize)]) -> Result<()> {
+        let kinds = || stage.columns.iter().map(|column| column.kind);
+        let as_text = |at: usize| {
+            let (batch, row) = rows[at];
+            Ok(kinds().zip(batch.columns()).map(|(kind, array)| print(kind, cell(array, row))).collect())
+        };
+        let literals = |row: Cells| list(kinds().zip(row).map(|(kind, text)| self.literal(kind, text.as_deref())));
+        let mut pages = into_pages(stream::iter(0..rows.len()).map(as_text));
+        while let Some(page) = pages.try_next().await? {
+            let values = list(page.into_iter().map(|row| format!("({})", literals(row))));
+            self.execute(&format!("INSERT INTO {} VALUES {values}", self.table(&stage.name)), Uuid::new_v4()).await?;
+        }
+        Ok(())
+    }
+
     /// Sends the columns, and then the pages.
     async fn read(
         &self,
@@ -75,21 +108,17 @@ impl SqlServer {
         let (mut connection, explain) = (self.pool.take().await?, |error| self.pool.explain(error));
         let mut result = connection.client.simple_query(sql).await.map_err(explain)?;
         let described = result.columns().await.map_err(explain)?.unwrap_or_default().to_vec();
-        let mut chunks = result.into_row_stream().try_chunks(ROWS_A_PAGE);
+        let as_text = |row: tiberius::Row| row.cells().map(|(_, data)| values::to_text(data)).collect();
+        let mut chunks = into_pages(result.into_row_stream().map_ok(as_text).map_err(explain));
         loop {
-            let rows = chunks.try_next().await.map_err(|error| explain(error.1))?.unwrap_or_default();
+            let page = chunks.try_next().await?.unwrap_or_default();
             if let Some(columns) = columns.take() {
-                let decimal = |at| {
-                    let mut cells = rows.iter().filter_map(|row| row.cells().nth(at));
-                    cells.find_map(|(_, data)| if let ColumnData::Numeric(value) = data { *value } else { None })
-                };
                 let heading = |(at, column): (usize, &tiberius::Column)| {
-                    Heading::new(column.name(), values::kind(column.column_type(), decimal(at)))
+                    let first = page.iter().find_map(|row| row.get(at)?.as_deref());
+                    Heading::new(column.name(), values::kind(column.column_type(), first))
                 };
                 columns.send(Ok(described.iter().enumerate().map(heading).collect())).ok();
             }
-            let page: Vec<Cells> =
-                rows.iter().map(|row| row.cells().map(|(_, data)| values::to_text(data)).collect()).collect();
             if page.is_empty() {
                 break;
             }
@@ -171,23 +200,19 @@ impl Client for SqlServer {
         if let Some((staging, _)) = &self.staging {
             return staging.put(stage, file, rows).await;
         }
-        let (mut connection, table) = (self.pool.take().await?, self.table(&stage.name));
-        let sending = async {
-            let mut bulk = connection.client.bulk_insert(&table).await?;
-            for batch in &rows {
-                for row in 0..batch.num_rows() {
-                    let mut cells = TokenRow::with_capacity(stage.columns.len());
-                    for (column, array) in stage.columns.iter().zip(batch.columns()) {
-                        cells.push(values::to_tds(column.kind, cell(array, row)));
-                    }
-                    bulk.send(cells).await?;
-                }
-            }
-            bulk.finalize().await
+        let all = rows.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| (batch, row)));
+        let fits = |(batch, row): &(&RecordBatch, usize)| {
+            batch.columns().iter().all(|array| values::fits_bulk(cell(array, *row)))
         };
-        sending.await.map_err(|error| self.pool.explain(error))?;
-        self.pool.give_back(connection);
-        Ok(())
+        let (short, long): (Vec<_>, Vec<_>) = all.partition(fits);
+        if !short.is_empty() {
+            self.bulk_load(stage, &short).await?;
+        }
+        // Some rows may be in, so the call may no longer pass for one that had no effect.
+        self.insert(stage, &long).await.map_err(|error| match error.reason {
+            Reason::ServerBusy => Error { reason: Reason::Unreachable, ..error },
+            _ => error,
+        })
     }
 
     async fn load(&self, stage: &Stage, prefix: &str) -> Result<()> {

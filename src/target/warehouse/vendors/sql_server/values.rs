@@ -16,6 +16,16 @@ const EPOCH_DAYS: i64 = 719_162;
 /// From 1900, where the older types begin.
 const OLD_EPOCH_DAYS: i64 = 25_567;
 
+/// The client takes the mark of a `(max)` column for its length. Text is sent as UTF-16, which may double it.
+pub fn fits_bulk(value: Value) -> bool {
+    const LONGEST: usize = 0xffff;
+    match value {
+        Value::Text(text) => text.len() * 2 <= LONGEST,
+        Value::Bytes(bytes) => bytes.len() <= LONGEST,
+        _ => true,
+    }
+}
+
 pub fn to_tds(kind: Kind, value: Value<'_>) -> ColumnData<'_> {
     macro_rules! take {
         ($variant:ident) => {
@@ -82,9 +92,10 @@ pub fn to_text(data: &ColumnData) -> Option<String> {
     }
 }
 
-/// The client does not tell a decimal column's scale, but each of its values has it, even in a row of `first`.
-pub fn kind(column: ColumnType, first: Option<Numeric>) -> Kind {
+/// The client does not tell a decimal column's scale, but each of its values shows it, so also the `first`.
+pub fn kind(column: ColumnType, first: Option<&str>) -> Kind {
     use ColumnType::*;
+    let scale = first.map(|text| text.split_once('.').map_or(0, |(_, fraction)| fraction.len() as u8));
     match column {
         Bit | Bitn => Kind::Bool,
         Int1 | Int2 => Kind::Int16,
@@ -92,7 +103,7 @@ pub fn kind(column: ColumnType, first: Option<Numeric>) -> Kind {
         Int8 | Intn => Kind::Int64,
         Float4 => Kind::Float32,
         Float8 | Floatn | Money | Money4 => Kind::Float64,
-        Decimaln | Numericn => first.map_or(Kind::Other, |first| Kind::Decimal { precision: 38, scale: first.scale() }),
+        Decimaln | Numericn => scale.map_or(Kind::Other, |scale| Kind::Decimal { precision: 38, scale }),
         Daten => Kind::Date,
         Timen => Kind::Time,
         Datetime4 | Datetime | Datetimen | Datetime2 => Kind::Timestamp,
