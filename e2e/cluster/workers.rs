@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::space::{Space, condition, health, resource, river, secret};
-use crate::rig::{CHANGES, ITEMS, eventually, holds};
+use super::space::{BINARY, Space, condition, health, resource, river, secret, tool};
+use crate::rig::{CHANGES, ITEMS, Ran, eventually, holds};
 
 pub fn a_river_waits_for_what_it_lacks_and_follows_changes() {
     let space = Space::empty("waiting", ITEMS);
@@ -58,6 +58,23 @@ pub fn a_river_waits_for_what_it_lacks_and_follows_changes() {
     let shown =
         space.kubectl("get rivers,targets,events,pods -o json") + &space.kubectl("logs deploy/tailrace-worker-shop");
     assert!(shown.contains("AuthenticationFailed") && !shown.contains("hunter"));
+
+    // A Secret that only a table names.
+    let columns = json!([{"name": "name", "hash": {"keyFrom": {"name": "pepper", "key": "password"}}}]);
+    space.patch("river/shop", json!({"tables": [{"name": "public.items", "columns": columns}]}));
+    space.await_reason("river/shop", "SecretNotFound", &["Secret pepper"]);
+    space.apply(&[password("pepper", "hunter-pepper")]);
+    space.target.as_superuser().await_answer("SELECT min(length(name)) FROM items", "64");
+
+    // The last good spec runs on, but is not passed off as this one.
+    let columns = json!([{"name": "name", "hash": {"keyFrom": {"name": "pepper", "key": "absent"}}}]);
+    space.patch("river/shop", json!({"tables": [{"name": "public.items", "columns": columns}]}));
+    space.await_reason("river/shop", "SecretKeyNotFound", &["absent"]);
+    for command in ["check", "verify"] {
+        Ran::of(tool(BINARY).args([command, "shop", "-n", "waiting"]), "").expect(1, &["pepper", "absent"]);
+    }
+    space.patch("river/shop", json!({"tables": [{"name": "public.items"}]}));
+    space.await_streaming("shop");
     space.kubectl("delete river shop --timeout 90s");
 }
 

@@ -57,11 +57,16 @@ pub struct Hash {
     pub key_from: Option<SecretKey>,
 }
 
+impl Shaping {
+    pub fn secret_names(&self) -> impl Iterator<Item = &str> {
+        self.columns.iter().flatten().filter_map(|column| Some(column.hash.as_ref()?.key_from.as_ref()?.name.as_str()))
+    }
+}
+
 impl River {
     /// The Secrets that the River itself names, and not its Target.
     pub fn secret_names(&self) -> impl Iterator<Item = &str> {
-        let columns = self.spec.tables.iter().flat_map(|table| table.shaping.columns.iter().flatten());
-        let keys = columns.filter_map(|column| Some(column.hash.as_ref()?.key_from.as_ref()?.name.as_str()));
+        let keys = self.spec.tables.iter().flat_map(|table| table.shaping.secret_names());
         self.spec.source.postgres.connection.secret_names().chain(keys)
     }
 }

@@ -183,9 +183,10 @@ fn readable<K>(guard: DeserializeGuard<K>) -> Option<K> {
 
 fn slim_river(guard: DeserializeGuard<River>) -> Option<River> {
     let mut river = readable(guard)?;
-    // Only a teardown needs the tables.
+    // Only a teardown needs all the tables. A worker's pod needs their Secrets.
     if river.metadata.deletion_timestamp.is_none() {
-        river.spec.tables = Vec::new();
+        river.spec.tables.retain(|table| table.shaping.secret_names().next().is_some());
+        river.spec.tables.shrink_to_fit();
     }
     if let Some(status) = &mut river.status {
         status.tables = Vec::new();

@@ -39,6 +39,8 @@ pub struct Desk {
     pub engine: Engine,
     pub plans: Plans,
     pub statuses: watch::Receiver<RiverStatus>,
+    /// Why the plan is not that of the newest spec, where the command cannot see that for itself.
+    pub outdated: Option<watch::Receiver<Option<Problem>>>,
 }
 
 impl Question {
@@ -50,6 +52,11 @@ impl Question {
 
 impl Desk {
     pub async fn answer(&self, question: &Question) -> Answer {
+        let outdated = self.outdated.as_ref().and_then(|problem| problem.borrow().clone());
+        // They would vouch for rules that are not in force.
+        if let (Question::Check { .. } | Question::Verify { .. }, Some(problem)) = (question, outdated) {
+            return Err(problem);
+        }
         Box::pin(self.look_up(question)).await.map_err(|error| Problem::from(&error))
     }
 

@@ -139,7 +139,12 @@ impl LocalRiver {
         }
         let plan = self.plan().map_err(|invalid| Problem::stalled("InvalidSpec", invalid.0))?;
         let (_plans, plans) = watch::channel(Arc::new(plan));
-        let desk = Desk { engine: Engine::new(), plans, statuses: watch::channel(self.status().unwrap_or_default()).1 };
+        let desk = Desk {
+            engine: Engine::new(),
+            plans,
+            statuses: watch::channel(self.status().unwrap_or_default()).1,
+            outdated: None,
+        };
         if !question.needs_a_worker() {
             return desk.answer(question).await;
         }

@@ -75,7 +75,8 @@ impl LocalWorker {
         })?;
         self.take_up_files();
         let (engine, socket) = (self.engine.clone(), self.local.control_socket());
-        let desk = Desk { engine: engine.clone(), plans: self.plans.subscribe(), statuses: self.statuses() };
+        let desk =
+            Desk { engine: engine.clone(), plans: self.plans.subscribe(), statuses: self.statuses(), outdated: None };
         let ended = CancellationToken::new();
         let attendant = tokio::spawn(self.attend(ended.clone()));
         let outcome = tokio::select! {

@@ -38,8 +38,10 @@ pub async fn run_in_pod(client: Client, name: String, stop: CancellationToken) -
     let (engine, (plans, mut first_plan)) = (Engine::new(), watch::channel(None));
     let ((listed, actions), (statuses, latest)) = (oneshot::channel(), watch::channel(RiverStatus::default()));
     tokio::spawn(pod_actions::follow(client.clone(), name.clone(), engine.agenda.clone(), listed));
+    let (problems, outdated) = watch::channel(None);
     let attendant = Attendant {
         statuses,
+        problems,
         rivers: follow(Api::default_namespaced(client.clone()), name),
         reporter: Reporter::new(client, engine.notices()),
         engine: engine.clone(),
@@ -55,7 +57,7 @@ pub async fn run_in_pod(client: Client, name: String, stop: CancellationToken) -
     let Some(plans) = waited.and_then(|plans| plans.ok()?.clone()) else { return Ok(()) };
     // A change of position that is waiting must come before the first load.
     tokio::time::timeout(Duration::from_secs(5), actions).await.ok();
-    let desk = Desk { engine, plans, statuses: latest };
+    let desk = Desk { engine, plans, statuses: latest, outdated: Some(outdated) };
     tokio::select! {
         outcome = desk.engine.run(desk.plans.clone(), Until::Stopped, stop) => outcome,
         never = control::serve(&desk, Path::new(CONTROL_SOCKET)) => match never {},
@@ -84,6 +86,7 @@ struct Attendant {
     vitals: Arc<Vitals>,
     /// With every table.
     statuses: watch::Sender<RiverStatus>,
+    problems: watch::Sender<Option<Problem>>,
     plans: Option<watch::Sender<Arc<Plan>>>,
     /// The engine cannot start before there is a plan.
     first_plan: watch::Sender<Option<watch::Receiver<Arc<Plan>>>>,
@@ -124,6 +127,7 @@ impl Attendant {
         if let Some(problem) = &problem {
             tracing::warn!("{problem}");
         }
+        self.problems.send_replace(problem.clone());
         self.setting = Setting::of(river, generation, problem);
         self.resolved = Some(inputs);
     }
