@@ -112,6 +112,7 @@ fn row(river: &str, table: &TableStatus, pace: &mut Pace) -> Vec<String> {
     let count = |number: i64| HumanCount(number.unsigned_abs()).to_string();
     let snapshot = table.snapshot.map(|rows| match table.state {
         TableState::Snapshotting => pace.progress(&format!("{river} {}", table.name), rows, Instant::now()),
+        _ if rows.rows_copied == 1 => format!("{}% (1 row)", rows.percent),
         _ => format!("{}% ({} rows)", rows.percent, count(rows.rows_copied)),
     });
     vec![

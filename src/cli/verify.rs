@@ -1,7 +1,10 @@
 use serde_json::json;
 
 use super::{Failure, Outcome, act, print};
-use crate::worker::{Question, Verdict};
+use crate::{
+    model::counted,
+    worker::{Question, Verdict},
+};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -35,6 +38,6 @@ pub async fn verify(Options { action, repair }: Options) -> Outcome {
     if unequal == 0 {
         Ok(())
     } else {
-        Err(Failure::Failed(format!("{unequal} of the tables are not known to be equal.{remedy}")))
+        Err(Failure::Failed(format!("{} could not be proved equal.{remedy}", counted(unequal as u64, "table"))))
     }
 }

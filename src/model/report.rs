@@ -94,3 +94,7 @@ pub struct Finding {
     pub subject: String,
     pub outcome: Result<String, Error>,
 }
+
+pub fn counted(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

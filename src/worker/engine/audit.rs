@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Engine, catch_up::check_loading};
 use crate::{
-    model::{Reason, Result, Table, TableName, TablePattern, TableState},
+    model::{Reason, Result, Table, TableName, TablePattern, TableState, counted},
     source::Source,
     verify::{Comparison, Key, Suspects, Verifier},
     zone::{Draft, Entry, Moved},
@@ -49,8 +49,8 @@ impl Verdict {
 
     pub fn line(&self, with_keys: bool) -> String {
         let (word, detail) = match &self.outcome {
-            Outcome::Equal { rows } => ("equal", format!("{rows} rows")),
-            Outcome::Repaired { rows, how } => ("repaired", format!("{rows} rows, {how}")),
+            Outcome::Equal { rows } => ("equal", counted(*rows, "row")),
+            Outcome::Repaired { rows, how } => ("repaired", format!("{}, {how}", counted(*rows, "row"))),
             Outcome::Differs { how, keys } => ("DIFFERS", format!("{how}{}", if with_keys { keys } else { "" })),
             Outcome::Failed(detail) => ("FAILED", detail.clone()),
             Outcome::Passed(detail) => ("not compared", detail.clone()),
@@ -222,5 +222,5 @@ fn differs(table: &Table, comparison: &Comparison) -> Outcome {
     let (count, more) = (comparison.keys.len(), if shown.len() < comparison.keys.len() { ", ..." } else { "" });
     let at_least = if comparison.complete { "" } else { "at least " };
     let keys = format!(", at ({}) = {}{more}", names.join(", "), shown.join(", "));
-    Outcome::Differs { how: format!("{at_least}{count} of {} rows", comparison.rows), keys }
+    Outcome::Differs { how: format!("{at_least}{count} of {}", counted(comparison.rows, "row")), keys }
 }

@@ -7,7 +7,10 @@ use tokio::sync::OwnedMutexGuard;
 use super::{Engine, catch_up::check_loading};
 use crate::{
     load::Wish,
-    model::{Action, Deed, Error, Generation, Reason, Result, Table, TableName, TablePattern, TableState, check_known},
+    model::{
+        Action, Deed, Error, Generation, Reason, Result, Table, TableName, TablePattern, TableState, check_known,
+        counted,
+    },
     source::Source,
 };
 
@@ -158,7 +161,7 @@ impl Engine {
         let bad = verdicts.iter().filter(|verdict| verdict.is_bad()).count();
         let message = match bad {
             0 => "The target equals the source.".into(),
-            _ => format!("{bad} of the tables are not known to be equal. `tailrace verify` names the rows."),
+            _ => format!("{} could not be proved equal. `tailrace verify` names the rows.", count(bad)),
         };
         Ok(Done { succeeded: bad == 0, message, details: verdicts.iter().map(|verdict| verdict.line(false)).collect() })
     }
@@ -169,5 +172,5 @@ pub fn is_named(table: &TableName, patterns: &[TablePattern]) -> bool {
 }
 
 pub fn count(tables: usize) -> String {
-    format!("{tables} {}", if tables == 1 { "table" } else { "tables" })
+    counted(tables as u64, "table")
 }
