@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::rig::{CHANGES, ITEMS, OTHERS, Postgres, River, each};
+use crate::rig::{CHANGES, ITEMS, OTHERS, Postgres, River, duckdb, each};
 
 fn with_history(river: &mut River, historical_load: &str, mode: &str) {
     let entry = json!({"name": "public.items", "historicalLoad": historical_load, "extract": {"mode": mode}});
@@ -74,8 +74,12 @@ fn a_paused_load_goes_on_where_it_stopped() {
         with_history(&mut river, "Include", mode);
         river.await_equal(&["items"]);
         worker.stop();
-        let points = "SELECT count(DISTINCT __ts_ms) FROM items";
-        assert_eq!(river.target.number(points), 2, "rows of both passes are there");
+        let files = r"SELECT regexp_extract(file_name, '-g\d+') AS generation,
+                             regexp_extract(decode(value), 'taken_ms.:(\d+)', 1) AS taken
+                      FROM parquet_kv_metadata('data/public.items/snapshot/*.parquet') WHERE key = 'tailrace'";
+        let read = |what: &str| duckdb(&river.zone(), &format!("SELECT {what} FROM ({files})")).unwrap();
+        assert_eq!(read("count(DISTINCT generation), count(DISTINCT taken)"), "1|2", "one snapshot, of both passes");
+        assert_eq!(river.target.sql("SELECT DISTINCT __ts_ms FROM items"), read("max(taken)"));
     });
 }
 

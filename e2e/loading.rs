@@ -75,6 +75,24 @@ fn metadata_columns_describe_the_source_transaction() {
 }
 
 #[test]
+fn the_rows_of_a_snapshot_share_its_stamp_and_leave_no_defaults() {
+    let river = River::new(ITEMS);
+    let (lsn, clock) = ("SELECT pg_current_wal_insert_lsn() - '0/0'", "SELECT floor(extract(epoch FROM now()) * 1000)");
+    let before = [lsn, clock].map(|query| river.source.number(query));
+    river.once();
+    let after = [lsn, clock].map(|query| river.source.number(query));
+    // A rewrite must keep what the rows did not store.
+    river.target.sql("VACUUM FULL items");
+    let column = |name: &str| river.target.number(&format!("SELECT DISTINCT {name} FROM items"));
+    assert!((before[0]..=after[0]).contains(&column("__lsn")));
+    assert!((before[1]..=after[1]).contains(&column("__ts_ms")));
+    assert!((column("__ts_ms")..=after[1]).contains(&column("floor(extract(epoch FROM __loaded_at) * 1000)")));
+    assert!(column("__transaction_order") > 0);
+    assert_eq!(river.target.sql("SELECT count(*) FROM pg_attrdef"), "0");
+    assert_eq!(river.target.sql("SELECT reloptions FROM pg_class WHERE relname = 'items'"), "{fillfactor=90}");
+}
+
+#[test]
 fn overwrite_reads_the_whole_table_each_time_and_needs_no_identity() {
     let mut river = River::new(&format!("{ITEMS} ALTER TABLE items DROP CONSTRAINT items_pkey"));
     river.set("target.loadingMode", "Overwrite").follow("", &["items"]);

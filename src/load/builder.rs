@@ -12,7 +12,8 @@ use super::{
 };
 use crate::{
     model::{
-        BatchId, Delta, Error, Generation, Lsn, Removal, Result, Retries, Rows, Stage, Table, testing::crash_point,
+        BatchId, Delta, Error, Generation, Lsn, Removal, Result, Retries, Rows, Stage, Stamp, Table,
+        testing::crash_point,
     },
     target::{Place, Record, Target},
     zone::{Content, Part, State},
@@ -26,6 +27,8 @@ pub struct Job {
     pub files: Vec<(BatchId, Arc<Part>)>,
     /// Where the table stands, if these are its last files.
     pub ends_at: Option<Lsn>,
+    /// When the source was as the snapshot shows it.
+    pub taken_ms: i64,
     /// Files that it needs have been deleted.
     pub beyond_reach: bool,
 }
@@ -105,6 +108,7 @@ fn plan(state: &State, ledger: &Ledger) -> (Vec<Record>, Vec<Job>) {
             aside: aside.cloned(),
             files,
             ends_at,
+            taken_ms: snapshot.taken_ms,
             beyond_reach,
         })
     });
@@ -136,8 +140,8 @@ pub async fn build(loader: &Loader, target: &mut dyn Target, job: &Job, shape: S
         let delta: Result<Delta> = delta.map_err(Error::internal)?;
         target.fill_aside(table, &delta?).await?;
     }
-    if job.ends_at.is_some() {
-        target.finish_aside(table).await?;
+    if let Some(lsn) = job.ends_at {
+        target.finish_aside(table, Stamp::of_snapshot(table.generation, lsn, job.taken_ms)).await?;
     }
     let batch = job.files.last().map(|(batch, _)| *batch).or(job.aside.as_ref().map(|aside| aside.batch)).unwrap_or(0);
     let record = Record {

@@ -62,6 +62,7 @@ impl Loader {
         life: &Life,
         mut aside: Option<Record>,
     ) -> Result<Option<Record>> {
+        let taken_ms = life.snapshot.iter().filter_map(|(_, part)| part.taken_ms()).max().unwrap_or_default();
         while aside.as_ref().is_none_or(|aside| aside.lsn == Lsn(0)) {
             let built = aside.as_ref().map_or(0, |aside| aside.batch);
             let mut unbuilt = life.snapshot.iter().filter(|(batch, _)| *batch > built).peekable();
@@ -71,7 +72,7 @@ impl Loader {
                 files.push(file.clone());
             }
             let ends_at = life.point.filter(|_| unbuilt.peek().is_none());
-            let job = builder::Job { table: table.clone(), aside, files, ends_at, beyond_reach: false };
+            let job = builder::Job { table: table.clone(), aside, files, ends_at, taken_ms, beyond_reach: false };
             let shape = Shape { table: table.clone(), ignored: Vec::new() };
             target.begin().await?;
             aside = Some(builder::build(self, target, &job, shape, self.zone_id()).await?);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use arrow_array::{cast::AsArray, types::*, *};
 use arrow_buffer::{NullBuffer, ScalarBuffer};
 
-use super::{Column, Error, FIELD_ID, Kind, Lsn, Result, RowsBuilder, Value, metadata};
+use super::{Column, Error, FIELD_ID, Generation, Kind, Lsn, Result, RowsBuilder, Value, metadata};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
@@ -40,6 +40,12 @@ pub struct Stamp {
     pub order: i64,
     pub lsn: Lsn,
     pub time_ms: i64,
+}
+
+impl Stamp {
+    pub fn of_snapshot(generation: Generation, point: Lsn, taken_ms: i64) -> Self {
+        Self { transaction: None, order: generation.snapshot_order(), lsn: point, time_ms: taken_ms }
+    }
 }
 
 pub struct Rows {

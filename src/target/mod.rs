@@ -92,7 +92,8 @@ pub trait Target: Send {
     async fn drop_aside(&mut self, table: &Table) -> Result<()>;
     /// Removes the rows with the keys of the delta's removals, and adds its writes as they are.
     async fn fill_aside(&mut self, table: &Table, delta: &Delta) -> Result<()>;
-    async fn finish_aside(&mut self, table: &Table) -> Result<()>;
+    /// `stamp` is that of the snapshot as a whole, which a target may give to every row.
+    async fn finish_aside(&mut self, table: &Table, stamp: Stamp) -> Result<()>;
 
     /// Puts the rows built aside in place. `earlier` is what this River loaded there before, and `stamp` marks what
     /// the reload itself does to kept rows.

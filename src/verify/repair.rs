@@ -34,8 +34,7 @@ impl Verifier<'_> {
 /// A delete of each key, and then an update for each that the source has.
 async fn read_again(reader: &Reader, locked: &Locked, table: &Table, keys: &[&Key]) -> Result<Rows> {
     let point = &reader.point;
-    let stamp =
-        Stamp { transaction: None, order: table.generation.snapshot_order(), lsn: point.lsn, time_ms: point.taken_ms };
+    let stamp = Stamp::of_snapshot(table.generation, point.lsn, point.taken_ms);
     let (key_columns, mut scratch) = (table.key_columns(), Vec::new());
     let (mut wanted, mut changes) = (RowsBuilder::plain(&key_columns), RowsBuilder::stamped(&table.columns));
     let mut add = |key: &Key| {

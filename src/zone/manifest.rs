@@ -190,6 +190,10 @@ impl Part {
         }
     }
 
+    pub fn taken_ms(&self) -> Option<i64> {
+        if let Content::Snapshot { taken_ms, .. } = self.content { Some(taken_ms) } else { None }
+    }
+
     pub fn is_snapshot(&self) -> bool {
         matches!(self.content, Content::Snapshot { .. } | Content::Retracted)
     }

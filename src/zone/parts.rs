@@ -117,9 +117,7 @@ impl Zone {
             (Place::Inline(_), None) => return Err(Error::internal("an inline part was read without its batch")),
         };
         let shared = match part.content {
-            Content::Snapshot { point, taken_ms, .. } => {
-                Stamp { transaction: None, order: part.generation.snapshot_order(), lsn: point, time_ms: taken_ms }
-            }
+            Content::Snapshot { point, taken_ms, .. } => Stamp::of_snapshot(part.generation, point, taken_ms),
             _ => Stamp::default(),
         };
         let (checksum, columns) = (part.checksum, columns.to_vec());

@@ -71,6 +71,9 @@ pub struct Snapshot {
     pub first_point: Lsn,
     /// Where the whole table stands once it is done: the commits from here on apply.
     pub point: Lsn,
+    /// Of the last point at which rows were read.
+    #[serde(default)]
+    pub taken_ms: i64,
     pub extents: Vec<Extent>,
     pub finished: BTreeSet<u32>,
     /// The rows stored so far of each unfinished chunk.
@@ -198,6 +201,9 @@ impl State {
             self.files.push((head, Arc::new(part.clone())));
         }
         let Some(log) = self.log_mut(&part.table, part.generation) else { return };
+        if let Some((taken_ms, snapshot)) = part.taken_ms().zip(log.snapshot.as_mut()) {
+            snapshot.taken_ms = taken_ms;
+        }
         match (part.content, &mut log.snapshot) {
             (Content::Changes { counts, first_commit_ms }, _) => {
                 log.last_change = head;
@@ -283,6 +289,7 @@ impl TableLog {
                 *snapshot = Some(Snapshot {
                     first_point: *point,
                     point: *point,
+                    taken_ms: 0,
                     extents: extents.clone(),
                     finished: BTreeSet::new(),
                     begun: BTreeMap::new(),

@@ -144,7 +144,7 @@ impl Target for Lake {
         self.load(Place::Aside, table).await?.fill(delta).await
     }
 
-    async fn finish_aside(&mut self, table: &Table) -> Result<()> {
+    async fn finish_aside(&mut self, table: &Table, _: Stamp) -> Result<()> {
         if table.loading.mode == LoadingMode::UpsertMerge && !table.key.is_empty() && !table.is_member() {
             self.load(Place::Aside, table).await?.build_index().await?;
         }

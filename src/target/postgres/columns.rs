@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use super::{
     Loading, Postgres,
-    fields::{Field, Fill, fields},
+    fields::{Field, Fill, fields, while_filling},
 };
 use crate::{
-    model::{Error, Reason, Result, Table, TableName},
+    model::{Error, Reason, Result, Table, TableName, metadata},
     postgres::{ident, qualified},
 };
 
@@ -33,13 +33,15 @@ impl Postgres {
             SELECT attname::text, format_type(atttypid, atttypmod) FROM pg_attribute
             WHERE attrelid = $1::text::regclass AND attnum > 0 AND NOT attisdropped";
         let rows = self.session.query(columns, &[&qualified(name)]).await.loading(new)?;
-        let actual =
+        let actual: HashMap<_, _> =
             rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect::<Result<_, _>>().loading(new)?;
         self.vet(new).await?;
         let statements = if new.is_member() && *name == new.target {
             self.member_steps(actual, old, new, contents).await?
         } else {
-            let alterations = alterations(actual, old, new, contents).into_iter();
+            let is_filling = *name != new.target && !actual.contains_key(metadata::LSN);
+            let wanted = if is_filling { while_filling(new) } else { fields(new) };
+            let alterations = alterations(actual, &wanted, old, new, contents).into_iter();
             alterations.map(|alteration| format!("ALTER TABLE {} {alteration}", qualified(name))).collect()
         };
         for statement in statements {
@@ -63,11 +65,12 @@ impl Postgres {
 /// `actual` is each column's type by name.
 fn alterations(
     mut actual: HashMap<String, String>,
+    wanted: &[Field],
     old: Option<&Table>,
     new: &Table,
     contents: Contents,
 ) -> Vec<String> {
-    let (wanted, mut steps, mut renames) = (fields(new), Vec::new(), Vec::new());
+    let (mut steps, mut renames) = (Vec::new(), Vec::new());
     let successor = |old: &Table, field: &Field| match field.fill {
         Fill::Data(position) => new.counterpart(old, &old.columns[position]).map(|column| column.target.clone()),
         _ => wanted.iter().any(|same| same.name == field.name).then(|| field.name.clone()),
@@ -97,7 +100,7 @@ fn alterations(
         steps.push(format!("RENAME _tailrace_{number} TO {}", ident(to)));
         actual.insert(to.clone(), sql_type);
     }
-    for field in &wanted {
+    for field in wanted {
         let (column, sql_type) = (field.ident(), &field.sql_type);
         let is_new = contents == Contents::Current
             && !earlier.iter().any(|(successor, _)| successor.as_ref() == Some(&field.name));
@@ -135,7 +138,7 @@ mod tests {
         new.columns[1].target = "c2".into();
         let actual =
             fields(&old).into_iter().map(|field| (field.name, field.sql_type)).chain([("mine".into(), "text".into())]);
-        let steps = alterations(actual.collect(), Some(&old), &new, Contents::Current);
+        let steps = alterations(actual.collect(), &fields(&new), Some(&old), &new, Contents::Current);
         assert_eq!(steps, [r#"DROP "c2""#, r#"RENAME "c3" TO _tailrace_0"#, r#"RENAME _tailrace_0 TO "c2""#]);
     }
 }

@@ -1,15 +1,18 @@
 //! Statements that make and finish a table aside.
 
-use super::fields::{Field, fields, key_list, list};
+use super::fields::{Field, fields, key_list, list, while_filling};
 use crate::{
-    model::{Table, TableName, metadata},
+    model::{Stamp, Table, TableName, metadata},
     postgres::{ident, qualified},
 };
 
 /// No defaults, no NOT NULL and no other constraints: the source has checked its rows already.
 pub fn create(name: &TableName, table: &Table) -> String {
-    let columns = list(in_order(table).iter().map(|field| format!("{} {}", field.ident(), field.sql_type)));
-    format!("{}; CREATE TABLE {} ({columns})", drop(name), qualified(name))
+    let columns = list(while_filling(table).iter().map(|field| format!("{} {}", field.ident(), field.sql_type)));
+    // With room in its page, an update needs no second page and no index entry.
+    let is_updated = !table.appends() && !table.key.is_empty() && !table.is_read_in_full();
+    let options = if is_updated { "WITH (fillfactor = 90)" } else { "" };
+    format!("{}; CREATE TABLE {} ({columns}) {options}", drop(name), qualified(name))
 }
 
 /// As people see them, with ours last.
@@ -29,9 +32,18 @@ pub fn index_for_now(name: &TableName, table: &Table) -> String {
 }
 
 /// The index comes last, since building it at once is much faster than keeping it up row by row.
-pub fn finish(name: &TableName, table: &Table) -> String {
+pub fn finish(name: &TableName, table: &Table, stamp: Stamp) -> String {
     let (index, receipts) = (qualified(&for_now(name)), qualified(&receipts(name)));
-    format!("DROP INDEX IF EXISTS {index}; DROP TABLE IF EXISTS {receipts}; {}", add_key(name, table))
+    let ours: Vec<_> = fields(table).into_iter().filter(Field::is_ours).collect();
+    let add =
+        |field: &Field| format!("ADD {} {} DEFAULT {}", field.ident(), field.sql_type, field.snapshot_value(stamp));
+    let alter = format!("ALTER TABLE {}", qualified(name));
+    format!(
+        "DROP INDEX IF EXISTS {index}; DROP TABLE IF EXISTS {receipts}; {alter} {}; {alter} {}; {}",
+        list(ours.iter().map(add)),
+        list(ours.iter().map(|field| format!("ALTER {} DROP DEFAULT", field.ident()))),
+        add_key(name, table)
+    )
 }
 
 pub fn add_key(name: &TableName, table: &Table) -> String {

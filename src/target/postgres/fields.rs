@@ -1,7 +1,7 @@
 //! The columns of a target table: their types, and where each one's values come from.
 
 use crate::{
-    model::{Column, Delta, Image, Kind, Op, RowRef, Table, TypeMapping, Value, metadata},
+    model::{Column, Delta, Image, Kind, Op, RowRef, Stamp, Table, TypeMapping, Value, metadata},
     postgres::{ident, literal},
 };
 
@@ -80,6 +80,13 @@ pub fn fields(table: &Table) -> Vec<Field> {
     .collect()
 }
 
+/// Ours are the same in every row of a snapshot, so a table aside gets them last, as defaults that no row has to store.
+pub fn while_filling(table: &Table) -> Vec<Field> {
+    let mut fields = fields(table);
+    fields.retain(|field| !field.is_ours());
+    fields
+}
+
 /// A condition for the rows of `t` that are this table's, which in a `mergeInto` are not all.
 pub fn own_rows(table: &Table) -> String {
     table.member().map_or("true".into(), |member| format!("t.{} = {}", metadata::SOURCE, literal(&member)))
@@ -121,6 +128,19 @@ impl Field {
             Fill::LoadedAt => Value::Int64(now),
             Fill::Deleted => Value::Bool(matches!(row.op, Op::Delete | Op::Truncate)),
             Fill::Op => Value::Text(row.op.as_str()),
+        }
+    }
+
+    /// What every row of a snapshot holds in it, if it is one of ours.
+    pub fn snapshot_value(&self, stamp: Stamp) -> String {
+        match self.fill {
+            Fill::Order => stamp.order.to_string(),
+            Fill::Lsn => stamp.lsn.0.to_string(),
+            Fill::Time => stamp.time_ms.to_string(),
+            Fill::LoadedAt => "now()".into(),
+            Fill::Deleted => "false".into(),
+            Fill::Op => literal(Op::Snapshot.as_str()),
+            Fill::Transaction | Fill::Data(_) | Fill::Calculated => "NULL".into(),
         }
     }
 

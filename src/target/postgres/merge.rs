@@ -2,7 +2,7 @@
 
 use super::{
     Postgres, diverged,
-    fields::{Field, Row, fields, list, own_rows},
+    fields::{Field, Row, fields, list, own_rows, while_filling},
     install::{mark_all_deleted, on_conflict},
     send::{Sent, row},
 };
@@ -34,7 +34,7 @@ impl<'a> Load<'a> {
             table,
             delta,
             name: qualified(&target.name(place, table)),
-            fields: fields(table),
+            fields: if place == Place::Aside { while_filling(table) } else { fields(table) },
             key: table.key_positions(),
             is_shared: place == Place::Installed && table.is_member(),
         }

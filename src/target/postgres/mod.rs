@@ -229,10 +229,10 @@ impl Target for Postgres {
         self.fill(table, delta).await
     }
 
-    async fn finish_aside(&mut self, table: &Table) -> Result<()> {
+    async fn finish_aside(&mut self, table: &Table, stamp: Stamp) -> Result<()> {
         self.go_alone(table).await?;
         self.lanes.close();
-        self.run(table, &ddl::finish(&self.name(Place::Aside, table), table)).await
+        self.run(table, &ddl::finish(&self.name(Place::Aside, table), table, stamp)).await
     }
 
     async fn install(

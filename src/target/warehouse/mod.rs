@@ -342,7 +342,7 @@ impl Target for Warehouse {
         self.relieve().await
     }
 
-    async fn finish_aside(&mut self, _: &Table) -> Result<()> {
+    async fn finish_aside(&mut self, _: &Table, _: Stamp) -> Result<()> {
         Ok(())
     }
 
