@@ -73,6 +73,10 @@ pub struct Member {
 }
 
 impl Followed {
+    pub fn unsettled_at(&self, position: Lsn) -> Option<&Unsettled> {
+        self.unsettled.as_ref().filter(|unsettled| position < unsettled.until)
+    }
+
     pub fn is_active(&self) -> bool {
         self.ends.is_none()
     }

@@ -8,7 +8,13 @@ use super::{catalog::Described, stream::pgoutput::Relation};
 use crate::model::{ColumnId, Fingerprint, Followed, Kind, Lsn, Table, Truncates};
 
 /// Why the table must be loaded again, if it must. `is_blank` says whether a new partition can simply be followed.
-pub fn reload_cause(old: &Followed, table: &Table, now: &Described, is_blank: impl Fn(u32) -> bool) -> Option<String> {
+pub fn reload_cause(
+    old: &Followed,
+    reached: Lsn,
+    table: &Table,
+    now: &Described,
+    is_blank: impl Fn(u32) -> bool,
+) -> Option<String> {
     let (was, before, after) = (&old.table, &old.fingerprint, &now.fingerprint);
     let how = |table: &Table| (table.loading.mode, table.deletes_softly(), table.type_mapping, table.target.clone());
     if was.extract.computed != table.extract.computed
@@ -68,7 +74,7 @@ pub fn reload_cause(old: &Followed, table: &Table, now: &Described, is_blank: im
             return Some(format!("the type of its column {} changed", column.name));
         }
     }
-    let base = old.unsettled.as_ref().map_or(before, |unsettled| &unsettled.before);
+    let base = old.unsettled_at(reached).map_or(before, |unsettled| &unsettled.before);
     let added = usize::try_from(after.last_attribute - base.last_attribute).unwrap_or(0);
     (added > 0 && after.attributes.len() != base.attributes.len() + added)
         .then(|| "columns were both added and dropped".into())
@@ -92,8 +98,7 @@ fn holds(kind: Kind, earlier: Kind) -> bool {
 /// The id of each column in a relation message, for a transaction that commits at `commit`. None if they are unknown.
 pub fn identify(followed: &Followed, relation: &Relation, commit: Lsn) -> Option<Vec<ColumnId>> {
     let latest = &followed.fingerprint;
-    let base =
-        followed.unsettled.as_ref().filter(|unsettled| commit < unsettled.until).map(|unsettled| &unsettled.before);
+    let base = followed.unsettled_at(commit).map(|unsettled| &unsettled.before);
     let layout = |fingerprint: &Fingerprint| match fingerprint.member(relation.oid) {
         Some(member) => Some(member.layout.clone()),
         // A publication may send a partition's rows as its root's.
@@ -161,6 +166,10 @@ mod tests {
     }
 
     fn reloads(after: Fingerprint) -> bool {
+        reloads_at(&followed(fingerprint(&[1, 2, 3], 3, 1), None), Lsn(0), after)
+    }
+
+    fn reloads_at(old: &Followed, reached: Lsn, after: Fingerprint) -> bool {
         let new = followed(after.clone(), None).table;
         let now = Described {
             oid: 1,
@@ -173,7 +182,7 @@ mod tests {
             extract: Default::default(),
             advice: vec![],
         };
-        reload_cause(&followed(fingerprint(&[1, 2, 3], 3, 1), None), &new, &now, |_| false).is_some()
+        reload_cause(old, reached, &new, &now, |_| false).is_some()
     }
 
     fn relation(names: &[&str]) -> Relation {
@@ -198,6 +207,13 @@ mod tests {
         assert!(reloads(fingerprint(&[1, 2, 4], 4, 1)), "dropped and added");
         assert!(reloads(fingerprint(&[1, 2, 3], 4, 1)), "came and went");
         assert!(reloads(fingerprint(&[1, 2, 3, 4], 4, 2)), "added with a rewrite");
+    }
+
+    #[test]
+    fn a_drop_applies_in_place_once_the_stream_has_passed_the_addition_before_it() {
+        let added = followed(fingerprint(&[1, 2, 3, 4], 4, 1), Some(fingerprint(&[1, 2, 3], 3, 1)));
+        assert!(reloads_at(&added, Lsn(99), fingerprint(&[1, 2, 3], 4, 1)));
+        assert!(!reloads_at(&added, Lsn(100), fingerprint(&[1, 2, 3], 4, 1)));
     }
 
     #[test]

@@ -140,7 +140,8 @@ impl Tracker {
             }
             let table = self.table(&name, target, &described, &settings, plan);
             let old = self.tables.get(&name).filter(|old| old.is_active()).cloned();
-            let drifted = |old: &Followed| drift::reload_cause(old, &table, &described, |oid| blank.contains(&oid));
+            let drifted =
+                |old: &Followed| drift::reload_cause(old, reached, &table, &described, |oid| blank.contains(&oid));
             let (turn, start) = old.as_ref().and_then(|old| now.turn(old, &settings)).unzip();
             let cause = old
                 .as_ref()
@@ -334,10 +335,10 @@ fn carry_on(old: &Followed, mut table: Table, described: Described, seen: Lsn, r
         }
     }
     let unsettled = if drift::columns_differ(&old.fingerprint, &described.fingerprint) {
-        let before = old.unsettled.as_ref().map_or(&old.fingerprint, |unsettled| &unsettled.before);
+        let before = old.unsettled_at(reached).map_or(&old.fingerprint, |unsettled| &unsettled.before);
         Some(Unsettled { before: before.clone(), until: seen })
     } else {
-        old.unsettled.clone().filter(|unsettled| reached < unsettled.until)
+        old.unsettled_at(reached).cloned()
     };
     let table = if table == *old.table { old.table.clone() } else { table.into() };
     Followed {
