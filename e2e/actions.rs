@@ -52,7 +52,7 @@ fn verify_as_an_action_fails_without_naming_rows_and_repairs() {
     let mut river = River::new(ITEMS);
     river.once();
     river.target.sql("INSERT INTO items (id) VALUES (987654)");
-    let said = river.act("look", json!({"verify": {}})).once_fails(&["1 of the tables"]);
+    let said = river.act("look", json!({"verify": {}})).once_fails(&["1 table could not be proved equal"]);
     assert!(!said.contains("987654"), "{said}");
     river.act("mend", json!({"verify": {"repair": true}})).once();
     river.assert_equal(&["items"]);

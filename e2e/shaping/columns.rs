@@ -203,6 +203,25 @@ fn a_changed_rule_reloads_its_table_alone_and_a_name_or_an_expression_not_even_t
 }
 
 #[test]
+fn an_expression_is_added_to_a_snapshot_that_is_half_built() {
+    each(["UpsertMerge", "AppendOnly"], |mode| {
+        let mut river =
+            River::new("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t SELECT generate_series(1, 20000); ANALYZE");
+        // More files than one transaction takes.
+        river.tune("CHUNK_ROWS", 300).set("target.loadingMode", mode).set("target.paused", true).once();
+        assert!(!river.set("target.paused", false).start_to_crash("load.aside_filled:2").wait().success());
+        river
+            .set("tables", json!([{"name": "public.t", "columns": [{"name": "twice", "expression": "id * 2"}]}]))
+            .once();
+        assert_eq!(
+            river.target.sql("SELECT count(__lsn), count(*) FILTER (WHERE twice = id * 2) FROM t"),
+            "20000|20000"
+        );
+        assert!(!river.logs().contains("loaded again"), "{}", river.logs());
+    });
+}
+
+#[test]
 fn history_that_a_reload_keeps_loses_what_is_now_hidden() {
     each([("loadingMode", "AppendOnly"), ("deletes", "Soft")], |(field, value)| {
         let mut river = River::new(

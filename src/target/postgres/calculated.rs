@@ -73,7 +73,8 @@ impl Postgres {
         if assignments.is_empty() {
             return Ok(());
         }
-        let rows = if new.appends() { format!("{} <> 'truncate'", crate::model::metadata::OP) } else { "true".into() };
+        let has_history = new.appends() && *name == new.target;
+        let rows = if has_history { format!("{} <> 'truncate'", crate::model::metadata::OP) } else { "true".into() };
         let update = format!("UPDATE {} t SET {assignments} WHERE {} AND {rows}", qualified(name), own_rows(new));
         self.calculating(new, self.run(new, &update)).await
     }
