@@ -19,6 +19,7 @@ mod limits;
 mod loading;
 mod logic;
 mod looking;
+mod manual;
 mod messages;
 mod packaging;
 mod positions;
