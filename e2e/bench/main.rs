@@ -97,7 +97,8 @@ fn main() {
     for _ in 0..options.rounds {
         for shape in shapes {
             figures.begin(shape.to_possible_value().unwrap().get_name());
-            shape.measure(&Stage::new(&binary), &mut figures, options.scale);
+            let target_settings = if matches!(shape, Shape::Latency) { stage::COMMIT_TIMES } else { &[] };
+            shape.measure(&Stage::new(&binary, target_settings), &mut figures, options.scale);
         }
     }
     println!("{}", figures.medians());

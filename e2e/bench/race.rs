@@ -63,6 +63,7 @@ impl<'a> Race<'a> {
             wait_until(&subscriber, "SELECT count(*) > 0 FROM finish");
         });
         subscriber.sql("ALTER SUBSCRIPTION native DISABLE");
+        assert!(!stage.targets.log().contains("conflict detected"), "logging conflicts slowed the subscription");
         let heat = Heat { name: "backlog", count: workload.changes, native };
         heat.record_peers(figures, limit);
         heat.record_ours(figures, "tailrace", &stage.once(river));
@@ -92,10 +93,12 @@ impl<'a> Race<'a> {
     }
 }
 
-/// Polls inside the server, which costs the contender next to nothing.
+/// Polls inside the server, which costs the contender next to nothing. It commits each time, since a snapshot that stayed
+/// open would keep the contender from pruning old row versions.
 fn wait_until(database: &Database, query: &str) {
     database.sql(&format!(
-        "SET statement_timeout = '30min'; DO $$ BEGIN WHILE NOT ({query}) LOOP PERFORM pg_sleep(0.01); END LOOP; END $$"
+        "SET statement_timeout = '30min';
+         DO $$ BEGIN WHILE NOT ({query}) LOOP PERFORM pg_sleep(0.01); COMMIT; END LOOP; END $$"
     ));
 }
 

@@ -23,8 +23,10 @@ const DURABLE: &[(&str, &str)] = &[
     ("max_locks_per_transaction", "256"),
 ];
 
-const RECEIVING: &[(&str, &str)] =
-    &[("wal_level", "replica"), ("wal_retrieve_retry_interval", "50ms"), ("track_commit_timestamp", "on")];
+const RECEIVING: &[(&str, &str)] = &[("wal_level", "replica"), ("wal_retrieve_retry_interval", "50ms")];
+
+/// Not for a race: with it, a subscription logs a conflict for each copied row that it changes.
+pub const COMMIT_TIMES: &[(&str, &str)] = &[("track_commit_timestamp", "on")];
 
 /// A line for each table: its rows, and a hash of their values.
 const DIGEST: &str = r"
@@ -45,10 +47,10 @@ pub struct Run {
 }
 
 impl Stage {
-    pub fn new(binary: &Path) -> Self {
+    pub fn new(binary: &Path, target_settings: &[(&str, &str)]) -> Self {
         Self {
             sources: Postgres::with(DURABLE),
-            targets: Postgres::with(&[DURABLE, RECEIVING].concat()),
+            targets: Postgres::with(&[DURABLE, RECEIVING, target_settings].concat()),
             binary: binary.into(),
         }
     }
