@@ -47,7 +47,8 @@ fn the_activity_log_says_who_did_what_for_the_whole_life_of_a_river() {
     let url = format!("file://{}", river.path("lake").display());
     river.set_target("fileZone", json!({"url": url, "retention": "1ms"})).tune("HOUSEKEEPING_MS", 100);
     river.env.insert("USER".into(), "operator-on-duty".into());
-    let worker = river.stream();
+    // Each change that is undone below is undone before the log is written again.
+    let worker = river.tune("ACTIVITY_MS", 3_600_000).stream();
     for command in
         [&["suspend"][..], &["resume"], &["skip", "public.others"], &["run-now", "items", "--name", "by-hand"]]
     {
@@ -75,6 +76,7 @@ fn the_activity_log_says_who_did_what_for_the_whole_life_of_a_river() {
     assert_eq!(actions(&["--severity", "High"]), "Created Unreachable Deleted");
     assert_eq!(actions(&["--severity", "Critical"]), "NoReplicaIdentity");
     assert_eq!(actions(&["--table", "public.items"]), "SnapshotLoaded RunNow Synced");
+    assert_eq!(actions(&["--author", "nobody"]), "");
     let all = river
         .cli(&["activity"])
         .expect(0, &["by-hand began", "1 inserts, 1 updates", "Changed source.postgres.url"])

@@ -49,9 +49,12 @@ pub async fn activity(options: Options) -> Outcome {
         match page.after.filter(|_| shown) {
             Some(next) => after = Some(next),
             None if any => return Ok(()),
-            None => return subject.check_has_run(),
+            None => break,
         }
     }
+    // A log outlives its River's status.
+    let all: ActivityPage = subject.ask(&Question::Activity { filter: ActivityFilter::default(), after: None }).await?;
+    if all.entries.is_empty() { subject.check_has_run() } else { Ok(()) }
 }
 
 /// False once the reader has gone.

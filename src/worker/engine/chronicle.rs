@@ -1,11 +1,14 @@
 //! Writes the activity log: what the stages tell the board, changes of the spec, and an hourly summary.
 
-use std::{collections::HashMap, convert::Infallible, time::Duration};
+use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 
-use tokio::{sync::Mutex, time::Instant};
+use tokio::{
+    sync::{Mutex, watch},
+    time::Instant,
+};
 
 use crate::{
-    model::{Activity, Counts, Edition, Reason, Result, Severity, TableName},
+    model::{Activity, Counts, Edition, Error, Reason, Result, Severity, TableName, testing},
     source::Source,
     storage::Store,
     zone::ActivityLog,
@@ -17,12 +20,16 @@ const MOST_SUMMED_UP: usize = 50;
 
 pub struct Chronicle {
     source: Source,
+    /// The spec at the start, which is compared with the one that the log last told of.
+    first: Edition,
+    /// The newest spec whose changes are on the board.
+    seen: watch::Sender<Edition>,
     pages: Mutex<Pages>,
 }
 
 struct Pages {
     log: ActivityLog,
-    /// The spec that the log has told of. Unknown until it is read.
+    /// The spec that the log has told of. Unknown until the first write.
     told: Option<Edition>,
     /// As of the last summary.
     counts: HashMap<TableName, Counts>,
@@ -31,19 +38,24 @@ struct Pages {
 impl Chronicle {
     pub fn new(source: Source, store: Store) -> Self {
         let pages = Pages { log: ActivityLog::new(store), told: None, counts: counts(&source) };
-        Self { source, pages: Mutex::new(pages) }
+        let first = source.plan().edition.clone();
+        Self { source, seen: watch::Sender::new(first.clone()), first, pages: Mutex::new(pages) }
     }
 
-    pub async fn run(&self) -> Infallible {
-        let (mut plans, mut unlogged) = (self.source.plans.clone(), self.source.board.unlogged().subscribe());
+    pub async fn run(self: &Arc<Self>) -> Infallible {
+        tokio::join!(self.keep_writing(), self.watch_the_spec()).0
+    }
+
+    async fn keep_writing(self: &Arc<Self>) -> Infallible {
+        let (mut editions, mut unlogged) = (self.seen.subscribe(), self.source.board.unlogged().subscribe());
         let mut summary_at = Instant::now() + SUMMARY_EVERY;
         loop {
             let failed = self.write().await.inspect_err(|error| tracing::debug!("{error}")).is_err();
             // Gathers a burst into one write.
-            tokio::time::sleep(Duration::from_secs(if failed { 5 } else { 1 })).await;
+            tokio::time::sleep(testing::interval("ACTIVITY_MS", Duration::from_secs(if failed { 5 } else { 1 }))).await;
             tokio::select! {
                 () = async {}, if failed => {}
-                Ok(()) = plans.changed() => {}
+                Ok(()) = editions.changed() => {}
                 _ = async { unlogged.wait_for(|entries| !entries.is_empty()).await.map(drop) } => {}
                 () = tokio::time::sleep_until(summary_at) => {
                     summary_at += SUMMARY_EVERY;
@@ -53,8 +65,24 @@ impl Chronicle {
         }
     }
 
+    /// Apart from the writes, since a change may be undone before the next of them.
+    async fn watch_the_spec(&self) {
+        let mut plans = self.source.plans.clone();
+        while plans.changed().await.is_ok() {
+            self.note_the_spec();
+        }
+    }
+
+    fn note_the_spec(&self) {
+        self.seen.send_if_modified(|seen| {
+            let earlier = std::mem::replace(seen, self.source.plan().edition.clone());
+            seen.changes_since(&earlier).into_iter().for_each(|change| self.source.board.log(change));
+            *seen != earlier
+        });
+    }
+
     /// At the end of a run.
-    pub async fn close(&self) {
+    pub async fn close(self: &Arc<Self>) {
         self.sum_up().await;
         match tokio::time::timeout(Duration::from_secs(3), self.write()).await {
             Ok(Err(error)) if error.reason != Reason::Fenced => tracing::debug!("{error}"),
@@ -62,27 +90,36 @@ impl Chronicle {
         }
     }
 
-    /// Brings the log up to date.
-    pub async fn write(&self) -> Result<()> {
+    /// Brings the log up to date. It goes on if the caller gives up, so that it cannot land on top of a later write.
+    pub async fn write(self: &Arc<Self>) -> Result<()> {
+        let this = self.clone();
+        tokio::spawn(async move { this.write_now().await }).await.map_err(Error::internal)?
+    }
+
+    async fn write_now(&self) -> Result<()> {
         let (pages, board) = (&mut *self.pages.lock().await, &self.source.board);
-        let plan = self.source.plan();
+        self.note_the_spec();
+        let edition = self.seen.borrow().clone();
         let mut entries = board.unlogged().borrow().clone();
-        let (taken, is_told) = (entries.len(), pages.told.as_ref() == Some(&plan.edition));
-        if taken == 0 && is_told {
+        let taken = entries.len();
+        if taken == 0 && pages.told.as_ref() == Some(&edition) {
             return Ok(());
         }
         // A zone that was torn down must not come back.
         self.source.zone.check_claim().await?;
         let earlier = if pages.told.is_some() { pages.told.clone() } else { pages.log.edition().await? };
-        let created = || vec![Activity::new(Severity::High, "Created", "Created the River.").by(&plan.edition.author)];
-        let changes = earlier.as_ref().map_or_else(created, |earlier| plan.edition.changes_since(earlier));
-        // They are the cause of what the stages have said since.
-        let time = entries.first().map(|first| first.time);
-        entries.splice(..0, changes.into_iter().map(|change| Activity { time: time.unwrap_or(change.time), ..change }));
+        if pages.told.is_none() {
+            let created =
+                || vec![Activity::new(Severity::High, "Created", "Created the River.").by(&self.first.author)];
+            let changes = earlier.as_ref().map_or_else(created, |earlier| self.first.changes_since(earlier));
+            // They are the cause of what the stages have said since.
+            let time = entries.first().map(|first| first.time);
+            entries.splice(..0, changes.into_iter().map(|it| Activity { time: time.unwrap_or(it.time), ..it }));
+        }
         pages.log.append(&entries).await?;
         board.unlogged().send_modify(|unlogged| drop(unlogged.drain(..taken)));
-        pages.told = Some(plan.edition.clone());
-        if earlier == pages.told { Ok(()) } else { pages.log.set_edition(&plan.edition).await }
+        pages.told = Some(edition.clone());
+        if earlier == pages.told { Ok(()) } else { pages.log.set_edition(&edition).await }
     }
 
     async fn sum_up(&self) {
