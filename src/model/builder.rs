@@ -61,6 +61,7 @@ impl RowsBuilder {
         self.bytes
     }
 
+    #[inline(always)]
     pub fn push(&mut self, position: usize, value: Value) -> Result<(), BadValue> {
         self.bytes += match value {
             Value::Text(text) if text.len() <= VALUE_LIMIT => text.len() + 4,
@@ -139,7 +140,7 @@ macro_rules! cells_builder {
         pub enum CellsBuilder { $($variant($builder),)* Uuid(FixedSizeBinaryBuilder) }
 
         impl CellsBuilder {
-            #[inline]
+            #[inline(always)]
             pub fn push(&mut self, value: Value) -> Result<(), BadValue> {
                 match (self, value) {
                     $((Self::$variant(cells), Value::$value(value)) => cells.append_value(value),)*

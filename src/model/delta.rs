@@ -75,13 +75,13 @@ impl Delta {
         Self { parts: vec![rows], writes, ..Self::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn value(&self, at: RowRef, position: usize) -> Value<'_> {
         self.parts[at.part as usize].value(position, at.row as usize)
     }
 
     /// `Unchanged` only where the target holds the value.
-    #[inline]
+    #[inline(always)]
     pub fn cell(&self, image: &Image, position: usize) -> Value<'_> {
         image.holder(position).map_or(Value::Unchanged, |row| self.value(row, position))
     }

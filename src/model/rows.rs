@@ -146,12 +146,11 @@ impl Rows {
         (0..width).filter(move |&position| matches!(self.value(position, row), Value::Unchanged))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn value(&self, position: usize, row: usize) -> Value<'_> {
         let (cells, nulls) = &self.columns[position];
         if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
-            let note = self.notes.get(&(row, position));
-            return note.map_or(Value::Null, |text| text.as_deref().map_or(Value::Unchanged, Value::Beside));
+            return if self.notes.is_empty() { Value::Null } else { self.noted(position, row) };
         }
         match cells {
             Cells::Bool(cells) => Value::Bool(cells.value(row)),
@@ -164,8 +163,19 @@ impl Rows {
             Cells::Uuid(cells) => Value::Bytes(cells.value(row)),
             Cells::Bytes(cells) => Value::Bytes(cells.value(row)),
             Cells::Text(cells) => Value::Text(cells.value(row)),
-            Cells::Missing(one) => one.value(0, 0),
+            Cells::Missing(one) => one.only_value(),
         }
+    }
+
+    fn noted(&self, position: usize, row: usize) -> Value<'_> {
+        let note = self.notes.get(&(row, position));
+        note.map_or(Value::Null, |text| text.as_deref().map_or(Value::Unchanged, Value::Beside))
+    }
+
+    /// A call of its own, since a function that calls itself is not inlined.
+    #[inline(never)]
+    fn only_value(&self) -> Value<'_> {
+        self.value(0, 0)
     }
 }
 

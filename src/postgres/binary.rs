@@ -22,6 +22,7 @@ pub fn text_form(expression: &str) -> String {
     format!("CASE WHEN num_nulls({expression}) = 0 THEN concat({expression}) END")
 }
 
+#[inline(always)]
 pub fn decode<'a>(kind: Kind, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -> Result<Value<'a>, BadValue> {
     fn fixed<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
         bytes.try_into().map_err(|_| BadValue::Malformed)
@@ -61,7 +62,7 @@ pub fn decode<'a>(kind: Kind, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -> Resu
 }
 
 /// Appends one field with its length. An unchanged value is written as NULL.
-#[inline]
+#[inline(always)]
 pub fn encode(kind: Kind, value: Value, out: &mut Vec<u8>) -> Result<(), BadValue> {
     #[inline]
     fn field(out: &mut Vec<u8>, bytes: &[u8]) {

@@ -134,7 +134,7 @@ impl Reader {
         let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
         let session = match idle {
             Some(session) => session,
-            None => self.source.connect().await?,
+            None => self.connect().await?,
         };
         let what = format!("lock {}", table.name);
         for _ in 0..100 {
@@ -166,6 +166,15 @@ impl Reader {
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
         Err(changed(&table.name))
+    }
+
+    /// The server takes a kilobyte for each value that it sends. With a wide row, glibc would give that memory back to
+    /// the kernel after every row, which triples the server's work. It keeps more once it has freed one large block.
+    async fn connect(&self) -> Result<Session> {
+        let session = self.source.connect().await?;
+        let large_block = "SELECT octet_length(repeat(repeat('x', 1024), 4096))";
+        session.batch_execute(large_block).await.doing(Side::Source, "set up the session")?;
+        Ok(session)
     }
 
     pub async fn release(&self, locked: Locked) -> Result<()> {

@@ -103,7 +103,8 @@ impl Buffer {
                 let text = if column.id == SOURCE_COLUMN { &self.member } else { &column.missing };
                 text.as_ref().map_or(Datum::Null, |text| Datum::Text(text.as_bytes()))
             };
-            let value = match place.map_or_else(older, |place| tuple[place]) {
+            let datum = if let Some(place) = *place { tuple[place] } else { older() };
+            let value = match datum {
                 Datum::Null => Ok(Value::Null),
                 Datum::Text(bytes) => Value::parse(column.kind, bytes, &mut self.scratch),
                 Datum::Binary(bytes) => binary::decode(column.kind, bytes, &mut self.scratch),
@@ -114,7 +115,7 @@ impl Buffer {
                 Datum::Unchanged => return Err(format!("the source did not send its column {}", column.name)),
             };
             let bad = |bad: BadValue| format!("its column {} holds {bad}", column.name);
-            value.and_then(|value| self.rows.push(position, value)).map_err(bad)?;
+            self.rows.push(position, value.map_err(bad)?).map_err(bad)?;
         }
         self.rows.end_change(op, *stamp);
         match op {

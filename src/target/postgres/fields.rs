@@ -114,7 +114,7 @@ impl Field {
         !self.is_data() && self.fill != Fill::Calculated
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn value<'a>(&self, delta: &'a Delta, row: Row, now: i64) -> Value<'a> {
         match self.fill {
             Fill::Data(position) => {

@@ -15,7 +15,9 @@ use crate::{
 
 /// Beside the main connection.
 const LANES: usize = 2;
+/// Fewer rows are not worth sharing out, unless they have this many cells.
 const FEWEST_ROWS: u64 = 5000;
+const FEWEST_CELLS: usize = 50_000;
 
 #[derive(Default)]
 pub struct Lanes {
@@ -53,7 +55,8 @@ impl Postgres {
             Load::new(self, Place::Aside, table, delta).delete_keys().await?;
         }
         let writes: Vec<&Write> = delta.writes.iter().collect();
-        let is_large = writes.len() as u64 >= testing::knob("LANE_ROWS").unwrap_or(FEWEST_ROWS);
+        let is_large = writes.len() as u64 >= testing::knob("LANE_ROWS").unwrap_or(FEWEST_ROWS)
+            || writes.len() * table.columns.len() >= FEWEST_CELLS;
         let lanes = if is_large { self.begin_lanes(table).await? } else { 0 };
         let shares: Vec<_> = writes.chunks(writes.len().div_ceil(lanes + 1).max(1)).collect();
         if let Some(Way::InUse(_, taken)) = &mut self.lanes.way {

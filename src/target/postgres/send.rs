@@ -19,6 +19,8 @@ use crate::{
 };
 
 const CELLS_A_PIECE: usize = 15_000;
+/// Each statement is parsed and planned, which takes longer the more columns it has.
+const FEWEST_ROWS_A_PIECE: usize = 500;
 const PIECES_AHEAD: usize = 4;
 const COPY_CHUNK: usize = 256 << 10;
 /// Rows may share one large value, so a delta can be far larger on the wire than in memory.
@@ -118,7 +120,7 @@ impl Load<'_> {
     }
 
     pub fn rows_a_piece(&self) -> usize {
-        (CELLS_A_PIECE / self.fields.len()).max(100)
+        (CELLS_A_PIECE / self.fields.len()).max(FEWEST_ROWS_A_PIECE)
     }
 
     pub fn insert_into(&self) -> String {
