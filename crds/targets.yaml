@@ -455,9 +455,7 @@ spec:
                     pattern: ^https?://
                     type: string
                   retention:
-                    description: |-
-                      How long loaded changes are kept: a duration such as 48h (the default) or 7d, or Forever.
-                      What is not yet loaded never expires.
+                    description: "How long loaded changes are kept: a duration such as 48h (the default) or 7d, or Forever. What is not yet loaded never expires."
                     nullable: true
                     pattern: ^Forever$|^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
                     type: string

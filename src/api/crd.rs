@@ -38,6 +38,7 @@ impl Kind {
         if let Some(schema) = crd.pointer_mut(SCHEMA) {
             // Without this, kstatus takes an object that nobody has looked at yet for a healthy one.
             schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
+            unwrap_descriptions(schema);
         }
         crd
     }
@@ -56,6 +57,17 @@ impl Kind {
         };
         serde_json::from_str(stored).unwrap_or_default()
     }
+}
+
+/// Ours come from doc comments, whose line breaks `kubectl explain` would keep beside its own. Those with paragraphs
+/// are Kubernetes', and are laid out on purpose.
+fn unwrap_descriptions(schema: &mut Value) {
+    if let Some(Value::String(text)) = schema.get_mut("description")
+        && !text.contains("\n\n")
+    {
+        *text = text.replace('\n', " ");
+    }
+    schema.as_object_mut().into_iter().flat_map(|fields| fields.values_mut()).for_each(unwrap_descriptions);
 }
 
 #[cfg(test)]

@@ -49,9 +49,10 @@ spec:
             description: What to copy, from where, and to where.
             properties:
               deletionPolicy:
-                description: |-
-                  What deleting the River does once it has loaded what is captured. Delete (the default) removes the slot, the
-                  publication and the managed zone. Retain keeps them, and the slot holds WAL until a River with this id returns.
+                description: >-
+                  What deleting the River does once it has loaded what is captured. Delete (the
+                  default) removes the slot, the publication and the managed zone. Retain keeps
+                  them, and the slot holds WAL until a River with this id returns.
                 enum:
                 - Delete
                 - Retain
@@ -70,9 +71,10 @@ spec:
                 - message: must be more than zero and at most 15m
                   rule: duration(self) > duration('0s') && duration(self) <= duration('15m')
               id:
-                description: |-
-                  Names the slot, the zone and the target's records, so that a renamed River carries on. It cannot change.
-                  At most 48 of a-z, 0-9, '-' and '_'. The default comes from namespace and name, and is shown in status.id.
+                description: >-
+                  Names the slot, the zone and the target's records, so that a renamed River
+                  carries on. It cannot change. At most 48 of a-z, 0-9, '-' and '_'. The default comes
+                  from namespace and name, and is shown in status.id.
                 maxLength: 48
                 nullable: true
                 pattern: ^[a-z0-9]([-_a-z0-9]*[a-z0-9])?$
@@ -93,17 +95,16 @@ spec:
                 nullable: true
                 type: string
               schedule:
-                description: |-
-                  When to load: five cron fields such as "*/15 * * * *", or "@every 5m". Capture goes on between loads. Leave it
-                  out to load continuously, or every 15 minutes into a warehouse that bills by use.
+                description: "When to load: five cron fields such as \"*/15 * * * *\", or \"@every 5m\". Capture goes on between loads. Leave it out to load continuously, or every 15 minutes into a warehouse that bills by use."
                 maxLength: 256
                 nullable: true
                 pattern: ^\s*(@[a-z]+( .+)?|\S+(\s+\S+){4})\s*$
                 type: string
               schemaChanges:
-                description: |-
-                  What a change of a source table's columns does. Apply (the default) repeats it in the target, Stop fails the
-                  table, and IgnoreNewColumns applies all but added columns.
+                description: >-
+                  What a change of a source table's columns does. Apply (the default) repeats it
+                  in the target, Stop fails the table, and IgnoreNewColumns applies all but added
+                  columns.
                 enum:
                 - Apply
                 - Stop
@@ -347,9 +348,9 @@ spec:
                             nullable: true
                             type: string
                           hash:
-                            description: |-
-                              Replaces each value with the hash of its text form, in lower-case hex. {} is SHA-256. Changing it reloads the
-                              table.
+                            description: >-
+                              Replaces each value with the hash of its text form, in lower-case hex. {} is
+                              SHA-256. Changing it reloads the table.
                             nullable: true
                             properties:
                               keyFrom:
@@ -398,9 +399,9 @@ spec:
                             nullable: true
                             type: string
                           type:
-                            description: |-
-                              A PostgreSQL type to cast it to, such as numeric(12,2). Each target holds that as it holds a source's column
-                              of the type.
+                            description: >-
+                              A PostgreSQL type to cast it to, such as numeric(12,2). Each target holds that
+                              as it holds a source's column of the type.
                             minLength: 1
                             nullable: true
                             type: string
@@ -441,10 +442,7 @@ spec:
                           nullable: true
                           type: array
                         mode:
-                          description: |-
-                            Log (the default) follows the WAL. The others run queries and need no slot: FullLoad reads every row each time,
-                            DeltaTimestamp goes by timestampColumn, UniqueIncrementing by incrementingColumns, IncrementingTimestamp by
-                            both, and Xmin by the transaction that wrote each row. Only Log and FullLoad see deletes.
+                          description: "Log (the default) follows the WAL. The others run queries and need no slot: FullLoad reads every row each time, DeltaTimestamp goes by timestampColumn, UniqueIncrementing by incrementingColumns, IncrementingTimestamp by both, and Xmin by the transaction that wrote each row. Only Log and FullLoad see deletes."
                           enum:
                           - Log
                           - FullLoad
@@ -464,9 +462,7 @@ spec:
                           type: string
                       type: object
                     historicalLoad:
-                      description: |-
-                        Whether the rows that exist at the start are copied: Include (the default), Skip to take only later changes, or
-                        Paused. From Skip to Include loads the table, and from Paused to Include goes on where it stopped.
+                      description: "Whether the rows that exist at the start are copied: Include (the default), Skip to take only later changes, or Paused. From Skip to Include loads the table, and from Paused to Include goes on where it stopped."
                       enum:
                       - Include
                       - Skip
@@ -484,9 +480,9 @@ spec:
                       nullable: true
                       type: array
                     loadingMode:
-                      description: |-
-                        UpsertMerge (the default) keeps one row for each key, AppendOnly adds a row for each change, and Overwrite
-                        replaces the whole table on each load.
+                      description: >-
+                        UpsertMerge (the default) keeps one row for each key, AppendOnly adds a row for
+                        each change, and Overwrite replaces the whole table on each load.
                       enum:
                       - UpsertMerge
                       - AppendOnly
@@ -495,9 +491,9 @@ spec:
                       nullable: true
                       type: string
                     mergeInto:
-                      description: |-
-                        One table in the target for all that have this value. The column __source names each row's source table, and
-                        joins the key.
+                      description: >-
+                        One table in the target for all that have this value. The column __source names
+                        each row's source table, and joins the key.
                       minLength: 1
                       nullable: true
                       type: string
@@ -512,9 +508,10 @@ spec:
                       nullable: true
                       type: string
                     name:
-                      description: |-
-                        Written as schema.table, such as public.orders, public.* or public."Order Lines". *.* is every user table.
-                        With query it may be one word, which stands for that name in the schema public.
+                      description: >-
+                        Written as schema.table, such as public.orders, public.* or public."Order
+                        Lines". *.* is every user table. With query it may be one word, which stands for that
+                        name in the schema public.
                       maxLength: 300
                       pattern: ^([^."]|"[^"]+")+(\.([^."]|"[^"]+")+)?$
                       type: string
@@ -548,9 +545,9 @@ spec:
                       nullable: true
                       type: string
                     where:
-                      description: |-
-                        A condition in the source's SQL, such as region = 'EU'. Only rows that meet it are in the target. Changing it
-                        reloads the table.
+                      description: >-
+                        A condition in the source's SQL, such as region = 'EU'. Only rows that meet it
+                        are in the target. Changing it reloads the table.
                       minLength: 1
                       nullable: true
                       type: string
@@ -576,9 +573,9 @@ spec:
                     nullable: true
                     type: string
                   loadingMode:
-                    description: |-
-                      UpsertMerge (the default) keeps one row for each key, AppendOnly adds a row for each change, and Overwrite
-                      replaces the whole table on each load.
+                    description: >-
+                      UpsertMerge (the default) keeps one row for each key, AppendOnly adds a row for
+                      each change, and Overwrite replaces the whole table on each load.
                     enum:
                     - UpsertMerge
                     - AppendOnly
@@ -614,9 +611,7 @@ spec:
                     nullable: true
                     type: string
                   onExistingTable:
-                    description: |-
-                      What to do with a table whose rows this River did not load: Fail (the default), Adopt to merge into it, or
-                      Replace.
+                    description: "What to do with a table whose rows this River did not load: Fail (the default), Adopt to merge into it, or Replace."
                     enum:
                     - Fail
                     - Adopt
@@ -1731,9 +1726,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: |-
-                  Ready: capture and load work, and no table has failed. Synced: every included table has been copied and is
-                  kept up to date. Reconciling, Stalled and Lagging appear while true.
+                description: "Ready: capture and load work, and no table has failed. Synced: every included table has been copied and is kept up to date. Reconciling, Stalled and Lagging appear while true."
                 items:
                   properties:
                     lastTransitionTime:
