@@ -22,10 +22,11 @@ use crate::{
     storage::parquet_writer,
 };
 
-pub const FILE_BYTES: u64 = 64 << 20;
+/// A file is built in memory, so larger ones would take a worker past 256 MiB.
+pub const FILE_BYTES: u64 = 48 << 20;
 pub const FILE_ROWS: u32 = 2_000_000;
 /// Of Arrow. It bounds what a writer and a reader hold.
-const GROUP_BYTES: usize = 24 << 20;
+const GROUP_BYTES: usize = 16 << 20;
 /// More would make the table's metadata outgrow its use.
 const MEASURED_COLUMNS: usize = 32;
 
