@@ -35,7 +35,11 @@ pub async fn sample(zone: &Zone, wanted: &TablePattern, limit: usize) -> Result<
     let changes = (first..=log.last_change).rev().take(MOST_BATCHES).map(|number| (number, true));
     let snapshot = (first..=copied.unwrap_or(0)).rev().take(MOST_BATCHES).map(|number| (number, false));
     'batches: for (number, of_changes) in changes.chain(snapshot) {
-        let batch = zone.batch(number).await?;
+        let has_expired = |error: &Error| error.reason == Reason::ZoneDamaged && number < zone.state().floor;
+        let batch = match zone.batch(number).await {
+            Err(error) if has_expired(&error) => break,
+            batch => batch?,
+        };
         let is_wanted = |content| match content {
             Content::Changes { .. } => of_changes,
             content => !of_changes && matches!(content, Content::Snapshot { .. }),
@@ -43,8 +47,7 @@ pub async fn sample(zone: &Zone, wanted: &TablePattern, limit: usize) -> Result<
         let parts = batch.manifest.parts.iter().rev();
         for part in parts.filter(|part| part.generation == table.generation && is_wanted(part.content)) {
             match zone.rows(Some(&batch), part, &table.columns).await {
-                // Retention has taken it.
-                Err(error) if error.reason == Reason::ZoneDamaged && number < zone.state().floor => break 'batches,
+                Err(error) if has_expired(&error) => break 'batches,
                 rows => reading.take(table, &rows?),
             }
             if reading.is_full() {

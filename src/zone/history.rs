@@ -12,6 +12,7 @@ use std::{
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
+use tokio::sync::RwLockReadGuard;
 
 use super::{
     Zone,
@@ -59,6 +60,11 @@ impl Zone {
         Ok(kept.iter().map(|pack| pack.bytes).sum())
     }
 
+    /// Nothing expires while this is held, unless the volume is short of room.
+    pub async fn keep_history(&self) -> RwLockReadGuard<'_, ()> {
+        self.history.read().await
+    }
+
     /// The batch from which none is missing.
     pub async fn first_batch(&self) -> Result<BatchId> {
         let floor = self.state().floor.max(1);
@@ -68,6 +74,9 @@ impl Zone {
     }
 
     pub(super) async fn unpack(&self, number: BatchId) -> Result<Option<Bytes>> {
+        if number >= self.state().floor {
+            return Ok(None);
+        }
         let open = self.open_pack.lock().unwrap_or_else(PoisonError::into_inner).clone();
         if let Some(manifest) = open.as_ref().and_then(|pack| pack.get(&number)) {
             return Ok(Some(manifest.clone()));

@@ -108,11 +108,13 @@ impl Housekeeper {
 
     /// Deletes orphans, and history that is too old or in the way. Returns the bytes that remain.
     async fn sweep(&self, unsettled: BatchId) -> Result<u64> {
+        let unread = self.zone.history.try_write();
+        let retention = self.retention.filter(|_| unread.is_ok());
         let files = self.zone.store.list(DATA, None).await?;
         let mut remaining: u64 = files.iter().map(|file| file.bytes).sum();
         let (orphans, history) = retention::sort_out(&self.zone.state(), files, unsettled, self.zone.epoch());
 
-        let expired = history.partition_point(|file| self.retention.is_some_and(|retention| file.age() > retention));
+        let expired = history.partition_point(|file| retention.is_some_and(|retention| file.age() > retention));
         remaining -= self.delete(&orphans).await? + self.delete(&history[..expired]).await?;
         // A margin, so that the next few writes do not each bring a round.
         let margin = self.zone.store.space().map_or(0, |space| (space.total / 10).min(1 << 30));
@@ -122,7 +124,7 @@ impl Housekeeper {
             }
         }
         let is_pressed = !self.zone.has_room(0, Urgency::Retention);
-        Ok(remaining + self.zone.expire_packs(if is_pressed { Some(Duration::ZERO) } else { self.retention }).await?)
+        Ok(remaining + self.zone.expire_packs(if is_pressed { Some(Duration::ZERO) } else { retention }).await?)
     }
 
     async fn delete(&self, files: &[Object]) -> Result<u64> {
@@ -139,4 +141,30 @@ impl Housekeeper {
 
 fn period() -> Duration {
     testing::interval("HOUSEKEEPING_MS", Duration::from_secs(300))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{model::Location, storage};
+
+    #[tokio::test]
+    async fn nothing_expires_under_one_who_goes_back() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = storage::open(&Location::Folder(folder.path().into()), "zone").unwrap();
+        let zone = Arc::new(Zone::claim(store).await.unwrap());
+        let housekeeper = Housekeeper { zone: zone.clone(), board: Board::default(), retention: Some(Duration::ZERO) };
+
+        let kept = zone.keep_history().await;
+        for _ in 0..4 {
+            housekeeper.round().await.unwrap();
+        }
+        assert!(zone.state().floor > 1);
+        assert_eq!(zone.first_batch().await.unwrap(), 1);
+        assert_eq!(zone.batch(1).await.unwrap().manifest.batch, 1);
+
+        drop(kept);
+        housekeeper.round().await.unwrap();
+        assert_eq!(zone.first_batch().await.unwrap(), zone.state().floor);
+    }
 }

@@ -40,6 +40,8 @@ pub struct Zone {
     recent: Mutex<VecDeque<Arc<Batch>>>,
     /// The pack that was read last.
     pub(super) open_pack: Mutex<Option<Arc<Pack>>>,
+    /// Read by those who go back, and written by retention.
+    pub(super) history: tokio::sync::RwLock<()>,
     /// The staging batch of each file that is written and not yet committed or given up.
     pub(super) holds: Arc<Mutex<Vec<BatchId>>>,
     pub(super) serial: AtomicU64,
@@ -110,6 +112,7 @@ impl Zone {
             committing: tokio::sync::Mutex::default(),
             recent: Mutex::default(),
             open_pack: Mutex::default(),
+            history: tokio::sync::RwLock::default(),
             holds: Arc::default(),
             serial: AtomicU64::default(),
             short_of_space: Notify::new(),
@@ -162,11 +165,14 @@ impl Zone {
         if let Some(batch) = recent {
             return Ok(batch);
         }
-        let is_packed = number < self.state().floor;
-        let object = match if is_packed { self.unpack(number).await? } else { None } {
-            None => self.store.get(&keys::numbered(MANIFESTS, number)).await?,
-            packed => packed,
-        };
+        let mut object = self.unpack(number).await?;
+        if object.is_none() {
+            object = self.store.get(&keys::numbered(MANIFESTS, number)).await?;
+        }
+        if object.is_none() {
+            // Housekeeping may have packed it in between.
+            object = self.unpack(number).await?;
+        }
         parse(number, object).map(Arc::new)
     }
 

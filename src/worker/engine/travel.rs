@@ -29,6 +29,7 @@ impl Engine {
         turn: Option<Turn>,
     ) -> Result<Done> {
         let rest = turn.as_ref().is_none_or(|turn| turn.rest.is_none()).then(|| self.gate.rest());
+        let _kept = source.zone.keep_history().await;
         let past = look_back(source, moment).await?;
         let mut logs = movable(&source.zone.state(), subjects)?;
         // Moving again, after loading has gone on from there, would be going back.
@@ -77,6 +78,7 @@ impl Engine {
         plan.target.schema = Some(schema.into());
         check_apart(&plan).await?;
 
+        let _kept = source.zone.keep_history().await;
         let past = look_back(source, moment).await?;
         let lives = restorable(&source.zone.state(), &past, &action.tables, moment)?;
         let mut tables = restored(&lives, schema);
