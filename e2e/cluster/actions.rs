@@ -13,7 +13,7 @@ fn action(name: &str, mut spec: Value) -> Value {
 pub fn every_action_and_command_works_on_one_worker() {
     let space = Space::streaming("actions", json!({"schedule": NEVER}));
     let tailrace = |words: &str| Ran::of(tool(BINARY).args(words.split(' ')).args(["-n", "actions"]), "");
-    let pod = space.workers()[0]["metadata"]["uid"].clone();
+    let pod = space.worker()["metadata"]["uid"].clone();
     let ended =
         |name: &str| space.await_that(&format!("riveraction/{name}"), |it| it["status"]["finishedAt"].is_string());
 
@@ -74,7 +74,7 @@ pub fn every_action_and_command_works_on_one_worker() {
     tailrace("status shpo").expect(1, &["Did you mean shop?"]);
 
     authors_are_kubernetes_users(&space, tailrace);
-    let worker = &space.workers()[0];
+    let worker = &space.worker();
     assert_eq!(
         (&worker["metadata"]["uid"], &worker["status"]["containerStatuses"][0]["restartCount"]),
         (&pod, &json!(0))

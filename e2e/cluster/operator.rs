@@ -5,8 +5,8 @@ use std::fs;
 use serde_json::{Value, json};
 
 use super::space::{
-    OPERATOR, Space, condition, kubectl, metrics, node_ip, release, repository, resource, river, secret, signal, tool,
-    writes_by,
+    OPERATOR, Space, condition, kubectl, metrics, node_ip, release, reported, repository, resource, river, secret,
+    signal, tool, writes_by,
 };
 use crate::rig::{CHANGES, Cloud, ITEMS, ObjectStore, Ran, SECRET_KEY, eventually, eventually_within, holds, run};
 
@@ -14,7 +14,7 @@ fn leader() -> Value {
     eventually(|| {
         let name = run(&mut kubectl("tailrace", "get lease tailrace-operator -o jsonpath={.spec.holderIdentity}"));
         let pod = Ran::of(&mut kubectl("tailrace", &format!("get -o json pod/{name}")), "").stdout;
-        serde_json::from_str(&pod).map_err(|_| format!("{name:?} holds the Lease"))
+        reported(serde_json::from_str(&pod).map_err(|_| format!("{name:?} holds the Lease"))?)
     })
 }
 
@@ -29,7 +29,10 @@ pub fn the_standby_takes_over() {
     space.apply(&[river("shop", json!({}))]);
     space.await_reason("river/shop", "TargetNotFound", &[]);
     let sample = r#"tailrace_river_condition{namespace="failover",river="shop",condition="Ready"} 0"#;
-    assert!(metrics(&leader()).contains(sample));
+    eventually(|| {
+        let measured = metrics(&leader());
+        holds(measured.contains(sample), measured)
+    });
 
     // A leader that hangs cannot resign, and must not go on when it wakes.
     let hung = leader();

@@ -108,6 +108,13 @@ pub fn condition(object: &Value, kind: &str) -> Value {
     conditions.find(|condition| condition["type"] == kind).cloned().unwrap_or_default()
 }
 
+/// A pod is at work, and may even lead, before its kubelet has reported its address and container.
+pub fn reported(pod: Value) -> Outcome<Value> {
+    let status = &pod["status"];
+    let runs = status["podIP"].is_string() && status["containerStatuses"][0]["state"]["running"].is_object();
+    holds(runs, format!("the pod has {status:#}")).map(|()| pod)
+}
+
 pub fn metrics(pod: &Value) -> String {
     let mut stream = TcpStream::connect((pod["status"]["podIP"].as_str().unwrap(), 8080)).unwrap();
     let mut answer = String::new();
@@ -184,6 +191,11 @@ impl Space {
 
     pub fn workers(&self) -> Vec<Value> {
         self.get("pods -l app.kubernetes.io/component=worker")["items"].as_array().cloned().unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn worker(&self) -> Value {
+        eventually(|| reported(self.workers().into_iter().next().unwrap_or_default()))
     }
 
     #[track_caller]

@@ -38,9 +38,12 @@ pub fn pgbench_is_copied_through_kills() {
         space.apply(&[river("shop", json!({}))]);
         space.await_that("river/shop", |river| river["status"]["phase"] == "Snapshotting");
         // Deleting a pod would not send this at first.
-        signal(&space.workers()[0], "KILL");
+        signal(&space.worker(), "KILL");
         space.await_streaming("shop");
-        assert_eq!(space.workers()[0]["status"]["containerStatuses"][0]["restartCount"], 1);
+        eventually(|| {
+            let restarts = &space.worker()["status"]["containerStatuses"][0]["restartCount"];
+            holds(restarts == 1, format!("it restarted {restarts} times"))
+        });
 
         space.kubectl("delete pods -l app.kubernetes.io/component=worker");
         for more in [1, 800] {
@@ -88,7 +91,7 @@ fn is_shown_everywhere(space: &Space, shop: &Value) {
     assert!(run(tool(BINARY).args(["status", "shop", "-n", "spine"])).contains("public.pgbench_tellers"));
     assert_eq!(health(shop), "Healthy");
     assert!(space.await_event("Streaming").contains("4 of 4"));
-    let measured = metrics(&space.workers()[0]);
+    let measured = metrics(&space.worker());
     for sample in
         [r#"tailrace_tables{river="shop",state="Streaming"} 4"#, "tailrace_lag_seconds{", "tailrace_zone_bytes{"]
     {

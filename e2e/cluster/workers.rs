@@ -28,7 +28,7 @@ pub fn a_river_waits_for_what_it_lacks_and_follows_changes() {
 
     let incarnation =
         |pod: &Value| json!([pod["metadata"]["uid"], pod["status"]["containerStatuses"][0]["restartCount"]]);
-    let first = incarnation(&space.workers()[0]);
+    let first = incarnation(&space.worker());
     space.apply(&[password("source", "hunter-wrong")]);
     let refused = space.await_reason("river/shop", "AuthenticationFailed", &["guarded"]);
     assert_eq!((health(&refused).as_str(), &condition(&refused, "Stalled")["status"]), ("Degraded", &json!("True")));
@@ -53,7 +53,7 @@ pub fn a_river_waits_for_what_it_lacks_and_follows_changes() {
     });
     space.patch("river/shop", json!({"target": {"paused": false}}));
     space.await_that("river/shop", |river| condition(river, "Lagging").is_null());
-    assert_eq!(incarnation(&space.workers()[0]), first, "the worker was restarted");
+    assert_eq!(incarnation(&space.worker()), first, "the worker was restarted");
 
     let shown =
         space.kubectl("get rivers,targets,events,pods -o json") + &space.kubectl("logs deploy/tailrace-worker-shop");
@@ -112,7 +112,7 @@ pub fn a_dead_worker_says_why_and_children_are_repaired() {
 
 pub fn a_worker_that_hangs_is_restarted() {
     let space = Space::streaming("hung", json!({}));
-    super::space::signal(&space.workers()[0], "STOP");
+    super::space::signal(&space.worker(), "STOP");
     crate::rig::eventually_within(std::time::Duration::from_secs(300), || {
         let restarts = &space.workers()[0]["status"]["containerStatuses"][0]["restartCount"];
         holds(restarts == 1, "the probe has not restarted it")
