@@ -198,6 +198,11 @@ impl Space {
         eventually(|| reported(self.workers().into_iter().next().unwrap_or_default()))
     }
 
+    pub fn restarted_once(&self) -> Outcome {
+        let restarts = &self.worker()["status"]["containerStatuses"][0]["restartCount"];
+        holds(restarts == 1, format!("the worker in {} restarted {restarts} times", self.name))
+    }
+
     #[track_caller]
     pub fn await_that(&self, object: &str, wanted: impl Fn(&Value) -> bool) -> Value {
         eventually(|| {

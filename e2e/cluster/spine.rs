@@ -40,10 +40,7 @@ pub fn pgbench_is_copied_through_kills() {
         // Deleting a pod would not send this at first.
         signal(&space.worker(), "KILL");
         space.await_streaming("shop");
-        eventually(|| {
-            let restarts = &space.worker()["status"]["containerStatuses"][0]["restartCount"];
-            holds(restarts == 1, format!("it restarted {restarts} times"))
-        });
+        eventually(|| space.restarted_once());
 
         space.kubectl("delete pods -l app.kubernetes.io/component=worker");
         for more in [1, 800] {

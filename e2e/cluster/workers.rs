@@ -113,10 +113,7 @@ pub fn a_dead_worker_says_why_and_children_are_repaired() {
 pub fn a_worker_that_hangs_is_restarted() {
     let space = Space::streaming("hung", json!({}));
     super::space::signal(&space.worker(), "STOP");
-    crate::rig::eventually_within(std::time::Duration::from_secs(300), || {
-        let restarts = &space.workers()[0]["status"]["containerStatuses"][0]["restartCount"];
-        holds(restarts == 1, "the probe has not restarted it")
-    });
+    crate::rig::eventually_within(std::time::Duration::from_secs(300), || space.restarted_once());
     space.assert_flows();
     space.kubectl("delete river shop --timeout 90s");
 }
