@@ -67,13 +67,3 @@ fn every_stored_zone_still_loads() {
         river.assert_equal(&["goods"]);
     });
 }
-
-#[test]
-#[ignore = "not a test: run it once for each new format, with FORMAT=n, and commit what it writes"]
-fn store_a_zone() {
-    let mut river = River::new(&format!("{LARGE} {}", HISTORY[0]));
-    river.set("target.paused", true).tune("HOUSEKEEPING_MS", 1).once();
-    river.source.sql(HISTORY[1]);
-    river.once();
-    copy_folder(&river.zone(), &stored_zones().join(format!("format-{}", std::env::var("FORMAT").unwrap())));
-}

@@ -32,6 +32,7 @@ mod shaping;
 mod silence;
 mod slots;
 mod source_faults;
+mod stored;
 mod tables;
 mod types;
 mod verify;

@@ -2,7 +2,7 @@
 
 use std::{
     io::{BufRead, BufReader, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Stdio},
     sync::{LazyLock, Mutex, PoisonError},
 };
@@ -97,6 +97,14 @@ impl Lake {
         serde_json::from_str(&answer).expect("the reader answers")
     }
 
+    /// Reads a table with this folder as the readers' working directory.
+    pub fn read_from(&self, folder: &Path, schema: &str, table: &str) -> Outcome<Found> {
+        let reader = format!("{:?}", self.format).to_lowercase().replace("jsonlines", "jsonl");
+        let code =
+            format!("import os; os.chdir({})\nlake.{reader}({}, {})", json!(folder), json!(schema), json!(table));
+        Ok(serde_json::from_value(self.try_python(&code)?).unwrap())
+    }
+
     #[track_caller]
     pub fn python(&self, code: &str) -> Value {
         self.try_python(code).unwrap_or_else(|trace| panic!("{trace}"))
@@ -105,9 +113,7 @@ impl Lake {
 
 impl Subject for Lake {
     fn read(&self, schema: &str, table: &str) -> Outcome<Found> {
-        let reader = format!("{:?}", self.format).to_lowercase().replace("jsonlines", "jsonl");
-        Ok(serde_json::from_value(self.try_python(&format!("lake.{reader}({}, {})", json!(schema), json!(table)))?)
-            .unwrap())
+        self.read_from(Path::new("/"), schema, table)
     }
 
     fn cannot_hold(&self) -> &[&str] {

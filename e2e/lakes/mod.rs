@@ -2,7 +2,7 @@
 
 mod catalogs;
 mod files;
-mod lake;
+pub mod lake;
 mod mirrors;
 
 use lake::{Format, Lake};

@@ -1,0 +1,206 @@
+//! What each release stored must open in this build: the File Zone, the state folder, and what it kept in a target.
+//!
+//! `e2e/stored/RELEASE` has an archive for each kind of target. To add those of a release, build it with the feature
+//! `crash-points`, and run: `BINARY=PATH RELEASE=NAME cargo test --features crash-points store_a_release -- --ignored`
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    rc::Rc,
+};
+
+use serde_json::json;
+
+use crate::{
+    conformance::{Found, Subject, Trial},
+    lakes::lake::{Format, Lake},
+    rig::{LARGE, Outcome, River, assert_says, each, eventually, files, holds, program, run, try_run},
+    warehouses::StandIn,
+};
+
+const TARGETS: [&str; 5] = ["postgres", "iceberg", "delta", "files", "clickhouse"];
+const STREAMED: [&str; 7] = ["plain", "history", "soft", "shaped", "keyless", "part_a", "part_b"];
+
+/// Iceberg stores absolute paths. This one is the same wherever the archive is unpacked.
+const LAKE: &str = "file:///proc/self/cwd/lake";
+
+fn setup() -> String {
+    let like =
+        |table| format!("CREATE TABLE {table} (LIKE plain INCLUDING ALL); INSERT INTO {table} SELECT * FROM plain;");
+    format!(
+        "{LARGE} CREATE TABLE plain (id int PRIMARY KEY, v int, price numeric(8,2), body text);
+         INSERT INTO plain SELECT g, g, g / 4.0, CASE g WHEN 1 THEN large(g) ELSE 'é' END FROM generate_series(1, 8) g;
+         {} ALTER TABLE keyless DROP CONSTRAINT keyless_pkey, REPLICA IDENTITY FULL;
+         CREATE TABLE unfinished AS SELECT g AS id, repeat('x', 1000) AS filler FROM generate_series(1, 40) g;
+         ALTER TABLE unfinished ADD PRIMARY KEY (id); ANALYZE unfinished;
+         CREATE TABLE left_out (id int PRIMARY KEY);
+         CREATE SCHEMA expected; CREATE VIEW expected.shaped AS
+         SELECT id, v, price, encode(sha256(convert_to(body, 'UTF8')), 'hex') AS body FROM shaped WHERE id <> 7;",
+        STREAMED[1..].iter().chain(&["polled"]).map(like).collect::<String>()
+    )
+}
+
+/// The release loads rounds 1 and 2, and leaves round 3 in the zone.
+fn changes(round: u32) -> String {
+    let insert = |table| format!("INSERT INTO {table} (id, v) VALUES ({}, {round});", 100 + round);
+    let change = |table| {
+        format!("UPDATE {table} SET v = v + 1 WHERE id = 1; DELETE FROM {table} WHERE id = {};", 1 + round)
+            + &insert(table)
+    };
+    let alter = if round == 3 { "ALTER TABLE soft ADD tags text[]; ALTER TABLE history ADD note text;" } else { "" };
+    STREAMED.map(change).concat() + &insert("polled") + alter
+}
+
+fn configure(river: &mut River, target: &str, historical_load: Option<&str>) {
+    river.id = format!("stored_{target}");
+    river.set("id", river.id.clone()).set("snapshot.parallelism", 1).set(
+        "tables",
+        json!([
+            {"name": "public.*"},
+            {"name": "public.history", "loadingMode": "AppendOnly"},
+            {"name": "public.soft", "deletes": "Soft"},
+            {"name": "public.shaped", "where": "id <> 7", "columns": [{"name": "body", "hash": {}}]},
+            {"name": "public.part_*", "mergeInto": "merged"},
+            {"name": "public.polled", "extract": {"mode": "UniqueIncrementing", "incrementingColumns": ["id"]}},
+            {"name": "public.unfinished", "skip": historical_load.is_none(), "historicalLoad": historical_load},
+        ]),
+    );
+}
+
+fn add_action(river: &mut River) {
+    river.act("reload-once", json!({"tables": ["public.plain"], "restartHistoricalLoad": {}}));
+}
+
+/// A lake at [`LAKE`], which its readers find from the River's folder.
+struct LakeInFolder(Lake, PathBuf);
+
+impl Subject for LakeInFolder {
+    fn read(&self, schema: &str, table: &str) -> Outcome<Found> {
+        self.0.read_from(&self.1, schema, table)
+    }
+
+    fn only_appends(&self) -> bool {
+        self.0.only_appends()
+    }
+}
+
+/// Returns the subject, and ClickHouse if that is the target.
+fn attach(river: &mut River, target: &str) -> (Box<dyn Subject>, Option<Rc<StandIn>>) {
+    let format = match target {
+        "postgres" => return (Box::new(river.target.clone()), None),
+        "clickhouse" => {
+            let clickhouse = Rc::new(StandIn::start("clickhouse"));
+            clickhouse.aim(river);
+            return (Box::new(clickhouse.clone()), Some(clickhouse));
+        }
+        "iceberg" => Format::Iceberg,
+        "delta" => Format::Delta,
+        _ => Format::Parquet,
+    };
+    (Box::new(LakeInFolder(Lake::at(river, format, LAKE.into()), river.path(""))), None)
+}
+
+fn releases() -> &'static Path {
+    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/e2e/stored"))
+}
+
+fn assert_loaded(trial: &Trial) {
+    trial.assert_equal(&["plain", "history", "soft", "keyless", "polled"]);
+    trial.compare("shaped", "expected.shaped").unwrap();
+    trial.compare_member("part_a").and(trial.compare_member("part_b")).unwrap();
+}
+
+#[test]
+fn what_each_release_stored_opens_and_carries_on() {
+    let archives = files(releases()).into_iter().map(|archive| archive.strip_prefix(releases()).unwrap().to_owned());
+    each(archives, |archive| {
+        let target = archive.file_stem().unwrap().to_str().unwrap();
+        let mut river = River::new(&(setup() + &(1..=3).map(changes).collect::<String>()));
+        configure(&mut river, target, Some("Paused"));
+        add_action(&mut river);
+        let (subject, clickhouse) = attach(&mut river, target);
+        run(program("tar").arg("-xmzf").arg(releases().join(&archive)).current_dir(river.path("")));
+        let dump = fs::read_to_string(river.path("target.sql")).unwrap();
+        match clickhouse {
+            Some(clickhouse) => dump.lines().for_each(|statement| drop(clickhouse.sql(statement))),
+            None => drop(river.target.sql(&dump)),
+        }
+
+        assert_eq!(river.table("public.unfinished")["state"], "SnapshotPaused");
+        // The first round's changes are only in a pack.
+        river.cli(&["sample", "--table", "public.history"]).expect(0, &["101", "103"]);
+
+        // The stored slot is on no server, but a teardown loads what is captured without one.
+        river.set("deletionPolicy", "Retain").cli(&["teardown"]).expect(0, &[]);
+        let mut trial = Trial::of(river, subject);
+        assert_loaded(&trial);
+        assert_eq!(trial.tally("history", "__op"), "delete: 3, insert: 3, snapshot: 8, update: 3");
+
+        configure(&mut trial.river, target, Some("Include"));
+        trial.river.set("source.postgres.onSlotLost", "Resnapshot");
+        trial.follow(&changes(4), &["unfinished"]);
+        assert_loaded(&trial);
+        assert_says(&trial.tally("history", "__op"), &["delete: 3, insert: 3", "truncate: 1, update: 3"]);
+        assert_eq!(trial.river.table("public.left_out")["state"], "Skipped", "a command had skipped it");
+        let activity = trial.river.cli(&["activity"]).said();
+        assert_eq!(activity.matches("reload-once began").count(), 1, "{activity}");
+    });
+}
+
+#[test]
+#[ignore = "not a test: it writes the archives of a release, as the top of this file says"]
+fn store_a_release() {
+    let folder = releases().join(env::var("RELEASE").unwrap());
+    fs::create_dir_all(&folder).unwrap();
+    each(TARGETS, |target| {
+        let mut river = River::new(&setup());
+        river.binary = env::var("BINARY").unwrap().into();
+        configure(&mut river, target, None);
+        let (_subject, clickhouse) = attach(&mut river, target);
+        river.once();
+        river.cli(&["skip", "public.left_out"]).expect(0, &[]);
+        add_action(&mut river);
+        river.source.sql(&changes(1));
+        river.tune("HOUSEKEEPING_MS", 200);
+        let worker = river.start();
+        river.await_worker();
+        river.cli(&["run-now"]).expect(0, &[]);
+        let newest = files(&river.zone().join("manifests")).pop().unwrap();
+        eventually(|| holds(!newest.exists(), "the first round is not packed"));
+        worker.stop();
+        river.env.remove("TAILRACE_TEST_HOUSEKEEPING_MS");
+
+        configure(&mut river, target, Some("Include"));
+        river.tune("CHUNK_ROWS", 10).start_to_crash("snapshot.chunk_committed:2").wait();
+        configure(&mut river, target, Some("Paused"));
+        river.source.sql(&changes(2));
+        river.once();
+        river.source.sql(&changes(3));
+        river.set("target.paused", true).once();
+
+        let dump = match (target, clickhouse) {
+            (_, Some(clickhouse)) => dump_clickhouse(&clickhouse),
+            ("postgres", _) => run(river.target.server.program("pg_dump").args(["--no-owner", &river.target.url()])),
+            _ => String::new(),
+        };
+        fs::write(river.path("target.sql"), dump).unwrap();
+        fs::create_dir_all(river.path("lake")).unwrap();
+        let mut tar = program("tar");
+        tar.args(["--owner=0", "--group=0", "--exclude=control.sock", "-czf"])
+            .arg(folder.join(format!("{target}.tgz")));
+        try_run(tar.args([".tailrace", "lake", "target.sql"]).current_dir(river.path("")), "").unwrap();
+    });
+}
+
+/// One statement on each line.
+fn dump_clickhouse(clickhouse: &StandIn) -> String {
+    let mut statements = vec!["CREATE DATABASE shop".to_owned(), "CREATE DATABASE tailrace".to_owned()];
+    let ours = "FROM system.tables WHERE database IN ('shop', 'tailrace')";
+    statements.push(clickhouse.sql(&format!("SELECT create_table_query {ours}")));
+    for table in clickhouse.sql(&format!("SELECT concat(database, '.', name) {ours}")).lines() {
+        let rows = clickhouse.sql(&format!("SELECT formatRowNoNewline('Values', *) FROM {table}"));
+        statements
+            .extend((!rows.is_empty()).then(|| format!("INSERT INTO {table} VALUES {}", rows.replace('\n', ","))));
+    }
+    statements.join("\n")
+}
