@@ -53,11 +53,13 @@ spec:
                     nullable: true
                     type: object
                   lsn:
-                    description: A WAL position, such as 0/16B3700. It stands after every commit before it.
-                    maxLength: 17
+                    description: >-
+                      A WAL position, such as 0/16B3700, or the number in a row's __lsn. It stands
+                      after every commit before it.
+                    maxLength: 19
                     nullable: true
-                    pattern: ^[0-9A-Fa-f]{1,8}/[0-9A-Fa-f]{1,8}$
-                    type: string
+                    pattern: ^([0-9A-Fa-f]{1,8}/[0-9A-Fa-f]{1,8}|[0-9]{1,19})$
+                    x-kubernetes-int-or-string: true
                   time:
                     description: >-
                       A time with its zone, such as 2030-01-31T12:00:00Z. It stands after every
@@ -100,11 +102,13 @@ spec:
                 nullable: true
                 properties:
                   lsn:
-                    description: A WAL position, such as 0/16B3700. It stands after every commit before it.
-                    maxLength: 17
+                    description: >-
+                      A WAL position, such as 0/16B3700, or the number in a row's __lsn. It stands
+                      after every commit before it.
+                    maxLength: 19
                     nullable: true
-                    pattern: ^[0-9A-Fa-f]{1,8}/[0-9A-Fa-f]{1,8}$
-                    type: string
+                    pattern: ^([0-9A-Fa-f]{1,8}/[0-9A-Fa-f]{1,8}|[0-9]{1,19})$
+                    x-kubernetes-int-or-string: true
                   schema:
                     description: The schema in the target that gets the tables.
                     maxLength: 63

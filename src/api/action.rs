@@ -14,7 +14,7 @@ use super::{
 };
 use crate::model::{Action, ActionPhase, Deed, Moment, Progress, TablePattern};
 
-const LSN: &str = r"^[0-9A-Fa-f]{1,8}/[0-9A-Fa-f]{1,8}$";
+const LSN: &str = r"^([0-9A-Fa-f]{1,8}/[0-9A-Fa-f]{1,8}|[0-9]{1,19})$";
 const TIME: &str = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9:.]{8,18}(Z|[-+][0-9]{2}(:?[0-9]{2})?)$";
 const MOST_DETAILS: usize = 50;
 
@@ -126,10 +126,10 @@ pub struct Restore {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct At {
-    /// A WAL position, such as 0/16B3700. It stands after every commit before it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 17), regex(pattern = LSN))]
-    pub lsn: Option<String>,
+    /// A WAL position, such as 0/16B3700, or the number in a row's __lsn. It stands after every commit before it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("x-kubernetes-int-or-string" = true, "maxLength" = 19, "pattern" = LSN))]
+    pub lsn: Option<Value>,
     /// A time with its zone, such as 2030-01-31T12:00:00Z. It stands after every commit up to then.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 40), regex(pattern = TIME))]
@@ -222,7 +222,6 @@ impl RiverAction {
 
 impl RiverActionSpec {
     pub fn deed(&self) -> Result<Deed, String> {
-        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         Ok(match self {
             Self { restart_historical_load: Some(restart), .. } => {
                 Deed::RestartHistoricalLoad { discard_history: restart.discard_history.unwrap_or_default() }
@@ -244,12 +243,17 @@ impl RiverActionSpec {
 impl At {
     fn moment(&self) -> Result<Moment, String> {
         if let Some(lsn) = &self.lsn {
-            return lsn.parse().map(Moment::Lsn);
+            return text(lsn).parse().map(Moment::Lsn);
         }
-        let text = self.time.as_deref().unwrap_or_default();
+        let given = self.time.as_deref().unwrap_or_default();
         // The second form is how PostgreSQL prints a time.
-        let time = text.parse().or_else(|_| DateTime::parse_from_str(text, "%F %T%.f%#z").map(|time| time.to_utc()));
+        let time = given.parse().or_else(|_| DateTime::parse_from_str(given, "%F %T%.f%#z").map(|time| time.to_utc()));
         time.map(Moment::Time)
-            .map_err(|_| format!("{text:?} is not a time with its zone, such as 2030-01-31T12:00:00Z"))
+            .map_err(|_| format!("{given:?} is not a time with its zone, such as 2030-01-31T12:00:00Z"))
     }
+}
+
+/// Of a field that may be written as a number or as text.
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }

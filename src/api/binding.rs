@@ -16,6 +16,9 @@ pub struct Binding {
     pub zone: Zone,
     /// The Target that the River names does not exist, and this is the last one seen.
     pub missing: bool,
+    /// Describes the zone that the Target names now, where that is not `zone`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ignored_zone: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,8 +39,11 @@ impl Binding {
         let mut spec = spec.clone();
         let wanted = spec.file_zone.take().map_or(managed, Zone::Custom);
         // The same place may get new credentials or another retention.
-        let zone = began_with.filter(|first| first.url() != wanted.url()).unwrap_or(wanted);
-        Self { name: name.to_owned(), spec, zone, missing: false }
+        let kept = began_with.filter(|first| first.url() != wanted.url());
+        // A change of the operator's managed zone is for new Rivers alone, and no edit of this one's Target.
+        let is_edit = |first: &&Zone| matches!(first, Zone::Custom(_)) || matches!(wanted, Zone::Custom(_));
+        let ignored_zone = kept.as_ref().filter(is_edit).map(|_| wanted.description());
+        Self { name: name.to_owned(), spec, zone: kept.unwrap_or(wanted), missing: false, ignored_zone }
     }
 
     pub fn of(river: &River) -> Option<Self> {
@@ -54,6 +60,13 @@ impl Zone {
         match self {
             Self::Local => None,
             Self::Shared(spec) | Self::Custom(spec) => Some(spec),
+        }
+    }
+
+    pub fn description(&self) -> String {
+        match self {
+            Self::Custom(spec) => format!("the File Zone {}", spec.location.url),
+            Self::Local | Self::Shared(_) => "the managed File Zone".into(),
         }
     }
 

@@ -10,8 +10,8 @@ use super::{
     names::{DURATION, OBJECT_NAME, SIZE, TABLE_PATTERN, default_id},
 };
 use crate::model::{
-    Deletes, DeletionPolicy, HistoricalLoad, LoadingMode, MergeMethod, NameCase, NewTables, OnExistingTable,
-    OnSlotLost, SchemaChanges, Truncates, TypeMapping, WalBudgetAction,
+    Deletes, DeletionPolicy, DroppedColumns, HistoricalLoad, LoadingMode, MergeMethod, NameCase, NewTables,
+    OnExistingTable, OnSlotLost, SchemaChanges, Truncates, TypeMapping, WalBudgetAction,
 };
 
 /// What to copy, from where, and to where.
@@ -150,6 +150,10 @@ pub struct Loading {
     pub deletes: Option<Deletes>,
     /// Whether TRUNCATE on the source empties the target table. The default is Apply.
     pub truncates: Option<Truncates>,
+    /// What becomes of a column that the source drops: Keep leaves it, with NULL in new rows, and Drop removes it. The
+    /// default is Keep with AppendOnly or soft deletes, and Drop elsewhere.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dropped_columns: Option<DroppedColumns>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

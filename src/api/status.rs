@@ -118,6 +118,7 @@ pub struct Rows {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct TableStatus {
     /// The table in the source.
     pub name: String,
@@ -133,6 +134,9 @@ pub struct TableStatus {
     /// Every commit before this is in the target table.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loaded: Option<String>,
+    /// The age of its oldest commit that is not yet loaded; 0 when there is none.
+    #[serde(default)]
+    pub lag_seconds: i64,
     /// Inserts captured since the table joined.
     pub inserts: i64,
     /// Updates captured since the table joined.

@@ -98,7 +98,8 @@ impl Walk {
     }
 
     fn value(&mut self, schema: &Value, value: &Value, field: &str) {
-        let Some(wanted) = schema["type"].as_str() else { return };
+        let is_text_or_number = schema["x-kubernetes-int-or-string"] == true && !value.is_i64();
+        let Some(wanted) = schema["type"].as_str().or(is_text_or_number.then_some("string")) else { return };
         match (wanted, value) {
             ("object", Value::Object(fields)) => self.object(schema, fields, field),
             ("array", Value::Array(items)) => {

@@ -41,7 +41,7 @@ pub struct Restart {
 pub struct Position {
     #[command(flatten)]
     options: Options,
-    /// A WAL position, such as 0/16B3700
+    /// A WAL position, such as 0/16B3700, or the number in a row's __lsn
     #[arg(long, group = "at")]
     lsn: Option<String>,
     /// A time with its zone, such as 2030-01-31T12:00:00Z
@@ -57,7 +57,7 @@ pub struct Position {
 pub struct Restore {
     #[command(flatten)]
     options: Options,
-    /// A WAL position, such as 0/16B3700
+    /// A WAL position, such as 0/16B3700, or the number in a row's __lsn
     #[arg(long, group = "at")]
     lsn: Option<String>,
     /// A time with its zone, such as 2030-01-31T12:00:00Z

@@ -11,7 +11,7 @@ use crate::{
 pub struct Options {
     #[command(flatten)]
     which: Which,
-    /// Also list the tables and columns that would be made
+    /// Also list the tables and columns that would be made, and which tables would be reloaded, emptied or stopped
     #[arg(long)]
     plan: bool,
 }
@@ -32,7 +32,7 @@ pub async fn check(Options { which, plan }: Options) -> Outcome {
         for (subject, outcome) in findings {
             match outcome {
                 Ok(found) => print(format_args!("  ok      {subject}: {found}")),
-                Err(problem) if problem.reason == Reason::CostlyExtract.as_str() => {
+                Err(problem) if Reason::WARNINGS.iter().any(|warning| problem.reason == warning.as_str()) => {
                     print(format_args!("  warning {subject}: {problem}"))
                 }
                 Err(problem) => {
@@ -55,6 +55,9 @@ pub async fn check(Options { which, plan }: Options) -> Outcome {
 
 fn show(table: &PlannedTable) {
     print(format_args!("\n  {} -> {}: {}", table.source, table.target, table.notes.join(", ")));
+    if let Some(effect) = &table.effect {
+        print(format_args!("    ! {effect}"));
+    }
     let names = table.columns.iter().map(|column| column.name.chars().count()).max().unwrap_or(0);
     let types = table.columns.iter().map(|column| column.sql_type.len()).max().unwrap_or(0);
     for column in &table.columns {

@@ -93,7 +93,7 @@ fn describe(river: &str, status: &RiverStatus, pace: &mut Pace) -> String {
     lines.extend(facts.into_iter().chain(warnings).filter_map(|(name, fact)| Some(format!("  {name:13} {}", fact?))));
 
     if !status.tables.is_empty() {
-        let header = ["TABLE", "TARGET", "STATE", "SNAPSHOT", "LOADED", "INSERTS", "UPDATES", "DELETES"];
+        let header = ["TABLE", "TARGET", "STATE", "SNAPSHOT", "LOADED", "LAG", "INSERTS", "UPDATES", "DELETES"];
         let rows: Vec<_> = [header.map(String::from).to_vec()]
             .into_iter()
             .chain(status.tables.iter().map(|table| row(river, table, pace)))
@@ -121,6 +121,7 @@ fn row(river: &str, table: &TableStatus, pace: &mut Pace) -> Vec<String> {
         format!("{:?}", table.state),
         or_dash(snapshot),
         or_dash(table.loaded.clone()),
+        format!("{}s", table.lag_seconds),
         count(table.inserts),
         count(table.updates),
         count(table.deletes),

@@ -16,11 +16,14 @@ pub async fn teardown(workspace: &Workspace) -> Outcome {
     for (local, plan) in rivers.iter().zip(plans) {
         let (name, policy) = (local.name(), local.river.spec.deletion_policy.unwrap_or_default());
         let leftovers = local.river.leftovers();
-        worker::teardown(&plan, policy).await.map_err(|error| Failure::Failed(format!("{error} {leftovers}")))?;
+        let _alone = local.exclude_workers(&plan).await?;
+        let left =
+            worker::teardown(&plan, policy).await.map_err(|error| Failure::Failed(format!("{error} {leftovers}")))?;
         match policy {
             DeletionPolicy::Delete => {
                 local.forget();
-                print(format_args!("River {name} is torn down. Its tables in the target stay."))
+                let left: String = left.iter().map(|slot| format!("\n{slot}")).collect();
+                print(format_args!("River {name} is torn down. Its tables in the target stay.{left}"))
             }
             DeletionPolicy::Retain => print(format_args!("River {name} is retained. {leftovers}")),
         };

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     model::{
-        BatchId, Delta, Error, Generation, Lsn, Removal, Result, Retries, Rows, Stage, Stamp, Table,
+        BatchId, Delta, Error, Generation, Lsn, Removal, Result, Retries, Rows, Stage, Stamp, Table, large_rows,
         testing::crash_point,
     },
     target::{Place, Record, Target},
@@ -45,7 +45,7 @@ pub async fn run(loader: Loader, mut target: Box<dyn Target>, ledger: watch::Sen
         }
         jobs.retain(|job| retries.is_due(&job.table.name));
         for job in &jobs {
-            let shape = ledger.borrow().shape(&job.table, loader.plan.schema_changes);
+            let shape = loader.shape_of_snapshot(&job.table, &loader.zone.state(), &ledger.borrow());
             target.begin().await?;
             match async { build(&loader, &mut *target, job, shape?, zone.clone()).await }.await {
                 Ok(aside) => {
@@ -92,26 +92,27 @@ fn plan(state: &State, ledger: &Ledger) -> (Vec<Record>, Vec<Job>) {
     for file in state.files.iter().filter(|(_, part)| part.is_snapshot()) {
         files.entry(file.1.generation).or_default().push(file);
     }
-    let jobs = state.tables.values().filter(|log| log.followed.is_active()).filter_map(|log| {
-        let (table, snapshot) = (log.table(), log.snapshot.as_ref()?);
-        let aside = ledger.find(Place::Aside, table);
-        if ledger.find(Place::Installed, table).is_some() || aside.is_some_and(|aside| aside.lsn > Lsn(0)) {
-            return None;
-        }
-        let built = aside.map_or(0, |aside| aside.batch);
-        let mut unbuilt = files.remove(&table.generation).into_iter().flatten().filter(|(batch, _)| *batch > built);
-        let files: Vec<_> = unbuilt.by_ref().take(FILES_A_TRANSACTION).cloned().collect();
-        let ends_at = snapshot.done.filter(|_| unbuilt.next().is_none()).map(|_| snapshot.point);
-        let beyond_reach = built < log.released || log.began < state.floor;
-        (!files.is_empty() || ends_at.is_some() || beyond_reach).then(|| Job {
-            table: table.clone(),
-            aside: aside.cloned(),
-            files,
-            ends_at,
-            taken_ms: snapshot.taken_ms,
-            beyond_reach,
-        })
-    });
+    let jobs =
+        state.tables.values().filter(|log| log.followed.is_active() && !log.followed.stopped).filter_map(|log| {
+            let (table, snapshot) = (log.table(), log.snapshot.as_ref()?);
+            let aside = ledger.find(Place::Aside, table);
+            if ledger.find(Place::Installed, table).is_some() || aside.is_some_and(|aside| aside.lsn > Lsn(0)) {
+                return None;
+            }
+            let built = aside.map_or(0, |aside| aside.batch);
+            let mut unbuilt = files.remove(&table.generation).into_iter().flatten().filter(|(batch, _)| *batch > built);
+            let files: Vec<_> = unbuilt.by_ref().take(FILES_A_TRANSACTION).cloned().collect();
+            let ends_at = snapshot.done.filter(|_| unbuilt.next().is_none()).map(|_| snapshot.point);
+            let beyond_reach = built < log.released || log.began < state.floor_of(log);
+            (!files.is_empty() || ends_at.is_some() || beyond_reach).then(|| Job {
+                table: table.clone(),
+                aside: aside.cloned(),
+                files,
+                ends_at,
+                taken_ms: snapshot.taken_ms,
+                beyond_reach,
+            })
+        });
     (ledger.asides.values().filter(|aside| !is_wanted(aside)).cloned().collect(), jobs.collect())
 }
 
@@ -135,7 +136,9 @@ pub async fn build(loader: &Loader, target: &mut dyn Target, job: &Job, shape: S
             async move { Ok(delta(&part, zone.rows(None, &part, &table.columns).await?)) },
         ))
     };
-    let mut deltas = stream::iter(job.files.clone()).map(read).buffered(2);
+    let has_large_rows = job.files.iter().any(|(_, part)| part.has_large_row());
+    let _turn = if has_large_rows { Some(large_rows::turn_to_load().await) } else { None };
+    let mut deltas = stream::iter(job.files.clone()).map(read).buffered(if has_large_rows { 1 } else { 2 });
     while let Some(delta) = deltas.next().await {
         let delta: Result<Delta> = delta.map_err(Error::internal)?;
         target.fill_aside(table, &delta?).await?;

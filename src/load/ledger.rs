@@ -1,17 +1,17 @@
 //! The target's records as the loader believes them, and the columns that each table should have there. No I/O.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    model::{Column, ColumnId, Error, Reason, Result, SchemaChanges, Table, TableName},
+    model::{Column, ColumnId, Error, KeptRows, Plan, Reason, Result, SchemaChanges, Start, Table, TableName},
     target::{Place, Record},
 };
 
 /// By [`Table::record_name`].
 pub struct Ledger {
     pub zone: String,
-    pub installed: HashMap<TableName, Record>,
-    pub asides: HashMap<TableName, Record>,
+    pub installed: BTreeMap<TableName, Record>,
+    pub asides: BTreeMap<TableName, Record>,
 }
 
 /// A table with the columns that the target takes.
@@ -38,7 +38,39 @@ impl Ledger {
             .filter(|record| record.zone == self.zone && record.table.generation == table.generation)
     }
 
-    pub fn shape(&self, table: &Arc<Table>, policy: SchemaChanges) -> Result<Shape> {
+    /// The table under `schemaChanges`, and with the columns that the target keeps beyond the source's.
+    pub fn shape(&self, table: &Arc<Table>, plan: &Plan) -> Result<Shape> {
+        let mut shape = self.under_policy(table, plan.schema_changes)?;
+        let earlier = self.installed.get(&table.record_name()).map(|record| &record.table);
+        let Some(earlier) = earlier.filter(|earlier| *earlier != table && !plan.target.connector.only_appends()) else {
+            return Ok(shape);
+        };
+        let is_reload = earlier.generation != table.generation;
+        if is_reload && table.start == Start::Afresh {
+            return Ok(shape);
+        }
+        let mut kept = (*shape.table).clone();
+        if is_reload && KeptRows::of(Some(earlier), table, plan.target.on_existing_table, false) != KeptRows::Nothing {
+            kept.keep_retyped_columns(earlier);
+        }
+        kept.keep_dropped_columns(earlier);
+        if kept.columns.len() > shape.table.columns.len() {
+            shape.table = kept.into();
+        }
+        Ok(shape)
+    }
+
+    /// The installed tables whose rows a snapshot of this table would replace.
+    pub fn replaced_by(&self, table: &Table) -> impl Iterator<Item = &Record> {
+        // The record of a member of a `mergeInto` is named `target/member`.
+        let prefix = TableName::new(&table.target.schema, format!("{}/", table.target.name));
+        let members = self.installed.range(prefix..).map(|(_, record)| record);
+        let members = members.take_while(|record| !table.is_member() && record.table.target == table.target);
+        let unmerged = self.installed.get(&table.target).filter(|_| table.is_member());
+        self.installed.get(&table.record_name()).into_iter().chain(unmerged).chain(members)
+    }
+
+    fn under_policy(&self, table: &Arc<Table>, policy: SchemaChanges) -> Result<Shape> {
         let whole = Shape { table: table.clone(), ignored: Vec::new() };
         let installed = self
             .installed
@@ -49,7 +81,7 @@ impl Ledger {
         };
         match policy {
             SchemaChanges::Apply => Ok(whole),
-            SchemaChanges::Stop => difference(loaded, table).map_or(Ok(whole), |difference| {
+            SchemaChanges::Stop => table.column_changes(loaded).first().map_or(Ok(whole), |difference| {
                 Err(Error::new(
                     Reason::SchemaChanged,
                     format!("In {}, {difference}, and schemaChanges is Stop", table.name),
@@ -57,10 +89,11 @@ impl Ledger {
                 ))
             }),
             SchemaChanges::IgnoreNewColumns => {
-                let is_known = |column: &_| {
+                let is_known = |column: &Column| {
                     loaded.counterpart(table, column).is_some()
                         || table.key.contains(&column.id)
-                        || is_ruled(loaded, table, column)
+                        || loaded.is_ruled(column.id)
+                        || table.is_ruled(column.id)
                 };
                 let (columns, ignored): (Vec<_>, Vec<_>) = table.columns.iter().cloned().partition(is_known);
                 if ignored.is_empty() {
@@ -84,27 +117,4 @@ impl Shape {
     pub fn needs_ignored(&self, record: &Record) -> bool {
         record.ignored.iter().any(|&id| self.table.position(id).is_some())
     }
-}
-
-/// What the spec asks for is no change of the source's schema.
-fn is_ruled(loaded: &Table, now: &Table, column: &Column) -> bool {
-    loaded.is_ruled(column.id) || now.is_ruled(column.id)
-}
-
-fn difference(loaded: &Table, now: &Table) -> Option<String> {
-    let changed = now.columns.iter().filter(|column| !is_ruled(loaded, now, column)).find_map(|column| {
-        match loaded.counterpart(now, column) {
-            None => Some(format!("the column {} was added", column.name)),
-            Some(old) if old.name != column.name => {
-                Some(format!("the column {} was renamed to {}", old.name, column.name))
-            }
-            Some(old) if old.postgres_type != column.postgres_type => {
-                Some(format!("the column {} became {}", column.name, column.postgres_type))
-            }
-            Some(_) => None,
-        }
-    });
-    let dropped =
-        || loaded.columns.iter().find(|old| now.counterpart(loaded, old).is_none() && !is_ruled(loaded, now, old));
-    changed.or_else(|| dropped().map(|old| format!("the column {} was dropped", old.name)))
 }

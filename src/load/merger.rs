@@ -218,7 +218,8 @@ impl Merger<'_> {
     }
 
     fn is_draining(&self, log: &TableLog, state: &State, ledger: &Ledger) -> bool {
-        let unloaded = |record: &Record| (state.floor.saturating_sub(1)..log.last_change).contains(&record.batch);
+        let unloaded =
+            |record: &Record| (state.floor_of(log).saturating_sub(1)..log.last_change).contains(&record.batch);
         let table = log.table();
         ledger.find(Place::Installed, table).is_some_and(unloaded)
             && !self.abandoned.contains(&table.generation)
@@ -227,6 +228,9 @@ impl Merger<'_> {
 
     fn job(&self, log: &TableLog, state: &State, ledger: &Ledger) -> Result<Option<Job>, Error> {
         let (table, active) = (log.table(), log.followed.is_active());
+        if active && log.followed.stopped {
+            return Ok(None);
+        }
         let is_whole = |aside: &&Record| active && aside.lsn > Lsn(0) && state.captured >= Some(aside.lsn);
         let (record, from) =
             match (ledger.find(Place::Installed, table), ledger.find(Place::Aside, table).filter(is_whole)) {
@@ -240,9 +244,12 @@ impl Merger<'_> {
                 (None, Some(aside)) => (aside, Position { batch: log.began - 1, lsn: aside.lsn }),
                 (None, None) => return Ok(None),
             };
-        let shape = ledger.shape(table, self.loader.plan.schema_changes)?;
+        let shape = match record.place {
+            Place::Aside => self.loader.shape_of_snapshot(table, state, ledger)?,
+            Place::Installed => ledger.shape(table, &self.loader.plan)?,
+        };
         let replays = from.lsn < log.moved.replays_until;
-        let lost = from.batch < log.last_change && from.batch + 1 < state.floor && !replays;
+        let lost = from.batch < log.last_change && from.batch + 1 < state.floor_of(log) && !replays;
         if lost || from.batch > state.head || shape.needs_ignored(record) {
             return if active { Err(beyond_reach(table)) } else { Ok(None) };
         }
@@ -294,16 +301,18 @@ impl Merger<'_> {
                 board.trouble(&table.name, Stage::Load, None);
             }
         }
-        let ledger = self.ledger.borrow();
+        let (zone, ledger) = (self.loader.zone.state(), self.ledger.borrow());
+        let is_known = |record: &&Record| record.zone == ledger.zone && zone.tables.contains_key(&record.table.name);
         board.update(|facts| {
             facts.loaded_batch = Some(self.waiting.map_or(end.batch, |(waiting, _)| waiting.min(end.batch)));
             if jobs.iter().any(|job| job.touched || job.aside.is_some()) {
                 facts.last_load_ms = Some(Utc::now().timestamp_millis());
             }
-            for record in ledger.installed.values().filter(|record| record.zone == ledger.zone) {
+            for record in ledger.installed.values().filter(is_known) {
                 let generation = record.table.generation;
-                let lsn = self.positions.get(&generation).map_or(record.lsn, |position| position.lsn);
-                let loaded = Loaded { generation, lsn, recorded: record.batch };
+                let recorded = Position { batch: record.batch, lsn: record.lsn };
+                let Position { batch, lsn } = self.positions.get(&generation).copied().unwrap_or(recorded);
+                let loaded = Loaded { generation, lsn, batch, recorded: record.batch };
                 match facts.loaded.get_mut(&record.table.name) {
                     Some(known) if known.generation <= generation => *known = loaded,
                     Some(_) => {}

@@ -9,6 +9,7 @@ mod fold;
 mod gate;
 mod ledger;
 mod merger;
+mod reload_guard;
 mod reposition;
 mod restore;
 mod step;
@@ -18,15 +19,15 @@ use std::{sync::Arc, time::Duration};
 
 pub use fold::fold;
 pub use gate::{Gate, Held, Wish};
-use ledger::Ledger;
+use ledger::{Ledger, Shape};
 pub use reposition::Move;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    model::{Board, Error, OnExistingTable, Plan, Reason, Result, Retries, Stage, Table},
+    model::{Board, Error, Loaded, OnExistingTable, Plan, Reason, Result, Retries, Stage, Table},
     target::{self, Claim, Place, Record, Target},
-    zone::Zone,
+    zone::{State, Zone},
 };
 
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
@@ -72,7 +73,7 @@ impl Loader {
         // Only now are we sure to be found by a successor.
         self.zone.check_claim().await?;
         let ledger = watch::Sender::new(Ledger::new(self.zone_id(), records));
-        self.board.update(|facts| (facts.loaded, facts.built, facts.loaded_batch) = Default::default());
+        self.report_records(&ledger.borrow());
 
         let builder = AbortOnDropHandle::new(tokio::spawn(builder::run(self.clone(), building, ledger.clone())));
         tokio::select! {
@@ -88,6 +89,33 @@ impl Loader {
             builder::discard(&mut *target, aside).await?;
         }
         Ok(())
+    }
+
+    /// Replaces what an earlier connection found, since the target may have been restored or emptied meanwhile.
+    fn report_records(&self, ledger: &Ledger) {
+        let zone = self.zone.state();
+        let is_known = |record: &&Record| record.zone == ledger.zone && zone.tables.contains_key(&record.table.name);
+        let mut records: Vec<_> = ledger.installed.values().filter(is_known).collect();
+        // A table that was given another target has a record for each, and the latest counts.
+        records.sort_by_key(|record| record.table.generation);
+        let loaded = |Record { table, batch, lsn, .. }: &Record| {
+            (table.name.clone(), Loaded { generation: table.generation, lsn: *lsn, recorded: *batch, batch: *batch })
+        };
+        self.board.update(|facts| {
+            facts.loaded = records.into_iter().map(loaded).collect();
+            facts.built.clear();
+            facts.loaded_batch = None;
+            facts.target_was_read = true;
+        });
+    }
+
+    /// The columns in which a snapshot is loaded. Fails if it must not replace what the target has.
+    fn shape_of_snapshot(&self, table: &Arc<Table>, zone: &State, ledger: &Ledger) -> Result<Shape> {
+        let shape = ledger.shape(table, &self.plan)?;
+        if let Some(log) = zone.log(&table.name, table.generation) {
+            reload_guard::check(&shape, log, zone, ledger, self.plan.target.on_existing_table)?;
+        }
+        Ok(shape)
     }
 
     fn zone_id(&self) -> String {
@@ -120,7 +148,11 @@ impl Loader {
             TargetDiverged => self.board.reload(&table.name, table.generation, error.cause.clone()),
             _ => {}
         }
-        self.board.trouble(&table.name, Stage::Load, Some(error));
+        // The state is held so that no reload begins in between: this error says nothing about a newer generation.
+        let zone = self.zone.state();
+        if zone.log(&table.name, table.generation).is_some() {
+            self.board.trouble(&table.name, Stage::Load, Some(error));
+        }
         retries.fail(&table.name);
         Ok(())
     }

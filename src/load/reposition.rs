@@ -97,7 +97,7 @@ impl Loader {
     fn note_move(&self, Record { table, batch, lsn, .. }: &Record) {
         // What stopped it at the old position may lie behind it now.
         self.board.trouble(&table.name, Stage::Load, None);
-        let loaded = Loaded { generation: table.generation, lsn: *lsn, recorded: *batch };
+        let loaded = Loaded { generation: table.generation, lsn: *lsn, batch: *batch, recorded: *batch };
         self.board.update(|facts| facts.loaded.extend([(table.name.clone(), loaded)]));
     }
 }

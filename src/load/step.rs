@@ -9,7 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Loader, fold, ledger::Shape};
 use crate::{
-    model::{BatchId, Delta, Error, Generation, Lsn, Stamp, Table, calendar::now_ms, testing::crash_point},
+    model::{BatchId, Delta, Error, Generation, Lsn, Stamp, Table, calendar::now_ms, large_rows, testing::crash_point},
     target::{Place, Record, Target},
     zone::Batch,
 };
@@ -137,13 +137,25 @@ impl Step<'_> {
         let mut end = Position { lsn: self.until.unwrap_or(self.head.lsn), ..self.head };
         let (mut slice, mut folding, mut slice_bytes, mut step_bytes) = (Slice::new(), None, 0, 0);
         for number in first..=last {
-            let batch = self.loader.zone.batch(number).await.map_err(|error| self.all_that_need(number, error))?;
+            let batch =
+                self.loader.zone.batch_or_remainder(number).await.map_err(|error| self.all_that_need(number, error))?;
+            self.check_complete_for_jobs(&batch)?;
             let mut unweighed = batch.memory();
             for (index, part) in batch.manifest.parts.iter().enumerate().filter(|(_, part)| part.is_changes()) {
                 let Some(&job) = by_generation.get(&part.generation).filter(|&&job| self.jobs[job].from.batch < number)
                 else {
                     continue;
                 };
+                if part.has_large_row() {
+                    // It is loaded by itself, with nothing else in memory.
+                    let earlier = self.fold(std::mem::take(&mut slice));
+                    self.merge(folding.take()).await?;
+                    self.merge(Some(earlier)).await?;
+                    let _turn = large_rows::turn_to_load().await;
+                    self.merge(Some(self.fold(Slice::from([(job, vec![(batch.clone(), index)])])))).await?;
+                    (slice_bytes, step_bytes) = (0, step_bytes + part.memory);
+                    continue;
+                }
                 if slice_bytes > 0 && slice_bytes + part.memory > SLICE_BYTES {
                     let before = folding.replace(self.fold(std::mem::take(&mut slice)));
                     self.merge(before).await?;
@@ -234,13 +246,23 @@ impl Step<'_> {
             .await
     }
 
+    /// An old batch may have been kept for only some tables.
+    fn check_complete_for_jobs(&self, batch: &Batch) -> Result<(), Failure> {
+        let needing = self.jobs.iter().filter(|job| job.needs(batch.manifest.batch)).map(|job| &job.shape.table);
+        needing.into_iter().try_for_each(|table| batch.check_has(table.generation).map_err(of(table)))
+    }
+
     fn all_that_need(&self, batch: BatchId, error: Error) -> Failure {
-        let needing = self.jobs.iter().filter(|job| (job.from.batch + 1..=job.last_change).contains(&batch));
+        let needing = self.jobs.iter().filter(|job| job.needs(batch));
         Failure { tables: needing.map(|job| job.shape.table.clone()).collect(), error }
     }
 }
 
 impl Job {
+    fn needs(&self, batch: BatchId) -> bool {
+        (self.from.batch + 1..=self.last_change).contains(&batch)
+    }
+
     /// Whether more than its rows and position change.
     fn is_remade(&self) -> bool {
         self.aside.is_some() || self.installed.as_ref().is_some_and(|record| !self.shape.is_recorded(record))

@@ -7,7 +7,9 @@ use std::{
 
 use tokio::sync::{broadcast, watch};
 
-use super::{Activity, BatchId, Class, Error, Generation, Lsn, Notice, Poll, Polls, Severity, Table, TableName};
+use super::{
+    Activity, BatchId, Class, Error, Generation, Lsn, Notice, Poll, Polls, Severity, Table, TableName, calendar::now_ms,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Stage {
@@ -17,7 +19,16 @@ pub enum Stage {
     Poll,
     Load,
     Monitor,
+    /// Keeps the publication from breaking the application's writes.
+    PublicationGuard,
     Housekeeping,
+}
+
+impl Stage {
+    /// Whether the River still captures and loads while this stage fails.
+    pub fn is_auxiliary(self) -> bool {
+        matches!(self, Self::Monitor | Self::PublicationGuard | Self::Housekeeping)
+    }
 }
 
 #[derive(Default)]
@@ -27,8 +38,12 @@ pub struct Facts {
     pub warnings: BTreeMap<Stage, Error>,
     /// What stops one table in one stage.
     pub troubles: BTreeMap<(TableName, Stage), Error>,
+    /// Since when each of those tables has been stopped.
+    pub troubled_since_ms: HashMap<TableName, i64>,
     /// The tables that the spec leaves out.
     pub skipped: Vec<TableName>,
+    /// Names the entries of `tables` that have never matched a table.
+    pub unmatched: Option<Error>,
     /// Something to know about a table that works.
     pub notes: HashMap<TableName, String>,
     /// The File Zone holds all that the catalog showed at this position.
@@ -36,16 +51,20 @@ pub struct Facts {
     pub source: Option<Lsn>,
     pub confirmed: Option<Lsn>,
     pub retained_wal_bytes: Option<u64>,
+    /// `synchronous_standby_names` has a `*`, which any replication connection matches.
+    pub takes_any_standby: bool,
     /// The time of the oldest commit that was received and is not yet in the File Zone.
     pub uncaptured_since_ms: Option<i64>,
     /// The slot was dropped to keep the WAL budget, so its loss needs no person.
     pub slot_given_up: bool,
     /// The last batch that the loader has been through.
     pub loaded_batch: Option<BatchId>,
+    /// If not, `loaded` says nothing yet.
+    pub target_was_read: bool,
     pub loaded: HashMap<TableName, Loaded>,
     /// How far the target holds each unfinished snapshot.
     pub built: HashMap<TableName, (Generation, BatchId)>,
-    pub zone_bytes: u64,
+
     pub polls: HashMap<TableName, Polls>,
     /// The stages that have stopped because the River is suspended.
     pub halted: BTreeSet<Stage>,
@@ -57,7 +76,8 @@ pub struct Facts {
 pub struct Loaded {
     pub generation: Generation,
     pub lsn: Lsn,
-    /// As the target has recorded it, which for an idle table may be behind `lsn`.
+    pub batch: BatchId,
+    /// As the target has recorded it, which for an idle table may be behind `batch`.
     pub recorded: BatchId,
 }
 
@@ -67,6 +87,8 @@ pub struct Requests {
     /// Make this position durable as soon as it is reached.
     pub reach: Lsn,
     pub survey: bool,
+    /// Let the source forget what is durable now, even if that takes a new connection.
+    pub release_wal: bool,
     /// Generations that must give way to a new one, and why.
     pub reloads: BTreeMap<TableName, (Generation, String)>,
     pub restarts: BTreeMap<TableName, Restart>,
@@ -207,14 +229,33 @@ impl Board {
             Some(error) => tracing::info!("{error}"),
             None => {}
         }
-        self.update(|facts| match error {
-            Some(error) => drop(facts.troubles.insert(key, error)),
-            None => drop(facts.troubles.remove(&key)),
+        self.update(|facts| {
+            match error {
+                Some(error) => drop(facts.troubles.insert(key, error)),
+                None => drop(facts.troubles.remove(&key)),
+            }
+            match facts.trouble(table) {
+                Some(_) => drop(facts.troubled_since_ms.entry(table.clone()).or_insert_with(now_ms)),
+                None => drop(facts.troubled_since_ms.remove(table)),
+            }
         });
     }
 }
 
 impl Facts {
+    /// Whether the stream may confirm the slot, with no risk of being taken for a synchronous standby.
+    pub fn may_confirm(&self) -> bool {
+        !self.takes_any_standby && !self.errors.contains_key(&Stage::Monitor)
+    }
+
+    pub fn forget(&mut self, table: &TableName) {
+        self.troubled_since_ms.remove(table);
+        self.loaded.remove(table);
+        self.built.remove(table);
+        self.polls.remove(table);
+        self.troubles.retain(|(name, stage), _| name != table || *stage == Stage::Capture);
+    }
+
     pub fn has_polled(&self, table: &TableName, position: Lsn) -> bool {
         self.polls.get(table).is_some_and(|polls| polls.latest.at >= position)
     }

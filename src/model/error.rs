@@ -59,6 +59,8 @@ reasons! {
     NoReplicaIdentity: NeedsPerson,
     KeyNotCovered: NeedsPerson,
     RowSecurity: NeedsPerson,
+    ChildNotIncluded: NeedsPerson,
+    UnmatchedEntry: NeedsPerson,
     InvalidRule: NeedsPerson,
     InvalidValue: NeedsPerson,
     LimitExceeded: NeedsPerson,
@@ -68,6 +70,8 @@ reasons! {
 
     TableExists: NeedsPerson,
     TargetConflict: NeedsPerson,
+    HistoryAtRisk: NeedsPerson,
+    ForeignKeyEnforced: NeedsPerson,
     TargetDiverged: Retry,
     PositionMoved: Retry,
 
@@ -77,13 +81,21 @@ reasons! {
     ZoneRefused: NeedsPerson,
     ZoneFull: Retry,
     ZoneDamaged: NeedsPerson,
+    ZoneNotMoved: NeedsPerson,
     NewerFormat: NeedsPerson,
     Fenced: NeedsPerson,
+    WorkerRunning: NeedsPerson,
     OutOfReach: NeedsPerson,
     Halted: NeedsPerson,
     ActionFailed: NeedsPerson,
 
     Internal: Retry,
+}
+
+impl Reason {
+    /// These stop nothing, and do not fail `check`.
+    pub const WARNINGS: [Self; 4] =
+        [Self::CostlyExtract, Self::UnmatchedEntry, Self::ForeignKeyEnforced, Self::ZoneNotMoved];
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -25,6 +25,9 @@ pub struct Followed {
     /// The generation that the last restart of its historical load began.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restarted: Option<Generation>,
+    /// The spec asks for a mode that would discard its history. It is captured in the old mode, and not loaded.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stopped: bool,
 }
 
 /// The catalog is read in the present and the stream in the past: before `until`, rows may have an older form.
@@ -34,16 +37,22 @@ pub struct Unsettled {
     pub until: Lsn,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fingerprint {
     pub attributes: Vec<Attribute>,
     /// The highest column number ever given, which betrays a column that came and went.
     pub last_attribute: ColumnId,
     /// Where the rows lie: the table itself, or its leaf partitions.
     pub members: Vec<Member>,
+    /// Of a view, the `xmin` of its rule, which betrays a definition that was changed and changed back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rule_version: Option<u32>,
+    /// It is polled, and no index shows that its key is unique.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub key_is_unproven: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Attribute {
     pub id: ColumnId,
     pub name: String,
@@ -54,6 +63,28 @@ pub struct Attribute {
     /// The enum labels and composite layouts that its text form depends on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub forms: Vec<String>,
+    /// Of every enum in its type.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<Label>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub label_place: LabelPlace,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Label {
+    pub name: String,
+    /// The `xmin` of its catalog row.
+    pub version: u32,
+}
+
+/// Where a value has its enum labels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum LabelPlace {
+    #[default]
+    WholeValue,
+    ArrayElements,
+    /// Inside a composite or a range, where Tailrace does not look for them.
+    Nested,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,6 +99,16 @@ pub struct Member {
     /// Under full identity, the OID of its primary key.
     #[serde(default)]
     pub primary_key: Option<u32>,
+    /// The OID of the constraint or index that makes `key` unique, unless that is the replica identity.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_index: Option<u32>,
+    /// If it is published with its schema: the OID of that schema's row in the publication, and the `xmin` of the row
+    /// that ties the table to the schema.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub schema_membership: Option<[u32; 2]>,
+    /// If the publication does not list it by name, and so lets it be made unlogged: the OID of its TOAST table, or zero.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub toast: Option<u32>,
     /// The root's columns, in the order in which this member streams them.
     pub layout: Vec<ColumnId>,
 }

@@ -81,9 +81,12 @@ impl LakePlan {
 }
 
 impl Connector {
-    /// A published file never changes, so nothing can be merged into it.
+    /// A published file never changes, so nothing can be merged into it or taken out of it.
+    pub fn only_appends(&self) -> bool {
+        matches!(self, Self::Lake(lake) if matches!(lake.format, LakeFormat::Files(_)))
+    }
+
     pub fn mode(&self, asked: LoadingMode) -> LoadingMode {
-        let is_files = matches!(self, Self::Lake(lake) if matches!(lake.format, LakeFormat::Files(_)));
-        if is_files && asked == LoadingMode::UpsertMerge { LoadingMode::AppendOnly } else { asked }
+        if self.only_appends() && asked == LoadingMode::UpsertMerge { LoadingMode::AppendOnly } else { asked }
     }
 }

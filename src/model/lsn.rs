@@ -26,9 +26,12 @@ impl FromStr for Lsn {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let half = |digits| u32::from_str_radix(digits, 16).ok().map(u64::from);
-        text.split_once('/')
-            .and_then(|(high, low)| Some(Self(half(high)? << 32 | half(low)?)))
-            .ok_or_else(|| format!("{text:?} is not a WAL position such as 0/16B3748"))
+        let position = match text.split_once('/') {
+            Some((high, low)) => half(high).zip(half(low)).map(|(high, low)| high << 32 | low),
+            // As in a row's `__lsn`.
+            None => text.parse().ok(),
+        };
+        position.map(Self).ok_or_else(|| format!("{text:?} is not a WAL position such as 0/16B3748 or 23803720"))
     }
 }
 
@@ -40,6 +43,7 @@ mod tests {
     fn reads_and_prints_as_postgres_does() {
         assert_eq!("0/16B3748".parse(), Ok(Lsn(23_803_720)));
         assert_eq!(Lsn(0x1_0000_000A).to_string(), "1/A");
+        assert_eq!("23803720".parse(), Ok(Lsn(23_803_720)));
         assert!("16B3748".parse::<Lsn>().is_err());
     }
 }

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Reason};
+use super::{Error, Reason, typo::is_near};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TableName {
@@ -67,6 +67,11 @@ impl Glob {
 impl TablePattern {
     pub fn matches(&self, table: &TableName) -> bool {
         self.schema.matches(&table.schema) && self.name.matches(&table.name)
+    }
+
+    /// Whether it would match but for a slip of the keyboard, or the case of its letters.
+    pub fn nearly_matches(&self, table: &TableName) -> bool {
+        is_near(&self.schema.0, &table.schema) && is_near(&self.name.0, &table.name)
     }
 
     pub fn matches_schema(&self, schema: &str) -> bool {

@@ -109,6 +109,9 @@ pub struct Loading {
     pub merge_method: Option<MergeMethod>,
     pub deletes: Deletes,
     pub truncates: Truncates,
+    /// None is `Keep` where the table keeps history, and `Drop` elsewhere.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dropped_columns: Option<DroppedColumns>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -119,6 +122,8 @@ pub struct ZonePlan {
     pub retention: Option<Duration>,
     /// A managed zone is removed with its River.
     pub managed: bool,
+    /// Says that the Target now names another zone than this one, which the River began with.
+    pub ignored_edit: Option<super::Error>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -154,6 +159,7 @@ pub struct TableRule {
     pub merge_method: Option<MergeMethod>,
     pub deletes: Option<Deletes>,
     pub truncates: Option<Truncates>,
+    pub dropped_columns: Option<DroppedColumns>,
 }
 
 /// A setting with a few fixed values, of which the first is the default.
@@ -171,6 +177,7 @@ choices! {
     MergeMethod { Merge, DeleteInsert, InsertOnConflict, SwitchMerge }
     Deletes { Hard, Soft }
     Truncates { Apply, Ignore }
+    DroppedColumns { Keep, Drop }
     TypeMapping { Native, Rivery }
     NameCase { Native, Preserve, Lower, Upper }
     OnExistingTable { Fail, Adopt, Replace }

@@ -43,6 +43,8 @@ pub struct TableReport {
     pub state: TableState,
     pub snapshot: Option<SnapshotProgress>,
     pub loaded: Option<Lsn>,
+    /// The age of its oldest commit that is not loaded; zero when there is none.
+    pub lag: Duration,
     pub counts: Counts,
     /// Why it is `Failed`, or what it waits for.
     pub error: Option<Error>,
@@ -77,6 +79,8 @@ pub struct Counts {
     pub inserts: u64,
     pub updates: u64,
     pub deletes: u64,
+    #[serde(default)]
+    pub truncates: u64,
 }
 
 /// Something that happened once and that a person should know. In a cluster it becomes an Event.

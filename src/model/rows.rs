@@ -1,6 +1,9 @@
 //! Reading rows out of Arrow, in the table's present columns whatever columns they were written with.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use arrow_array::{cast::AsArray, types::*, *};
 use arrow_buffer::{NullBuffer, ScalarBuffer};
@@ -101,7 +104,8 @@ impl Rows {
             });
         }
         let (notes, stamps) = (notes(batch, &positions)?, Stamps::new(batch, shared)?);
-        let arrays = columns.iter().map(|column| by_id.get(&column.id).map(|(_, array)| (*array).clone())).collect();
+        let array = |column: &Column| by_id.get(&column.id).map(|(_, array)| in_present_type(column.kind, array));
+        let arrays = columns.iter().map(array).collect();
         Some(Self { len: batch.num_rows(), columns: cells, arrays, notes, stamps })
     }
 
@@ -228,6 +232,16 @@ impl Stamps {
                 number(metadata::TS_MS)?,
             ]),
         })
+    }
+}
+
+/// A `numeric` may have been given more digits since its file was written.
+fn in_present_type(kind: Kind, array: &ArrayRef) -> ArrayRef {
+    match (kind, array.as_primitive_opt::<Decimal128Type>()) {
+        (Kind::Decimal { precision, scale }, Some(decimals)) => {
+            Arc::new(decimals.clone().with_data_type(arrow_schema::DataType::Decimal128(precision, scale as i8)))
+        }
+        _ => array.clone(),
     }
 }
 

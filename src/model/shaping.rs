@@ -18,6 +18,8 @@ use super::{Column, ColumnId, Connector, Error, Kind, Reason, Result, Table, Tab
 
 /// The id of `__source`. The source's columns have ids up to 1600, and those that it calculates lie between.
 pub const SOURCE_COLUMN: ColumnId = i16::MAX;
+/// The id of `__partition`, which holds the OID of each row's partition.
+pub const PARTITION_COLUMN: ColumnId = SOURCE_COLUMN - 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -28,6 +30,9 @@ pub struct Shaping {
     pub derived: BTreeMap<ColumnId, Derivation>,
     /// The source's columns that are excluded, hashed or replaced. Their values are neither stored nor shown.
     pub hidden: BTreeMap<ColumnId, String>,
+    /// Names that an optional rule hides and that the source lacks. A dropped column of such a name is not kept.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hidden_and_absent: Vec<String>,
     /// The source's columns that are hashed or that formulas read, and with any formula those of the key.
     pub inputs: BTreeMap<ColumnId, Input>,
     /// Columns that only the target has, after all others. They are in no [`super::Rows`].
@@ -128,6 +133,7 @@ impl Column {
             kind: Kind::Text,
             postgres_type: "text".into(),
             missing: None,
+            dropped: None,
         }
     }
 }
@@ -177,7 +183,7 @@ impl Table {
 
     /// Whether it is the spec, and not the source, that says if and how this column arrives.
     pub fn is_ruled(&self, column: ColumnId) -> bool {
-        column == SOURCE_COLUMN
+        [SOURCE_COLUMN, PARTITION_COLUMN].contains(&column)
             || self.shaping.derived.contains_key(&column)
             || self.shaping.hidden.contains_key(&column)
     }
@@ -206,16 +212,21 @@ impl Table {
 
     /// The columns of `earlier` that hold in the clear what this table hides. A reload must not keep their values.
     pub fn newly_hidden<'a>(&self, earlier: &'a Table) -> Vec<&'a Column> {
-        let is_hidden = |column: &&Column| {
-            let mut hidden = self.shaping.hidden.iter();
-            hidden.any(|(&id, name)| *name == column.name || self.oid == earlier.oid && id == column.id)
-        };
+        let is_hidden = |column: &&Column| self.hides(earlier, column);
         let is_plain = |column: &&Column| {
             let hashed_now =
                 self.counterpart(earlier, column).is_some_and(|now| self.shaping.hashing(now.id).is_some());
             let was_hidden = earlier.shaping.hidden.contains_key(&column.id);
             earlier.shaping.hashing(column.id).is_none() && (hashed_now || !was_hidden && is_hidden(column))
         };
-        earlier.columns.iter().filter(is_plain).collect()
+        earlier.columns.iter().filter(|column| !column.is_dropped()).filter(is_plain).collect()
+    }
+
+    /// Whether a rule of this table hides a column of `earlier`.
+    pub fn hides(&self, earlier: &Table, column: &Column) -> bool {
+        let source_id = column.dropped.map_or(column.id, |dropped| dropped.id);
+        let mut hidden = self.shaping.hidden.iter();
+        hidden.any(|(&id, name)| *name == column.name || self.oid == earlier.oid && id == source_id)
+            || self.shaping.hidden_and_absent.contains(&column.name)
     }
 }

@@ -48,6 +48,9 @@ pub struct Table {
     pub extract: Extract,
     #[serde(default, skip_serializing_if = "is_default")]
     pub start: Start,
+    /// The database that it is read from: its server's system identifier, and its name. Format 1 did not record it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,6 +64,20 @@ pub struct Column {
     /// The text form of its value in rows that are older than the column.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub missing: Option<String>,
+    /// Set if the source no longer has the column. It is then NULL in every row that is written.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dropped: Option<DroppedColumn>,
+}
+
+/// Which column of the source a kept column once was.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DroppedColumn {
+    /// The last generation in which the source had it.
+    pub generation: Generation,
+    /// Its id in that generation.
+    pub id: ColumnId,
+    /// The source still has a column of its name, in a type that cannot hold these values.
+    pub retyped: bool,
 }
 
 /// How a column's values travel.
@@ -102,6 +119,11 @@ impl Table {
         self.key_positions().into_iter().map(|position| self.columns[position].clone()).collect()
     }
 
+    /// A unique index lets many rows have a NULL, so a key with one identifies no row.
+    pub fn needs_value_in(&self, column: ColumnId) -> bool {
+        self.key.contains(&column) && !self.appends()
+    }
+
     pub fn appends(&self) -> bool {
         self.loading.mode == LoadingMode::AppendOnly
     }
@@ -110,15 +132,34 @@ impl Table {
         self.extract.mode == ExtractMode::Log && self.loading.mode != LoadingMode::Overwrite
     }
 
+    /// False where either does not name its source.
+    pub fn has_another_source_than(&self, other: &Table) -> bool {
+        self.source.as_ref().zip(other.source.as_ref()).is_some_and(|(own, other)| own != other)
+    }
+
     pub fn deletes_softly(&self) -> bool {
         self.loading.mode == LoadingMode::UpsertMerge && self.loading.deletes == super::Deletes::Soft
     }
 
     /// This table's version of a column of `other`, which is an earlier or later form of it.
     pub fn counterpart(&self, other: &Table, column: &Column) -> Option<&Column> {
-        self.columns
-            .iter()
-            .find(|own| if self.oid == other.oid { own.id == column.id } else { own.name == column.name })
+        let origin = other.origin_of(column);
+        self.columns.iter().find(|own| self.origin_of(own) == origin).or_else(|| {
+            let own = self.columns.iter().find(|own| {
+                if self.oid == other.oid {
+                    own.id == column.id
+                } else {
+                    own.name == column.name && !own.is_dropped() && !column.is_dropped()
+                }
+            })?;
+            // A retyped column goes on as the kept one that holds its old values.
+            let is_kept_apart = other.columns.iter().any(|kept| other.origin_of(kept) == self.origin_of(own));
+            (!is_kept_apart).then_some(own)
+        })
+    }
+
+    fn origin_of(&self, column: &Column) -> (Generation, ColumnId) {
+        column.dropped.map_or((self.generation, column.id), |dropped| (dropped.generation, dropped.id))
     }
 }
 
@@ -129,6 +170,15 @@ impl Kind {
 }
 
 impl Column {
+    pub fn is_dropped(&self) -> bool {
+        self.dropped.is_some()
+    }
+
+    /// What the stream's rows hold in it if they come without it.
+    pub fn absent_value(&self) -> Option<&str> {
+        self.missing.as_deref().filter(|_| !self.is_dropped())
+    }
+
     pub fn is_numeric(&self) -> bool {
         self.postgres_type.starts_with("numeric") && !self.postgres_type.ends_with(']')
     }
@@ -144,6 +194,8 @@ pub mod metadata {
     pub const DELETED: &str = "__deleted";
     pub const OP: &str = "__op";
     pub const SOURCE: &str = "__source";
+    /// Only in a table whose key is unique within each partition alone, and so not reserved in others.
+    pub const PARTITION: &str = "__partition";
     pub const UNCHANGED: &str = "__unchanged";
     pub const BESIDE: &str = "__beside";
 
@@ -163,6 +215,7 @@ impl Table {
             kind,
             postgres_type: "text".into(),
             missing: None,
+            dropped: None,
         };
         Self {
             name: TableName::new("public", "t"),
@@ -176,6 +229,7 @@ impl Table {
             shaping: Shaping::default(),
             extract: Extract::default(),
             start: Start::Snapshot,
+            source: None,
         }
     }
 }

@@ -5,9 +5,12 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::{objects::Part, settings::Settings};
-use crate::api::{
-    Binding, River, TargetSpec, Worker,
-    pod::{ERRAND_FILE, ERRAND_FOLDER, Errand, SECRETS_FOLDER, ZONE_FOLDER},
+use crate::{
+    api::{
+        Binding, River, TargetSpec, Worker,
+        pod::{ERRAND_FILE, ERRAND_FOLDER, Errand, SECRETS_FOLDER, ZONE_FOLDER},
+    },
+    model::large_rows::MEMORY_VARIABLE,
 };
 
 const USER: u32 = 65532;
@@ -45,6 +48,7 @@ impl<'a> Template<'a> {
             (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
         labels.extend(part.selector().map(|(name, value)| (name.to_owned(), value.to_owned())));
         annotations.extend(self.errand.map(|errand| (ERRAND.to_owned(), json!(errand).to_string())));
+        let memory_limit = json!({"resource": "limits.memory", "divisor": "1Mi"});
         let (volumes, mounts): (Vec<_>, Vec<_>) = self.volumes().into_iter().unzip();
         json!({
             "metadata": {"labels": labels, "annotations": annotations},
@@ -54,7 +58,10 @@ impl<'a> Template<'a> {
                     "image": worker.image.as_ref().unwrap_or(&settings.image),
                     "imagePullPolicy": settings.pull_policy,
                     "args": arguments,
-                    "env": [{"name": "TAILRACE_LOG_FORMAT", "value": settings.options.worker_log_format}],
+                    "env": [
+                        {"name": "TAILRACE_LOG_FORMAT", "value": settings.options.worker_log_format},
+                        {"name": MEMORY_VARIABLE, "valueFrom": {"resourceFieldRef": memory_limit}},
+                    ],
                     "resources": worker.resources.as_ref().unwrap_or(&settings.options.worker_resources),
                     "volumeMounts": mounts,
                     "terminationMessagePolicy": "FallbackToLogsOnError",

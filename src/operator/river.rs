@@ -20,6 +20,9 @@ use crate::api::{Binding, Problem, River, RiverStatus, Zone};
 /// A River has this from just before its first worker, and so whenever it may have a slot.
 pub const FINALIZER: &str = "tailrace.dev/teardown";
 
+/// Holds the River's own uid from before its first worker until a worker has reported a position. A River that was
+/// restored from a backup has another uid, and may have a slot though it has no status.
+const UNSTARTED: &str = "tailrace.dev/unstarted";
 /// For what no watch announces: another River's end, or a turn to restart.
 const SOON: Duration = Duration::from_secs(3);
 /// For a status that grows old.
@@ -33,10 +36,14 @@ pub async fn reconcile(river: Arc<River>, context: Arc<Context>) -> kube::Result
         Ok(binding) => binding,
         Err(problem) => return explain(&river, &context, &problem).await.map(|()| Action::requeue(SOON)),
     };
-    if !has_begun(&river) || Binding::of(&river).as_ref() != Some(&binding) {
+    let has_just_started = river.annotations().contains_key(UNSTARTED) && !never_reached_source(&river);
+    if !has_begun(&river) || has_just_started || Binding::of(&river).as_ref() != Some(&binding) {
         let mut finalizers = river.finalizers().to_vec();
         finalizers.extend((!has_begun(&river)).then(|| FINALIZER.to_owned()));
-        let annotations = json!({Binding::ANNOTATION: json!(binding).to_string()});
+        // One that was bound before may have run before.
+        let is_new = !has_begun(&river) && Binding::of(&river).is_none();
+        let unstarted = river.uid().filter(|_| is_new || never_reached_source(&river));
+        let annotations = json!({Binding::ANNOTATION: json!(binding).to_string(), UNSTARTED: unstarted});
         patch_metadata(&river, &context, json!({"finalizers": finalizers, "annotations": annotations})).await?;
         return Ok(Action::await_change());
     }
@@ -53,6 +60,11 @@ pub async fn reconcile(river: Arc<River>, context: Arc<Context>) -> kube::Result
 
 pub fn has_begun(river: &River) -> bool {
     river.finalizers().iter().any(|finalizer| finalizer == FINALIZER)
+}
+
+pub fn never_reached_source(river: &River) -> bool {
+    let has_position = river.status.as_ref().is_some_and(|status| status.position.is_some());
+    !has_position && river.annotations().get(UNSTARTED).is_some_and(|uid| river.uid().as_ref() == Some(uid))
 }
 
 /// The Target to run with, or what the River waits for. One that has begun runs on whatever happens to its Target.

@@ -13,7 +13,7 @@ use super::{
     jobs::{Progress, job, retry_delay},
     objects::{Child, ChildKind, Part, RIVER, chosen_account, claim_name},
     pod::Template,
-    river::{FINALIZER, amend, api, has_begun, holder_of_id, patch_metadata},
+    river::{FINALIZER, amend, api, has_begun, holder_of_id, never_reached_source, patch_metadata},
 };
 use crate::{
     api::{Binding, Phase, Problem, River, pod::Errand},
@@ -112,7 +112,7 @@ fn shows_hindrance(river: &River) -> bool {
 
 /// A River that never reached its source, as with a mistyped password, is not held for a teardown that fails too.
 async fn hindered(river: &River, context: &Context, problem: Problem) -> kube::Result<Action> {
-    if river.status.as_ref().is_none_or(|status| status.position.is_none()) {
+    if never_reached_source(river) {
         return release(river, context, End::Abandoned).await;
     }
     report(river, context, &with_way_out(river, problem)).await
@@ -145,7 +145,11 @@ async fn release(river: &River, context: &Context, end: End) -> kube::Result<Act
     let (reason, message) = match (end, policy) {
         (End::NothingOwned, _) => ("Deleted", "The slot and the zone belong to another River, and stay.".to_owned()),
         (End::TornDown, DeletionPolicy::Delete) => {
-            ("Deleted", "What Tailrace made on the source is removed.".to_owned())
+            let named = river.spec.source.postgres.slot.as_ref();
+            let unless = named.map(|slot| {
+                format!(" The slot {slot} stays and holds WAL, unless the File Zone showed that Tailrace made it.")
+            });
+            ("Deleted", format!("What Tailrace made on the source is removed.{}", unless.unwrap_or_default()))
         }
         (End::TornDown, DeletionPolicy::Retain) => ("Retained", river.leftovers()),
         (End::Abandoned, _) => ("Abandoned", format!("Deleted with no teardown. {}", river.leftovers())),

@@ -122,6 +122,7 @@ impl TlsStream for Channel {
 
 impl AsyncRead for Channel {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        std::task::ready!(self.pulse.poll_admit(cx))?;
         let before = into.filled().len();
         let read = Pin::new(&mut self.transport).poll_read(cx, into)?;
         match read {

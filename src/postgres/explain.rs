@@ -87,6 +87,11 @@ impl Failure {
 }
 
 impl Refusal {
+    /// A bad value, a limit of the server's, a failing function or damaged data. Trying again would not help.
+    pub fn is_about_data(&self) -> bool {
+        ["22", "54", "38", "39", "42", "P0", "XX"].iter().any(|class| self.code.starts_with(class))
+    }
+
     /// PostgreSQL gives many things one SQLSTATE, so some rows look for a word that names the object.
     fn judge(&self, side: Side, role: Option<&str>) -> (Reason, String) {
         let says = |words: &str| self.message.contains(words);

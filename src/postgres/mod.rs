@@ -10,6 +10,7 @@ mod login;
 mod pinned;
 mod quote;
 mod replication;
+mod row_gate;
 mod server;
 mod session;
 mod settings;

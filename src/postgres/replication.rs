@@ -12,7 +12,7 @@ use super::{
     settings::Settings,
     wire::{self, Frame, Inbox, Outbox, cut_short},
 };
-use crate::model::{Lsn, Result};
+use crate::model::{Error, Lsn, Reason, Result, large_rows};
 
 /// From 1970 to 2000, where PostgreSQL's clock starts.
 const EPOCH_MICROS: i64 = 946_684_800_000_000;
@@ -73,6 +73,7 @@ impl Replication {
     /// Sends `START_REPLICATION …` and waits until the server streams.
     pub async fn start(mut self, command: &str) -> Result<(WalReader, WalWriter)> {
         self.enter_stream(command).await.doing(Side::Source, "start replication")?;
+        self.inbox.size_limit = large_rows::row_limit();
         Ok((WalReader(self.inbox), WalWriter(self.outbox)))
     }
 
@@ -92,6 +93,8 @@ impl Replication {
 pub enum WalMessage {
     /// One message of the output plug-in.
     Data(Bytes),
+    /// The first bytes of one that is too large to hold.
+    Oversized(Bytes),
     /// The server has sent every commit before `end`.
     Keepalive { end: Lsn, reply: bool },
 }
@@ -116,15 +119,24 @@ impl WalMessage {
 pub struct WalReader(Inbox);
 
 impl WalReader {
-    /// The next whole message that has arrived, without a copy.
+    /// The next whole message that has arrived, without a copy. `InvalidValue` says that the server cannot send a row.
     pub fn buffered(&mut self) -> Result<Option<WalMessage>> {
-        self.next_buffered().doing(Side::Source, "read changes")
+        let next = self.next_buffered();
+        let is_about_a_row = matches!(&next, Err(Failure::Refused(refusal)) if refusal.is_about_data());
+        next.doing(Side::Source, "read changes").map_err(|error| match error.reason {
+            Reason::StatementFailed if is_about_a_row => Error { reason: Reason::InvalidValue, ..error },
+            _ => error,
+        })
     }
 
     fn next_buffered(&mut self) -> Result<Option<WalMessage>, Failure> {
         while let Some(frame) = self.0.buffered()? {
             match frame.tag {
                 b'd' => return WalMessage::parse(frame.body).map(Some),
+                wire::OVERSIZED => match WalMessage::parse(frame.body)? {
+                    WalMessage::Data(head) => return Ok(Some(WalMessage::Oversized(head))),
+                    _ => return Err(Failure::garbled("a malformed replication message")),
+                },
                 b'S' => {}
                 b'c' | b'C' => return Err(Failure::Lost("the server ended the stream".into())),
                 _ => return Err(frame.unexpected()),
@@ -142,14 +154,15 @@ impl WalReader {
 pub struct WalWriter(Outbox);
 
 impl WalWriter {
-    /// Lets the server forget everything before `durable`.
-    pub async fn confirm(&mut self, durable: Lsn, ask_reply: bool) -> Result<()> {
-        let mut update = vec![b'r'];
-        for _written_flushed_applied in 0..3 {
-            update.put_u64(durable.0);
+    /// Says how far the stream is durable, and asks for a keepalive. The server forgets everything before `flushed`.
+    pub async fn report(&mut self, written: Lsn, flushed: Option<Lsn>) -> Result<()> {
+        let (mut update, flushed) = (vec![b'r'], flushed.unwrap_or_default());
+        let applied = flushed;
+        for position in [written, flushed, applied] {
+            update.put_u64(position.0);
         }
         update.put_i64(chrono::Utc::now().timestamp_micros() - EPOCH_MICROS);
-        update.put_u8(ask_reply.into());
+        update.put_u8(true.into());
         let sent = self.0.send(|out| frontend::CopyData::new(&update[..]).map(|message| message.write(out))).await;
         sent.doing(Side::Source, "confirm the slot's position")
     }

@@ -1,6 +1,9 @@
 //! A pinned SQL session.
 
-use std::ops::{Deref, DerefMut};
+use std::{
+    ops::{Deref, DerefMut},
+    sync::{Arc, Weak, atomic::AtomicBool},
+};
 
 use tokio::io::AsyncReadExt;
 use tokio_postgres::{
@@ -15,12 +18,15 @@ use super::{
     explain::Failure,
     pinned::{Backend, Greeting},
     settings::Settings,
+    watchdog::Pulse,
 };
 
 /// Dropping it closes the socket, also in the middle of a statement.
 pub struct Session {
     client: Client,
     version: u32,
+    pid: i32,
+    pulse: Weak<Pulse>,
     _connection: AbortOnDropHandle<()>,
 }
 
@@ -31,6 +37,7 @@ impl Session {
         side: Side,
         application_name: &str,
     ) -> Result<(Self, Backend), Failure> {
+        let pulse = Arc::downgrade(&channel.pulse);
         let (client, connection) = config(settings, application_name).connect_raw(channel, Settled).await?;
         let [server_version, server_encoding] =
             ["server_version", "server_encoding"].map(|name| connection.parameter(name).unwrap_or_default().to_owned());
@@ -50,7 +57,10 @@ impl Session {
         if side == Side::Source && pid_given_at_login(&client).await? != backend.pid {
             return Err(Failure::Pooler);
         }
-        Ok((Self { client, version: greeting.major_version()?, _connection: connection }, backend))
+        Ok((
+            Self { client, version: greeting.major_version()?, pid: backend.pid, pulse, _connection: connection },
+            backend,
+        ))
     }
 
     /// Runs work in which a user's SQL finds functions and operators as it does in the role's own sessions.
@@ -60,6 +70,20 @@ impl Session {
         let outcome = work.await;
         self.batch_execute("SET search_path = pg_catalog").await.ok();
         outcome
+    }
+
+    /// From now on a large row waits for its turn, and one beyond the limit closes the connection and sets the flag.
+    pub fn gate_rows(&self) -> Arc<AtomicBool> {
+        self.pulse.upgrade().map(|pulse| pulse.gate_rows()).unwrap_or_default()
+    }
+
+    /// If so, it must be dropped soon: other sessions' large rows wait until then.
+    pub fn has_read_large_row(&self) -> bool {
+        self.pulse.upgrade().is_some_and(|pulse| pulse.has_read_large_row())
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid
     }
 
     /// The server's major version.

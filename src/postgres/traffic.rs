@@ -33,6 +33,11 @@ impl Traffic {
         self.received.pass(bytes, |tag| self.unanswered = self.unanswered.saturating_sub(answers(tag)));
     }
 
+    /// The size of the message that is arriving, as far as it is known.
+    pub fn incoming_size(&self) -> usize {
+        self.received.size()
+    }
+
     /// How many bytes have passed, if an answer is owed.
     pub fn owed_at(&self) -> Option<u64> {
         (self.unanswered > 0).then_some(self.bytes)

@@ -5,15 +5,15 @@
 
 use std::{
     io,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
-    task::Waker,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, atomic::AtomicBool},
+    task::{Context, Poll, Waker},
     time::Duration,
 };
 
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Server, Session, traffic::Traffic};
+use super::{Server, Session, row_gate::RowGate, traffic::Traffic};
 use crate::model::testing;
 
 /// How long a server may say nothing before its connection is in doubt.
@@ -30,11 +30,18 @@ struct Signs {
     reader: Option<Waker>,
     is_dead: bool,
     watchdog: Option<AbortOnDropHandle<()>>,
+    gate: Option<RowGate>,
 }
 
 impl Pulse {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Signs { traffic: Traffic::new(), reader: None, is_dead: false, watchdog: None })))
+        Arc::new(Self(Mutex::new(Signs {
+            traffic: Traffic::new(),
+            reader: None,
+            is_dead: false,
+            watchdog: None,
+            gate: None,
+        })))
     }
 
     pub fn sent(&self, bytes: &[u8]) {
@@ -45,6 +52,21 @@ impl Pulse {
         let mut signs = self.signs();
         signs.traffic.received(bytes);
         signs.reader = None;
+    }
+
+    /// Returns the flag of [`RowGate::refused`].
+    pub fn gate_rows(&self) -> Arc<AtomicBool> {
+        self.signs().gate.get_or_insert_with(RowGate::new).refused.clone()
+    }
+
+    pub fn has_read_large_row(&self) -> bool {
+        self.signs().gate.as_ref().is_some_and(RowGate::has_turn)
+    }
+
+    /// Ready if more bytes may be read.
+    pub fn poll_admit(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let Signs { gate, traffic, .. } = &mut *self.signs();
+        gate.as_mut().map_or(Poll::Ready(Ok(())), |gate| gate.poll_admit(traffic.incoming_size(), cx))
     }
 
     /// Fails if there is no more use in waiting.

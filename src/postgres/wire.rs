@@ -16,6 +16,10 @@ const READ_SIZE: usize = 256 << 10;
 /// PostgreSQL builds each message in a buffer of at most 1 GiB.
 const LONGEST_MESSAGE: usize = (1 << 30) + 1024;
 
+/// The tag of a [`Frame`] that holds only the beginning of a message, because that is too large to buffer.
+pub const OVERSIZED: u8 = 0;
+const OVERSIZED_HEAD: usize = 64;
+
 pub struct Frame {
     pub tag: u8,
     pub body: Bytes,
@@ -29,11 +33,15 @@ pub fn split(channel: Channel) -> (Inbox, Outbox) {
 pub struct Inbox<R = ReadHalf<Channel>> {
     reader: R,
     buffer: BytesMut,
+    /// A larger message is given as [`OVERSIZED`].
+    pub size_limit: usize,
+    /// The bytes of such a message that are yet to be thrown away.
+    unwanted: usize,
 }
 
 impl<R: AsyncRead + Unpin> Inbox<R> {
     fn new(reader: R) -> Self {
-        Self { reader, buffer: BytesMut::new() }
+        Self { reader, buffer: BytesMut::new(), size_limit: usize::MAX, unwanted: 0 }
     }
 
     /// The size of the first message in the buffer, once its header is there.
@@ -47,7 +55,17 @@ impl<R: AsyncRead + Unpin> Inbox<R> {
 
     /// The next whole message that has arrived. Notices are dropped, and the server's errors are ours.
     pub fn buffered(&mut self) -> Result<Option<Frame>, Failure> {
-        while let Some(size) = self.pending_size()?.filter(|&size| size <= self.buffer.len()) {
+        self.discard_unwanted();
+        while let Some(size) = self.pending_size()? {
+            if size > self.size_limit && self.buffer.len() >= OVERSIZED_HEAD {
+                let body = Bytes::copy_from_slice(&self.buffer[HEADER..OVERSIZED_HEAD]);
+                self.unwanted = size;
+                self.discard_unwanted();
+                return Ok(Some(Frame { tag: OVERSIZED, body }));
+            }
+            if size > self.buffer.len() {
+                break;
+            }
             let tag = self.buffer[0];
             self.buffer.advance(HEADER);
             let body = self.buffer.split_to(size - HEADER).freeze();
@@ -64,8 +82,15 @@ impl<R: AsyncRead + Unpin> Inbox<R> {
         Ok(None)
     }
 
+    fn discard_unwanted(&mut self) {
+        let arrived = self.unwanted.min(self.buffer.len());
+        self.buffer.advance(arrived);
+        self.unwanted -= arrived;
+    }
+
     /// Waits for bytes, and takes as many as are there. Safe to cancel.
     pub async fn fill(&mut self) -> Result<usize, Failure> {
+        self.discard_unwanted();
         let missing = self.pending_size()?.unwrap_or(0).saturating_sub(self.buffer.len());
         if self.buffer.capacity() - self.buffer.len() < READ_SIZE / 4 {
             self.buffer.reserve(missing.min(self.buffer.len()).max(READ_SIZE));
@@ -159,6 +184,16 @@ pub mod tests {
         assert_eq!(block_on(inbox.next()).unwrap().body, "next");
         assert!(inbox.buffer.capacity() <= 2 * READ_SIZE);
         assert!(matches!(block_on(inbox.next()), Err(Failure::Lost(_))));
+    }
+
+    #[test]
+    fn a_message_beyond_the_limit_is_never_buffered() {
+        let bytes = [framed(b'd', &vec![7; 20 << 20]), framed(b'd', b"next")].concat();
+        let mut inbox = Inbox { size_limit: 1 << 20, ..Inbox::new(&bytes[..]) };
+        let head = block_on(inbox.next()).unwrap();
+        assert_eq!((head.tag, &head.body[..]), (OVERSIZED, &[7; OVERSIZED_HEAD - HEADER][..]));
+        assert_eq!(block_on(inbox.next()).unwrap().body, "next");
+        assert!(inbox.buffer.capacity() <= 2 * READ_SIZE);
     }
 
     #[test]

@@ -1,17 +1,18 @@
 //! Trying a source without changing it.
 
 use super::{
-    choice::Admissions,
     publication,
     slot::{self, Slot},
     survey::Survey,
+    tracker::Tracker,
 };
 use crate::{
     model::{Error, Finding, Plan, Reason, Result},
     postgres::{Explain, Server, Session, Side},
+    zone::Zone,
 };
 
-pub async fn check(plan: &Plan) -> Vec<Finding> {
+pub async fn check(plan: &Plan, zone: Option<&Zone>) -> Vec<Finding> {
     let finding = |subject: &str, outcome| Finding { subject: subject.into(), outcome };
     let connect = async {
         let server = Server::new(&plan.source.connection, Side::Source)?;
@@ -22,7 +23,8 @@ pub async fn check(plan: &Plan) -> Vec<Finding> {
         Err(error) => return vec![finding("source", Err(error))],
     };
     let described = format!("PostgreSQL {}, database {}", session.version(), server.database());
-    let survey = Survey::read(&session, plan, &Admissions::default()).await;
+    let admissions = zone.map(|zone| Tracker::new(&zone.state())).unwrap_or_default().admissions;
+    let survey = Survey::read(&session, plan, &admissions).await;
     let streams = survey.as_ref().map_or(!plan.polls(), |survey| survey.streams);
     if survey.is_err() {
         session.batch_execute("ROLLBACK").await.ok();
@@ -50,6 +52,7 @@ pub async fn check(plan: &Plan) -> Vec<Finding> {
     });
     let fit = survey.tables.values().filter(|(_, described)| described.is_ok()).count();
     findings.push(finding("tables", Ok(format!("{fit} of {} can be followed", survey.tables.len()))));
+    findings.extend(survey.unmatched.map(|warning| finding("tables", Err(warning))));
     for (name, (_, described)) in survey.tables {
         let errors = described.map_or_else(|unfit| vec![unfit], |described| described.advice);
         findings.extend(errors.into_iter().map(|error| finding(&format!("table {name}"), Err(error))));

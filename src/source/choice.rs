@@ -2,9 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::catalog::{Catalog, Class};
+use super::{
+    catalog::{Catalog, Class},
+    unmatched::Entries,
+};
 use crate::model::{
-    Error, Extract, ExtractMode, Loading, LoadingMode, NewTables, Pace, Plan, ReadingRule, Reason, TableName, TableRule,
+    DroppedColumns, Error, Extract, ExtractMode, Loading, LoadingMode, NewTables, Pace, Plan, ReadingRule, Reason,
+    TableName, TableRule,
 };
 
 #[derive(Clone, Default)]
@@ -34,6 +38,8 @@ impl Settings {
 pub struct Admissions {
     pub patterns: BTreeSet<String>,
     pub tables: BTreeSet<TableName>,
+    /// Entries of `tables` that have matched a table.
+    pub matched: BTreeSet<String>,
     /// Tables that are taken even if the spec skips them, until a restart has loaded them.
     pub once: BTreeSet<TableName>,
 }
@@ -46,6 +52,10 @@ pub struct Choice {
     pub skipped: Vec<TableName>,
     /// Names in the spec that cannot be followed as they stand.
     pub refused: BTreeMap<TableName, Error>,
+    /// As in [`Admissions::matched`].
+    pub matched: Vec<String>,
+    /// Names the entries that have not.
+    pub unmatched: Option<Error>,
 }
 
 pub fn choose(plan: &Plan, catalog: &Catalog, earlier: &Admissions) -> Choice {
@@ -68,8 +78,8 @@ pub fn choose(plan: &Plan, catalog: &Catalog, earlier: &Admissions) -> Choice {
                 || !earlier.patterns.contains(&rule.pattern.to_string())
         };
         let by_pattern = || plan.tables.iter().any(|rule| rule.pattern.matches(&class.name) && admits(rule));
-        let is_plain = class.parent.is_none() && !class.from_extension && class.definition.is_none();
-        !queries.contains(&class.name) && (named.contains(&class.name) || is_plain && by_pattern())
+
+        !queries.contains(&class.name) && (named.contains(&class.name) || is_plain(class) && by_pattern())
     };
     for class in catalog.classes.values().filter(|class| is_taken(class)) {
         let whole = catalog.lineage(class).skip(1).find(|above| is_taken(above) && !settings(plan, &above.name).skip);
@@ -92,13 +102,40 @@ pub fn choose(plan: &Plan, catalog: &Catalog, earlier: &Admissions) -> Choice {
             .refused
             .insert(name.clone(), Error::new(Reason::TableNotFound, format!("The source has no table {name}"), remedy));
     }
+    let entries = Entries::sort_out(plan, &existing, earlier);
+    let unnamed = choice.chosen.keys().filter(|name| !named.contains(name));
+    choice.refused.extend(unnamed.filter_map(|name| Some((name.clone(), entries.holds_back(name)?))));
+    (choice.unmatched, choice.matched) = (entries.warning(), entries.matched);
+
+    // `newTables: Ignore` leaves a new child out on purpose.
+    let is_covered =
+        |class: &Class| is_plain(class) && plan.tables.iter().any(|rule| rule.pattern.matches(&class.name));
+    let is_overlooked = |child: &&Class| !is_taken(child) && !is_covered(child) && !settings(plan, &child.name).skip;
+    let mut overlooked: Vec<_> = catalog.inheritance_children().filter(is_overlooked).collect();
+    overlooked.sort_by_key(|child| &child.name);
+    for child in overlooked {
+        for parent in catalog.inherited_by(child).into_iter().filter(|parent| choice.chosen.contains_key(&parent.name))
+        {
+            choice.refused.entry(parent.name.clone()).or_insert_with(|| child_not_included(child, parent));
+        }
+    }
+    choice.chosen.retain(|name, _| !choice.refused.contains_key(name));
     choice.skipped.sort();
     choice
 }
 
+/// Whether a pattern takes it. Anything else must be named in full.
+fn is_plain(class: &Class) -> bool {
+    class.parent.is_none() && !class.from_extension && class.definition.is_none()
+}
+
 fn settings(plan: &Plan, table: &TableName) -> Settings {
-    let usual =
-        Settings { loading: plan.target.loading, target_schema: plan.target.schema.clone(), ..Settings::default() };
+    let mut loading = plan.target.loading;
+    if plan.target.connector.only_appends() {
+        // Files that are written keep their columns.
+        loading.dropped_columns.get_or_insert(DroppedColumns::Drop);
+    }
+    let usual = Settings { loading, target_schema: plan.target.schema.clone(), ..Settings::default() };
     let mut settings =
         plan.tables.iter().filter(|rule| rule.pattern.matches(table)).fold(usual, |earlier, rule| Settings {
             loading: Loading {
@@ -106,6 +143,7 @@ fn settings(plan: &Plan, table: &TableName) -> Settings {
                 merge_method: rule.merge_method.or(earlier.loading.merge_method),
                 deletes: rule.deletes.unwrap_or(earlier.loading.deletes),
                 truncates: rule.truncates.unwrap_or(earlier.loading.truncates),
+                dropped_columns: rule.dropped_columns.or(earlier.loading.dropped_columns),
             },
             key: rule.key.clone().or(earlier.key),
             target_schema: rule.target_schema.clone().or(earlier.target_schema),
@@ -147,5 +185,16 @@ fn part_of(partition: &Class, whole: &Class) -> Error {
         Reason::InvalidSpec,
         format!("{} is a partition of {}, which arrives as one table", partition.name, whole.name),
         "Take the partition out of the River's tables, or skip the partitioned table.",
+    )
+}
+
+fn child_not_included(child: &Class, parent: &Class) -> Error {
+    let (child, parent) = (&child.name, &parent.name);
+    Error::new(
+        Reason::ChildNotIncluded,
+        format!("Rows of {parent} lie in {child}, which inherits from it and which no entry of tables takes"),
+        format!(
+            "Add an entry for {child}, with mergeInto if its rows are to arrive in one table with the others, or with skip: true to leave them out."
+        ),
     )
 }

@@ -5,7 +5,9 @@
 //! added or only dropped, and whatever is renamed.
 
 use super::{catalog::Described, stream::pgoutput::Relation};
-use crate::model::{ColumnId, Fingerprint, Followed, Kind, Lsn, Table, Truncates};
+use crate::model::{
+    Attribute, Column, ColumnId, Fingerprint, Followed, Kind, LabelPlace, Lsn, Member, Table, Truncates,
+};
 
 /// Why the table must be loaded again, if it must. `is_blank` says whether a new partition can simply be followed.
 pub fn reload_cause(
@@ -19,8 +21,12 @@ pub fn reload_cause(
     let how = |table: &Table| (table.loading.mode, table.deletes_softly(), table.type_mapping, table.target.clone());
     if was.extract.computed != table.extract.computed
         || table.extract.computed.is_some() && columns_differ(before, after)
+        || differ(before.rule_version, after.rule_version)
     {
         return Some("its definition changed".into());
+    }
+    if table.has_another_source_than(was) {
+        return Some("the source is another database".into());
     }
     if was.extract != table.extract {
         return Some("its extract mode changed".into());
@@ -45,7 +51,16 @@ pub fn reload_cause(
             Some(same) if same.publication != member.publication => {
                 return Some(format!("{} left the publication", member.name));
             }
-            Some(same) if same.primary_key.zip(member.primary_key).is_some_and(|(now, then)| now != then) => {
+            Some(same) if differ(same.schema_membership, member.schema_membership) => {
+                return Some(format!("{} or its schema left the publication for a while", member.name));
+            }
+            Some(same) if may_have_been_unlogged(member, same) => {
+                return Some(format!("{} was rewritten, and may have been unlogged for a while", member.name));
+            }
+            Some(same) if differ(same.key_index, member.key_index) => {
+                return Some("the index that keeps its key unique was made anew".into());
+            }
+            Some(same) if differ(same.primary_key, member.primary_key) => {
                 return Some("its primary key was made anew".into());
             }
             Some(same) => refiled |= same.filenode != member.filenode,
@@ -66,13 +81,21 @@ pub fn reload_cause(
         let kept = was.counterpart(table, column).zip(before.attribute(column.id).zip(after.attribute(column.id)));
         let carries_on = match kept {
             Some((earlier, (then, now))) => {
-                holds(column.kind, earlier.kind) && then.forms.iter().all(|form| now.forms.contains(form))
+                holds(column.kind, earlier.kind)
+                    && prints_alike(then, now)
+                    && (then.type_oid == now.type_oid || earlier.kind != Kind::Other || has_same_base(earlier, column))
             }
             None => column.id > before.last_attribute,
         };
         if !carries_on {
             return Some(format!("the type of its column {} changed", column.name));
         }
+    }
+    // Whole rows could no longer be matched: the target's would have the old values, and the stream's none.
+    let has_lost_a_column =
+        was.columns.iter().any(|column| !column.is_dropped() && table.position(column.id).is_none());
+    if has_lost_a_column && table.key.is_empty() && !table.appends() && table.keeps_dropped_columns() {
+        return Some("it has no key, and a column was dropped".into());
     }
     let base = old.unsettled_at(reached).map_or(before, |unsettled| &unsettled.before);
     let added = usize::try_from(after.last_attribute - base.last_attribute).unwrap_or(0);
@@ -85,6 +108,30 @@ pub fn columns_differ(before: &Fingerprint, after: &Fingerprint) -> bool {
         fingerprint.attributes.iter().map(|attribute| (attribute.id, attribute.version)).collect::<Vec<_>>()
     };
     before.last_attribute != after.last_attribute || versions(before) != versions(after)
+}
+
+/// Whether the labels and layouts that its values were printed with still hold.
+pub fn prints_alike(then: &Attribute, now: &Attribute) -> bool {
+    // A new label may have been written under another name. Outside composites and ranges, the decoder sees that.
+    let has_unseen_labels = then.label_place == LabelPlace::Nested && now.labels.len() != then.labels.len();
+    then.forms.iter().all(|form| now.forms.contains(form))
+        && then.labels.iter().all(|label| now.labels.contains(label))
+        && !has_unseen_labels
+}
+
+/// Types that share a stored form need not share a text form, as with `cidr` and `inet`. A domain does with its base.
+fn has_same_base(earlier: &Column, column: &Column) -> bool {
+    earlier.postgres_type == column.postgres_type && !column.postgres_type.starts_with("text")
+}
+
+/// `SET UNLOGGED` and `SET LOGGED` give a table a new TOAST table, while `VACUUM FULL` and `TRUNCATE` keep it.
+fn may_have_been_unlogged(then: &Member, now: &Member) -> bool {
+    then.filenode != now.filenode && now.toast.is_some_and(|toast| toast == 0 || then.toast != Some(toast))
+}
+
+/// What is unknown on either side, as in a zone of format 1, is no difference.
+fn differ<T: PartialEq>(one: Option<T>, other: Option<T>) -> bool {
+    one.zip(other).is_some_and(|(one, other)| one != other)
 }
 
 /// Whether files written with the earlier kind can be read as the new one.
@@ -128,13 +175,19 @@ pub fn identify(followed: &Followed, relation: &Relation, commit: Lsn) -> Option
 mod tests {
     use super::*;
     use crate::{
-        model::{Attribute, Member, TableName, Unsettled},
+        model::{TableName, Unsettled},
         source::stream::pgoutput::RelationColumn,
     };
 
     fn fingerprint(ids: &[ColumnId], last_attribute: ColumnId, filenode: u32) -> Fingerprint {
-        let attribute =
-            |&id| Attribute { id, name: format!("c{id}"), type_oid: 23, type_modifier: -1, version: 1, forms: vec![] };
+        let attribute = |&id| Attribute {
+            id,
+            name: format!("c{id}"),
+            type_oid: 23,
+            type_modifier: -1,
+            version: 1,
+            ..Default::default()
+        };
         let name = TableName::new("public", "t");
         let member = Member {
             oid: 1,
@@ -143,9 +196,17 @@ mod tests {
             attachments: vec![],
             publication: Some(1),
             primary_key: None,
+            key_index: None,
+            schema_membership: None,
+            toast: None,
             layout: ids.into(),
         };
-        Fingerprint { attributes: ids.iter().map(attribute).collect(), last_attribute, members: vec![member] }
+        Fingerprint {
+            attributes: ids.iter().map(attribute).collect(),
+            last_attribute,
+            members: vec![member],
+            ..Default::default()
+        }
     }
 
     fn followed(fingerprint: Fingerprint, before: Option<Fingerprint>) -> Followed {
@@ -162,6 +223,7 @@ mod tests {
             unsettled,
             pace: Default::default(),
             restarted: None,
+            stopped: false,
         }
     }
 

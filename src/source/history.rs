@@ -19,6 +19,14 @@ pub struct Circumstances {
     /// Those that are yet to be carried out.
     pub restarts: BTreeMap<TableName, Restart>,
     pub head: BatchId,
+    /// As in [`crate::model::Table::source`].
+    pub source: Option<String>,
+    /// An earlier File Zone of this River was lost, and this one has no tables yet.
+    pub follows_lost_zone: bool,
+    /// Followed tables that are known to have no rows in the target.
+    pub absent_from_target: HashSet<TableName>,
+    /// Tables that ended longer ago than the retention, and whose changes are all loaded.
+    pub finished: Vec<TableName>,
 }
 
 impl Circumstances {
@@ -47,6 +55,7 @@ impl Circumstances {
             Some(restart) if restart.discard_history => Start::Afresh,
             _ if owes_discard => Start::Afresh,
             None if earlier.is_none()
+                && !self.follows_lost_zone
                 && settings.pace.historical_load == HistoricalLoad::Skip
                 && may_skip(settings) =>
             {

@@ -11,20 +11,27 @@ mod naming;
 mod point;
 mod poll;
 mod publication;
+mod publication_guard;
+mod publishing;
+mod reads;
 mod removal;
+mod restoring;
+mod safeguards;
 mod shape;
 mod slot;
 mod snapshot;
 mod stream;
 mod survey;
 mod tracker;
+mod unmatched;
 
 use std::sync::Arc;
 
 pub use check::check;
 pub use point::Point;
+pub use publication_guard::protect_application;
 pub use removal::remove;
-pub use shape::{Shaper, preview};
+pub use shape::{Effect, Preview, Shaper, preview};
 pub use snapshot::{Locked, Reader};
 use tokio::sync::watch;
 
@@ -40,6 +47,7 @@ pub struct Source {
     pub plans: watch::Receiver<Arc<Plan>>,
     pub zone: Arc<Zone>,
     pub board: Board,
+    pub reads: reads::Reads,
 }
 
 impl Source {
@@ -70,7 +78,17 @@ impl Source {
     }
 
     async fn connect(&self) -> Result<Session> {
-        self.server()?.connect(&self.application_name()).await
+        let session = self.server()?.connect(&self.application_name()).await?;
+        // Waiting for one table's lock would hold up the work on the others.
+        let impatient = session.batch_execute("SET lock_timeout = '1s'");
+        // With it, a statement lets go of its locks when the worker dies. Not every operating system allows it.
+        let checks_client = async {
+            if session.version() >= 14 {
+                session.batch_execute("SET client_connection_check_interval = '1s'").await.ok();
+            }
+        };
+        tokio::join!(impatient, checks_client).0.doing(Side::Source, "set up the session")?;
+        Ok(session)
     }
 }
 
@@ -94,6 +112,32 @@ pub async fn table_names(plan: &Plan) -> Result<Vec<crate::model::TableName>> {
     let session = Server::new(&plan.source.connection, Side::Source)?.connect("tailrace").await?;
     let catalog = catalog::Catalog::list(&session).await.doing(Side::Source, "list the tables")?;
     Ok(catalog.classes.into_values().map(|class| class.name).collect())
+}
+
+/// Whether a worker of this zone is at work on the source. One that has just ended is given a moment to disappear.
+pub async fn has_running_worker(plan: &Plan, zone: &Zone) -> Result<bool> {
+    let session = Server::new(&plan.source.connection, Side::Source)?.connect("tailrace").await?;
+    // A worker asks for the slot's position every second. Another role's sessions do not show their times.
+    let working = "
+        SELECT FROM pg_stat_activity
+        WHERE strpos(application_name, $1) = 1 AND coalesce(state_change > now() - interval '10 seconds', true)
+          AND backend_type IS DISTINCT FROM 'walsender'";
+    for _ in 0..20 {
+        if session.execute(working, &[&application_prefix(zone)]).await.doing(Side::Source, "look for a worker")? == 0 {
+            return Ok(false);
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+    }
+    Ok(true)
+}
+
+/// As in [`Table::source`]. None if the role may not ask.
+pub async fn identify(session: &Session, side: Side) -> Result<Option<String>> {
+    let identity = "SELECT concat(system_identifier, '/', current_database()) FROM pg_control_system()";
+    match session.query_one_scalar(identity, &[]).await.doing(side, "identify the database") {
+        Err(error) if error.reason == Reason::PermissionDenied => Ok(None),
+        identity => identity.map(Some),
+    }
 }
 
 fn application_prefix(zone: &Zone) -> String {

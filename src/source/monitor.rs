@@ -1,4 +1,6 @@
-//! Watches how much WAL the slot holds. It has a session of its own, since it matters most when capture is stuck.
+//! Watches how much WAL the slot holds, the choice of synchronous standbys, and the locks of the reads.
+//!
+//! It has a session of its own, since it matters most when capture is stuck.
 
 use std::time::Duration;
 
@@ -12,8 +14,12 @@ use crate::{
 impl Source {
     pub async fn monitor(&self) -> Result<()> {
         let session = self.connect().await?;
+        tokio::try_join!(self.watch_wal(&session), self.reads.give_way(&session)).map(drop)
+    }
+
+    async fn watch_wal(&self, session: &Session) -> Result<()> {
         loop {
-            let retained = unless_silent(self.measure(&session)).await?;
+            let retained = unless_silent(self.measure(session)).await?;
             self.board.recover(Stage::Monitor);
             let budget = self.plan().source.wal_budget.zip(retained);
             // The warning comes early enough to act on.
@@ -22,7 +28,7 @@ impl Source {
             if pressed.is_some_and(|(budget, retained)| {
                 budget.action == WalBudgetAction::DropSlot && retained > budget.limit_bytes
             }) {
-                self.give_up_slot(&session).await?;
+                self.give_up_slot(session).await?;
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
@@ -31,6 +37,7 @@ impl Source {
     /// Waits briefly for the server to take in the last confirmation, so that a run that ends leaves no WAL held.
     pub async fn await_confirmation(&self) -> Result<()> {
         let (session, captured) = (self.connect().await?, self.zone.state().captured);
+        self.board.requests().send_modify(|requests| requests.release_wal = true);
         for _ in 0..200 {
             self.measure(&session).await?;
             if self.zone.state().origin.is_none() || self.board.facts().confirmed >= captured {
@@ -41,17 +48,20 @@ impl Source {
         Ok(())
     }
 
-    async fn measure(&self, session: &Session) -> Result<Option<u64>> {
+    pub(super) async fn measure(&self, session: &Session) -> Result<Option<u64>> {
         let positions = "
             SELECT ARRAY[pg_current_wal_lsn(), restart_lsn, confirmed_flush_lsn]::text[]
+                   || current_setting('synchronous_standby_names')
             FROM (SELECT) one LEFT JOIN pg_replication_slots ON slot_name = $1::text";
         let texts = session.query_one_scalar::<Vec<Option<String>>, _>(positions, &[&slot::name(&self.plan())]).await;
         let texts = texts.doing(Side::Source, "read the WAL position")?;
         let position = |index: usize| texts.get(index).and_then(Option::as_deref).map(parse_lsn).transpose();
         let (source, restart, confirmed) = (position(0)?, position(1)?, position(2)?);
         let retained = source.zip(restart).map(|(source, restart)| source.bytes_since(restart));
-        self.board
-            .update(|facts| (facts.source, facts.confirmed, facts.retained_wal_bytes) = (source, confirmed, retained));
+        self.board.update(|facts| {
+            (facts.source, facts.confirmed, facts.retained_wal_bytes) = (source, confirmed, retained);
+            facts.takes_any_standby = texts.get(3).and_then(Option::as_deref).is_some_and(|names| names.contains('*'));
+        });
         Ok(retained)
     }
 

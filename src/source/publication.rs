@@ -1,14 +1,14 @@
 //! The publication. In our own, tables are added one at a time, leaf by leaf and only once checked, since publishing
 //! a table without a replica identity makes the application's UPDATE and DELETE fail. Someone else's is never changed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use tokio_postgres::Error as SqlError;
 
-use super::catalog::Class;
+use super::{catalog::Class, publishing};
 use crate::{
-    model::{Error, Plan, Reason, Result, TableName},
-    postgres::{Explain, Session, Side, ident, literal, qualified},
+    model::{Error, Plan, Reason, Result},
+    postgres::{Explain, Session, Side, ident},
 };
 
 #[derive(Default)]
@@ -24,8 +24,9 @@ pub struct Publication {
     every_change: bool,
     /// By table: the OID of the row that publishes it, and whether that has a row filter or a column list.
     rows: HashMap<u32, (u32, bool)>,
-    /// Tables that someone else's publication takes in, by whatever means.
-    covered: HashSet<u32>,
+    all_tables: bool,
+    /// The tables of the schemas that it publishes, each as in [`crate::model::Member::schema_membership`].
+    by_schema: HashMap<u32, [u32; 2]>,
 }
 
 pub fn name(plan: &Plan) -> String {
@@ -33,8 +34,8 @@ pub fn name(plan: &Plan) -> String {
 }
 
 /// The comment by which a River knows a publication that it made.
-fn mark(plan: &Plan) -> String {
-    format!("Made by Tailrace for the River {}", plan.id)
+pub fn mark(river: &str) -> String {
+    format!("Made by Tailrace for the River {river}")
 }
 
 impl Publication {
@@ -49,10 +50,10 @@ impl Publication {
         let header = "
             SELECT p.oid, obj_description(p.oid, 'pg_publication') IS NOT DISTINCT FROM $2,
                    j @> '{\"pubtruncate\": true}', j @> '{\"pubviaroot\": true}', j @> '{\"pubgencols\": \"s\"}',
-                   pubinsert AND pubupdate AND pubdelete, p.xmin::text::oid
+                   pubinsert AND pubupdate AND pubdelete, p.xmin::text::oid, puballtables
             FROM pg_publication p, to_jsonb(p) j WHERE pubname = $1::text";
         let name = name(plan);
-        let Some(row) = session.query_opt(header, &[&name, &mark(plan)]).await? else { return Ok(None) };
+        let Some(row) = session.query_opt(header, &[&name, &mark(&plan.id)]).await? else { return Ok(None) };
         let mut publication = Self {
             oid: row.try_get(0)?,
             ours: row.try_get(1)?,
@@ -61,6 +62,7 @@ impl Publication {
             generated_columns: row.try_get(4)?,
             every_change: row.try_get(5)?,
             version: row.try_get(6)?,
+            all_tables: row.try_get(7)?,
             name,
             ..Self::default()
         };
@@ -69,9 +71,15 @@ impl Publication {
         for row in session.query(&members, &[&publication.oid]).await? {
             publication.rows.insert(row.try_get(0)?, (row.try_get(1)?, row.try_get(2)?));
         }
-        if !publication.ours {
-            let covered = "SELECT relid FROM pg_get_publication_tables($1)";
-            publication.covered = session.query_scalar(covered, &[&publication.name]).await?.into_iter().collect();
+        // `pg_get_publication_tables` would wait for the lock of any one table.
+        if !publication.ours && session.version() >= 15 {
+            let by_schema = "
+                SELECT d.objid, n.oid, d.xmin::text::oid
+                FROM pg_publication_namespace n JOIN pg_depend d ON d.refobjid = n.pnnspid
+                WHERE n.pnpubid = $1 AND d.classid = 'pg_class'::regclass AND d.refclassid = 'pg_namespace'::regclass";
+            for row in session.query(by_schema, &[&publication.oid]).await? {
+                publication.by_schema.insert(row.try_get(0)?, [row.try_get(1)?, row.try_get(2)?]);
+            }
         }
         Ok(Some(publication))
     }
@@ -82,13 +90,7 @@ impl Publication {
                 return Ok(publication);
             }
             check_may_create(session, plan).await?;
-            let name = ident(&name(plan));
-            let options = if session.version() >= 18 { "WITH (publish_generated_columns = stored)" } else { "" };
-            let create = format!(
-                "CREATE PUBLICATION {name} {options}; COMMENT ON PUBLICATION {name} IS {}",
-                literal(&mark(plan))
-            );
-            session.batch_execute(&create).await.doing(Side::Source, &format!("create the publication {name}"))?;
+            publishing::create(session, &name(plan), &plan.id).await?;
         }
     }
 
@@ -122,7 +124,7 @@ impl Publication {
                 "Publish the whole table, or leave source.postgres.publication out.",
             )),
             Some((row, false)) => Ok(Some(*row)),
-            None if lineage.iter().any(|class| self.covered.contains(&class.oid)) => Ok(Some(0)),
+            None if self.all_tables || self.schema_membership(lineage).is_some() => Ok(Some(0)),
             None if self.ours && leaf.owned => Ok(None),
             None if self.ours => Err(Error::new(
                 Reason::PermissionDenied,
@@ -141,15 +143,15 @@ impl Publication {
         self.rows.keys().copied()
     }
 
-    /// `verb` is `ADD` or `DROP`.
-    pub async fn alter(&self, session: &Session, verb: &str, table: &TableName) -> Result<()> {
-        // The stream waits meanwhile. This is just long enough to make an autovacuum step aside.
-        let alter = format!(
-            "SET LOCAL lock_timeout = '1500ms'; SET LOCAL synchronous_commit = off; ALTER PUBLICATION {} {verb} TABLE ONLY {}",
-            ident(&self.name),
-            qualified(table)
-        );
-        session.batch_execute(&alter).await.doing(Side::Source, &format!("change the publication for {table}"))
+    /// What publishes a leaf with its schema, unless it or a table above it is listed by name.
+    pub fn schema_membership(&self, lineage: &[&Class]) -> Option<[u32; 2]> {
+        let is_listed = lineage.iter().any(|class| self.rows.contains_key(&class.oid));
+        lineage.iter().find_map(|class| self.by_schema.get(&class.oid).copied()).filter(|_| !is_listed)
+    }
+
+    /// PostgreSQL refuses `SET UNLOGGED` only for a table that a publication lists by name.
+    pub fn allows_unlogged(&self, leaf: &Class) -> bool {
+        !self.ours && !self.rows.contains_key(&leaf.oid)
     }
 }
 

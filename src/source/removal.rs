@@ -1,41 +1,61 @@
 //! Taking away what a River made on its source.
 
-use super::{publication::Publication, slot};
+use std::collections::BTreeSet;
+
+use super::{default_name, publication, publishing, slot};
 use crate::{
     model::{Error, Plan, Result},
-    postgres::{Explain, Server, Side, ident, literal},
-    zone::Zone,
+    postgres::{Server, Side, ident, literal},
+    zone::{Origin, Zone},
 };
 
 /// Drops the slot and the publication, unless someone else made them. An error says what may be left.
-pub async fn remove(plan: &Plan, zone: Option<&Zone>) -> Result<()> {
-    let recorded = zone.and_then(|zone| zone.state().origin.clone()).filter(|origin| origin.owns_slot);
-    let slot = recorded.map(|origin| origin.slot).or_else(|| plan.source.slot.is_none().then(|| slot::name(plan)));
-    drop_both(plan, zone, slot.as_deref()).await.map_err(|error| {
-        let drop_slot =
-            slot.map(|slot| format!("SELECT pg_drop_replication_slot({}); ", literal(&slot))).unwrap_or_default();
-        let publication = ident(&super::publication::name(plan));
+///
+/// Returns a sentence on each slot of this River's names that stays, because nothing shows that Tailrace made it.
+pub async fn remove(plan: &Plan, zone: Option<&Zone>) -> Result<Vec<String>> {
+    let origin = zone.and_then(|zone| zone.state().origin.clone());
+    let recorded = origin.as_ref().filter(|origin| origin.owns_slot).map(|origin| origin.slot.clone());
+    let own: BTreeSet<_> = recorded.into_iter().chain(plan.source.slot.is_none().then(|| slot::name(plan))).collect();
+    drop_all(plan, zone, &own, origin.as_ref()).await.map_err(|error| {
+        let drop_slots: String = own.iter().map(|slot| format!("{} ", drop_statement(slot))).collect();
+        let publication = ident(&publication::name(plan));
         let by_hand =
-            format!("To clear the source by hand, run there: {drop_slot}DROP PUBLICATION IF EXISTS {publication};");
+            format!("To clear the source by hand, run there: {drop_slots}DROP PUBLICATION IF EXISTS {publication};");
         Error { remedy: format!("{} {by_hand}", error.remedy), ..error }
     })
 }
 
-async fn drop_both(plan: &Plan, zone: Option<&Zone>, slot: Option<&str>) -> Result<()> {
+pub fn drop_statement(slot: &str) -> String {
+    format!("SELECT pg_drop_replication_slot({});", literal(slot))
+}
+
+async fn drop_all(
+    plan: &Plan,
+    zone: Option<&Zone>,
+    own: &BTreeSet<String>,
+    origin: Option<&Origin>,
+) -> Result<Vec<String>> {
     let session = Server::new(&plan.source.connection, Side::Source)?.connect("tailrace").await?;
     if let Some(zone) = zone {
         slot::end_predecessors(&session, zone).await?;
     }
-    // A slot of that name in another database is not this River's.
-    if let Some(slot) = slot
-        && slot::Slot::read(&session, slot).await?.is_some_and(|slot| slot.suitable)
-    {
-        slot::remove(&session, slot, zone).await?;
+    let mut left = Vec::new();
+    for name in own.iter().cloned().chain([slot::name(plan), default_name(plan)]).collect::<BTreeSet<_>>() {
+        // A slot of that name in another database is not this River's.
+        if !slot::Slot::read(&session, &name).await?.is_some_and(|slot| slot.suitable) {
+            continue;
+        }
+        if own.contains(&name) {
+            slot::remove(&session, &name, zone).await?;
+        } else {
+            left.push(format!(
+                "The slot {name} stays, because nothing shows that Tailrace made it. It holds WAL until you run: {}",
+                drop_statement(&name)
+            ));
+        }
     }
-    let publication = Publication::read(&session, plan).await.doing(Side::Source, "read the publication")?;
-    if let Some(publication) = publication.filter(|publication| publication.ours) {
-        let dropped = session.batch_execute(&format!("DROP PUBLICATION {}", ident(&publication.name))).await;
-        dropped.doing(Side::Source, "drop the publication")?;
+    for name in origin.and_then(|origin| origin.publication.clone()).into_iter().chain([publication::name(plan)]) {
+        publishing::drop_own(&session, &name, &plan.id).await?;
     }
-    Ok(())
+    Ok(left)
 }

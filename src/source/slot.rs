@@ -5,10 +5,13 @@
 
 use std::time::Duration;
 
-use super::{Source, application_prefix, garbled, parse_lsn, point, publication::Publication};
+use super::{
+    Source, application_prefix, garbled, parse_lsn, point, publication::Publication, publishing,
+    removal::drop_statement,
+};
 use crate::{
     model::{Error, Lsn, OnSlotLost, Plan, Reason, Result},
-    postgres::{Explain, Replication, Session, Side, ident},
+    postgres::{Explain, Replication, Session, Side, ident, literal},
     zone::{Draft, Entry, Origin, Zone},
 };
 
@@ -45,14 +48,15 @@ pub async fn open(
 ) -> Result<Lsn> {
     let (plan, zone) = (source.plan(), &source.zone);
     let name = name(&plan);
-    let (known, captured, next_order) = {
+    let (known, captured, next_order, is_new_zone) = {
         let state = zone.state();
-        (state.origin.clone(), state.captured, state.next_order)
+        (state.origin.clone(), state.captured, state.next_order, state.tables.is_empty())
     };
     end_predecessors(session, zone).await?;
     let mut slot = Slot::read_when_free(session, &name, Some(zone)).await?;
     let present = Present::read(replication, known.as_ref()).await?;
     let owned_before = known.as_ref().is_some_and(|known| known.slot == name && known.owns_slot);
+    let was_in_use = publication.ours && publication.tables().next().is_some();
     let origin = Origin {
         system: present.system.clone(),
         timeline: present.timeline,
@@ -60,6 +64,8 @@ pub async fn open(
         owns_slot: owned_before || slot.is_none() || plan.source.slot.is_none(),
         slot: name.clone(),
         publication_version: publication.version,
+        publication: Some(publication.name.clone()),
+        follows_lost_zone: known.as_ref().map_or(is_new_zone && was_in_use, |known| known.follows_lost_zone),
     };
 
     if let Some((known, captured)) = known.as_ref().zip(captured) {
@@ -82,8 +88,8 @@ pub async fn open(
 
     // Polled tables go on, unless the source may be another than they were read from.
     let cut = if known.is_some() && captured.is_some() { Entry::Severed } else { Entry::Unslotted };
-    if let Some(old) = known.filter(|known| known.owns_slot && known.slot != name && known.system == present.system) {
-        remove(session, &old.slot, Some(zone)).await?;
+    if let Some(known) = &known {
+        clear_away(source, session, known, &origin).await?;
     }
     if let Some(unusable) = slot.take_if(|slot| slot.invalidated || !slot.suitable) {
         if !(origin.owns_slot && unusable.suitable) {
@@ -111,6 +117,41 @@ pub async fn open(
     };
     zone.commit(Draft::of([Entry::Captured { lsn: start, next_order: first_order(next_order) }])).await?;
     Ok(start)
+}
+
+/// Removes the slot and the publication that the River no longer uses, or names what is out of reach.
+async fn clear_away(source: &Source, session: &Session, old: &Origin, new: &Origin) -> Result<()> {
+    if old.owns_slot && old.system != new.system {
+        let message = format!(
+            "The source is another server now. If the earlier one still runs, its slot {} holds WAL until you run there: {}",
+            old.slot,
+            drop_statement(&old.slot)
+        );
+        source.board.alert("SlotLeftBehind", message);
+    } else if old.owns_slot && old.slot != new.slot {
+        remove(session, &old.slot, Some(&source.zone)).await?;
+    }
+    match old.publication.as_ref().filter(|_| old.publication != new.publication) {
+        Some(name) => publishing::drop_own(session, name, &source.plan().id).await,
+        None => Ok(()),
+    }
+}
+
+/// Moves a slot that nothing streams from, so that the source can forget what lies before the position.
+pub async fn advance(session: &Session, name: &str, publication: &str, position: Lsn) -> Result<()> {
+    let (name, position) = (literal(name), literal(&position.to_string()));
+    let call = match session.version() {
+        11.. => format!("pg_replication_slot_advance({name}, {position})"),
+        _ => format!(
+            "pg_logical_slot_get_binary_changes({name}, {position}, NULL, 'proto_version', '1', 'publication_names', {})",
+            literal(&ident(publication))
+        ),
+    };
+    // Twice, since the restart position moves only over WAL that was confirmed before. Whoever reads next decodes
+    // everything after that position, which costs far more than passing over it here.
+    let advance = format!("SELECT count(*) FROM {call}");
+    session.batch_execute(&advance).await.doing(Side::Source, "advance the slot")?;
+    session.batch_execute(&advance).await.doing(Side::Source, "advance the slot")
 }
 
 /// A new zone starts the counter from the clock.
@@ -240,6 +281,8 @@ mod tests {
             slot: "s".into(),
             owns_slot: true,
             publication_version: 1,
+            publication: None,
+            follows_lost_zone: false,
         };
         let present = Present {
             system: "1".into(),

@@ -9,6 +9,7 @@ use super::{
     choice::{Admissions, Choice, Settings, choose},
     parse_lsn,
     publication::Publication,
+    publishing::{self, Leaf, Wait},
 };
 use crate::{
     model::{Error, Lsn, Plan, Reason, Result, TableName},
@@ -32,7 +33,13 @@ pub struct Survey {
     /// Whether the River needs a slot.
     pub streams: bool,
     /// In our publication, though they are no longer chosen or no longer fit.
-    surplus: Vec<TableName>,
+    surplus: Vec<Leaf>,
+    /// Entries of `tables` that have matched a table.
+    pub matched: Vec<String>,
+    /// Names those that have not.
+    pub unmatched: Option<Error>,
+    /// Tables that can join the publication once an autovacuum has stepped aside.
+    pub behind_autovacuum: Vec<Leaf>,
 }
 
 impl Survey {
@@ -74,7 +81,12 @@ impl Survey {
             from,
             to,
             transaction,
-            surplus: surplus.filter_map(|oid| Some(catalog.classes.get(&oid)?.name.clone())).collect(),
+            surplus: surplus
+                .filter_map(|oid| Some(Leaf { oid, name: catalog.classes.get(&oid)?.name.clone() }))
+                .collect(),
+            matched: choice.matched,
+            unmatched: choice.unmatched,
+            behind_autovacuum: Vec::new(),
             streams,
             existing: catalog
                 .classes
@@ -90,25 +102,34 @@ impl Survey {
 
     /// Brings our publication in line. Afterwards every table that is described is also published.
     pub async fn publish(self, session: &Session, plan: &Plan, admissions: &Admissions) -> Result<Self> {
-        let mut survey = self;
-        for table in &survey.surplus {
-            if let Err(error) = survey.publication.alter(session, "DROP", table).await {
+        let (mut survey, mut failures, mut behind_autovacuum) = (self, BTreeMap::new(), Vec::new());
+        let (name, additions) = (&survey.publication.name, survey.unpublished());
+        // The stream waits meanwhile, so a table that is locked is left for a later survey.
+        let blockers =
+            publishing::blockers(session, additions.iter().map(|(_, leaf)| leaf).chain(&survey.surplus)).await?;
+        for leaf in survey.surplus.iter().filter(|leaf| !blockers.contains_key(&leaf.oid)) {
+            if let Err(error) = publishing::remove(session, name, leaf).await {
                 tracing::debug!("{error}");
             }
         }
-        let additions = survey.unpublished();
-        let mut failures = BTreeMap::new();
-        for (table, member) in &additions {
-            if !failures.contains_key(table)
-                && let Err(error) = survey.publication.alter(session, "ADD", member).await
-            {
-                failures.insert(table, error);
-            }
+        let mut has_added = false;
+        for (table, leaf) in &additions {
+            let added = match blockers.get(&leaf.oid) {
+                _ if failures.contains_key(table) => continue,
+                Some(blockers) => {
+                    behind_autovacuum.extend(blockers.only_autovacuum.then(|| leaf.clone()));
+                    Err(blockers.keep_out(leaf))
+                }
+                None => publishing::add(session, name, leaf, Wait::Briefly).await,
+            };
+            has_added |= added.is_ok();
+            failures.extend(added.err().map(|error| (table, error)));
         }
-        if !additions.is_empty() {
+        if has_added {
             survey = Self::read(session, plan, admissions).await?;
         }
-        for (table, member) in survey.unpublished() {
+        survey.behind_autovacuum = behind_autovacuum;
+        for (table, Leaf { name: member, .. }) in survey.unpublished() {
             let meanwhile =
                 || Error::new(Reason::TableChanged, format!("{member} is not published yet"), "Tailrace tries again.");
             let error = failures.get(&table).cloned().unwrap_or_else(meanwhile);
@@ -118,14 +139,14 @@ impl Survey {
     }
 
     /// Each streamed table with each of its members that is yet to be added.
-    fn unpublished(&self) -> Vec<(TableName, TableName)> {
+    fn unpublished(&self) -> Vec<(TableName, Leaf)> {
         let streamed = self.tables.iter().filter(|(_, (settings, _))| settings.is_streamed());
         let described = streamed.filter_map(|(table, (_, described))| Some((table, described.as_ref().ok()?)));
         let members = described
             .flat_map(|(table, described)| described.fingerprint.members.iter().map(move |member| (table, member)));
         members
             .filter(|(_, member)| member.publication.is_none())
-            .map(|(table, member)| (table.clone(), member.name.clone()))
+            .map(|(table, member)| (table.clone(), Leaf { oid: member.oid, name: member.name.clone() }))
             .collect()
     }
 }

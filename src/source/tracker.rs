@@ -11,10 +11,14 @@ use super::{
     drift,
     history::Circumstances,
     naming,
+    safeguards::{self, Reviewed},
     survey::Survey,
 };
 use crate::{
-    model::{Class, Error, Followed, Generation, Kind, Lsn, Pace, Plan, Reason, Start, Table, TableName, Unsettled},
+    model::{
+        Class, Error, Followed, Generation, Kind, Lsn, NewTables, Pace, Plan, Reason, Start, Table, TableName,
+        Unsettled,
+    },
     zone::{Entry, State},
 };
 
@@ -42,6 +46,9 @@ pub struct Outcome {
     /// With the cause, unless it is only the next of its full reads.
     pub reloaded: Vec<(TableName, Option<String>)>,
     pub dropped: Vec<TableName>,
+    /// With each change of its columns, as a clause.
+    pub altered: Vec<(TableName, Vec<String>)>,
+    pub forgotten: Vec<TableName>,
 }
 
 impl Tracker {
@@ -51,6 +58,7 @@ impl Tracker {
             admissions: Admissions {
                 patterns: state.patterns.clone(),
                 tables: state.admitted.clone(),
+                matched: state.matched.clone(),
                 ..Admissions::default()
             },
             next_order: state.next_order,
@@ -114,14 +122,21 @@ impl Tracker {
     ) -> Outcome {
         let mut outcome = Outcome::default();
         self.admit(&survey, plan);
+        outcome.forgotten = self.forget(&survey, plan, &now.finished);
         let mut targets = self.targets(&survey, plan);
         let mut fit = HashSet::new();
         for (name, (settings, described)) in survey.tables {
             let target = targets.remove(&name).ok_or_else(|| name_is_taken(&name));
             let earlier = self.tables.get(&name).map(|old| &*old.table);
             let described = described.and_then(|now| super::shape::check_renames(earlier, now, &settings.shape));
-            let (described, (asked, target)) = match described.and_then(|described| Ok((described, target?))) {
-                Ok(both) => both,
+            let accepted = described.and_then(|described| {
+                let (asked, target) = target?;
+                let table =
+                    Table { source: now.source.clone(), ..self.table(&name, target, &described, &settings, plan) };
+                Ok((described, asked, safeguards::review(self.get(&name), table, &settings, plan, now)?))
+            });
+            let (described, asked, Reviewed { table, stop }) = match accepted {
+                Ok(accepted) => accepted,
                 Err(error) => {
                     // A new partition that cannot be published just now is no reason to start over.
                     if error.class() == Class::Retry && !self.stale.contains_key(&name) {
@@ -138,8 +153,10 @@ impl Tracker {
                 );
                 outcome.notes.insert(name.clone(), note);
             }
-            let table = self.table(&name, target, &described, &settings, plan);
             let old = self.tables.get(&name).filter(|old| old.is_active()).cloned();
+            let changes =
+                old.as_ref().map(|old| table.column_changes(&old.table)).filter(|changes| !changes.is_empty());
+            outcome.altered.extend(changes.map(|changes| (name.clone(), changes)));
             let drifted =
                 |old: &Followed| drift::reload_cause(old, reached, &table, &described, |oid| blank.contains(&oid));
             let (turn, start) = old.as_ref().and_then(|old| now.turn(old, &settings)).unzip();
@@ -158,7 +175,8 @@ impl Tracker {
                 }
             };
             outcome.reloaded.extend(cause.map(|cause| (name.clone(), Some(cause).filter(|_| !routine))));
-            self.define(followed);
+            self.define(Followed { stopped: stop.is_some(), ..followed });
+            outcome.failed.extend(stop.map(|error| (name.clone(), error)));
             fit.insert(name);
         }
 
@@ -170,7 +188,7 @@ impl Tracker {
             // What a dropped table received before it went is still in the stream.
             let ends = if dropped && !self.stale.contains_key(name) { survey.to } else { Lsn(0) };
             outcome.dropped.extend(dropped.then(|| name.clone()));
-            self.define(Followed { ends: Some(ends), dropped, ..(*old).clone() });
+            self.define(Followed { ends: Some(ends), dropped, stopped: false, ..(*old).clone() });
         }
         self.stale.clear();
         self.index();
@@ -178,7 +196,8 @@ impl Tracker {
     }
 
     fn admit(&mut self, survey: &Survey, plan: &Plan) {
-        let Admissions { patterns, tables, .. } = &mut self.admissions;
+        let Admissions { patterns, tables, matched, .. } = &mut self.admissions;
+        let matched: Vec<_> = survey.matched.iter().filter(|&entry| matched.insert(entry.clone())).cloned().collect();
         let patterns: Vec<_> = plan
             .tables
             .iter()
@@ -192,9 +211,27 @@ impl Tracker {
             .filter(|&table| tables.insert(table.clone()))
             .cloned()
             .collect();
-        if !(patterns.is_empty() && tables.is_empty()) {
-            self.entries.push(Entry::Admitted { patterns, tables });
+        if !(patterns.is_empty() && tables.is_empty() && matched.is_empty()) {
+            self.entries.push(Entry::Admitted { patterns, tables, matched });
         }
+    }
+
+    /// Lets go of tables that are gone from the source, so that a source that makes and drops many does not fill the state.
+    fn forget(&mut self, survey: &Survey, plan: &Plan, finished: &[TableName]) -> Vec<TableName> {
+        let is_gone = |name: &&TableName| !survey.existing.contains(name) && !survey.tables.contains_key(name);
+        let has_ended = |name: &&TableName| self.tables.get(name).is_some_and(|followed| !followed.is_active());
+        let followed: Vec<_> = finished.iter().filter(is_gone).filter(has_ended).cloned().collect();
+        followed.iter().for_each(|name| drop(self.tables.remove(name)));
+        // Under `newTables: Ignore`, they say which tables may come back.
+        let is_needless = |name: &&TableName| plan.new_tables == NewTables::Include && !self.tables.contains_key(name);
+        let admitted: Vec<_> = self.admissions.tables.iter().filter(is_gone).filter(is_needless).cloned().collect();
+        for name in &admitted {
+            self.admissions.tables.remove(name);
+        }
+        if !(followed.is_empty() && admitted.is_empty()) {
+            self.entries.push(Entry::Forgotten { followed: followed.clone(), admitted });
+        }
+        followed
     }
 
     /// For each table, the name that the spec asks for and the one that it gets. A `targetName` in use gets none.
@@ -269,6 +306,7 @@ impl Tracker {
             loading: settings.loading,
             type_mapping: plan.target.type_mapping,
             shaping: described.shaping.clone(),
+            source: None,
         }
     }
 
@@ -300,6 +338,7 @@ impl Tracker {
             unsettled: None,
             pace,
             restarted,
+            stopped: false,
         }
     }
 
@@ -334,6 +373,7 @@ fn carry_on(old: &Followed, mut table: Table, described: Described, seen: Lsn, r
             column.missing.clone_from(&old.table.columns[position].missing);
         }
     }
+    table.keep_dropped_columns(&old.table);
     let unsettled = if drift::columns_differ(&old.fingerprint, &described.fingerprint) {
         let before = old.unsettled_at(reached).map_or(&old.fingerprint, |unsettled| &unsettled.before);
         Some(Unsettled { before: before.clone(), until: seen })
@@ -351,6 +391,7 @@ fn carry_on(old: &Followed, mut table: Table, described: Described, seen: Lsn, r
         unsettled,
         pace: old.pace,
         restarted: old.restarted,
+        stopped: old.stopped,
     }
 }
 

@@ -12,8 +12,9 @@ pub mod warehouse;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use postgres::{Postgres, cast, columns_of};
+pub use postgres::{Definition, Postgres, cast, columns_of};
 
+pub use plain::Layout;
 pub use read_back::ReadBack;
 
 use crate::model::{BatchId, ColumnId, Connector, Delta, Error, Lsn, OnExistingTable, Result, Stamp, Table, TableName};
@@ -70,6 +71,14 @@ pub trait Target: Send {
         Ok(postgres::columns_of(table))
     }
 
+    /// What would keep these tables from loading rightly. It needs no `open`, and changes nothing.
+    async fn check_tables(&mut self, _tables: &[Arc<Table>]) -> Result<Vec<(TableName, Error)>> {
+        Ok(Vec::new())
+    }
+
+    /// Whether the target has a table of this name with rows in it. It needs no `open`.
+    async fn has_rows(&mut self, table: &Table) -> Result<bool>;
+
     /// A table's rows, for `verify`. It needs no `open`, and loading is held until they are read.
     async fn read_back(&mut self, _table: &Arc<Table>) -> Result<ReadBack> {
         let cause = "Tailrace cannot read this kind of target back, and so cannot compare it with the source";
@@ -77,7 +86,7 @@ pub trait Target: Send {
     }
 
     async fn begin(&mut self) -> Result<()>;
-    /// A table whose deferred constraint would make the commit fail.
+    /// A table that must not be committed, for example because a deferred constraint fails.
     async fn violation(&mut self) -> Result<Option<(TableName, Error)>>;
     async fn commit(&mut self) -> Result<()>;
     async fn rollback(&mut self) -> Result<()>;

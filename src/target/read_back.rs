@@ -11,7 +11,7 @@ use crate::model::{Delta, Result, Rows};
 pub struct ReadBack {
     pub layout: Layout,
     /// The rows that stand for the source's present ones, in any order. Each has the table's own columns, in
-    /// PostgreSQL's text form for their stored kinds.
+    /// PostgreSQL's text form for their stored kinds, and then `__transaction_order`.
     pub pages: BoxStream<'static, Result<Vec<Cells>>>,
 }
 

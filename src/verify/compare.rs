@@ -8,6 +8,7 @@ use std::{
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::{
+    comparison::{Comparison, Extras, Group},
     hashed,
     sql::{Hashed, RANGES},
 };
@@ -15,31 +16,16 @@ use crate::{
     model::{Result, Table, TypeMapping},
     postgres::{Explain, Session, Side},
     source::{Locked, Shaper},
+    target::Definition,
 };
 
-/// Bounds memory. Beyond it, a repair reloads the table.
-pub const MOST_KEYS: usize = 10_000;
-
-/// The same, where the worker itself sorts the rows of the ranges that differ.
+/// Bounds memory where the worker itself sorts the rows of the ranges that differ.
 const MOST_SORTED: i64 = 100_000;
 
 /// Each range with its count of rows and the sum of their hashes.
 pub(super) type Ranges = BTreeMap<String, (i64, String)>;
 
-/// The text of each of the key's columns.
-pub type Key = Vec<Option<String>>;
-
-#[derive(Clone, Debug, Default)]
-pub struct Comparison {
-    /// In the source.
-    pub rows: u64,
-    pub differs: bool,
-    pub keys: BTreeSet<Key>,
-    /// `keys` are all that differ.
-    pub complete: bool,
-}
-
-pub async fn compare(source: &Locked, target: &Session, shaper: &Shaper) -> Result<Comparison> {
+pub async fn compare(source: &Locked, target: &Session, shaper: &Shaper, extras: Extras) -> Result<Comparison> {
     let table = &*shaper.table;
     let what = format!("compare {}", table.name);
     let by_bits = source.session.version().min(target.version()) < 12;
@@ -59,23 +45,44 @@ pub async fn compare(source: &Locked, target: &Session, shaper: &Shaper) -> Resu
         hashed: Hashed::source(shaper, &source.from, by_bits),
         what: &what,
     };
-    let theirs = End { session: target, table, shaper: None, hashed: Hashed::target(table, by_bits), what: &what };
+    let definition = Definition::read(target, &table.target).await.doing(Side::Target, &what)?;
+    let theirs = End {
+        session: target,
+        table,
+        shaper: None,
+        hashed: Hashed::target(table, &definition.rows, by_bits),
+        what: &what,
+    };
 
     let (left, right) = tokio::try_join!(ours.ranges(), theirs.ranges())?;
     let differing: BTreeSet<_> =
         left.keys().chain(right.keys()).filter(|&range| left.get(range) != right.get(range)).cloned().collect();
     let rows = left.values().map(|(rows, _)| *rows as u64).sum();
-    let mut comparison = Comparison { rows, differs: !differing.is_empty(), ..Comparison::default() };
-    if comparison.differs && !table.key.is_empty() {
-        // When every range differs, a few keys will do as examples.
-        let size = |range| left.get(range).max(right.get(range)).map_or(0, |(rows, _)| *rows);
-        let fits = !ours.is_finished_here() || differing.iter().map(size).sum::<i64>() <= MOST_SORTED;
-        let complete = differing.len() < RANGES && fits;
-        let ranges: Vec<_> = differing.into_iter().take(if complete { RANGES } else { 8 }).collect();
-        let (left, right) = tokio::try_join!(ours.rows(&ranges), theirs.rows(&ranges))?;
-        comparison.keys = unmatched(left, right).await?;
-        comparison.complete = complete && comparison.keys.len() < MOST_KEYS;
+    let mut comparison =
+        Comparison { rows, differs: !differing.is_empty() && extras == Extras::None, ..Comparison::default() };
+    if comparison.differs && table.key.is_empty() {
+        return Ok(comparison);
     }
+    let size = |range: &String| left.get(range).max(right.get(range)).map_or(0, |(rows, _)| *rows);
+    let room = if ours.is_finished_here() { MOST_SORTED } else { i64::MAX };
+    // When every range differs, a few keys will do as examples, unless it may be that none is a difference.
+    let is_hopeless =
+        comparison.differs && (differing.len() == RANGES || differing.iter().map(size).sum::<i64>() > room);
+    let mut unread = differing.into_iter().take(if is_hopeless { 8 } else { RANGES }).peekable();
+    while !comparison.is_full()
+        && let Some(first) = unread.next()
+    {
+        let mut held = size(&first);
+        let mut fits = |range: &String| {
+            held += size(range);
+            held <= room
+        };
+        let mut ranges = vec![first];
+        ranges.extend(std::iter::from_fn(|| unread.next_if(&mut fits)));
+        let (left, right) = tokio::try_join!(ours.groups(&ranges), theirs.groups(&ranges))?;
+        weigh_all(&mut comparison, extras, left, right).await?;
+    }
+    comparison.complete = !is_hopeless && !comparison.is_full() && !table.key.is_empty();
     Ok(comparison)
 }
 
@@ -108,36 +115,40 @@ impl End<'_> {
         self.explain(rows.iter().map(|row| Ok((row.try_get(0)?, (row.try_get(1)?, row.try_get(2)?)))).collect())
     }
 
-    async fn rows(&self, ranges: &[String]) -> Result<impl Stream<Item = Result<(String, Key)>>> {
+    async fn groups(&self, ranges: &[String]) -> Result<impl Stream<Item = Result<(String, Group)>>> {
         if self.is_finished_here() {
-            return Ok(stream::iter(hashed::rows(self, ranges).await?).map(Ok).left_stream());
+            return Ok(stream::iter(hashed::groups(self, ranges).await?).map(Ok).left_stream());
         }
-        let rows = self.explain(self.session.query_raw(&self.hashed.rows(), [ranges]).await)?;
-        Ok(rows.map(|row| self.explain(row.and_then(|row| Ok((row.try_get(0)?, row.try_get(1)?))))).right_stream())
+        let group = |row: tokio_postgres::Row| {
+            let sum = i128::from(row.try_get::<_, i64>(2)?);
+            Ok((
+                row.try_get(0)?,
+                Group { rows: row.try_get(1)?, sum, key: row.try_get(3)?, is_adopted: row.try_get(4)? },
+            ))
+        };
+        let rows = self.explain(self.session.query_raw(&self.hashed.groups(), [ranges]).await)?;
+        Ok(rows.map(move |row| self.explain(row.and_then(group))).right_stream())
     }
 }
 
-/// The keys of the rows that are in only one of two sorted streams.
-async fn unmatched(
-    left: impl Stream<Item = Result<(String, Key)>>,
-    right: impl Stream<Item = Result<(String, Key)>>,
-) -> Result<BTreeSet<Key>> {
-    let (mut left, mut right, mut keys) = (pin!(left.fuse()), pin!(right.fuse()), BTreeSet::new());
-    let (mut one, mut other) = (left.try_next().await?, right.try_next().await?);
-    while keys.len() < MOST_KEYS {
+/// Both streams are sorted by the hashes of their keys.
+async fn weigh_all(
+    comparison: &mut Comparison,
+    extras: Extras,
+    source: impl Stream<Item = Result<(String, Group)>>,
+    target: impl Stream<Item = Result<(String, Group)>>,
+) -> Result<()> {
+    let (mut source, mut target) = (pin!(source.fuse()), pin!(target.fuse()));
+    let (mut one, mut other) = (source.try_next().await?, target.try_next().await?);
+    while !comparison.is_full() {
         let order = match (&one, &other) {
             (None, None) => break,
             (Some(one), Some(other)) => one.0.cmp(&other.0),
             (one, other) => other.is_some().cmp(&one.is_some()),
         };
-        if order.is_le() {
-            keys.extend(std::mem::replace(&mut one, left.try_next().await?).filter(|_| order.is_ne()).map(|row| row.1));
-        }
-        if order.is_ge() {
-            keys.extend(
-                std::mem::replace(&mut other, right.try_next().await?).filter(|_| order.is_ne()).map(|row| row.1),
-            );
-        }
+        let of_source = if order.is_le() { std::mem::replace(&mut one, source.try_next().await?) } else { None };
+        let of_target = if order.is_ge() { std::mem::replace(&mut other, target.try_next().await?) } else { None };
+        comparison.weigh(extras, of_source.unwrap_or_default().1, of_target.unwrap_or_default().1);
     }
-    Ok(keys)
+    Ok(())
 }

@@ -6,8 +6,8 @@ use futures::TryStreamExt;
 use ring::digest::{SHA256, digest};
 
 use super::{
-    Key,
     compare::{End, Ranges},
+    comparison::{Group, Key},
 };
 use crate::model::{Result, Table};
 
@@ -16,6 +16,7 @@ struct Row {
     row_hash: u64,
     key: Key,
     weight: i64,
+    is_adopted: bool,
 }
 
 impl Row {
@@ -45,16 +46,17 @@ pub async fn ranges(end: &End<'_>) -> Result<Ranges> {
 }
 
 /// `ranges` are in order.
-pub async fn rows(end: &End<'_>, ranges: &[String]) -> Result<Vec<(String, Key)>> {
-    let mut rows = Vec::new();
+pub async fn groups(end: &End<'_>, ranges: &[String]) -> Result<BTreeMap<String, Group>> {
+    let mut groups = BTreeMap::<String, Group>::new();
     each_row(end, |row| {
         if ranges.binary_search(&row.range()).is_ok() {
-            rows.push((format!("{:016x}{:016x}", row.key_hash, row.row_hash), row.key));
+            let Row { key_hash, row_hash, key, weight, is_adopted } = row;
+            let sum = i128::from(weight) * i128::from(row_hash);
+            groups.entry(format!("{key_hash:016x}")).or_default().add(Group { key, rows: weight, sum, is_adopted });
         }
     })
     .await?;
-    rows.sort();
-    Ok(rows)
+    Ok(groups)
 }
 
 async fn each_row(end: &End<'_>, mut take: impl FnMut(Row)) -> Result<()> {
@@ -79,7 +81,8 @@ async fn each_row(end: &End<'_>, mut take: impl FnMut(Row)) -> Result<()> {
             }
         }
         let row_hash = number(&of_row);
-        take(Row { key_hash: if key.is_empty() { row_hash } else { number(&of_key) }, row_hash, key, weight });
+        let key_hash = if key.is_empty() { row_hash } else { number(&of_key) };
+        take(Row { key_hash, row_hash, key, weight, is_adopted: end.explain(row.try_get(5))? });
     }
     Ok(())
 }

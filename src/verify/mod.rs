@@ -5,6 +5,7 @@
 //! leisure while loading goes on.
 
 mod compare;
+mod comparison;
 mod hashed;
 mod remote;
 mod repair;
@@ -13,9 +14,11 @@ mod suspects;
 
 use std::{sync::Arc, time::Duration};
 
-pub use compare::{Comparison, Key};
+pub use comparison::{Comparison, Key};
+pub use repair::Repaired;
 pub use suspects::Suspects;
 
+use self::comparison::Extras;
 use crate::{
     load::{Gate, Held},
     model::{Connector, Error, Reason, Result, Table},
@@ -48,7 +51,8 @@ impl Verifier<'_> {
         for table in tables {
             // Going back to the savepoint lets go of the table's lock, and of any error.
             target.batch_execute("SAVEPOINT compared").await.doing(Side::Target, "compare")?;
-            let comparison = compare_one(&reader, &target, &table).await;
+            let comparison = compare_one(&reader, &target, &table, self.extras(&table)).await;
+            let comparison = comparison.map_err(|error| self.source.reads.explain(&table.name, error));
             target.batch_execute("ROLLBACK TO compared; RELEASE compared").await.doing(Side::Target, "compare")?;
             comparisons.push((table, comparison));
         }
@@ -78,14 +82,19 @@ impl Verifier<'_> {
         for table in tables {
             let comparison = async {
                 let (locked, table) = lock(&reader, &table).await?;
-                let comparison = remote::compare(&locked, &mut *target, &reader.shaper(&table.into())?).await?;
+                let (extras, shaper) = (self.extras(&table), reader.shaper(&table.into())?);
+                let comparison = remote::compare(&locked, &mut *target, &shaper, extras).await?;
                 reader.release(locked).await.map(|()| comparison)
             };
-            let comparison = comparison.await;
+            let comparison = comparison.await.map_err(|error| self.source.reads.explain(&table.name, error));
             comparisons.push((table, comparison));
         }
         drop(held);
         Ok(comparisons)
+    }
+
+    fn extras(&self, table: &Table) -> Extras {
+        Extras::of(table, self.source.plans.borrow().target.on_existing_table)
     }
 
     fn connector(&self) -> Connector {
@@ -93,14 +102,14 @@ impl Verifier<'_> {
     }
 }
 
-async fn compare_one(reader: &Reader, target: &Session, table: &Table) -> Result<Comparison> {
+async fn compare_one(reader: &Reader, target: &Session, table: &Table, extras: Extras) -> Result<Comparison> {
     let (locked, table) = lock(reader, table).await?;
-    let comparison = compare::compare(&locked, target, &reader.shaper(&table.into())?).await?;
+    let comparison = compare::compare(&locked, target, &reader.shaper(&table.into())?, extras).await?;
     reader.release(locked).await?;
     Ok(comparison)
 }
 
-/// Also gives the target's columns the names that they have in the source now.
+/// Also gives the target's columns the names that they have in the source now, and leaves out those that it has dropped.
 async fn lock(reader: &Reader, table: &Table) -> Result<(Locked, Table)> {
     let changed =
         || Error::new(Reason::TableChanged, format!("{} changed while it was compared", table.name), "Try again.");
@@ -112,9 +121,9 @@ async fn lock(reader: &Reader, table: &Table) -> Result<(Locked, Table)> {
     {
         return Err(changed());
     }
-    let mut renamed = table.clone();
+    let mut renamed = table.without_dropped_columns();
     for column in &mut renamed.columns {
-        column.name = now.counterpart(table, column).ok_or_else(changed)?.name.clone();
+        column.name = now.counterpart(table, column).filter(|now| !now.is_dropped()).ok_or_else(changed)?.name.clone();
     }
     Ok((locked, renamed))
 }

@@ -7,12 +7,16 @@ use std::{
 };
 
 use futures::TryStreamExt;
+use roaring::RoaringBitmap;
 
-use super::{Comparison, Key, compare::MOST_KEYS, sql::RANGES};
+use super::{
+    comparison::{Comparison, Extras, Group, Key},
+    sql::RANGES,
+};
 use crate::{
     model::{Kind, Result, Rows, RowsBuilder, Stamp},
     source::{Locked, Reader, Shaper},
-    target::{ReadBack, Target},
+    target::{Layout, ReadBack, Target},
 };
 
 const PAGE_BYTES: usize = 2 << 20;
@@ -20,96 +24,138 @@ const PAGE_BYTES: usize = 2 << 20;
 const MOST_ROWS: u64 = 200_000;
 
 struct Row {
-    range: usize,
-    hash: u64,
-    key: Key,
-    /// 1 in the source, and -1 in the target.
-    weight: i64,
+    /// Of its key, or of all of it in a table with none.
+    key_hash: u64,
+    is_of_source: bool,
+    group: Group,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Range {
     rows: u64,
-    /// Of the rows' weighted hashes.
-    sum: i128,
+    /// The sum of the source's hashes, less the target's.
+    balance: i128,
 }
 
-pub async fn compare(source: &Locked, target: &mut dyn Target, shaper: &Shaper) -> Result<Comparison> {
-    let (hasher, mut ranges, mut rows) = (RandomState::new(), vec![Range::default(); RANGES], 0);
-    each_row(source, target, shaper, &hasher, |row| {
-        rows += u64::from(row.weight > 0);
-        ranges[row.range].rows += 1;
-        ranges[row.range].sum += i128::from(row.weight) * i128::from(row.hash);
+struct Ends<'a> {
+    source: &'a Locked,
+    target: &'a mut dyn Target,
+    shaper: &'a Shaper,
+    hasher: RandomState,
+}
+
+pub async fn compare(source: &Locked, target: &mut dyn Target, shaper: &Shaper, extras: Extras) -> Result<Comparison> {
+    let mut ends = Ends { source, target, shaper, hasher: RandomState::new() };
+    // Kept rows may be in every range, so most are told apart at once. One whose short hash is taken is matched below.
+    let source_keys = if extras == Extras::None { RoaringBitmap::new() } else { ends.source_keys().await? };
+    let is_kept =
+        |row: &Row| !row.is_of_source && extras.allow(row.group.is_adopted) && !source_keys.contains(row.short_hash());
+    let (mut comparison, mut ranges) = (Comparison::default(), vec![Range::default(); RANGES]);
+    ends.each_row(|row| {
+        if is_kept(&row) {
+            return comparison.kept += 1;
+        }
+        comparison.rows += u64::from(row.is_of_source);
+        ranges[row.range()].rows += 1;
+        ranges[row.range()].balance += if row.is_of_source { row.group.sum } else { -row.group.sum };
     })
     .await?;
-    let differing: Vec<_> = (0..RANGES).filter(|&range| ranges[range].sum != 0).collect();
-    let mut comparison = Comparison { rows, differs: !differing.is_empty(), ..Comparison::default() };
-    if !comparison.differs || shaper.table.key.is_empty() {
+
+    let mut unread = (0..RANGES).filter(|&range| ranges[range].balance != 0).peekable();
+    comparison.differs = extras == Extras::None && unread.peek().is_some();
+    if comparison.differs && shaper.table.key.is_empty() {
         return Ok(comparison);
     }
-
-    let mut held = 0;
-    let fits = |range: &&usize| {
-        held += ranges[**range].rows;
-        held <= MOST_ROWS
-    };
-    let chosen: BTreeSet<_> = differing.iter().take_while(fits).chain(differing.first()).collect();
-    let mut balances = HashMap::<u64, (i64, Key)>::new();
-    each_row(source, target, shaper, &hasher, |row| {
-        if chosen.contains(&row.range) {
-            balances.entry(row.hash).or_insert((0, row.key)).0 += row.weight;
+    while let Some(first) = unread.next() {
+        let (mut chosen, mut held) = (BTreeSet::from([first]), ranges[first].rows);
+        let mut fits = |range: &usize| {
+            held += ranges[*range].rows;
+            held <= MOST_ROWS
+        };
+        chosen.extend(std::iter::from_fn(|| unread.next_if(&mut fits)));
+        let mut groups = HashMap::<u64, (Group, Group)>::new();
+        ends.each_row(|row| {
+            if chosen.contains(&row.range()) && !is_kept(&row) {
+                let (source, target) = groups.entry(row.key_hash).or_default();
+                if row.is_of_source { source } else { target }.add(row.group);
+            }
+        })
+        .await?;
+        groups.into_values().for_each(|(source, target)| comparison.weigh(extras, source, target));
+        if comparison.differs {
+            break;
         }
-    })
-    .await?;
-    let unmatched = balances.into_values().filter(|(balance, _)| *balance != 0);
-    comparison.keys = unmatched.map(|(_, key)| key).take(MOST_KEYS).collect();
-    comparison.complete = chosen.len() == differing.len() && comparison.keys.len() < MOST_KEYS / 2;
+    }
+    comparison.complete = unread.peek().is_none() && !comparison.is_full() && !shaper.table.key.is_empty();
     Ok(comparison)
 }
 
-async fn each_row(
-    source: &Locked,
-    target: &mut dyn Target,
-    shaper: &Shaper,
-    hasher: &RandomState,
-    mut take: impl FnMut(Row),
-) -> Result<()> {
-    let (table, ReadBack { layout, mut pages }) = (&shaper.table, target.read_back(&shaper.table).await?);
-    let key = table.key_positions();
-    let mut take_page = |page: Vec<Key>, weight| {
-        for mut cells in page {
-            // Not every target keeps the sign of a zero.
-            for (cell, field) in cells.iter_mut().zip(&layout.fields) {
-                if matches!(field.stored, Kind::Float32 | Kind::Float64) && cell.as_deref() == Some("-0") {
-                    *cell = Some("0".into());
-                }
-            }
-            let (hash, key): (_, Key) =
-                (hasher.hash_one(&cells), key.iter().map(|&at| cells.get(at)?.clone()).collect());
-            let place = if key.is_empty() { hash } else { hasher.hash_one(&key) };
-            take(Row { range: place as usize % RANGES, hash, key, weight });
-        }
-    };
-    while let Some(page) = pages.try_next().await? {
-        take_page(page, -1);
+impl Row {
+    fn range(&self) -> usize {
+        self.key_hash as usize % RANGES
     }
 
-    let what = format!("compare {}", table.name);
-    let select = format!("SELECT {} FROM {} WHERE {}", shaper.select_list(), source.from, shaper.filter());
-    let mut rows = pin!(shaper.explain(source.session.query_raw(&select, [""; 0]).await, &what)?);
-    let (mut page, mut scratch) = (RowsBuilder::plain(&table.columns), Vec::new());
-    loop {
-        let row = shaper.explain(rows.try_next().await, &what)?;
-        if let Some(row) = &row {
-            shaper.push(&mut page, &mut scratch, Reader::fields(row))?;
-            page.end_row();
+    fn short_hash(&self) -> u32 {
+        (self.key_hash >> 32) as u32
+    }
+}
+
+impl Ends<'_> {
+    async fn source_keys(&mut self) -> Result<RoaringBitmap> {
+        let (layout, mut keys) = (self.target.read_back(&self.shaper.table).await?.layout, RoaringBitmap::new());
+        self.each_source_row(&layout, |row| keys.extend([row.short_hash()])).await?;
+        Ok(keys)
+    }
+
+    async fn each_row(&mut self, mut take: impl FnMut(Row)) -> Result<()> {
+        let ReadBack { layout, mut pages } = self.target.read_back(&self.shaper.table).await?;
+        let key = self.shaper.table.key_positions();
+        while let Some(page) = pages.try_next().await? {
+            for mut cells in page {
+                let is_adopted = cells.pop().flatten().is_none();
+                let mut row = hash_row(&self.hasher, &layout, &key, cells, false);
+                row.group.is_adopted = is_adopted;
+                take(row);
+            }
         }
-        if row.is_none() || page.bytes() >= PAGE_BYTES {
-            let full = std::mem::replace(&mut page, RowsBuilder::plain(&table.columns)).finish()?;
-            take_page(layout.texts(Rows::new(&full, &table.columns, Stamp::default())?)?, 1);
-        }
-        if row.is_none() {
-            return Ok(());
+        self.each_source_row(&layout, take).await
+    }
+
+    async fn each_source_row(&mut self, layout: &Layout, mut take: impl FnMut(Row)) -> Result<()> {
+        let (source, shaper) = (self.source, self.shaper);
+        let (table, key, what) =
+            (&shaper.table, shaper.table.key_positions(), format!("compare {}", shaper.table.name));
+        let select = format!("SELECT {} FROM {} WHERE {}", shaper.select_list(), source.from, shaper.filter());
+        let mut rows = pin!(shaper.explain(source.session.query_raw(&select, [""; 0]).await, &what)?);
+        let (mut page, mut scratch) = (RowsBuilder::plain(&table.columns), Vec::new());
+        loop {
+            let row = shaper.explain(rows.try_next().await, &what)?;
+            if let Some(row) = &row {
+                shaper.push(&mut page, &mut scratch, Reader::fields(row))?;
+                page.end_row();
+            }
+            if row.is_none() || page.bytes() >= PAGE_BYTES {
+                let full = std::mem::replace(&mut page, RowsBuilder::plain(&table.columns)).finish()?;
+                for cells in layout.texts(Rows::new(&full, &table.columns, Stamp::default())?)? {
+                    take(hash_row(&self.hasher, layout, &key, cells, true));
+                }
+            }
+            if row.is_none() {
+                return Ok(());
+            }
         }
     }
+}
+
+/// `key` holds the positions of the key's columns.
+fn hash_row(hasher: &RandomState, layout: &Layout, key: &[usize], mut cells: Key, is_of_source: bool) -> Row {
+    // Not every target keeps the sign of a zero.
+    for (cell, field) in cells.iter_mut().zip(&layout.fields) {
+        if matches!(field.stored, Kind::Float32 | Kind::Float64) && cell.as_deref() == Some("-0") {
+            *cell = Some("0".into());
+        }
+    }
+    let (hash, key): (_, Key) = (hasher.hash_one(&cells), key.iter().map(|&at| cells.get(at)?.clone()).collect());
+    let key_hash = if key.is_empty() { hash } else { hasher.hash_one(&key) };
+    Row { key_hash, is_of_source, group: Group { key, rows: 1, sum: hash.into(), is_adopted: false } }
 }

@@ -15,19 +15,39 @@ use crate::{
 /// Few enough that large rows fit in memory.
 const KEYS_A_MERGE: usize = 50;
 
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Repaired {
+    pub read_again: usize,
+    /// Rows that the source no longer has.
+    pub deleted: usize,
+}
+
 impl Verifier<'_> {
-    pub async fn repair(&self, generation: Generation, keys: &BTreeSet<Key>) -> Result<()> {
+    pub async fn repair(&self, generation: Generation, keys: &BTreeSet<Key>) -> Result<Repaired> {
         let mut target = target::connect(&self.connector()).await?;
         let (reader, held) = self.align().await?;
-        let Some(table) = held.tables.iter().find(|table| table.generation == generation) else { return Ok(()) };
-        let (locked, table) = lock(&reader, table).await?;
+        let Some(table) = held.tables.iter().find(|table| table.generation == generation) else {
+            return Ok(Repaired::default());
+        };
+        let (locked, mut renamed) = lock(&reader, table).await?;
+        // A connector is given the table with all the columns that it has recorded.
+        for (position, column) in table.columns.iter().enumerate().filter(|(_, column)| column.is_dropped()) {
+            renamed.columns.insert(position, column.clone());
+        }
+        let (table, mut found) = (renamed, 0);
         target.begin().await?;
         for keys in keys.iter().collect::<Vec<_>>().chunks(KEYS_A_MERGE) {
             let changes = read_again(&reader, &locked, &table, keys).await?;
+            found += changes.len() - keys.len();
             target.merge(&table, &fold(&table, vec![changes], Lsn(0)..Lsn::MAX), false).await?;
         }
+        reader.release(locked).await?;
+        if let Some((_, error)) = target.violation().await? {
+            return Err(error);
+        }
         self.source.zone.check_claim().await?;
-        target.commit().await
+        target.commit().await?;
+        Ok(Repaired { read_again: found, deleted: keys.len().saturating_sub(found) })
     }
 }
 

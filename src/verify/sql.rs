@@ -5,31 +5,29 @@
 use super::hashed;
 use crate::{
     model::{Calculated, Column, Expression, Kind, Table, TypeMapping, metadata},
-    postgres::{binary::text_form, ident, literal, qualified},
+    postgres::{binary::text_form, ident, literal},
     source::Shaper,
     target::cast,
 };
 
 pub const RANGES: usize = 16 * 16 * 16;
 
-/// One end's rows as `key_hash`, `row_hash`, `key`, `weight`, and the values of hashed columns as `left_out`.
+/// One end's rows as `key_hash`, `row_hash`, `key`, `weight`, `adopted`, and the values of hashed columns as `left_out`.
 pub struct Hashed(String);
 
 impl Hashed {
     /// Before version 12 floats print otherwise, so with `by_bits` they are compared as bits.
     pub fn source(shaper: &Shaper, from: &str, by_bits: bool) -> Self {
         let from = format!("{from} WHERE {}", shaper.filter());
-        Self::new(&shaper.table, |column| shaper.expression(column), "true", "1", &from, by_bits)
+        Self::new(&shaper.table, |column| shaper.expression(column), "true", ("1", "false"), &from, by_bits)
     }
 
     /// Only the rows that stand for the source's present ones count.
-    pub fn target(table: &Table, by_bits: bool) -> Self {
+    pub fn target(table: &Table, rows: &str, by_bits: bool) -> Self {
         use metadata::{DELETED, OP, SOURCE, TRANSACTION_ORDER as ORDER};
         let name = match table.member() {
-            Some(member) => {
-                format!("(SELECT * FROM {} WHERE {SOURCE} = {}) own", qualified(&table.target), literal(&member))
-            }
-            None => qualified(&table.target),
+            Some(member) => format!("(SELECT * FROM {rows} WHERE {SOURCE} = {}) own", literal(&member)),
+            None => rows.to_owned(),
         };
         let log =
             format!("{name} WHERE {ORDER} > (SELECT coalesce(max({ORDER}), 0) FROM {name} WHERE {OP} = 'truncate')");
@@ -51,14 +49,14 @@ impl Hashed {
             format!(" AND {}::text IS NOT DISTINCT FROM {}::text", ident(&column.target), cast(column))
         };
         let sound = format!("true{}", table.shaping.calculated.iter().filter(is_steady).map(holds).collect::<String>());
-        Self::new(table, |column| ident(&column.target), &sound, &weight, &from, by_bits)
+        Self::new(table, |column| ident(&column.target), &sound, (&weight, &format!("{ORDER} IS NULL")), &from, by_bits)
     }
 
     fn new(
         table: &Table,
         name: impl Fn(&Column) -> String,
         sound: &str,
-        weight: &str,
+        (weight, adopted): (&str, &str),
         from: &str,
         by_bits: bool,
     ) -> Self {
@@ -83,7 +81,7 @@ impl Hashed {
         let key_texts: Vec<_> = key.iter().map(|column| text_form(&name(column))).collect();
         let left_out: Vec<_> = hashed::positions(table).map(|at| text_form(&name(&table.columns[at]))).collect();
         Self(format!(
-            "SELECT {} COLLATE \"C\" AS key_hash, {} COLLATE \"C\" AS row_hash, ARRAY[{}]::text[] AS key, {weight} AS weight, ARRAY[{}]::text[] AS left_out FROM {from}",
+            "SELECT {} COLLATE \"C\" AS key_hash, {} COLLATE \"C\" AS row_hash, ARRAY[{}]::text[] AS key, {weight} AS weight, {adopted} AS adopted, ARRAY[{}]::text[] AS left_out FROM {from}",
             hash(if key.is_empty() { &table.columns } else { &key }, "true"),
             hash(&table.columns, sound),
             key_texts.join(", "),
@@ -93,7 +91,7 @@ impl Hashed {
 
     /// Every row, for [`hashed`] to finish.
     pub fn unfinished(&self) -> String {
-        format!("SELECT key_hash, row_hash, key, weight::int8, left_out FROM ({}) hashed", self.0)
+        format!("SELECT key_hash, row_hash, key, weight::int8, left_out, adopted FROM ({}) hashed", self.0)
     }
 
     /// Each range with its count of rows and the sum of their hashes.
@@ -105,11 +103,13 @@ impl Hashed {
         )
     }
 
-    /// The rows of the ranges in `$1`, in an order that is the same at both ends.
-    pub fn rows(&self) -> String {
+    /// The rows of the ranges in `$1` by key, in an order that is the same at both ends.
+    pub fn groups(&self) -> String {
         format!(
-            "SELECT concat(key_hash, row_hash, sum(weight)), min(key) FROM ({}) hashed WHERE left(key_hash, 3) = ANY ($1)
-             GROUP BY key_hash, row_hash HAVING sum(weight) <> 0 ORDER BY key_hash, row_hash",
+            "SELECT key_hash, sum(weight)::int8,
+                    (sum(weight * ('x' || left(row_hash, 15))::bit(60)::int8) % (1::int8 << 60))::int8,
+                    min(key), bool_or(adopted)
+             FROM ({}) hashed WHERE left(key_hash, 3) = ANY ($1) GROUP BY key_hash ORDER BY key_hash",
             self.0
         )
     }

@@ -39,7 +39,9 @@ async fn attempt() -> Result<(), Problem> {
             return super::logic::run_in_pod(&resolver, &logic, &binding, &request).await;
         }
         Errand::Teardown(river, binding) => {
-            teardown(&resolver.plan(&river, &binding)?, river.spec.deletion_policy.unwrap_or_default()).await
+            let left =
+                teardown(&resolver.plan(&river, &binding)?, river.spec.deletion_policy.unwrap_or_default()).await;
+            left.map(|slots| slots.iter().for_each(|slot| tracing::warn!("{slot}")))
         }
     };
     outcome.map_err(|error| Problem::from(&error))

@@ -6,6 +6,7 @@
 //! <state>/<id>/zone.json     the zone that the River began with
 //! <state>/<id>/amended.json  what commands have changed in its spec
 //! <state>/<id>/control.sock  where commands reach a running worker
+//! <state>/<id>/lock          keeps commands and workers from fencing each other
 //! ```
 
 use std::{
@@ -26,6 +27,7 @@ use super::{
     amended::Amended,
     control,
     desk::Desk,
+    exclusion::{Access, LOCK},
     manifests::{File, Files, Invalid, Manifests},
     resolve::Resolver,
 };
@@ -94,7 +96,7 @@ impl Workspace {
                     secrets: manifests.secrets.get(&namespace).cloned().unwrap_or_default(),
                     state_dir: self.state_dir.clone(),
                 };
-                local.amended = local.stored_amendments().still_over(&local.written);
+                local.amended = local.stored_amendments()?.still_over(&local.written);
                 local.river.spec = local.amended.apply(&local.written).map_err(|error| {
                     local.invalid(&format!(
                         "{} does not fit it: {error}. Delete that file.",
@@ -134,9 +136,16 @@ impl LocalRiver {
     /// Asks the running worker, since a second one would fence it. If none runs and one is needed, one does meanwhile.
     pub async fn ask(&self, question: &Question) -> Answer {
         let socket = self.control_socket();
-        if let Some(line) = Line::open(&socket).await {
+        let _alone = if question.needs_a_worker() {
+            match self.access(|| self.plan().ok()).await.map_err(|error| Problem::from(&error))? {
+                Access::Worker(line) => return line.ask(question).await,
+                Access::Alone(exclusion) => Some(exclusion),
+            }
+        } else if let Some(line) = Line::open(&socket).await {
             return line.ask(question).await;
-        }
+        } else {
+            None
+        };
         let plan = self.plan().map_err(|invalid| Problem::stalled("InvalidSpec", invalid.0))?;
         let (_plans, plans) = watch::channel(Arc::new(plan));
         let desk = Desk {
@@ -192,13 +201,27 @@ impl LocalRiver {
         self.write(AMENDED, &amended).map(|()| true)
     }
 
-    pub(super) fn stored_amendments(&self) -> Amended {
-        read(&self.file(AMENDED)).unwrap_or_default()
+    pub(super) fn stored_amendments(&self) -> Result<Amended, Invalid> {
+        self.read_setting(AMENDED, "undo what commands have changed").map(Option::unwrap_or_default)
+    }
+
+    /// None if there is no such file. To pass over a damaged one would change what the River does.
+    fn read_setting<T: DeserializeOwned>(&self, name: &str, deleting_will: &str) -> Result<Option<T>, Invalid> {
+        let file = self.file(name);
+        match fs::read(&file).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)) {
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+            setting => setting.map(Some).map_err(|error| {
+                self.invalid(&format!(
+                    "{} cannot be read: {error}. Restore it, or delete it to {deleting_will}.",
+                    file.display()
+                ))
+            }),
+        }
     }
 
     /// Or they would count again once the files went back to what they said.
     pub(super) fn forget_overruled(&self) -> io::Result<()> {
-        let stored = self.stored_amendments();
+        let Ok(stored) = self.stored_amendments() else { return Ok(()) };
         let kept = stored.clone().still_over(&self.written);
         if kept == stored { Ok(()) } else { self.write(AMENDED, &kept) }
     }
@@ -206,7 +229,8 @@ impl LocalRiver {
     fn binding(&self) -> Result<Binding, Invalid> {
         let name = &self.river.spec.target.name;
         let missing = || self.invalid(&format!("Target {name} is not in the files, in the River's namespace. Add it."));
-        Ok(Binding::new(name, self.target.as_ref().ok_or_else(missing)?, Zone::Local, read(&self.file("zone.json"))))
+        let began_with = self.read_setting("zone.json", "use the File Zone that the Target names now")?;
+        Ok(Binding::new(name, self.target.as_ref().ok_or_else(missing)?, Zone::Local, began_with))
     }
 
     fn invalid(&self, message: &str) -> Invalid {
@@ -231,7 +255,7 @@ impl LocalRiver {
 
     /// After a teardown. Removes only files of its own, since `--state-dir` may be any folder.
     pub fn forget(&self) {
-        for name in ["status.json", "zone.json", "control.sock", AMENDED] {
+        for name in ["status.json", "zone.json", "control.sock", AMENDED, LOCK] {
             let _ = fs::remove_file(self.file(name));
         }
         let _ = fs::remove_dir(self.folder());
@@ -255,6 +279,10 @@ pub(super) fn write(folder: &Path, name: &str, value: &impl Serialize) -> io::Re
     let draft = folder.join(format!(".{name}.{}", std::process::id()));
     fs::create_dir_all(folder)?;
     fs::write(&draft, serde_json::to_vec(value)?)?;
+    // A power cut must not leave an empty file under the real name. A status is soon written again.
+    if name != "status.json" {
+        fs::File::open(&draft)?.sync_data()?;
+    }
     fs::rename(draft, folder.join(name))
 }
 

@@ -26,7 +26,7 @@ pub struct LocalWorker {
     workspace: Arc<Workspace>,
     /// As last read.
     files: Result<Vec<File>, Invalid>,
-    amended: Amended,
+    amended: Result<Amended, Invalid>,
     local: LocalRiver,
     engine: Engine,
     plans: watch::Sender<Arc<Plan>>,
@@ -46,7 +46,7 @@ impl LocalWorker {
             Ok(Self {
                 workspace: workspace.clone(),
                 files: Ok(files.clone()),
-                amended: local.amended.clone(),
+                amended: Ok(local.amended.clone()),
                 engine: Engine::new(),
                 plans: watch::Sender::new(Arc::new(local.plan()?)),
                 setting: Setting::of(&local.river, 1, None),
@@ -68,11 +68,14 @@ impl LocalWorker {
     }
 
     pub async fn run(mut self, until: Until, stop: CancellationToken) -> Result<()> {
-        let folder = self.local.folder();
-        std::fs::create_dir_all(&folder).map_err(|error| {
-            let cause = format!("cannot make {}: {error}", folder.display());
-            Error::new(Reason::ZoneRefused, cause, "Give --state-dir a folder that you can write to.")
-        })?;
+        let plan = self.plans.borrow().clone();
+        let exclusion = async {
+            match until {
+                Until::Stopped => self.local.await_commands().await,
+                Until::CaughtUp => self.local.exclude_workers(&plan).await,
+            }
+        };
+        let Some(_exclusion) = stop.run_until_cancelled(exclusion).await.transpose()? else { return Ok(()) };
         self.take_up_files();
         let (engine, socket) = (self.engine.clone(), self.local.control_socket());
         let desk =

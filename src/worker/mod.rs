@@ -6,6 +6,7 @@ mod desk;
 mod edition;
 mod engine;
 mod errand;
+mod exclusion;
 mod lakes;
 mod local;
 mod local_worker;

@@ -10,7 +10,7 @@ use kube::{
     runtime::{WatchStreamExt, watcher::watch_object},
 };
 use tokio::sync::{oneshot, watch};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
     Engine, Secrets, Until, control,
@@ -27,7 +27,8 @@ use crate::{
         pod::{CONTROL_SOCKET, SECRETS_FOLDER},
     },
     cluster::serve,
-    model::{Error, Plan, Result},
+    model::{Board, Connection, Error, Plan, Result},
+    source::protect_application,
 };
 
 const TICK: Duration = Duration::from_secs(1);
@@ -49,6 +50,7 @@ pub async fn run_in_pod(client: Client, name: String, stop: CancellationToken) -
         plans: None,
         first_plan: plans,
         resolved: None,
+        early_guard: None,
         setting: Setting::default(),
     };
     tokio::spawn(stop.clone().run_until_cancelled_owned(attendant.attend()));
@@ -61,6 +63,15 @@ pub async fn run_in_pod(client: Client, name: String, stop: CancellationToken) -
     tokio::select! {
         outcome = desk.engine.run(desk.plans.clone(), Until::Stopped, stop) => outcome,
         never = control::serve(&desk, Path::new(CONTROL_SOCKET)) => match never {},
+    }
+}
+
+async fn keep_protecting(source: Connection, river: String) {
+    loop {
+        protect_application(&source, &river, &Board::default())
+            .await
+            .unwrap_or_else(|error| tracing::debug!("{error}"));
+        tokio::time::sleep(5 * TICK).await;
     }
 }
 
@@ -92,6 +103,8 @@ struct Attendant {
     first_plan: watch::Sender<Option<watch::Receiver<Arc<Plan>>>>,
     /// What the plan was made from: the River's generation, its Target and its Secrets.
     resolved: Option<(i64, Option<Binding>, Secrets)>,
+    /// Until there is a plan, this does the engine's work of protecting the source's application.
+    early_guard: Option<AbortOnDropHandle<()>>,
     setting: Setting,
 }
 
@@ -128,6 +141,9 @@ impl Attendant {
             tracing::warn!("{problem}");
         }
         self.problems.send_replace(problem.clone());
+        let source = Resolver::in_pod(&inputs.2).connection(&river.spec.source.postgres.connection).ok();
+        let guard = |source| AbortOnDropHandle::new(tokio::spawn(keep_protecting(source, river.id())));
+        self.early_guard = source.filter(|_| self.plans.is_none()).map(guard);
         self.setting = Setting::of(river, generation, problem);
         self.resolved = Some(inputs);
     }

@@ -3,8 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{Column, Finding, Hashing, Plan, Reason, SOURCE_COLUMN, Table},
-    source, target,
+    model::{Column, Finding, Hashing, OnExistingTable, PARTITION_COLUMN, Plan, Reason, SOURCE_COLUMN, Table},
+    source::{self, Effect, Preview},
+    target,
+    zone::Zone,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -13,6 +15,8 @@ pub struct PlannedTable {
     pub target: String,
     /// Such as its loading mode, its key and its filter.
     pub notes: Vec<String>,
+    /// What this spec would do to the rows that the target has.
+    pub effect: Option<String>,
     pub columns: Vec<PlannedColumn>,
 }
 
@@ -24,28 +28,53 @@ pub struct PlannedColumn {
     pub origin: String,
 }
 
-/// The tables that a River would make if it began now, and the expressions that its target refuses. Changes nothing.
+/// With `listed`, the tables that a River would load if it ran now. Also what the target, or its rows, would not allow.
 ///
-/// What else is wrong is left to [`super::check`].
-pub async fn preview(plan: &Plan) -> (Vec<PlannedTable>, Vec<Finding>) {
-    let (mut planned, mut refused) = (Vec::new(), Vec::new());
+/// It changes nothing. What else is wrong is left to [`crate::source::check`].
+pub async fn preview(plan: &Plan, zone: Option<&Zone>, listed: bool) -> (Vec<PlannedTable>, Vec<Finding>) {
+    let previews = source::preview(plan, zone).await.unwrap_or_default();
     let mut target = target::connect(&plan.target.connector).await.ok();
-    for table in source::preview(plan).await.unwrap_or_default() {
-        let columns = match &mut target {
-            Some(target) => target.preview(&table).await,
-            None => Ok(target::columns_of(&table)),
+    let tables: Vec<_> = previews.iter().map(|preview| preview.table.clone()).collect();
+    let mut refused = match &mut target {
+        Some(target) => target.check_tables(&tables).await.unwrap_or_default(),
+        None => Vec::new(),
+    };
+    let mut planned = Vec::new();
+    for Preview { table, effect } in previews {
+        if let Effect::Stops(error) = &effect {
+            refused.push((table.name.clone(), error.clone()));
+        }
+        if !listed && table.shaping.calculated.is_empty() {
+            continue;
+        }
+        let (mut columns, mut is_emptied) = (Ok(target::columns_of(&table)), false);
+        if let Some(target) = &mut target {
+            columns = target.preview(&table).await;
+            let replaces =
+                matches!(effect, Effect::Begins) && plan.target.on_existing_table == OnExistingTable::Replace;
+            is_emptied = listed && replaces && target.has_rows(&table).await.unwrap_or(true);
+        }
+        let effect = match effect {
+            _ if is_emptied => {
+                Some("would be emptied first, because it has rows and onExistingTable is Replace".into())
+            }
+            Effect::Reloads(cause) => Some(format!("would be reloaded, because {cause}")),
+            Effect::Stops(_) => Some("would be stopped".into()),
+            Effect::None | Effect::Begins => None,
         };
         match columns {
-            Err(error) if error.reason == Reason::InvalidRule => {
-                refused.push(Finding { subject: format!("table {}", table.name), outcome: Err(error) });
+            Err(error) if error.reason == Reason::InvalidRule => refused.push((table.name.clone(), error)),
+            columns if listed => {
+                planned.push(describe(&table, columns.unwrap_or_else(|_| target::columns_of(&table)), effect))
             }
-            columns => planned.push(describe(&table, columns.unwrap_or_else(|_| target::columns_of(&table)))),
+            _ => {}
         }
     }
-    (planned, refused)
+    let finding = |(table, error)| Finding { subject: format!("table {table}"), outcome: Err(error) };
+    (planned, refused.into_iter().map(finding).collect())
 }
 
-fn describe(table: &Table, columns: Vec<(String, String)>) -> PlannedTable {
+fn describe(table: &Table, columns: Vec<(String, String)>, effect: Option<String>) -> PlannedTable {
     let key: Vec<_> = table.key_columns().into_iter().map(|column| column.target).collect();
     let key = if key.is_empty() { "no key".into() } else { format!("key ({})", key.join(", ")) };
     let mut notes = vec![format!("{:?}", table.loading.mode), key];
@@ -61,7 +90,7 @@ fn describe(table: &Table, columns: Vec<(String, String)>) -> PlannedTable {
         PlannedColumn { origin: origin.unwrap_or_default(), name, sql_type }
     };
     let columns = columns.into_iter().map(column).collect();
-    PlannedTable { source: table.name.to_string(), target: table.target.to_string(), notes, columns }
+    PlannedTable { source: table.name.to_string(), target: table.target.to_string(), notes, effect, columns }
 }
 
 fn origin(table: &Table, column: &Column) -> String {
@@ -69,6 +98,8 @@ fn origin(table: &Table, column: &Column) -> String {
     match table.shaping.hashing(column.id) {
         Some(Hashing::Plain) => format!("SHA-256 of {value}"),
         Some(Hashing::Keyed(_)) => format!("HMAC-SHA-256 of {value}"),
+        _ if column.is_dropped() => "kept, though the source has dropped it".into(),
+        None if column.id == PARTITION_COLUMN => "the OID of the row's partition".into(),
         None if column.id == SOURCE_COLUMN => format!("'{}'", table.name),
         None if *value == column.target => String::new(),
         None => format!("from {value}"),

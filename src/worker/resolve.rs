@@ -6,8 +6,8 @@ use super::{Secrets, edition};
 use crate::{
     api::{self, Binding, Postgres, Problem, River, SecretKey, Table, TargetSpec, Zone, pod::ZONE_FOLDER},
     model::{
-        Connection, Connector, Credentials, ExtractMode, Loading, Location, Plan, ReadingRule, Schedule, Secret,
-        SourcePlan, TablePattern, TableRule, TargetPlan, WalBudget, ZonePlan,
+        Connection, Connector, Credentials, Error, ExtractMode, Loading, Location, Plan, ReadingRule, Reason, Schedule,
+        Secret, SourcePlan, TablePattern, TableRule, TargetPlan, WalBudget, ZonePlan,
     },
 };
 
@@ -61,13 +61,14 @@ impl<'a> Resolver<'a> {
                     merge_method: target.loading.merge_method,
                     deletes: target.loading.deletes.unwrap_or_default(),
                     truncates: target.loading.truncates.unwrap_or_default(),
+                    dropped_columns: target.loading.dropped_columns,
                 },
                 type_mapping: target.type_mapping.unwrap_or_default(),
                 naming,
                 on_existing_table: target.on_existing_table.unwrap_or_default(),
                 paused: target.paused.unwrap_or_default(),
             },
-            zone: self.zone(&binding.zone)?,
+            zone: ZonePlan { ignored_edit: ignored_edit(binding), ..self.zone(&binding.zone)? },
             flush_interval: spec.flush_interval.as_deref().map_or(Ok(DEFAULT_FLUSH_INTERVAL), duration)?,
             schema_changes: spec.schema_changes.unwrap_or_default(),
             new_tables: spec.new_tables.unwrap_or_default(),
@@ -110,7 +111,7 @@ impl<'a> Resolver<'a> {
             Some("Forever") => None,
             Some(text) => Some(duration(text)?),
         };
-        Ok(ZonePlan { location, retention, managed: !matches!(zone, Zone::Custom(_)) })
+        Ok(ZonePlan { location, retention, managed: !matches!(zone, Zone::Custom(_)), ignored_edit: None })
     }
 
     pub(super) fn location(&self, spec: &api::Location) -> Result<Location> {
@@ -130,7 +131,7 @@ impl<'a> Resolver<'a> {
         Ok(Location::Bucket { url: spec.url.clone(), endpoint: spec.endpoint.clone(), credentials })
     }
 
-    fn connection(&self, spec: &Postgres) -> Result<Connection> {
+    pub(super) fn connection(&self, spec: &Postgres) -> Result<Connection> {
         let read = |key: &Option<SecretKey>| key.as_ref().map(|key| self.secrets.key(key)).transpose();
         let url = read(&spec.url_from)?.or_else(|| spec.url.clone().map(Secret::new));
         let tls = spec.tls.clone().unwrap_or_default();
@@ -150,6 +151,15 @@ pub fn max_lag(river: &River) -> Option<Duration> {
     duration(river.spec.max_lag.as_deref()?).ok()
 }
 
+fn ignored_edit(binding: &Binding) -> Option<Error> {
+    let (wanted, kept) = (binding.ignored_zone.as_ref()?, binding.zone.description());
+    Some(Error::new(
+        Reason::ZoneNotMoved,
+        format!("The Target now asks for {wanted}, but this River keeps {kept}, which it began with"),
+        "To move it, delete the River and apply it again, which copies every table again. Or undo the edit of fileZone.",
+    ))
+}
+
 fn table_rule(table: &Table, shape: crate::model::ShapeRules) -> Result<TableRule> {
     let bare = |error| if table.query.is_some() { format!("public.{}", table.name).parse() } else { Err(error) };
     let pattern: TablePattern =
@@ -166,6 +176,7 @@ fn table_rule(table: &Table, shape: crate::model::ShapeRules) -> Result<TableRul
         merge_method: table.loading.merge_method,
         deletes: table.loading.deletes,
         truncates: table.loading.truncates,
+        dropped_columns: table.loading.dropped_columns,
     })
 }
 

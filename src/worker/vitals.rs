@@ -9,7 +9,7 @@ use std::{
 use crate::{
     api::RiverStatus,
     cluster::{Metrics, Observed, Pulse},
-    model::{Counts, Lsn, Reason, Report},
+    model::{Counts, Lsn, Reason, Report, TableReport},
 };
 
 /// The worker's own loop comes round every second.
@@ -67,7 +67,11 @@ fn is_standing_still(before: &Report, now: &Report) -> bool {
     let marks =
         |report: &Report| -> (Option<Lsn>, Option<Lsn>, u64) { (report.captured, report.loaded, report.zone_bytes) };
     let waits_for_nothing = now.started && now.errors.is_empty() && !now.capture_lag.is_zero();
-    waits_for_nothing && marks(before) == marks(now) && before.tables == now.tables
+    // A lag grows by standing still.
+    let tables = |report: &Report| -> Vec<_> {
+        report.tables.iter().map(|table| TableReport { lag: Duration::ZERO, ..table.clone() }).collect()
+    };
+    waits_for_nothing && marks(before) == marks(now) && tables(before) == tables(now)
 }
 
 fn reasons(report: &Report) -> BTreeSet<Reason> {

@@ -6,7 +6,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::model::{Error, Reason, Result};
 
 const MAGIC: &[u8; 8] = b"TAILRACE";
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const JSON_LIMIT: usize = 128 << 20;
 
 pub fn seal(key: &str, value: &impl Serialize, attached: &[Bytes]) -> Result<Bytes> {
@@ -90,7 +90,7 @@ mod tests {
     #[test]
     fn refuses_a_newer_format_and_deep_nesting() {
         let mut object = sample().to_vec();
-        object[11] = 2;
+        object[11] = FORMAT as u8 + 1;
         assert_eq!(open::<Vec<String>>("k", &object.into()).unwrap_err().reason, Reason::NewerFormat);
         let nested = (0..200).fold(serde_json::json!(0), |inner, _| serde_json::json!([inner]));
         let error = open::<serde_json::Value>("k", &seal("k", &nested, &[]).unwrap()).unwrap_err();

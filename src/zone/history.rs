@@ -12,6 +12,7 @@ use std::{
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
+use serde::Serialize;
 use tokio::sync::RwLockReadGuard;
 
 use super::{
@@ -24,14 +25,14 @@ use crate::{
     storage::Object,
 };
 
-const PACK_BYTES: usize = 8 << 20;
+pub(super) const PACK_BYTES: usize = 8 << 20;
 
 pub(super) type Pack = BTreeMap<BatchId, Bytes>;
 
 impl Zone {
     /// Packs the manifests before `floor` that are in no pack yet.
     pub(super) async fn pack(&self, floor: BatchId) -> Result<()> {
-        let packed = self.packs().await?.last().map_or(0, |(batches, _)| *batches.end());
+        let packed = self.packs(HISTORY).await?.last().map_or(0, |(batches, _)| *batches.end());
         let numbers = (packed + 1).max(self.state().floor)..floor;
         let read = |number| async move { (number, self.store.get(&keys::numbered(MANIFESTS, number)).await) };
         let mut manifests = stream::iter(numbers).map(read).buffered(4);
@@ -42,22 +43,25 @@ impl Zone {
             bytes.extend_from_slice(&object);
             if bytes.len() >= PACK_BYTES || number + 1 == floor {
                 let (index, bytes) = (std::mem::take(&mut index), std::mem::take(&mut bytes));
-                let key = keys::pack(number + 1 - index.len() as BatchId..=number);
-                let compressed = tokio::task::spawn_blocking(move || zstd::bulk::compress(&bytes, 1)).await;
-                let compressed = compressed.map_err(Error::internal)?.map_err(Error::internal)?;
-                self.store.put(&key, envelope::seal(&key, &index, &[compressed.into()])?).await?;
+                let key = keys::pack(HISTORY, number + 1 - index.len() as BatchId..=number);
+                self.write_pack(&key, &index, bytes).await?;
             }
         }
         Ok(())
     }
 
-    /// Deletes the packs that are older than `retention`, and returns the bytes that remain.
-    pub(super) async fn expire_packs(&self, retention: Option<Duration>) -> Result<u64> {
+    pub(super) async fn write_pack(&self, key: &str, index: &impl Serialize, manifests: Vec<u8>) -> Result<()> {
+        let compressed = tokio::task::spawn_blocking(move || zstd::bulk::compress(&manifests, 1)).await;
+        let compressed = compressed.map_err(Error::internal)?.map_err(Error::internal)?;
+        self.store.put(key, envelope::seal(key, index, &[compressed.into()])?).await
+    }
+
+    /// Deletes the packs that are older than `retention`.
+    pub(super) async fn expire_packs(&self, retention: Option<Duration>) -> Result<()> {
         self.open_pack.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let packs = self.packs().await?.into_iter().map(|(_, object)| object);
-        let (old, kept): (Vec<_>, Vec<_>) = packs.partition(|pack| retention.is_some_and(|most| pack.age() >= most));
-        self.store.delete(old.into_iter().map(|pack| pack.key).collect()).await?;
-        Ok(kept.iter().map(|pack| pack.bytes).sum())
+        let packs = self.packs(HISTORY).await?.into_iter().map(|(_, object)| object);
+        let old = packs.filter(|pack| retention.is_some_and(|most| pack.age() >= most));
+        self.store.delete(old.map(|pack| pack.key).collect()).await
     }
 
     /// Nothing expires while this is held, unless the volume is short of room.
@@ -68,7 +72,7 @@ impl Zone {
     /// The batch from which none is missing.
     pub async fn first_batch(&self) -> Result<BatchId> {
         let floor = self.state().floor.max(1);
-        let packs = self.packs().await?.into_iter().rev();
+        let packs = self.packs(HISTORY).await?.into_iter().rev();
         Ok(packs
             .fold(floor, |first, (batches, _)| if batches.contains(&(first - 1)) { *batches.start() } else { first }))
     }
@@ -81,7 +85,7 @@ impl Zone {
         if let Some(manifest) = open.as_ref().and_then(|pack| pack.get(&number)) {
             return Ok(Some(manifest.clone()));
         }
-        let found = self.packs().await?.into_iter().find(|(batches, _)| batches.contains(&number));
+        let found = self.packs(HISTORY).await?.into_iter().find(|(batches, _)| batches.contains(&number));
         let Some((_, Object { key, .. })) = found else { return Ok(None) };
         let Some(object) = self.store.get(&key).await? else { return Ok(None) };
         let pack =
@@ -90,16 +94,21 @@ impl Zone {
         Ok(pack.get(&number).cloned())
     }
 
-    async fn packs(&self) -> Result<Vec<(RangeInclusive<BatchId>, Object)>> {
-        let objects = self.store.list(HISTORY, None).await?.into_iter();
+    pub(super) async fn packs(&self, folder: &str) -> Result<Vec<(RangeInclusive<BatchId>, Object)>> {
+        let objects = self.store.list(folder, None).await?.into_iter();
         Ok(objects.filter_map(|object| Some((keys::packed(&object.key)?, object))).collect())
     }
 }
 
 fn open_pack(key: &str, object: &Bytes) -> Result<Pack> {
-    let (index, compressed): (Vec<(BatchId, usize)>, _) = envelope::open(key, object)?;
+    let (index, compressed) = envelope::open(key, object)?;
+    split_pack(key, index, &compressed)
+}
+
+/// `index` has the number and the length of each manifest.
+pub(super) fn split_pack(key: &str, index: Vec<(BatchId, usize)>, compressed: &Bytes) -> Result<Pack> {
     let length = index.iter().map(|(_, length)| length).sum();
-    let bytes = zstd::bulk::decompress(&compressed, length).ok().filter(|bytes| bytes.len() == length);
+    let bytes = zstd::bulk::decompress(compressed, length).ok().filter(|bytes| bytes.len() == length);
     let mut bytes = Bytes::from(bytes.ok_or_else(|| damaged(key, "cannot be unpacked"))?);
     // A slice would keep the whole pack in memory for as long as its batch is in use.
     Ok(index.into_iter().map(|(number, length)| (number, Bytes::copy_from_slice(&bytes.split_to(length)))).collect())

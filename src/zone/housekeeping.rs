@@ -2,7 +2,10 @@
 //!
 //! Each step is recorded before anything that depends on it is deleted, so a crash leaves only too much.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use super::{
     Draft, Entry, Urgency, Zone,
@@ -12,7 +15,7 @@ use super::{
 };
 use crate::{
     model::{
-        BatchId, Board, Result, Stage,
+        BatchId, Board, Generation, Result, Stage, TableName,
         calendar::now_ms,
         testing::{self, crash_point},
     },
@@ -40,8 +43,26 @@ impl Housekeeper {
                 self.round().await?;
                 tokio::time::sleep(Duration::from_millis(200)).await;
             }
+            self.record_installs().await?;
             self.board.recover(Stage::Housekeeping);
         }
+    }
+
+    /// Lets a later worker show which tables are in the target before it has reached that.
+    pub async fn record_installs(&self) -> Result<()> {
+        let installed: Vec<_> = {
+            let (state, facts) = (self.zone.state(), self.board.facts());
+            let unrecorded = state.tables.values().filter(|log| !log.installed && !log.is_read_again());
+            let generations = unrecorded.map(|log| (log.table().name.clone(), log.table().generation));
+            let is_loaded = |(table, generation): &(TableName, Generation)| {
+                facts.loaded.get(table).is_some_and(|loaded| loaded.generation == *generation)
+            };
+            generations.filter(is_loaded).collect()
+        };
+        if !installed.is_empty() {
+            self.zone.commit(Draft::of([Entry::Installed(installed)])).await?;
+        }
+        Ok(())
     }
 
     pub fn is_due(&self) -> bool {
@@ -65,10 +86,17 @@ impl Housekeeper {
         crash_point("housekeeping.checkpointed");
         let housekept = {
             let (state, facts) = (zone.state(), self.board.facts());
-            let floor = retention::first_needed(&state, &facts).min(rolled + 1).min(checkpoint + 1).max(state.floor);
-            Housekept { floor, rolled, swept, released: retention::releasable(&state, &facts, swept) }
+            let needed = match zone.has_room(0, Urgency::Capture) {
+                true => retention::first_needed_by_moving(&state, &facts),
+                false => retention::first_needed(&state, &facts),
+            };
+            let floor = needed.min(rolled + 1).min(checkpoint + 1).max(state.floor);
+            let (released, behind) =
+                (retention::releasable(&state, &facts, swept), retention::behind(&state, &facts, floor));
+            Housekept { floor, rolled, swept, released, behind }
         };
         let floor = housekept.floor;
+        zone.keep_unloaded(housekept.behind.iter().map(|(generation, _)| *generation).collect(), floor).await?;
         if zone.has_room(0, Urgency::Retention) {
             zone.pack(floor).await?;
         }
@@ -76,12 +104,12 @@ impl Housekeeper {
         crash_point("housekeeping.floor_published");
 
         zone.delete_below(WRITERS, zone.epoch()).await?;
-        let manifests = zone.delete_below(MANIFESTS, floor).await?;
+        zone.expire_unloaded().await?;
+        zone.delete_below(MANIFESTS, floor).await?;
         crash_point("housekeeping.deleted");
-        let data = self.sweep(swept).await?;
+        self.sweep(swept).await?;
         zone.store.sweep_temporaries(period().max(Duration::from_secs(60))).await?;
-        self.board.update(|facts| facts.zone_bytes = manifests + data);
-        Ok(())
+        self.measure().await
     }
 
     /// Returns the last batch that is rolled up.
@@ -99,42 +127,42 @@ impl Housekeeper {
             rolled = rollup::roll_up(&self.zone, &mut draft, rolled + 1, head).await?;
             if !draft.parts.is_empty() {
                 crash_point("housekeeping.rolled_up");
-                draft.entries.push(Entry::Housekept(Housekept { floor, rolled, swept, released: Vec::new() }));
+                draft.entries.push(Entry::Housekept(Housekept { floor, rolled, swept, ..Housekept::default() }));
                 self.zone.commit(draft).await?;
             }
         }
         Ok(rolled)
     }
 
-    /// Deletes orphans, and history that is too old or in the way. Returns the bytes that remain.
-    async fn sweep(&self, unsettled: BatchId) -> Result<u64> {
+    /// Deletes orphans, and history that is too old or in the way.
+    async fn sweep(&self, unsettled: BatchId) -> Result<()> {
         let unread = self.zone.history.try_write();
         let retention = self.retention.filter(|_| unread.is_ok());
         let files = self.zone.store.list(DATA, None).await?;
-        let mut remaining: u64 = files.iter().map(|file| file.bytes).sum();
+
         let (orphans, history) = retention::sort_out(&self.zone.state(), files, unsettled, self.zone.epoch());
 
         let expired = history.partition_point(|file| retention.is_some_and(|retention| file.age() > retention));
-        remaining -= self.delete(&orphans).await? + self.delete(&history[..expired]).await?;
+        self.delete(&orphans).await?;
+        self.delete(&history[..expired]).await?;
         // A margin, so that the next few writes do not each bring a round.
         let margin = self.zone.store.space().map_or(0, |space| (space.total / 10).min(1 << 30));
         if !self.zone.has_room(0, Urgency::Retention) {
             for files in history[expired..].chunks(8).take_while(|_| !self.zone.has_room(margin, Urgency::Retention)) {
-                remaining -= self.delete(files).await?;
+                self.delete(files).await?;
             }
         }
         let is_pressed = !self.zone.has_room(0, Urgency::Retention);
-        Ok(remaining + self.zone.expire_packs(if is_pressed { Some(Duration::ZERO) } else { retention }).await?)
+        self.zone.expire_packs(if is_pressed { Some(Duration::ZERO) } else { retention }).await
     }
 
-    async fn delete(&self, files: &[Object]) -> Result<u64> {
-        self.zone.store.delete(files.iter().map(|file| file.key.clone()).collect()).await?;
-        Ok(files.iter().map(|file| file.bytes).sum())
+    async fn delete(&self, files: &[Object]) -> Result<()> {
+        self.zone.store.delete(files.iter().map(|file| file.key.clone()).collect()).await
     }
 
     async fn measure(&self) -> Result<()> {
         let bytes = self.zone.store.list("", None).await?.iter().map(|object| object.bytes).sum();
-        self.board.update(|facts| facts.zone_bytes = bytes);
+        self.zone.bytes.store(bytes, Ordering::Relaxed);
         Ok(())
     }
 }

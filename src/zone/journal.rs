@@ -7,7 +7,10 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex, PoisonError, atomic::AtomicU64},
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use bytes::Bytes;
@@ -20,6 +23,7 @@ use super::{
     manifest::{Batch, Entry, Manifest, Part},
     parts::Hold,
     state::State,
+    unloaded::UnloadedPack,
 };
 use crate::{
     model::{BatchId, Error, Reason, Result, calendar::now_ms},
@@ -40,6 +44,10 @@ pub struct Zone {
     recent: Mutex<VecDeque<Arc<Batch>>>,
     /// The pack that was read last.
     pub(super) open_pack: Mutex<Option<Arc<Pack>>>,
+    /// The same of `unloaded`, with the batch from which whole ones were kept at that time.
+    pub(super) open_unloaded: Mutex<Option<(Arc<UnloadedPack>, BatchId)>>,
+    /// As last measured, and with what this worker has written since.
+    pub(super) bytes: AtomicU64,
     /// Read by those who go back, and written by retention.
     pub(super) history: tokio::sync::RwLock<()>,
     /// The staging batch of each file that is written and not yet committed or given up.
@@ -112,11 +120,17 @@ impl Zone {
             committing: tokio::sync::Mutex::default(),
             recent: Mutex::default(),
             open_pack: Mutex::default(),
+            open_unloaded: Mutex::default(),
+            bytes: AtomicU64::default(),
             history: tokio::sync::RwLock::default(),
             holds: Arc::default(),
             serial: AtomicU64::default(),
             short_of_space: Notify::new(),
         }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Ordering::Relaxed)
     }
 
     pub fn epoch(&self) -> BatchId {
@@ -138,7 +152,10 @@ impl Zone {
         loop {
             let manifest = next_manifest(&self.state(), self.writer, &draft);
             let (batch, done) = match write(&self.store, manifest, &draft.inline).await? {
-                Written::Won(batch) => (batch, true),
+                Written::Won(batch, bytes) => {
+                    self.bytes.fetch_add(bytes, Ordering::Relaxed);
+                    (batch, true)
+                }
                 Written::Lost(batch) if batch.manifest.writer == self.writer => (batch, false),
                 Written::Lost(_) => return Err(self.fenced()),
             };
@@ -188,13 +205,11 @@ impl Zone {
         Ok(head)
     }
 
-    /// Returns the bytes that remain in the folder.
-    pub(super) async fn delete_below(&self, folder: &str, first_kept: BatchId) -> Result<u64> {
-        let objects = self.store.list(folder, None).await?.into_iter();
-        let (old, kept): (Vec<_>, Vec<_>) =
-            objects.partition(|object| keys::number(&object.key).is_some_and(|number| number < first_kept));
-        self.store.delete(old.into_iter().map(|object| object.key).collect()).await?;
-        Ok(kept.iter().map(|object| object.bytes).sum())
+    pub(super) async fn delete_below(&self, folder: &str, first_kept: BatchId) -> Result<()> {
+        let keys = self.store.list(folder, None).await?.into_iter().map(|object| object.key);
+        self.store
+            .delete(keys.filter(|key| keys::number(key).is_some_and(|number| number < first_kept)).collect())
+            .await
     }
 
     fn publish(&self, batch: Batch) {
@@ -222,7 +237,8 @@ impl Zone {
 }
 
 enum Written {
-    Won(Batch),
+    /// With the size of its object.
+    Won(Batch, u64),
     /// This was there first.
     Lost(Batch),
 }
@@ -239,21 +255,21 @@ async fn write(store: &Store, manifest: Manifest, inline: &[Bytes]) -> Result<Wr
         return Ok(Written::Lost(read(store, manifest.batch).await?));
     }
     let inline = object.slice(object.len() - inline.iter().map(Bytes::len).sum::<usize>()..);
-    Ok(Written::Won(Batch { manifest, inline }))
+    Ok(Written::Won(Batch { manifest, inline, only: None }, object.len() as u64))
 }
 
 async fn read(store: &Store, number: BatchId) -> Result<Batch> {
     parse(number, store.get(&keys::numbered(MANIFESTS, number)).await?)
 }
 
-fn parse(number: BatchId, object: Option<Bytes>) -> Result<Batch> {
+pub(super) fn parse(number: BatchId, object: Option<Bytes>) -> Result<Batch> {
     let key = keys::numbered(MANIFESTS, number);
     let object = object.ok_or_else(|| damaged(&key, "is missing"))?;
     let (manifest, inline): (Manifest, _) = envelope::open(&key, &object)?;
     if manifest.batch != number {
         return Err(damaged(&key, &format!("holds batch {}", manifest.batch)));
     }
-    Ok(Batch { manifest, inline })
+    Ok(Batch { manifest, inline, only: None })
 }
 
 async fn last_checkpoint(store: &Store) -> Result<Option<BatchId>> {

@@ -10,6 +10,7 @@ pub const CHECKPOINTS: &str = "checkpoints";
 pub const WRITERS: &str = "writers";
 pub const DATA: &str = "data";
 pub const HISTORY: &str = "history";
+pub const UNLOADED: &str = "unloaded";
 pub const ACTIONS: &str = "actions";
 pub const ACTIVITY: &str = "activity";
 pub const EDITION: &str = "spec";
@@ -22,8 +23,8 @@ pub fn number(key: &str) -> Option<BatchId> {
     key.rsplit('/').next()?.parse().ok()
 }
 
-pub fn pack(batches: RangeInclusive<BatchId>) -> String {
-    format!("{HISTORY}/{:020}-{:020}", batches.start(), batches.end())
+pub fn pack(folder: &str, batches: RangeInclusive<BatchId>) -> String {
+    format!("{folder}/{:020}-{:020}", batches.start(), batches.end())
 }
 
 pub fn packed(key: &str) -> Option<RangeInclusive<BatchId>> {

@@ -30,7 +30,8 @@ impl Zone {
     ) -> Result<bool> {
         let head = self.state().head;
         for number in after + 1..=head {
-            let batch = self.batch(number).await?;
+            let batch = self.batch_or_remainder(number).await?;
+            batch.check_has(generation)?;
             for part in batch.manifest.parts.iter().filter(|part| part.is_changes() && part.generation == generation) {
                 let rows = self.rows(Some(&batch), part, &[]).await?;
                 if (0..rows.len()).any(|row| commits.contains(&rows.stamp(row).lsn) && wanted(rows.op(row))) {

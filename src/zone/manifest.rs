@@ -5,9 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{BatchId, Counts, Cursor, Followed, Generation, Lsn, TableName};
+use crate::model::{BatchId, Counts, Cursor, Followed, Generation, Lsn, TableName, large_rows::LARGE_ROW};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub zone: String,
     pub batch: BatchId,
@@ -29,6 +29,8 @@ impl Manifest {
 pub struct Batch {
     pub manifest: Manifest,
     pub(super) inline: Bytes,
+    /// Set if the whole batch has expired, and only the changes of these generations were kept.
+    pub(super) only: Option<Arc<[Generation]>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -51,7 +53,17 @@ pub enum Entry {
     Admitted {
         patterns: Vec<String>,
         tables: Vec<TableName>,
+        /// Entries of `tables` that have matched a table, and so are no typos.
+        #[serde(default)]
+        matched: Vec<String>,
     },
+    /// Tables that are gone from the source, and of which nothing is wanted any more.
+    Forgotten {
+        followed: Vec<TableName>,
+        admitted: Vec<TableName>,
+    },
+    /// These generations are in the target. The status needs that while the target cannot be asked.
+    Installed(Vec<(TableName, Generation)>),
     Snapshot {
         table: TableName,
         generation: Generation,
@@ -97,6 +109,18 @@ pub struct Origin {
     /// Tailrace made the slot, and so may drop it.
     pub owns_slot: bool,
     pub publication_version: u32,
+    #[serde(default)]
+    pub publication: Option<String>,
+    /// Our publication had tables before this zone was made, so an earlier zone was lost.
+    #[serde(default)]
+    pub follows_lost_zone: bool,
+}
+
+impl Origin {
+    /// As in [`crate::model::Table::source`].
+    pub fn source(&self) -> String {
+        format!("{}/{}", self.system, self.database)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -140,6 +164,9 @@ pub struct Housekept {
     pub swept: BatchId,
     /// Files that the loader no longer needs.
     pub released: Vec<String>,
+    /// The generations that need batches before `floor`, each with the first. Their changes are kept apart.
+    #[serde(default)]
+    pub behind: Vec<(Generation, BatchId)>,
 }
 
 /// One Parquet file, of one table.
@@ -192,6 +219,11 @@ impl Part {
 
     pub fn taken_ms(&self) -> Option<i64> {
         if let Content::Snapshot { taken_ms, .. } = self.content { Some(taken_ms) } else { None }
+    }
+
+    /// No part of small rows grows this large.
+    pub fn has_large_row(&self) -> bool {
+        self.memory > 2 * LARGE_ROW as u64
     }
 
     pub fn is_snapshot(&self) -> bool {

@@ -19,6 +19,7 @@ mod past;
 mod retention;
 mod rollup;
 mod state;
+mod unloaded;
 
 pub use actions::ActionRecord;
 pub use activity::{ActivityLog, ActivityPage};
@@ -27,4 +28,5 @@ pub use journal::{Draft, Zone};
 pub use manifest::{Batch, Content, CursorMove, Entry, Extent, Moved, Origin, Part, SnapshotStep};
 pub use parts::{Encoded, Urgency};
 pub use past::{Life, Past};
+pub use retention::finished_before;
 pub use state::{Snapshot, State, TableLog};

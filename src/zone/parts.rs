@@ -101,6 +101,7 @@ impl Zone {
             );
             draft.holds.push(hold);
             self.store.put(&key, bytes).await?;
+            self.bytes.fetch_add(part.bytes, Ordering::Relaxed);
             part.place = Place::File(key);
         }
         draft.parts.push(part);

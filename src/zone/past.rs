@@ -101,7 +101,7 @@ impl Past {
     }
 
     fn define(&mut self, followed: &Followed, batch: BatchId) {
-        let (table, before) = (&followed.table, self.end);
+        let (table, before) = (&Arc::new(followed.table.without_dropped_columns()), self.end);
         let Some(life) = self.lives.get_mut(&table.generation) else {
             let earlier = self.lives.values_mut().filter(|life| life.table.name == table.name);
             earlier.for_each(|life| life.until = life.until.or(Some(before)));

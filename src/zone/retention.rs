@@ -4,18 +4,41 @@ use std::collections::HashSet;
 
 use super::{Part, State, TableLog, keys};
 use crate::{
-    model::{BatchId, Facts},
+    model::{BatchId, Facts, Generation, TableName},
     storage::Object,
 };
 
 /// The first manifest that some table has yet to load.
 pub fn first_needed(state: &State, facts: &Facts) -> BatchId {
-    state
-        .tables
-        .values()
-        .chain(&state.superseded)
-        .filter_map(|log| first_needed_by(log, facts))
-        .fold(state.head + 1, BatchId::min)
+    needs(state, facts).map(|(_, first)| first).fold(state.head + 1, BatchId::min)
+}
+
+/// The same, but for the tables that stand still. Their changes can be kept apart.
+pub fn first_needed_by_moving(state: &State, facts: &Facts) -> BatchId {
+    let stands_still =
+        |log: &TableLog| log.is_paused() || log.behind_from.is_some() || facts.trouble(&log.table().name).is_some();
+    let moving = needs(state, facts).filter(|(log, _)| !stands_still(log));
+    moving.map(|(_, first)| first).fold(state.head + 1, BatchId::min)
+}
+
+/// The generations that need batches before `floor`, each with the first that is still there.
+pub fn behind(state: &State, facts: &Facts, floor: BatchId) -> Vec<(Generation, BatchId)> {
+    let firsts = needs(state, facts).map(|(log, first)| (log.table().generation, first.max(state.floor_of(log))));
+    firsts.filter(|(_, first)| *first < floor).collect()
+}
+
+/// The tables that ended before this time, and whose changes are all loaded.
+pub fn finished_before(state: &State, facts: &Facts, time_ms: i64) -> Vec<TableName> {
+    let is_finished = |log: &&TableLog| {
+        log.ended_ms.is_some_and(|ended| ended < time_ms)
+            && first_needed_by(log, facts).is_none()
+            && state.superseded.iter().all(|older| older.table().name != log.table().name)
+    };
+    state.tables.values().filter(is_finished).map(|log| log.table().name.clone()).collect()
+}
+
+fn needs<'a>(state: &'a State, facts: &'a Facts) -> impl Iterator<Item = (&'a TableLog, BatchId)> {
+    state.tables.values().chain(&state.superseded).filter_map(|log| Some((log, first_needed_by(log, facts)?)))
 }
 
 fn first_needed_by(log: &TableLog, facts: &Facts) -> Option<BatchId> {

@@ -1,14 +1,14 @@
 //! What the manifests add up to. No I/O.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
 use serde::{Deserialize, Serialize};
 
 use super::manifest::{Content, CursorMove, Entry, Extent, Housekept, Manifest, Moved, Origin, Part, SnapshotStep};
-use crate::model::{BatchId, Counts, Cursor, Followed, Generation, HistoricalLoad, Lsn, Table, TableName};
+use crate::model::{BatchId, Counts, Cursor, Followed, Generation, HistoricalLoad, Lsn, Start, Table, TableName};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct State {
@@ -27,6 +27,8 @@ pub struct State {
     pub superseded: Vec<TableLog>,
     pub patterns: BTreeSet<String>,
     pub admitted: BTreeSet<TableName>,
+    #[serde(default)]
+    pub matched: BTreeSet<String>,
     /// The data files that must stay, each with the batch that names it.
     pub files: Vec<(BatchId, Arc<Part>)>,
     /// The last batch of a run with changes, and the time of the run's first commit.
@@ -64,6 +66,21 @@ pub struct TableLog {
     pub cursor_set_by: Option<String>,
     #[serde(default)]
     pub moved: Moved,
+    /// When its changes ceased to be captured.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended_ms: Option<i64>,
+    /// A loader has reported that this generation is in the target.
+    #[serde(default)]
+    pub installed: bool,
+    /// The target has rows from before a TRUNCATE, which `truncates: Ignore` has kept.
+    #[serde(default)]
+    pub outlived_truncate: bool,
+    /// Its changes are kept from this batch on, though that is before the zone's floor.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub behind_from: Option<BatchId>,
+    /// Like [`State::commit_times`], for its own last few runs of changes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    commit_times: Vec<(BatchId, i64)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -108,7 +125,19 @@ impl State {
 
     /// The time of the oldest commit in the batches after `batch`.
     pub fn first_commit_after(&self, batch: BatchId) -> Option<i64> {
-        self.commit_times.iter().find(|(last, _)| *last > batch).map(|(_, time)| *time)
+        first_commit_after(&self.commit_times, batch)
+    }
+
+    /// The same for one table. Both lists are coarse and err towards the past, so the later answer is the better.
+    pub fn first_commit_of(&self, log: &TableLog, batch: BatchId) -> Option<i64> {
+        let own = first_commit_after(&log.commit_times, batch);
+        let of_any_table = self.first_commit_after(batch).filter(|_| batch + 1 >= self.floor || own.is_none());
+        own.max(of_any_table).filter(|_| batch < log.last_change)
+    }
+
+    /// The first batch from which every change of this generation is kept.
+    pub fn floor_of(&self, log: &TableLog) -> BatchId {
+        log.behind_from.unwrap_or(self.floor)
     }
 
     fn log_mut(&mut self, table: &TableName, generation: Generation) -> Option<&mut TableLog> {
@@ -126,15 +155,11 @@ impl State {
             Entry::SlotGivenUp => self.slot_given_up = true,
             Entry::Severed => {
                 (self.captured, self.slot_given_up) = (None, false);
-                for log in self.tables.values_mut() {
-                    Arc::make_mut(&mut log.followed).ends = Some(Lsn(0));
-                }
+                self.tables.values_mut().for_each(|log| log.end(written_ms));
             }
             Entry::Unslotted => {
                 (self.origin, self.captured, self.slot_given_up) = (None, None, false);
-                for log in self.tables.values_mut().filter(|log| log.table().is_streamed()) {
-                    Arc::make_mut(&mut log.followed).ends = Some(Lsn(0));
-                }
+                self.tables.values_mut().filter(|log| log.table().is_streamed()).for_each(|log| log.end(written_ms));
             }
             Entry::Cursor(CursorMove { table, generation, cursor, set_by, by_hand }) => {
                 if let Some(log) =
@@ -145,9 +170,25 @@ impl State {
             }
             Entry::Captured { lsn, next_order } => (self.captured, self.next_order) = (Some(*lsn), *next_order),
             Entry::Table(followed) => self.define(followed.clone(), written_ms),
-            Entry::Admitted { patterns, tables } => {
+            Entry::Admitted { patterns, tables, matched } => {
                 self.patterns.extend(patterns.iter().cloned());
                 self.admitted.extend(tables.iter().cloned());
+                self.matched.extend(matched.iter().cloned());
+            }
+            Entry::Forgotten { followed, admitted } => {
+                for table in followed {
+                    self.tables.remove(table);
+                }
+                for table in admitted {
+                    self.admitted.remove(table);
+                }
+            }
+            Entry::Installed(generations) => {
+                for (table, generation) in generations {
+                    if let Some(log) = self.log_mut(table, *generation) {
+                        log.installed = true;
+                    }
+                }
             }
             Entry::Snapshot { table, generation, step } => {
                 if let Some(log) = self.log_mut(table, *generation) {
@@ -169,11 +210,18 @@ impl State {
     fn define(&mut self, followed: Arc<Followed>, began_ms: i64) {
         let name = followed.table.name.clone();
         if let Some(log) = self.log_mut(&name, followed.table.generation) {
+            log.ended_ms = log.ended_ms.or(followed.ends.map(|_| began_ms));
             return log.followed = followed;
         }
         let earlier = self.tables.get(&name);
         let alike = earlier.filter(|log| log.table().extract.mode == followed.table.extract.mode);
         let log = TableLog {
+            outlived_truncate: followed.table.start != Start::Afresh
+                && earlier.is_some_and(|log| log.outlived_truncate),
+            ended_ms: None,
+            installed: false,
+            behind_from: None,
+            commit_times: Vec::new(),
             followed,
             began: self.head,
             last_change: 0,
@@ -187,10 +235,9 @@ impl State {
             moved: Moved::default(),
             cursor_set_by: earlier.and_then(|log| log.cursor_set_by.clone()),
         };
-        let has_history =
-            |old: &TableLog| old.snapshot_done().is_some() && (old.table().appends() || old.table().deletes_softly());
+        let has_history = |old: &TableLog| old.snapshot_done().is_some() && old.table().keeps_history();
         if let Some(mut old) = self.tables.insert(name, log).filter(has_history) {
-            Arc::make_mut(&mut old.followed).ends = Some(Lsn(0));
+            old.end(began_ms);
             self.superseded.push(old);
         }
     }
@@ -210,6 +257,8 @@ impl State {
                 log.counts.inserts += counts.inserts;
                 log.counts.updates += counts.updates;
                 log.counts.deletes += counts.deletes;
+                log.outlived_truncate |= counts.truncates > 0 && log.table().ignores_truncates();
+                log.note_commit_time(head, first_commit_ms);
                 self.note_commit_time(first_commit_ms);
             }
             (Content::Snapshot { chunk: Some(chunk), .. }, Some(snapshot)) => {
@@ -232,10 +281,31 @@ impl State {
         }
     }
 
+    /// Call it before the floor rises.
+    fn note_behind(&mut self, behind: &[(Generation, BatchId)]) {
+        let behind: HashMap<_, _> = behind.iter().copied().collect();
+        for log in self.tables.values_mut().chain(&mut self.superseded) {
+            log.behind_from = behind.get(&log.table().generation).copied();
+            // The zone's own times are about to go, so the table takes over the one that its lag depends on.
+            let Some(from) = log.behind_from.filter(|&from| from >= self.floor) else { continue };
+            log.commit_times.retain(|(last, _)| *last >= from);
+            if let Some((_, first)) = log.commit_times.first_mut() {
+                *first = first_commit_after(&self.commit_times, from - 1).map_or(*first, |time| time.max(*first));
+            }
+        }
+    }
+
     fn tidy(&mut self, housekept: &Housekept) {
+        if housekept.floor > self.floor {
+            self.note_behind(&housekept.behind);
+        }
+        // Format 1 did not record when a table ended.
+        for log in self.tables.values_mut().filter(|log| !log.followed.is_active()) {
+            log.ended_ms.get_or_insert(self.housekept_ms);
+        }
         (self.floor, self.rolled, self.swept) = (housekept.floor, housekept.rolled, housekept.swept);
         self.commit_times.retain(|(last, _)| *last >= housekept.floor);
-        self.superseded.retain(|log| log.last_change >= housekept.floor);
+        self.superseded.retain(|log| log.last_change >= housekept.floor || log.behind_from.is_some());
         let released: HashSet<&str> = housekept.released.iter().map(String::as_str).collect();
         let is_released = |(_, part): &mut (BatchId, Arc<Part>)| part.file().is_some_and(|key| released.contains(key));
         for (batch, part) in self.files.extract_if(.., is_released).collect::<Vec<_>>() {
@@ -283,6 +353,20 @@ impl TableLog {
         }
     }
 
+    fn end(&mut self, time_ms: i64) {
+        Arc::make_mut(&mut self.followed).ends = Some(Lsn(0));
+        self.ended_ms.get_or_insert(time_ms);
+    }
+
+    fn note_commit_time(&mut self, batch: BatchId, time_ms: i64) {
+        const RUNS: usize = 3;
+        if self.commit_times.len() == RUNS {
+            let (last, _) = self.commit_times.remove(1);
+            self.commit_times[0].0 = last;
+        }
+        self.commit_times.push((batch, time_ms));
+    }
+
     fn step(&mut self, step: &SnapshotStep, head: BatchId) {
         match (step, &mut self.snapshot) {
             (SnapshotStep::Planned { point, extents, rows_estimated }, snapshot @ None) => {
@@ -324,6 +408,10 @@ impl Snapshot {
     pub fn chunks(&self) -> usize {
         self.extents.iter().map(|extent| extent.chunks() as usize).sum()
     }
+}
+
+fn first_commit_after(commit_times: &[(BatchId, i64)], batch: BatchId) -> Option<i64> {
+    commit_times.iter().find(|(last, _)| *last > batch).map(|(_, time)| *time)
 }
 
 /// JSON has only text for keys, so the tables are stored as a list.

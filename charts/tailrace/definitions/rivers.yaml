@@ -418,6 +418,14 @@ spec:
                       - null
                       nullable: true
                       type: string
+                    droppedColumns:
+                      description: "What becomes of a column that the source drops: Keep leaves it, with NULL in new rows, and Drop removes it. The default is Keep with AppendOnly or soft deletes, and Drop elsewhere."
+                      enum:
+                      - Keep
+                      - Drop
+                      - null
+                      nullable: true
+                      type: string
                     extract:
                       description: "How changes are found: in the WAL, or by queries."
                       nullable: true
@@ -569,6 +577,14 @@ spec:
                     enum:
                     - Hard
                     - Soft
+                    - null
+                    nullable: true
+                    type: string
+                  droppedColumns:
+                    description: "What becomes of a column that the source drops: Keep leaves it, with NULL in new rows, and Drop removes it. The default is Keep with AppendOnly or soft deletes, and Drop elsewhere."
+                    enum:
+                    - Keep
+                    - Drop
                     - null
                     nullable: true
                     type: string
@@ -1891,6 +1907,11 @@ spec:
                       type: integer
                     inserts:
                       description: Inserts captured since the table joined.
+                      format: int64
+                      type: integer
+                    lagSeconds:
+                      default: 0
+                      description: The age of its oldest commit that is not yet loaded; 0 when there is none.
                       format: int64
                       type: integer
                     loaded:

@@ -4,6 +4,7 @@
 //! before the manifest leaves orphan files and a slot that repeats the changes; a crash after it leaves a slot that is
 //! behind the zone, and the next start asks for what follows the zone.
 
+mod approach;
 mod shaping;
 mod slotless;
 mod watch;
@@ -13,22 +14,29 @@ use std::{pin::pin, time::Duration};
 
 use futures::TryStreamExt;
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 use writer::{Commit, Writer, vouch};
 
+use self::approach::{Approach, WalRelease};
 use super::{
     Source,
     check::check_server,
+    identify,
     publication::Publication,
-    slot,
+    publication_guard, restoring, slot,
     stream::{Backlog, Decoder, Feed, Step},
     survey::Survey,
     tracker::Tracker,
     unless_silent,
 };
 use crate::{
-    model::{Lsn, Reason, Result, testing},
-    postgres::{Replication, Session, WalMessage},
-    zone::{Entry, Urgency},
+    model::{
+        Lsn, Reason, Result,
+        large_rows::{self, LARGE_ROW},
+        testing,
+    },
+    postgres::{Replication, Session, Side, WalMessage},
+    zone::{Entry, Origin, Urgency},
 };
 
 /// Progress through WAL that holds nothing for us is recorded no more often than this.
@@ -39,8 +47,13 @@ struct Capture {
     session: Session,
     /// None in a River with no slot.
     publication_version: Option<u32>,
-    /// The River now needs a slot and has none, or the other way round.
-    outdated: bool,
+    approach: Approach,
+    /// Set when capture ends only to begin anew.
+    next_approach: Option<Approach>,
+    /// As in [`crate::model::Table::source`].
+    source_identity: Option<String>,
+    /// Adds the tables that an autovacuum keeps out of the publication.
+    waiting_to_publish: Option<AbortOnDropHandle<()>>,
     decoder: Decoder,
     writer: Writer,
     /// Part of the open batch is already in files.
@@ -56,6 +69,7 @@ struct Capture {
 
 impl Source {
     pub async fn capture(&self) -> Result<()> {
+        let mut approach = Approach::Usual;
         loop {
             self.zone.settle().await?;
             self.zone.check_room(0, Urgency::Capture)?;
@@ -69,33 +83,45 @@ impl Source {
             let (capture, ended) = if streams {
                 check_server(&session, true).await?;
                 let mut replication = self.server()?.replicate(&self.application_name()).await?;
+                restoring::check_none_under_way(self, &session).await?;
+                publication_guard::update_options(&session, &plan.id).await?;
                 let publication = Publication::read_or_create(&session, &plan).await?;
                 publication.check_complete()?;
                 let start = slot::open(self, &session, &mut replication, &publication).await?;
-                let mut capture = Capture::new(self, session, Some(publication.version), start);
+                let identity = self.zone.state().origin.as_ref().map(Origin::source);
+                let mut capture = Capture::new(self, session, (Some(publication.version), identity), start, approach);
                 let ended = capture.stream(replication, &publication.name).await;
                 (capture, ended)
             } else {
                 let start = self.open_without_slot(&session).await?;
-                let mut capture = Capture::new(self, session, None, start);
+                let identity = identify(&session, Side::Source).await?;
+                let mut capture = Capture::new(self, session, (None, identity), start, approach);
                 let ended = capture.only_watch().await;
                 (capture, ended)
             };
-            if !capture.outdated {
-                return ended;
-            }
+            let Some(next) = capture.next_approach else { return ended };
+            approach = next;
         }
     }
 }
 
 impl Capture {
-    fn new(source: &Source, session: Session, publication_version: Option<u32>, start: Lsn) -> Self {
+    fn new(
+        source: &Source,
+        session: Session,
+        (publication_version, source_identity): (Option<u32>, Option<String>),
+        start: Lsn,
+        approach: Approach,
+    ) -> Self {
         let now = Instant::now();
         Self {
             source: source.clone(),
             session,
             publication_version,
-            outdated: false,
+            approach,
+            next_approach: None,
+            source_identity,
+            waiting_to_publish: None,
             decoder: Decoder::new(Tracker::new(&source.zone.state()), start),
             writer: Writer::new(source.clone(), start),
             spilled: false,
@@ -107,15 +133,20 @@ impl Capture {
         }
     }
 
-    async fn stream(&mut self, replication: Replication, publication: &str) -> Result<()> {
+    async fn stream(&mut self, mut replication: Replication, publication: &str) -> Result<()> {
         let (plan, version) = (self.source.plan(), self.session.version());
         let slot = slot::name(&plan);
-        if version >= 14 {
+        if version >= 14 && self.approach == Approach::Usual {
             let backlog = Backlog::new(self.source.connect().await?, &slot, publication);
             self.clear(if plan.target.paused { backlog.without_short_rounds() } else { backlog }).await?;
         }
-        let feed = Feed::start(replication, version, (&slot, publication), self.writer.durable.subscribe());
-        self.follow(unless_silent(feed).await?).await
+        self.prepare_stream(&mut replication, &slot, publication).await?;
+        let (durable, board) = (self.writer.durable.subscribe(), self.source.board.clone());
+        let feed = unless_silent(Feed::start(replication, version, (&slot, publication), durable, board)).await?;
+        match self.follow(feed).await {
+            Err(error) if error.reason == Reason::InvalidValue => self.get_around(error).await,
+            ended => ended,
+        }
     }
 
     async fn clear(&mut self, mut backlog: Backlog) -> Result<()> {
@@ -132,6 +163,9 @@ impl Capture {
                 first => first?,
             };
             while let Some(message) = next {
+                if message.is_empty() {
+                    return self.begin_anew(Approach::StreamOnly);
+                }
                 self.take(&message).await?;
                 next = messages.try_next().await?;
             }
@@ -145,7 +179,9 @@ impl Capture {
     async fn follow(&mut self, mut feed: Feed) -> Result<()> {
         let (mut requests, mut plans) = (self.source.board.requests().subscribe(), self.source.plans.clone());
         plans.mark_unchanged();
+        let mut release = WalRelease::new(self.committed);
         loop {
+            self.release_wal_if_due(&mut release).await?;
             let wake = if self.decoder.in_transaction() { None } else { Some(self.between_transactions().await?) };
             tokio::select! {
                 filled = feed.fill() => filled?,
@@ -157,7 +193,11 @@ impl Capture {
             while let Some(message) = feed.buffered()? {
                 match message {
                     WalMessage::Keepalive { end, .. } => self.decoder.caught_up(end),
-                    WalMessage::Data(message) => self.take(&message).await?,
+                    WalMessage::Data(message) => {
+                        self.take(&message).await?;
+                        self.mind_obstacle().await?;
+                    }
+                    WalMessage::Oversized(head) => self.decoder.take_oversized(&head)?,
                 }
             }
         }
@@ -165,6 +205,7 @@ impl Capture {
 
     async fn take(&mut self, message: &[u8]) -> Result<()> {
         let (was_inside, was_empty) = (self.decoder.in_transaction(), self.decoder.bytes() == 0);
+        let turn = if message.len() > LARGE_ROW { large_rows::turn_to_read().await } else { None };
         if self.decoder.take(message, false)? == Step::Unknown {
             Box::pin(self.survey()).await?;
             self.decoder.take(message, true)?;
@@ -175,10 +216,13 @@ impl Capture {
         if !self.decoder.in_transaction() && was_inside {
             // Under load a read seldom ends between transactions, so every end is a chance.
             self.between_transactions().await?;
-        } else if self.decoder.bytes() >= self.batch_bytes + self.batch_bytes / 4 {
+        } else if turn.is_some() || self.decoder.bytes() >= self.batch_bytes + self.batch_bytes / 4 {
             self.spilled = true;
             let buffers = Box::pin(self.take_shaped()).await?;
             self.writer.write(buffers, None).await?;
+            if turn.is_some() {
+                self.writer.finish().await?;
+            }
         }
         Ok(())
     }

@@ -48,7 +48,7 @@ impl Capture {
 
     /// An error that is not the table's own is handed back.
     fn blame(&mut self, table: &Table, error: Error) -> Result<()> {
-        if error.class() == Class::Retry && error.reason != Reason::TableChanged {
+        if error.class() == Class::Retry && !matches!(error.reason, Reason::TableChanged | Reason::ServerBusy) {
             return Err(error);
         }
         self.decoder.spoil(table, error.cause.replacen("Could not", "Tailrace could not", 1));

@@ -6,9 +6,9 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    model::{Error, Lsn, Result, Stage, testing::crash_point},
+    model::{Error, Lsn, Result, Stage, TableName, testing::crash_point},
     source::{Source, stream::Buffer},
-    zone::{Draft, Entry, Urgency},
+    zone::{Draft, Entry, State, Urgency},
 };
 
 pub struct Writer {
@@ -77,11 +77,14 @@ async fn write(
         crash_point("capture.spilled");
         return Ok(draft);
     };
+    let renewed = renewed_tables(&source.zone.state(), &commit.entries);
     draft.entries = commit.entries;
     crash_point("capture.before_commit");
     source.zone.commit(draft).await?;
     crash_point("capture.committed");
     durable.send_replace(commit.lsn);
+    // What stopped the old generation says nothing about the new one.
+    renewed.iter().for_each(|table| source.board.trouble(table, Stage::Load, None));
     source.board.update(|facts| facts.uncaptured_since_ms = None);
     vouch(&source, commit.surveyed);
     Ok(Draft::default())
@@ -91,4 +94,14 @@ async fn write(
 pub fn vouch(source: &Source, surveyed: Option<Lsn>) {
     source.board.update(|facts| facts.surveyed = facts.surveyed.max(surveyed));
     source.board.recover(Stage::Capture);
+}
+
+/// The tables that these entries give a new generation.
+fn renewed_tables(state: &State, entries: &[Entry]) -> Vec<TableName> {
+    let defined = entries
+        .iter()
+        .filter_map(|entry| if let Entry::Table(followed) = entry { Some(&followed.table) } else { None });
+    let renewed = defined
+        .filter(|table| state.tables.get(&table.name).is_some_and(|log| log.table().generation != table.generation));
+    renewed.map(|table| table.name.clone()).collect()
 }

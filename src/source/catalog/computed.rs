@@ -80,6 +80,9 @@ impl Catalog {
             readable: true,
             row_security: false,
             definition: Some(digest),
+            rule_version: None,
+            inherits: Vec::new(),
+            toast: 0,
         };
         self.classes.insert(oid, class);
         oid

@@ -2,6 +2,7 @@
 
 mod computed;
 mod describe;
+mod keys;
 mod polled;
 mod types;
 
@@ -27,6 +28,12 @@ pub struct Class {
     pub owned: bool,
     /// Set for a view, a foreign table or a query. Once detailed, it is a digest of what defines the rows.
     pub definition: Option<u32>,
+    /// As in [`crate::model::Fingerprint::rule_version`].
+    rule_version: Option<u32>,
+    /// What it inherits from, other than as a partition.
+    inherits: Vec<u32>,
+    /// The OID of its TOAST table, or zero.
+    toast: u32,
     partitioned: bool,
     /// Neither unlogged nor foreign.
     logged: bool,
@@ -55,8 +62,8 @@ struct RawAttribute {
 
 /// A valid unique index on plain columns of all rows.
 struct Index {
-    /// The OID of its primary key constraint, which a REINDEX does not change.
-    constraint: Option<u32>,
+    /// The OID of its constraint, which a REINDEX does not change, or else its own.
+    oid: u32,
     immediate: bool,
     primary: bool,
     identity: bool,
@@ -80,7 +87,8 @@ const CLASSES: &str = r"
            c.relpersistence = 'p' AND c.relkind <> 'f', coalesce(i.xmin::text::oid, 0), c.relfilenode, c.relnatts,
            c.relreplident, ARRAY(SELECT unnest(p.partattrs::int2[])),
            coalesce(has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE'), false),
-           c.relrowsecurity AND row_security_active(c.oid), c.relkind IN ('v', 'm', 'f')
+           c.relrowsecurity AND row_security_active(c.oid), c.relkind IN ('v', 'm', 'f'),
+           ARRAY(SELECT inhparent FROM pg_inherits WHERE inhrelid = c.oid AND NOT c.relispartition), c.reltoastrelid
     FROM pg_class c
     JOIN pg_namespace n ON n.oid = c.relnamespace
     LEFT JOIN pg_inherits i ON c.relispartition AND i.inhrelid = c.oid
@@ -117,8 +125,9 @@ impl Catalog {
             since(11, "CASE WHEN atthasmissing THEN attmissingval::text END", "NULL::text"),
         );
         let indexes = format!(
-            "SELECT indrelid, indisprimary, indisreplident, ARRAY(SELECT unnest(indkey::int2[]) LIMIT {}), indimmediate, c.oid
-             FROM pg_index LEFT JOIN pg_constraint c ON (conrelid, conindid) = (indrelid, indexrelid) AND contype = 'p'
+            "SELECT indrelid, indisprimary, indisreplident, ARRAY(SELECT unnest(indkey::int2[]) LIMIT {}), indimmediate,
+                    coalesce(c.oid, indexrelid)
+             FROM pg_index LEFT JOIN pg_constraint c ON (conrelid, conindid) = (indrelid, indexrelid) AND contype IN ('p', 'u')
              WHERE indrelid = ANY ($1) AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL",
             since(11, "indnkeyatts", "indnatts"),
         );
@@ -131,16 +140,19 @@ impl Catalog {
                 identity: row.try_get(2)?,
                 columns: row.try_get(3)?,
                 immediate: row.try_get(4)?,
-                constraint: row.try_get(5)?,
+                oid: row.try_get(5)?,
             };
             self.indexes.entry(row.try_get(0)?).or_default().push(index);
         }
         let views: Vec<u32> = oids.into_iter().filter(|oid| self.classes[oid].definition.is_some()).collect();
         if !views.is_empty() {
-            let rules = "SELECT ev_class, hashtext(ev_action::text)::oid FROM pg_rewrite WHERE ev_class = ANY ($1) AND ev_type = '1'";
+            let rules = "
+                SELECT ev_class, hashtext(ev_action::text)::oid, xmin::text::oid
+                FROM pg_rewrite WHERE ev_class = ANY ($1) AND ev_type = '1'";
             for row in session.query(rules, &[&views]).await? {
-                let digest = row.try_get(1)?;
-                self.classes.entry(row.try_get(0)?).and_modify(|view| view.definition = Some(digest));
+                if let Some(view) = self.classes.get_mut(&row.try_get(0)?) {
+                    (view.definition, view.rule_version) = (row.try_get(1)?, row.try_get(2)?);
+                }
             }
         }
         let used = self.attributes.values().flatten().map(|attribute| (attribute.type_oid, attribute.type_modifier));
@@ -151,6 +163,16 @@ impl Catalog {
     /// The table and what it is a partition of, up to the root.
     pub fn lineage<'a>(&'a self, class: &'a Class) -> impl Iterator<Item = &'a Class> {
         std::iter::successors(Some(class), |class| self.classes.get(&class.parent?))
+    }
+
+    pub fn inheritance_children(&self) -> impl Iterator<Item = &Class> {
+        self.classes.values().filter(|class| !class.inherits.is_empty())
+    }
+
+    /// The tables that show this one's rows as their own, at any depth.
+    pub fn inherited_by(&self, child: &Class) -> Vec<&Class> {
+        let parents = child.inherits.iter().filter_map(|oid| self.classes.get(oid));
+        parents.flat_map(|parent| self.inherited_by(parent).into_iter().chain([parent])).collect()
     }
 
     /// The table and all its partitions.
@@ -182,6 +204,9 @@ impl Class {
             readable: row.try_get(13)?,
             row_security: row.try_get(14)?,
             definition: row.try_get::<_, bool>(15)?.then_some(0),
+            rule_version: None,
+            inherits: row.try_get(16)?,
+            toast: row.try_get(17)?,
         })
     }
 }

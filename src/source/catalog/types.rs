@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use tokio_postgres::{Error as SqlError, types::Type};
 
 use crate::{
-    model::Kind,
+    model::{Kind, Label, LabelPlace},
     postgres::{Session, kind_of},
 };
 
@@ -21,6 +21,7 @@ struct Definition {
     /// The types that it is made of.
     parts: Vec<u32>,
     forms: Vec<String>,
+    labels: Vec<Label>,
 }
 
 #[derive(Default)]
@@ -41,7 +42,10 @@ const DEFINITIONS: &str = "
            ARRAY(SELECT concat(e.oid, '=', e.enumlabel) FROM pg_enum e WHERE enumtypid = t.oid
                  UNION SELECT concat(t.oid, '(', string_agg(concat(attnum, ':', atttypid), ',' ORDER BY attnum), ')')
                        FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped
-                       HAVING t.typrelid <> 0)
+                       HAVING t.typrelid <> 0
+                 UNION SELECT concat(t.oid, '#', relnatts) FROM pg_class WHERE oid = t.typrelid),
+           ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = t.oid ORDER BY oid),
+           ARRAY(SELECT xmin::text::oid FROM pg_enum WHERE enumtypid = t.oid ORDER BY oid)
     FROM pg_type t WHERE t.oid = ANY ($1)";
 
 impl Types {
@@ -55,6 +59,7 @@ impl Types {
                 let mut parts: Vec<u32> = row.try_get(6)?;
                 parts.extend(base.into_iter().chain(element));
                 wanted.extend(&parts);
+                let labels = row.try_get::<_, Vec<String>>(8)?.into_iter().zip(row.try_get::<_, Vec<u32>>(9)?);
                 let definition = Definition {
                     portable: row.try_get(1)?,
                     domain_of: base.map(|base| (base, modifier)),
@@ -62,6 +67,7 @@ impl Types {
                     comma_separated: row.try_get(5)?,
                     parts,
                     forms: row.try_get(7)?,
+                    labels: labels.map(|(name, version)| Label { name, version }).collect(),
                 };
                 types.definitions.insert(row.try_get(0)?, definition);
             }
@@ -94,6 +100,22 @@ impl Types {
     pub fn forms(&self, oid: u32) -> BTreeSet<String> {
         let Some(definition) = self.definitions.get(&oid) else { return BTreeSet::new() };
         definition.forms.iter().cloned().chain(definition.parts.iter().flat_map(|&part| self.forms(part))).collect()
+    }
+
+    /// Of every enum in the type, at any depth.
+    pub fn labels(&self, oid: u32) -> Vec<Label> {
+        let Some(definition) = self.definitions.get(&oid) else { return Vec::new() };
+        definition.labels.iter().cloned().chain(definition.parts.iter().flat_map(|&part| self.labels(part))).collect()
+    }
+
+    pub fn label_place(&self, typed: Typed) -> LabelPlace {
+        let ((scalar, _), in_array) = self.scalar(typed);
+        let is_enum = self.definitions.get(&scalar).is_some_and(|definition| !definition.labels.is_empty());
+        match (is_enum, in_array) {
+            (true, true) => LabelPlace::ArrayElements,
+            (false, _) if !self.labels(scalar).is_empty() => LabelPlace::Nested,
+            _ => LabelPlace::WholeValue,
+        }
     }
 
     /// The type under any domains and one level of array, and whether there was that level.

@@ -47,6 +47,9 @@ impl Source {
                 crash_point("poll.spilled");
             }
         }
+        if changes.any {
+            reading.check_key_is_unique(Some(&before)).await?;
+        }
         reading.end().await?;
 
         let found = changes.any && !sieve.met_the_same();

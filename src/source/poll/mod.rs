@@ -160,7 +160,7 @@ impl Poller<'_> {
         self.busy.remove(&table.name);
         let error = match session {
             Ok(session) => {
-                self.idle.push(session);
+                self.idle.extend((!session.has_read_large_row()).then_some(session));
                 self.retries.succeed(&table.name);
                 None
             }
@@ -217,6 +217,6 @@ async fn poll(source: &Source, idle: Option<Session>, log: &TableLog) -> Result<
     };
     match source.poll_once(&session, log).await {
         Ok(()) => Ok(session),
-        Err(error) => Err(reading::own_fault(&session, log.table(), error).await),
+        Err(error) => Err(reading::own_fault(source, &session, log.table(), error).await),
     }
 }

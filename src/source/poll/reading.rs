@@ -13,7 +13,7 @@ use super::{
     sql,
 };
 use crate::{
-    model::{Bound, Column, Cursor, Error, ExtractMode, Followed, Reason, Result, Table},
+    model::{Bound, Column, Cursor, Error, ExtractMode, Followed, Reason, Result, SOURCE_COLUMN, Table},
     postgres::{Explain, Session, Side, ident},
     source::{
         Reader, Shaper, Source, catalog, garbled,
@@ -43,6 +43,7 @@ impl<'a> Reading<'a> {
         let (table, from) = (&followed.table, sql::relation(&followed));
         let what = format!("read {}", table.name);
         let path = if table.extract.computed.is_some() || table.shaping.has_formulas() { sql::USUAL_PATH } else { "" };
+        source.reads.register(session, &table.name);
         session.batch_execute(&format!("BEGIN READ ONLY; {path}")).await.doing(Side::Source, &what)?;
         let locked = session.prepare(&format!("SELECT * FROM {from}")).await;
         let is_same = match (locked, &table.extract.query) {
@@ -157,6 +158,30 @@ impl<'a> Reading<'a> {
         context.finish().as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes)
     }
 
+    /// Fails if two rows share a key, one of which a poll from the cursor meets. The target would keep only one.
+    pub async fn check_key_is_unique(&self, since: Option<&Cursor>) -> Result<()> {
+        let table = &self.followed.table;
+        if !self.followed.fingerprint.key_is_unproven || table.appends() {
+            return Ok(());
+        }
+        let columns: Vec<_> = table.key_columns().into_iter().filter(|column| column.id != SOURCE_COLUMN).collect();
+        let key = columns.iter().map(|column| self.shaper.expression(column)).collect::<Vec<_>>().join(", ");
+        let rows = format!("{} WHERE {}", sql::relation(&self.followed), self.shaper.filter());
+        let met =
+            since.map(|cursor| format!("AND ({key}) IN (SELECT {key} FROM {rows} AND {})", sql::unread(table, cursor)));
+        let twice =
+            format!("SELECT FROM {rows} {} GROUP BY {key} HAVING count(*) > 1 LIMIT 1", met.unwrap_or_default());
+        if self.shaper.explain(self.session.execute(&twice, &[]).await, &self.what)? == 0 {
+            return Ok(());
+        }
+        let names: Vec<_> = columns.into_iter().map(|column| column.name).collect();
+        Err(Error::new(
+            Reason::KeyNotCovered,
+            format!("The key ({}) of {} is not unique, so rows would be lost", names.join(", "), table.name),
+            "Set key to columns that are unique, or remove the duplicates.",
+        ))
+    }
+
     /// A row with a NULL there would never be beyond the cursor.
     async fn check_no_nulls(&self) -> Result<()> {
         let table = &self.followed.table;
@@ -182,7 +207,8 @@ impl<'a> Reading<'a> {
 }
 
 /// A foreign table whose server is away fails as a lost connection does, but must stop only itself.
-pub async fn own_fault(session: &Session, table: &Table, error: Error) -> Error {
+pub async fn own_fault(source: &Source, session: &Session, table: &Table, error: Error) -> Error {
+    let error = source.reads.explain(&table.name, error);
     let is_foreign = error.reason == Reason::Unreachable && table.extract.computed.is_some();
     if is_foreign && answers(session).await {
         return Error { reason: Reason::StatementFailed, ..error };

@@ -29,7 +29,7 @@ impl Source {
     pub(in crate::source) async fn read_polled(&self, table: &Table, turns: Arc<Semaphore>) -> Result<()> {
         let session = self.connect().await?;
         match self.read_whole(&session, table, turns).await {
-            Err(error) => Err(own_fault(&session, table, error).await),
+            Err(error) => Err(own_fault(self, &session, table, error).await),
             read => read,
         }
     }
@@ -38,6 +38,9 @@ impl Source {
         let at = wal_position(session).await?;
         let log = self.wanted(table, TableLog::clone)?;
         let reading = Reading::begin(self, session, log.followed.clone()).await?;
+        if table.start != Start::Blank {
+            reading.check_key_is_unique(None).await?;
+        }
         let cursor = if table.extract.is_incremental() { Some(first_cursor(&reading).await?) } else { None };
         let point = Point::without_slot(self).await?;
         let reader = Arc::new(Reader::new(self.clone(), point, self.plan().snapshot_parallelism.max(1)).await?);

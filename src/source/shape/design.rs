@@ -11,7 +11,7 @@ use super::{
 use crate::{
     model::{
         Calculated, Column, ColumnId, ColumnRule, Derivation, Expression, Formula, Input, Kind, Plan, Result,
-        SOURCE_COLUMN, ShapeRules, TableName,
+        SOURCE_COLUMN, ShapeRules, TableName, typo,
     },
     postgres::{Explain, Session, Side, ident},
     source::{catalog::Described, choice::Settings, naming},
@@ -42,9 +42,13 @@ pub async fn apply(session: &Session, plan: &Plan, tables: &mut Tables) -> Resul
         return Ok(());
     }
     let mut planner = Planner::new(session, &shaped).await.doing(Side::Source, WHAT)?;
+    let ruled_names = ruled_names(tables);
     for (name, (settings, outcome)) in tables.iter_mut().filter(|(_, (settings, _))| !settings.shape.is_none()) {
         let Ok(table) = outcome else { continue };
-        match (Design { planner: &mut planner, plan, rules: &settings.shape, table }).run().await {
+        match (Design { planner: &mut planner, plan, rules: &settings.shape, ruled_names: &ruled_names, table })
+            .run()
+            .await
+        {
             Ok(()) => {}
             Err(Fault::Rule(fault)) => *outcome = Err(refusal(name, &fault)),
             Err(Fault::Source(error)) => return Err(error).doing(Side::Source, WHAT),
@@ -54,10 +58,20 @@ pub async fn apply(session: &Session, plan: &Plan, tables: &mut Tables) -> Resul
     Ok(())
 }
 
+/// The names of the columns that some table has, and has a rule for.
+fn ruled_names(tables: &Tables) -> HashSet<String> {
+    let described =
+        tables.values().filter_map(|(settings, described)| Some((&settings.shape, described.as_ref().ok()?)));
+    let ruled =
+        described.flat_map(|(rules, table)| table.columns.iter().filter(|column| rules.column(&column.name).is_some()));
+    ruled.map(|column| column.name.clone()).collect()
+}
+
 struct Design<'a, 'b> {
     planner: &'a mut Planner<'b>,
     plan: &'a Plan,
     rules: &'a ShapeRules,
+    ruled_names: &'a HashSet<String>,
     table: &'a mut Described,
 }
 
@@ -95,7 +109,8 @@ impl Design<'_, '_> {
                 id
             }
             None if rule.source_expression.is_some() => self.add(name),
-            None if rule.optional == Some(true) || self.table.left_out.contains(name) => return Ok(()),
+            None if self.table.left_out.contains(name) => return Ok(()),
+            None if rule.optional == Some(true) => return self.absent_column(rule),
             None => {
                 return Err(Fault::Rule(format!(
                     "there is a rule for the column {name}, which the table does not have. If it was renamed or \
@@ -127,6 +142,24 @@ impl Design<'_, '_> {
                 self.table.shaping.derived.insert(id, std::mem::take(&mut derivation));
             }
         }
+        Ok(())
+    }
+
+    /// An optional rule for a column that the table lacks. If it hides, a typo in it would let the real column through.
+    fn absent_column(&mut self, rule: &ColumnRule) -> Result<(), Fault> {
+        if !rule.hides() {
+            return Ok(());
+        }
+        let name = &rule.name;
+        let is_meant = |column: &&Column| {
+            let is_typo = column.name.to_lowercase() == name.to_lowercase()
+                || !self.ruled_names.contains(name) && typo::is_near(&[name], &column.name);
+            is_typo && self.rules.column(&column.name).is_none_or(|own| !own.hides() && own.exclude.is_none())
+        };
+        if let Some(Column { name: meant, .. }) = self.table.columns.iter().find(is_meant) {
+            return Err(format!("the rule that hides {name} matches no column, and may be meant for {meant}. Correct its name, or give {meant} a rule with exclude: false to let it through.").into());
+        }
+        self.table.shaping.hidden_and_absent.push(name.clone());
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use super::{
     pending::{Cell, Change, Pending, Row},
 };
 use crate::{
-    model::{Error, Followed, Formula, Kind, Reason, Result, SOURCE_COLUMN, Value},
+    model::{Error, Followed, Formula, Kind, PARTITION_COLUMN, Reason, Result, SOURCE_COLUMN, Value, large_rows},
     postgres::{
         Explain, Session, Side,
         binary::{Array, text_form},
@@ -33,7 +33,7 @@ pub struct Evaluator<'a> {
 
 impl<'a> Evaluator<'a> {
     pub fn new(session: &'a Session, shaper: Shaper, followed: &'a Followed) -> Self {
-        Self { session, shaper, followed, lookups: 4 }
+        Self { session, shaper, followed, lookups: 1 }
     }
 
     /// Shapes the next few changes into the buffer.
@@ -45,7 +45,7 @@ impl<'a> Evaluator<'a> {
         let mut changes: Vec<_> = pending.changes.drain(..count).collect();
         if pending.table.shaping.has_formulas() || room < self.lookups {
             self.session
-                .batch_execute(&format!("BEGIN READ ONLY; {USUAL_PATH}"))
+                .batch_execute(&format!("BEGIN READ ONLY; SET LOCAL lock_timeout = '5s'; {USUAL_PATH}"))
                 .await
                 .doing(Side::Source, "begin a read")?;
             let evaluated = self.complete(pending, &mut changes).await;
@@ -147,8 +147,10 @@ impl<'a> Evaluator<'a> {
 
     async fn look_up(&self, pending: &Pending, rows: &mut [&mut Row]) -> Result<()> {
         let Followed { table, fingerprint, .. } = self.followed;
-        let column =
-            |at: usize| fingerprint.attribute(pending.id(at)).map(|column| format!("t.{}", ident(&column.name)));
+        let column = |at: usize| match pending.id(at) {
+            PARTITION_COLUMN => Some("t.tableoid::int8".to_owned()),
+            id => fingerprint.attribute(id).map(|column| format!("t.{}", ident(&column.name))),
+        };
         let width = rows.first().map_or(0, |row| row.cells.len());
         let wanted: Vec<_> = (0..width).filter(|&at| rows.iter().any(|row| row.cells[at] == Cell::Unchanged)).collect();
         let fields: Vec<_> =
@@ -172,13 +174,20 @@ impl<'a> Evaluator<'a> {
             keys.push(format!("unnest(${})::{declared} AS k{at}", arrays.len()));
             same.push(format!("{name} = k.k{at}"));
         }
+        let each = |form: fn(usize) -> String, between| (0..fields.len()).map(form).collect::<Vec<_>>().join(between);
         let select = format!(
-            "SELECT k.number, {} FROM (SELECT {}) k JOIN {} {} t ON {}",
+            "SELECT number, fits, {}
+             FROM (SELECT k.number, {} FROM (SELECT {}) k JOIN {} {} t ON {} OFFSET 0) found (number, {}),
+                  LATERAL (SELECT {} <= {} AS fits) size",
+            each(|at| format!("CASE WHEN fits THEN v{at} END"), ", "),
             fields.join(", "),
             keys.join(", "),
             if fingerprint.member(table.oid).is_some() { "ONLY" } else { "" },
             qualified(&table.name),
-            same.join(" AND ")
+            same.join(" AND "),
+            each(|at| format!("v{at}"), ", "),
+            each(|at| format!("coalesce(octet_length(v{at}::text)::int8, 0)"), " + "),
+            large_rows::row_limit()
         );
 
         const WHAT: &str = "read its large values";
@@ -187,9 +196,12 @@ impl<'a> Evaluator<'a> {
         let mut found = pin!(self.shaper.explain(found, WHAT)?);
         while let Some(answer) = self.shaper.explain(found.try_next().await, WHAT)? {
             let number: i32 = answer.try_get(0).doing(Side::Source, WHAT)?;
+            if !answer.try_get::<_, bool>(1).doing(Side::Source, WHAT)? {
+                return Err(large_rows::row_too_large(&table.name, None));
+            }
             let row = rows.get_mut(number as usize).ok_or_else(|| garbled("a row was not asked for"))?;
             row.gone = false;
-            for (&at, field) in wanted.iter().zip(Reader::fields(&answer).skip(1)) {
+            for (&at, field) in wanted.iter().zip(Reader::fields(&answer).skip(2)) {
                 if row.cells[at] == Cell::Unchanged {
                     row.cells[at] = field.into();
                 }

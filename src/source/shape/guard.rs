@@ -3,7 +3,7 @@
 use super::refusal;
 use crate::{
     model::{ColumnRule, Fingerprint, Followed, Result, ShapeRules, Table},
-    source::catalog::Described,
+    source::{catalog::Described, drift::prints_alike},
 };
 
 pub fn reload_cause(old: &Followed, table: &Table, now: &Fingerprint) -> Option<String> {
@@ -20,7 +20,7 @@ pub fn reload_cause(old: &Followed, table: &Table, now: &Fingerprint) -> Option<
     let changed = is.inputs.iter().find(|(id, input)| {
         let forms = old.fingerprint.attribute(**id).zip(now.attribute(**id));
         was.inputs.get(id).is_none_or(|earlier| earlier.declared != input.declared)
-            || forms.is_some_and(|(then, now)| then.forms.iter().any(|form| !now.forms.contains(form)))
+            || forms.is_some_and(|(then, now)| !prints_alike(then, now))
     });
     changed.map(|(_, input)| format!("the type of its column {} changed", input.name))
 }

@@ -18,7 +18,7 @@ pub use evaluate::Evaluator;
 pub use guard::{check_renames, reload_cause};
 pub use members::settle;
 pub use pending::Pending;
-pub use preview::preview;
+pub use preview::{Effect, Preview, preview};
 pub use shaper::Shaper;
 
 use crate::model::{Error, Reason, TableName};

@@ -97,9 +97,7 @@ impl Pending {
                 Some(Datum::Text(text) | Datum::Binary(text)) => Cell::Text(text.into()),
                 Some(Datum::Unchanged) => Cell::Unchanged,
                 Some(Datum::Null) => Cell::Null,
-                None => {
-                    self.table.columns.get(at).and_then(|column| column.missing.as_deref()).map(str::as_bytes).into()
-                }
+                None => self.table.columns.get(at).and_then(|column| column.absent_value()).map(str::as_bytes).into(),
             };
             Row::new(places.iter().enumerate().map(cell).collect(), whole)
         };

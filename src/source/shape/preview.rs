@@ -1,20 +1,54 @@
-//! The tables that a River would make, if it began now.
+//! What a River would do with each table, if it ran with this spec now.
 
 use std::{collections::HashSet, sync::Arc};
 
 use crate::{
-    model::{Lsn, Plan, Result, Table},
+    model::{Error, Lsn, Plan, Reason, Result, Table},
     postgres::{Server, Side},
-    source::{choice::Admissions, survey::Survey, tracker::Tracker},
-    zone::Entry,
+    source::{history::Circumstances, identify, survey::Survey, tracker::Tracker},
+    zone::Zone,
 };
 
-/// Changes nothing. A table that cannot be followed is left out: [`crate::source::check`] says why.
-pub async fn preview(plan: &Plan) -> Result<Vec<Arc<Table>>> {
+pub struct Preview {
+    pub table: Arc<Table>,
+    pub effect: Effect,
+}
+
+pub enum Effect {
+    /// It would go on as it is.
+    None,
+    /// The River has not loaded it under this name in the target before.
+    Begins,
+    /// With the cause.
+    Reloads(String),
+    Stops(Error),
+}
+
+/// Changes nothing. A table that the source's catalog rules out is left out: [`crate::source::check`] says why.
+pub async fn preview(plan: &Plan, zone: Option<&Zone>) -> Result<Vec<Preview>> {
     let session = Server::new(&plan.source.connection, Side::Source)?.connect("tailrace").await?;
-    let survey = Survey::read(&session, plan, &Admissions::default()).await?;
-    let mut tracker = Tracker::default();
-    tracker.absorb(survey, plan, &HashSet::new(), Lsn(0), &Default::default());
-    let table = |entry| if let Entry::Table(followed) = entry { Some(followed.table.clone()) } else { None };
-    Ok(tracker.entries.into_iter().filter_map(table).collect())
+    let [before, mut tracker] = [(); 2].map(|()| zone.map(|zone| Tracker::new(&zone.state())).unwrap_or_default());
+    let reached = zone.and_then(|zone| zone.state().captured).unwrap_or(Lsn(0));
+    let survey = Survey::read(&session, plan, &tracker.admissions).await?;
+    let blank: HashSet<_> = tracker.new_members(&survey).into_iter().map(|(_, oid)| oid).collect();
+    let now = Circumstances { source: identify(&session, Side::Source).await?, ..Circumstances::default() };
+    let mut outcome = tracker.absorb(survey, plan, &blank, reached, &now);
+
+    let mut previews = Vec::new();
+    for followed in tracker.followed() {
+        let table = followed.table.clone();
+        let earlier = before.get(&table.name).filter(|earlier| earlier.table.target == table.target);
+        let cause = outcome.reloaded.iter().find(|(name, _)| *name == table.name).and_then(|(_, cause)| cause.clone());
+        let effect = match (outcome.failed.remove(&table.name), earlier) {
+            (Some(error), _) if matches!(error.reason, Reason::HistoryAtRisk | Reason::SlotLost) => {
+                Effect::Stops(error)
+            }
+            _ if !followed.is_active() => continue,
+            (_, None) => Effect::Begins,
+            (_, Some(earlier)) if !earlier.is_active() => Effect::Reloads("its changes were not captured".into()),
+            _ => cause.map_or(Effect::None, Effect::Reloads),
+        };
+        previews.push(Preview { table, effect });
+    }
+    Ok(previews)
 }

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use super::hash::Hasher;
 use crate::{
-    model::{BadValue, Column, Error, Kind, Plan, Reason, Result, RowsBuilder, SOURCE_COLUMN, Table, Value},
+    model::{
+        BadValue, Column, Error, Kind, PARTITION_COLUMN, Plan, Reason, Result, RowsBuilder, SOURCE_COLUMN, Table, Value,
+    },
     postgres::{
         Explain, Side,
         binary::{self, text_form},
@@ -51,7 +53,9 @@ impl Shaper {
     /// A column's value, before any hashing.
     pub fn expression(&self, column: &Column) -> String {
         match self.table.shaping.formula(column.id) {
+            _ if column.is_dropped() => format!("NULL::{}", column.postgres_type),
             Some(formula) => formula.sql.clone(),
+            None if column.id == PARTITION_COLUMN => "tableoid::int8".into(),
             None if column.id == SOURCE_COLUMN => format!("{}::text", literal(&self.table.name.to_string())),
             None => ident(&column.name),
         }
@@ -101,6 +105,14 @@ impl Shaper {
     ) -> Result<()> {
         for (position, column) in self.table.columns.iter().enumerate() {
             let field = fields.next().ok_or_else(|| garbled("a row is cut short"))?;
+            if field.is_none() && self.table.needs_value_in(column.id) {
+                let cause = format!("The key column {} of {} is NULL in some row", column.name, self.table.name);
+                return Err(Error::new(
+                    Reason::KeyNotCovered,
+                    cause,
+                    "Set key to columns that are never NULL, or give every row a value there.",
+                ));
+            }
             let hash = field.and_then(|text| self.hash(position, text));
             let value = match (&hash, field) {
                 (Some(hash), _) => Ok(Value::Text(hash)),

@@ -23,7 +23,8 @@ pub async fn mend(reader: &Reader, table: &Arc<Table>, snapshot: &Snapshot) -> R
     let columns = table.key_columns();
     let mut keys = Keys::new(&columns);
     for number in log.began..=log.last_change {
-        let batch = zone.batch(number).await?;
+        let batch = zone.batch_or_remainder(number).await?;
+        batch.check_has(table.generation)?;
         for part in batch.manifest.parts.iter().filter(|part| part.is_changes() && part.generation == table.generation)
         {
             let rows = zone.rows(Some(&batch), part, &columns).await?;

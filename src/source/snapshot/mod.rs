@@ -127,6 +127,7 @@ impl Source {
     }
 
     fn conclude(&self, table: &Table, result: Result<()>, retries: &mut Retries) -> Result<()> {
+        let result = result.map_err(|error| self.reads.explain(&table.name, error));
         // To be paused, skipped or begun anew is no failure.
         let stopped = |error: &Error| error.reason == Reason::TableChanged && self.wanted(table, |_| ()).is_err();
         let result = result.or_else(|error| if stopped(&error) { Ok(()) } else { Err(error) });
@@ -179,8 +180,18 @@ pub(super) async fn read_chunks(
         let (reader, table, turns) = (reader.clone(), log.table().clone(), turns.clone());
         let replaces = snapshot.begun.contains_key(&chunk.number);
         AbortOnDropHandle::new(tokio::spawn(async move {
-            let _turn = turns.acquire().await.map_err(Error::internal)?;
-            reader.copy_chunk(&table, &chunk, replaces).await
+            loop {
+                let turn = turns.acquire().await.map_err(Error::internal)?;
+                match reader.lock(&table, Some(chunk.extent.oid)).await {
+                    // Another table can use the turn meanwhile.
+                    Err(error) if error.reason == Reason::ServerBusy => {
+                        drop(turn);
+                        reader.source.board.trouble(&table.name, Stage::Snapshot, Some(error));
+                        tokio::time::sleep(Duration::from_secs(1)).await;
+                    }
+                    locked => return reader.copy_chunk(locked?, &chunk, replaces).await,
+                }
+            }
         }))
     };
     let chunks: Vec<_> =

@@ -17,11 +17,14 @@ use tokio_postgres::{
 
 use super::{extents::Chunk, sink::Sink};
 use crate::{
-    model::{Column, Error, Followed, Reason, Result, Rows, Table, TableName, testing::crash_point},
+    model::{
+        Column, Error, Followed, Kind, Reason, Result, Rows, Stage, Table, TableName, large_rows::row_too_large,
+        testing::crash_point,
+    },
     postgres::{
         Explain, Session, Side,
         binary::{Array, COPY_HEADER, COPY_TRAILER},
-        qualified,
+        literal, qualified,
     },
     source::{Point, Shaper, Source, poll::sql},
     zone::{Content, SnapshotStep, TableLog},
@@ -63,10 +66,41 @@ impl Reader {
         self.source.wanted(table, TableLog::clone)
     }
 
-    pub(super) async fn copy_chunk(&self, table: &Table, chunk: &Chunk, replaces: bool) -> Result<()> {
+    pub(super) async fn copy_chunk(&self, locked: Locked, chunk: &Chunk, replaces: bool) -> Result<()> {
+        let table = locked.followed.table.clone();
+        self.source.board.trouble(&table.name, Stage::Snapshot, None);
+        let Err(error) = self.copy_rows(locked, chunk, replaces).await else { return Ok(()) };
+        match self.source.reads.explain(&table.name, error) {
+            error if error == row_too_large(&table.name, None) => {
+                Err(row_too_large(&table.name, self.largest_column(&table, chunk).await.ok().flatten().as_deref()))
+            }
+            error => Err(error),
+        }
+    }
+
+    /// The column that has the chunk's largest value.
+    async fn largest_column(&self, table: &Table, chunk: &Chunk) -> Result<Option<String>> {
         let locked = self.lock(table, Some(chunk.extent.oid)).await?;
+        let shaper = self.shaper(&locked.followed.table)?;
+        let size = |column: &Column| {
+            let cast = if column.kind == Kind::Bytes { "" } else { "::text" };
+            format!("({}, octet_length(({}){cast}))", literal(&column.name), shaper.expression(column))
+        };
+        let largest = format!(
+            "SELECT _tailrace_name FROM {}, LATERAL (VALUES {}) sizes (_tailrace_name, _tailrace_size)
+             WHERE {} AND {} ORDER BY _tailrace_size DESC NULLS LAST LIMIT 1",
+            locked.from,
+            shaper.table.columns.iter().map(size).collect::<Vec<_>>().join(", "),
+            chunk.condition(locked.session.version()),
+            shaper.filter()
+        );
+        shaper.explain(locked.session.query_opt_scalar(&largest, &[]).await, "measure a row")
+    }
+
+    async fn copy_rows(&self, locked: Locked, chunk: &Chunk, replaces: bool) -> Result<()> {
         self.check_files(&locked, &[(chunk.extent.oid, chunk.extent.filenode)]).await?;
-        let (table, what) = (&locked.followed.table, format!("read {}", table.name));
+        let table = &locked.followed.table;
+        let what = format!("read {}", table.name);
         let content = Content::Snapshot {
             point: self.point.lsn,
             taken_ms: self.point.taken_ms,
@@ -136,6 +170,7 @@ impl Reader {
             Some(session) => session,
             None => self.connect().await?,
         };
+        self.source.reads.register(&session, &table.name);
         let what = format!("lock {}", table.name);
         for _ in 0..100 {
             let followed = self.source.wanted(table, |log| log.followed.clone())?;
@@ -179,21 +214,10 @@ impl Reader {
 
     pub async fn release(&self, locked: Locked) -> Result<()> {
         locked.session.batch_execute("COMMIT").await.doing(Side::Source, "end a read")?;
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(locked.session);
+        if !locked.session.has_read_large_row() {
+            self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(locked.session);
+        }
         Ok(())
-    }
-
-    /// Whether another session waits for a lock on the table.
-    pub(super) async fn is_in_the_way(&self, table: &Table) -> Result<bool> {
-        let oids: Vec<u32> = self
-            .source
-            .wanted(table, |log| log.followed.fingerprint.members.iter().map(|member| member.oid).collect())?;
-        // What a view or a query locks is not known, so then it is enough to wait for any session of this worker.
-        let waiting = "
-            SELECT FROM pg_locks WHERE NOT granted AND (relation = ANY ($1::oid[]) OR cardinality($1) = 0 AND pg_blocking_pids(pid)
-                && ARRAY(SELECT pid FROM pg_stat_activity WHERE application_name = current_setting('application_name')))
-            LIMIT 1";
-        Ok(self.present.execute(waiting, &[&oids]).await.doing(Side::Source, "read the locks")? > 0)
     }
 
     /// A table that was rewritten after the point reads as empty, and its pages are not those that were planned.

@@ -58,10 +58,6 @@ pub async fn store(
             .await
             .map_err(Error::internal)??;
         while let Err(full) = zone.check_room(part.size(), urgency(zone)) {
-            // The read holds a lock, behind which an ALTER TABLE and then the whole application would queue.
-            if reader.is_in_the_way(table).await? {
-                return Err(full);
-            }
             board.warn(Stage::Snapshot, Some(full));
             tokio::time::sleep(Duration::from_millis(100)).await;
         }

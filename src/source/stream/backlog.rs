@@ -8,17 +8,19 @@ use bytes::{Buf, Bytes};
 use futures::{Stream, StreamExt};
 
 use crate::{
-    model::{Error, Lsn, Reason, Result, testing},
+    model::{Error, Lsn, Reason, Result, large_rows::LARGE_ROW, testing},
     postgres::{
         Explain, Session, Side,
         binary::{COPY_HEADER, COPY_TRAILER},
         ident, literal,
     },
-    source::{garbled, parse_lsn},
+    source::{garbled, parse_lsn, slot},
 };
 
 /// No round reads more WAL than this, counted from where its oldest transaction may have begun.
 const LONGEST_ROUND: u64 = 1 << 30;
+
+const TEMPORARY_BYTES_A_WAL_BYTE: u64 = 3;
 
 pub struct Backlog {
     session: Session,
@@ -48,29 +50,34 @@ impl Backlog {
         if present.bytes_since(durable) < self.shortest && self.rounds == 0 {
             return Ok(None);
         }
-        self.advance(durable).await?;
+        slot::advance(&self.session, &self.slot, &self.publication, durable).await?;
         let [present, restart, _] = self.positions(durable).await?;
         let length = if self.starts_short { self.shortest << (1 + 2 * self.rounds.min(12)) } else { LONGEST_ROUND };
         let end = present.min(Lsn(durable.0 + length)).min(Lsn(restart.0 + LONGEST_ROUND));
         self.rounds += 1;
-        Ok((end.bytes_since(durable) >= self.shortest).then_some(end))
+        let wal = end.bytes_since(durable);
+        Ok((wal >= self.shortest && self.limit_temporary_files(wal * TEMPORARY_BYTES_A_WAL_BYTE).await?).then_some(end))
     }
 
-    /// Twice, since the restart position moves only over WAL that was confirmed before. Whoever reads next, a round or
-    /// the stream, decodes everything after that position, which costs far more than passing over it here.
-    async fn advance(&self, durable: Lsn) -> Result<()> {
-        let advance = "SELECT FROM pg_replication_slot_advance($1::text::name, $2::text::pg_lsn)";
-        for _ in 0..2 {
-            let advanced = self.session.execute(advance, &[&self.slot, &durable.to_string()]).await;
-            advanced.doing(Side::Source, "advance the slot")?;
+    /// Whether the source will stop a round that outgrows its limit. WAL is compressed and the result is not, so nothing
+    /// else bounds that. A limit of the role's own is never raised.
+    async fn limit_temporary_files(&self, bytes: u64) -> Result<bool> {
+        const WHAT: &str = "limit the temporary files";
+        let own = "SELECT nullif(reset_val::int8, -1) FROM pg_settings WHERE name = 'temp_file_limit'";
+        let own: Option<i64> = self.session.query_one_scalar(own, &[]).await.doing(Side::Source, WHAT)?;
+        let kibibytes = own.unwrap_or(i64::MAX).min((bytes >> 10) as i64);
+        match self.session.batch_execute(&format!("SET temp_file_limit = {kibibytes}")).await.doing(Side::Source, WHAT)
+        {
+            Err(error) if error.reason == Reason::PermissionDenied => Ok(own.is_some()),
+            limited => limited.map(|()| true),
         }
-        Ok(())
     }
 
-    /// The messages of every commit before `end`.
+    /// The messages of every commit before `end`. A large one comes empty, since only the stream can pass over it.
     pub async fn read(&self, end: Lsn, binary: bool) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
         let copy = format!(
-            "COPY (SELECT data FROM pg_logical_slot_peek_binary_changes({}, '{end}', NULL,
+            "COPY (SELECT CASE WHEN length(data) <= {LARGE_ROW} THEN data ELSE '' END
+                   FROM pg_logical_slot_peek_binary_changes({}, '{end}', NULL,
                    'proto_version', '1', 'publication_names', {}, 'binary', '{binary}')) TO STDOUT (FORMAT binary)",
             literal(&self.slot),
             literal(&ident(&self.publication)),

@@ -100,11 +100,14 @@ impl Buffer {
     fn row(&mut self, op: Op, places: &Places, tuple: &[Datum], stamp: &mut Stamp) -> Result<(), String> {
         for (position, (column, place)) in self.table.columns.iter().zip(places).enumerate() {
             let older = || {
-                let text = if column.id == SOURCE_COLUMN { &self.member } else { &column.missing };
-                text.as_ref().map_or(Datum::Null, |text| Datum::Text(text.as_bytes()))
+                let text = if column.id == SOURCE_COLUMN { self.member.as_deref() } else { column.absent_value() };
+                text.map_or(Datum::Null, |text| Datum::Text(text.as_bytes()))
             };
             let datum = if let Some(place) = *place { tuple[place] } else { older() };
             let value = match datum {
+                Datum::Null if op != Op::Truncate && self.table.needs_value_in(column.id) => {
+                    return Err(format!("its key column {} is NULL in some row", column.name));
+                }
                 Datum::Null => Ok(Value::Null),
                 Datum::Text(bytes) => Value::parse(column.kind, bytes, &mut self.scratch),
                 Datum::Binary(bytes) => binary::decode(column.kind, bytes, &mut self.scratch),
@@ -122,6 +125,7 @@ impl Buffer {
             Op::Insert => self.counts.inserts += 1,
             Op::Update => self.counts.updates += 1,
             Op::Delete => self.counts.deletes += 1,
+            Op::Truncate => self.counts.truncates += 1,
             _ => {}
         }
         stamp.order += 1;

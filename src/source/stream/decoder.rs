@@ -6,10 +6,11 @@ use hashbrown::HashMap;
 
 use super::{
     Buffer,
-    pgoutput::{self, Message, Relation},
+    labels::Labels,
+    pgoutput::{self, Datum, Message, Old, Relation, Tuple},
 };
 use crate::{
-    model::{Followed, Generation, Lsn, Result, Stamp, Table, Truncates},
+    model::{ColumnId, Followed, Generation, Lsn, PARTITION_COLUMN, Result, Stamp, Table, Truncates, large_rows},
     source::{drift, garbled, tracker::Tracker},
 };
 
@@ -37,12 +38,19 @@ pub struct Decoder {
     /// Buffers whose table has since changed its columns.
     sealed: Vec<Buffer>,
     bytes: usize,
+    /// The last two relations that were described since the last change.
+    described: [Option<u32>; 2],
+    /// Text comes in the source's own encoding, of which only ASCII is sure to be UTF-8.
+    pub is_unconverted: bool,
 }
 
 struct Binding {
     followed: Arc<Followed>,
     places: Vec<Option<usize>>,
     width: usize,
+    /// The value of `__partition`, which is added to each row of a table that has it.
+    partition: Option<String>,
+    labels: Labels,
 }
 
 impl Decoder {
@@ -59,11 +67,18 @@ impl Decoder {
             buffers: HashMap::new(),
             sealed: Vec::new(),
             bytes: 0,
+            described: [None; 2],
+            is_unconverted: false,
         }
     }
 
     pub fn in_transaction(&self) -> bool {
         self.transaction.is_some()
+    }
+
+    /// Of the transaction that is being read.
+    pub fn commit_position(&self) -> Option<Lsn> {
+        self.transaction.map(|stamp| stamp.lsn)
     }
 
     /// Of the transaction that is being read.
@@ -125,30 +140,101 @@ impl Decoder {
             (Message::Relation(relation), Some(stamp)) => {
                 self.suspicious |= stamp.lsn >= self.surveyed && self.tracker.following(relation.oid).is_some();
                 self.bindings.remove(&relation.oid);
+                self.described = [self.described[1], Some(relation.oid)];
                 self.relations.insert(relation.oid, relation);
             }
             // The slot may stand before the zone, and then repeats what is already captured.
-            (Message::Change { .. } | Message::Truncate(_), Some(stamp)) if stamp.lsn < self.reached => {}
-            (Message::Change { oid, old, new }, Some(stamp)) => {
-                if !self.bindings.contains_key(&oid) && self.bind(oid, stamp.lsn, surveyed)? == Step::Unknown {
-                    return Ok(Step::Unknown);
-                }
-                let Some(Some(binding)) = self.bindings.get(&oid) else { return Ok(Step::Taken) };
-                let old_tuple = old.as_ref().map(|old| &old.tuple).filter(|old| new.is_none() || !old.is_empty());
-                if old_tuple.into_iter().chain(&new).any(|tuple| tuple.len() != binding.width) {
-                    return Err(garbled("a row does not have its table's columns"));
-                }
-                let (followed, places) = (&binding.followed, &binding.places);
-                let writer = Writer { buffers: &mut self.buffers, tracker: &mut self.tracker, bytes: &mut self.bytes };
-                if !writer.write(followed, stamp, |buffer, stamp| buffer.change(places, old, new, stamp)) {
-                    self.bindings.clear();
-                }
+            (Message::Change { .. } | Message::Truncate(_), Some(stamp)) if stamp.lsn < self.reached => {
+                self.described = [None; 2]
             }
+            (Message::Change { oid, old, new }, Some(stamp)) => return self.change(oid, (old, new), stamp, surveyed),
             (Message::Truncate(oids), Some(stamp)) => self.truncate(&oids, stamp),
             (Message::Other, _) => {}
             _ => return Err(garbled("a pgoutput message is out of place")),
         }
         Ok(Step::Taken)
+    }
+
+    /// Takes the first bytes of a message that is too large to hold.
+    pub fn take_oversized(&mut self, head: &[u8]) -> Result<()> {
+        let change = pgoutput::changed_relation(head).zip(self.commit_position());
+        let (oid, commit) = change.ok_or_else(|| garbled("a very large message is not a change"))?;
+        let wanted = self
+            .tracker
+            .following(oid)
+            .filter(|followed| followed.is_active() && commit >= followed.since.max(self.reached));
+        if let Some(table) = wanted.map(|followed| followed.table.clone()) {
+            self.spoil(&table, format!("a change was larger than the limit of {} MiB", large_rows::row_limit() >> 20));
+        }
+        Ok(())
+    }
+
+    fn change(
+        &mut self,
+        oid: u32,
+        (old, new): (Option<Old>, Option<Tuple>),
+        stamp: Stamp,
+        surveyed: bool,
+    ) -> Result<Step> {
+        if !self.bindings.contains_key(&oid) && self.bind(oid, stamp.lsn, surveyed)? == Step::Unknown {
+            return Ok(Step::Unknown);
+        }
+        let Some(Some(binding)) = self.bindings.get(&oid) else {
+            self.described = [None; 2];
+            return Ok(Step::Taken);
+        };
+        let (mut old, mut new) = (old, new);
+        let old_tuple = old.as_mut().map(|old| &mut old.tuple).filter(|old| new.is_none() || !old.is_empty());
+        let mut tuples = [old_tuple, new.as_mut()];
+        if tuples.iter().flatten().any(|tuple| tuple.len() != binding.width) {
+            return Err(garbled("a row does not have its table's columns"));
+        }
+        let followed = &binding.followed;
+        let doubt = self.doubt(binding, oid, tuples.iter().flatten().map(|tuple| tuple.as_slice()));
+        if let Some(why) = doubt.filter(|_| followed.is_active()) {
+            if stamp.lsn >= self.surveyed && !surveyed {
+                return Ok(Step::Unknown);
+            }
+            self.spoil(&followed.table.clone(), why.into());
+            return Ok(Step::Taken);
+        }
+        self.described = [None; 2];
+        if let Some(partition) = &binding.partition {
+            tuples.iter_mut().flatten().for_each(|tuple| tuple.push(Datum::Text(partition.as_bytes())));
+        }
+        let writer = Writer { buffers: &mut self.buffers, tracker: &mut self.tracker, bytes: &mut self.bytes };
+        if !writer.write(followed, stamp, |buffer, stamp| buffer.change(&binding.places, old, new, stamp)) {
+            self.bindings.clear();
+        }
+        Ok(Step::Taken)
+    }
+
+    /// Why a change cannot be trusted, as far as the last survey shows.
+    fn doubt<'a>(
+        &self,
+        binding: &Binding,
+        oid: u32,
+        mut tuples: impl Iterator<Item = &'a [Datum<'a>]> + Clone,
+    ) -> Option<&'static str> {
+        let fingerprint = &binding.followed.fingerprint;
+        let is_ascii =
+            |tuple: &[Datum]| tuple.iter().all(|datum| !matches!(datum, Datum::Text(text) if !text.is_ascii()));
+        // Rows that are published as their root's follow a description of the root and then of their partition.
+        let is_from_stranger = match self.described {
+            [Some(root), Some(partition)] if root == oid => {
+                fingerprint.member(root).or(fingerprint.member(partition)).is_none()
+            }
+            _ => false,
+        };
+        if is_from_stranger {
+            Some("it had a partition that is gone")
+        } else if self.is_unconverted && !tuples.clone().all(is_ascii) {
+            Some("a transaction that changed it has text with no UTF-8 form")
+        } else if !tuples.all(|tuple| binding.labels.are_known_in(tuple)) {
+            Some("an enum label was renamed after it was written")
+        } else {
+            None
+        }
     }
 
     fn bind(&mut self, oid: u32, commit: Lsn, surveyed: bool) -> Result<Step> {
@@ -160,10 +246,17 @@ impl Decoder {
         if commit < followed.since {
             return Ok(Step::Taken);
         }
-        let binding = drift::identify(&followed, relation, commit).map(|ids| Binding {
-            places: followed.table.streamed_columns().iter().map(|own| ids.iter().position(|id| id == own)).collect(),
-            width: ids.len(),
-            followed: followed.clone(),
+        let binding = drift::identify(&followed, relation, commit).map(|ids| {
+            let columns = followed.table.streamed_columns();
+            let place = |own: &ColumnId| ids.iter().chain([&PARTITION_COLUMN]).position(|id| id == own);
+            let attributes = columns.iter().filter_map(|id| place(id).zip(followed.fingerprint.attribute(*id)));
+            Binding {
+                places: columns.iter().map(place).collect(),
+                width: ids.len(),
+                partition: columns.contains(&PARTITION_COLUMN).then(|| oid.to_string()),
+                labels: Labels::new(attributes),
+                followed: followed.clone(),
+            }
         });
         if binding.is_none() && followed.is_active() {
             if commit >= self.surveyed && !surveyed {
@@ -177,6 +270,7 @@ impl Decoder {
     }
 
     fn truncate(&mut self, oids: &[u32], stamp: Stamp) {
+        self.described = [None; 2];
         let mut tables: Vec<_> = oids.iter().filter_map(|&oid| self.tracker.following(oid)).cloned().collect();
         tables.sort_by_key(|followed| followed.table.generation);
         tables.dedup_by_key(|followed| followed.table.generation);

@@ -6,7 +6,7 @@ use tokio::{sync::watch, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    model::{Error, Lsn, Result},
+    model::{Board, Error, Lsn, Result},
     postgres::{Replication, WalMessage, WalReader, WalWriter, ident, silence},
     source::silent,
 };
@@ -31,6 +31,7 @@ impl Feed {
         version: u32,
         (slot, publication): (&str, &str),
         durable: watch::Receiver<Lsn>,
+        board: Board,
     ) -> Result<Self> {
         // The server answers within half of this even while it decodes a large transaction.
         let reply_every = if version >= 12 {
@@ -46,7 +47,8 @@ impl Feed {
             ident(publication).replace('\'', "''"),
         );
         let (reader, writer) = replication.start(&command).await?;
-        let replies = AbortOnDropHandle::new(tokio::spawn(reply(writer, durable, reply_every.min(silence() / 4))));
+        let replies =
+            AbortOnDropHandle::new(tokio::spawn(reply(writer, durable, board, reply_every.min(silence() / 4))));
         Ok(Self { reader, replies, pause_until: Instant::now(), waiting_since: None })
     }
 
@@ -75,14 +77,24 @@ impl Feed {
 }
 
 /// On a task of its own, so that slow work never makes the server give up on us.
-async fn reply(mut writer: WalWriter, mut durable: watch::Receiver<Lsn>, every: Duration) -> Error {
+async fn reply(mut writer: WalWriter, mut durable: watch::Receiver<Lsn>, board: Board, every: Duration) -> Error {
     loop {
-        let position = *durable.borrow_and_update();
-        if let Err(error) = writer.confirm(position, true).await {
+        let (position, may_confirm) = (*durable.borrow_and_update(), board.facts().may_confirm());
+        // The server makes no connection a synchronous standby unless it reports a flushed position.
+        if let Err(error) = writer.report(position, may_confirm.then_some(position)).await {
             return error;
         }
-        if let Ok(Err(closed)) = tokio::time::timeout(every, durable.changed()).await {
-            return Error::internal(closed);
+        let setting_changed = async {
+            while board.facts().may_confirm() == may_confirm {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        };
+        tokio::select! {
+        changed = durable.changed() => if let Err(closed) = changed {
+                        return Error::internal(closed);
+                    },
+        () = tokio::time::sleep(every) => {}
+        () = setting_changed => {}
         }
     }
 }

@@ -4,6 +4,7 @@ mod backlog;
 mod buffers;
 mod decoder;
 mod feed;
+mod labels;
 pub mod pgoutput;
 
 pub use backlog::Backlog;

@@ -97,6 +97,12 @@ pub fn parse(bytes: &[u8]) -> Option<Message<'_>> {
     input.0.is_empty().then_some(message)
 }
 
+/// The OID in the first bytes of an insert, an update or a delete.
+pub fn changed_relation(head: &[u8]) -> Option<u32> {
+    let mut input = Input(head);
+    input.byte().filter(|tag| b"IUD".contains(tag)).and_then(|_| input.word())
+}
+
 struct Input<'a>(&'a [u8]);
 
 impl<'a> Input<'a> {

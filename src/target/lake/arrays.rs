@@ -53,8 +53,7 @@ pub fn view(arrays: &[ArrayRef]) -> Result<Rows> {
         let kind = kind_of(array.data_type()).ok_or_else(|| Error::internal("an array has no kind"))?;
         let by_id = HashMap::from([(FIELD_ID.to_owned(), format!("{id}"))]);
         fields.push(Field::new("", array.data_type().clone(), true).with_metadata(by_id));
-        let none = String::new;
-        columns.push(Column { id, name: none(), target: none(), kind, postgres_type: none(), missing: None });
+        columns.push(Column { kind, ..Column::text(id, "") });
     }
     let batch = RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays.to_vec()).map_err(Error::internal)?;
     Rows::new(&batch, &columns, Stamp::default())

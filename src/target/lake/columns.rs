@@ -106,14 +106,7 @@ fn older_value(table: &Table, field: &Field) -> Source {
 
 /// A kind that holds the values of both.
 fn wider(one: Kind, other: Kind) -> Kind {
-    let digits = |kind| match kind {
-        Kind::Int16 => Some((5, 0)),
-        Kind::Int32 => Some((10, 0)),
-        Kind::Int64 => Some((19, 0)),
-        Kind::Decimal { precision, scale } => Some((precision.saturating_sub(scale), scale)),
-        _ => None,
-    };
-    match (one, other, digits(one).zip(digits(other))) {
+    match (one, other, one.digits().zip(other.digits())) {
         _ if one == other => one,
         (Kind::Float32 | Kind::Float64, Kind::Float32 | Kind::Float64, _) => Kind::Float64,
         (Kind::Decimal { .. }, _, Some((left, right))) | (_, Kind::Decimal { .. }, Some((left, right))) => {

@@ -6,23 +6,9 @@ use super::{
     Draft, Mark, Mirror, columns::Evolution, index::keys_of, lost_file, merge::Load, records::index_folder, together,
 };
 use crate::{
-    model::{Column, Error, LoadingMode, OnExistingTable, Reason, Result, Stamp, Start, Table, Truncates, metadata},
+    model::{Column, Error, KeptRows, OnExistingTable, Reason, Result, Stamp, Table, Value, metadata},
     target::Place,
 };
-
-/// Which of the rows that are there outlast a snapshot.
-#[derive(Clone, Copy, PartialEq)]
-enum Kept {
-    Nothing,
-    /// The snapshot is empty, and stands for them.
-    All,
-    /// All, and a row says that the log begins anew.
-    History,
-    /// Those whose keys the snapshot lacks, marked as deleted.
-    Deleted,
-    /// Those whose keys the snapshot lacks.
-    Unreplaced,
-}
 
 impl Mirror {
     /// Whether it has rows that this River did not load, and that `policy` lets it take.
@@ -50,9 +36,7 @@ impl Mirror {
         let is_foreign = self.is_foreign(river, policy)?;
         let joins = earlier.is_none() && table.is_member() && self.mark.river == river;
         let adopts = policy == OnExistingTable::Adopt && (is_foreign || joins);
-        let is_blank = table.start == Start::Blank && (earlier.is_some() || policy != OnExistingTable::Replace);
-        let mut kept =
-            if is_blank { Kept::All } else { kept(earlier.filter(|_| table.start != Start::Afresh), table, adopts) };
+        let mut kept = KeptRows::of(earlier, table, policy, adopts);
         // It becomes a `mergeInto`, or ceases to be one.
         let converts = self.mark.records.values().any(|loaded| loaded.table.is_member() != table.is_member());
         if adopts
@@ -65,16 +49,16 @@ impl Mirror {
             return Err(Error::new(Reason::TableExists, cause, remedy));
         }
         if converts && !adopts {
-            (kept, self.draft.schema.columns) = (Kept::Nothing, Vec::new());
+            (kept, self.draft.schema.columns) = (KeptRows::Nothing, Vec::new());
         }
         if converts || self.mark.river != river {
             self.mark = Mark { river: river.into(), ..Mark::default() };
         }
         match earlier {
-            Some(earlier) if kept != Kept::Nothing => {
+            Some(earlier) if kept != KeptRows::Nothing => {
                 // A hash would not convert to the column's own type.
                 let unhashed = earlier.columns.iter().filter(|was| {
-                    let is_plain = |is: &Column| table.shaping.hashing(is.id).is_none();
+                    let is_plain = |is: &Column| !is.is_dropped() && table.shaping.hashing(is.id).is_none();
                     earlier.shaping.hashing(was.id).is_some() && table.counterpart(earlier, was).is_some_and(is_plain)
                 });
                 let hidden: Vec<_> = table.newly_hidden(earlier).into_iter().chain(unhashed).collect();
@@ -86,7 +70,7 @@ impl Mirror {
                 Load::new(&mut self.draft, earlier, Place::Installed, now)?.delete_all().await?;
                 self.draft.cleared.push(Some(earlier.generation));
             }
-            _ if kept == Kept::Nothing && self.others(table).is_empty() => {
+            _ if kept == KeptRows::Nothing && self.others(table).is_empty() => {
                 self.draft.clear();
                 self.draft.cleared.push(None);
             }
@@ -100,18 +84,23 @@ impl Mirror {
 
         let mut load = Load::new(&mut self.draft, table, Place::Installed, now)?;
         match kept {
-            Kept::Nothing | Kept::All => {}
-            Kept::History => load.draft.write(load.fitted.truncate_row(stamp)?).await?,
-            Kept::Deleted if table.key.is_empty() => {
+            KeptRows::Nothing | KeptRows::Untouched => {}
+            KeptRows::History => load.draft.write(load.fitted.truncate_row(stamp)?).await?,
+            KeptRows::SoftDeleted if table.key.is_empty() => {
                 let live = load.select_live().await?;
                 load.delete(live).await?;
             }
-            Kept::Deleted => {
+            KeptRows::SoftDeleted => {
                 load.delete_replaced(aside).await?;
                 load.mark_all_deleted(stamp).await?;
             }
-            Kept::Unreplaced if table.key.is_empty() => {}
-            Kept::Unreplaced => load.delete_replaced(aside).await?,
+            KeptRows::Unreplaced if table.key.is_empty() => {}
+            KeptRows::Unreplaced => load.delete_replaced(aside).await?,
+            KeptRows::Adopted => {
+                let loaded = load.select(metadata::TRANSACTION_ORDER, |order| order != Value::Null).await?;
+                load.delete(loaded).await?;
+                load.delete_replaced(aside).await?;
+            }
         }
         self.draft.files.append(&mut aside.files);
         self.draft.deleted.extend(aside.deleted.drain());
@@ -159,25 +148,6 @@ impl Load<'_> {
             }
         }
         Ok(())
-    }
-}
-
-fn kept(earlier: Option<&Table>, table: &Table, adopts: bool) -> Kept {
-    let key = |table: &Table| {
-        let part = |column: Column| (column.target, table.shaping.derived.get(&column.id).cloned());
-        table.key_columns().into_iter().map(part).collect::<Vec<_>>()
-    };
-    let accumulates = |table: &Table| {
-        let loading = table.loading;
-        loading.mode == LoadingMode::UpsertMerge && loading.truncates == Truncates::Ignore && !table.key.is_empty()
-    };
-    let both =
-        |has: &dyn Fn(&Table) -> bool| has(table) && earlier.is_some_and(|old| has(old) && key(old) == key(table));
-    match () {
-        _ if table.appends() && (adopts || earlier.is_some_and(Table::appends)) => Kept::History,
-        _ if adopts || both(&accumulates) => Kept::Unreplaced,
-        _ if both(&Table::deletes_softly) => Kept::Deleted,
-        _ => Kept::Nothing,
     }
 }
 

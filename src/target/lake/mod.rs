@@ -72,6 +72,10 @@ impl Target for Lake {
         Ok(columns.into_iter().map(|column| (column.name, type_name(traits.types, column.kind))).collect())
     }
 
+    async fn has_rows(&mut self, table: &Table) -> Result<bool> {
+        Ok(self.look_at(&table.target).await?.log()?.contents().has_rows)
+    }
+
     async fn read_back(&mut self, table: &Arc<Table>) -> Result<ReadBack> {
         if !self.format.traits().mirrors {
             let cause =

@@ -81,7 +81,8 @@ impl Present {
                 && deleted.is_none_or(|deleted| rows.value(deleted, at) != Value::Bool(true))
                 && member.is_none_or(|(source, member)| rows.value(source, at) == Value::Text(member))
         };
-        let places: Vec<_> = self.table.columns.iter().filter_map(|column| schema.position(&column.target)).collect();
+        let names = self.table.columns.iter().map(|column| &*column.target).chain([metadata::TRANSACTION_ORDER]);
+        let places: Vec<_> = names.filter_map(|name| schema.position(name)).collect();
         let text = |place: usize, at| {
             let (value, mut text) = (rows.value(place, at), String::new());
             value.print(schema.columns[place].kind, &mut text);

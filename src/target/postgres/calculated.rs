@@ -75,7 +75,8 @@ impl Postgres {
         }
         let has_history = new.appends() && *name == new.target;
         let rows = if has_history { format!("{} <> 'truncate'", crate::model::metadata::OP) } else { "true".into() };
-        let update = format!("UPDATE {} t SET {assignments} WHERE {} AND {rows}", qualified(name), own_rows(new));
+        let table = if *name == new.target { self.definition(new).await?.rows.clone() } else { qualified(name) };
+        let update = format!("UPDATE {table} t SET {assignments} WHERE {} AND {rows}", own_rows(new));
         self.calculating(new, self.run(new, &update)).await
     }
 }

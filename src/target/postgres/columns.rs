@@ -30,18 +30,21 @@ impl Postgres {
         contents: Contents,
     ) -> Result<()> {
         let columns = "
-            SELECT attname::text, format_type(atttypid, atttypmod) FROM pg_attribute
+            SELECT attname::text, format_type(atttypid, atttypmod), attinhcount > 0 FROM pg_attribute
             WHERE attrelid = $1::text::regclass AND attnum > 0 AND NOT attisdropped";
         let rows = self.session.query(columns, &[&qualified(name)]).await.loading(new)?;
         let actual: HashMap<_, _> =
             rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect::<Result<_, _>>().loading(new)?;
+        let is_inherited = |row: &&tokio_postgres::Row| row.try_get(2).unwrap_or(false);
+        let inherited: Vec<String> = rows.iter().filter(is_inherited).filter_map(|row| row.try_get(0).ok()).collect();
+        self.forget_definitions();
         self.vet(new).await?;
         let statements = if new.is_member() && *name == new.target {
             self.member_steps(actual, old, new, contents).await?
         } else {
             let is_filling = *name != new.target && !actual.contains_key(metadata::LSN);
             let wanted = if is_filling { while_filling(new) } else { fields(new) };
-            let alterations = alterations(actual, &wanted, old, new, contents).into_iter();
+            let alterations = alterations(actual, &inherited, &wanted, old, new, contents).into_iter();
             alterations.map(|alteration| format!("ALTER TABLE {} {alteration}", qualified(name))).collect()
         };
         for statement in statements {
@@ -62,9 +65,10 @@ impl Postgres {
     }
 }
 
-/// `actual` is each column's type by name.
+/// `actual` is each column's type by name. The `inherited` ones got their values when they were added to the parent.
 fn alterations(
     mut actual: HashMap<String, String>,
+    inherited: &[String],
     wanted: &[Field],
     old: Option<&Table>,
     new: &Table,
@@ -103,6 +107,7 @@ fn alterations(
     for field in wanted {
         let (column, sql_type) = (field.ident(), &field.sql_type);
         let is_new = contents == Contents::Current
+            && !inherited.contains(&field.name)
             && !earlier.iter().any(|(successor, _)| successor.as_ref() == Some(&field.name));
         match (actual.get(&field.name), field.older_value(new)) {
             // Someone added it here first, without the source's values.
@@ -122,6 +127,11 @@ fn alterations(
                 .extend([format!("ADD {column} {sql_type} DEFAULT {older}"), format!("ALTER {column} DROP DEFAULT")]),
         }
     }
+    for column in new.columns.iter().filter(|column| column.is_dropped()) {
+        if old.and_then(|old| old.counterpart(new, column)).is_some_and(|was| !was.is_dropped()) {
+            steps.push(format!("ALTER {} DROP NOT NULL", ident(&column.target)));
+        }
+    }
     steps
 }
 
@@ -138,7 +148,7 @@ mod tests {
         new.columns[1].target = "c2".into();
         let actual =
             fields(&old).into_iter().map(|field| (field.name, field.sql_type)).chain([("mine".into(), "text".into())]);
-        let steps = alterations(actual.collect(), &fields(&new), Some(&old), &new, Contents::Current);
+        let steps = alterations(actual.collect(), &[], &fields(&new), Some(&old), &new, Contents::Current);
         assert_eq!(steps, [r#"DROP "c2""#, r#"RENAME "c3" TO _tailrace_0"#, r#"RENAME _tailrace_0 TO "c2""#]);
     }
 }

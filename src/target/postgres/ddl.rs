@@ -12,7 +12,9 @@ pub fn create(name: &TableName, table: &Table) -> String {
     // With room in its page, an update needs no second page and no index entry.
     let is_updated = !table.appends() && !table.key.is_empty() && !table.is_read_in_full();
     let options = if is_updated { "WITH (fillfactor = 90)" } else { "" };
-    format!("{}; CREATE TABLE {} ({columns}) {options}", drop(name), qualified(name))
+    // A publication of the target may cover it from the start, and refuses deletes without a replica identity.
+    let (drop, name) = (drop(name), qualified(name));
+    format!("{drop}; CREATE TABLE {name} ({columns}) {options}; ALTER TABLE {name} REPLICA IDENTITY FULL")
 }
 
 /// As people see them, with ours last.
@@ -52,7 +54,7 @@ pub fn add_key(name: &TableName, table: &Table) -> String {
         (true, _) => String::new(),
         // Finds a key's latest row, for the large values that an update does not send.
         (false, true) => format!("CREATE INDEX ON {name} ({key}, {})", metadata::TRANSACTION_ORDER),
-        (false, false) => format!("ALTER TABLE {name} ADD PRIMARY KEY ({key})"),
+        (false, false) => format!("ALTER TABLE {name} ADD PRIMARY KEY ({key}), REPLICA IDENTITY DEFAULT"),
     }
 }
 

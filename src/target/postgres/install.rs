@@ -1,14 +1,15 @@
 //! Putting a snapshot in place. Views follow a renamed table, so one that exists is refilled and never replaced.
 
 use super::{
-    Loading, Postgres,
+    Definition, Loading, Postgres,
     columns::Contents,
     ddl,
-    fields::{Field, Fill, fields, key_list, list, own_rows},
+    fields::{key_list, list, own_rows},
+    refill::Refill,
 };
 use crate::{
-    model::{Error, LoadingMode, OnExistingTable, Reason, Result, Stamp, Start, Table, TableName, Truncates, metadata},
-    postgres::{ident, literal, qualified},
+    model::{Error, KeptRows, OnExistingTable, Reason, Result, Stamp, Table, TableName, metadata},
+    postgres::{ident, qualified},
     target::Place,
 };
 
@@ -22,10 +23,11 @@ pub enum Vacancy {
 
 impl Postgres {
     pub(super) async fn vacancy(&self, table: &Table, policy: OnExistingTable) -> Result<Vacancy> {
-        let (target, name) = (&table.target, qualified(&table.target));
+        let target = &table.target;
         if !self.exists(target, table).await? {
             return Ok(Vacancy::Absent);
         }
+        let name = Definition::read(&self.session, target).await.loading(table)?.rows;
         let cause = match self.loader_of(target).await? {
             Some(river) if river == self.river => return Ok(Vacancy::Refill),
             Some(river) => format!("{target} in the target was loaded by another River, whose id is {river}"),
@@ -62,99 +64,83 @@ impl Postgres {
         if vacancy == Vacancy::Absent {
             return self.rename(&aside, table).await;
         }
-        let (name, columns, own) = (qualified(&table.target), fields(table), own_rows(table));
+
         match vacancy {
             Vacancy::Refill if converted => self.convert(table).await?,
             Vacancy::Adopt if table.is_member() => self.check_adoptable(table).await?,
             _ => {}
         }
         let earlier = earlier.filter(|_| !converted);
-        let names = list(columns.iter().map(Field::ident));
-        let values =
-            list(columns.iter().map(|field| if field.fill == Fill::LoadedAt { "now()".into() } else { field.ident() }));
-        let insert = format!("INSERT INTO {name} ({names}) SELECT {values} FROM {}", qualified(&aside));
-        let same_key =
-            earlier.is_none_or(|earlier| key_list(earlier) == key_list(table) && table.derives_key_like(earlier));
-        let kept = earlier.filter(|_| table.start != Start::Afresh);
-        let blank = table.start == Start::Blank && (earlier.is_some() || policy != OnExistingTable::Replace);
-        let keeps_history = table.appends() && (vacancy == Vacancy::Adopt || kept.is_some_and(Table::appends));
-        let keeps_deleted = table.deletes_softly() && same_key && kept.is_some_and(Table::deletes_softly);
-        let accumulates = |table: &Table| {
-            table.loading.mode == LoadingMode::UpsertMerge && table.loading.truncates == Truncates::Ignore
-        };
-        let keeps_all = blank
-            || vacancy == Vacancy::Adopt
-            || same_key && !table.key.is_empty() && accumulates(table) && kept.is_some_and(accumulates);
-        // Deleting every row would fire the cascades of foreign keys.
+        let kept = KeptRows::of(earlier, table, policy, vacancy == Vacancy::Adopt);
+        let same_key = earlier.is_none_or(|earlier| table.has_key_of(earlier));
+        // The rows that a foreign key points at are updated, so that it holds throughout.
         let in_use = same_key && !table.appends() && !table.key.is_empty() && self.is_referenced(table).await?;
-        let contents =
-            if keeps_history || keeps_deleted || in_use || keeps_all { Contents::Kept } else { Contents::Empty };
+        let contents = if kept != KeptRows::Nothing || in_use { Contents::Kept } else { Contents::Empty };
 
         // TRUNCATE would be quicker, but shows an empty table to a reader whose transaction began earlier.
         if contents == Contents::Empty {
-            self.run(table, &format!("DELETE FROM {name} t WHERE {own}")).await?;
+            let rows = &self.definition(table).await?.rows;
+            self.run(table, &format!("DELETE FROM {rows} t WHERE {}", own_rows(table))).await?;
         }
-        if let Some(earlier) =
-            earlier.filter(|earlier| !earlier.key.is_empty() && (!same_key || earlier.appends() != table.appends()))
-        {
-            self.drop_key(earlier).await?;
-        }
-        if let Some(earlier) = earlier.filter(|_| contents == Contents::Kept) {
-            self.blank_hidden(earlier, table).await?;
+        let mut required = Vec::new();
+        if let Some(earlier) = earlier {
+            if !earlier.key.is_empty() && (!same_key || earlier.appends() != table.appends()) {
+                self.drop_key(earlier).await?;
+            }
+            if contents == Contents::Kept {
+                self.blank_hidden(earlier, table).await?;
+            }
+            if in_use && kept == KeptRows::Nothing {
+                required = self.blank_retyped(earlier, table).await?;
+            }
         }
         self.alter_columns(&table.target, earlier, table, contents).await?;
         self.ensure_key(table).await?;
 
-        let refill = if blank {
-            String::new()
-        } else if keeps_history {
-            let marks = [
-                metadata::TRANSACTION_ORDER,
-                metadata::LSN,
-                metadata::TS_MS,
-                metadata::LOADED_AT,
-                metadata::DELETED,
-                metadata::OP,
-            ];
-            let truncate = format!("{}, {}, {}, now(), true, 'truncate'", stamp.order, stamp.lsn.0, stamp.time_ms);
-            let (source, member) = table
-                .member()
-                .map(|member| (format!(", {}", metadata::SOURCE), format!(", {}", literal(&member))))
-                .unwrap_or_default();
-            format!("INSERT INTO {name} ({}{source}) VALUES ({truncate}{member}); {insert}", marks.join(", "))
-        } else if contents == Contents::Empty {
-            insert
-        } else if table.key.is_empty() {
-            let live = if keeps_deleted {
-                format!("DELETE FROM {name} t WHERE {own} AND NOT {};", metadata::DELETED)
-            } else {
-                String::new()
-            };
-            format!("{live} {insert}")
-        } else {
-            let key = table.key_columns().into_iter().map(|column| format!("s.{0} = t.{0}", ident(&column.target)));
-            let gone = format!(
-                "NOT EXISTS (SELECT FROM {} s WHERE {})",
-                qualified(&aside),
-                key.collect::<Vec<_>>().join(" AND ")
-            );
-            let remove = match (keeps_all, keeps_deleted) {
-                (true, _) => String::new(),
-                (_, true) => format!("{} AND {gone};", mark_all_deleted(table, stamp)),
-                _ => format!("DELETE FROM {name} t WHERE {own} AND {gone};"),
-            };
-            format!("{remove} {insert} {}", on_conflict(table, &columns))
-        };
-        self.run(table, &format!("{refill}; {}", ddl::drop(&aside))).await
+        self.forget_definitions();
+        let definition = self.definition(table).await?;
+        let refill = Refill { table, definition: &definition, aside: qualified(&aside), stamp };
+        self.run(table, &refill.statements(kept, contents)).await?;
+        if let Some(differing) = refill.differing_generated_values().filter(|_| kept != KeptRows::Untouched)
+            && self.session.execute(&differing, &[]).await.loading(table)? > 0
+        {
+            let columns = definition.generated.join(", ");
+            let cause =
+                format!("{} in the target generates other values than the source has in {columns}", table.target);
+            let remedy =
+                "Give those columns the source's expressions, or run ALTER COLUMN ... DROP EXPRESSION on them.";
+            return Err(Error::new(Reason::TargetConflict, cause, remedy));
+        }
+        let require = |column| format!("ALTER TABLE {} ALTER {column} SET NOT NULL;", qualified(&table.target));
+        self.run(table, &(required.iter().map(require).collect::<String>() + &ddl::drop(&aside))).await
+    }
+
+    /// Empties the columns whose values may not convert to their new type, in rows that are all about to be replaced.
+    /// Returns those that were NOT NULL.
+    async fn blank_retyped(&self, earlier: &Table, table: &Table) -> Result<Vec<String>> {
+        let (name, mut required) = (qualified(&table.target), Vec::new());
+        let not_null =
+            "SELECT FROM pg_attribute WHERE attrelid = to_regclass($1) AND attname = $2::text AND attnotnull";
+        for was in earlier.columns.iter().filter(|was| !earlier.key.contains(&was.id)) {
+            let Some(now) = table.counterpart(earlier, was).filter(|now| !now.holds_values_of(was)) else { continue };
+            let column = ident(&was.target);
+            if self.session.execute(not_null, &[&name, &was.target]).await.loading(table)? > 0 {
+                self.run(table, &format!("ALTER TABLE {name} ALTER {column} DROP NOT NULL")).await?;
+                required.push(ident(&now.target));
+            }
+            let rows = &self.definition(table).await?.rows;
+            self.run(table, &format!("UPDATE {rows} t SET {column} = NULL WHERE {}", own_rows(table))).await?;
+        }
+        Ok(required)
     }
 
     /// Empties a table that becomes a `mergeInto` or ceases to be one, and frees it of the other form's key.
     async fn convert(&self, table: &Table) -> Result<()> {
         let name = qualified(&table.target);
-        self.drop_key(table).await?;
         let (change, sql_type) = if table.is_member() { ("ADD IF NOT EXISTS", "text") } else { ("DROP IF EXISTS", "") };
-        self.run(table, &format!("DELETE FROM {name}; ALTER TABLE {name} {change} {} {sql_type}", metadata::SOURCE))
-            .await
+        self.run(table, &format!("DELETE FROM {}", self.definition(table).await?.rows)).await?;
+        self.drop_key(table).await?;
+        self.run(table, &format!("ALTER TABLE {name} {change} {} {sql_type}", metadata::SOURCE)).await
     }
 
     /// In rows that a reload keeps.
@@ -162,7 +148,8 @@ impl Postgres {
         let is_hashed = |table: &Table, id| table.shaping.hashing(id).is_some();
         // A hash would not convert to the column's own type.
         let unhashed = earlier.columns.iter().filter(|was| {
-            is_hashed(earlier, was.id) && table.counterpart(earlier, was).is_some_and(|is| !is_hashed(table, is.id))
+            is_hashed(earlier, was.id)
+                && table.counterpart(earlier, was).is_some_and(|is| !is.is_dropped() && !is_hashed(table, is.id))
         });
         let columns = table.newly_hidden(earlier).into_iter().chain(unhashed).map(|column| &column.target);
         let columns: Vec<_> = columns.collect();
@@ -172,7 +159,8 @@ impl Postgres {
         // What was calculated from them goes too.
         let columns = columns.into_iter().chain(earlier.shaping.calculated.iter().map(|column| &column.target));
         let blanks = list(columns.map(|column| format!("{} = NULL", ident(column))));
-        self.run(table, &format!("UPDATE {} t SET {blanks} WHERE {}", qualified(&table.target), own_rows(table))).await
+        let rows = &self.definition(table).await?.rows;
+        self.run(table, &format!("UPDATE {rows} t SET {blanks} WHERE {}", own_rows(table))).await
     }
 
     /// Whether a foreign key points at the table.
@@ -181,7 +169,7 @@ impl Postgres {
         Ok(self.session.execute(keys, &[&qualified(&table.target)]).await.loading(table)? > 0)
     }
 
-    async fn exists(&self, name: &TableName, table: &Table) -> Result<bool> {
+    pub(super) async fn exists(&self, name: &TableName, table: &Table) -> Result<bool> {
         self.session.query_one_scalar("SELECT to_regclass($1) IS NOT NULL", &[&qualified(name)]).await.loading(table)
     }
 
@@ -219,6 +207,7 @@ impl Postgres {
             WHERE conrelid = to_regclass($1) AND contype = 'p' GROUP BY conname";
         let drops: Option<String> =
             self.session.query_opt_scalar(drops, &[&qualified(&table.target)]).await.loading(table)?;
+        self.forget_definitions();
         self.run(table, &drops.unwrap_or_default()).await
     }
 
@@ -236,26 +225,22 @@ impl Postgres {
         {
             return Ok(());
         }
+        // PostgreSQL allows no unique index that leaves out a column by which the table is partitioned.
+        let can_be_unique = "
+            SELECT NOT EXISTS (SELECT FROM pg_partitioned_table, unnest(partattrs::int2[]) number
+                               LEFT JOIN pg_attribute ON attrelid = to_regclass($1) AND attnum = number
+                               WHERE partrelid = to_regclass($1) AND (attname::text = ANY ($2)) IS NOT TRUE)";
+        if !self.session.query_one_scalar(can_be_unique, &[&name, &columns]).await.loading(table)? {
+            if self.session.execute(indexes, &[&name, &columns, &true]).await.loading(table)? > 0 {
+                return Ok(());
+            }
+            return self
+                .run(table, &format!("CREATE INDEX ON {name} ({})", list(columns.iter().map(|name| ident(name)))))
+                .await;
+        }
         if !table.appends() && self.primary_key(table).await?.is_some() {
             return self.run(table, &format!("CREATE UNIQUE INDEX ON {name} ({})", key_list(table))).await;
         }
         self.run(table, &ddl::add_key(&table.target, table)).await
     }
-}
-
-pub fn on_conflict(table: &Table, fields: &[Field]) -> String {
-    let assignments = list(fields.iter().map(|field| format!("{0} = excluded.{0}", field.ident())));
-    format!("ON CONFLICT ({}) DO UPDATE SET {assignments}", key_list(table))
-}
-
-/// The table is `t`, and the statement ends in a condition.
-pub fn mark_all_deleted(table: &Table, Stamp { transaction, order, lsn, time_ms }: Stamp) -> String {
-    use metadata::*;
-    let (name, own) = (qualified(&table.target), own_rows(table));
-    let transaction = transaction.map_or("NULL".into(), |id| id.to_string());
-    format!(
-        "UPDATE {name} t SET ({DELETED}, {TRANSACTION_ID}, {TRANSACTION_ORDER}, {LSN}, {TS_MS}, {LOADED_AT}) = \
-         (true, {transaction}, {order}, {}, {time_ms}, now()) WHERE {own} AND NOT {DELETED}",
-        lsn.0
-    )
 }

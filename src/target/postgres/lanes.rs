@@ -52,7 +52,7 @@ impl Postgres {
         if !delta.removals.is_empty() {
             self.go_alone(table).await?;
             self.run(table, &ddl::index_for_now(&self.name(Place::Aside, table), table)).await?;
-            Load::new(self, Place::Aside, table, delta).delete_keys().await?;
+            Load::aside(self, table, delta).delete_keys().await?;
         }
         let writes: Vec<&Write> = delta.writes.iter().collect();
         let is_large = writes.len() as u64 >= testing::knob("LANE_ROWS").unwrap_or(FEWEST_ROWS)
@@ -62,11 +62,8 @@ impl Postgres {
         if let Some(Way::InUse(_, taken)) = &mut self.lanes.way {
             taken.iter_mut().zip(shares.iter().skip(1)).for_each(|(taken, share)| *taken += share.len());
         }
-        let loads: Vec<_> = [&*self]
-            .into_iter()
-            .chain(&self.lanes.open)
-            .map(|lane| Load::new(lane, Place::Aside, table, delta))
-            .collect();
+        let loads: Vec<_> =
+            [&*self].into_iter().chain(&self.lanes.open).map(|lane| Load::aside(lane, table, delta)).collect();
         let inserts = loads.iter().zip(shares).map(|(load, share)| load.target.calculating(table, load.insert(share)));
         try_join_all(inserts).await.map(drop)
     }
@@ -95,7 +92,11 @@ impl Postgres {
             Some(Way::InUse(..)) => return Ok(self.lanes.open.len()),
             Some(Way::Free) => {}
             _ => {
-                self.run(table, &format!("CREATE TABLE IF NOT EXISTS {} (rows bigint)", self.receipts(table))).await?;
+                let receipts = self.receipts(table);
+                let create = format!(
+                    "CREATE TABLE IF NOT EXISTS {receipts} (rows bigint); ALTER TABLE {receipts} REPLICA IDENTITY FULL"
+                );
+                self.run(table, &create).await?;
                 return Ok(0);
             }
         }

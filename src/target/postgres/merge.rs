@@ -1,25 +1,25 @@
 //! Applying a delta to a table. In the statements, `t` is the table and `s` is what was sent.
 
+use std::sync::Arc;
+
 use super::{
-    Postgres, diverged,
+    Definition, Postgres, diverged,
     fields::{Field, Row, fields, list, own_rows, while_filling},
-    install::{mark_all_deleted, on_conflict},
+    refill::{mark_all_deleted, on_conflict},
     send::{Sent, row},
 };
 use crate::{
-    model::{Delta, Kind, MergeMethod, Op, Result, Start, Table, Value, Write, metadata},
+    model::{Delta, Kind, MergeMethod, Op, Result, Start, Table, TableName, Value, Write, metadata},
     postgres::qualified,
     target::Place,
 };
-
-const MOVED: &str = "pg_temp._tailrace_moved";
-const MERGED: &str = "pg_temp._tailrace_merged";
 
 pub struct Load<'a> {
     pub target: &'a Postgres,
     pub table: &'a Table,
     pub delta: &'a Delta,
     pub name: String,
+    pub definition: Arc<Definition>,
     pub fields: Vec<Field>,
     /// Positions among the columns, and so among the fields.
     pub key: Vec<usize>,
@@ -28,16 +28,37 @@ pub struct Load<'a> {
 }
 
 impl<'a> Load<'a> {
-    pub fn new(target: &'a Postgres, place: Place, table: &'a Table, delta: &'a Delta) -> Self {
+    pub fn aside(target: &'a Postgres, table: &'a Table, delta: &'a Delta) -> Self {
+        let name = target.name(Place::Aside, table);
         Self {
             target,
             table,
             delta,
-            name: qualified(&target.name(place, table)),
-            fields: if place == Place::Aside { while_filling(table) } else { fields(table) },
+            name: qualified(&name),
+            definition: Definition::plain(&name).into(),
+            fields: while_filling(table),
             key: table.key_positions(),
-            is_shared: place == Place::Installed && table.is_member(),
+            is_shared: false,
         }
+    }
+
+    pub async fn installed(target: &'a Postgres, table: &'a Table, delta: &'a Delta) -> Result<Self> {
+        Ok(Self {
+            target,
+            table,
+            delta,
+            name: qualified(&table.target),
+            definition: target.definition(table).await?,
+            fields: fields(table),
+            key: table.key_positions(),
+            is_shared: table.is_member(),
+        })
+    }
+
+    /// A table that is made and dropped within the transaction. A temporary one would need one more right.
+    fn scratch(&self, purpose: &str) -> String {
+        let aside = self.target.name(Place::Aside, self.table);
+        qualified(&TableName::new(aside.schema, format!("{}_{purpose}", aside.name)))
     }
 
     pub async fn merge(&self, careful: bool) -> Result<()> {
@@ -56,7 +77,10 @@ impl<'a> Load<'a> {
 
         // Two rows that swap a value under a user's unique index pass only if both are deleted first.
         let method = match self.table.loading.merge_method {
-            _ if careful && !self.target.is_referenced(self.table).await? => Some(MergeMethod::DeleteInsert),
+            _ if !self.definition.unkeyed_identity(self.table).is_empty() => Some(MergeMethod::DeleteInsert),
+            _ if careful && (self.target.is_replica || !self.target.is_referenced(self.table).await?) => {
+                Some(MergeMethod::DeleteInsert)
+            }
             Some(MergeMethod::Merge) if self.target.session.version() < 15 => None,
             method => method,
         };
@@ -74,12 +98,15 @@ impl<'a> Load<'a> {
         let others = if method.is_none() { self.update(&others).await? } else { others };
         if others.len() + moved.len() > 0 {
             let sent = self.send_whole(&others)?;
-            let rows =
-                if moved.is_empty() { sent.select() } else { format!("{} UNION ALL TABLE {MOVED}", sent.select()) };
+            let rows = if moved.is_empty() {
+                sent.select()
+            } else {
+                format!("{} UNION ALL TABLE {}", sent.select(), self.scratch("moved"))
+            };
             self.upsert(method, &rows, &sent, !moved.is_empty()).await?;
         }
         if !moved.is_empty() {
-            self.target.run(self.table, &format!("DROP TABLE {MOVED}")).await?;
+            self.target.run(self.table, &format!("DROP TABLE {}", self.scratch("moved"))).await?;
         }
         self.insert(&new).await
     }
@@ -95,7 +122,12 @@ impl<'a> Load<'a> {
     }
 
     fn update_from(&self, rows: &str, values: &[String]) -> String {
-        format!("UPDATE {} t SET {} FROM ({rows}) s WHERE {}", self.name, self.assignments(values), self.same_key('c'))
+        format!(
+            "UPDATE {} t SET {} FROM ({rows}) s WHERE {}",
+            self.definition.rows,
+            self.assignments(values),
+            self.same_key('c')
+        )
     }
 
     fn sent_values(&self) -> Vec<String> {
@@ -104,39 +136,40 @@ impl<'a> Load<'a> {
 
     /// With no method, the rows that were sent have had their update.
     async fn upsert(&self, method: Option<MergeMethod>, rows: &str, sent: &Sent, has_moved: bool) -> Result<()> {
-        let (name, insert, same_key) = (&self.name, self.insert_into(), self.same_key('c'));
+        let (name, insert, same_key) = (&self.definition.rows, self.insert_from(rows), self.same_key('c'));
         let values = self.sent_values();
-        let (names, assignments) = (list(self.fields.iter().map(Field::ident)), self.assignments(&values));
         let statement = match method {
             None => {
                 if has_moved {
-                    self.execute(&self.update_from(&format!("TABLE {MOVED}"), &values), &Sent::default()).await?;
+                    let moved = format!("TABLE {}", self.scratch("moved"));
+                    self.execute(&self.update_from(&moved, &values), &Sent::default()).await?;
                 }
-                format!("{insert} SELECT * FROM ({rows}) s WHERE NOT EXISTS (SELECT FROM {name} t WHERE {same_key})")
+                format!("{insert} WHERE NOT EXISTS (SELECT FROM {name} t WHERE {same_key})")
             }
             Some(MergeMethod::Merge) => format!(
-                "MERGE INTO {name} t USING ({rows}) s ON {same_key} WHEN MATCHED THEN UPDATE SET {assignments} \
-                 WHEN NOT MATCHED THEN INSERT ({names}) VALUES ({})",
-                values.join(", ")
+                "MERGE INTO {name} t USING ({rows}) s ON {same_key} WHEN MATCHED THEN UPDATE SET {} \
+                 WHEN NOT MATCHED THEN INSERT ({}) OVERRIDING SYSTEM VALUE VALUES ({})",
+                self.assignments(&values),
+                self.inserted_names(),
+                self.inserted_values()
             ),
-            Some(MergeMethod::InsertOnConflict) => format!("{insert} {rows} {}", on_conflict(self.table, &self.fields)),
+            Some(MergeMethod::InsertOnConflict) => {
+                format!("{insert} {}", on_conflict(self.table, &self.fields, &self.definition))
+            }
             Some(MergeMethod::DeleteInsert) => {
                 self.execute(&format!("DELETE FROM {name} t USING ({rows}) s WHERE {same_key}"), sent).await?;
-                format!("{insert} {rows}")
+                insert
             }
             Some(MergeMethod::SwitchMerge) => {
-                let own = own_rows(self.table);
+                let (own, merged) = (own_rows(self.table), self.scratch("merged"));
+                let names = list(self.fields.iter().map(Field::ident));
                 let others =
                     format!("SELECT {names} FROM {name} t WHERE {own} AND NOT EXISTS (SELECT FROM s WHERE {same_key})");
-                self.execute(&format!("CREATE TABLE {MERGED} AS WITH s AS ({rows}) TABLE s UNION ALL {others}"), sent)
-                    .await?;
-                return self
-                    .target
-                    .run(
-                        self.table,
-                        &format!("DELETE FROM {name} t WHERE {own}; {insert} TABLE {MERGED}; DROP TABLE {MERGED}"),
-                    )
-                    .await;
+                let create = format!("CREATE UNLOGGED TABLE {merged} AS WITH s AS ({rows}) TABLE s UNION ALL {others}");
+                self.execute(&create, sent).await?;
+                let insert = self.insert_from(&format!("TABLE {merged}"));
+                let switch = format!("DELETE FROM {name} t WHERE {own}; {insert}; DROP TABLE {merged}");
+                return self.target.run(self.table, &switch).await;
             }
         };
         self.execute(&statement, sent).await.map(drop)
@@ -145,11 +178,13 @@ impl<'a> Load<'a> {
     async fn truncate(&self) -> Result<()> {
         match self.delta.truncate {
             Some(row) if self.table.deletes_softly() => {
-                self.target.run(self.table, &mark_all_deleted(self.table, self.delta.stamp(row))).await
+                self.target
+                    .run(self.table, &mark_all_deleted(self.table, &self.definition, self.delta.stamp(row)))
+                    .await
             }
             Some(_) => {
                 self.target
-                    .run(self.table, &format!("DELETE FROM {} t WHERE {}", self.name, own_rows(self.table)))
+                    .run(self.table, &format!("DELETE FROM {} t WHERE {}", self.definition.rows, own_rows(self.table)))
                     .await
             }
             None => Ok(()),
@@ -166,7 +201,7 @@ impl<'a> Load<'a> {
         let sent = self.send(&self.removals(), |number, field| self.key.contains(&number) || field.is_ours())?;
         let mark = format!(
             "UPDATE {} t SET {} FROM ({}) s WHERE {} AND NOT t.{}",
-            self.name,
+            self.definition.rows,
             self.marks("s"),
             sent.select(),
             self.same_key('c'),
@@ -178,7 +213,7 @@ impl<'a> Load<'a> {
     pub async fn delete_keys(&self) -> Result<()> {
         let sent = self.send(&self.removals(), |number, _| self.key.contains(&number))?;
         self.execute(
-            &format!("DELETE FROM {} t USING ({}) s WHERE {}", self.name, sent.select(), self.same_key('c')),
+            &format!("DELETE FROM {} t USING ({}) s WHERE {}", self.definition.rows, sent.select(), self.same_key('c')),
             &sent,
         )
         .await
@@ -187,7 +222,7 @@ impl<'a> Load<'a> {
 
     /// Rows of a keyless table are matched by their text, since not every type can be compared.
     async fn remove_copies(&self) -> Result<()> {
-        let (name, soft) = (&self.name, self.table.deletes_softly());
+        let (name, soft) = (&self.definition.rows, self.table.deletes_softly());
         if self.delta.removals.is_empty() {
             return Ok(());
         }
@@ -241,16 +276,12 @@ impl<'a> Load<'a> {
             return Ok(());
         }
         let mut sent = self.send_writes(writes)?;
-        let values = list(
-            self.add_origins(&mut sent, writes)?
-                .iter()
-                .enumerate()
-                .map(|(number, value)| format!("{value} AS c{number}")),
-        );
+        let values = numbered(self.add_origins(&mut sent, writes)?);
         let create = format!(
-            "CREATE TABLE {MOVED} AS SELECT {values} FROM ({}) s JOIN {} t ON {}",
+            "CREATE UNLOGGED TABLE {} AS SELECT {values} FROM ({}) s JOIN {} t ON {}",
+            self.scratch("moved"),
             sent.select(),
-            self.name,
+            self.definition.rows,
             self.same_key('o')
         );
         self.expect_found(self.execute(&create, &sent).await?, writes.len())
@@ -264,17 +295,14 @@ impl<'a> Load<'a> {
         };
         for run in self.runs(writes) {
             let mut sent = self.send_writes(run)?;
-            let values = list(self.add_origins(&mut sent, run)?);
+            let values = numbered(self.add_origins(&mut sent, run)?);
             let last = format!(
                 "SELECT * FROM {} t WHERE {} AND {ORDER} < {first} ORDER BY {ORDER} DESC LIMIT 1",
-                self.name,
+                self.definition.rows,
                 self.same_key('o')
             );
-            let insert = format!(
-                "{} SELECT {values} FROM ({}) s, LATERAL ({last}) t WHERE NOT t.{DELETED}",
-                self.insert_into(),
-                sent.select()
-            );
+            let rows = format!("SELECT {values} FROM ({}) s, LATERAL ({last}) t WHERE NOT t.{DELETED}", sent.select());
+            let insert = self.insert_from(&rows);
             self.expect_found(self.execute(&insert, &sent).await?, run.len())?;
         }
         Ok(())
@@ -292,7 +320,7 @@ impl<'a> Load<'a> {
             return Ok(());
         };
         let sent = self.send(&deletes, |number, _| number == order || self.key.contains(&number))?;
-        let (name, same_key) = (&self.name, self.same_key('c'));
+        let (name, same_key) = (&self.definition.rows, self.same_key('c'));
         let delete = format!(
             "DELETE FROM {name} t USING ({}) s WHERE {same_key} AND t.{ORDER} = s.c{order} AND
              (SELECT {DELETED} FROM {name} t WHERE {same_key} AND {ORDER} < s.c{order} ORDER BY {ORDER} DESC LIMIT 1) IS NOT FALSE",
@@ -335,7 +363,8 @@ impl<'a> Load<'a> {
             .iter()
             .zip(values)
             .enumerate()
-            .filter(|(number, (field, _))| !self.key.contains(number) || field.kind == Kind::Other);
+            .filter(|(number, (field, _))| !self.key.contains(number) || field.kind == Kind::Other)
+            .filter(|(_, (field, _))| self.definition.can_update(&field.name));
         list(assigned.map(|(_, (field, value))| format!("{} = {value}", field.ident())))
     }
 
@@ -344,4 +373,9 @@ impl<'a> Load<'a> {
         let ours = self.fields.iter().enumerate().filter(|(_, field)| field.is_ours());
         list(ours.map(|(number, field)| format!("{} = {alias}.c{number}", field.ident())))
     }
+}
+
+/// Names each value as [`Sent`] names its columns.
+fn numbered(values: Vec<String>) -> String {
+    list(values.iter().enumerate().map(|(number, value)| format!("{value} AS c{number}")))
 }

@@ -3,16 +3,29 @@
 mod calculated;
 mod columns;
 mod ddl;
+mod definition;
+mod failures;
 mod fields;
 mod install;
 mod lanes;
 mod members;
 mod merge;
 mod records;
+mod refill;
 mod send;
+mod triggers;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use async_trait::async_trait;
 pub use calculated::cast;
+pub use definition::Definition;
 use tokio_postgres::error::SqlState;
 
 use super::{Claim, Place, Record, Target};
@@ -22,6 +35,9 @@ use crate::{
     },
     postgres::{Explain, Server, Session, Side, ident, qualified},
 };
+
+/// A lock on one table must not hold up all the others for long. This is enough to make an autovacuum step aside.
+const LOCK_TIMEOUT: &str = "2s";
 
 pub struct Postgres {
     session: Session,
@@ -33,14 +49,30 @@ pub struct Postgres {
     connection: Connection,
     claim: Option<Claim>,
     lanes: lanes::Lanes,
+    /// Quoted, for a statement that a person is to run.
+    role: String,
+    /// The session has `session_replication_role = replica`.
+    is_replica: bool,
+    definitions: Mutex<HashMap<TableName, Arc<Definition>>>,
+    /// The installed tables that the open transaction has written.
+    written: BTreeSet<TableName>,
+    /// How many times in a row each table was found locked.
+    lock_failures: HashMap<TableName, u32>,
+    needs_new_session: AtomicBool,
 }
 
 impl Postgres {
     pub async fn connect(connection: &Connection) -> Result<Self> {
-        let session = Server::new(connection, Side::Target)?.connect("tailrace").await?;
-        // A reader's lock on one table must not hold up all the others for long.
-        let settings = "SET lock_timeout = '5s'; SET work_mem = '64MB'";
-        session.batch_execute(settings).await.doing(Side::Target, "set up the session")?;
+        let server = Server::new(connection, Side::Target)?;
+        let session = server.connect("tailrace").await?;
+        let settings = format!("SET lock_timeout = '{LOCK_TIMEOUT}'; SET work_mem = '64MB'");
+        let (_may_be_refused, set, role) = tokio::join!(
+            biased;
+            session.batch_execute("SET session_replication_role = replica"),
+            session.batch_execute(&settings),
+            session.query_typed_one("SHOW session_replication_role", &[])
+        );
+        let role: String = set.and(role).and_then(|row| row.try_get(0)).doing(Side::Target, "set up the session")?;
         Ok(Self {
             session,
             river: String::new(),
@@ -49,14 +81,27 @@ impl Postgres {
             connection: connection.clone(),
             claim: None,
             lanes: Default::default(),
+            role: ident(server.user()),
+            is_replica: role == "replica",
+            definitions: Mutex::default(),
+            written: BTreeSet::new(),
+            lock_failures: HashMap::new(),
+            needs_new_session: AtomicBool::new(false),
         })
     }
 
     /// A second connection under the same claim.
     async fn another(&self) -> Result<Self> {
         let another = Self { river: self.river.clone(), ..Self::connect(&self.connection).await? };
-        another.hold_claim(self.claim.as_ref().ok_or_else(|| Error::internal("the target is not open"))?).await?;
+        if let Some(claim) = &self.claim {
+            another.hold_claim(claim).await?;
+        }
         Ok(another)
+    }
+
+    /// The next rollback then connects anew.
+    fn ask_for_new_session(&self) {
+        self.needs_new_session.store(true, Ordering::Relaxed);
     }
 
     /// For reading what was loaded.
@@ -169,8 +214,19 @@ impl Target for Postgres {
         Ok(columns_of(table))
     }
 
+    async fn check_tables(&mut self, tables: &[Arc<Table>]) -> Result<Vec<(TableName, Error)>> {
+        let names: Vec<_> = tables.iter().map(|table| table.target.clone()).collect();
+        Ok(self.acting_objects(&names).await?.into_iter().collect())
+    }
+
+    async fn has_rows(&mut self, table: &Table) -> Result<bool> {
+        let any_row = format!("SELECT FROM {} LIMIT 1", qualified(&table.target));
+        Ok(self.exists(&table.target, table).await? && self.session.execute(&any_row, &[]).await.loading(table)? > 0)
+    }
+
     async fn begin(&mut self) -> Result<()> {
         self.lanes.begin();
+        self.written.clear();
         let now = self.session.query_typed_one("SELECT (extract(epoch FROM now()) * 1000000)::int8", &[]);
         let begun =
             tokio::try_join!(biased; self.session.batch_execute("BEGIN"), now).and_then(|((), now)| now.try_get(0));
@@ -179,6 +235,13 @@ impl Target for Postgres {
     }
 
     async fn violation(&mut self) -> Result<Option<(TableName, Error)>> {
+        // Asked last, when our locks keep anyone from adding a trigger.
+        let acting = self.acting_objects(&Vec::from_iter(self.written.iter().cloned())).await?;
+        if let Some(harmful) = acting.into_iter().find(|(_, error)| error.reason != Reason::ForeignKeyEnforced) {
+            // A right that is granted as a setting of the role reaches only new sessions.
+            self.ask_for_new_session();
+            return Ok(Some(harmful));
+        }
         let checked = self.session.batch_execute("SET CONSTRAINTS ALL IMMEDIATE").await;
         let table = checked
             .as_ref()
@@ -186,7 +249,7 @@ impl Target for Postgres {
             .and_then(|error| error.as_db_error())
             .and_then(|error| Some(TableName::new(error.schema()?, error.table()?)));
         match (checked.doing(Side::Target, "satisfy a deferred constraint"), table) {
-            (Err(error), Some(table)) => Ok(Some((table, error))),
+            (Err(error), Some(table)) => Ok(Some((table.clone(), self.explain_failure(&table, error).await))),
             (checked, _) => checked.map(|()| None),
         }
     }
@@ -198,6 +261,12 @@ impl Target for Postgres {
 
     async fn rollback(&mut self) -> Result<()> {
         self.lanes.close();
+        self.forget_definitions();
+        if self.needs_new_session.swap(false, Ordering::Relaxed) {
+            let Self { session, is_replica, .. } = self.another().await?;
+            (self.session, self.is_replica) = (session, is_replica);
+            return Ok(());
+        }
         self.session.batch_execute("ROLLBACK").await.doing(Side::Target, "roll back a load")
     }
 
@@ -242,18 +311,25 @@ impl Target for Postgres {
         policy: OnExistingTable,
         stamp: Stamp,
     ) -> Result<()> {
-        self.put_in_place(earlier, table, policy, stamp).await
+        self.begin_table(table).await?;
+        // It may be the child of a table whose definition is known.
+        self.forget_definitions();
+        let outcome = self.put_in_place(earlier, table, policy, stamp).await;
+        self.end_table(table, outcome).await
     }
 
     async fn reshape(&mut self, place: Place, old: &Table, new: &Table) -> Result<()> {
         if place == Place::Aside {
             self.go_alone(old).await?;
+            return self.alter_columns(&self.name(place, new), Some(old), new, columns::Contents::Current).await;
         }
-        self.alter_columns(&self.name(place, new), Some(old), new, columns::Contents::Current).await
+        self.begin_table(new).await?;
+        let outcome = self.alter_columns(&new.target, Some(old), new, columns::Contents::Current).await;
+        self.end_table(new, outcome).await
     }
 
     async fn rewind(&mut self, table: &Table, lsn: Lsn) -> Result<()> {
-        let (name, own) = (qualified(&table.target), fields::own_rows(table));
+        let (name, own) = (&self.definition(table).await?.rows, fields::own_rows(table));
         self.run(table, &format!("DELETE FROM {name} t WHERE {} >= {} AND {own}", crate::model::metadata::LSN, lsn.0))
             .await
     }
@@ -267,6 +343,12 @@ impl Target for Postgres {
                 .map(|plan| format!("SET LOCAL enable_{plan} = {value}"));
             self.run(table, &settings.join("; ")).await?;
         }
-        self.calculating(table, merge::Load::new(self, Place::Installed, table, delta).merge(careful)).await
+        self.begin_table(table).await?;
+        let merged = async {
+            let load = merge::Load::installed(self, table, delta).await?;
+            self.calculating(table, load.merge(careful)).await
+        };
+        let outcome = merged.await;
+        self.end_table(table, outcome).await
     }
 }

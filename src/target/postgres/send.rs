@@ -123,8 +123,22 @@ impl Load<'_> {
         (CELLS_A_PIECE / self.fields.len()).max(FEWEST_ROWS_A_PIECE)
     }
 
-    pub fn insert_into(&self) -> String {
-        format!("INSERT INTO {} ({})", self.name, list(self.fields.iter().map(Field::ident)))
+    /// The query has the columns of a [`Sent`], and is `s` in what follows this statement.
+    pub fn insert_from(&self, rows: &str) -> String {
+        let (names, values) = (self.inserted_names(), self.inserted_values());
+        format!("INSERT INTO {} ({names}) OVERRIDING SYSTEM VALUE SELECT {values} FROM ({rows}) s", self.name)
+    }
+
+    fn inserted_fields(&self) -> impl Iterator<Item = (usize, &Field)> {
+        self.fields.iter().enumerate().filter(|(_, field)| self.definition.can_insert(&field.name))
+    }
+
+    pub fn inserted_names(&self) -> String {
+        list(self.inserted_fields().map(|(_, field)| field.ident()))
+    }
+
+    pub fn inserted_values(&self) -> String {
+        list(self.inserted_fields().map(|(number, _)| format!("s.c{number}")))
     }
 
     pub async fn insert(&self, writes: &[&Write]) -> Result<()> {
@@ -132,9 +146,7 @@ impl Load<'_> {
             return self.copy(writes).await;
         }
         for run in self.runs(writes) {
-            let insert = |piece: &[&Write]| {
-                self.send_whole(piece).map(|sent| (format!("{} {}", self.insert_into(), sent.select()), sent))
-            };
+            let insert = |piece: &[&Write]| self.send_whole(piece).map(|sent| (self.insert_from(&sent.select()), sent));
             self.execute_in_pieces(run, insert).await?;
         }
         Ok(())
@@ -159,13 +171,15 @@ impl Load<'_> {
     }
 
     async fn copy(&self, writes: &[&Write]) -> Result<()> {
-        let copy =
-            format!("COPY {} ({}) FROM STDIN (FORMAT binary)", self.name, list(self.fields.iter().map(Field::ident)));
-        let mut sink = pin!(self.target.session.copy_in::<_, Bytes>(&copy).await.loading(self.table)?);
+        let copy = format!("COPY {} ({}) FROM STDIN (FORMAT binary)", self.name, self.inserted_names());
+        let begun = self.target.session.copy_in::<_, Bytes>(&copy).await;
+        // If the server refuses to begin, the client still ends the COPY, and then misreads every later answer.
+        let mut sink = pin!(begun.inspect_err(|_| self.target.ask_for_new_session()).loading(self.table)?);
+        let fields: Vec<_> = self.inserted_fields().map(|(_, field)| field).collect();
         let mut chunk = COPY_HEADER.to_vec();
         for write in writes {
-            chunk.extend_from_slice(&(self.fields.len() as i16).to_be_bytes());
-            for field in &self.fields {
+            chunk.extend_from_slice(&(fields.len() as i16).to_be_bytes());
+            for field in &fields {
                 binary::encode(field.kind, field.value(self.delta, row(write), self.target.now), &mut chunk)
                     .map_err(Error::internal)?;
             }

@@ -2,7 +2,6 @@
 
 use super::{
     Heading, Session,
-    cells::holds,
     dialect::{Alteration, list},
     diverged,
     form::Form,
@@ -75,12 +74,12 @@ impl<'a> Alter<'a> {
                 }
                 None => find(&column.name).map(|found| {
                     let same = dialect.type_name(found.kind) == dialect.type_name(column.kind);
-                    let cast = !same && !holds(found.kind, column.kind);
+                    let cast = !same && !found.kind.holds(column.kind);
                     (Heading::new(&column.name, found.kind), cast)
                 }),
             };
             sources.push(match found {
-                Some((from, cast)) if !cast || holds(column.kind, from.kind) || contents == Contents::Kept => {
+                Some((from, cast)) if !cast || column.kind.holds(from.kind) || contents == Contents::Kept => {
                     Source::Column { from, cast }
                 }
                 Some(_) if contents == Contents::Current => {

@@ -78,25 +78,6 @@ pub fn cell(array: &ArrayRef, row: usize) -> Value<'_> {
     }
 }
 
-/// Whether every value of `narrow` is one of `wide`, and reads the same there.
-pub fn holds(wide: Kind, narrow: Kind) -> bool {
-    let digits = |kind| match kind {
-        Kind::Int16 => Some((5, 0)),
-        Kind::Int32 => Some((10, 0)),
-        Kind::Int64 => Some((19, 0)),
-        Kind::Decimal { precision, scale } => Some((precision - scale, scale)),
-        _ => None,
-    };
-    match (digits(wide), digits(narrow)) {
-        _ if wide == narrow => true,
-        (Some(wide_digits), Some(narrow_digits)) if matches!(wide, Kind::Decimal { .. }) => {
-            wide_digits.0 >= narrow_digits.0 && wide_digits.1 >= narrow_digits.1
-        }
-        (Some((wide, _)), Some((narrow, fraction))) => wide > narrow && fraction == 0,
-        _ => (wide, narrow) == (Kind::Float64, Kind::Float32),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

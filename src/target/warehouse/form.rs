@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{
     Dialect, Heading,
-    cells::{cell, holds, print},
+    cells::{cell, print},
     dialect::list,
     dml::{Dml, GONE, all_equal, groups},
     journal::Segment,
@@ -152,7 +152,7 @@ impl Form {
         for (position, field) in self.layout.fields.iter().enumerate() {
             values.push(match self.origin(&earlier, position).map(|at| (earlier.unstaged(&same(at), at), at)) {
                 Some((value, at)) if earlier.columns[at].kind == field.stored => value,
-                Some((value, at)) if holds(field.stored, earlier.columns[at].kind) => {
+                Some((value, at)) if field.stored.holds(earlier.columns[at].kind) => {
                     self.dialect.cast(&value, field.stored)
                 }
                 Some(_) => return Ok(None),

@@ -13,7 +13,7 @@ use super::{
     stage::{Extra, Filling, Mark},
 };
 use crate::{
-    model::{Delta, Lsn, MergeMethod, Op, Result, Stamp, Start, TableName, Value},
+    model::{Delta, KeptRows, Lsn, MergeMethod, Op, Result, Stamp, Start, TableName, Value},
     target::plain::{Fill, Row},
 };
 
@@ -37,15 +37,6 @@ pub struct Load {
     pub step: Option<Option<Step>>,
 }
 
-/// What a snapshot does with the rows that are there.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Keep {
-    Nothing,
-    /// Those that it lacks, marked as deleted.
-    Deleted,
-    All,
-}
-
 impl Load {
     pub fn new(session: &Session, prefix: &str, form: Form, now: i64) -> Self {
         Self {
@@ -64,16 +55,20 @@ impl Load {
         }
     }
 
-    pub async fn install(&mut self, segments: &[Segment], keep: Keep, stamp: Stamp) -> Result<()> {
+    pub async fn install(&mut self, segments: &[Segment], keep: KeptRows, stamp: Stamp) -> Result<()> {
         match keep {
-            Keep::Nothing => self.restart(None),
-            Keep::Deleted if self.form.key.is_empty() => self.keep_only(&self.form.is_deleted(true)).await?,
-            Keep::Deleted => self.mark_all_deleted(stamp).await?,
-            Keep::All if self.form.table.appends() && self.form.table.start != Start::Blank => {
+            KeptRows::Nothing => self.restart(None),
+            KeptRows::SoftDeleted if self.form.key.is_empty() => self.keep_only(&self.form.is_deleted(true)).await?,
+            KeptRows::SoftDeleted => self.mark_all_deleted(stamp).await?,
+            KeptRows::History => {
                 let (marks, zero) = (self.form.marks(Op::Truncate, stamp, self.now)?, self.form.number(0));
                 self.logs.push(self.form.select(|at| marks[at].clone(), &zero, &zero, ""));
             }
-            Keep::All => {}
+            KeptRows::Adopted => {
+                let order = self.form.position(Fill::Order).unwrap_or_default();
+                self.keep_only(&format!("{} IS NULL", same(order))).await?;
+            }
+            KeptRows::Untouched | KeptRows::Unreplaced => {}
         }
         if segments.is_empty() {
             return Ok(());

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use super::{
     Heading, Warehouse,
     alter::Contents,
-    cells::holds,
     dialect::{Alteration, list},
     diverged,
     form::Form,
@@ -66,10 +65,10 @@ impl Warehouse {
                 None if may(true, is_key) => steps.push(add(column, is_key)),
                 None => return Err(conflict(new, format!("cannot be given the column {}", column.name))),
                 Some(found) if dialect.type_name(found.kind) == dialect.type_name(column.kind) => {}
-                Some(found) if holds(found.kind, column.kind) => {}
+                Some(found) if found.kind.holds(column.kind) => {}
                 // One entry of the spec changes the type for all members, and one of them must be first.
                 Some(found)
-                    if !is_key && may(false, false) && (holds(column.kind, found.kind) || is_retyped(old, new, at)) =>
+                    if !is_key && may(false, false) && (column.kind.holds(found.kind) || is_retyped(old, new, at)) =>
                 {
                     let spare = Heading::new(format!("tailrace_{at}"), column.kind);
                     let cast = dialect.cast(&dialect.ident(&found.name), column.kind);

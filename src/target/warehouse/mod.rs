@@ -256,6 +256,10 @@ impl Target for Warehouse {
         Ok(form.columns.iter().enumerate().map(typed).collect())
     }
 
+    async fn has_rows(&mut self, table: &Table) -> Result<bool> {
+        self.holds_rows(&table.target).await
+    }
+
     async fn read_back(&mut self, table: &Arc<Table>) -> Result<ReadBack> {
         read_back::read_back(&self.session, Form::new(&self.session.dialect, table.clone())).await
     }

@@ -22,8 +22,9 @@ pub async fn read_back(session: &Session, form: Form) -> Result<ReadBack> {
         log = form.filter(&log, &format!("q.c{order} > {last}"));
         log = if form.key.is_empty() { balance(&form, &log) } else { form.latest(&log) };
     }
-    let kinds: Vec<_> = form.columns[..form.table.columns.len()].iter().map(|column| column.kind).collect();
-    let values = kinds.iter().enumerate().map(|(at, &kind)| format!("{} AS v{at}", dialect.exactly(&same(at), kind)));
+    let positions: Vec<_> = (0..form.table.columns.len()).chain(form.position(Fill::Order)).collect();
+    let kinds: Vec<_> = positions.iter().map(|&at| form.columns[at].kind).collect();
+    let values = positions.iter().map(|&at| format!("{} AS v{at}", dialect.exactly(&same(at), form.columns[at].kind)));
     let select = format!("SELECT {} FROM ({log}) q WHERE {}", list(values), form.is_deleted(false));
     let read = move |page: Vec<Cells>| {
         let text = |(cell, &kind): (Option<String>, &Kind)| Some(normal(kind, cell?));

@@ -8,10 +8,10 @@ use super::{
     diverged,
     form::Form,
     journal::{Change, Journal, Pending, Step, Stored, moved},
-    load::{Keep, Load},
+    load::Load,
 };
 use crate::{
-    model::{Error, LoadingMode, OnExistingTable, Reason, Result, Stamp, Start, Table, TableName, Truncates},
+    model::{Error, KeptRows, OnExistingTable, Reason, Result, Stamp, Table, TableName},
     target::Place,
 };
 
@@ -19,12 +19,9 @@ impl Warehouse {
     /// Whether the table has rows of someone else that are to stay.
     pub(super) async fn adopts(&mut self, table: &Table, policy: OnExistingTable) -> Result<bool> {
         let target = &table.target;
-        if self.session.columns(target).await?.is_none() {
-            return Ok(false);
-        }
-        let count = format!("SELECT count(*) FROM {}", self.session.dialect.table(target));
+
         // Asked again, since the rows may be those of a member that was put in place meanwhile.
-        if self.is_ours(target).await? || self.session.number(&count).await? == 0 || self.is_ours(target).await? {
+        if self.is_ours(target).await? || !self.holds_rows(target).await? || self.is_ours(target).await? {
             return Ok(false);
         }
         match policy {
@@ -35,6 +32,11 @@ impl Warehouse {
             )),
             policy => Ok(policy == OnExistingTable::Adopt),
         }
+    }
+
+    pub(super) async fn holds_rows(&self, target: &TableName) -> Result<bool> {
+        let count = format!("SELECT count(*) FROM {}", self.session.dialect.table(target));
+        Ok(self.session.columns(target).await?.is_some() && self.session.number(&count).await? > 0)
     }
 
     async fn is_ours(&mut self, target: &TableName) -> Result<bool> {
@@ -69,18 +71,13 @@ impl Warehouse {
         self.catch_up(table).await?;
 
         let earlier = self.journal()?.state.stored.get(&name).map(|stored| stored.table.clone());
-        let keep = match (table.start, earlier) {
-            _ if adopts => Keep::All,
-            (Start::Blank, earlier) if earlier.is_some() || table.is_member() => Keep::All,
-            (Start::Snapshot, Some(earlier)) => kept(&earlier, table),
-            _ => Keep::Nothing,
-        };
-        let contents = if keep == Keep::Nothing { Contents::Doomed } else { Contents::Kept };
+        let keep = KeptRows::of(earlier.as_deref(), table, policy, adopts);
+        let contents = if keep == KeptRows::Nothing { Contents::Doomed } else { Contents::Kept };
         let existed = self.align(table, contents).await?;
         let mut load = self.new_load(table);
         load.scratch.extend(segments.iter().map(|segment| segment.name.clone()));
         let load = self.loads.entry(name).or_insert(load);
-        load.install(&segments, if existed { keep } else { Keep::Nothing }, stamp).await
+        load.install(&segments, if existed { keep } else { KeptRows::Nothing }, stamp).await
     }
 
     /// Gives the table its columns at once, since DDL cannot wait for the commit. Returns whether it was there.
@@ -154,20 +151,5 @@ impl Warehouse {
 
     fn new_load(&self, table: &Table) -> Load {
         Load::new(&self.session, &self.prefix, Form::new(&self.session.dialect, Arc::new(table.clone())), self.now)
-    }
-}
-
-fn kept(earlier: &Table, table: &Table) -> Keep {
-    let key = |table: &Table| table.key_columns().into_iter().map(|column| column.target).collect::<Vec<_>>();
-    let both = |test: fn(&Table) -> bool| test(earlier) && test(table);
-    let accumulates = |table: &Table| {
-        let loading = table.loading;
-        loading.mode == LoadingMode::UpsertMerge && loading.truncates == Truncates::Ignore && !table.key.is_empty()
-    };
-    match key(earlier) == key(table) && table.derives_key_like(earlier) {
-        _ if both(Table::appends) => Keep::All,
-        true if both(accumulates) => Keep::All,
-        true if both(Table::deletes_softly) => Keep::Deleted,
-        _ => Keep::Nothing,
     }
 }

@@ -8,7 +8,7 @@ use super::{Engine, catch_up::check_loading};
 use crate::{
     model::{Reason, Result, Table, TableName, TablePattern, TableState, counted},
     source::Source,
-    verify::{Comparison, Key, Suspects, Verifier},
+    verify::{Comparison, Key, Repaired, Suspects, Verifier},
     zone::{Draft, Entry, Moved},
 };
 
@@ -26,6 +26,8 @@ pub struct Verdict {
 pub enum Outcome {
     Equal {
         rows: u64,
+        /// Further rows that the spec keeps in the target.
+        kept: u64,
     },
     Repaired {
         rows: u64,
@@ -49,7 +51,10 @@ impl Verdict {
 
     pub fn line(&self, with_keys: bool) -> String {
         let (word, detail) = match &self.outcome {
-            Outcome::Equal { rows } => ("equal", counted(*rows, "row")),
+            Outcome::Equal { rows, kept: 0 } => ("equal", counted(*rows, "row")),
+            Outcome::Equal { rows, kept } => {
+                ("equal", format!("{}, and {kept} that only the target keeps", counted(*rows, "row")))
+            }
             Outcome::Repaired { rows, how } => ("repaired", format!("{}, {how}", counted(*rows, "row"))),
             Outcome::Differs { how, keys } => ("DIFFERS", format!("{how}{}", if with_keys { keys } else { "" })),
             Outcome::Failed(detail) => ("FAILED", detail.clone()),
@@ -62,7 +67,7 @@ impl Verdict {
 /// What has been tried on a table.
 #[derive(Clone, Copy, PartialEq)]
 enum Repair {
-    Keys(usize),
+    Keys(Repaired),
     Reload,
 }
 
@@ -88,8 +93,8 @@ impl Engine {
             let mut doubtful = Vec::new();
             for (table, comparison) in compared {
                 match comparison.map(|comparison| suspects.narrow(&table, comparison)) {
-                    Ok(Comparison { differs: false, rows, .. }) => {
-                        drop(settled.insert(table.name.clone(), equal(rows, repairs.get(&table.name))))
+                    Ok(Comparison { differs: false, rows, kept, .. }) => {
+                        drop(settled.insert(table.name.clone(), equal(rows, kept, repairs.get(&table.name))))
                     }
                     other => doubtful.push((table, other)),
                 }
@@ -111,7 +116,11 @@ impl Engine {
             {
                 let tried = repairs.get(&table.name).copied();
                 let outcome = match comparison {
-                    Err(error) if error.reason == Reason::TableChanged && round < ROUNDS => continue,
+                    Err(error)
+                        if matches!(error.reason, Reason::TableChanged | Reason::ServerBusy) && round < ROUNDS =>
+                    {
+                        continue;
+                    }
                     Ok(_) if suspects.needs_another_look(&table) && round < ROUNDS => continue,
                     comparison if repair && tried != Some(Repair::Reload) && round < ROUNDS => {
                         let keys = comparison.ok().filter(|comparison| {
@@ -146,7 +155,7 @@ impl Engine {
     async fn repair(&self, verifier: &Verifier<'_>, table: &Table, keys: Option<Comparison>) -> Repair {
         if let Some(Comparison { keys, .. }) = keys {
             match verifier.repair(table.generation, &keys).await {
-                Ok(()) => return Repair::Keys(keys.len()),
+                Ok(repaired) => return Repair::Keys(repaired),
                 Err(error) => tracing::info!("{}", error.cause),
             }
         }
@@ -190,13 +199,22 @@ async fn forget_passed_over(source: &Source, verdicts: &[Verdict]) -> Result<()>
 fn is_current(source: &Source, compared: &Arc<Table>) -> bool {
     let state = source.zone.state();
     let log = state.log(&compared.name, compared.generation).filter(|log| log.followed.is_active());
-    log.is_some_and(|log| compared.columns.iter().all(|column| log.table().columns.contains(column)))
+    log.is_some_and(|log| {
+        compared.columns.iter().filter(|column| !column.is_dropped()).all(|column| log.table().columns.contains(column))
+    })
 }
 
-fn equal(rows: u64, repair: Option<&Repair>) -> Outcome {
+fn equal(rows: u64, kept: u64, repair: Option<&Repair>) -> Outcome {
     match repair {
-        None => Outcome::Equal { rows },
-        Some(Repair::Keys(keys)) => Outcome::Repaired { rows, how: format!("{keys} read again") },
+        None => Outcome::Equal { rows, kept },
+        Some(Repair::Keys(Repaired { read_again, deleted })) => {
+            let how = match (read_again, deleted) {
+                (_, 0) => format!("{read_again} read again"),
+                (0, _) => format!("{deleted} deleted"),
+                _ => format!("{read_again} read again and {deleted} deleted"),
+            };
+            Outcome::Repaired { rows, how }
+        }
         Some(Repair::Reload) => Outcome::Repaired { rows, how: "loaded again".into() },
     }
 }

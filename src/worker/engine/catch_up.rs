@@ -39,6 +39,7 @@ impl Engine {
         let tidied = async {
             source.await_confirmation().await?;
             let housekeeper = housekeeper(&source);
+            housekeeper.record_installs().await?;
             if housekeeper.is_due() { housekeeper.round().await } else { Ok(()) }
         };
         if let Err(error) = tidied.await {
@@ -150,6 +151,7 @@ pub fn is_loaded(log: &TableLog, facts: &Facts, position: Lsn) -> bool {
     let loaded = facts.loaded.get(&table.name).filter(|loaded| loaded.generation == table.generation);
     facts.trouble(&table.name).is_some_and(|error| error.class() == Class::NeedsPerson)
         || log.is_paused()
+        || log.followed.stopped
         || match loaded {
             _ if log.is_polled() && facts.polls.contains_key(&table.name) => facts.has_loaded_poll(table, position),
             Some(loaded) if !table.is_streamed() => loaded.recorded >= log.last_change,
@@ -160,7 +162,7 @@ pub fn is_loaded(log: &TableLog, facts: &Facts, position: Lsn) -> bool {
 }
 
 pub fn check_going(facts: &Facts, paused: bool) -> Result<()> {
-    let matters = facts.errors.iter().filter(|(stage, _)| !matches!(stage, Stage::Monitor | Stage::Housekeeping));
+    let matters = facts.errors.iter().filter(|(stage, _)| !stage.is_auxiliary());
     let mut lasting = matters
         .map(|(_, failure)| failure)
         .filter(|(error, count)| error.class() == Class::NeedsPerson || *count >= PATIENCE);

@@ -2,15 +2,16 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use super::catch_up::{check_going, is_loaded};
+use super::{
+    apart::check_apart,
+    catch_up::{check_going, is_loaded},
+};
 use crate::{
     api::Problem,
     load::{Gate, Loader},
     model::{
-        Activity, Board, Connection, Connector, DeletionPolicy, Error, Finding, Location, Plan, Reason, Result,
-        Severity, ZonePlan,
+        Activity, Board, Connector, DeletionPolicy, Error, Finding, Location, Plan, Reason, Result, Severity, ZonePlan,
     },
-    postgres::{Explain, Server, Side},
     source, storage, target,
     worker::{PlannedTable, preview},
     zone::{ActivityLog, Draft, Entry, Zone},
@@ -24,20 +25,32 @@ pub struct Checked {
 }
 
 pub async fn checked(plan: &Plan, with_tables: bool) -> Checked {
-    let findings = check(plan).await;
-    let calculates = plan.tables.iter().flat_map(|table| &table.shape.columns).any(|rule| rule.expression.is_some());
-    let (mut tables, refused) = if with_tables || calculates { preview(plan).await } else { Default::default() };
-    tables.retain(|_| with_tables);
+    // The check of the zone says why it cannot be read.
+    let zone = view_zone(plan).await.ok().flatten();
+    let findings = check(plan, zone.as_ref()).await;
+    let (tables, refused) = preview(plan, zone.as_ref(), with_tables).await;
     let finding = |Finding { subject, outcome }| (subject, outcome.map_err(|error| (&error).into()));
     Checked { findings: findings.into_iter().chain(refused).map(finding).collect(), tables }
 }
 
+/// The River's zone as it is now, if it has one. That fences no worker.
+pub async fn view_zone(plan: &Plan) -> Result<Option<Zone>> {
+    if matches!(&plan.zone.location, Location::Folder(folder) if !folder.join(&plan.id).exists()) {
+        return Ok(None);
+    }
+    let store = storage::open(&plan.zone.location, &plan.id)?;
+    if Zone::exists(&store).await? { Zone::view(store).await.map(Some) } else { Ok(None) }
+}
+
 /// Tries source, zone and target, and changes nothing.
-async fn check(plan: &Plan) -> Vec<Finding> {
-    let mut findings = source::check(plan).await;
+async fn check(plan: &Plan, zone: Option<&Zone>) -> Vec<Finding> {
+    let mut findings = source::check(plan, zone).await;
     findings.push(Finding { subject: "file zone".into(), outcome: check_zone(&plan.zone).await });
+    findings.extend(
+        plan.zone.ignored_edit.clone().map(|warning| Finding { subject: "file zone".into(), outcome: Err(warning) }),
+    );
     let target = async {
-        check_apart(plan).await?;
+        check_apart(plan, zone).await?;
         target::connect(&plan.target.connector).await?.check(plan.target.schema.as_deref()).await
     };
     findings.push(Finding { subject: "target".into(), outcome: target.await });
@@ -71,35 +84,10 @@ async fn check_zone(zone: &ZonePlan) -> Result<String> {
         })
 }
 
-/// Refuses a River that would write to the tables it reads. A server that cannot be reached is left to its own stage.
-pub(super) async fn check_apart(plan: &Plan) -> Result<()> {
-    let Some(target) = plan.target.connector.postgres() else { return Ok(()) };
-    let schemas = plan.tables.iter().filter_map(|rule| rule.target_schema.as_ref()).chain(&plan.target.schema);
-    let is_read =
-        |schema: &String| plan.tables.iter().any(|rule| rule.skip != Some(true) && rule.pattern.matches_schema(schema));
-    let every_rule_has_one = plan.tables.iter().all(|rule| rule.target_schema.is_some() || rule.skip == Some(true));
-    if !schemas.into_iter().any(is_read) && (plan.target.schema.is_some() || every_rule_has_one) {
-        return Ok(());
-    }
-    let database = async |connection: &Connection, side| {
-        let session = Server::new(connection, side)?.connect("tailrace").await?;
-        let identity = "SELECT concat(pg_postmaster_start_time(), ' ', current_database())";
-        session.query_one_scalar::<String, _>(identity, &[]).await.doing(side, "identify the database")
-    };
-    let both =
-        async { tokio::try_join!(database(&plan.source.connection, Side::Source), database(target, Side::Target)) };
-    match tokio::time::timeout(Duration::from_secs(5), both).await {
-        Ok(Ok((source, target))) if source == target => Err(Error::new(
-            Reason::InvalidSpec,
-            "The source and the target are one database, and the River would load into a schema that it reads",
-            "Set target.schema to a schema that no entry of tables matches.",
-        )),
-        _ => Ok(()),
-    }
-}
-
 /// Loads what is captured, then removes what the policy says. Fences a worker that still runs.
-pub async fn teardown(plan: &Plan, policy: DeletionPolicy) -> Result<()> {
+///
+/// Returns a sentence on each slot that it had to leave.
+pub async fn teardown(plan: &Plan, policy: DeletionPolicy) -> Result<Vec<String>> {
     let store = storage::open(&plan.zone.location, &plan.id)?;
     let zone = match Zone::exists(&store).await {
         Ok(true) => Zone::claim(store.clone()).await.map(|zone| Some(Arc::new(zone))),
@@ -118,22 +106,26 @@ pub async fn teardown(plan: &Plan, policy: DeletionPolicy) -> Result<()> {
         ActivityLog::new(store.clone()).append(&[deleted]).await.unwrap_or_else(|error| tracing::warn!("{error}"));
     }
     if policy == DeletionPolicy::Retain {
-        return loaded;
+        return loaded.map(|()| Vec::new());
     }
     // Whatever became of the load, what is captured is safe in the zone, and the slot must not fill the source's disk.
     let zone = zone.ok().flatten();
-    source::remove(plan, zone.as_deref()).await?;
+    let left = source::remove(plan, zone.as_deref()).await?;
     if let Some(zone) = &zone {
         zone.commit(Draft::of([Entry::Severed])).await?;
     }
     loaded?;
-    if plan.zone.managed { store.remove_all().await } else { Ok(()) }
+    if plan.zone.managed {
+        store.remove_all().await?;
+    }
+    Ok(left)
 }
 
 async fn last_load(plan: &Plan, zone: &Arc<Zone>, policy: DeletionPolicy) -> Result<()> {
     if zone.state().tables.is_empty() {
         return Ok(());
     }
+    check_apart(plan, Some(zone)).await?;
     let loader = Loader::new(Arc::new(plan.clone()), zone.clone(), Board::default(), Gate::default());
     let _whatever_the_schedule = loader.gate.urge(&[]);
     let drained = async {

@@ -127,7 +127,12 @@ impl Chronicle {
         let before = std::mem::replace(&mut self.pages.lock().await.counts, now.clone());
         let since = |(table, now): (TableName, Counts)| {
             let before = before.get(&table).copied().unwrap_or_default();
-            let more = [now.inserts - before.inserts, now.updates - before.updates, now.deletes - before.deletes];
+            // A table that was forgotten and made again counts from zero.
+            let more = [
+                now.inserts.saturating_sub(before.inserts),
+                now.updates.saturating_sub(before.updates),
+                now.deletes.saturating_sub(before.deletes),
+            ];
             (more != [0; 3]).then_some((table, more))
         };
         let mut changed: Vec<_> = now.into_iter().filter_map(since).collect();

@@ -1,6 +1,7 @@
 //! Capture and load for one River: starts the stages, keeps them running, and says how things stand.
 
 mod agenda;
+mod apart;
 mod audit;
 mod catch_up;
 mod chores;
@@ -14,7 +15,7 @@ use std::sync::Arc;
 
 pub use agenda::Agenda;
 pub use audit::Verdict;
-pub use chores::{Checked, check_target, checked, teardown};
+pub use chores::{Checked, check_target, checked, teardown, view_zone};
 use chronicle::Chronicle;
 pub use supervise::Plans;
 use supervise::supervise;
@@ -27,7 +28,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     load::{Gate, Loader},
     model::{Action, Board, Error, Notice, Plan, Progress, Report, Result, Stage},
-    source::Source,
+    source::{Source, protect_application},
     storage,
     zone::{Housekeeper, Zone},
 };
@@ -60,8 +61,11 @@ impl Engine {
         let source = self.source.borrow().clone();
         match source {
             Some(source) => {
-                let paused = source.plans.borrow().target.paused;
-                report::report(&source.zone.state(), &self.board.facts(), paused)
+                let plan = source.plan();
+                let mut report = report::report(&source.zone.state(), &self.board.facts(), plan.target.paused);
+                report.zone_bytes = source.zone.bytes();
+                report.warnings.extend(plan.zone.ignored_edit.clone());
+                report
             }
             None => report::report(&Default::default(), &self.board.facts(), false),
         }
@@ -111,7 +115,18 @@ impl Engine {
                 }
             }
         };
-        let outcome = stop.run_until_cancelled(work).await.unwrap_or(Ok(()));
+        let source_of = |plan: &Plan| (plan.id.clone(), plan.source.connection.clone());
+        let guard =
+            supervise(self.board.clone(), Stage::PublicationGuard, plans.clone(), source_of, |plan| async move {
+                protect_application(&plan.source.connection, &plan.id, &self.board).await
+            });
+        let guarded = async {
+            tokio::select! {
+            outcome = work => outcome,
+            error = guard => Err(error),
+            }
+        };
+        let outcome = stop.run_until_cancelled(guarded).await.unwrap_or(Ok(()));
         let chronicle = self.chronicle.borrow().clone();
         if let Some(chronicle) = chronicle {
             chronicle.close().await;
@@ -124,7 +139,8 @@ impl Engine {
         let store = storage::open(&plan.zone.location, &plan.id)?;
         let zone = Arc::new(Zone::claim(store.clone()).await?);
         self.board.update(|facts| *facts = Default::default());
-        let source = Source { plans: plans.clone(), zone: zone.clone(), board: self.board.clone() };
+        let source =
+            Source { plans: plans.clone(), zone: zone.clone(), board: self.board.clone(), reads: Default::default() };
         let chronicle = Arc::new(Chronicle::new(source.clone(), store));
         self.source.send_replace(Some(source.clone()));
         self.chronicle.send_replace(Some(chronicle.clone()));
@@ -154,9 +170,11 @@ impl Engine {
         start!(Snapshot, move |plan| (connection(plan), plan.snapshot_parallelism), |_, source, _| source.snapshots());
         start!(Poll, connection, |_, source, _| source.polls());
         start!(Monitor, connection, |_, source, _| source.monitor());
-        start!(Load, |plan| (plan.target.clone(), plan.schema_changes, plan.schedule.clone()), |plan, source, gate| {
-            load(plan, source, gate)
-        });
+        let loading = move |plan: &Plan| {
+            let watched_source = apart::schemas_overlap(plan).then(|| connection(plan));
+            (plan.target.clone(), plan.schema_changes, plan.schedule.clone(), watched_source)
+        };
+        start!(Load, loading, |plan, source, gate| load(plan, source, gate));
         start!(Housekeeping, |plan| plan.zone.retention, |_, source, _| housekeeper(&source).run());
         tokio::select! {
             Some(ended) = stages.join_next() => Err(ended.unwrap_or_else(Error::internal)),
@@ -168,7 +186,7 @@ impl Engine {
 
 /// The watch on the slot goes on, since a suspended River is the one that holds WAL.
 fn is_halted(stage: Stage, plan: &Plan) -> bool {
-    plan.suspend && !matches!(stage, Stage::Monitor | Stage::Housekeeping)
+    plan.suspend && !stage.is_auxiliary()
 }
 
 async fn halt_if_suspended(stage: Stage, plan: &Plan, board: &Board) {
@@ -185,7 +203,7 @@ async fn load(plan: Arc<Plan>, Source { zone, board, .. }: Source, gate: Gate) -
         board.recover(Stage::Load);
         return std::future::pending().await;
     }
-    chores::check_apart(&plan).await?;
+    apart::check_apart(&plan, Some(&zone)).await?;
     Loader::new(plan, zone, board, gate).run().await
 }
 

@@ -15,18 +15,21 @@ pub fn report(state: &State, facts: &Facts, paused: bool) -> Report {
         tables.insert(name, followed(log, state, facts));
     }
     let unfit = facts.troubles.keys().filter(|(_, stage)| *stage == Stage::Capture).map(|(name, _)| name);
-    for name in facts.skipped.iter().chain(unfit) {
+    let is_captured = |name: &&TableName| state.tables.get(*name).is_some_and(|log| log.followed.stopped);
+    for name in facts.skipped.iter().chain(unfit.filter(|name| !is_captured(name))) {
         tables.insert(name, left_out(name, state.tables.get(name), facts));
     }
     let tables: Vec<_> = tables.into_values().collect();
 
-    let age = |time_ms: Option<i64>| Duration::from_millis(time_ms.map_or(0, |time| (now_ms() - time).max(0) as u64));
     let capture_lag = age(facts.uncaptured_since_ms);
     let unloaded = state.first_commit_after(facts.loaded_batch.unwrap_or(0));
+    // A table that is still being copied for the first time is not late.
+    let is_copied =
+        |table: &&TableReport| matches!(table.state, TableState::Streaming | TableState::Polling | TableState::Failed);
+    let table_lag = tables.iter().filter(is_copied).map(|table| table.lag).max().unwrap_or_default();
     let moving = tables.iter().filter(|table| table.state == TableState::Streaming);
     // Only capture and load decide whether a River works.
-    let (minor, major): (Vec<_>, Vec<_>) =
-        facts.errors.iter().partition(|(stage, _)| matches!(stage, Stage::Monitor | Stage::Housekeeping));
+    let (minor, major): (Vec<_>, Vec<_>) = facts.errors.iter().partition(|(stage, _)| stage.is_auxiliary());
     let mut errors: Vec<_> = major.into_iter().map(|(_, (error, _))| error.clone()).collect();
     errors.dedup();
     let minor = minor
@@ -39,15 +42,15 @@ pub fn report(state: &State, facts: &Facts, paused: bool) -> Report {
         suspended,
         last_load_ms: facts.last_load_ms,
         next_load_ms: facts.next_load_ms.filter(|_| !paused && !suspended),
-        warnings: facts.warnings.values().chain(minor).cloned().collect(),
+        warnings: facts.warnings.values().chain(minor).chain(&facts.unmatched).cloned().collect(),
         errors,
         source: facts.source.max(state.captured),
         captured: state.captured,
         loaded: moving.filter_map(|table| table.loaded).min(),
-        lag: age(unloaded).max(capture_lag),
+        lag: age(unloaded).max(capture_lag).max(table_lag),
         capture_lag,
         retained_wal_bytes: facts.retained_wal_bytes,
-        zone_bytes: facts.zone_bytes,
+        zone_bytes: 0,
         tables,
     }
 }
@@ -57,8 +60,9 @@ fn followed(log: &TableLog, zone: &State, facts: &Facts) -> TableReport {
     let known = facts.loaded.get(&table.name);
     let loaded = known.filter(|loaded| loaded.generation == table.generation);
     // While the target is paused or away, the zone can tell: it lets go only of what is loaded.
-    let unknown = facts.loaded_batch.is_none() && log.snapshot_done().is_some();
-    let installed = loaded.is_some() || unknown && log.began < zone.floor;
+    let unknown = !facts.target_was_read && log.snapshot_done().is_some();
+    let installed =
+        loaded.is_some() || unknown && (log.installed || log.is_read_again() || log.began < zone.floor_of(log));
     let blocked =
         || facts.warnings.values().find(|warning| warning.reason == Reason::SlotBlocked && log.snapshot.is_none());
     let error = facts.trouble(&table.name).or_else(blocked).filter(|_| active).cloned();
@@ -85,6 +89,7 @@ fn followed(log: &TableLog, zone: &State, facts: &Facts) -> TableReport {
         state,
         snapshot: log.snapshot.as_ref().filter(|_| active).map(|snapshot| progress(snapshot, installed)),
         loaded: known.map(|loaded| loaded.lsn),
+        lag: lag(log, state, zone, facts),
         counts: log.counts,
         error,
         note: if active {
@@ -103,7 +108,10 @@ fn left_out(name: &TableName, log: Option<&TableLog>, facts: &Facts) -> TableRep
         None => TableState::Skipped,
     };
     let (target, counts) = (log.map(|log| log.table().target.clone()), log.map(|log| log.counts).unwrap_or_default());
-    TableReport { name: name.clone(), target, state, snapshot: None, loaded: None, counts, error, note: None }
+    // Its changes are not captured, so all that is known is when that began.
+    let since = log.and_then(|log| log.ended_ms).or_else(|| facts.troubled_since_ms.get(name).copied());
+    let lag = age(since.filter(|_| state == TableState::Failed));
+    TableReport { name: name.clone(), target, state, snapshot: None, loaded: None, lag, counts, error, note: None }
 }
 
 fn progress(snapshot: &Snapshot, done: bool) -> SnapshotProgress {
@@ -112,4 +120,25 @@ fn progress(snapshot: &Snapshot, done: bool) -> SnapshotProgress {
     let read = snapshot.rows - snapshot.begun.values().sum::<u64>();
     let expected = read + snapshot.rows_estimated * unread / snapshot.chunks().max(1) as u64;
     SnapshotProgress { rows_copied: snapshot.rows, rows_estimated: expected.max(snapshot.rows), done }
+}
+
+fn lag(log: &TableLog, state: TableState, zone: &State, facts: &Facts) -> Duration {
+    let table = log.table();
+    let loaded = facts.loaded.get(&table.name).filter(|loaded| loaded.generation == table.generation);
+    let batch = loaded.map_or(zone.floor_of(log).saturating_sub(1), |loaded| loaded.batch);
+    let unloaded = age(zone.first_commit_of(log, batch));
+    match state {
+        TableState::Skipped => Duration::ZERO,
+        TableState::Streaming => unloaded.max(age(facts.uncaptured_since_ms)),
+        // The source has rows that the zone does not, from no later than this.
+        TableState::Failed if loaded.is_none() && facts.target_was_read => unloaded.max(age(Some(log.began_ms))),
+        TableState::Failed if !table.is_streamed() => {
+            unloaded.max(age(facts.troubled_since_ms.get(&table.name).copied()))
+        }
+        _ => unloaded,
+    }
+}
+
+fn age(time_ms: Option<i64>) -> Duration {
+    Duration::from_millis(time_ms.map_or(0, |time| (now_ms() - time).max(0) as u64))
 }

@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 
 use super::{
     Engine,
-    chores::check_apart,
+    apart::check_apart,
     deeds::{Done, Subjects, Turn, count, is_named},
 };
 use crate::{
@@ -76,7 +76,7 @@ impl Engine {
             return Err(Error::new(Reason::InvalidSpec, cause, "Restore into another."));
         }
         plan.target.schema = Some(schema.into());
-        check_apart(&plan).await?;
+        check_apart(&plan, None).await?;
 
         let _kept = source.zone.keep_history().await;
         let past = look_back(source, moment).await?;

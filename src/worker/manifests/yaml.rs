@@ -9,6 +9,9 @@ use serde::{
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
+/// Bounds the memory of a file whose aliases multiply it.
+const MOST_NODES: usize = 2_000_000;
+
 /// UTF-8 or UTF-16, with or without a byte-order mark.
 pub fn decode(bytes: &[u8]) -> Result<String, String> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
@@ -39,8 +42,36 @@ pub fn documents(text: &str) -> Result<Vec<Value>, String> {
 
 fn parse<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, String> {
     // A snippet of the file could show a password.
-    let options = serde_saphyr::options! { with_snippet: false };
-    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| format!("not valid YAML: {error}"))
+    let options = serde_saphyr::options! {
+        with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_documents: MOST_NODES,
+            max_nodes: MOST_NODES,
+            max_events: 2 * MOST_NODES,
+            max_aliases: MOST_NODES,
+            max_anchors: MOST_NODES,
+            max_merge_keys: MOST_NODES,
+            enforce_alias_anchor_ratio: false,
+        },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 2 * MOST_NODES },
+    };
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+        if is_over_a_limit(&error) {
+            format!("the file is beyond a limit on its size or nesting: {error}. Split it, or use fewer aliases.")
+        } else {
+            format!("not valid YAML: {error}")
+        }
+    })
+}
+
+fn is_over_a_limit(error: &serde_saphyr::Error) -> bool {
+    use serde_saphyr::Error::*;
+    match error {
+        AliasError { error, .. } => is_over_a_limit(error),
+        other => {
+            matches!(other, Budget { .. } | AliasReplayLimitExceeded { .. } | AliasReplayStackDepthExceeded { .. })
+        }
+    }
 }
 
 /// The line of `field`, such as `spec.tables[0].name`, or of the nearest thing around it.

@@ -1,0 +1,30 @@
+//! How the source's columns differ between two forms of a table, in words.
+
+use super::{Column, Table};
+
+impl Table {
+    /// Each is a clause, such as "the column note was added". What the spec's rules change is left out.
+    pub fn column_changes(&self, earlier: &Table) -> Vec<String> {
+        let is_of_source =
+            |column: &&Column| !column.is_dropped() && !self.is_ruled(column.id) && !earlier.is_ruled(column.id);
+        let mut changes = Vec::new();
+        for column in self.columns.iter().filter(is_of_source) {
+            let Some(old) = earlier.counterpart(self, column) else {
+                changes.push(format!("the column {} was added", column.name));
+                continue;
+            };
+            if old.name != column.name {
+                changes.push(format!("the column {} was renamed to {}", old.name, column.name));
+            }
+            if old.postgres_type != column.postgres_type {
+                changes.push(format!("the column {} became {}", column.name, column.postgres_type));
+            }
+        }
+        for old in earlier.columns.iter().filter(is_of_source) {
+            if self.counterpart(earlier, old).is_none_or(Column::is_dropped) {
+                changes.push(format!("the column {} was dropped", old.name));
+            }
+        }
+        changes
+    }
+}

@@ -1,0 +1,128 @@
+//! Which of a target table's rows outlast a reload. Every connector follows these rules.
+//!
+//! History, soft-deleted rows and adopted rows exist only in the target, so a reload that lost them could not be undone.
+
+use super::{Error, LoadingMode, OnExistingTable, Reason, Start, Table, TableName, Truncates};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KeptRows {
+    Nothing,
+    /// The snapshot was skipped, so all rows stay as they are.
+    Untouched,
+    /// All rows stay, and a `truncate` row says that the log begins anew.
+    History,
+    /// The rows whose keys the snapshot lacks stay, marked as deleted.
+    SoftDeleted,
+    /// The rows whose keys the snapshot lacks stay.
+    Unreplaced,
+    /// The same, but only those that Tailrace never wrote, which have no `__transaction_order`.
+    Adopted,
+}
+
+impl KeptRows {
+    /// `earlier` is what this River loaded there before. `adopts` says that the table has someone else's rows, and
+    /// that this load takes it over.
+    pub fn of(earlier: Option<&Table>, table: &Table, policy: OnExistingTable, adopts: bool) -> Self {
+        if table.start == Start::Blank && (earlier.is_some() || policy != OnExistingTable::Replace) {
+            return Self::Untouched;
+        }
+        let earlier = earlier.filter(|_| table.start != Start::Afresh);
+        if table.appends() {
+            return if adopts || earlier.is_some_and(Table::appends) { Self::History } else { Self::Nothing };
+        }
+        if adopts {
+            return Self::Unreplaced;
+        }
+        let Some(earlier) = earlier.filter(|earlier| !earlier.appends() && table.has_key_of(earlier)) else {
+            return Self::Nothing;
+        };
+        let has_key = !table.key.is_empty();
+        if has_key && earlier.ignores_truncates() && table.ignores_truncates() {
+            Self::Unreplaced
+        } else if earlier.deletes_softly() && table.deletes_softly() {
+            Self::SoftDeleted
+        } else if has_key && policy == OnExistingTable::Adopt && table.loading.mode == LoadingMode::UpsertMerge {
+            Self::Adopted
+        } else {
+            Self::Nothing
+        }
+    }
+}
+
+impl Table {
+    pub fn keeps_history(&self) -> bool {
+        self.appends() || self.deletes_softly()
+    }
+
+    /// Whether rows stay in the target as live ones after a TRUNCATE on the source.
+    pub fn ignores_truncates(&self) -> bool {
+        self.loading.mode == LoadingMode::UpsertMerge && self.loading.truncates == Truncates::Ignore
+    }
+
+    /// Whether the rows of `earlier` can be found by this table's key. Its columns may have been renamed.
+    pub fn has_key_of(&self, earlier: &Table) -> bool {
+        let key_now = earlier.key_columns().into_iter().map(|column| Some(self.counterpart(earlier, &column)?.id));
+        key_now.eq(self.key.iter().copied().map(Some)) && self.derives_key_like(earlier)
+    }
+
+    /// What loading this table in the place of `earlier` would destroy, if anything.
+    pub fn would_discard(&self, earlier: &Table) -> Option<&'static str> {
+        if self.start == Start::Afresh || self.target != earlier.target {
+            return None;
+        }
+        let is_shared_alike = self.is_member() == earlier.is_member();
+        if earlier.appends() && !(self.appends() && is_shared_alike) {
+            Some("its AppendOnly history")
+        } else if earlier.deletes_softly() && !(self.deletes_softly() && is_shared_alike && self.has_key_of(earlier)) {
+            Some("its soft-deleted rows")
+        } else {
+            None
+        }
+    }
+}
+
+/// `what` is as [`Table::would_discard`] gives it.
+pub fn history_at_risk(table: &TableName, what: &str) -> Error {
+    Error::new(
+        Reason::HistoryAtRisk,
+        format!("{table} is stopped, because loading it with its present settings and columns would discard {what}"),
+        format!(
+            "Undo the change, or give the table another targetName. To discard those rows, run `tailrace history \
+             restart RIVER {table} --discard-history`, or apply a restartHistoricalLoad with discardHistory."
+        ),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Deletes, Generation, Kind};
+
+    fn table(mode: LoadingMode, deletes: Deletes, key: usize, generation: i64) -> Table {
+        let mut table = Table::sample(&[Kind::Int32; 2], key);
+        (table.loading.mode, table.loading.deletes, table.generation) = (mode, deletes, Generation(generation));
+        table
+    }
+
+    #[test]
+    fn history_is_either_kept_or_named_as_discarded() {
+        use {Deletes::*, LoadingMode::*};
+        let forms = [(AppendOnly, Hard), (UpsertMerge, Soft), (UpsertMerge, Hard), (Overwrite, Hard)];
+        for (was, is, key) in forms.iter().flat_map(|was| forms.map(|is| [0, 1, 2].map(|key| (was, is, key)))).flatten()
+        {
+            let (earlier, now) = (table(was.0, was.1, 1, 1), table(is.0, is.1, key, 3));
+            let kept = KeptRows::of(Some(&earlier), &now, OnExistingTable::Fail, false);
+            let is_lost = earlier.keeps_history() && kept == KeptRows::Nothing;
+            assert_eq!(now.would_discard(&earlier).is_some(), is_lost, "{was:?} to {is:?} with a key of {key}");
+            assert_eq!(Table { start: Start::Afresh, ..now }.would_discard(&earlier), None);
+        }
+    }
+
+    #[test]
+    fn a_renamed_key_is_the_same_key() {
+        let earlier = table(LoadingMode::UpsertMerge, Deletes::Soft, 1, 1);
+        let mut now = Table { generation: Generation(3), ..earlier.clone() };
+        (now.columns[0].name, now.columns[0].target) = ("renamed".into(), "renamed".into());
+        assert_eq!(KeptRows::of(Some(&earlier), &now, OnExistingTable::Fail, false), KeptRows::SoftDeleted);
+    }
+}

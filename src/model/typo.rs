@@ -1,0 +1,72 @@
+//! Whether a name in the spec is likely a typo for one in the source.
+
+/// Names that differ in a digit, such as `events_2029` and `events_2030`, are meant to differ.
+const COST_OF_A_DIGIT: usize = 9;
+
+/// `pieces` are the literal parts of a pattern, between its stars.
+pub fn is_near(pieces: &[impl AsRef<str>], name: &str) -> bool {
+    let mut pattern = Vec::new();
+    for piece in pieces {
+        pattern.extend(piece.as_ref().to_lowercase().chars().map(Some));
+        pattern.push(None);
+    }
+    pattern.pop();
+    let (letters, has_star) = (pattern.iter().flatten().count(), pieces.len() > 1);
+    // A short pattern is one edit away from too many names.
+    let allowed = match (has_star, letters) {
+        (false, ..3) | (true, ..5) => 0,
+        (false, 8..) => 2,
+        _ => 1,
+    };
+    edits(&pattern, &name.to_lowercase().chars().collect::<Vec<_>>()) <= allowed
+}
+
+/// How many characters must be added, removed, replaced or swapped with a neighbour. None in the pattern is a star.
+fn edits(pattern: &[Option<char>], name: &[char]) -> usize {
+    let cost = |character: char| if character.is_ascii_digit() { COST_OF_A_DIGIT } else { 1 };
+    let mut least = vec![vec![0; name.len() + 1]; pattern.len() + 1];
+    for (at, &character) in name.iter().enumerate() {
+        least[0][at + 1] = least[0][at] + cost(character);
+    }
+    for (row, &wanted) in pattern.iter().enumerate() {
+        least[row + 1][0] = least[row][0] + wanted.map_or(0, cost);
+        for (at, &found) in name.iter().enumerate() {
+            let (without_wanted, without_found) = (least[row][at + 1], least[row + 1][at]);
+            let Some(wanted) = wanted else {
+                least[row + 1][at + 1] = without_wanted.min(without_found);
+                continue;
+            };
+            let replace = if wanted == found { 0 } else { cost(wanted).max(cost(found)) };
+            let mut best =
+                (least[row][at] + replace).min(without_wanted + cost(wanted)).min(without_found + cost(found));
+            if row > 0 && at > 0 && (pattern[row - 1], name[at - 1]) == (Some(found), wanted) {
+                best = best.min(least[row - 1][at - 1] + replace);
+            }
+            least[row + 1][at + 1] = best;
+        }
+    }
+    least[pattern.len()][name.len()]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slip_is_near_and_another_name_is_not() {
+        for (typed, name, near) in [
+            ("staf", "staff", true),
+            ("snn", "ssn", true),
+            ("staff", "Staff", true),
+            ("pasword_rests", "password_resets", true),
+            ("secrte_*", "secret_keys", true),
+            ("id", "ip", false),
+            ("staff", "stuffs", false),
+            ("events_2029", "events_2028", false),
+            ("staff2", "staff", false),
+            ("tmp_*", "emp_salaries", false),
+        ] {
+            assert_eq!(is_near(&typed.split('*').collect::<Vec<_>>(), name), near, "{typed} and {name}");
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! Whether following a table as the spec now has it would destroy what its target has. No I/O.
+
+use std::sync::Arc;
+
+use super::{choice::Settings, history::Circumstances};
+use crate::model::{Error, Followed, Loading, OnSlotLost, Plan, Reason, Result, Start, Table, history_at_risk};
+
+pub struct Reviewed {
+    /// In the form in which it is to be captured.
+    pub table: Table,
+    /// Why it must not be loaded for now.
+    pub stop: Option<Error>,
+}
+
+/// An error says why it must not even be captured.
+pub fn review(
+    earlier: Option<&Arc<Followed>>,
+    table: Table,
+    settings: &Settings,
+    plan: &Plan,
+    now: &Circumstances,
+) -> Result<Reviewed> {
+    let name = &table.name;
+    let Some(earlier) = earlier.filter(|_| !now.absent_from_target.contains(name)) else {
+        return Ok(Reviewed { table, stop: None });
+    };
+    let was = &earlier.table;
+    // For a streamed table, the slot tells.
+    let has_another_source = !table.is_streamed() && table.has_another_source_than(was);
+    if has_another_source && plan.source.on_slot_lost == OnSlotLost::Stop && !now.restarts.contains_key(name) {
+        return Err(Error::new(
+            Reason::SlotLost,
+            format!("The source is another database than the one that {name} was read from"),
+            "Correct the connection, or set source.postgres.onSlotLost to Resnapshot to copy every table again.",
+        ));
+    }
+    let may_discard = now.start(name, Some(earlier), settings) == Start::Afresh;
+    let Some(what) = table.would_discard(was).filter(|_| !may_discard) else {
+        return Ok(Reviewed { table, stop: None });
+    };
+    let stop = history_at_risk(name, what);
+    // Its changes are captured as before, so that undoing the edit leaves no gap in the history.
+    let loading = Loading { mode: was.loading.mode, deletes: was.loading.deletes, ..table.loading };
+    let as_before = Table { loading, ..table };
+    if as_before.would_discard(was).is_some() || as_before.extract != was.extract {
+        return Err(stop);
+    }
+    Ok(Reviewed { table: as_before, stop: Some(stop) })
+}

@@ -1,0 +1,97 @@
+//! What a statement must know about a target table that someone else defined, as `pg_dump --schema-only` does.
+
+use std::sync::{Arc, PoisonError};
+
+use super::{Loading, Postgres};
+use crate::{
+    model::{Result, Table, TableName},
+    postgres::{Session, qualified},
+};
+
+pub struct Definition {
+    /// The table for UPDATE, DELETE and FROM. It leaves out inheritance children that are loaded as tables of their own.
+    pub rows: String,
+    /// The server computes these columns, and refuses a value for them.
+    pub generated: Vec<String>,
+    /// `GENERATED ALWAYS AS IDENTITY`: these take a value on INSERT, and none on UPDATE.
+    pub always_identity: Vec<String>,
+    /// A publication of the target may cover it, and would then refuse its updates and deletes.
+    lacks_replica_identity: bool,
+}
+
+impl Definition {
+    /// Of a table that Tailrace made.
+    pub fn plain(name: &TableName) -> Self {
+        Self {
+            rows: qualified(name),
+            generated: Vec::new(),
+            always_identity: Vec::new(),
+            lacks_replica_identity: false,
+        }
+    }
+
+    pub async fn read(session: &Session, name: &TableName) -> Result<Self, tokio_postgres::Error> {
+        let columns = |condition| {
+            format!(
+                "ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND NOT attisdropped AND {condition})"
+            )
+        };
+        let select = format!(
+            "SELECT c.relkind = 'r' AND EXISTS (
+                        SELECT FROM pg_inherits JOIN pg_class child ON child.oid = inhrelid
+                        JOIN pg_namespace n ON n.oid = child.relnamespace
+                        JOIN _tailrace.positions ON (table_schema, table_name) = (n.nspname::text, child.relname::text)
+                        WHERE inhparent = c.oid),
+                    {}, {},
+                    c.relkind = 'r' AND c.relreplident = 'd' AND EXISTS (SELECT FROM pg_publication)
+                        AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary AND indimmediate)
+             FROM pg_class c WHERE c.oid = to_regclass($1)",
+            columns(if session.version() >= 12 { "attgenerated <> ''" } else { "false" }),
+            columns("attidentity = 'a'"),
+        );
+        let Some(row) = session.query_opt(&select, &[&qualified(name)]).await? else { return Ok(Self::plain(name)) };
+        Ok(Self {
+            rows: format!("{}{}", if row.try_get(0)? { "ONLY " } else { "" }, qualified(name)),
+            generated: row.try_get(1)?,
+            always_identity: row.try_get(2)?,
+            lacks_replica_identity: row.try_get(3)?,
+        })
+    }
+
+    pub fn can_insert(&self, column: &str) -> bool {
+        !self.generated.iter().any(|name| name == column)
+    }
+
+    pub fn can_update(&self, column: &str) -> bool {
+        self.can_insert(column) && !self.always_identity.iter().any(|name| name == column)
+    }
+
+    /// The identity columns outside the key. Only deleting and inserting a row can change their values.
+    pub fn unkeyed_identity(&self, table: &Table) -> Vec<&String> {
+        let is_unkeyed = |name: &&String| {
+            table.columns.iter().any(|column| column.target == **name && !table.key.contains(&column.id))
+        };
+        self.always_identity.iter().filter(is_unkeyed).collect()
+    }
+}
+
+impl Postgres {
+    /// Of an installed table that is about to be written. Gives it a replica identity if it needs one.
+    pub(super) async fn definition(&self, table: &Table) -> Result<Arc<Definition>> {
+        let known = || self.definitions.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(definition) = known().get(&table.target) {
+            return Ok(definition.clone());
+        }
+        let definition = Arc::new(Definition::read(&self.session, &table.target).await.loading(table)?);
+        if definition.lacks_replica_identity {
+            self.run(table, &format!("ALTER TABLE {} REPLICA IDENTITY FULL", qualified(&table.target))).await?;
+        }
+        known().insert(table.target.clone(), definition.clone());
+        Ok(definition)
+    }
+
+    /// After DDL, and after any error, which someone else's DDL may have caused.
+    pub(super) fn forget_definitions(&self) {
+        self.definitions.lock().unwrap_or_else(PoisonError::into_inner).clear();
+    }
+}

@@ -1,0 +1,73 @@
+//! The target's triggers, rules and foreign keys, which must not act on rows that the source has already settled.
+//!
+//! Like a subscription, Tailrace loads with `session_replication_role = replica`, which turns them off. A role that may
+//! not set that can load only tables on which they can do no harm.
+
+use std::collections::BTreeMap;
+
+use super::Postgres;
+use crate::{
+    model::{Error, Reason, Result, TableName},
+    postgres::{Explain, Side, qualified},
+};
+
+/// By the number of its table in `$1`: each object that would act on a load, whether it can change rows, and the
+/// statement that does without the right. A foreign key counts only between two tables that Tailrace loads.
+const ACTING: &str = "
+    WITH RECURSIVE tree (number, oid) AS (
+        SELECT number, to_regclass(name)::oid FROM unnest($1::text[]) WITH ORDINALITY u (name, number)
+        UNION ALL
+        SELECT number, inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid
+        JOIN pg_class c ON c.oid = inhrelid AND relispartition)
+    SELECT number, format('the trigger %I', tgname), true,
+           format('ALTER TABLE %s DISABLE TRIGGER %I; To have it fire on loads: ALTER TABLE %1$s ENABLE ALWAYS TRIGGER %2$I;',
+                  tgrelid::regclass, tgname)
+    FROM tree JOIN pg_trigger ON tgrelid = tree.oid WHERE tgenabled = 'O' AND NOT tgisinternal
+    UNION ALL
+    SELECT number, format('the rule %I', rulename), true, format('ALTER TABLE %s DISABLE RULE %I;', ev_class::regclass, rulename)
+    FROM tree JOIN pg_rewrite ON ev_class = tree.oid WHERE ev_enabled = 'O' AND ev_type <> '1'
+    UNION ALL
+    SELECT number, format('the foreign key %I', conname), confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd'),
+           format('ALTER TABLE %s DROP CONSTRAINT %I;', conrelid::regclass, conname)
+    FROM pg_constraint JOIN tree ON tree.oid IN (conrelid, confrelid),
+         LATERAL (SELECT CASE tree.oid WHEN conrelid THEN confrelid ELSE conrelid END AS other) ends
+    WHERE contype = 'f' AND (other IN (SELECT oid FROM tree)
+                             OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = other AND attname = '__lsn'))
+    ORDER BY 3 DESC, 2";
+
+impl Postgres {
+    /// For each of these tables that has such an object, the worst one. The reason is `ForeignKeyEnforced` if that can
+    /// only refuse a load, and not change its rows.
+    pub(super) async fn acting_objects(&self, tables: &[TableName]) -> Result<BTreeMap<TableName, Error>> {
+        let mut found = BTreeMap::new();
+        if self.is_replica || tables.is_empty() {
+            return Ok(found);
+        }
+        let names: Vec<_> = tables.iter().map(qualified).collect();
+        let read = async {
+            for row in self.session.query(ACTING, &[&names]).await? {
+                let Some(table) = tables.get(row.try_get::<_, i64>(0)? as usize - 1) else { continue };
+                let (object, instead): (String, String) = (row.try_get(1)?, row.try_get(3)?);
+                let (reason, effect) = match row.try_get(2)? {
+                    true => (Reason::PermissionDenied, "would act on the loaded rows a second time"),
+                    false => (Reason::ForeignKeyEnforced, "can refuse changes because of their order"),
+                };
+                let cause = format!(
+                    "On {table} in the target, {object} {effect}, because the role may not set session_replication_role"
+                );
+                let remedy = format!("Run as a superuser: {} Or run: {instead}", self.grant_of_replica_role());
+                found.entry(table.clone()).or_insert(Error::new(reason, cause, remedy));
+            }
+            Ok::<_, tokio_postgres::Error>(found)
+        };
+        read.await.doing(Side::Target, "look for triggers")
+    }
+
+    fn grant_of_replica_role(&self) -> String {
+        if self.session.version() >= 15 {
+            format!("GRANT SET ON PARAMETER session_replication_role TO {};", self.role)
+        } else {
+            format!("ALTER ROLE {} SET session_replication_role = replica;", self.role)
+        }
+    }
+}
