@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::rig::{CHANGES, Database, ITEMS, Postgres, River, eventually, holds};
+use crate::rig::{CHANGES, Database, ITEMS, Postgres, River, each, eventually, holds};
 
 fn move_to(river: &mut River, server: &Arc<Postgres>) {
     river.source = Database { server: server.clone(), ..river.source.clone() };
@@ -69,16 +69,19 @@ fn a_promoted_standby_without_the_slot_is_a_lost_slot() {
 
 #[test]
 fn a_source_restored_with_its_slot_from_an_older_disk_is_noticed() {
-    let server = Postgres::with(&[]);
-    let mut river = River::on(&server, ITEMS);
-    river.once();
-    server.crash();
-    let restored = server.disk_image();
-    server.resume();
-    river.follow("INSERT INTO items SELECT generate_series(100, 5000)", &["items"]);
-    restored.resume();
-    move_to(&mut river, &restored);
-    assert_stops_then_resnapshots(&mut river);
+    each(["", "INSERT INTO items SELECT generate_series(10000, 30000)"], |written_since| {
+        let server = Postgres::with(&[]);
+        let mut river = River::on(&server, ITEMS);
+        river.once();
+        server.crash();
+        let restored = server.disk_image();
+        server.resume();
+        river.follow("INSERT INTO items SELECT generate_series(100, 5000)", &["items"]);
+        restored.resume();
+        move_to(&mut river, &restored);
+        river.source.sql(written_since);
+        assert_stops_then_resnapshots(&mut river);
+    });
 }
 
 #[test]

@@ -7,19 +7,19 @@ use std::{
 
 use crate::rig::{CHANGES, ITEMS, OTHERS, River, assert_says, duckdb, each, eventually, files, holds};
 
-fn kept_for(retention: &str, setup: &str) -> River {
+pub fn kept_for(retention: &str, setup: &str) -> River {
     let mut river = River::new(setup);
     let url = format!("file://{}", river.path(".tailrace/zone").display());
     river.set_target("fileZone.url", url).set_target("fileZone.retention", retention).tune("HOUSEKEEPING_MS", 200);
     river
 }
 
-fn under(river: &River, folder: &str) -> Vec<PathBuf> {
+pub fn under(river: &River, folder: &str) -> Vec<PathBuf> {
     files(&river.zone().join(folder))
 }
 
 /// Waits until the checkpoints that are there now have been replaced.
-fn await_round(river: &River) {
+pub fn await_round(river: &River) {
     let newest = under(river, "checkpoints").pop();
     eventually(|| {
         river.source.sql("INSERT INTO others DEFAULT VALUES");

@@ -107,7 +107,7 @@ fn a_chosen_key_must_be_covered_by_the_identity() {
         River::new("CREATE TABLE people (id int PRIMARY KEY, email text); INSERT INTO people VALUES (1, 'a')");
     river.set("tables", json!([{"name": "public.people", "key": ["email"]}]));
     river.once_fails(&["email", "REPLICA IDENTITY"]);
-    river.follow("ALTER TABLE people REPLICA IDENTITY FULL", &["people"]);
+    river.follow("ALTER TABLE people REPLICA IDENTITY FULL, ADD UNIQUE (email)", &["people"]);
     river.follow("UPDATE people SET email = 'b'; INSERT INTO people VALUES (2, 'a')", &["people"]);
 }
 

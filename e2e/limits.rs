@@ -8,7 +8,7 @@ fn a_value_beyond_the_limit_fails_its_table_alone() {
         "{OTHERS} CREATE TABLE huge (id int PRIMARY KEY, body text COMPRESSION pglz);
          INSERT INTO huge VALUES (1, repeat(repeat('x', 1 << 20), 257))"
     ));
-    river.once_fails(&["public.huge", "body", "256 MiB"]);
+    river.once_fails(&["public.huge", "body", "limit of 64 MiB"]);
     river.assert_equal(&["others"]);
 }
 

@@ -26,6 +26,7 @@ mod positions;
 mod query_modes;
 mod random;
 mod rig;
+mod safety;
 mod schedules;
 mod schema_changes;
 mod shaping;

@@ -107,7 +107,9 @@ fn ties_and_late_commits_arrive_exactly_once() {
     // The same beside a historical load.
     let late = river.source.begin(&insert("late"));
     river.source.sql(&insert("overtakes"));
-    river.set("target.loadingMode", "UpsertMerge").follow("", &all());
+    river.set("target.loadingMode", "UpsertMerge");
+    river.cli(&["history", "restart", "*.*", "--discard-history"]).expect(0, &[]);
+    river.assert_equal(&all());
     late.commit();
     river.follow("", &all());
 }

@@ -20,11 +20,13 @@ pub struct Author {
     random: Rng,
     /// The columns that were added and are still there.
     added: Vec<(&'static str, String)>,
+    /// The default of the date columns that it adds.
+    pub date: &'static str,
 }
 
 impl Author {
     pub fn new(seed: u64) -> Self {
-        Self { random: Rng::with_seed(seed), added: Vec::new() }
+        Self { random: Rng::with_seed(seed), added: Vec::new(), date: "infinity" }
     }
 
     fn table(&mut self) -> &'static str {
@@ -58,7 +60,8 @@ impl Author {
             (2, _) => format!("ALTER TABLE {table} ALTER n TYPE bigint USING n + 1;"),
             _ => {
                 self.added.push((table, name.clone()));
-                let kind = self.random.choice(["text", "int DEFAULT 7", "date DEFAULT 'infinity'"]).unwrap();
+                let date = format!("date DEFAULT '{}'", self.date);
+                let kind = self.random.choice(["text", "int DEFAULT 7", &date]).unwrap();
                 format!("ALTER TABLE {table} ADD {name} {kind};")
             }
         }

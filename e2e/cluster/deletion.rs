@@ -77,3 +77,22 @@ pub fn a_namespace_that_is_going_names_the_slot() {
     space.kubectl(way_out.split_once("kubectl ").unwrap().1);
     space.await_gone("river/shop");
 }
+
+pub fn a_river_with_no_status_is_not_abandoned_unless_it_is_known_to_be_new() {
+    let space = Space::empty("no-status", ITEMS).furnished();
+    let away = json!({"postgres": {"url": "postgres://app@127.0.0.1:1/away"}});
+    space.apply(&[river("new", json!({"source": away}))]);
+    let new = space.await_reason("river/new", "Unreachable", &[]);
+
+    // A restore from a backup keeps the annotations, and gives the River a new uid and no status.
+    let mut restored = river("restored", json!({"source": away}));
+    restored["metadata"]["annotations"] = new["metadata"]["annotations"].clone();
+    space.apply(&[restored]);
+    space.await_reason("river/restored", "Unreachable", &[]);
+
+    space.kubectl("delete rivers --all --wait=false");
+    space.await_gone("river/new");
+    space.await_reason("river/restored", "Unreachable", &["pg_drop_replication_slot", "tailrace.dev/abandon"]);
+    space.kubectl("annotate river restored tailrace.dev/abandon=true");
+    space.await_gone("river/restored");
+}

@@ -49,6 +49,7 @@ fn in_a_real_cluster() {
         deletion::a_teardown_that_cannot_finish_says_what_is_left,
         deletion::the_last_load_outlives_the_target_and_a_foreground_delete,
         deletion::a_namespace_that_is_going_names_the_slot,
+        deletion::a_river_with_no_status_is_not_abandoned_unless_it_is_known_to_be_new,
         privilege::each_part_has_only_the_rights_that_it_needs,
         privilege::the_api_server_and_files_refuse_the_same_specs,
     ];

@@ -89,11 +89,12 @@ fn is_shown_everywhere(space: &Space, shop: &Value) {
     assert_eq!(health(shop), "Healthy");
     assert!(space.await_event("Streaming").contains("4 of 4"));
     let measured = metrics(&space.worker());
-    for sample in
-        [r#"tailrace_tables{river="shop",state="Streaming"} 4"#, "tailrace_lag_seconds{", "tailrace_zone_bytes{"]
-    {
+    for sample in [r#"tailrace_tables{river="shop",state="Streaming"} 4"#, "tailrace_lag_seconds{"] {
         assert!(measured.contains(sample), "{measured}");
     }
+    let zone_bytes = measured.lines().find(|line| line.starts_with("tailrace_zone_bytes{")).unwrap();
+    let zone_bytes: f64 = zone_bytes.rsplit(' ').next().unwrap().parse().unwrap();
+    assert!(zone_bytes > 100_000.0, "the zone has a snapshot and 800 transfers: {measured}");
 
     // The last worker was busy for 800 transfers, and changed state only as it started.
     let writes = writes_by("system:serviceaccount:spine:tailrace-worker-shop");

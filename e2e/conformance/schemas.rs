@@ -21,11 +21,16 @@ pub fn columns_and_names_follow_the_source(attach: Attach) {
          INSERT INTO @ SELECT g, 'a', 'b', 'c', 'd', 'e', 'f', 'g', 'h' FROM generate_series(1, 3) g;"
     ));
     let mut trial = Trial::new(attach, &format!("{} {hostile}", both(&format!("{ITEMS} {more}"))));
-    trial.refine(json!([{"name": "public.history", "loadingMode": "AppendOnly"}]));
+    trial.river.source.sql(&format!("{ITEMS} {more}").replace("items", "kept"));
+    trial.refine(json!([
+        {"name": "public.history", "loadingMode": "AppendOnly", "droppedColumns": "Drop"},
+        {"name": "public.kept", "loadingMode": "AppendOnly"},
+    ]));
     let tables = ["items", "history"];
     trial.follow("", &tables);
 
     trial.river.source.sql(&on_hostile("UPDATE @ SET mixed = 'z' WHERE id = 1; DELETE FROM @ WHERE id = 2;"));
+    trial.river.source.sql("ALTER TABLE kept DROP code; INSERT INTO kept VALUES (6)");
     for change in [
         "ALTER TABLE items ADD note text, ADD stock int DEFAULT 7; INSERT INTO items VALUES (6, 'six', 'x', 2, 3, 'n', 4)",
         "ALTER TABLE items RENAME name TO title; ALTER TABLE items DROP old, ALTER code TYPE text, ALTER price TYPE numeric(20,2);
@@ -39,6 +44,8 @@ pub fn columns_and_names_follow_the_source(attach: Attach) {
     for table in HOSTILE {
         trial.compare_by_place(table).unwrap();
     }
+
+    assert_eq!(trial.tally("kept", "code"), "abc: 5, null: 1", "a history keeps a dropped column");
 
     let other = format!("{}b", trial.river.id);
     trial.river.set("tables", json!([{"name": "public.items"}])).set("id", other);

@@ -123,7 +123,8 @@ fn delta_adopts_a_table_and_outlasts_another_writers_commits() {
     trial.river.once_fails(&["has rows that this River did not load"]);
     trial.river.set("target.onExistingTable", "Adopt").once();
     assert_eq!(trial.tally("items", "id"), "1: 1, 2: 1, 3: 1, 4: 1, 5: 1, 99: 1");
-    trial.river.cli(&["verify"]).expect(1, &["DIFFERS", "(99)"]);
+    trial.river.cli(&["verify", "--repair"]).expect(0, &["1 that only the target keeps"]);
+    trial.river.set("target.onExistingTable", "Fail").cli(&["verify"]).expect(1, &["DIFFERS", "(99)"]);
     trial.river.cli(&["verify", "--repair"]).expect(0, &[]);
 
     let table = "lake.delta_table('public', 'items')";

@@ -50,7 +50,7 @@ impl Default for Setup<'_> {
     }
 }
 
-/// Has the superuser `postgres`, and `app`, who may replicate and nothing more.
+/// Has the superuser `postgres`, and `app`, who may replicate, limit its temporary files, and nothing more.
 pub struct Postgres {
     pub version: u32,
     pub host: String,
@@ -85,6 +85,9 @@ impl Postgres {
         server.configure(setup.settings);
         server.resume();
         server.admin().sql("CREATE ROLE app LOGIN REPLICATION");
+        if setup.version >= 15 {
+            server.admin().sql("GRANT SET ON PARAMETER temp_file_limit TO app");
+        }
         server
     }
 
@@ -111,6 +114,24 @@ impl Postgres {
         let copy = Self::vacant(self.version, &self.host);
         copy_folder(&self.data(), &copy.data());
         copy
+    }
+
+    /// Stops this server, and starts the newest version on what `pg_upgrade` makes of its data.
+    pub fn upgrade(&self) -> Arc<Self> {
+        run(as_owner(self.program("pg_ctl")).args(["stop", "--no-wait", "-m", "fast", "-D"]).arg(self.data()));
+        self.postmaster.lock().unwrap().take().unwrap().wait();
+        let new = Self::vacant(NEWEST, &self.host);
+        run(as_owner(new.program("initdb"))
+            .args(["-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "-N", "--no-data-checksums"])
+            .arg(new.data()));
+        run(as_owner(new.program("pg_upgrade"))
+            .current_dir(&new.folder)
+            .args(["-U", "postgres", "--no-sync", "-p", &self.port.to_string(), "-P", &new.port.to_string(), "-b"])
+            .arg(tools().join(format!("postgres-{}/bin", self.version)))
+            .args([Path::new("-d"), &self.data(), Path::new("-D"), &new.data()]));
+        new.configure(SETTINGS);
+        new.resume();
+        new
     }
 
     /// Takes effect at the next start.

@@ -21,6 +21,12 @@ impl River {
         eventually(|| holds(self.status()["observedGeneration"] == generation, "the worker has not seen the change"));
     }
 
+    /// Until the application's statement works on the source.
+    #[track_caller]
+    pub fn await_writable(&self, statement: &str) {
+        eventually(|| self.source.try_sql(statement));
+    }
+
     /// Until commands reach a worker.
     #[track_caller]
     pub fn await_worker(&self) {

@@ -77,7 +77,7 @@ fn a_row_that_leaves_is_deleted_softly_and_can_return() {
         assert_eq!(river.target.number("SELECT count(*) FROM sales"), 10);
     }
     river.target.sql("INSERT INTO sales (id, region, __deleted) VALUES (1, 'US', false)");
-    river.cli(&["verify", "--repair"]).expect(0, &["1 read again"]);
+    river.cli(&["verify", "--repair"]).expect(0, &["1 deleted"]);
     compare(&river, "sales", "sales WHERE NOT __deleted").unwrap();
 }
 

@@ -28,6 +28,9 @@ pub struct Followed {
     /// The spec asks for a mode that would discard its history. It is captured in the old mode, and not loaded.
     #[serde(default, skip_serializing_if = "is_default")]
     pub stopped: bool,
+    /// It was rewritten before this position. Unless the stream shows a TRUNCATE by then, it may have been unlogged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rewritten_before: Option<Lsn>,
 }
 
 /// The catalog is read in the present and the stream in the past: before `until`, rows may have an older form.

@@ -54,6 +54,11 @@ impl Table {
         self.appends() || self.deletes_softly()
     }
 
+    /// Whether the target keeps rows that the source no longer has. A reload cannot make up for a missed change to those.
+    pub fn outlives_source(&self) -> bool {
+        self.keeps_history() || self.ignores_truncates()
+    }
+
     /// Whether rows stay in the target as live ones after a TRUNCATE on the source.
     pub fn ignores_truncates(&self) -> bool {
         self.loading.mode == LoadingMode::UpsertMerge && self.loading.truncates == Truncates::Ignore

@@ -13,8 +13,8 @@ use super::{Error, Reason, TableName, VALUE_LIMIT};
 pub const MEMORY_VARIABLE: &str = "TAILRACE_MEMORY_LIMIT_MIB";
 /// The chart's default.
 const USUAL_MEMORY_MIB: usize = 1024;
-/// How many times its own size a row can take, when one is being read and another loaded.
-const COPIES: usize = 10;
+/// A row takes about 11 times its size while one is being read and another loaded. The rest is for all other work.
+const COPIES: usize = 16;
 
 /// A row of more bytes than this waits for its turn.
 pub const LARGE_ROW: usize = 8 << 20;

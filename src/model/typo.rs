@@ -14,11 +14,13 @@ pub fn is_near(pieces: &[impl AsRef<str>], name: &str) -> bool {
     let (letters, has_star) = (pattern.iter().flatten().count(), pieces.len() > 1);
     // A short pattern is one edit away from too many names.
     let allowed = match (has_star, letters) {
-        (false, ..3) | (true, ..5) => 0,
+        (false, ..3) | (true, ..6) => 0,
         (false, 8..) => 2,
         _ => 1,
     };
-    edits(&pattern, &name.to_lowercase().chars().collect::<Vec<_>>()) <= allowed
+    // Without the underscore beside its star, a prefix such as `backup_*` would be near many other words.
+    let lacks_separator = has_star && pattern.contains(&Some('_')) && !name.contains('_');
+    !lacks_separator && edits(&pattern, &name.to_lowercase().chars().collect::<Vec<_>>()) <= allowed
 }
 
 /// How many characters must be added, removed, replaced or swapped with a neighbour. None in the pattern is a star.
@@ -64,7 +66,9 @@ mod tests {
             ("staff", "stuffs", false),
             ("events_2029", "events_2028", false),
             ("staff2", "staff", false),
-            ("tmp_*", "emp_salaries", false),
+            ("temp_*", "emp_salaries", false),
+            ("*_test", "latest", false),
+            ("backup_*", "backups", false),
         ] {
             assert_eq!(is_near(&typed.split('*').collect::<Vec<_>>(), name), near, "{typed} and {name}");
         }

@@ -1,14 +1,18 @@
 //! Which tables the spec takes, and with which settings. No I/O.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use super::{
     catalog::{Catalog, Class},
+    naming,
     unmatched::Entries,
 };
 use crate::model::{
-    DroppedColumns, Error, Extract, ExtractMode, Loading, LoadingMode, NewTables, Pace, Plan, ReadingRule, Reason,
-    TableName, TableRule,
+    DroppedColumns, Error, Extract, ExtractMode, Followed, Loading, LoadingMode, NewTables, Pace, Plan, ReadingRule,
+    Reason, Start, Table, TableName, TableRule,
 };
 
 #[derive(Clone, Default)]
@@ -20,12 +24,37 @@ pub struct Settings {
     pub shape: crate::model::ShapeRules,
     pub extract: Extract,
     pub pace: Pace,
+    /// What the spec's loading mode would discard. `loading` then has the table's old mode, in which it is still captured.
+    pub would_discard: Option<&'static str>,
     skip: bool,
 }
 
 impl Settings {
     pub fn is_streamed(&self) -> bool {
         self.extract.mode == ExtractMode::Log
+    }
+
+    /// The name that the spec asks for. A clash may give the table another.
+    pub fn asked_target(&self, table: &TableName, plan: &Plan) -> TableName {
+        let clean = |name: &str| naming::clean(name, plan.target.naming);
+        TableName {
+            schema: self.target_schema.clone().unwrap_or_else(|| clean(&table.schema)),
+            name: self.target_name.clone().unwrap_or_else(|| clean(&table.name)),
+        }
+    }
+
+    /// Keeps the old mode if the new one would discard history, so that undoing the edit leaves no gap in it.
+    fn protect_history(&mut self, history: &Followed, plan: &Plan) {
+        let was = &history.table;
+        if self.asked_target(&was.name, plan) != history.asked {
+            return;
+        }
+        self.would_discard =
+            Table { loading: self.loading, start: Start::Snapshot, ..(**was).clone() }.would_discard(was);
+        if self.would_discard.is_some() {
+            self.loading.mode = was.loading.mode;
+            self.loading.deletes = was.loading.deletes;
+        }
     }
 
     fn read_in_full(&mut self) {
@@ -38,10 +67,12 @@ impl Settings {
 pub struct Admissions {
     pub patterns: BTreeSet<String>,
     pub tables: BTreeSet<TableName>,
-    /// Entries of `tables` that have matched a table.
+    /// Entries of `tables` that have matched a table, and rules that have hidden a column.
     pub matched: BTreeSet<String>,
     /// Tables that are taken even if the spec skips them, until a restart has loaded them.
     pub once: BTreeSet<TableName>,
+    /// The tables that are being captured, and whose history must not be discarded.
+    pub histories: BTreeMap<TableName, Arc<Followed>>,
 }
 
 #[derive(Default)]
@@ -65,6 +96,12 @@ pub fn choose(plan: &Plan, catalog: &Catalog, earlier: &Admissions) -> Choice {
     let queries: BTreeSet<TableName> = has_query.filter_map(|rule| rule.pattern.exact()).collect();
     let unless_skipped = |name: &TableName| {
         let mut own = settings(plan, name);
+        if let Some(history) = earlier.histories.get(name) {
+            own.protect_history(history, plan);
+        }
+        if own.loading.mode == LoadingMode::Overwrite {
+            own.read_in_full();
+        }
         if own.skip {
             own.pace.once = true;
             own.read_in_full();
@@ -136,7 +173,7 @@ fn settings(plan: &Plan, table: &TableName) -> Settings {
         loading.dropped_columns.get_or_insert(DroppedColumns::Drop);
     }
     let usual = Settings { loading, target_schema: plan.target.schema.clone(), ..Settings::default() };
-    let mut settings =
+    let settings =
         plan.tables.iter().filter(|rule| rule.pattern.matches(table)).fold(usual, |earlier, rule| Settings {
             loading: Loading {
                 mode: plan.target.connector.mode(rule.loading_mode.unwrap_or(earlier.loading.mode)),
@@ -156,11 +193,10 @@ fn settings(plan: &Plan, table: &TableName) -> Settings {
                 delay: rule.reading.delay.or(earlier.pace.delay),
                 once: false,
             },
+            would_discard: None,
             skip: rule.skip.unwrap_or(earlier.skip),
         });
-    if settings.loading.mode == LoadingMode::Overwrite {
-        settings.read_in_full();
-    }
+
     super::shape::settle(settings, plan, table)
 }
 

@@ -44,6 +44,9 @@ pub fn reload_cause(
         return Some("its settings changed".into());
     }
 
+    if old.rewritten_before.is_some_and(|position| position <= reached) {
+        return Some("it was rewritten, and may have been unlogged for a while".into());
+    }
     let mut refiled = false;
     for member in &before.members {
         match after.member(member.oid).filter(|same| same.attachments == member.attachments) {
@@ -54,7 +57,9 @@ pub fn reload_cause(
             Some(same) if differ(same.schema_membership, member.schema_membership) => {
                 return Some(format!("{} or its schema left the publication for a while", member.name));
             }
-            Some(same) if may_have_been_unlogged(member, same) => {
+            Some(same)
+                if may_have_been_unlogged(member, same) && !(same.toast == Some(0) && table.outlives_source()) =>
+            {
                 return Some(format!("{} was rewritten, and may have been unlogged for a while", member.name));
             }
             Some(same) if differ(same.key_index, member.key_index) => {
@@ -127,6 +132,11 @@ fn has_same_base(earlier: &Column, column: &Column) -> bool {
 /// `SET UNLOGGED` and `SET LOGGED` give a table a new TOAST table, while `VACUUM FULL` and `TRUNCATE` keep it.
 fn may_have_been_unlogged(then: &Member, now: &Member) -> bool {
     then.filenode != now.filenode && now.toast.is_some_and(|toast| toast == 0 || then.toast != Some(toast))
+}
+
+/// Whether a table with no TOAST table has a new file, for which only a TRUNCATE in the stream can account.
+pub fn has_unexplained_rewrite(before: &Fingerprint, after: &Fingerprint) -> bool {
+    before.members.iter().any(|then| after.member(then.oid).is_some_and(|now| may_have_been_unlogged(then, now)))
 }
 
 /// What is unknown on either side, as in a zone of format 1, is no difference.
@@ -224,6 +234,7 @@ mod tests {
             pace: Default::default(),
             restarted: None,
             stopped: false,
+            rewritten_before: None,
         }
     }
 

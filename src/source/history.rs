@@ -47,13 +47,18 @@ impl Circumstances {
         }
     }
 
+    /// Whether a restart with `discardHistory` is asked for, or is not finished yet.
+    pub fn may_discard(&self, followed: &Followed) -> bool {
+        let table = &followed.table;
+        self.restarts.get(&table.name).is_some_and(|restart| restart.discard_history)
+            || table.start == Start::Afresh && self.unfinished.contains(&table.name)
+    }
+
     /// Only the first load is skipped. A later one makes up for changes that were missed.
     pub fn start(&self, name: &TableName, earlier: Option<&Followed>, settings: &Settings) -> Start {
-        let owes_discard =
-            earlier.is_some_and(|old| old.table.start == Start::Afresh) && self.unfinished.contains(name);
         match self.restarts.get(name) {
             Some(restart) if restart.discard_history => Start::Afresh,
-            _ if owes_discard => Start::Afresh,
+            _ if earlier.is_some_and(|earlier| self.may_discard(earlier)) => Start::Afresh,
             None if earlier.is_none()
                 && !self.follows_lost_zone
                 && settings.pace.historical_load == HistoricalLoad::Skip

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{choice::Settings, history::Circumstances};
-use crate::model::{Error, Followed, Loading, OnSlotLost, Plan, Reason, Result, Start, Table, history_at_risk};
+use crate::model::{Error, Followed, OnSlotLost, Plan, Reason, Result, Table, history_at_risk};
 
 pub struct Reviewed {
     /// In the form in which it is to be captured.
@@ -34,16 +34,8 @@ pub fn review(
             "Correct the connection, or set source.postgres.onSlotLost to Resnapshot to copy every table again.",
         ));
     }
-    let may_discard = now.start(name, Some(earlier), settings) == Start::Afresh;
-    let Some(what) = table.would_discard(was).filter(|_| !may_discard) else {
-        return Ok(Reviewed { table, stop: None });
-    };
-    let stop = history_at_risk(name, what);
-    // Its changes are captured as before, so that undoing the edit leaves no gap in the history.
-    let loading = Loading { mode: was.loading.mode, deletes: was.loading.deletes, ..table.loading };
-    let as_before = Table { loading, ..table };
-    if as_before.would_discard(was).is_some() || as_before.extract != was.extract {
-        return Err(stop);
+    if let Some(what) = table.would_discard(was).filter(|_| !now.may_discard(earlier)) {
+        return Err(history_at_risk(name, what));
     }
-    Ok(Reviewed { table: as_before, stop: Some(stop) })
+    Ok(Reviewed { stop: settings.would_discard.map(|what| history_at_risk(name, what)), table })
 }

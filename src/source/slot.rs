@@ -33,6 +33,10 @@ struct Present {
     database: String,
     /// Where the timeline that the zone remembers ended, if the present one descends from it.
     fork: Option<Lsn>,
+    /// As in [`Origin::started`].
+    started: String,
+    /// Where the WAL ended when the server started, if it had to recover.
+    recovered_to: Option<Lsn>,
 }
 
 pub fn name(plan: &Plan) -> String {
@@ -54,7 +58,7 @@ pub async fn open(
     };
     end_predecessors(session, zone).await?;
     let mut slot = Slot::read_when_free(session, &name, Some(zone)).await?;
-    let present = Present::read(replication, known.as_ref()).await?;
+    let present = Present::read(session, replication, known.as_ref()).await?;
     let owned_before = known.as_ref().is_some_and(|known| known.slot == name && known.owns_slot);
     let was_in_use = publication.ours && publication.tables().next().is_some();
     let origin = Origin {
@@ -65,6 +69,7 @@ pub async fn open(
         slot: name.clone(),
         publication_version: publication.version,
         publication: Some(publication.name.clone()),
+        started: Some(present.started.clone()),
         follows_lost_zone: known.as_ref().map_or(is_new_zone && was_in_use, |known| known.follows_lost_zone),
     };
 
@@ -162,11 +167,14 @@ pub fn first_order(stored: i64) -> i64 {
 /// Why the stream cannot go on from `captured`, if it cannot.
 fn gap(known: &Origin, captured: Lsn, present: &Present, name: &str, slot: Option<&Slot>) -> Option<String> {
     let same_history = present.timeline == known.timeline || present.fork.is_some_and(|fork| fork >= captured);
+    // A disk snapshot has the same timeline, and may have written past `captured` since it was put back.
+    let has_restarted = known.started.as_ref().is_some_and(|started| *started != present.started);
+    let has_lost_wal = has_restarted && present.recovered_to.is_some_and(|end| end < captured);
     Some(match slot {
         _ if (&present.system, &present.database) != (&known.system, &known.database) => {
             "The source is another database than before".into()
         }
-        _ if !same_history || present.position < captured => {
+        _ if !same_history || has_lost_wal || present.position < captured => {
             format!("The source has gone back to before {captured}, by a failover or a restore")
         }
         _ if known.slot != name => format!("The slot was {}, and is now {name}", known.slot),
@@ -248,7 +256,7 @@ impl Slot {
 }
 
 impl Present {
-    async fn read(replication: &mut Replication, known: Option<&Origin>) -> Result<Self> {
+    async fn read(session: &Session, replication: &mut Replication, known: Option<&Origin>) -> Result<Self> {
         let answer = replication.query("IDENTIFY_SYSTEM").await?;
         let Some([Some(system), Some(timeline), Some(position), Some(database)]) = answer.first().map(Vec::as_slice)
         else {
@@ -265,7 +273,25 @@ impl Present {
                 })
                 .next();
         }
-        Ok(Self { system: system.clone(), timeline, position: parse_lsn(position)?, database: database.clone(), fork })
+        const WHAT: &str = "ask how the server started";
+        let started =
+            session.query_one_scalar("SELECT pg_postmaster_start_time()::text", &[]).await.doing(Side::Source, WHAT)?;
+        let recovered_to =
+            session.query_one_scalar::<Option<String>, _>("SELECT pg_last_wal_replay_lsn()::text", &[]).await;
+        let recovered_to = match recovered_to.doing(Side::Source, WHAT) {
+            // Not every provider offers the function.
+            Err(error) if matches!(error.reason, Reason::StatementFailed | Reason::PermissionDenied) => None,
+            answer => answer?.as_deref().map(parse_lsn).transpose()?,
+        };
+        Ok(Self {
+            system: system.clone(),
+            timeline,
+            position: parse_lsn(position)?,
+            database: database.clone(),
+            fork,
+            started,
+            recovered_to,
+        })
     }
 }
 
@@ -283,6 +309,7 @@ mod tests {
             publication_version: 1,
             publication: None,
             follows_lost_zone: false,
+            started: None,
         };
         let present = Present {
             system: "1".into(),
@@ -290,6 +317,8 @@ mod tests {
             position: Lsn(position),
             database: "d".into(),
             fork: fork.map(Lsn),
+            started: "now".into(),
+            recovered_to: None,
         };
         let slot = Slot { suitable: true, invalidated: false, confirmed: Some(Lsn(confirmed)), holder: None };
         gap(&known, Lsn(100), &present, "s", Some(&slot)).is_some()

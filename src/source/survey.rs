@@ -69,7 +69,7 @@ impl Survey {
         };
         let refused = choice.refused.into_iter().map(|(name, error)| (name, (Settings::default(), Err(error))));
         let mut tables: BTreeMap<_, _> = choice.chosen.into_iter().map(describe).chain(refused).collect();
-        super::shape::apply(session, plan, &mut tables).await?;
+        let matched_rules = super::shape::apply(session, plan, &mut tables, &admissions.matched).await?;
         let members = tables
             .values()
             .filter_map(|(_, described)| described.as_ref().ok())
@@ -84,7 +84,7 @@ impl Survey {
             surplus: surplus
                 .filter_map(|oid| Some(Leaf { oid, name: catalog.classes.get(&oid)?.name.clone() }))
                 .collect(),
-            matched: choice.matched,
+            matched: choice.matched.into_iter().chain(matched_rules).collect(),
             unmatched: choice.unmatched,
             behind_autovacuum: Vec::new(),
             streams,

@@ -32,6 +32,10 @@ pub struct Tracker {
     by_oid: HashMap<u32, Arc<Followed>>,
     /// Tables whose changes could not all be captured, and why. No batch commits until a survey has dealt with them.
     stale: BTreeMap<TableName, String>,
+    /// Tables that the stream has truncated since the last survey.
+    truncated: HashSet<TableName>,
+    /// The earliest [`Followed::rewritten_before`].
+    next_rewrite_due: Option<Lsn>,
     pub admissions: Admissions,
     pub next_order: i64,
     /// What the next batch must record.
@@ -65,7 +69,20 @@ impl Tracker {
             ..Self::default()
         };
         tracker.index();
+        tracker.find_histories(&Circumstances::default());
         tracker
+    }
+
+    /// Tells the next survey which tables have history to protect.
+    pub fn find_histories(&mut self, now: &Circumstances) {
+        let is_protected = |followed: &Followed| {
+            followed.is_active()
+                && followed.table.keeps_history()
+                && !now.may_discard(followed)
+                && !now.absent_from_target.contains(&followed.table.name)
+        };
+        self.admissions.histories = self.tables.clone();
+        self.admissions.histories.retain(|_, followed| is_protected(followed));
     }
 
     pub fn get(&self, table: &TableName) -> Option<&Arc<Followed>> {
@@ -93,6 +110,22 @@ impl Tracker {
                 && table.start != Start::Blank
                 && table.columns.iter().all(|column| column.kind != Kind::Other)
         })
+    }
+
+    /// A TRUNCATE accounts for a new file, whether a survey has seen that already or is yet to.
+    pub fn note_truncate(&mut self, table: &TableName, commit: Lsn, surveyed: Lsn) {
+        if commit >= surveyed {
+            self.truncated.insert(table.clone());
+        }
+        if let Some(followed) = self.tables.get(table).filter(|followed| followed.rewritten_before > Some(commit)) {
+            self.define(Followed { rewritten_before: None, ..(**followed).clone() });
+            self.index();
+        }
+    }
+
+    /// Whether the stream has passed a rewrite with no TRUNCATE.
+    pub fn has_unexplained_rewrite(&self, reached: Lsn) -> bool {
+        self.next_rewrite_due.is_some_and(|due| due <= reached)
     }
 
     pub fn has_stale(&self) -> bool {
@@ -139,7 +172,12 @@ impl Tracker {
                 Ok(accepted) => accepted,
                 Err(error) => {
                     // A new partition that cannot be published just now is no reason to start over.
-                    if error.class() == Class::Retry && !self.stale.contains_key(&name) {
+                    let is_unexplained =
+                        |old: &Arc<Followed>| old.rewritten_before.is_some_and(|position| position <= reached);
+                    if error.class() == Class::Retry
+                        && !self.stale.contains_key(&name)
+                        && !self.tables.get(&name).is_some_and(is_unexplained)
+                    {
                         fit.insert(name.clone());
                     }
                     outcome.failed.insert(name, error);
@@ -167,7 +205,16 @@ impl Tracker {
                 && table.is_read_in_full()
                 && old.as_ref().is_some_and(|old| old.table.is_read_in_full());
             let followed = match old.filter(|_| cause.is_none()) {
-                Some(old) => Followed { pace: settings.pace, ..carry_on(&old, table, described, survey.to, reached) },
+                Some(old) => {
+                    let is_rewritten = drift::has_unexplained_rewrite(&old.fingerprint, &described.fingerprint)
+                        && !self.truncated.contains(&name);
+                    let rewritten_before = old.rewritten_before.or(is_rewritten.then_some(survey.to));
+                    Followed {
+                        pace: settings.pace,
+                        rewritten_before,
+                        ..carry_on(&old, table, described, survey.to, reached)
+                    }
+                }
                 None => {
                     let earlier = self.tables.get(&name).map(Arc::as_ref);
                     let start = start.flatten().unwrap_or_else(|| now.start(&name, earlier, &settings));
@@ -191,6 +238,7 @@ impl Tracker {
             self.define(Followed { ends: Some(ends), dropped, stopped: false, ..(*old).clone() });
         }
         self.stale.clear();
+        self.truncated.clear();
         self.index();
         outcome
     }
@@ -239,10 +287,7 @@ impl Tracker {
         let case = plan.target.naming;
         let (mut named, mut explicit, mut new) = (HashMap::new(), Vec::new(), BTreeMap::new());
         for (name, (settings, _)) in survey.tables.iter().filter(|(name, _)| survey.existing.contains(name)) {
-            let asked = TableName {
-                schema: settings.target_schema.clone().unwrap_or_else(|| naming::clean(&name.schema, case)),
-                name: settings.target_name.clone().unwrap_or_else(|| naming::clean(&name.name, case)),
-            };
+            let asked = settings.asked_target(name, plan);
             let merges = settings.shape.merge_into.is_some();
             match self.tables.get(name).filter(|old| old.asked == asked && old.table.is_member() == merges) {
                 Some(old)
@@ -339,6 +384,7 @@ impl Tracker {
             pace,
             restarted,
             stopped: false,
+            rewritten_before: None,
         }
     }
 
@@ -352,6 +398,12 @@ impl Tracker {
 
     fn index(&mut self) {
         self.by_oid.clear();
+        self.next_rewrite_due = self
+            .tables
+            .values()
+            .filter(|followed| followed.is_active())
+            .filter_map(|followed| followed.rewritten_before)
+            .min();
         // A renamed table is here under both names, and the new one comes last.
         let (active, ended): (Vec<_>, Vec<_>) = self
             .tables
@@ -392,6 +444,7 @@ fn carry_on(old: &Followed, mut table: Table, described: Described, seen: Lsn, r
         pace: old.pace,
         restarted: old.restarted,
         stopped: old.stopped,
+        rewritten_before: old.rewritten_before,
     }
 }
 

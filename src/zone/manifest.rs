@@ -114,6 +114,9 @@ pub struct Origin {
     /// Our publication had tables before this zone was made, so an earlier zone was lost.
     #[serde(default)]
     pub follows_lost_zone: bool,
+    /// When the server was started, as it prints that. Format 1 did not record it.
+    #[serde(default)]
+    pub started: Option<String>,
 }
 
 impl Origin {

@@ -235,7 +235,7 @@ impl State {
             moved: Moved::default(),
             cursor_set_by: earlier.and_then(|log| log.cursor_set_by.clone()),
         };
-        let has_history = |old: &TableLog| old.snapshot_done().is_some() && old.table().keeps_history();
+        let has_history = |old: &TableLog| old.snapshot_done().is_some() && old.table().outlives_source();
         if let Some(mut old) = self.tables.insert(name, log).filter(has_history) {
             old.end(began_ms);
             self.superseded.push(old);

@@ -205,7 +205,13 @@ impl Capture {
 
     async fn take(&mut self, message: &[u8]) -> Result<()> {
         let (was_inside, was_empty) = (self.decoder.in_transaction(), self.decoder.bytes() == 0);
-        let turn = if message.len() > LARGE_ROW { large_rows::turn_to_read().await } else { None };
+        let is_large = message.len() > LARGE_ROW;
+        // A snapshot may keep the turn for as long as it waits for room in the zone.
+        let _turn = if is_large {
+            tokio::time::timeout(Duration::from_secs(10), large_rows::turn_to_read()).await.ok()
+        } else {
+            None
+        };
         if self.decoder.take(message, false)? == Step::Unknown {
             Box::pin(self.survey()).await?;
             self.decoder.take(message, true)?;
@@ -216,11 +222,11 @@ impl Capture {
         if !self.decoder.in_transaction() && was_inside {
             // Under load a read seldom ends between transactions, so every end is a chance.
             self.between_transactions().await?;
-        } else if turn.is_some() || self.decoder.bytes() >= self.batch_bytes + self.batch_bytes / 4 {
+        } else if is_large || self.decoder.bytes() >= self.batch_bytes + self.batch_bytes / 4 {
             self.spilled = true;
             let buffers = Box::pin(self.take_shaped()).await?;
             self.writer.write(buffers, None).await?;
-            if turn.is_some() {
+            if is_large {
                 self.writer.finish().await?;
             }
         }

@@ -8,10 +8,11 @@ use crate::{
     zone::{Draft, Entry, Origin, State, TableLog},
 };
 
-/// A dropped table's last changes are still to be read from the slot.
+/// A dropped table's last changes are still to be read from the slot, and a table with history keeps the slot until a
+/// survey has found that it may leave.
 pub fn needs_slot(survey: &Survey, state: &State) -> bool {
     let is_draining = |log: &TableLog| match log.followed.ends {
-        None => !survey.existing.contains(&log.table().name),
+        None => !survey.existing.contains(&log.table().name) || log.table().keeps_history(),
         ends => ends > state.captured && state.captured.is_some(),
     };
     survey.streams || state.tables.values().any(|log| log.table().is_streamed() && is_draining(log))

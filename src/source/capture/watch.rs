@@ -27,6 +27,7 @@ impl Capture {
         self.take_requests();
         // Read before anything is published: a snapshot that is not done by now may miss a new partition.
         let now = self.circumstances();
+        self.decoder.tracker.find_histories(&now);
         let admissions = &self.decoder.tracker.admissions;
         let mut survey = unless_silent(Survey::read(&self.session, &plan, admissions)).await?;
         if needs_slot(&survey, &self.source.zone.state()) != self.publication_version.is_some() {

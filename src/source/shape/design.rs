@@ -1,6 +1,6 @@
 //! From the columns that a table has, and its rules, to the columns that it arrives with.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{
     hash::Hasher,
@@ -33,45 +33,53 @@ impl From<String> for Fault {
     }
 }
 
-/// Reshapes each table that has rules, or fails it.
-pub async fn apply(session: &Session, plan: &Plan, tables: &mut Tables) -> Result<()> {
+/// Reshapes each table that has rules, or fails it. `matched` is as in [`crate::source::choice::Admissions::matched`], and what this returns
+/// belongs there.
+pub async fn apply(
+    session: &Session,
+    plan: &Plan,
+    tables: &mut Tables,
+    matched: &BTreeSet<String>,
+) -> Result<BTreeSet<String>> {
     const WHAT: &str = "check the tables' rules";
     let shaped = tables.values().filter(|(settings, _)| !settings.shape.is_none());
     let shaped: Vec<_> = shaped.filter_map(|(_, described)| described.as_ref().ok()).collect();
     if shaped.is_empty() {
-        return Ok(());
+        return Ok(BTreeSet::new());
     }
     let mut planner = Planner::new(session, &shaped).await.doing(Side::Source, WHAT)?;
-    let ruled_names = ruled_names(tables);
+    let mut matched = matched.clone();
+    matched.extend(matched_hiding_rules(tables));
     for (name, (settings, outcome)) in tables.iter_mut().filter(|(_, (settings, _))| !settings.shape.is_none()) {
         let Ok(table) = outcome else { continue };
-        match (Design { planner: &mut planner, plan, rules: &settings.shape, ruled_names: &ruled_names, table })
-            .run()
-            .await
-        {
+        match (Design { planner: &mut planner, plan, rules: &settings.shape, matched: &matched, table }).run().await {
             Ok(()) => {}
             Err(Fault::Rule(fault)) => *outcome = Err(refusal(name, &fault)),
             Err(Fault::Source(error)) => return Err(error).doing(Side::Source, WHAT),
         }
     }
     members::check_agreement(tables, plan);
-    Ok(())
+    Ok(matched)
 }
 
-/// The names of the columns that some table has, and has a rule for.
-fn ruled_names(tables: &Tables) -> HashSet<String> {
+/// The rules that hide a column which some table has.
+fn matched_hiding_rules(tables: &Tables) -> impl Iterator<Item = String> {
     let described =
         tables.values().filter_map(|(settings, described)| Some((&settings.shape, described.as_ref().ok()?)));
-    let ruled =
-        described.flat_map(|(rules, table)| table.columns.iter().filter(|column| rules.column(&column.name).is_some()));
-    ruled.map(|column| column.name.clone()).collect()
+    let rules =
+        described.flat_map(|(rules, table)| table.columns.iter().filter_map(|column| rules.column(&column.name)));
+    rules.filter(|rule| rule.hides()).map(matched_name)
+}
+
+fn matched_name(rule: &ColumnRule) -> String {
+    format!("column {}", rule.name)
 }
 
 struct Design<'a, 'b> {
     planner: &'a mut Planner<'b>,
     plan: &'a Plan,
     rules: &'a ShapeRules,
-    ruled_names: &'a HashSet<String>,
+    matched: &'a BTreeSet<String>,
     table: &'a mut Described,
 }
 
@@ -153,7 +161,7 @@ impl Design<'_, '_> {
         let name = &rule.name;
         let is_meant = |column: &&Column| {
             let is_typo = column.name.to_lowercase() == name.to_lowercase()
-                || !self.ruled_names.contains(name) && typo::is_near(&[name], &column.name);
+                || !self.matched.contains(&matched_name(rule)) && typo::is_near(&[name], &column.name);
             is_typo && self.rules.column(&column.name).is_none_or(|own| !own.hides() && own.exclude.is_none())
         };
         if let Some(Column { name: meant, .. }) = self.table.columns.iter().find(is_meant) {

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use crate::{
-    model::{Error, Lsn, Plan, Reason, Result, Table},
+    model::{Error, Lsn, Plan, Reason, Result, Table, history_at_risk},
     postgres::{Server, Side},
     source::{history::Circumstances, identify, survey::Survey, tracker::Tracker},
     zone::Zone,
@@ -46,9 +46,18 @@ pub async fn preview(plan: &Plan, zone: Option<&Zone>) -> Result<Vec<Preview>> {
             _ if !followed.is_active() => continue,
             (_, None) => Effect::Begins,
             (_, Some(earlier)) if !earlier.is_active() => Effect::Reloads("its changes were not captured".into()),
-            _ => cause.map_or(Effect::None, Effect::Reloads),
+            (_, Some(earlier)) => cause.map_or(Effect::None, |cause| effect_of_reload(&table, &earlier.table, cause)),
         };
         previews.push(Preview { table, effect });
     }
     Ok(previews)
+}
+
+/// The loader stops a table whose key is retyped, since its soft-deleted rows could no longer be found by it.
+fn effect_of_reload(table: &Table, earlier: &Table, cause: String) -> Effect {
+    let mut loaded = table.clone();
+    loaded.keep_retyped_columns(earlier);
+    loaded
+        .would_discard(earlier)
+        .map_or(Effect::Reloads(cause), |what| Effect::Stops(history_at_risk(&table.name, what)))
 }

@@ -92,7 +92,7 @@ impl Decoder {
 
     /// No batch may commit while this holds.
     pub fn needs_survey(&self) -> bool {
-        self.suspicious || self.tracker.has_stale()
+        self.suspicious || self.tracker.has_stale() || self.tracker.has_unexplained_rewrite(self.reached)
     }
 
     /// To be called once the tracker has absorbed a survey.
@@ -276,6 +276,7 @@ impl Decoder {
         tables.dedup_by_key(|followed| followed.table.generation);
         for followed in tables.iter().filter(|followed| stamp.lsn >= followed.since) {
             let table = &followed.table;
+            self.tracker.note_truncate(&table.name, stamp.lsn, self.surveyed);
             if oids.contains(&table.oid) || followed.fingerprint.members.iter().all(|member| oids.contains(&member.oid))
             {
                 let writer = Writer { buffers: &mut self.buffers, tracker: &mut self.tracker, bytes: &mut self.bytes };

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Engine, catch_up::check_loading};
 use crate::{
-    model::{Reason, Result, Table, TableName, TablePattern, TableState, counted},
+    model::{KeptRows, Reason, Result, Start, Table, TableName, TablePattern, TableState, counted},
     source::Source,
     verify::{Comparison, Key, Repaired, Suspects, Verifier},
     zone::{Draft, Entry, Moved},
@@ -122,11 +122,35 @@ impl Engine {
                         continue;
                     }
                     Ok(_) if suspects.needs_another_look(&table) && round < ROUNDS => continue,
+                    Ok(comparison)
+                        if repair
+                            && !is_repaired_by_key(&table, &comparison, tried)
+                            && !reload_keeps(&source, &table, &comparison) =>
+                    {
+                        Outcome::Failed(format!(
+                            "It differs, and only a reload can repair it. That would delete {} that only the target keeps. To accept that, run `tailrace history restart RIVER {}`.",
+                            counted(comparison.kept, "row"),
+                            table.name
+                        ))
+                    }
                     comparison if repair && tried != Some(Repair::Reload) && round < ROUNDS => {
-                        let keys = comparison.ok().filter(|comparison| {
-                            comparison.complete && tried.is_none() && !table.appends() && table.has_plain_key()
-                        });
-                        repairs.insert(table.name.clone(), self.repair(&verifier, &table, keys).await);
+                        let keys = comparison.ok().filter(|comparison| is_repaired_by_key(&table, comparison, tried));
+                        let may_reload =
+                            keys.as_ref().is_none_or(|comparison| reload_keeps(&source, &table, comparison));
+                        let by_key = match keys {
+                            Some(comparison) => Some(verifier.repair(table.generation, &comparison.keys).await),
+                            None => None,
+                        };
+                        match by_key {
+                            Some(Ok(repaired)) => drop(repairs.insert(table.name.clone(), Repair::Keys(repaired))),
+                            Some(Err(error)) if !may_reload => {
+                                drop(settled.insert(table.name.clone(), Outcome::Failed(error.to_string())))
+                            }
+                            _ => {
+                                self.board.reload(&table.name, table.generation, "it differs from the source");
+                                repairs.insert(table.name.clone(), Repair::Reload);
+                            }
+                        }
                         continue;
                     }
                     Ok(comparison) => differs(&table, &comparison),
@@ -150,17 +174,6 @@ impl Engine {
             self.report().tables.into_iter().filter(|table| table.name.is_among(tables)).map(verdict).collect();
         forget_passed_over(&source, &verdicts).await?;
         Ok(verdicts)
-    }
-
-    async fn repair(&self, verifier: &Verifier<'_>, table: &Table, keys: Option<Comparison>) -> Repair {
-        if let Some(Comparison { keys, .. }) = keys {
-            match verifier.repair(table.generation, &keys).await {
-                Ok(repaired) => return Repair::Keys(repaired),
-                Err(error) => tracing::info!("{}", error.cause),
-            }
-        }
-        self.board.reload(&table.name, table.generation, "it differs from the source");
-        Repair::Reload
     }
 
     /// Whether there were any.
@@ -241,4 +254,15 @@ fn differs(table: &Table, comparison: &Comparison) -> Outcome {
     let at_least = if comparison.complete { "" } else { "at least " };
     let keys = format!(", at ({}) = {}{more}", names.join(", "), shown.join(", "));
     Outcome::Differs { how: format!("{at_least}{count} of {}", counted(comparison.rows, "row")), keys }
+}
+
+fn is_repaired_by_key(table: &Table, comparison: &Comparison, tried: Option<Repair>) -> bool {
+    comparison.complete && tried.is_none() && !table.appends() && table.has_plain_key()
+}
+
+/// Whether a reload would leave alone the rows that only the target keeps.
+fn reload_keeps(source: &Source, table: &Table, comparison: &Comparison) -> bool {
+    let reloaded = Table { start: Start::Snapshot, ..table.clone() };
+    let kept = KeptRows::of(Some(table), &reloaded, source.plan().target.on_existing_table, false);
+    comparison.kept == 0 || matches!(kept, KeptRows::Unreplaced | KeptRows::Adopted | KeptRows::History)
 }
