@@ -96,7 +96,8 @@ pub fn a_dead_worker_says_why_and_children_are_repaired() {
         assert_eq!(health(&space.await_reason("river/shop", reason, &[word])), "Degraded");
         space.await_event(reason);
     }
-    space.source.sql("UPDATE items SET name = repeat('x', 20000000) WHERE id = 4");
+    // A larger row would be refused before it is read, whatever the memory limit.
+    space.source.sql("UPDATE items SET name = repeat('x', 8000000) WHERE id = 4");
     space.patch("river/shop", json!({"worker": {"nodeSelector": null, "resources": {"limits": {"memory": "16Mi"}}}}));
     space.await_reason("river/shop", "OutOfMemory", &["spec.worker.resources"]);
     space.patch("river/shop", json!({"worker": null}));
