@@ -69,7 +69,14 @@ fn a_long_stream_leaves_few_files_and_few_versions() {
         });
         worker.stop();
         assert_eq!(files(&lake.folder("others")), of_idle_table);
-        assert!(count(&lake, "items", ".json") <= 21 && bystander.exists());
+        assert!(bystander.exists());
+        if format == Format::Iceberg {
+            // No later commit knows of a metadata file that this one drops from the log.
+            trial.capture(CHANGES);
+            trial.crash_at("iceberg.committed");
+        }
+        let versions = count(&lake, "items", ".json");
+        assert!(versions <= 21, "{versions} versions are left");
         trial.follow(&format!("{CHANGES} INSERT INTO others DEFAULT VALUES"), &["items", "others"]);
         assert!(!trial.river.logs().contains("WARN"), "{}", trial.river.logs());
     });

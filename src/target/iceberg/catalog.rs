@@ -41,7 +41,9 @@ impl Version {
     }
 }
 
-pub async fn delete_urls(site: &Site, urls: Vec<String>) -> Result<()> {
+/// Call this before the commit that drops the files from the metadata log. After it, nothing names them any more, so a
+/// worker that stopped in between would leave them for good.
+pub async fn delete_dropped_metadata(site: &Site, urls: Vec<String>) -> Result<()> {
     site.store.delete(urls.iter().filter_map(|url| site.key(url).ok()).collect()).await
 }
 
@@ -92,12 +94,12 @@ impl Catalog for Folders {
     async fn commit(&self, name: &TableName, base: &Version, updates: Vec<Value>) -> Result<Option<Version>> {
         let (versions, number) = (self.versions(name), self.number(name, base).unwrap_or(0) + 1);
         let (metadata, dropped) = metadata::apply(base, updates);
+        delete_dropped_metadata(&self.0, dropped).await?;
         if !versions.claim(number, metadata.to_string().into()).await? {
             return Ok(None);
         }
         crash_point("iceberg.committed");
         self.0.store.put(&self.hint(name), number.to_string().into()).await?;
-        delete_urls(&self.0, dropped).await?;
         Ok(Some(Version { location: self.0.url(&versions.key(number)), metadata }))
     }
 

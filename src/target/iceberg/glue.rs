@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::{
-    catalog::{Catalog, Version, delete_urls},
+    catalog::{Catalog, Version, delete_dropped_metadata},
     metadata,
 };
 use crate::{
@@ -138,12 +138,10 @@ impl Catalog for Glue {
         let file = format!("{:05}-{}.metadata.json", earlier.map_or(0, |number| number + 1), uuid::Uuid::new_v4());
         let (key, (metadata, dropped)) =
             (format!("{}/metadata/{file}", table_folder(name)), metadata::apply(base, updates));
+        delete_dropped_metadata(&self.site, dropped).await?;
         self.site.store.put(&key, metadata.to_string().into()).await?;
         let version = Version { location: self.site.url(&key), metadata };
         // After a refusal the file stays: an earlier try of the same call may have passed.
-        if !self.point(name, &table, &version).await? {
-            return Ok(None);
-        }
-        delete_urls(&self.site, dropped).await.map(|()| Some(version))
+        Ok(self.point(name, &table, &version).await?.then_some(version))
     }
 }
