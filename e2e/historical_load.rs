@@ -59,12 +59,16 @@ fn a_paused_load_goes_on_where_it_stopped() {
         with_history(&mut river, "Include", mode);
         let mut worker = river.start_to_freeze("snapshot.chunk_committed:3");
         worker.await_frozen();
-        // It cannot begin another chunk until it has heard of the pause.
+        let snapshots_held = "SELECT count(*) FROM pg_stat_activity WHERE query = 'SELECT pg_export_snapshot()'";
+        assert_eq!(river.source.sql(snapshots_held), "1");
 
+        // The lock keeps it from beginning another chunk until it has heard of the pause.
         with_history(&mut river, "Paused", mode);
         let lock = river.source.begin("LOCK items");
         worker.signal(Signal::CONT);
         river.await_state("public.items", "SnapshotPaused");
+        // The first pass has ended once its snapshot is released. Until then, lifting the pause would continue it.
+        river.source.await_answer(snapshots_held, "0");
         lock.commit();
         river.source.sql("INSERT INTO others DEFAULT VALUES; UPDATE items SET name = 'meanwhile' WHERE id % 50 = 0");
         river.await_equal(&["others"]);
