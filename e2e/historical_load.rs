@@ -62,7 +62,7 @@ fn a_paused_load_goes_on_where_it_stopped() {
         let snapshots_held = "SELECT count(*) FROM pg_stat_activity WHERE query = 'SELECT pg_export_snapshot()'";
         assert_eq!(river.source.sql(snapshots_held), "1");
 
-        // The lock keeps it from beginning another chunk until it has heard of the pause.
+        // The lock keeps the worker from reading another chunk before it sees the pause.
         with_history(&mut river, "Paused", mode);
         let lock = river.source.begin("LOCK items");
         worker.signal(Signal::CONT);

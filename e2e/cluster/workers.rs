@@ -96,7 +96,7 @@ pub fn a_dead_worker_says_why_and_children_are_repaired() {
         assert_eq!(health(&space.await_reason("river/shop", reason, &[word])), "Degraded");
         space.await_event(reason);
     }
-    // A larger row would be refused before it is read, whatever the memory limit.
+    // The row must stay under the row size limit, or the worker would refuse it and never run out of memory.
     space.source.sql("UPDATE items SET name = repeat('x', 8000000) WHERE id = 4");
     space.patch("river/shop", json!({"worker": {"nodeSelector": null, "resources": {"limits": {"memory": "16Mi"}}}}));
     space.await_reason("river/shop", "OutOfMemory", &["spec.worker.resources"]);

@@ -71,7 +71,7 @@ fn a_long_stream_leaves_few_files_and_few_versions() {
         assert_eq!(files(&lake.folder("others")), of_idle_table);
         assert!(bystander.exists());
         if format == Format::Iceberg {
-            // No later commit knows of a metadata file that this one drops from the log.
+            // A crash right after a commit must not leave the metadata file that the commit dropped from the log.
             trial.capture(CHANGES);
             trial.crash_at("iceberg.committed");
         }

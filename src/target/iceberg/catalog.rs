@@ -41,8 +41,10 @@ impl Version {
     }
 }
 
-/// Call this before the commit that drops the files from the metadata log. After it, nothing names them any more, so a
-/// worker that stopped in between would leave them for good.
+/// Deletes the old metadata files that the next commit drops from the metadata log.
+///
+/// Call this before that commit. Once it is made, the table no longer lists these files, so if the worker stopped
+/// before deleting them, no later commit would.
 pub async fn delete_dropped_metadata(site: &Site, urls: Vec<String>) -> Result<()> {
     site.store.delete(urls.iter().filter_map(|url| site.key(url).ok()).collect()).await
 }
