@@ -153,6 +153,26 @@ fn temporary_files_stay_in_proportion_to_the_backlog() {
     assert!(largest < 4 * wal, "{wal} bytes of WAL made a file of {largest}");
 }
 
+/// The server refuses a round first, and releases the slot only after it has deleted the round's temporary file. The
+/// padding makes that file large, so that deleting it takes longer than starting to stream.
+#[test]
+fn a_backlog_that_outgrows_its_temporary_file_is_streamed_at_the_first_try() {
+    let server = Postgres::with(&[]);
+    let mut river = River::on(
+        &server,
+        "CREATE TABLE docs (id int PRIMARY KEY, body text);
+         CREATE TABLE padding (body text); ALTER TABLE padding ALTER body SET STORAGE EXTERNAL",
+    );
+    river.set("tables", json!([{"name": "public.docs", "columns": [{"name": "body", "exclude": true}]}])).once();
+    river.source.sql("INSERT INTO docs SELECT id, repeat(md5(id::text), 3000) FROM generate_series(1, 1500) id");
+    river.source.sql("INSERT INTO padding SELECT repeat('x', 1000000) FROM generate_series(1, 34)");
+    river.once();
+    assert_eq!(river.target.number("SELECT count(*) FROM docs"), 1500);
+    let log = server.log();
+    assert_eq!(log.matches("ERROR:  temporary file size exceeds").count(), 1, "{log}");
+    assert!(!log.contains("is active for PID"), "{log}");
+}
+
 #[test]
 fn a_slot_is_removed_or_named_when_the_zone_is_gone() {
     each([false, true], |is_named| {

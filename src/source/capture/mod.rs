@@ -158,7 +158,7 @@ impl Capture {
             let mut next = match messages.try_next().await {
                 Err(error) if error.reason == Reason::StatementFailed => {
                     tracing::info!("{}, so it is streamed instead", error.cause);
-                    return Ok(());
+                    return backlog.wait_until_slot_is_released().await;
                 }
                 first => first?,
             };

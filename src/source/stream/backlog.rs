@@ -88,6 +88,12 @@ impl Backlog {
         }))
     }
 
+    /// Waits until the server has released the slot after it refused a round. It sends the error first, and only then
+    /// deletes the temporary file and releases the slot. It answers the next statement when all that is done.
+    pub async fn wait_until_slot_is_released(&self) -> Result<()> {
+        self.session.batch_execute("SELECT 1").await.doing(Side::Source, "wait for the slot to be released")
+    }
+
     /// The end of the WAL, and the slot's restart and confirmed positions.
     async fn positions(&self, durable: Lsn) -> Result<[Lsn; 3]> {
         let select = "SELECT ARRAY[pg_current_wal_flush_lsn(), restart_lsn, confirmed_flush_lsn]::text[] FROM pg_replication_slots WHERE slot_name = $1::text";
