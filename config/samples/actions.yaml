@@ -1,4 +1,5 @@
-# Each runs once, so they are safe in Git. docs/tasks.md has them all.
+# Two RiverActions for the River shop: the first resyncs one table, and the second compares the target with the source.
+# Each action runs only once per name, so it is safe to keep in Git. See docs/tasks.md for all actions.
 apiVersion: tailrace.dev/v1alpha1
 kind: RiverAction
 metadata: {name: reload-orders-1}

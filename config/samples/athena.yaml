@@ -1,4 +1,4 @@
-# Amazon Athena as a Target. docs/warehouses/athena.md has the grants that it needs.
+# A Target that loads into Amazon Athena. See docs/warehouses/athena.md for the required grants.
 apiVersion: tailrace.dev/v1alpha1
 kind: Target
 metadata:

@@ -1,8 +1,9 @@
-# Amazon Aurora PostgreSQL. The Target is the one in quickstart.yaml.
+# A River that reads from Amazon Aurora PostgreSQL. It loads into the Target from quickstart.yaml.
 #
-# 1. In the DB cluster parameter group, not the instance's, set rds.logical_replication = 1, and reboot the writer.
-# 2. Make the role as in rds.yaml, and the Secret likewise, under the name aurora.
-# 3. Give the cluster's writer endpoint: a reader cannot decode WAL.
+# 1. Set rds.logical_replication = 1 in the DB cluster parameter group (not the instance's parameter group).
+#    Then reboot the writer instance.
+# 2. Create the role and the Secret as described in rds.yaml, but name the Secret aurora.
+# 3. Replace WRITER-ENDPOINT with the cluster's writer endpoint. A reader instance cannot decode WAL.
 apiVersion: tailrace.dev/v1alpha1
 kind: River
 metadata:

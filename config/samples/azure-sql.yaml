@@ -1,5 +1,6 @@
-# Azure SQL as a Target. docs/warehouses/azure-sql.md has the grants that it needs.
+# A Target that loads into Azure SQL. See docs/warehouses/azure-sql.md for the required grants.
 #
+# Create its Secret first:
 #   kubectl create secret generic azure-sql --from-literal password=...
 apiVersion: tailrace.dev/v1alpha1
 kind: Target

@@ -1,5 +1,6 @@
-# BigQuery as a Target. docs/warehouses/bigquery.md has the grants that it needs.
+# A Target that loads into BigQuery. See docs/warehouses/bigquery.md for the required grants.
 #
+# Create its Secret first:
 #   kubectl create secret generic bigquery --from-file key.json=service-account.json
 apiVersion: tailrace.dev/v1alpha1
 kind: Target

@@ -1,5 +1,6 @@
-# ClickHouse as a Target. docs/warehouses/clickhouse.md has the grants that it needs.
+# A Target that loads into ClickHouse. See docs/warehouses/clickhouse.md for the required grants.
 #
+# Create its Secret first:
 #   kubectl create secret generic clickhouse --from-literal password=...
 apiVersion: tailrace.dev/v1alpha1
 kind: Target

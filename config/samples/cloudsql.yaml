@@ -1,11 +1,13 @@
-# Google Cloud SQL for PostgreSQL. The Target is the one in quickstart.yaml.
+# A River that reads from Google Cloud SQL for PostgreSQL. It loads into the Target from quickstart.yaml.
 #
-# 1. Set the flag cloudsql.logical_decoding = on, which restarts the instance.
-# 2. As the user postgres, where app owns the tables:
+# 1. Set the database flag cloudsql.logical_decoding = on. This restarts the instance.
+# 2. Create the role as the user postgres. In this example, the role app owns the tables:
 #      CREATE ROLE tailrace LOGIN REPLICATION PASSWORD '...' IN ROLE cloudsqlsuperuser, app;
-# 3. With the instance's server CA:
+#    Membership in app also lets tailrace alter and drop those tables. See docs/source.md for a role with fewer privileges.
+# 3. Download the instance's server CA certificate, and create the Secret:
 #      kubectl create secret generic cloudsql --from-literal password=... --from-file ca.pem=server-ca.pem
-# 4. Give the private IP address. The certificate does not name it, hence verify-ca.
+# 4. Replace PRIVATE-IP with the instance's private IP address. The URL uses sslmode=verify-ca because the server's
+#    certificate does not include that address.
 apiVersion: tailrace.dev/v1alpha1
 kind: River
 metadata:

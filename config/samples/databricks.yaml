@@ -1,5 +1,6 @@
-# Databricks as a Target. docs/warehouses/databricks.md has the grants that it needs.
+# A Target that loads into Databricks. See docs/warehouses/databricks.md for the required grants.
 #
+# Create its Secret first:
 #   kubectl create secret generic databricks --from-literal secret=...
 apiVersion: tailrace.dev/v1alpha1
 kind: Target

@@ -1,5 +1,6 @@
-# Firebolt as a Target. docs/warehouses/firebolt.md has the grants that it needs.
+# A Target that loads into Firebolt. See docs/warehouses/firebolt.md for the required grants.
 #
+# Create its Secret first:
 #   kubectl create secret generic firebolt --from-literal secret=...
 apiVersion: tailrace.dev/v1alpha1
 kind: Target

@@ -1,5 +1,7 @@
-# Three ways into a bucket. Point a River's target.name at one of them.
+# Three Targets that write to a bucket (plain files, Iceberg and Delta Lake), and a River that loads the Iceberg one.
+# To use another, change the River's target.name. See docs/lakes.md.
 #
+# Replace BUCKET with your bucket's name, and create the Secret first:
 #   kubectl create secret generic lake --from-literal AWS_ACCESS_KEY_ID=... --from-literal AWS_SECRET_ACCESS_KEY=... \
 #     --from-literal AWS_REGION=eu-west-1
 apiVersion: tailrace.dev/v1alpha1

@@ -1,5 +1,6 @@
-# Builds a small mart each night from what quickstart.yaml loads. It expects the table orders (region, amount).
-# To run it now: tailrace run-now daily
+# A LogicRiver that builds a small data mart every night from the tables that quickstart.yaml loads.
+# It expects a table named orders with the columns region and amount. See docs/logic-rivers.md.
+# To run it immediately: tailrace run-now daily
 apiVersion: tailrace.dev/v1alpha1
 kind: LogicRiver
 metadata:

@@ -1,4 +1,4 @@
-# Copies schema public of one database into schema shop of another. It needs two Secrets:
+# Replicates the schema public of one PostgreSQL database into the schema shop of another. Create two Secrets first:
 #   kubectl create secret generic shop-db --from-literal uri=postgres://USER:PASSWORD@HOST/shop
 #   kubectl create secret generic warehouse-db --from-literal uri=postgres://USER:PASSWORD@HOST/warehouse
 apiVersion: tailrace.dev/v1alpha1

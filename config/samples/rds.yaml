@@ -1,12 +1,13 @@
-# Amazon RDS for PostgreSQL. The Target is the one in quickstart.yaml.
+# A River that reads from Amazon RDS for PostgreSQL. It loads into the Target from quickstart.yaml.
 #
-# 1. In the instance's DB parameter group set rds.logical_replication = 1, and reboot.
-# 2. As the master user, where app owns the tables:
+# 1. Set rds.logical_replication = 1 in the instance's DB parameter group, and reboot the instance.
+# 2. Create the role as the master user. In this example, the role app owns the tables:
 #      CREATE ROLE tailrace LOGIN PASSWORD '...' IN ROLE rds_replication, app;
 #      GRANT CREATE ON DATABASE shop TO tailrace;
-# 3. With the RDS certificate bundle for your region:
+#    Membership in app also lets tailrace alter and drop those tables. See docs/source.md for a role with fewer privileges.
+# 3. Download the RDS certificate bundle for your region, and create the Secret:
 #      kubectl create secret generic rds --from-literal password=... --from-file ca.pem=global-bundle.pem
-# 4. Give the instance's endpoint, not an RDS Proxy.
+# 4. Replace INSTANCE-ENDPOINT with the instance's own endpoint. Do not connect through an RDS Proxy.
 apiVersion: tailrace.dev/v1alpha1
 kind: River
 metadata:

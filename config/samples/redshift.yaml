@@ -1,4 +1,4 @@
-# Amazon Redshift as a Target. docs/warehouses/redshift.md has the grants that it needs.
+# A Target that loads into Amazon Redshift. See docs/warehouses/redshift.md for the required grants.
 apiVersion: tailrace.dev/v1alpha1
 kind: Target
 metadata:

@@ -1,5 +1,6 @@
-# Snowflake as a Target. docs/warehouses/snowflake.md has the grants that it needs.
+# A Target that loads into Snowflake. See docs/warehouses/snowflake.md for the required grants.
 #
+# Create its Secret first:
 #   kubectl create secret generic snowflake --from-file key.pem=rsa_key.p8
 apiVersion: tailrace.dev/v1alpha1
 kind: Target

@@ -1,5 +1,6 @@
-# Azure Synapse as a Target. docs/warehouses/synapse.md has the grants that it needs.
+# A Target that loads into Azure Synapse. See docs/warehouses/synapse.md for the required grants.
 #
+# Create its Secret first:
 #   kubectl create secret generic synapse --from-literal password=... \
 #     --from-literal AZURE_STORAGE_ACCOUNT_NAME=... --from-literal AZURE_STORAGE_ACCOUNT_KEY=...
 apiVersion: tailrace.dev/v1alpha1

@@ -1,5 +1,6 @@
-# Treasure Data as a Target. docs/warehouses/treasure-data.md has the grants that it needs.
+# A Target that loads into Treasure Data. See docs/warehouses/treasure-data.md for the required grants.
 #
+# Create its Secret first:
 #   kubectl create secret generic treasure-data --from-literal key=...
 apiVersion: tailrace.dev/v1alpha1
 kind: Target
