@@ -35,6 +35,7 @@ mod slots;
 mod source_faults;
 mod stored;
 mod tables;
+mod tutorial;
 mod types;
 mod verify;
 mod warehouses;
