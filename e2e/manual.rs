@@ -1,12 +1,16 @@
-//! The manifests in the manual, whole or in part.
+//! The manual's manifests are valid, and its links resolve.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use serde_json::{Value, json};
 
 use crate::rig::{Ran, program, run, scratch};
 
-/// A block is an object, or fields of one. These go where their first key belongs.
+/// A River, a Target and one more object, built around a YAML block. A block is either a whole object or a few
+/// fields, and each field goes into the object that has a field of that name.
 fn documents(block: &Value) -> [Value; 3] {
     let object = |kind: &str, spec: Value| json!({"apiVersion": "tailrace.dev/v1alpha1", "kind": kind, "metadata": {"name": "shop"}, "spec": spec});
     let database = json!({"url": "postgres://app@127.0.0.1/shop"});
@@ -21,7 +25,7 @@ fn documents(block: &Value) -> [Value; 3] {
     } else {
         for (key, value) in fields {
             match key.as_str() {
-                "tables" | "target" | "schedule" | "timeZone" => river[key] = value.clone(),
+                "source" | "tables" | "target" | "schedule" | "timeZone" => river[key] = value.clone(),
                 "walBudget" => river["source"]["postgres"][key] = value.clone(),
                 "fileZone" | "serviceAccountName" => target[key] = value.clone(),
                 _connector => {
@@ -51,4 +55,57 @@ fn every_manifest_in_the_manual_is_valid() {
         }
     }
     assert!(checked > 20, "{checked}");
+}
+
+/// The lines of a Markdown page that are outside its code blocks.
+fn prose(page: &Path) -> Vec<String> {
+    let mut in_code = false;
+    let mut lines = Vec::new();
+    for line in fs::read_to_string(page).unwrap().lines() {
+        if line.trim_start().starts_with("```") {
+            in_code = !in_code;
+        } else if !in_code {
+            lines.push(line.to_owned());
+        }
+    }
+    lines
+}
+
+/// The anchor that GitHub gives to each heading of a page.
+fn anchors(page: &Path) -> Vec<String> {
+    let anchor = |heading: &String| {
+        let title = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+        title.chars().filter(|&c| c.is_alphanumeric() || c == '-' || c == '_').collect()
+    };
+    prose(page).iter().filter(|line| line.starts_with('#')).map(anchor).collect()
+}
+
+fn relative_links(page: &Path) -> Vec<String> {
+    let text = prose(page).join("\n");
+    let links = text.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0));
+    links.filter(|link| !link.contains("://")).map(str::to_owned).collect()
+}
+
+fn resolves(page: &Path, link: &str) -> bool {
+    let (path, anchor) = link.split_once('#').unwrap_or((link, ""));
+    let file = if path.is_empty() { page.to_owned() } else { page.parent().unwrap().join(path) };
+    file.exists() && (anchor.is_empty() || anchors(&file).iter().any(|it| it == anchor))
+}
+
+#[test]
+fn every_link_in_the_manual_resolves() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let docs = run(program("find").arg(root.join("docs")).args(["-name", "*.md"]));
+    let top_pages = ["README.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(|name| root.join(name));
+    let (mut checked, mut broken) = (0, Vec::new());
+    for page in docs.lines().map(PathBuf::from).chain(top_pages) {
+        for link in relative_links(&page) {
+            checked += 1;
+            if !resolves(&page, &link) {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+        }
+    }
+    assert!(broken.is_empty(), "broken links:\n{}", broken.join("\n"));
+    assert!(checked > 100, "{checked}");
 }
