@@ -12,7 +12,7 @@ use super::{
     names::{OBJECT_NAME, TABLE_PATTERN},
     short_hash, time_of,
 };
-use crate::model::{Action, ActionPhase, Deed, Moment, Progress, TablePattern};
+use crate::model::{Action, ActionPhase, ActionProgress, Operation, PointInTime, TablePattern};
 
 const LSN: &str = r"^([0-9A-Fa-f]{1,8}/[0-9A-Fa-f]{1,8}|[0-9]{1,19})$";
 const TIME: &str = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9:.]{8,18}(Z|[-+][0-9]{2}(:?[0-9]{2})?)$";
@@ -186,15 +186,21 @@ impl RiverAction {
 
     pub fn resolve(&self) -> Action {
         let tables: Result<Vec<_>, _> =
-            self.spec.tables.iter().flatten().map(|table| TablePattern::typed(table)).collect();
+            self.spec.tables.iter().flatten().map(|table| TablePattern::parse_argument(table)).collect();
         // A River that is renamed keeps its zone, and so what was done to it.
         let digest = short_hash(&json!(RiverActionSpec { river: None, ..self.spec.clone() }).to_string());
         let deed = tables.clone().and_then(|_| self.spec.deed());
-        Action { name: self.name_any(), author: author_of(self), digest, tables: tables.unwrap_or_default(), deed }
+        Action {
+            name: self.name_any(),
+            author: author_of(self),
+            digest,
+            tables: tables.unwrap_or_default(),
+            operation: deed,
+        }
     }
 
     /// The status that follows on from the present one.
-    pub fn status_at(&self, progress: &Progress) -> RiverActionStatus {
+    pub fn status_at(&self, progress: &ActionProgress) -> RiverActionStatus {
         let generation = self.metadata.generation.unwrap_or_default();
         let mut conditions = self.status.clone().unwrap_or_default().conditions;
         let problem = Problem::passing(&format!("{:?}", progress.phase), &progress.message);
@@ -221,34 +227,34 @@ impl RiverAction {
 }
 
 impl RiverActionSpec {
-    pub fn deed(&self) -> Result<Deed, String> {
+    pub fn deed(&self) -> Result<Operation, String> {
         Ok(match self {
             Self { restart_historical_load: Some(restart), .. } => {
-                Deed::RestartHistoricalLoad { discard_history: restart.discard_history.unwrap_or_default() }
+                Operation::RestartHistoricalLoad { discard_history: restart.discard_history.unwrap_or_default() }
             }
             Self { change_position: Some(ChangePosition { cursor: Some(cursor), .. }), .. } => {
-                Deed::SetCursor(cursor.iter().map(|(column, value)| (column.clone(), text(value))).collect())
+                Operation::SetCursor(cursor.iter().map(|(column, value)| (column.clone(), text(value))).collect())
             }
-            Self { change_position: Some(change), .. } => Deed::ChangePosition(change.at.moment()?),
+            Self { change_position: Some(change), .. } => Operation::ChangePosition(change.at.moment()?),
             Self { restore: Some(Restore { at, schema }), .. } => {
-                Deed::Restore { moment: at.moment()?, schema: schema.clone() }
+                Operation::Restore { moment: at.moment()?, schema: schema.clone() }
             }
-            Self { verify: Some(verify), .. } => Deed::Verify { repair: verify.repair.unwrap_or_default() },
-            Self { run_now: Some(_), .. } => Deed::RunNow,
+            Self { verify: Some(verify), .. } => Operation::Verify { repair: verify.repair.unwrap_or_default() },
+            Self { run_now: Some(_), .. } => Operation::RunNow,
             _ => return Err("It names no action that this release knows".into()),
         })
     }
 }
 
 impl At {
-    fn moment(&self) -> Result<Moment, String> {
+    fn moment(&self) -> Result<PointInTime, String> {
         if let Some(lsn) = &self.lsn {
-            return text(lsn).parse().map(Moment::Lsn);
+            return text(lsn).parse().map(PointInTime::Position);
         }
         let given = self.time.as_deref().unwrap_or_default();
         // The second form is how PostgreSQL prints a time.
         let time = given.parse().or_else(|_| DateTime::parse_from_str(given, "%F %T%.f%#z").map(|time| time.to_utc()));
-        time.map(Moment::Time)
+        time.map(PointInTime::Time)
             .map_err(|_| format!("{given:?} is not a time with its zone, such as 2030-01-31T12:00:00Z"))
     }
 }

@@ -51,7 +51,7 @@ impl Amendment {
 }
 
 fn pattern_of(entry: &Value) -> Option<TablePattern> {
-    TablePattern::typed(entry["name"].as_str()?).ok()
+    TablePattern::parse_argument(entry["name"].as_str()?).ok()
 }
 
 #[cfg(test)]

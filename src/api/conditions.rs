@@ -6,7 +6,7 @@ use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Class, Error};
+use crate::model::{Error, ErrorClass};
 
 /// Well within what a pod's termination message holds.
 const LONGEST_MESSAGE: usize = 3000;
@@ -49,7 +49,10 @@ impl Problem {
 
 impl From<&Error> for Problem {
     fn from(error: &Error) -> Self {
-        Self { stalled: error.class() == Class::NeedsPerson, ..Self::passing(error.reason.as_str(), error.to_string()) }
+        Self {
+            stalled: error.class() == ErrorClass::NeedsFix,
+            ..Self::passing(error.reason.as_str(), error.to_string())
+        }
     }
 }
 

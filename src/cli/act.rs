@@ -151,7 +151,7 @@ fn checked(river: &str, name: Option<String>, verb: &str, spec: Value) -> Result
     }
     let action: RiverAction =
         serde_json::from_value(without_nulls(&object)).map_err(|error| Failure::WrongCall(error.to_string()))?;
-    action.resolve().deed.map_err(Failure::WrongCall)?;
+    action.resolve().operation.map_err(Failure::WrongCall)?;
     Ok(action)
 }
 

@@ -16,7 +16,7 @@ pub struct Options {
     #[command(flatten)]
     pub which: Which,
     /// Only entries about this table or pattern
-    #[arg(short, long, value_parser = TablePattern::typed)]
+    #[arg(short, long, value_parser = TablePattern::parse_argument)]
     table: Option<TablePattern>,
     /// Only entries of this author. Tailrace's own are by `tailrace`
     #[arg(long)]

@@ -4,7 +4,7 @@ use super::{
 };
 use crate::{
     model::Reason,
-    worker::{self, Checked, PlannedTable, Question},
+    worker::{self, CheckReport, PlannedTable, Question},
 };
 
 #[derive(clap::Args)]
@@ -23,9 +23,9 @@ pub async fn check(Options { which, plan }: Options) -> Outcome {
         reasons.extend(logic.check().await?);
     }
     for subject in if rivers_too { which.all().await? } else { Vec::new() } {
-        let Checked { findings, tables } = match &subject {
+        let CheckReport { findings, tables } = match &subject {
             // These files may be newer than a running worker's.
-            Subject::Local(local) => worker::checked(&local.plan()?, plan).await,
+            Subject::Local(local) => worker::check_river(&local.plan()?, plan).await,
             Subject::Cluster(_) => subject.ask(&Question::Check { plan }).await?,
         };
         print(format_args!("River {}", subject.name()));

@@ -6,7 +6,7 @@ use super::{
     text::{Output, aligned, printable},
 };
 use crate::{
-    model::{Lsn, metadata},
+    model::{Position, metadata},
     worker::{Question, Sample},
 };
 
@@ -64,7 +64,7 @@ pub async fn sample(options: Options) -> Outcome {
 fn cell(name: &str, value: &Value) -> String {
     let time = |milliseconds| chrono::DateTime::from_timestamp_millis(milliseconds).unwrap_or_default();
     let text = match (name, value) {
-        (metadata::LSN, _) => Lsn(value.as_u64().unwrap_or_default()).to_string(),
+        (metadata::LSN, _) => Position(value.as_u64().unwrap_or_default()).to_string(),
         (metadata::TS_MS, _) => format!("{:?}", time(value.as_i64().unwrap_or_default())),
         (_, Value::Null) => "NULL".into(),
         (_, Value::String(text)) => printable(&text[..text.floor_char_boundary(WIDEST_CELL * 8)]),

@@ -83,7 +83,8 @@ impl WhichTables {
             }
             subjects
         };
-        let tables = first.into_iter().chain(&self.words).chain(&self.tables).map(|text| TablePattern::typed(text));
+        let tables =
+            first.into_iter().chain(&self.words).chain(&self.tables).map(|text| TablePattern::parse_argument(text));
         Ok((subjects, tables.collect::<Result<_, _>>().map_err(Failure::WrongCall)?))
     }
 
@@ -132,7 +133,9 @@ impl Subject {
         let Some(Err(unknown)) = known.map(|known| check_known(patterns, &known)) else { return Ok(()) };
         let entries = self.river().await?.spec.tables;
         let is_covered = |table: &TableName| {
-            entries.iter().any(|entry| TablePattern::typed(&entry.name).is_ok_and(|entry| entry.matches(table)))
+            entries
+                .iter()
+                .any(|entry| TablePattern::parse_argument(&entry.name).is_ok_and(|entry| entry.matches(table)))
         };
         let mut tables: Vec<TableName> = self.ask(&Question::SourceTables).await.unwrap_or_default();
         tables.retain(is_covered);

@@ -8,32 +8,32 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     LONGEST_RETRY, Loader, beyond_reach,
-    ledger::{Ledger, Shape},
+    ledger::{Checkpoints, Shape},
 };
 use crate::{
     model::{
-        BatchId, Delta, Error, Generation, Lsn, Removal, Result, Retries, Rows, Stage, Stamp, Table, large_rows,
-        testing::crash_point,
+        BatchId, ChangeMetadata, ChangeSet, Error, Generation, Position, Removal, Result, Retries, Rows, Stage, Table,
+        large_rows, testing::crash_point,
     },
-    target::{Place, Record, Target},
-    zone::{Content, Part, State},
+    target::{TableCheckpoint, TableRole, Target},
+    zone::{Part, PartContent, ZoneState},
 };
 
 pub const FILES_A_TRANSACTION: usize = 32;
 
 pub struct Job {
     pub table: Arc<Table>,
-    pub aside: Option<Record>,
+    pub aside: Option<TableCheckpoint>,
     pub files: Vec<(BatchId, Arc<Part>)>,
     /// Where the table stands, if these are its last files.
-    pub ends_at: Option<Lsn>,
+    pub ends_at: Option<Position>,
     /// When the source was as the snapshot shows it.
     pub taken_ms: i64,
     /// Files that it needs have been deleted.
     pub beyond_reach: bool,
 }
 
-pub async fn run(loader: Loader, mut target: Box<dyn Target>, ledger: watch::Sender<Ledger>) -> Result<()> {
+pub async fn run(loader: Loader, mut target: Box<dyn Target>, ledger: watch::Sender<Checkpoints>) -> Result<()> {
     let (mut states, mut retries) = (loader.zone.watch(), Retries::new(LONGEST_RETRY));
     let zone = ledger.borrow().zone.clone();
     ledger.borrow().asides.values().filter(|aside| aside.zone == zone).for_each(|aside| report(&loader, aside));
@@ -41,7 +41,7 @@ pub async fn run(loader: Loader, mut target: Box<dyn Target>, ledger: watch::Sen
         let (outdated, mut jobs) = plan(&states.borrow_and_update(), &ledger.borrow());
         for aside in outdated {
             discard(&mut *target, &aside).await?;
-            ledger.send_modify(|ledger| drop(ledger.asides.remove(&aside.table.record_name())));
+            ledger.send_modify(|ledger| drop(ledger.asides.remove(&aside.table.checkpoint_name())));
         }
         jobs.retain(|job| retries.is_due(&job.table.name));
         for job in &jobs {
@@ -54,7 +54,7 @@ pub async fn run(loader: Loader, mut target: Box<dyn Target>, ledger: watch::Sen
                     report(&loader, &aside);
                     retries.succeed(&job.table.name);
                     loader.board.trouble(&job.table.name, Stage::Load, None);
-                    ledger.send_modify(|ledger| drop(ledger.asides.insert(job.table.record_name(), aside)));
+                    ledger.send_modify(|ledger| drop(ledger.asides.insert(job.table.checkpoint_name(), aside)));
                 }
                 Err(error) => {
                     loader.blame(&job.table, error, &mut retries)?;
@@ -71,38 +71,39 @@ pub async fn run(loader: Loader, mut target: Box<dyn Target>, ledger: watch::Sen
     }
 }
 
-pub async fn discard(target: &mut dyn Target, aside: &Record) -> Result<()> {
+pub async fn discard(target: &mut dyn Target, aside: &TableCheckpoint) -> Result<()> {
     target.begin().await?;
-    target.replace_record(Some(aside), None).await?;
-    target.drop_aside(&aside.table).await?;
+    target.replace_checkpoint(Some(aside), None).await?;
+    target.drop_staging(&aside.table).await?;
     target.commit().await
 }
 
-fn report(loader: &Loader, Record { table, batch, .. }: &Record) {
+fn report(loader: &Loader, TableCheckpoint { table, batch, .. }: &TableCheckpoint) {
     loader.board.update(|facts| facts.built.extend([(table.name.clone(), (table.generation, *batch))]));
 }
 
 /// The asides that no table wants any more, and the work there is.
-fn plan(state: &State, ledger: &Ledger) -> (Vec<Record>, Vec<Job>) {
-    let is_wanted = |aside: &Record| {
+fn plan(state: &ZoneState, ledger: &Checkpoints) -> (Vec<TableCheckpoint>, Vec<Job>) {
+    let is_wanted = |aside: &TableCheckpoint| {
         aside.zone == state.zone
-            && state.log(&aside.table.name, aside.table.generation).is_some_and(|log| log.followed.is_active())
+            && state.generation(&aside.table.name, aside.table.generation).is_some_and(|log| log.tracked.is_active())
     };
     let mut files = HashMap::<Generation, Vec<_>>::new();
     for file in state.files.iter().filter(|(_, part)| part.is_snapshot()) {
         files.entry(file.1.generation).or_default().push(file);
     }
     let jobs =
-        state.tables.values().filter(|log| log.followed.is_active() && !log.followed.stopped).filter_map(|log| {
+        state.tables.values().filter(|log| log.tracked.is_active() && !log.tracked.loading_stopped).filter_map(|log| {
             let (table, snapshot) = (log.table(), log.snapshot.as_ref()?);
-            let aside = ledger.find(Place::Aside, table);
-            if ledger.find(Place::Installed, table).is_some() || aside.is_some_and(|aside| aside.lsn > Lsn(0)) {
+            let aside = ledger.find(TableRole::Staging, table);
+            if ledger.find(TableRole::Live, table).is_some() || aside.is_some_and(|aside| aside.position > Position(0))
+            {
                 return None;
             }
             let built = aside.map_or(0, |aside| aside.batch);
             let mut unbuilt = files.remove(&table.generation).into_iter().flatten().filter(|(batch, _)| *batch > built);
             let files: Vec<_> = unbuilt.by_ref().take(FILES_A_TRANSACTION).cloned().collect();
-            let ends_at = snapshot.done.filter(|_| unbuilt.next().is_none()).map(|_| snapshot.point);
+            let ends_at = snapshot.done.filter(|_| unbuilt.next().is_none()).map(|_| snapshot.position);
             let beyond_reach = built < log.released || log.began < state.floor_of(log);
             (!files.is_empty() || ends_at.is_some() || beyond_reach).then(|| Job {
                 table: table.clone(),
@@ -116,17 +117,23 @@ fn plan(state: &State, ledger: &Ledger) -> (Vec<Record>, Vec<Job>) {
     (ledger.asides.values().filter(|aside| !is_wanted(aside)).cloned().collect(), jobs.collect())
 }
 
-pub async fn build(loader: &Loader, target: &mut dyn Target, job: &Job, shape: Shape, zone: String) -> Result<Record> {
+pub async fn build(
+    loader: &Loader,
+    target: &mut dyn Target,
+    job: &Job,
+    shape: Shape,
+    zone: String,
+) -> Result<TableCheckpoint> {
     let table = &shape.table.clone();
     match &job.aside {
         aside if job.beyond_reach || aside.as_ref().is_some_and(|aside| shape.needs_ignored(aside)) => {
             return Err(beyond_reach(table));
         }
         Some(aside) if shape.is_recorded(aside) => {}
-        Some(aside) => target.reshape(Place::Aside, &aside.table, table).await?,
+        Some(aside) => target.alter_columns(TableRole::Staging, &aside.table, table).await?,
         None => {
-            target.check_vacant(table, loader.plan.target.on_existing_table).await?;
-            target.create_aside(table).await?;
+            target.check_name_available(table, loader.plan.target.on_existing_table).await?;
+            target.create_staging(table).await?;
         }
     }
     // The next file is decoded while the target takes this one.
@@ -137,34 +144,34 @@ pub async fn build(loader: &Loader, target: &mut dyn Target, job: &Job, shape: S
         ))
     };
     let has_large_rows = job.files.iter().any(|(_, part)| part.has_large_row());
-    let _turn = if has_large_rows { Some(large_rows::turn_to_load().await) } else { None };
+    let _turn = if has_large_rows { Some(large_rows::permit_to_load().await) } else { None };
     let mut deltas = stream::iter(job.files.clone()).map(read).buffered(if has_large_rows { 1 } else { 2 });
     while let Some(delta) = deltas.next().await {
-        let delta: Result<Delta> = delta.map_err(Error::internal)?;
-        target.fill_aside(table, &delta?).await?;
+        let delta: Result<ChangeSet> = delta.map_err(Error::internal)?;
+        target.fill_staging(table, &delta?).await?;
     }
     if let Some(lsn) = job.ends_at {
-        target.finish_aside(table, Stamp::of_snapshot(table.generation, lsn, job.taken_ms)).await?;
+        target.finish_staging(table, ChangeMetadata::of_snapshot(table.generation, lsn, job.taken_ms)).await?;
     }
     let batch = job.files.last().map(|(batch, _)| *batch).or(job.aside.as_ref().map(|aside| aside.batch)).unwrap_or(0);
-    let record = Record {
-        place: Place::Aside,
+    let record = TableCheckpoint {
+        role: TableRole::Staging,
         zone,
         table: shape.table,
         ignored: shape.ignored,
         batch,
-        lsn: job.ends_at.unwrap_or_default(),
+        position: job.ends_at.unwrap_or_default(),
     };
-    target.replace_record(job.aside.as_ref(), Some(&record)).await?;
+    target.replace_checkpoint(job.aside.as_ref(), Some(&record)).await?;
     Ok(record)
 }
 
-fn delta(part: &Part, rows: Rows) -> Delta {
-    let mut delta = Delta::of_snapshot(rows);
-    if matches!(part.content, Content::Retracted | Content::Snapshot { replaces: true, .. }) {
-        delta.removals = delta.writes.iter().map(|write| Removal { row: write.stamp, copies: 1 }).collect();
+fn delta(part: &Part, rows: Rows) -> ChangeSet {
+    let mut delta = ChangeSet::of_snapshot(rows);
+    if matches!(part.content, PartContent::Retracted | PartContent::Snapshot { replaces: true, .. }) {
+        delta.removals = delta.writes.iter().map(|write| Removal { row: write.metadata_row, copies: 1 }).collect();
     }
-    if part.content == Content::Retracted {
+    if part.content == PartContent::Retracted {
         delta.writes.clear();
     }
     delta

@@ -7,43 +7,48 @@ use std::{hash::BuildHasher, ops::Range};
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
-use crate::model::{Carried, Delta, Image, Lsn, Op, Removal, RowRef, Rows, Table, Truncates, Write};
+use crate::model::{ChangeSet, Op, Position, Removal, RowImage, RowRef, Rows, Table, Truncates, UnchangedToast, Write};
 
 /// Only the rows that commit within `commits` count.
-pub fn fold(table: &Table, parts: Vec<Rows>, commits: Range<Lsn>) -> Delta {
+pub fn fold(table: &Table, parts: Vec<Rows>, commits: Range<Position>) -> ChangeSet {
     let rows = parts.iter().zip(0..).flat_map(|(rows, part)| (0..rows.len()).map(move |row| (rows, part, row)));
-    let wanted = rows.filter(|(rows, _, row)| commits.contains(&rows.stamp(*row).lsn));
+    let wanted = rows.filter(|(rows, _, row)| commits.contains(&rows.metadata(*row).position));
     let changes = wanted.map(|(rows, part, row)| (rows.op(row), RowRef { part, row: row as u32 }));
     let changes: Vec<_> =
         changes.filter(|(op, _)| *op != Op::Truncate || table.loading.truncates == Truncates::Apply).collect();
-    let delta = if table.appends() {
+    let delta = if table.is_append_only() {
         log(table, &parts, &changes)
     } else if table.key.is_empty() {
         count(table, &parts, &changes)
     } else {
         latest(table, &parts, &changes)
     };
-    Delta { parts, ..delta }
+    ChangeSet { parts, ..delta }
 }
 
 /// Every change as a row of its own. An old key that is given up is a delete.
-fn log(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> Delta {
+fn log(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> ChangeSet {
     let carries = changes.iter().any(|(_, at)| unchanged(parts, *at).next().is_some());
     let mut keys = carries.then(|| History::new(table, parts));
     let write = |&(op, at): &(Op, RowRef)| {
         let followed = keys.as_mut().and_then(|keys| keys.follow(op, at));
-        let image = followed.unwrap_or(Image { row: at, carried: None });
-        Write { op: if op == Op::Before { Op::Delete } else { op }, stamp: at, image, new: true }
+        let image = followed.unwrap_or(RowImage { row: at, unchanged_toast: None });
+        Write { op: if op == Op::Before { Op::Delete } else { op }, metadata_row: at, image, is_new_key: true }
     };
-    Delta { writes: changes.iter().map(write).collect(), ..Delta::default() }
+    ChangeSet { writes: changes.iter().map(write).collect(), ..ChangeSet::default() }
 }
 
 /// Without a key, equal rows are counted up and down.
-fn count(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> Delta {
+fn count(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> ChangeSet {
     let cut = changes.iter().rposition(|(op, _)| *op == Op::Truncate);
     let (truncate, changes) = (cut.map(|cut| changes[cut].1), &changes[cut.map_or(0, |cut| cut + 1)..]);
-    let mut delta = Delta { truncate, ..Delta::default() };
-    let write = |at| Write { op: Op::Insert, stamp: at, image: Image { row: at, carried: None }, new: true };
+    let mut delta = ChangeSet { truncate, ..ChangeSet::default() };
+    let write = |at| Write {
+        op: Op::Insert,
+        metadata_row: at,
+        image: RowImage { row: at, unchanged_toast: None },
+        is_new_key: true,
+    };
     if changes.iter().all(|(op, _)| *op == Op::Insert) {
         delta.writes.extend(changes.iter().map(|(_, at)| write(*at)));
         return delta;
@@ -65,9 +70,9 @@ fn count(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> Delta {
 }
 
 /// The last state of each key, in the order of the keys, which is kind to the target's index.
-fn latest(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> Delta {
-    let (mut keys, soft) = (History::new(table, parts), table.deletes_softly());
-    let mut delta = Delta::default();
+fn latest(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> ChangeSet {
+    let (mut keys, soft) = (History::new(table, parts), table.has_soft_deletes());
+    let mut delta = ChangeSet::default();
     for &(op, at) in changes {
         if op == Op::Truncate {
             // Rows that an earlier one marked stay as that one left them.
@@ -82,7 +87,7 @@ fn latest(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> Delta {
         match image {
             Some(image) if soft || !deleted => {
                 let op = if deleted { Op::Delete } else { Op::Update };
-                delta.writes.push(Write { op, stamp: last, image, new: new && is_exact });
+                delta.writes.push(Write { op, metadata_row: last, image, is_new_key: new && is_exact });
             }
             // The row of a truncate holds no key, and the truncate itself removes the old row.
             _ if parts[last.part as usize].op(last.row as usize) == Op::Truncate => {}
@@ -99,7 +104,7 @@ fn unchanged(parts: &[Rows], at: RowRef) -> impl Iterator<Item = usize> {
 struct Slot {
     last: RowRef,
     /// The last values that the key had in this run.
-    image: Option<Image>,
+    image: Option<RowImage>,
     deleted: bool,
     /// Its first change was an insert.
     new: bool,
@@ -109,16 +114,16 @@ struct Slot {
 struct History<'a> {
     keys: Keyed<'a, Slot>,
     /// The row that the next update moves to another key, and its old key.
-    moving: Option<(Option<Image>, RowRef)>,
+    moving: Option<(Option<RowImage>, RowRef)>,
 }
 
 impl<'a> History<'a> {
     fn new(table: &Table, parts: &'a [Rows]) -> Self {
-        Self { keys: Keyed::new(parts, table.key_positions()), moving: None }
+        Self { keys: Keyed::new(parts, table.key_indexes()), moving: None }
     }
 
     /// Returns the new row, if the change leaves one.
-    fn follow(&mut self, op: Op, at: RowRef) -> Option<Image> {
+    fn follow(&mut self, op: Op, at: RowRef) -> Option<RowImage> {
         if op == Op::Truncate {
             let live = self.keys.slots.iter_mut().map(|(_, slot)| slot).filter(|slot| !slot.deleted);
             live.for_each(|slot| (slot.deleted, slot.last) = (true, at));
@@ -134,10 +139,13 @@ impl<'a> History<'a> {
         }
         let (before, old_key) = moved.unwrap_or_else(|| (slot.image.take(), at));
         let cells: Vec<_> = unchanged(parts, at)
-            .map(|position| (position, before.as_ref().and_then(|before| before.holder(position))))
+            .map(|position| (position, before.as_ref().and_then(|before| before.row_holding(position))))
             .collect();
         let origin = before.and_then(|before| before.origin()).unwrap_or(old_key);
-        slot.image = Some(Image { row: at, carried: (!cells.is_empty()).then(|| Box::new(Carried { cells, origin })) });
+        slot.image = Some(RowImage {
+            row: at,
+            unchanged_toast: (!cells.is_empty()).then(|| Box::new(UnchangedToast { cells, origin })),
+        });
         slot.image.clone()
     }
 }

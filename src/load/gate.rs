@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, MutexGuard, mpsc, oneshot, watch};
 
-use crate::model::{Error, Lsn, Reason, Result, Table, TableName, TablePattern};
+use crate::model::{Error, Position, Reason, Result, Table, TableName, TablePattern};
 
 /// The way to the merger, which outlives its restarts.
 #[derive(Clone)]
-pub struct Gate {
+pub struct LoaderControl {
     sender: mpsc::Sender<Request>,
     pub(super) requests: Arc<Mutex<mpsc::Receiver<Request>>>,
     pub(super) wishes: watch::Sender<Wishes>,
     /// Whoever writes the River's records has this.
-    pen: Arc<Mutex<()>>,
+    write_lock: Arc<Mutex<()>>,
 }
 
 #[derive(Default)]
@@ -26,36 +26,41 @@ enum Want {
 }
 
 /// Counts until it is dropped.
-pub struct Wish {
-    gate: Gate,
+pub struct ControlGuard {
+    gate: LoaderControl,
     want: Arc<Want>,
 }
 
 pub(super) struct Request {
     pub stopped: oneshot::Sender<()>,
-    pub position: oneshot::Receiver<Lsn>,
+    pub position: oneshot::Receiver<Position>,
     pub reached: oneshot::Sender<Vec<Arc<Table>>>,
     pub released: oneshot::Receiver<()>,
 }
 
 /// Nothing is merged until this is dropped.
 pub struct Hold {
-    position: oneshot::Sender<Lsn>,
+    position: oneshot::Sender<Position>,
     reached: oneshot::Receiver<Vec<Arc<Table>>>,
     release: oneshot::Sender<()>,
 }
 
 /// The target stands at the position until this is dropped.
-pub struct Held {
+pub struct HeldAtPosition {
     /// The tables that stand there, with the columns that the target has.
     pub tables: Vec<Arc<Table>>,
     _release: oneshot::Sender<()>,
 }
 
-impl Default for Gate {
+impl Default for LoaderControl {
     fn default() -> Self {
         let (sender, requests) = mpsc::channel(1);
-        Self { sender, requests: Arc::new(Mutex::new(requests)), wishes: watch::Sender::default(), pen: Arc::default() }
+        Self {
+            sender,
+            requests: Arc::new(Mutex::new(requests)),
+            wishes: watch::Sender::default(),
+            write_lock: Arc::default(),
+        }
     }
 }
 
@@ -69,31 +74,31 @@ impl Wishes {
     }
 }
 
-impl Drop for Wish {
+impl Drop for ControlGuard {
     fn drop(&mut self) {
         self.gate.wishes.send_modify(|wishes| wishes.0.retain(|want| !Arc::ptr_eq(want, &self.want)));
     }
 }
 
-impl Gate {
+impl LoaderControl {
     /// Has these tables loaded whatever the schedule says. None means all.
-    pub fn urge(&self, tables: &[TablePattern]) -> Wish {
+    pub fn force_load(&self, tables: &[TablePattern]) -> ControlGuard {
         self.wish(Want::Loaded(tables.to_vec()))
     }
 
     /// Has the loader put down the pen, or not take it up. It reads the target's records anew afterwards.
-    pub fn rest(&self) -> Wish {
+    pub fn pause(&self) -> ControlGuard {
         self.wish(Want::Rest)
     }
 
-    pub async fn pen(&self) -> MutexGuard<'_, ()> {
-        self.pen.lock().await
+    pub async fn write_lock(&self) -> MutexGuard<'_, ()> {
+        self.write_lock.lock().await
     }
 
-    fn wish(&self, want: Want) -> Wish {
+    fn wish(&self, want: Want) -> ControlGuard {
         let want = Arc::new(want);
         self.wishes.send_modify(|wishes| wishes.0.push(want.clone()));
-        Wish { gate: self.clone(), want }
+        ControlGuard { gate: self.clone(), want }
     }
 
     pub async fn hold(&self) -> Result<Hold> {
@@ -108,9 +113,9 @@ impl Gate {
 
 impl Hold {
     /// Loads exactly the commits before `position`, which must have been taken after the hold began.
-    pub async fn load_to(self, position: Lsn) -> Result<Held> {
+    pub async fn load_to(self, position: Position) -> Result<HeldAtPosition> {
         self.position.send(position).map_err(interrupted)?;
-        Ok(Held { tables: self.reached.await.map_err(interrupted)?, _release: self.release })
+        Ok(HeldAtPosition { tables: self.reached.await.map_err(interrupted)?, _release: self.release })
     }
 }
 

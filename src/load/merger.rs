@@ -11,14 +11,14 @@ use tokio::{sync::watch, time::Instant};
 use super::{
     LONGEST_RETRY, Loader, beyond_reach,
     gate::Request,
-    ledger::Ledger,
-    step::{Failure, Job, Position, Step},
+    ledger::Checkpoints,
+    step::{Failure, Job, LoadPosition, Step},
     timetable::Timetable,
 };
 use crate::{
-    model::{BatchId, Error, Generation, Loaded, Lsn, Reason, Result, Retries, Stage, testing},
-    target::{Place, Record, Target},
-    zone::{State, TableLog},
+    model::{BatchId, Error, Generation, LoadedTable, Position, Reason, Result, Retries, Stage, testing},
+    target::{TableCheckpoint, TableRole, Target},
+    zone::{GenerationState, ZoneState},
 };
 
 /// Each takes several of the target's locks.
@@ -27,10 +27,10 @@ pub const INSTALLS_A_STEP: usize = 100;
 struct Merger<'a> {
     loader: &'a Loader,
     target: Box<dyn Target>,
-    ledger: &'a watch::Sender<Ledger>,
+    ledger: &'a watch::Sender<Checkpoints>,
     retries: Retries,
     /// Ahead of the records, since a table with nothing to load is recorded only now and then.
-    positions: HashMap<Generation, Position>,
+    positions: HashMap<Generation, LoadPosition>,
     record_all_at: Instant,
     /// Superseded generations whose last changes cannot be loaded, and must not hold up the reload.
     abandoned: HashSet<Generation>,
@@ -39,7 +39,7 @@ struct Merger<'a> {
     waiting: Option<(BatchId, DateTime<Utc>)>,
 }
 
-pub async fn run(loader: &Loader, target: Box<dyn Target>, ledger: &watch::Sender<Ledger>) -> Result<()> {
+pub async fn run(loader: &Loader, target: Box<dyn Target>, ledger: &watch::Sender<Checkpoints>) -> Result<()> {
     let mut merger = Merger {
         loader,
         target,
@@ -51,9 +51,9 @@ pub async fn run(loader: &Loader, target: Box<dyn Target>, ledger: &watch::Sende
         timetable: Timetable::new(loader.plan.schedule.clone()),
         waiting: None,
     };
-    let mut wishes = loader.gate.wishes.subscribe();
+    let mut wishes = loader.control.wishes.subscribe();
     let (mut states, mut ledgers, mut holds) =
-        (loader.zone.watch(), ledger.subscribe(), loader.gate.requests.lock().await);
+        (loader.zone.watch(), ledger.subscribe(), loader.control.requests.lock().await);
     loop {
         states.mark_unchanged();
         ledgers.mark_unchanged();
@@ -99,13 +99,14 @@ impl Merger<'_> {
 
     /// Takes out the jobs that wait for the schedule. A table that is read at its ticks does not wait again.
     fn hold_back(&mut self, jobs: &mut Vec<Job>) {
-        let (state, wishes) = (self.loader.zone.state(), self.loader.gate.wishes.borrow());
+        let (state, wishes) = (self.loader.zone.state(), self.loader.control.wishes.borrow());
         let waits = |job: &mut Job| {
             let table = &job.shape.table;
-            let is_routine = |log: &TableLog| {
-                let is_news = if job.aside.is_some() { log.is_read_again() } else { job.from.batch < job.last_change };
-                let was_asked_for = log.followed.restarted == Some(table.generation) && job.aside.is_some();
-                is_news && !was_asked_for && (table.is_streamed() || log.followed.pace.every.is_some())
+            let is_routine = |log: &GenerationState| {
+                let is_news =
+                    if job.aside.is_some() { log.is_repeated_full_load() } else { job.from.batch < job.last_change };
+                let was_asked_for = log.tracked.restarted == Some(table.generation) && job.aside.is_some();
+                is_news && !was_asked_for && (table.is_streamed() || log.tracked.options.every.is_some())
             };
             job.active
                 && self.timetable.holds(job.from.batch)
@@ -138,7 +139,7 @@ impl Merger<'_> {
     }
 
     /// Loads one transaction's worth. Returns the tables that are now in step, and whether there is more.
-    async fn step(&mut self, until: Option<Lsn>) -> Result<(Vec<Job>, bool)> {
+    async fn step(&mut self, until: Option<Position>) -> Result<(Vec<Job>, bool)> {
         let (mut careful, mut failed) = (HashSet::new(), HashSet::new());
         loop {
             let (mut jobs, head, more) = self.plan(until.is_none())?;
@@ -190,13 +191,13 @@ impl Merger<'_> {
     }
 
     /// The tables that can move, the zone's head, and whether some had to be left for the next step.
-    fn plan(&mut self, installs: bool) -> Result<(Vec<Job>, Position, bool)> {
+    fn plan(&mut self, installs: bool) -> Result<(Vec<Job>, LoadPosition, bool)> {
         let (mut jobs, mut unfit) = (Vec::new(), Vec::new());
         let (head, drains) = {
             let (state, ledger) = (self.loader.zone.state(), self.ledger.borrow());
             let draining: Vec<_> =
                 state.superseded.iter().filter(|log| self.is_draining(log, &state, &ledger)).collect();
-            let waits = |log: &&TableLog| draining.iter().any(|old| old.table().name == log.table().name);
+            let waits = |log: &&GenerationState| draining.iter().any(|old| old.table().name == log.table().name);
             let drains = draining.iter().any(|log| self.retries.is_due(&log.table().name));
             let logs = state.tables.values().filter(|log| !waits(log)).chain(draining.iter().copied());
             for log in logs.filter(|log| self.retries.is_due(&log.table().name)) {
@@ -205,10 +206,10 @@ impl Merger<'_> {
                     Err(error) => unfit.push((log.table().clone(), error)),
                 }
             }
-            (Position { batch: state.head, lsn: state.captured.unwrap_or_default() }, drains)
+            (LoadPosition { batch: state.head, lsn: state.captured.unwrap_or_default() }, drains)
         };
         unfit.into_iter().try_for_each(|(table, error)| self.loader.blame(&table, error, &mut self.retries))?;
-        if testing::knob("INSTALLS_TOGETHER") > Some(jobs.iter().filter(|job| job.aside.is_some()).count() as u64) {
+        if testing::setting("INSTALLS_TOGETHER") > Some(jobs.iter().filter(|job| job.aside.is_some()).count() as u64) {
             jobs.retain(|job| job.aside.is_none());
         }
         let (planned, mut room) = (jobs.len(), if installs { INSTALLS_A_STEP } else { 0 });
@@ -217,44 +218,45 @@ impl Merger<'_> {
         Ok((jobs, head, more))
     }
 
-    fn is_draining(&self, log: &TableLog, state: &State, ledger: &Ledger) -> bool {
+    fn is_draining(&self, log: &GenerationState, state: &ZoneState, ledger: &Checkpoints) -> bool {
         let unloaded =
-            |record: &Record| (state.floor_of(log).saturating_sub(1)..log.last_change).contains(&record.batch);
+            |record: &TableCheckpoint| (state.floor_of(log).saturating_sub(1)..log.last_change).contains(&record.batch);
         let table = log.table();
-        ledger.find(Place::Installed, table).is_some_and(unloaded)
+        ledger.find(TableRole::Live, table).is_some_and(unloaded)
             && !self.abandoned.contains(&table.generation)
             && self.job(log, state, ledger).is_ok_and(|job| job.is_some())
     }
 
-    fn job(&self, log: &TableLog, state: &State, ledger: &Ledger) -> Result<Option<Job>, Error> {
-        let (table, active) = (log.table(), log.followed.is_active());
-        if active && log.followed.stopped {
+    fn job(&self, log: &GenerationState, state: &ZoneState, ledger: &Checkpoints) -> Result<Option<Job>, Error> {
+        let (table, active) = (log.table(), log.tracked.is_active());
+        if active && log.tracked.loading_stopped {
             return Ok(None);
         }
-        let is_whole = |aside: &&Record| active && aside.lsn > Lsn(0) && state.captured >= Some(aside.lsn);
+        let is_whole =
+            |aside: &&TableCheckpoint| active && aside.position > Position(0) && state.captured >= Some(aside.position);
         let (record, from) =
-            match (ledger.find(Place::Installed, table), ledger.find(Place::Aside, table).filter(is_whole)) {
+            match (ledger.find(TableRole::Live, table), ledger.find(TableRole::Staging, table).filter(is_whole)) {
                 (Some(record), _) => (
                     record,
                     self.positions
                         .get(&table.generation)
                         .copied()
-                        .unwrap_or(Position { batch: record.batch, lsn: record.lsn }),
+                        .unwrap_or(LoadPosition { batch: record.batch, lsn: record.position }),
                 ),
-                (None, Some(aside)) => (aside, Position { batch: log.began - 1, lsn: aside.lsn }),
+                (None, Some(aside)) => (aside, LoadPosition { batch: log.began - 1, lsn: aside.position }),
                 (None, None) => return Ok(None),
             };
-        let shape = match record.place {
-            Place::Aside => self.loader.shape_of_snapshot(table, state, ledger)?,
-            Place::Installed => ledger.shape(table, &self.loader.plan)?,
+        let shape = match record.role {
+            TableRole::Staging => self.loader.shape_of_snapshot(table, state, ledger)?,
+            TableRole::Live => ledger.shape(table, &self.loader.plan)?,
         };
-        let replays = from.lsn < log.moved.replays_until;
+        let replays = from.lsn < log.reposition.replays_until;
         let lost = from.batch < log.last_change && from.batch + 1 < state.floor_of(log) && !replays;
         if lost || from.batch > state.head || shape.needs_ignored(record) {
             return if active { Err(beyond_reach(table)) } else { Ok(None) };
         }
-        let aside = (record.place == Place::Aside).then(|| record.clone());
-        let installed = ledger.installed.get(&table.record_name()).cloned();
+        let aside = (record.role == TableRole::Staging).then(|| record.clone());
+        let installed = ledger.installed.get(&table.checkpoint_name()).cloned();
         Ok(Some(Job {
             shape,
             installed,
@@ -262,22 +264,22 @@ impl Merger<'_> {
             from,
             last_change: log.last_change,
             active,
-            unsure: replays || log.moved.passed_over.is_some(),
+            unsure: replays || log.reposition.skipped_range.is_some(),
             touched: false,
             recorded: false,
         }))
     }
 
-    fn note(&mut self, jobs: &[Job], end: Position) {
+    fn note(&mut self, jobs: &[Job], end: LoadPosition) {
         // The builder does not listen, and the merger need not hear of its own work.
         self.ledger.send_if_modified(|ledger| {
             for (job, record) in
                 jobs.iter().filter(|job| job.recorded).filter_map(|job| Some((job, job.record_at(end)?)))
             {
                 if job.aside.is_some() {
-                    ledger.asides.remove(&record.table.record_name());
+                    ledger.asides.remove(&record.table.checkpoint_name());
                 }
-                ledger.installed.insert(record.table.record_name(), record);
+                ledger.installed.insert(record.table.checkpoint_name(), record);
             }
             false
         });
@@ -302,7 +304,8 @@ impl Merger<'_> {
             }
         }
         let (zone, ledger) = (self.loader.zone.state(), self.ledger.borrow());
-        let is_known = |record: &&Record| record.zone == ledger.zone && zone.tables.contains_key(&record.table.name);
+        let is_known =
+            |record: &&TableCheckpoint| record.zone == ledger.zone && zone.tables.contains_key(&record.table.name);
         board.update(|facts| {
             facts.loaded_batch = Some(self.waiting.map_or(end.batch, |(waiting, _)| waiting.min(end.batch)));
             if jobs.iter().any(|job| job.touched || job.aside.is_some()) {
@@ -310,9 +313,9 @@ impl Merger<'_> {
             }
             for record in ledger.installed.values().filter(is_known) {
                 let generation = record.table.generation;
-                let recorded = Position { batch: record.batch, lsn: record.lsn };
-                let Position { batch, lsn } = self.positions.get(&generation).copied().unwrap_or(recorded);
-                let loaded = Loaded { generation, lsn, batch, recorded: record.batch };
+                let recorded = LoadPosition { batch: record.batch, lsn: record.position };
+                let LoadPosition { batch, lsn } = self.positions.get(&generation).copied().unwrap_or(recorded);
+                let loaded = LoadedTable { generation, position: lsn, batch, checkpoint_batch: record.batch };
                 match facts.loaded.get_mut(&record.table.name) {
                     Some(known) if known.generation <= generation => *known = loaded,
                     Some(_) => {}

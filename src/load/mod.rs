@@ -18,16 +18,16 @@ mod timetable;
 use std::{sync::Arc, time::Duration};
 
 pub use fold::fold;
-pub use gate::{Gate, Held, Wish};
-use ledger::{Ledger, Shape};
+pub use gate::{ControlGuard, HeldAtPosition, LoaderControl};
+use ledger::{Checkpoints, Shape};
 pub use reposition::Move;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    model::{Board, Error, Loaded, OnExistingTable, Plan, Reason, Result, Retries, Stage, Table},
-    target::{self, Claim, Place, Record, Target},
-    zone::{State, Zone},
+    model::{Board, Error, LoadedTable, OnExistingTable, Plan, Reason, Result, Retries, Stage, Table},
+    target::{self, LoaderIdentity, TableCheckpoint, TableRole, Target},
+    zone::{Zone, ZoneState},
 };
 
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
@@ -37,28 +37,31 @@ pub struct Loader {
     pub plan: Arc<Plan>,
     pub zone: Arc<Zone>,
     pub board: Board,
-    pub gate: Gate,
+    pub control: LoaderControl,
     /// Sets a restore's records and connections apart from the River's.
     guest: Option<String>,
 }
 
 impl Loader {
-    pub fn new(plan: Arc<Plan>, zone: Arc<Zone>, board: Board, gate: Gate) -> Self {
-        Self { plan, zone, board, gate, guest: None }
+    pub fn new(plan: Arc<Plan>, zone: Arc<Zone>, board: Board, gate: LoaderControl) -> Self {
+        Self { plan, zone, board, control: gate, guest: None }
     }
 
     /// A loader of the same zone that the target takes for another River.
     pub fn as_guest(&self, name: String) -> Self {
         let mut plan = (*self.plan).clone();
         (plan.id, plan.target.on_existing_table) = (format!("{:.29}-restore-{name}", plan.id), OnExistingTable::Fail);
-        Self { guest: Some(name), ..Self::new(Arc::new(plan), self.zone.clone(), Board::default(), Gate::default()) }
+        Self {
+            guest: Some(name),
+            ..Self::new(Arc::new(plan), self.zone.clone(), Board::default(), LoaderControl::default())
+        }
     }
 
     pub async fn run(&self) -> Result<()> {
-        let mut wishes = self.gate.wishes.subscribe();
+        let mut wishes = self.control.wishes.subscribe();
         loop {
             wishes.wait_for(|wishes| !wishes.rest()).await.map(drop).map_err(Error::internal)?;
-            let _pen = self.gate.pen().await;
+            let _pen = self.control.write_lock().await;
             tokio::select! {
                 biased;
                 _ = async { wishes.wait_for(|wishes| wishes.rest()).await.map(drop) } => {}
@@ -68,11 +71,11 @@ impl Loader {
     }
 
     async fn load(&self) -> Result<()> {
-        let (merging, _) = self.open(Place::Installed).await?;
-        let (building, records) = self.open(Place::Aside).await?;
+        let (merging, _) = self.open(TableRole::Live).await?;
+        let (building, records) = self.open(TableRole::Staging).await?;
         // Only now are we sure to be found by a successor.
         self.zone.check_claim().await?;
-        let ledger = watch::Sender::new(Ledger::new(self.zone_id(), records));
+        let ledger = watch::Sender::new(Checkpoints::new(self.zone_id(), records));
         self.report_records(&ledger.borrow());
 
         let builder = AbortOnDropHandle::new(tokio::spawn(builder::run(self.clone(), building, ledger.clone())));
@@ -84,22 +87,26 @@ impl Loader {
 
     /// Drops every snapshot that is still aside.
     pub async fn abandon_snapshots(&self) -> Result<()> {
-        let (mut target, records) = self.open(Place::Aside).await?;
-        for aside in records.iter().filter(|record| record.place == Place::Aside) {
+        let (mut target, records) = self.open(TableRole::Staging).await?;
+        for aside in records.iter().filter(|record| record.role == TableRole::Staging) {
             builder::discard(&mut *target, aside).await?;
         }
         Ok(())
     }
 
     /// Replaces what an earlier connection found, since the target may have been restored or emptied meanwhile.
-    fn report_records(&self, ledger: &Ledger) {
+    fn report_records(&self, ledger: &Checkpoints) {
         let zone = self.zone.state();
-        let is_known = |record: &&Record| record.zone == ledger.zone && zone.tables.contains_key(&record.table.name);
+        let is_known =
+            |record: &&TableCheckpoint| record.zone == ledger.zone && zone.tables.contains_key(&record.table.name);
         let mut records: Vec<_> = ledger.installed.values().filter(is_known).collect();
         // A table that was given another target has a record for each, and the latest counts.
         records.sort_by_key(|record| record.table.generation);
-        let loaded = |Record { table, batch, lsn, .. }: &Record| {
-            (table.name.clone(), Loaded { generation: table.generation, lsn: *lsn, recorded: *batch, batch: *batch })
+        let loaded = |TableCheckpoint { table, batch, position: lsn, .. }: &TableCheckpoint| {
+            (
+                table.name.clone(),
+                LoadedTable { generation: table.generation, position: *lsn, checkpoint_batch: *batch, batch: *batch },
+            )
         };
         self.board.update(|facts| {
             facts.loaded = records.into_iter().map(loaded).collect();
@@ -110,9 +117,9 @@ impl Loader {
     }
 
     /// The columns in which a snapshot is loaded. Fails if it must not replace what the target has.
-    fn shape_of_snapshot(&self, table: &Arc<Table>, zone: &State, ledger: &Ledger) -> Result<Shape> {
+    fn shape_of_snapshot(&self, table: &Arc<Table>, zone: &ZoneState, ledger: &Checkpoints) -> Result<Shape> {
         let shape = ledger.shape(table, &self.plan)?;
-        if let Some(log) = zone.log(&table.name, table.generation) {
+        if let Some(log) = zone.generation(&table.name, table.generation) {
             reload_guard::check(&shape, log, zone, ledger, self.plan.target.on_existing_table)?;
         }
         Ok(shape)
@@ -123,9 +130,10 @@ impl Loader {
         self.guest.iter().fold(zone, |zone, guest| format!("{zone}-{guest}"))
     }
 
-    async fn open(&self, place: Place) -> Result<(Box<dyn Target>, Vec<Record>)> {
+    async fn open(&self, place: TableRole) -> Result<(Box<dyn Target>, Vec<TableCheckpoint>)> {
         self.zone.check_claim().await?;
-        let claim = Claim { river: self.plan.id.clone(), zone: self.zone_id(), epoch: self.zone.epoch(), place };
+        let claim =
+            LoaderIdentity { river: self.plan.id.clone(), zone: self.zone_id(), epoch: self.zone.epoch(), role: place };
         let mut target = target::connect(&self.plan.target.connector).await?;
         let records = target.open(claim).await?;
         Ok((target, records))
@@ -150,7 +158,7 @@ impl Loader {
         }
         // The state is held so that no reload begins in between: this error says nothing about a newer generation.
         let zone = self.zone.state();
-        if zone.log(&table.name, table.generation).is_some() {
+        if zone.generation(&table.name, table.generation).is_some() {
             self.board.trouble(&table.name, Stage::Load, Some(error));
         }
         retries.fail(&table.name);

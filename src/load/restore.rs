@@ -8,27 +8,31 @@ use std::{collections::HashSet, sync::Arc};
 use super::{
     Loader,
     builder::{self, FILES_A_TRANSACTION},
-    ledger::{Ledger, Shape},
+    ledger::{Checkpoints, Shape},
     merger::INSTALLS_A_STEP,
-    step::{Job, Position, Step},
+    step::{Job, LoadPosition, Step},
 };
 use crate::{
-    model::{Lsn, Result, Table},
-    target::{Place, Record, Target},
-    zone::{Life, Past},
+    model::{Position, Result, Table},
+    target::{TableCheckpoint, TableRole, Target},
+    zone::{GenerationHistory, HistoryView},
 };
 
 impl Loader {
     /// Each table is given as it is to be in the target. The plan's id must not be the River's.
-    pub async fn restore(&self, past: &Past, tables: &[(Arc<Table>, &Life)]) -> Result<()> {
-        let (mut building, records) = self.open(Place::Aside).await?;
-        let ledger = Ledger::new(self.zone_id(), records);
+    pub async fn restore(&self, past: &HistoryView, tables: &[(Arc<Table>, &GenerationHistory)]) -> Result<()> {
+        let (mut building, records) = self.open(TableRole::Staging).await?;
+        let ledger = Checkpoints::new(self.zone_id(), records);
         let mut jobs = Vec::new();
-        for (table, life) in tables.iter().filter(|(table, _)| ledger.find(Place::Installed, table).is_none()) {
-            let aside = self.build_base(&mut *building, table, life, ledger.find(Place::Aside, table).cloned()).await?;
+        for (table, life) in tables.iter().filter(|(table, _)| ledger.find(TableRole::Live, table).is_none()) {
+            let aside =
+                self.build_base(&mut *building, table, life, ledger.find(TableRole::Staging, table).cloned()).await?;
             jobs.push(Job {
                 shape: Shape { table: table.clone(), ignored: Vec::new() },
-                from: Position { batch: life.began - 1, lsn: aside.as_ref().map_or(Lsn(0), |aside| aside.lsn) },
+                from: LoadPosition {
+                    batch: life.began - 1,
+                    lsn: aside.as_ref().map_or(Position(0), |aside| aside.position),
+                },
                 aside,
                 installed: None,
                 last_change: life.last_change,
@@ -38,14 +42,14 @@ impl Loader {
                 recorded: false,
             });
         }
-        let (mut target, _) = self.open(Place::Installed).await?;
+        let (mut target, _) = self.open(TableRole::Live).await?;
         while !jobs.is_empty() {
             let step = Step {
                 loader: self,
                 target: &mut *target,
                 jobs: jobs.drain(..jobs.len().min(INSTALLS_A_STEP)).collect(),
                 careful: &HashSet::new(),
-                head: Position { batch: past.batch, lsn: past.position },
+                head: LoadPosition { batch: past.batch, lsn: past.position },
                 until: Some(past.position),
                 record_all: false,
                 begun: false,
@@ -59,11 +63,11 @@ impl Loader {
         &self,
         target: &mut dyn Target,
         table: &Arc<Table>,
-        life: &Life,
-        mut aside: Option<Record>,
-    ) -> Result<Option<Record>> {
+        life: &GenerationHistory,
+        mut aside: Option<TableCheckpoint>,
+    ) -> Result<Option<TableCheckpoint>> {
         let taken_ms = life.snapshot.iter().filter_map(|(_, part)| part.taken_ms()).max().unwrap_or_default();
-        while aside.as_ref().is_none_or(|aside| aside.lsn == Lsn(0)) {
+        while aside.as_ref().is_none_or(|aside| aside.position == Position(0)) {
             let built = aside.as_ref().map_or(0, |aside| aside.batch);
             let mut unbuilt = life.snapshot.iter().filter(|(batch, _)| *batch > built).peekable();
             let mut files: Vec<_> = unbuilt.by_ref().take(FILES_A_TRANSACTION).cloned().collect();
@@ -71,7 +75,7 @@ impl Loader {
             while let Some(file) = unbuilt.next_if(|next| files.last().is_some_and(|last| last.0 == next.0)) {
                 files.push(file.clone());
             }
-            let ends_at = life.point.filter(|_| unbuilt.peek().is_none());
+            let ends_at = life.snapshot_position.filter(|_| unbuilt.peek().is_none());
             let job = builder::Job { table: table.clone(), aside, files, ends_at, taken_ms, beyond_reach: false };
             let shape = Shape { table: table.clone(), ignored: Vec::new() };
             target.begin().await?;

@@ -9,8 +9,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Loader, fold, ledger::Shape};
 use crate::{
-    model::{BatchId, Delta, Error, Generation, Lsn, Stamp, Table, calendar::now_ms, large_rows, testing::crash_point},
-    target::{Place, Record, Target},
+    model::{
+        BatchId, ChangeMetadata, ChangeSet, Error, Generation, Position, Table, calendar::now_ms, large_rows,
+        testing::crash_point,
+    },
+    target::{TableCheckpoint, TableRole, Target},
     zone::Batch,
 };
 
@@ -20,18 +23,18 @@ const SLICE_BYTES: u64 = 20 << 20;
 const STEP_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Position {
+pub struct LoadPosition {
     pub batch: BatchId,
-    pub lsn: Lsn,
+    pub lsn: Position,
 }
 
 pub struct Job {
     pub shape: Shape,
     /// With `aside`, this is of an earlier generation.
-    pub installed: Option<Record>,
+    pub installed: Option<TableCheckpoint>,
     /// A whole snapshot, to be put in place first.
-    pub aside: Option<Record>,
-    pub from: Position,
+    pub aside: Option<TableCheckpoint>,
+    pub from: LoadPosition,
     pub last_change: BatchId,
     pub active: bool,
     /// Its position was changed, so the target may have rows that the source did not have at `from`.
@@ -61,9 +64,9 @@ pub struct Step<'a> {
     pub target: &'a mut dyn Target,
     pub jobs: Vec<Job>,
     pub careful: &'a HashSet<Generation>,
-    pub head: Position,
+    pub head: LoadPosition,
     /// Stop exactly here.
-    pub until: Option<Lsn>,
+    pub until: Option<Position>,
     /// Also record the tables that had nothing to load.
     pub record_all: bool,
     pub begun: bool,
@@ -72,10 +75,10 @@ pub struct Step<'a> {
 /// By job: the batches and the numbers of its parts in them.
 type Slice = BTreeMap<usize, Vec<(Arc<Batch>, usize)>>;
 
-type Folding = AbortOnDropHandle<Result<Vec<(usize, Delta)>, Failure>>;
+type Folding = AbortOnDropHandle<Result<Vec<(usize, ChangeSet)>, Failure>>;
 
 impl Step<'_> {
-    pub async fn run(mut self) -> Result<(Vec<Job>, Position), Failure> {
+    pub async fn run(mut self) -> Result<(Vec<Job>, LoadPosition), Failure> {
         for number in 0..self.jobs.len() {
             let table = self.jobs[number].shape.table.clone();
             self.prepare(number).await.map_err(of(&table))?;
@@ -109,32 +112,33 @@ impl Step<'_> {
         self.begin().await?;
         let Job { shape, installed, aside, .. } = &self.jobs[number];
         if let Some(record) = aside.as_ref().or(installed.as_ref()).filter(|record| !shape.is_recorded(record)) {
-            self.target.reshape(record.place, &record.table, &shape.table).await?;
+            self.target.alter_columns(record.role, &record.table, &shape.table).await?;
         }
         if let Some(aside) = aside {
             crash_point("load.before_install");
-            let stamp = Stamp {
+            let stamp = ChangeMetadata {
                 transaction: None,
                 order: shape.table.generation.truncate_order(),
-                lsn: aside.lsn,
+                position: aside.position,
                 time_ms: now_ms(),
             };
             let earlier = installed.as_ref().map(|record| &*record.table);
-            self.target.install(earlier, &shape.table, self.loader.plan.target.on_existing_table, stamp).await?;
+            self.target.reload(earlier, &shape.table, self.loader.plan.target.on_existing_table, stamp).await?;
         }
         Ok(())
     }
 
-    async fn load_changes(&mut self) -> Result<Position, Failure> {
+    async fn load_changes(&mut self) -> Result<LoadPosition, Failure> {
         let behind = || self.jobs.iter().filter(|job| job.from.batch < job.last_change);
         let first = behind().map(|job| job.from.batch + 1).min().unwrap_or(BatchId::MAX);
         let last = behind().map(|job| job.last_change).max().unwrap_or(0);
         // No table goes back, so the step may not end before the one that is furthest.
-        let least = self.jobs.iter().fold(Position { batch: 0, lsn: Lsn(0) }, |least, job| job.position_at(least));
+        let least =
+            self.jobs.iter().fold(LoadPosition { batch: 0, lsn: Position(0) }, |least, job| job.position_at(least));
         let by_generation: HashMap<_, _> =
             self.jobs.iter().enumerate().map(|(number, job)| (job.shape.table.generation, number)).collect();
 
-        let mut end = Position { lsn: self.until.unwrap_or(self.head.lsn), ..self.head };
+        let mut end = LoadPosition { lsn: self.until.unwrap_or(self.head.lsn), ..self.head };
         let (mut slice, mut folding, mut slice_bytes, mut step_bytes) = (Slice::new(), None, 0, 0);
         for number in first..=last {
             let batch =
@@ -151,7 +155,7 @@ impl Step<'_> {
                     let earlier = self.fold(std::mem::take(&mut slice));
                     self.merge(folding.take()).await?;
                     self.merge(Some(earlier)).await?;
-                    let _turn = large_rows::turn_to_load().await;
+                    let _turn = large_rows::permit_to_load().await;
                     self.merge(Some(self.fold(Slice::from([(job, vec![(batch.clone(), index)])])))).await?;
                     (slice_bytes, step_bytes) = (0, step_bytes + part.memory);
                     continue;
@@ -169,7 +173,7 @@ impl Step<'_> {
             match (batch.manifest.captured(), self.until) {
                 (Some(lsn), Some(until)) if lsn > until => end.batch = number - 1,
                 (Some(lsn), None) if step_bytes >= STEP_BYTES && number >= least.batch && lsn >= least.lsn => {
-                    end = Position { batch: number, lsn }
+                    end = LoadPosition { batch: number, lsn }
                 }
                 _ => continue,
             }
@@ -183,7 +187,7 @@ impl Step<'_> {
 
     /// Reads and folds a slice on a task of its own, while the target takes the one before.
     fn fold(&self, slice: Slice) -> Folding {
-        let until = self.until.unwrap_or(Lsn::MAX);
+        let until = self.until.unwrap_or(Position::MAX);
         let work: Vec<_> = slice
             .into_iter()
             .map(|(number, parts)| (number, self.jobs[number].shape.table.clone(), self.jobs[number].from.lsn, parts))
@@ -201,7 +205,7 @@ impl Step<'_> {
                     );
                 }
                 // A poll is a batch of its own, which has no place among the stream's positions.
-                let commits = if table.is_streamed() { from..until } else { Lsn(0)..Lsn::MAX };
+                let commits = if table.is_streamed() { from..until } else { Position(0)..Position::MAX };
                 let delta = tokio::task::spawn_blocking(move || fold(&table, rows, commits));
                 deltas.push((number, delta.await.map_err(Error::internal)?));
             }
@@ -213,7 +217,7 @@ impl Step<'_> {
         let Some(folding) = folding else { return Ok(()) };
         for (number, mut delta) in folding.await.map_err(Error::internal)?? {
             if self.jobs[number].unsure {
-                delta.writes.iter_mut().for_each(|write| write.new = false);
+                delta.writes.iter_mut().for_each(|write| write.is_new_key = false);
             }
             self.begin().await?;
             self.jobs[number].touched = true;
@@ -223,7 +227,7 @@ impl Step<'_> {
         Ok(())
     }
 
-    async fn record(&mut self, end: Position) -> Result<(), Error> {
+    async fn record(&mut self, end: LoadPosition) -> Result<(), Error> {
         for job in &mut self.jobs {
             let idle_behind = job.active && job.installed.as_ref().is_some_and(|record| record.batch < end.batch);
             job.recorded = job.touched || job.is_remade() || self.record_all && idle_behind;
@@ -238,8 +242,8 @@ impl Step<'_> {
             .filter(|job| job.recorded)
             .partition(|job| !job.is_remade() && job.position_at(end) == end);
         for job in remade {
-            self.target.replace_record(job.aside.as_ref(), None).await?;
-            self.target.replace_record(job.installed.as_ref(), job.record_at(end).as_ref()).await?;
+            self.target.replace_checkpoint(job.aside.as_ref(), None).await?;
+            self.target.replace_checkpoint(job.installed.as_ref(), job.record_at(end).as_ref()).await?;
         }
         self.target
             .advance(&moved.iter().filter_map(|job| job.installed.as_ref()).collect::<Vec<_>>(), end.batch, end.lsn)
@@ -268,13 +272,13 @@ impl Job {
         self.aside.is_some() || self.installed.as_ref().is_some_and(|record| !self.shape.is_recorded(record))
     }
 
-    pub fn position_at(&self, end: Position) -> Position {
-        Position { batch: end.batch.max(self.from.batch), lsn: end.lsn.max(self.from.lsn) }
+    pub fn position_at(&self, end: LoadPosition) -> LoadPosition {
+        LoadPosition { batch: end.batch.max(self.from.batch), lsn: end.lsn.max(self.from.lsn) }
     }
 
-    pub fn record_at(&self, end: Position) -> Option<Record> {
-        let (Position { batch, lsn }, Shape { table, ignored }) = (self.position_at(end), self.shape.clone());
+    pub fn record_at(&self, end: LoadPosition) -> Option<TableCheckpoint> {
+        let (LoadPosition { batch, lsn }, Shape { table, ignored }) = (self.position_at(end), self.shape.clone());
         let zone = self.aside.as_ref().or(self.installed.as_ref())?.zone.clone();
-        Some(Record { place: Place::Installed, zone, table, ignored, batch, lsn })
+        Some(TableCheckpoint { role: TableRole::Live, zone, table, ignored, batch, position: lsn })
     }
 }

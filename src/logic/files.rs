@@ -17,7 +17,7 @@ use tokio::task::coop::consume_budget;
 use super::{failed, scratch_failed, spool::Spool, variable::Variable};
 use crate::{
     api::logic::FileFormat,
-    model::{CellsBuilder, Error, Kind, Result, Value},
+    model::{CellsBuilder, ColumnKind, Error, Result, Value},
 };
 
 const BATCH_BYTES: usize = 1 << 20;
@@ -81,7 +81,7 @@ async fn parquet(spool: &Spool, file: &mut (impl Write + Send)) -> Result<()> {
 }
 
 /// The rows as Arrow of these kinds, a few at a time.
-pub fn batches(spool: &Spool, kinds: &[Kind]) -> Result<impl Iterator<Item = Result<Vec<ArrayRef>>>> {
+pub fn batches(spool: &Spool, kinds: &[ColumnKind]) -> Result<impl Iterator<Item = Result<Vec<ArrayRef>>>> {
     let (mut rows, mut scratch) = (spool.read()?.peekable(), Vec::new());
     let mut next = move || {
         if rows.peek().is_none() {
@@ -93,7 +93,7 @@ pub fn batches(spool: &Spool, kinds: &[Kind]) -> Result<impl Iterator<Item = Res
                 bytes += cell.as_ref().map_or(0, String::len) + 8;
                 let value =
                     cell.as_ref().map_or(Ok(Value::Null), |text| Value::parse(kind, text.as_bytes(), &mut scratch));
-                let held = value.ok().filter(|value| !matches!(value, Value::Beside(_)));
+                let held = value.ok().filter(|value| !matches!(value, Value::OutOfRange(_)));
                 held.and_then(|value| cells.push(value).ok()).ok_or_else(|| {
                     let cause = format!("The column {} has a value that its Parquet type cannot hold", field.name);
                     failed(cause, "Cast the column to text, or leave out values such as infinity and NaN.")

@@ -19,7 +19,7 @@ use crate::{
         Problem, elapsed,
         logic::{RUN, RUN_FIELDS, Record, Request, Run, Trigger},
     },
-    model::{ActionPhase, Activity, Error, Kind, Result, Severity},
+    model::{ActionPhase, Activity, ColumnKind, Error, Result, Severity},
     zone::ActivityLog,
 };
 
@@ -159,7 +159,8 @@ async fn end(journal: &Journal, mut state: State, run: Run, start: DateTime<Utc>
 }
 
 fn first_scope(plan: &Plan, run: &Unfinished, last_success: Option<DateTime<Utc>>) -> Scope {
-    let moment = |time: DateTime<Utc>| Variable::Moment(Kind::TimestampTz, time.format("%F %T%.6f+00").to_string());
+    let moment =
+        |time: DateTime<Utc>| Variable::Moment(ColumnKind::TimestampTz, time.format("%F %T%.6f+00").to_string());
     let fields =
         [moment(run.start), moment(last_success.unwrap_or_default()), Variable::Number(run.number.to_string())];
     let mut scope = Scope::default();

@@ -15,7 +15,7 @@ use super::{
     failed, scratch_failed,
     variable::{LARGEST, Variable, too_large},
 };
-use crate::model::{Kind, Result};
+use crate::model::{ColumnKind, Result};
 
 /// In place of a length.
 const NULL: u32 = u32::MAX;
@@ -25,7 +25,7 @@ pub type Row = Vec<Option<String>>;
 #[derive(Clone, Debug, Deserialize)]
 pub struct Field {
     pub name: String,
-    pub kind: Kind,
+    pub kind: ColumnKind,
     /// A decimal with no fixed scale. Its kind is `Other`.
     #[serde(default)]
     pub numeric: bool,
@@ -33,7 +33,7 @@ pub struct Field {
 
 impl Field {
     pub fn is_number(&self) -> bool {
-        use Kind::*;
+        use ColumnKind::*;
         self.numeric || matches!(self.kind, Int16 | Int32 | Int64 | Float32 | Float64 | Decimal { .. })
     }
 }
@@ -122,7 +122,7 @@ impl Spool {
     }
 
     /// For stores whose decimals have a fixed scale: the one that holds every value, or else text.
-    pub fn fixed_kinds(&self) -> Result<Vec<Kind>> {
+    pub fn fixed_kinds(&self) -> Result<Vec<ColumnKind>> {
         const DIGITS: usize = 38;
         let mut widths: Vec<_> = self.fields.iter().map(|field| field.numeric.then_some((0, 0))).collect();
         if widths.iter().any(Option::is_some) {
@@ -137,9 +137,9 @@ impl Spool {
         }
         let kind = |(field, width): (&Field, Option<(usize, usize)>)| match width {
             Some((whole, scale)) if whole + scale <= DIGITS => {
-                Kind::Decimal { precision: DIGITS as u8, scale: scale as u8 }
+                ColumnKind::Decimal { precision: DIGITS as u8, scale: scale as u8 }
             }
-            _ if field.kind == Kind::Uuid => Kind::Text,
+            _ if field.kind == ColumnKind::Uuid => ColumnKind::Text,
             _ => field.kind,
         };
         Ok(self.fields.iter().zip(widths).map(kind).collect())

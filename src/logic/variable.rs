@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{compare::Number, failed, spool::Field};
 use crate::{
     api::logic::template::{self, Slot},
-    model::{Error, Kind, Result, TableName},
+    model::{ColumnKind, Error, Result, TableName},
 };
 
 /// For one variable, as JSON.
@@ -24,7 +24,7 @@ pub enum Variable {
     Number(String),
     Text(String),
     /// A date, a timestamp, or one in UTC, as PostgreSQL prints it.
-    Moment(Kind, String),
+    Moment(ColumnKind, String),
     List(Vec<Variable>),
     Row(Vec<(String, Variable)>),
 }
@@ -46,8 +46,10 @@ impl Variable {
     pub fn of_cell(field: &Field, cell: Option<String>) -> Self {
         match (cell, field.kind) {
             (None, _) => Self::Null,
-            (Some(text), Kind::Bool) => Self::Bool(text == "t"),
-            (Some(text), Kind::Date | Kind::Timestamp | Kind::TimestampTz) => Self::Moment(field.kind, text),
+            (Some(text), ColumnKind::Bool) => Self::Bool(text == "t"),
+            (Some(text), ColumnKind::Date | ColumnKind::Timestamp | ColumnKind::TimestampTz) => {
+                Self::Moment(field.kind, text)
+            }
             (Some(text), _) if field.is_number() => Self::Number(text),
             (Some(text), _) => Self::Text(text),
         }

@@ -6,7 +6,7 @@ use chrono::{DateTime, SecondsFormat, Utc};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Lsn, TablePattern};
+use super::{Position, TablePattern};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Action {
@@ -17,24 +17,24 @@ pub struct Action {
     /// Empty is every table.
     pub tables: Vec<TablePattern>,
     /// Or what is wrong with it.
-    pub deed: Result<Deed, String>,
+    pub operation: Result<Operation, String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Deed {
+pub enum Operation {
     RunNow,
     RestartHistoricalLoad { discard_history: bool },
-    ChangePosition(Moment),
+    ChangePosition(PointInTime),
     SetCursor(BTreeMap<String, String>),
-    Restore { moment: Moment, schema: String },
+    Restore { moment: PointInTime, schema: String },
     Verify { repair: bool },
 }
 
 /// A place in the source's history, between two commits.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Moment {
+pub enum PointInTime {
     /// After the commits before this position.
-    Lsn(Lsn),
+    Position(Position),
     /// After the commits up to this time.
     Time(DateTime<Utc>),
 }
@@ -50,7 +50,7 @@ pub enum ActionPhase {
 
 /// How far an action has come. It is stored in the File Zone.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Progress {
+pub struct ActionProgress {
     pub phase: ActionPhase,
     pub message: String,
     /// A line for each table that there is something to say about.
@@ -65,7 +65,7 @@ impl ActionPhase {
     }
 }
 
-impl Deed {
+impl Operation {
     pub fn name(&self) -> &'static str {
         match self {
             Self::RunNow => "RunNow",
@@ -77,7 +77,7 @@ impl Deed {
     }
 }
 
-impl fmt::Display for Deed {
+impl fmt::Display for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::RunNow => write!(f, "run now"),
@@ -92,10 +92,10 @@ impl fmt::Display for Deed {
     }
 }
 
-impl fmt::Display for Moment {
+impl fmt::Display for PointInTime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Lsn(lsn) => lsn.fmt(f),
+            Self::Position(lsn) => lsn.fmt(f),
             Self::Time(time) => f.write_str(&time.to_rfc3339_opts(SecondsFormat::AutoSi, true)),
         }
     }

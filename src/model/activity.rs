@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use chrono::{DateTime, SubsecRound, Utc};
 use serde::{Deserialize, Serialize};
 
-use super::{Class, Error, TablePattern};
+use super::{Error, ErrorClass, TablePattern};
 
 /// The author of what nobody asked for.
-pub const SYSTEM: &str = "tailrace";
+pub const SYSTEM_AUTHOR: &str = "tailrace";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Severity {
@@ -36,7 +36,7 @@ pub struct Activity {
 
 impl Activity {
     pub fn new(severity: Severity, action: &str, message: impl Into<String>) -> Self {
-        let (author, action, message) = (SYSTEM.into(), action.into(), message.into());
+        let (author, action, message) = (SYSTEM_AUTHOR.into(), action.into(), message.into());
         Self { time: Utc::now().trunc_subsecs(3), table: None, author, severity, action, message }
     }
 
@@ -51,7 +51,7 @@ impl Activity {
 
 impl From<&Error> for Activity {
     fn from(error: &Error) -> Self {
-        let severity = if error.class() == Class::NeedsPerson { Severity::Critical } else { Severity::High };
+        let severity = if error.class() == ErrorClass::NeedsFix { Severity::Critical } else { Severity::High };
         Self::new(severity, error.reason.as_str(), error.to_string())
     }
 }
@@ -65,7 +65,7 @@ pub struct ActivityFilter {
 }
 
 impl ActivityFilter {
-    pub fn admits(&self, entry: &Activity) -> bool {
+    pub fn matches(&self, entry: &Activity) -> bool {
         let is_about = |wanted: &TablePattern| {
             entry.table.as_ref().and_then(|table| table.parse().ok()).is_some_and(|table| wanted.overlaps(&table))
         };
@@ -81,15 +81,15 @@ impl ActivityFilter {
 
 /// A River's spec as the log compares it with the one before.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Edition {
+pub struct SpecRevision {
     /// Of whatever differs, unless a setting names another.
     pub author: String,
     /// By entry of `tables`, with "" for the River as a whole, and then by field.
-    pub settings: BTreeMap<String, BTreeMap<String, Written>>,
+    pub settings: BTreeMap<String, BTreeMap<String, SettingValue>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Written {
+pub struct SettingValue {
     pub value: String,
     /// The value is a digest of what may hold a password.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -98,7 +98,7 @@ pub struct Written {
     pub author: Option<String>,
 }
 
-impl Edition {
+impl SpecRevision {
     pub fn changes_since(&self, earlier: &Self) -> Vec<Activity> {
         let none = BTreeMap::new();
         let mut changes = Vec::new();
@@ -116,7 +116,12 @@ impl Edition {
     }
 }
 
-fn describe(table: &str, field: &str, old: Option<&Written>, new: Option<&Written>) -> Option<(&'static str, String)> {
+fn describe(
+    table: &str,
+    field: &str,
+    old: Option<&SettingValue>,
+    new: Option<&SettingValue>,
+) -> Option<(&'static str, String)> {
     let [was, is] = [old, new].map(|written| written.map(|written| written.value.as_str()));
     let switch = |on: (&'static str, String), off| match (was == Some("true"), is == Some("true")) {
         (false, true) => Some(on),

@@ -8,7 +8,8 @@ use std::{
 use tokio::sync::{broadcast, watch};
 
 use super::{
-    Activity, BatchId, Class, Error, Generation, Lsn, Notice, Poll, Polls, Severity, Table, TableName, calendar::now_ms,
+    Activity, BatchId, CompletedPoll, Error, ErrorClass, Generation, Notice, Position, RecentPolls, Severity, Table,
+    TableName, calendar::now_ms,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -47,9 +48,9 @@ pub struct Facts {
     /// Something to know about a table that works.
     pub notes: HashMap<TableName, String>,
     /// The File Zone holds all that the catalog showed at this position.
-    pub surveyed: Option<Lsn>,
-    pub source: Option<Lsn>,
-    pub confirmed: Option<Lsn>,
+    pub surveyed: Option<Position>,
+    pub source: Option<Position>,
+    pub confirmed: Option<Position>,
     pub retained_wal_bytes: Option<u64>,
     /// `synchronous_standby_names` has a `*`, which any replication connection matches.
     pub takes_any_standby: bool,
@@ -61,11 +62,11 @@ pub struct Facts {
     pub loaded_batch: Option<BatchId>,
     /// If not, `loaded` says nothing yet.
     pub target_was_read: bool,
-    pub loaded: HashMap<TableName, Loaded>,
+    pub loaded: HashMap<TableName, LoadedTable>,
     /// How far the target holds each unfinished snapshot.
     pub built: HashMap<TableName, (Generation, BatchId)>,
 
-    pub polls: HashMap<TableName, Polls>,
+    pub polls: HashMap<TableName, RecentPolls>,
     /// The stages that have stopped because the River is suspended.
     pub halted: BTreeSet<Stage>,
     pub last_load_ms: Option<i64>,
@@ -73,19 +74,19 @@ pub struct Facts {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Loaded {
+pub struct LoadedTable {
     pub generation: Generation,
-    pub lsn: Lsn,
+    pub position: Position,
     pub batch: BatchId,
     /// As the target has recorded it, which for an idle table may be behind `batch`.
-    pub recorded: BatchId,
+    pub checkpoint_batch: BatchId,
 }
 
 /// What the other stages ask of capture.
 #[derive(Default)]
 pub struct Requests {
     /// Make this position durable as soon as it is reached.
-    pub reach: Lsn,
+    pub reach: Position,
     pub survey: bool,
     /// Let the source forget what is durable now, even if that takes a new connection.
     pub release_wal: bool,
@@ -93,7 +94,7 @@ pub struct Requests {
     pub reloads: BTreeMap<TableName, (Generation, String)>,
     pub restarts: BTreeMap<TableName, Restart>,
     /// Polled tables that are to be read after this position.
-    pub polls: HashMap<TableName, Lsn>,
+    pub polls: HashMap<TableName, Position>,
     /// While a clone of this is held, tables that are read in full are read only on request.
     pub steady: Arc<()>,
 }
@@ -143,7 +144,7 @@ impl Board {
         &self.0.requests
     }
 
-    pub fn reach(&self, lsn: Lsn) {
+    pub fn reach(&self, lsn: Position) {
         self.0.requests.send_modify(|requests| requests.reach = requests.reach.max(lsn));
     }
 
@@ -225,7 +226,7 @@ impl Board {
             return;
         }
         match &error {
-            Some(error) if error.class() == Class::NeedsPerson => self.tell(Activity::from(error).on(table)),
+            Some(error) if error.class() == ErrorClass::NeedsFix => self.tell(Activity::from(error).on(table)),
             Some(error) => tracing::info!("{error}"),
             None => {}
         }
@@ -256,23 +257,24 @@ impl Facts {
         self.troubles.retain(|(name, stage), _| name != table || *stage == Stage::Capture);
     }
 
-    pub fn has_polled(&self, table: &TableName, position: Lsn) -> bool {
-        self.polls.get(table).is_some_and(|polls| polls.latest.at >= position)
+    pub fn has_polled(&self, table: &TableName, position: Position) -> bool {
+        self.polls.get(table).is_some_and(|polls| polls.latest.position >= position)
     }
 
     /// Whether a polled table is in the target as it was read at this position or later.
-    pub fn has_loaded_poll(&self, table: &Table, position: Lsn) -> bool {
+    pub fn has_loaded_poll(&self, table: &Table, position: Position) -> bool {
         let (Some(polls), Some(loaded)) = (self.polls.get(&table.name), self.loaded.get(&table.name)) else {
             return false;
         };
-        let is_loaded = |poll: &Poll| (loaded.generation, loaded.recorded) >= (poll.generation, poll.batch);
+        let is_loaded =
+            |poll: &CompletedPoll| (loaded.generation, loaded.checkpoint_batch) >= (poll.generation, poll.batch);
         (table.is_read_in_full() || loaded.generation == table.generation)
-            && [polls.answer, polls.latest].iter().any(|poll| poll.at >= position && is_loaded(poll))
+            && [polls.first_since_request, polls.latest].iter().any(|poll| poll.position >= position && is_loaded(poll))
     }
 
     /// What stops this table, with that which needs a person first.
     pub fn trouble(&self, table: &TableName) -> Option<&Error> {
         let stages = self.troubles.range((table.clone(), Stage::Zone)..=(table.clone(), Stage::Housekeeping));
-        stages.map(|(_, error)| error).min_by_key(|error| error.class() == Class::Retry)
+        stages.map(|(_, error)| error).min_by_key(|error| error.class() == ErrorClass::Transient)
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions, builder::*};
 use arrow_schema::{Field, Schema};
 
-use super::{BadValue, Column, Error, Kind, Op, Result, Stamp, VALUE_LIMIT, Value, metadata};
+use super::{BadValue, ChangeMetadata, Column, ColumnKind, Error, Op, Result, VALUE_LIMIT, Value, metadata};
 
 /// The key under which Arrow hands a column's id to Parquet.
 pub const FIELD_ID: &str = "PARQUET:field_id";
@@ -30,7 +30,7 @@ struct StampsBuilder {
 
 impl RowsBuilder {
     /// For the rows of a snapshot, which all share one stamp.
-    pub fn plain(columns: &[Column]) -> Self {
+    pub fn without_metadata(columns: &[Column]) -> Self {
         Self {
             columns: columns.to_vec(),
             cells: columns.iter().map(|column| CellsBuilder::new(column.kind)).collect(),
@@ -43,13 +43,13 @@ impl RowsBuilder {
         }
     }
 
-    pub fn stamped(columns: &[Column]) -> Self {
+    pub fn with_metadata(columns: &[Column]) -> Self {
         let stamps = StampsBuilder {
             op: StringBuilder::with_capacity(0, 0),
             numbers: std::array::from_fn(|_| Int64Builder::with_capacity(0)),
             unchanged: StringBuilder::with_capacity(0, 0),
         };
-        Self { stamps: Some(stamps), ..Self::plain(columns) }
+        Self { stamps: Some(stamps), ..Self::without_metadata(columns) }
     }
 
     pub fn rows(&self) -> usize {
@@ -72,7 +72,7 @@ impl RowsBuilder {
                 self.row_unchanged.push(position);
                 64
             }
-            Value::Beside(text) => {
+            Value::OutOfRange(text) => {
                 self.row_beside.push((position, text.to_owned()));
                 96
             }
@@ -90,7 +90,7 @@ impl RowsBuilder {
         self.beside.append_option(serde_json::to_string(&named.collect::<BTreeMap<_, _>>()).ok());
     }
 
-    pub fn end_change(&mut self, op: Op, stamp: Stamp) {
+    pub fn end_change(&mut self, op: Op, stamp: ChangeMetadata) {
         self.end_row();
         let Some(stamps) = &mut self.stamps else { return };
         self.bytes += 48;
@@ -98,7 +98,7 @@ impl RowsBuilder {
         let [transaction, order, lsn, time] = &mut stamps.numbers;
         transaction.append_option(stamp.transaction);
         order.append_value(stamp.order);
-        lsn.append_value(stamp.lsn.0 as i64);
+        lsn.append_value(stamp.position.0 as i64);
         time.append_value(stamp.time_ms);
         let names: Vec<_> = self.row_unchanged.drain(..).map(|position| &self.columns[position].target).collect();
         stamps.unchanged.append_option(names.first().and_then(|_| serde_json::to_string(&names).ok()));
@@ -120,7 +120,7 @@ impl RowsBuilder {
             fields.push(Field::new(name, array.data_type().clone(), nullable));
             arrays.push(array);
         };
-        add(metadata::BESIDE, &mut self.beside, true);
+        add(metadata::OUT_OF_RANGE, &mut self.beside, true);
         if let Some(StampsBuilder { op, numbers: [transaction, order, lsn, time], unchanged }) = &mut self.stamps {
             add(metadata::UNCHANGED, unchanged, true);
             add(metadata::OP, op, false);
@@ -145,7 +145,7 @@ macro_rules! cells_builder {
                 match (self, value) {
                     $((Self::$variant(cells), Value::$value(value)) => cells.append_value(value),)*
                     (Self::Uuid(cells), Value::Bytes(bytes)) => cells.append_value(bytes).map_err(|_| BadValue::Malformed)?,
-                    (cells, Value::Null | Value::Unchanged | Value::Beside(_)) => match cells {
+                    (cells, Value::Null | Value::Unchanged | Value::OutOfRange(_)) => match cells {
                         $(Self::$variant(cells) => cells.append_null(),)*
                         Self::Uuid(cells) => cells.append_null(),
                     },
@@ -181,25 +181,29 @@ cells_builder! {
 
 impl CellsBuilder {
     // No room is set aside, since a batch may hold one row each of thousands of wide tables.
-    pub fn new(kind: Kind) -> Self {
+    pub fn new(kind: ColumnKind) -> Self {
         match kind {
-            Kind::Bool => Self::Bool(BooleanBuilder::with_capacity(0)),
-            Kind::Int16 => Self::Int16(PrimitiveBuilder::with_capacity(0)),
-            Kind::Int32 => Self::Int32(PrimitiveBuilder::with_capacity(0)),
-            Kind::Int64 => Self::Int64(PrimitiveBuilder::with_capacity(0)),
-            Kind::Float32 => Self::Float32(PrimitiveBuilder::with_capacity(0)),
-            Kind::Float64 => Self::Float64(PrimitiveBuilder::with_capacity(0)),
-            Kind::Decimal { precision, scale } => Self::Decimal(
+            ColumnKind::Bool => Self::Bool(BooleanBuilder::with_capacity(0)),
+            ColumnKind::Int16 => Self::Int16(PrimitiveBuilder::with_capacity(0)),
+            ColumnKind::Int32 => Self::Int32(PrimitiveBuilder::with_capacity(0)),
+            ColumnKind::Int64 => Self::Int64(PrimitiveBuilder::with_capacity(0)),
+            ColumnKind::Float32 => Self::Float32(PrimitiveBuilder::with_capacity(0)),
+            ColumnKind::Float64 => Self::Float64(PrimitiveBuilder::with_capacity(0)),
+            ColumnKind::Decimal { precision, scale } => Self::Decimal(
                 PrimitiveBuilder::with_capacity(0)
                     .with_data_type(arrow_schema::DataType::Decimal128(precision, scale as i8)),
             ),
-            Kind::Date => Self::Date(PrimitiveBuilder::with_capacity(0)),
-            Kind::Time => Self::Time(PrimitiveBuilder::with_capacity(0)),
-            Kind::Timestamp => Self::Timestamp(PrimitiveBuilder::with_capacity(0)),
-            Kind::TimestampTz => Self::Timestamp(TimestampMicrosecondBuilder::with_capacity(0).with_timezone("UTC")),
-            Kind::Uuid => Self::Uuid(FixedSizeBinaryBuilder::with_capacity(0, 16)),
-            Kind::Bytes => Self::Bytes(BinaryBuilder::with_capacity(0, 0)),
-            Kind::Text | Kind::Json | Kind::Jsonb | Kind::Other => Self::Text(StringBuilder::with_capacity(0, 0)),
+            ColumnKind::Date => Self::Date(PrimitiveBuilder::with_capacity(0)),
+            ColumnKind::Time => Self::Time(PrimitiveBuilder::with_capacity(0)),
+            ColumnKind::Timestamp => Self::Timestamp(PrimitiveBuilder::with_capacity(0)),
+            ColumnKind::TimestampTz => {
+                Self::Timestamp(TimestampMicrosecondBuilder::with_capacity(0).with_timezone("UTC"))
+            }
+            ColumnKind::Uuid => Self::Uuid(FixedSizeBinaryBuilder::with_capacity(0, 16)),
+            ColumnKind::Bytes => Self::Bytes(BinaryBuilder::with_capacity(0, 0)),
+            ColumnKind::Text | ColumnKind::Json | ColumnKind::Jsonb | ColumnKind::Other => {
+                Self::Text(StringBuilder::with_capacity(0, 0))
+            }
         }
     }
 }

@@ -5,10 +5,10 @@ use std::fmt::Write;
 use chrono::Datelike;
 
 pub const END_OF_DAY: &str = "24:00:00";
-pub const MICROS_A_DAY: i64 = 86_400_000_000;
+pub const MICROS_PER_DAY: i64 = 86_400_000_000;
 /// PostgreSQL counts from 2000, Arrow from 1970.
 pub const POSTGRES_EPOCH_DAYS: i32 = 10_957;
-pub const POSTGRES_EPOCH_MICROS: i64 = POSTGRES_EPOCH_DAYS as i64 * MICROS_A_DAY;
+pub const POSTGRES_EPOCH_MICROS: i64 = POSTGRES_EPOCH_DAYS as i64 * MICROS_PER_DAY;
 
 /// The calendar repeats every 400 years, which brings any date within chrono's reach.
 const DAYS_A_CYCLE: i64 = 146_097;
@@ -39,12 +39,12 @@ pub fn parse_time(text: &str) -> Option<i64> {
 pub fn parse_timestamp(text: &str) -> Option<i128> {
     let (text, before_christ) = era(text);
     let (date, time) = text.strip_suffix("+00").unwrap_or(text).split_once(' ')?;
-    Some(i128::from(days(date.as_bytes(), before_christ)?) * i128::from(MICROS_A_DAY) + i128::from(parse_time(time)?))
+    Some(i128::from(days(date.as_bytes(), before_christ)?) * i128::from(MICROS_PER_DAY) + i128::from(parse_time(time)?))
 }
 
 /// The text form of a timestamp after 2000, given in PostgreSQL's microseconds.
 pub fn print_late_timestamp(micros: i64, with_zone: bool) -> Option<String> {
-    let cycle = DAYS_A_CYCLE * MICROS_A_DAY;
+    let cycle = DAYS_A_CYCLE * MICROS_PER_DAY;
     let near = chrono::DateTime::from_timestamp_micros(micros % cycle + POSTGRES_EPOCH_MICROS)?;
     let year = i64::from(near.year()) + micros / cycle * 400;
     let clock = near.format("%m-%d %H:%M:%S%.6f").to_string();
@@ -67,9 +67,9 @@ pub fn print_time(micros: i64, out: &mut String) {
 }
 
 pub fn print_timestamp(micros: i64, with_zone: bool, out: &mut String) {
-    let era = print_day(micros.div_euclid(MICROS_A_DAY), out);
+    let era = print_day(micros.div_euclid(MICROS_PER_DAY), out);
     out.push(' ');
-    print_time(micros.rem_euclid(MICROS_A_DAY), out);
+    print_time(micros.rem_euclid(MICROS_PER_DAY), out);
     out.extend([if with_zone { "+00" } else { "" }, era]);
 }
 

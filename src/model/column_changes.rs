@@ -5,23 +5,24 @@ use super::{Column, Table};
 impl Table {
     /// Each is a clause, such as "the column note was added". What the spec's rules change is left out.
     pub fn column_changes(&self, earlier: &Table) -> Vec<String> {
-        let is_of_source =
-            |column: &&Column| !column.is_dropped() && !self.is_ruled(column.id) && !earlier.is_ruled(column.id);
+        let is_of_source = |column: &&Column| {
+            !column.is_dropped() && !self.has_column_rule(column.id) && !earlier.has_column_rule(column.id)
+        };
         let mut changes = Vec::new();
         for column in self.columns.iter().filter(is_of_source) {
-            let Some(old) = earlier.counterpart(self, column) else {
+            let Some(old) = earlier.matching_column(self, column) else {
                 changes.push(format!("the column {} was added", column.name));
                 continue;
             };
             if old.name != column.name {
                 changes.push(format!("the column {} was renamed to {}", old.name, column.name));
             }
-            if old.postgres_type != column.postgres_type {
-                changes.push(format!("the column {} became {}", column.name, column.postgres_type));
+            if old.canonical_type != column.canonical_type {
+                changes.push(format!("the column {} became {}", column.name, column.canonical_type));
             }
         }
         for old in earlier.columns.iter().filter(is_of_source) {
-            if self.counterpart(earlier, old).is_none_or(Column::is_dropped) {
+            if self.matching_column(earlier, old).is_none_or(Column::is_dropped) {
                 changes.push(format!("the column {} was dropped", old.name));
             }
         }

@@ -5,11 +5,11 @@ use std::fmt;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
+pub enum ErrorClass {
     /// Likely to pass by itself.
-    Retry,
+    Transient,
     /// Lasts until someone acts. The worker still tries again, so that it notices the mend.
-    NeedsPerson,
+    NeedsFix,
 }
 
 macro_rules! reasons {
@@ -26,70 +26,70 @@ macro_rules! reasons {
                 match self { $(Self::$name => stringify!($name),)* }
             }
 
-            pub fn class(self) -> Class {
-                match self { $(Self::$name => Class::$class,)* }
+            pub fn class(self) -> ErrorClass {
+                match self { $(Self::$name => ErrorClass::$class,)* }
             }
         }
     };
 }
 
 reasons! {
-    InvalidSpec: NeedsPerson,
+    InvalidSpec: NeedsFix,
 
-    Unreachable: Retry,
-    AuthenticationFailed: NeedsPerson,
-    TlsFailed: NeedsPerson,
-    PermissionDenied: NeedsPerson,
-    PoolerInPath: NeedsPerson,
-    ProtocolViolation: Retry,
-    ServerBusy: Retry,
-    StatementFailed: NeedsPerson,
+    Unreachable: Transient,
+    AuthenticationFailed: NeedsFix,
+    TlsFailed: NeedsFix,
+    PermissionDenied: NeedsFix,
+    PoolerInPath: NeedsFix,
+    ProtocolViolation: Transient,
+    ServerBusy: Transient,
+    StatementFailed: NeedsFix,
 
-    UnsupportedSource: NeedsPerson,
-    WalLevelNotLogical: NeedsPerson,
-    NoReplicationRight: NeedsPerson,
-    NoFreeSlot: NeedsPerson,
-    SlotActive: Retry,
-    SlotBlocked: Retry,
-    SlotLost: NeedsPerson,
-    PublicationUnusable: NeedsPerson,
-    WalBudgetExceeded: NeedsPerson,
+    UnsupportedSource: NeedsFix,
+    WalLevelNotLogical: NeedsFix,
+    NoReplicationRight: NeedsFix,
+    NoFreeSlot: NeedsFix,
+    SlotActive: Transient,
+    SlotBlocked: Transient,
+    SlotLost: NeedsFix,
+    PublicationUnusable: NeedsFix,
+    WalBudgetExceeded: NeedsFix,
 
-    TableNotFound: NeedsPerson,
-    NoReplicaIdentity: NeedsPerson,
-    KeyNotCovered: NeedsPerson,
-    RowSecurity: NeedsPerson,
-    ChildNotIncluded: NeedsPerson,
-    UnmatchedEntry: NeedsPerson,
-    InvalidRule: NeedsPerson,
-    InvalidValue: NeedsPerson,
-    LimitExceeded: NeedsPerson,
-    SchemaChanged: NeedsPerson,
-    TableChanged: Retry,
-    CostlyExtract: NeedsPerson,
+    TableNotFound: NeedsFix,
+    NoReplicaIdentity: NeedsFix,
+    KeyNotCovered: NeedsFix,
+    RowSecurity: NeedsFix,
+    ChildNotIncluded: NeedsFix,
+    UnmatchedEntry: NeedsFix,
+    InvalidRule: NeedsFix,
+    InvalidValue: NeedsFix,
+    LimitExceeded: NeedsFix,
+    SchemaChanged: NeedsFix,
+    TableChanged: Transient,
+    CostlyExtract: NeedsFix,
 
-    TableExists: NeedsPerson,
-    TargetConflict: NeedsPerson,
-    HistoryAtRisk: NeedsPerson,
-    ForeignKeyEnforced: NeedsPerson,
-    TargetDiverged: Retry,
-    PositionMoved: Retry,
+    TableExists: NeedsFix,
+    TargetConflict: NeedsFix,
+    HistoryAtRisk: NeedsFix,
+    ForeignKeyEnforced: NeedsFix,
+    TargetDiverged: Transient,
+    PositionMoved: Transient,
 
-    StepFailed: NeedsPerson,
+    StepFailed: NeedsFix,
 
-    ZoneUnavailable: Retry,
-    ZoneRefused: NeedsPerson,
-    ZoneFull: Retry,
-    ZoneDamaged: NeedsPerson,
-    ZoneNotMoved: NeedsPerson,
-    NewerFormat: NeedsPerson,
-    Fenced: NeedsPerson,
-    WorkerRunning: NeedsPerson,
-    OutOfReach: NeedsPerson,
-    Halted: NeedsPerson,
-    ActionFailed: NeedsPerson,
+    ZoneUnavailable: Transient,
+    ZoneRefused: NeedsFix,
+    ZoneFull: Transient,
+    ZoneDamaged: NeedsFix,
+    ZoneNotMoved: NeedsFix,
+    NewerFormat: NeedsFix,
+    Fenced: NeedsFix,
+    WorkerRunning: NeedsFix,
+    OutOfReach: NeedsFix,
+    Halted: NeedsFix,
+    ActionFailed: NeedsFix,
 
-    Internal: Retry,
+    Internal: Transient,
 }
 
 impl Reason {
@@ -117,7 +117,7 @@ impl Error {
         Self::new(Reason::Internal, cause.to_string(), "This is a defect in Tailrace: please report it.")
     }
 
-    pub fn class(&self) -> Class {
+    pub fn class(&self) -> ErrorClass {
         self.reason.class()
     }
 }
@@ -138,7 +138,7 @@ mod tests {
     fn the_manual_has_a_row_for_every_reason() {
         let manual = include_str!("../../docs/errors.md");
         for reason in Reason::ALL {
-            let passes = if reason.class() == Class::Retry { "yes" } else { "no" };
+            let passes = if reason.class() == ErrorClass::Transient { "yes" } else { "no" };
             let row = format!("\n| `{}` | {passes} | ", reason.as_str());
             assert!(manual.contains(&row), "docs/errors.md lacks the row{row}");
         }

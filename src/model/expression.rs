@@ -31,7 +31,7 @@ pub struct Expression {
     /// The functions that it calls, without their schemas.
     pub calls: Vec<String>,
     /// A word that makes its value depend on more than the row.
-    pub unsteady: Option<String>,
+    pub volatile_word: Option<String>,
 }
 
 impl Expression {
@@ -48,13 +48,13 @@ impl Expression {
         }
         check_form(&tokens)?;
 
-        let mut expression = Self { sql, names: Vec::new(), calls: Vec::new(), unsteady: None };
+        let mut expression = Self { sql, names: Vec::new(), calls: Vec::new(), volatile_word: None };
         for (at, token) in tokens.iter().enumerate() {
             let Token::Word(word) = token else { continue };
             let (name, is_call) = (bare(token), tokens.get(at + 1) == Some(&&Token::LParen));
             let is_unsteady =
                 |name: &String| is_among(UNSTEADY_WORDS, name) || is_call && is_among(UNSTEADY_CALLS, name);
-            expression.unsteady = expression.unsteady.take().or(name.clone().filter(is_unsteady));
+            expression.volatile_word = expression.volatile_word.take().or(name.clone().filter(is_unsteady));
             let list = if is_call { &mut expression.calls } else { &mut expression.names };
             list.push(name.unwrap_or_else(|| word.value.clone()));
         }

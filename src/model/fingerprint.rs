@@ -4,40 +4,44 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ColumnId, Generation, Lsn, Pace, Table, TableName, reading::is_default};
+use super::{ColumnId, ExtractOptions, Generation, Position, Table, TableName, reading::is_default};
 
 /// A table that capture follows, or once followed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Followed {
+pub struct TrackedTable {
     pub table: Arc<Table>,
     /// The target name that the spec gives it. Where that clashed, `table.target` is another.
-    pub asked: TableName,
+    #[serde(rename = "asked")]
+    pub requested_target: TableName,
     pub fingerprint: Fingerprint,
     /// Earlier commits are in the generation's snapshot, whenever that is taken.
-    pub since: Lsn,
+    pub since: Position,
     /// Set once it is dropped, skipped or unfit: commits from here on are not captured.
-    pub ends: Option<Lsn>,
+    pub ends: Option<Position>,
     /// The source table is gone.
     pub dropped: bool,
-    pub unsettled: Option<Unsettled>,
+    #[serde(rename = "unsettled")]
+    pub schema_transition: Option<SchemaTransition>,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub pace: Pace,
+    #[serde(rename = "pace")]
+    pub options: ExtractOptions,
     /// The generation that the last restart of its historical load began.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restarted: Option<Generation>,
     /// The spec asks for a mode that would discard its history. It is captured in the old mode, and not loaded.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub stopped: bool,
+    #[serde(rename = "stopped")]
+    pub loading_stopped: bool,
     /// It was rewritten before this position. Unless the stream shows a TRUNCATE by then, it may have been unlogged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub rewritten_before: Option<Lsn>,
+    pub rewritten_before: Option<Position>,
 }
 
 /// The catalog is read in the present and the stream in the past: before `until`, rows may have an older form.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Unsettled {
+pub struct SchemaTransition {
     pub before: Fingerprint,
-    pub until: Lsn,
+    pub until: Position,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -46,7 +50,8 @@ pub struct Fingerprint {
     /// The highest column number ever given, which betrays a column that came and went.
     pub last_attribute: ColumnId,
     /// Where the rows lie: the table itself, or its leaf partitions.
-    pub members: Vec<Member>,
+    #[serde(rename = "members")]
+    pub leaves: Vec<Leaf>,
     /// Of a view, the `xmin` of its rule, which betrays a definition that was changed and changed back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rule_version: Option<u32>,
@@ -65,16 +70,18 @@ pub struct Attribute {
     pub version: u32,
     /// The enum labels and composite layouts that its text form depends on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub forms: Vec<String>,
+    #[serde(rename = "forms")]
+    pub type_layouts: Vec<String>,
     /// Of every enum in its type.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub labels: Vec<Label>,
+    pub labels: Vec<EnumLabel>,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub label_place: LabelPlace,
+    #[serde(rename = "label_place")]
+    pub label_location: LabelLocation,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Label {
+pub struct EnumLabel {
     pub name: String,
     /// The `xmin` of its catalog row.
     pub version: u32,
@@ -82,7 +89,7 @@ pub struct Label {
 
 /// Where a value has its enum labels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub enum LabelPlace {
+pub enum LabelLocation {
     #[default]
     WholeValue,
     ArrayElements,
@@ -91,7 +98,7 @@ pub enum LabelPlace {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Member {
+pub struct Leaf {
     pub oid: u32,
     pub name: TableName,
     pub filenode: u32,
@@ -116,9 +123,9 @@ pub struct Member {
     pub layout: Vec<ColumnId>,
 }
 
-impl Followed {
-    pub fn unsettled_at(&self, position: Lsn) -> Option<&Unsettled> {
-        self.unsettled.as_ref().filter(|unsettled| position < unsettled.until)
+impl TrackedTable {
+    pub fn schema_transition_at(&self, position: Position) -> Option<&SchemaTransition> {
+        self.schema_transition.as_ref().filter(|unsettled| position < unsettled.until)
     }
 
     pub fn is_active(&self) -> bool {
@@ -131,7 +138,7 @@ impl Fingerprint {
         self.attributes.iter().find(|attribute| attribute.id == id)
     }
 
-    pub fn member(&self, oid: u32) -> Option<&Member> {
-        self.members.iter().find(|member| member.oid == oid)
+    pub fn leaf(&self, oid: u32) -> Option<&Leaf> {
+        self.leaves.iter().find(|member| member.oid == oid)
     }
 }

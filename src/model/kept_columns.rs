@@ -3,7 +3,7 @@
 //! A kept column stays in [`Table::columns`], marked as dropped. So a connector needs no rule of its own: it sees a
 //! column that is NULL in every new row, and that may have been renamed.
 
-use super::{Column, ColumnId, DroppedColumn, DroppedColumns, Kind, PARTITION_COLUMN, Table};
+use super::{Column, ColumnId, ColumnKind, DroppedColumn, DroppedColumns, PARTITION_COLUMN, Table};
 
 /// PostgreSQL gives a table's columns no higher number.
 const LAST_SOURCE_ID: ColumnId = 1600;
@@ -32,7 +32,7 @@ impl Table {
             if is_wanted
                 && is_from_source
                 && !is_taken_over
-                && self.counterpart(earlier, column).is_none()
+                && self.matching_column(earlier, column).is_none()
                 && !self.hides(earlier, column)
             {
                 self.keep(earlier, position, false);
@@ -43,7 +43,7 @@ impl Table {
     /// For a reload that keeps rows: a column whose new type cannot hold the old values gets a kept one beside it.
     pub fn keep_retyped_columns(&mut self, earlier: &Table) {
         for (position, column) in earlier.columns.iter().enumerate() {
-            let is_retyped = self.counterpart(earlier, column).is_some_and(|now| !now.holds_values_of(column));
+            let is_retyped = self.matching_column(earlier, column).is_some_and(|now| !now.holds_values_of(column));
             // A reload blanks these.
             let is_hidden = self.hides(earlier, column) || earlier.shaping.hashing(column.id).is_some();
             if is_retyped && !is_hidden && !self.is_member() {
@@ -58,7 +58,7 @@ impl Table {
         if self.generation != earlier.generation && column.id < FIRST_KEPT_ID {
             let used = self.columns.iter().chain(&earlier.columns).map(|column| column.id);
             column.id = used.filter(|&id| id < PARTITION_COLUMN).fold(FIRST_KEPT_ID, |next, id| next.max(id + 1));
-            column.missing = None;
+            column.value_in_older_rows = None;
         }
         if self.has_column_named(&column.target) {
             column.target = self.name_for_old_values(earlier, &column.target);
@@ -92,18 +92,23 @@ impl Table {
 impl Column {
     /// Whether every value of `earlier` converts to this column's type with nothing lost.
     pub fn holds_values_of(&self, earlier: &Column) -> bool {
-        if (self.kind, &self.postgres_type) == (earlier.kind, &earlier.postgres_type) {
+        if (self.kind, &self.canonical_type) == (earlier.kind, &earlier.canonical_type) {
             return true;
         }
         match (self.kind, earlier.kind) {
-            (Kind::Text, Kind::Text) if self.postgres_type.starts_with("character varying(") => {
+            (ColumnKind::Text, ColumnKind::Text) if self.canonical_type.starts_with("character varying(") => {
                 earlier.modifier().is_some() && self.modifier() >= earlier.modifier()
             }
-            (Kind::Text | Kind::Other, _) if ["text", "character varying"].contains(&&*self.postgres_type) => true,
-            (Kind::Other, narrow) if self.postgres_type == "numeric" => narrow.digits().is_some(),
-            (Kind::TimestampTz, Kind::Timestamp) => self.modifier().is_none(),
+            (ColumnKind::Text | ColumnKind::Other, _)
+                if ["text", "character varying"].contains(&&*self.canonical_type) =>
+            {
+                true
+            }
+            (ColumnKind::Other, narrow) if self.canonical_type == "numeric" => narrow.digits().is_some(),
+            (ColumnKind::TimestampTz, ColumnKind::Timestamp) => self.modifier().is_none(),
             (wide, narrow) if wide == narrow => {
-                matches!(wide, Kind::Time | Kind::Timestamp | Kind::TimestampTz) && self.modifier().is_none()
+                matches!(wide, ColumnKind::Time | ColumnKind::Timestamp | ColumnKind::TimestampTz)
+                    && self.modifier().is_none()
             }
             (wide, narrow) => wide.holds(narrow),
         }
@@ -111,30 +116,30 @@ impl Column {
 
     /// The 3 of `character varying(3)`.
     fn modifier(&self) -> Option<u32> {
-        self.postgres_type.split(['(', ')']).nth(1)?.parse().ok()
+        self.canonical_type.split(['(', ')']).nth(1)?.parse().ok()
     }
 }
 
-impl Kind {
+impl ColumnKind {
     /// Whether it is the same kind, or a wider kind of number.
-    pub fn holds(self, narrow: Kind) -> bool {
+    pub fn holds(self, narrow: ColumnKind) -> bool {
         match (self.digits(), narrow.digits()) {
             _ if self == narrow => true,
-            (Some(wide), Some(narrow)) if matches!(self, Kind::Decimal { .. }) => {
+            (Some(wide), Some(narrow)) if matches!(self, ColumnKind::Decimal { .. }) => {
                 wide.0 >= narrow.0 && wide.1 >= narrow.1
             }
             (Some((wide, _)), Some((narrow, fraction))) => wide > narrow && fraction == 0,
-            _ => (self, narrow) == (Kind::Float64, Kind::Float32),
+            _ => (self, narrow) == (ColumnKind::Float64, ColumnKind::Float32),
         }
     }
 
     /// Of an exact number: how many digits it can have before its decimal point, and how many after.
     pub fn digits(self) -> Option<(u8, u8)> {
         match self {
-            Kind::Int16 => Some((5, 0)),
-            Kind::Int32 => Some((10, 0)),
-            Kind::Int64 => Some((19, 0)),
-            Kind::Decimal { precision, scale } => Some((precision.saturating_sub(scale), scale)),
+            ColumnKind::Int16 => Some((5, 0)),
+            ColumnKind::Int32 => Some((10, 0)),
+            ColumnKind::Int64 => Some((19, 0)),
+            ColumnKind::Decimal { precision, scale } => Some((precision.saturating_sub(scale), scale)),
             _ => None,
         }
     }
@@ -146,9 +151,9 @@ mod tests {
     use crate::model::{Generation, LoadingMode};
 
     fn history(generation: i64) -> Table {
-        let mut table = Table::sample(&[Kind::Int32, Kind::Bool, Kind::Text], 1);
+        let mut table = Table::sample(&[ColumnKind::Int32, ColumnKind::Bool, ColumnKind::Text], 1);
         (table.loading.mode, table.generation) = (LoadingMode::AppendOnly, Generation(generation));
-        table.columns[1].postgres_type = "boolean".into();
+        table.columns[1].canonical_type = "boolean".into();
         table
     }
 
@@ -167,24 +172,24 @@ mod tests {
         third.columns.push(Column { target: "c2".into(), ..Column::text(4, "c2") });
         third.keep_dropped_columns(&second);
         assert_eq!(names(&third), ["c1", "c2__old", "c3", "c2"]);
-        assert_eq!(third.counterpart(&first, &first.columns[1]).unwrap().target, "c2__old");
-        assert_eq!(first.counterpart(&third, &third.columns[3]), None);
+        assert_eq!(third.matching_column(&first, &first.columns[1]).unwrap().target, "c2__old");
+        assert_eq!(first.matching_column(&third, &third.columns[3]), None);
     }
 
     #[test]
     fn a_retyped_column_leaves_its_values_in_a_kept_one_whichever_table_follows() {
         for oid in [1, 2] {
-            let (first, mut second) = (history(1), Table { oid, ..history(3) });
-            (second.columns[1].kind, second.columns[1].postgres_type) = (Kind::Int32, "integer".into());
-            let mut third = Table { oid: 9, generation: Generation(5), ..second.clone() };
+            let (first, mut second) = (history(1), Table { source_id: oid, ..history(3) });
+            (second.columns[1].kind, second.columns[1].canonical_type) = (ColumnKind::Int32, "integer".into());
+            let mut third = Table { source_id: 9, generation: Generation(5), ..second.clone() };
             second.keep_retyped_columns(&first);
             assert_eq!(names(&second), ["c1", "c2", "c3", "c2__old"]);
-            assert_eq!(second.counterpart(&first, &first.columns[1]).unwrap().target, "c2__old");
-            assert_eq!(first.counterpart(&second, &second.columns[1]), None);
+            assert_eq!(second.matching_column(&first, &first.columns[1]).unwrap().target, "c2__old");
+            assert_eq!(first.matching_column(&second, &second.columns[1]), None);
 
             third.keep_dropped_columns(&second);
             assert_eq!(third.columns[3], second.columns[3]);
-            assert_eq!(second.counterpart(&third, &third.columns[1]), Some(&second.columns[1]));
+            assert_eq!(second.matching_column(&third, &third.columns[1]), Some(&second.columns[1]));
         }
     }
 
@@ -199,13 +204,22 @@ mod tests {
 
     #[test]
     fn only_a_type_that_loses_nothing_holds_the_old_values() {
-        let column = |(kind, name): (Kind, &str)| Column { kind, postgres_type: name.into(), ..Column::text(1, "") };
-        let decimal = |precision, scale| Kind::Decimal { precision, scale };
+        let column =
+            |(kind, name): (ColumnKind, &str)| Column { kind, canonical_type: name.into(), ..Column::text(1, "") };
+        let decimal = |precision, scale| ColumnKind::Decimal { precision, scale };
         let ladders = [
-            [(Kind::Int32, "integer"), (decimal(12, 2), "numeric(12,2)"), (Kind::Other, "numeric")],
-            [(Kind::Text, "character varying(3)"), (Kind::Text, "character varying(10)"), (Kind::Text, "text")],
-            [(decimal(6, 2), "numeric(6,2)"), (decimal(8, 4), "numeric(8,4)"), (Kind::Text, "text")],
-            [(Kind::Time, "time(0) without time zone"), (Kind::Time, "time without time zone"), (Kind::Text, "text")],
+            [(ColumnKind::Int32, "integer"), (decimal(12, 2), "numeric(12,2)"), (ColumnKind::Other, "numeric")],
+            [
+                (ColumnKind::Text, "character varying(3)"),
+                (ColumnKind::Text, "character varying(10)"),
+                (ColumnKind::Text, "text"),
+            ],
+            [(decimal(6, 2), "numeric(6,2)"), (decimal(8, 4), "numeric(8,4)"), (ColumnKind::Text, "text")],
+            [
+                (ColumnKind::Time, "time(0) without time zone"),
+                (ColumnKind::Time, "time without time zone"),
+                (ColumnKind::Text, "text"),
+            ],
         ];
         for ladder in ladders.map(|ladder| ladder.map(column)) {
             for (wide, narrow) in (0..3).flat_map(|wide| (0..3).map(move |narrow| (wide, narrow))) {

@@ -2,7 +2,7 @@
 //!
 //! History, soft-deleted rows and adopted rows exist only in the target, so a reload that lost them could not be undone.
 
-use super::{Error, LoadingMode, OnExistingTable, Reason, Start, Table, TableName, Truncates};
+use super::{BackfillMode, Error, LoadingMode, OnExistingTable, Reason, Table, TableName, Truncates};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum KeptRows {
@@ -23,23 +23,23 @@ impl KeptRows {
     /// `earlier` is what this River loaded there before. `adopts` says that the table has someone else's rows, and
     /// that this load takes it over.
     pub fn of(earlier: Option<&Table>, table: &Table, policy: OnExistingTable, adopts: bool) -> Self {
-        if table.start == Start::Blank && (earlier.is_some() || policy != OnExistingTable::Replace) {
+        if table.start == BackfillMode::Skipped && (earlier.is_some() || policy != OnExistingTable::Replace) {
             return Self::Untouched;
         }
-        let earlier = earlier.filter(|_| table.start != Start::Afresh);
-        if table.appends() {
-            return if adopts || earlier.is_some_and(Table::appends) { Self::History } else { Self::Nothing };
+        let earlier = earlier.filter(|_| table.start != BackfillMode::DiscardHistory);
+        if table.is_append_only() {
+            return if adopts || earlier.is_some_and(Table::is_append_only) { Self::History } else { Self::Nothing };
         }
         if adopts {
             return Self::Unreplaced;
         }
-        let Some(earlier) = earlier.filter(|earlier| !earlier.appends() && table.has_key_of(earlier)) else {
+        let Some(earlier) = earlier.filter(|earlier| !earlier.is_append_only() && table.has_key_of(earlier)) else {
             return Self::Nothing;
         };
         let has_key = !table.key.is_empty();
         if has_key && earlier.ignores_truncates() && table.ignores_truncates() {
             Self::Unreplaced
-        } else if earlier.deletes_softly() && table.deletes_softly() {
+        } else if earlier.has_soft_deletes() && table.has_soft_deletes() {
             Self::SoftDeleted
         } else if has_key && policy == OnExistingTable::Adopt && table.loading.mode == LoadingMode::UpsertMerge {
             Self::Adopted
@@ -51,11 +51,11 @@ impl KeptRows {
 
 impl Table {
     pub fn keeps_history(&self) -> bool {
-        self.appends() || self.deletes_softly()
+        self.is_append_only() || self.has_soft_deletes()
     }
 
     /// Whether the target keeps rows that the source no longer has. A reload cannot make up for a missed change to those.
-    pub fn outlives_source(&self) -> bool {
+    pub fn keeps_removed_rows(&self) -> bool {
         self.keeps_history() || self.ignores_truncates()
     }
 
@@ -66,19 +66,21 @@ impl Table {
 
     /// Whether the rows of `earlier` can be found by this table's key. Its columns may have been renamed.
     pub fn has_key_of(&self, earlier: &Table) -> bool {
-        let key_now = earlier.key_columns().into_iter().map(|column| Some(self.counterpart(earlier, &column)?.id));
+        let key_now = earlier.key_columns().into_iter().map(|column| Some(self.matching_column(earlier, &column)?.id));
         key_now.eq(self.key.iter().copied().map(Some)) && self.derives_key_like(earlier)
     }
 
     /// What loading this table in the place of `earlier` would destroy, if anything.
     pub fn would_discard(&self, earlier: &Table) -> Option<&'static str> {
-        if self.start == Start::Afresh || self.target != earlier.target {
+        if self.start == BackfillMode::DiscardHistory || self.target != earlier.target {
             return None;
         }
         let is_shared_alike = self.is_member() == earlier.is_member();
-        if earlier.appends() && !(self.appends() && is_shared_alike) {
+        if earlier.is_append_only() && !(self.is_append_only() && is_shared_alike) {
             Some("its AppendOnly history")
-        } else if earlier.deletes_softly() && !(self.deletes_softly() && is_shared_alike && self.has_key_of(earlier)) {
+        } else if earlier.has_soft_deletes()
+            && !(self.has_soft_deletes() && is_shared_alike && self.has_key_of(earlier))
+        {
             Some("its soft-deleted rows")
         } else {
             None
@@ -101,10 +103,10 @@ pub fn history_at_risk(table: &TableName, what: &str) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Deletes, Generation, Kind};
+    use crate::model::{ColumnKind, Deletes, Generation};
 
     fn table(mode: LoadingMode, deletes: Deletes, key: usize, generation: i64) -> Table {
-        let mut table = Table::sample(&[Kind::Int32; 2], key);
+        let mut table = Table::sample(&[ColumnKind::Int32; 2], key);
         (table.loading.mode, table.loading.deletes, table.generation) = (mode, deletes, Generation(generation));
         table
     }
@@ -119,7 +121,7 @@ mod tests {
             let kept = KeptRows::of(Some(&earlier), &now, OnExistingTable::Fail, false);
             let is_lost = earlier.keeps_history() && kept == KeptRows::Nothing;
             assert_eq!(now.would_discard(&earlier).is_some(), is_lost, "{was:?} to {is:?} with a key of {key}");
-            assert_eq!(Table { start: Start::Afresh, ..now }.would_discard(&earlier), None);
+            assert_eq!(Table { start: BackfillMode::DiscardHistory, ..now }.would_discard(&earlier), None);
         }
     }
 

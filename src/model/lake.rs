@@ -76,7 +76,7 @@ impl LakePlan {
     /// Most engines that read a lake take no notice of case, and Glue keeps none.
     pub fn naming(&self, case: NameCase) -> Naming {
         let is_glue = matches!(self.format, LakeFormat::Iceberg(Some(CatalogPlan::Glue(_))));
-        Naming { case: if is_glue { NameCase::Lower } else { case }, case_blind: true, ascii: false }
+        Naming { case: if is_glue { NameCase::Lower } else { case }, case_insensitive: true, ascii: false }
     }
 }
 

@@ -31,15 +31,15 @@ pub fn row_limit() -> usize {
     *LIMIT
 }
 
-pub fn reading_turns() -> Arc<Semaphore> {
+pub fn read_permits() -> Arc<Semaphore> {
     READING.clone()
 }
 
-pub async fn turn_to_read() -> Option<OwnedSemaphorePermit> {
-    reading_turns().acquire_owned().await.ok()
+pub async fn permit_to_read() -> Option<OwnedSemaphorePermit> {
+    read_permits().acquire_owned().await.ok()
 }
 
-pub async fn turn_to_load() -> Option<OwnedSemaphorePermit> {
+pub async fn permit_to_load() -> Option<OwnedSemaphorePermit> {
     LOADING.clone().acquire_owned().await.ok()
 }
 

@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 /// A position in the source's write-ahead log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Lsn(pub u64);
+pub struct Position(pub u64);
 
-impl Lsn {
+impl Position {
     pub const MAX: Self = Self(u64::MAX);
 
     pub fn bytes_since(self, earlier: Self) -> u64 {
@@ -15,13 +15,13 @@ impl Lsn {
     }
 }
 
-impl fmt::Display for Lsn {
+impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:X}/{:X}", self.0 >> 32, self.0 as u32)
     }
 }
 
-impl FromStr for Lsn {
+impl FromStr for Position {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -41,9 +41,9 @@ mod tests {
 
     #[test]
     fn reads_and_prints_as_postgres_does() {
-        assert_eq!("0/16B3748".parse(), Ok(Lsn(23_803_720)));
-        assert_eq!(Lsn(0x1_0000_000A).to_string(), "1/A");
-        assert_eq!("23803720".parse(), Ok(Lsn(23_803_720)));
-        assert!("16B3748".parse::<Lsn>().is_err());
+        assert_eq!("0/16B3748".parse(), Ok(Position(23_803_720)));
+        assert_eq!(Position(0x1_0000_000A).to_string(), "1/A");
+        assert_eq!("23803720".parse(), Ok(Position(23_803_720)));
+        assert!("16B3748".parse::<Position>().is_err());
     }
 }

@@ -79,7 +79,7 @@ impl TablePattern {
     }
 
     /// As a person types it: a name with no schema is in `public`.
-    pub fn typed(text: &str) -> Result<Self, String> {
+    pub fn parse_argument(text: &str) -> Result<Self, String> {
         text.parse().or_else(|error| format!("public.{text}").parse().map_err(|_| error))
     }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Edition, ReadingRule, Schedule, Secret, ShapeRules, TablePattern};
+use super::{ExtractRule, Schedule, Secret, ShapingRules, SpecRevision, TablePattern};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -18,7 +18,7 @@ pub struct Plan {
     /// When to load. None is all the time.
     pub schedule: Option<Schedule>,
     pub suspend: bool,
-    pub edition: Edition,
+    pub spec_revision: SpecRevision,
     pub flush_interval: Duration,
     pub schema_changes: SchemaChanges,
     pub new_tables: NewTables,
@@ -80,7 +80,7 @@ pub enum Connector {
 pub struct Naming {
     pub case: NameCase,
     /// Names that differ only in case clash.
-    pub case_blind: bool,
+    pub case_insensitive: bool,
     /// Other letters become `_`.
     pub ascii: bool,
 }
@@ -153,8 +153,8 @@ pub struct TableRule {
     pub target_schema: Option<String>,
     pub target_name: Option<String>,
     pub key: Option<Vec<String>>,
-    pub shape: ShapeRules,
-    pub reading: ReadingRule,
+    pub shaping: ShapingRules,
+    pub extract: ExtractRule,
     pub loading_mode: Option<LoadingMode>,
     pub merge_method: Option<MergeMethod>,
     pub deletes: Option<Deletes>,

@@ -2,28 +2,28 @@
 
 use std::fmt::{self, Write};
 
-use super::{Kind, Value, calendar};
+use super::{ColumnKind, Value, calendar};
 
 impl Value<'_> {
     /// Appends the text form, as a session with Tailrace's settings prints it. NULL has none.
-    pub fn print(self, kind: Kind, out: &mut String) {
+    pub fn print(self, kind: ColumnKind, out: &mut String) {
         match (self, kind) {
             (Self::Null | Self::Unchanged, _) => {}
-            (Self::Text(text) | Self::Beside(text), _) => out.push_str(text),
+            (Self::Text(text) | Self::OutOfRange(text), _) => out.push_str(text),
             (Self::Bool(value), _) => out.push(if value { 't' } else { 'f' }),
-            (Self::Int32(days), Kind::Date) => calendar::print_date(days, out),
-            (Self::Int64(micros), Kind::Time) => calendar::print_time(micros, out),
-            (Self::Int64(micros), Kind::Timestamp | Kind::TimestampTz) => {
-                calendar::print_timestamp(micros, kind == Kind::TimestampTz, out)
+            (Self::Int32(days), ColumnKind::Date) => calendar::print_date(days, out),
+            (Self::Int64(micros), ColumnKind::Time) => calendar::print_time(micros, out),
+            (Self::Int64(micros), ColumnKind::Timestamp | ColumnKind::TimestampTz) => {
+                calendar::print_timestamp(micros, kind == ColumnKind::TimestampTz, out)
             }
             (Self::Int16(value), _) => out.push_str(itoa::Buffer::new().format(value)),
             (Self::Int32(value), _) => out.push_str(itoa::Buffer::new().format(value)),
             (Self::Int64(value), _) => out.push_str(itoa::Buffer::new().format(value)),
             (Self::Float32(value), _) => float(value, 1e-4_f32.into()..1e6, out),
             (Self::Float64(value), _) => float(value, 1e-4..1e15, out),
-            (Self::Decimal(value), Kind::Decimal { scale, .. }) => decimal(value, scale.into(), out),
+            (Self::Decimal(value), ColumnKind::Decimal { scale, .. }) => decimal(value, scale.into(), out),
             (Self::Decimal(value), _) => decimal(value, 0, out),
-            (Self::Bytes(bytes), Kind::Uuid) => {
+            (Self::Bytes(bytes), ColumnKind::Uuid) => {
                 for (at, byte) in bytes.iter().enumerate() {
                     out.extend(matches!(at, 4 | 6 | 8 | 10).then_some('-'));
                     hex(*byte, out);
@@ -72,18 +72,18 @@ mod tests {
 
     #[test]
     fn prints_what_postgres_printed() {
-        let money = Kind::Decimal { precision: 12, scale: 2 };
-        let texts: [(Kind, &[&str]); _] = [
+        let money = ColumnKind::Decimal { precision: 12, scale: 2 };
+        let texts: [(ColumnKind, &[&str]); _] = [
             (money, &["-0.07", "0.00", "1200.50", "NaN"]),
-            (Kind::Decimal { precision: 3, scale: 0 }, &["0", "-120"]),
-            (Kind::Float32, &["0.0001", "1e-05", "100000", "1e+06", "3.4028235e+38", "-0", "NaN"]),
-            (Kind::Float64, &["123456789012345", "1e+15", "5e-324", "0.1", "-Infinity"]),
-            (Kind::Date, &["1969-12-31", "0001-12-31 BC", "4714-11-24 BC", "5874897-12-31", "infinity"]),
-            (Kind::Time, &["00:00:00", "23:59:59.999999", "01:02:03.05", "24:00:00"]),
-            (Kind::Timestamp, &["1969-12-31 23:59:59.5", "0044-03-15 12:00:00 BC"]),
-            (Kind::TimestampTz, &["2030-01-01 00:00:00+00", "0044-03-15 12:00:00+00 BC"]),
-            (Kind::Uuid, &["00112233-4455-6677-8899-aabbccddeeff"]),
-            (Kind::Bytes, &["\\x", "\\x00ff"]),
+            (ColumnKind::Decimal { precision: 3, scale: 0 }, &["0", "-120"]),
+            (ColumnKind::Float32, &["0.0001", "1e-05", "100000", "1e+06", "3.4028235e+38", "-0", "NaN"]),
+            (ColumnKind::Float64, &["123456789012345", "1e+15", "5e-324", "0.1", "-Infinity"]),
+            (ColumnKind::Date, &["1969-12-31", "0001-12-31 BC", "4714-11-24 BC", "5874897-12-31", "infinity"]),
+            (ColumnKind::Time, &["00:00:00", "23:59:59.999999", "01:02:03.05", "24:00:00"]),
+            (ColumnKind::Timestamp, &["1969-12-31 23:59:59.5", "0044-03-15 12:00:00 BC"]),
+            (ColumnKind::TimestampTz, &["2030-01-01 00:00:00+00", "0044-03-15 12:00:00+00 BC"]),
+            (ColumnKind::Uuid, &["00112233-4455-6677-8899-aabbccddeeff"]),
+            (ColumnKind::Bytes, &["\\x", "\\x00ff"]),
         ];
         for (kind, text) in texts.iter().flat_map(|(kind, texts)| texts.iter().map(|text| (*kind, *text))) {
             let mut printed = String::new();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Lsn, TableName};
+use super::{Error, Position, TableName};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
@@ -18,11 +18,11 @@ pub struct Report {
     /// What a person should know, though the River works.
     pub warnings: Vec<Error>,
     /// The source's WAL position.
-    pub source: Option<Lsn>,
+    pub source: Option<Position>,
     /// Every commit before this is durable in the File Zone.
-    pub captured: Option<Lsn>,
+    pub captured: Option<Position>,
     /// Every commit before this is in the streaming tables.
-    pub loaded: Option<Lsn>,
+    pub loaded: Option<Position>,
     /// When a load last changed rows, in milliseconds since 1970.
     pub last_load_ms: Option<i64>,
     /// When the changes that wait for the schedule are due.
@@ -42,10 +42,10 @@ pub struct TableReport {
     pub target: Option<TableName>,
     pub state: TableState,
     pub snapshot: Option<SnapshotProgress>,
-    pub loaded: Option<Lsn>,
+    pub loaded: Option<Position>,
     /// The age of its oldest commit that is not loaded; zero when there is none.
     pub lag: Duration,
-    pub counts: Counts,
+    pub counts: ChangeCounts,
     /// Why it is `Failed`, or what it waits for.
     pub error: Option<Error>,
     /// Something to know that is no failure, such as that the source table was dropped.
@@ -75,7 +75,7 @@ pub struct SnapshotProgress {
 
 /// Changes captured since the table joined.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Counts {
+pub struct ChangeCounts {
     pub inserts: u64,
     pub updates: u64,
     pub deletes: u64,

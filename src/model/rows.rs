@@ -8,7 +8,7 @@ use std::{
 use arrow_array::{cast::AsArray, types::*, *};
 use arrow_buffer::{NullBuffer, ScalarBuffer};
 
-use super::{Column, Error, FIELD_ID, Generation, Kind, Lsn, Result, RowsBuilder, Value, metadata};
+use super::{Column, ColumnKind, Error, FIELD_ID, Generation, Position, Result, RowsBuilder, Value, metadata};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
@@ -38,16 +38,16 @@ impl Op {
 
 /// Where a row stands in the source's history.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stamp {
+pub struct ChangeMetadata {
     pub transaction: Option<i64>,
     pub order: i64,
-    pub lsn: Lsn,
+    pub position: Position,
     pub time_ms: i64,
 }
 
-impl Stamp {
-    pub fn of_snapshot(generation: Generation, point: Lsn, taken_ms: i64) -> Self {
-        Self { transaction: None, order: generation.snapshot_order(), lsn: point, time_ms: taken_ms }
+impl ChangeMetadata {
+    pub fn of_snapshot(generation: Generation, point: Position, taken_ms: i64) -> Self {
+        Self { transaction: None, order: generation.snapshot_order(), position: point, time_ms: taken_ms }
     }
 }
 
@@ -62,7 +62,7 @@ pub struct Rows {
 }
 
 enum Stamps {
-    Shared(Stamp),
+    Shared(ChangeMetadata),
     Each { ops: Vec<Op>, numbers: Box<[Int64Array; 4]> },
 }
 
@@ -83,11 +83,11 @@ enum Cells {
 
 impl Rows {
     /// Columns are found by id. `shared` is the stamp of rows that carry none.
-    pub fn new(batch: &RecordBatch, columns: &[Column], shared: Stamp) -> Result<Self> {
+    pub fn new(batch: &RecordBatch, columns: &[Column], shared: ChangeMetadata) -> Result<Self> {
         Self::view(batch, columns, shared).ok_or_else(|| Error::internal("a file does not have its table's columns"))
     }
 
-    fn view(batch: &RecordBatch, columns: &[Column], shared: Stamp) -> Option<Self> {
+    fn view(batch: &RecordBatch, columns: &[Column], shared: ChangeMetadata) -> Option<Self> {
         let fields = batch.schema_ref().fields().iter().zip(batch.columns());
         let by_id: HashMap<i16, _> = fields
             .filter_map(|(field, array)| Some((field.metadata().get(FIELD_ID)?.parse().ok()?, (field.name(), array))))
@@ -118,7 +118,7 @@ impl Rows {
         self.arrays[position].as_ref().filter(|_| self.notes.keys().all(|(_, noted)| *noted != position))
     }
 
-    pub fn share_a_stamp(&self) -> bool {
+    pub fn has_shared_metadata(&self) -> bool {
         matches!(self.stamps, Stamps::Shared(_))
     }
 
@@ -129,15 +129,15 @@ impl Rows {
         }
     }
 
-    pub fn stamp(&self, row: usize) -> Stamp {
+    pub fn metadata(&self, row: usize) -> ChangeMetadata {
         match &self.stamps {
             Stamps::Shared(stamp) => *stamp,
             Stamps::Each { numbers, .. } => {
                 let [transaction, order, lsn, time] = &**numbers;
-                Stamp {
+                ChangeMetadata {
                     transaction: transaction.is_valid(row).then(|| transaction.value(row)),
                     order: order.value(row),
-                    lsn: Lsn(lsn.value(row) as u64),
+                    position: Position(lsn.value(row) as u64),
                     time_ms: time.value(row),
                 }
             }
@@ -173,7 +173,7 @@ impl Rows {
 
     fn noted(&self, position: usize, row: usize) -> Value<'_> {
         let note = self.notes.get(&(row, position));
-        note.map_or(Value::Null, |text| text.as_deref().map_or(Value::Unchanged, Value::Beside))
+        note.map_or(Value::Null, |text| text.as_deref().map_or(Value::Unchanged, Value::OutOfRange))
     }
 
     /// A call of its own, since a function that calls itself is not inlined.
@@ -184,42 +184,44 @@ impl Rows {
 }
 
 impl Cells {
-    fn new(kind: Kind, array: &ArrayRef) -> Option<Self> {
+    fn new(kind: ColumnKind, array: &ArrayRef) -> Option<Self> {
         fn values<T: ArrowPrimitiveType>(array: &ArrayRef) -> Option<ScalarBuffer<T::Native>> {
             Some(array.as_primitive_opt::<T>()?.values().clone())
         }
         Some(match kind {
-            Kind::Bool => Self::Bool(array.as_boolean_opt()?.clone()),
-            Kind::Int16 => Self::Int16(values::<Int16Type>(array)?),
-            Kind::Int32 => Self::Int32(values::<Int32Type>(array)?),
-            Kind::Int64 => Self::Int64(values::<Int64Type>(array)?),
-            Kind::Float32 => Self::Float32(values::<Float32Type>(array)?),
-            Kind::Float64 => Self::Float64(values::<Float64Type>(array)?),
-            Kind::Decimal { .. } => Self::Decimal(values::<Decimal128Type>(array)?),
-            Kind::Date => Self::Int32(values::<Date32Type>(array)?),
-            Kind::Time => Self::Int64(values::<Time64MicrosecondType>(array)?),
-            Kind::Timestamp | Kind::TimestampTz => Self::Int64(values::<TimestampMicrosecondType>(array)?),
-            Kind::Uuid => Self::Uuid(array.as_fixed_size_binary_opt()?.clone()),
-            Kind::Bytes => Self::Bytes(array.as_binary_opt()?.clone()),
-            Kind::Text | Kind::Json | Kind::Jsonb | Kind::Other => Self::Text(array.as_string_opt()?.clone()),
+            ColumnKind::Bool => Self::Bool(array.as_boolean_opt()?.clone()),
+            ColumnKind::Int16 => Self::Int16(values::<Int16Type>(array)?),
+            ColumnKind::Int32 => Self::Int32(values::<Int32Type>(array)?),
+            ColumnKind::Int64 => Self::Int64(values::<Int64Type>(array)?),
+            ColumnKind::Float32 => Self::Float32(values::<Float32Type>(array)?),
+            ColumnKind::Float64 => Self::Float64(values::<Float64Type>(array)?),
+            ColumnKind::Decimal { .. } => Self::Decimal(values::<Decimal128Type>(array)?),
+            ColumnKind::Date => Self::Int32(values::<Date32Type>(array)?),
+            ColumnKind::Time => Self::Int64(values::<Time64MicrosecondType>(array)?),
+            ColumnKind::Timestamp | ColumnKind::TimestampTz => Self::Int64(values::<TimestampMicrosecondType>(array)?),
+            ColumnKind::Uuid => Self::Uuid(array.as_fixed_size_binary_opt()?.clone()),
+            ColumnKind::Bytes => Self::Bytes(array.as_binary_opt()?.clone()),
+            ColumnKind::Text | ColumnKind::Json | ColumnKind::Jsonb | ColumnKind::Other => {
+                Self::Text(array.as_string_opt()?.clone())
+            }
         })
     }
 
     fn missing(column: &Column) -> Option<Self> {
         let (columns, mut scratch) = (std::slice::from_ref(column), Vec::new());
-        let value = match &column.missing {
+        let value = match &column.value_in_older_rows {
             Some(text) => Value::parse(column.kind, text.as_bytes(), &mut scratch).ok()?,
             None => Value::Null,
         };
-        let mut one = RowsBuilder::plain(columns);
+        let mut one = RowsBuilder::without_metadata(columns);
         one.push(0, value).ok()?;
         one.end_row();
-        Some(Self::Missing(Box::new(Rows::view(&one.finish().ok()?, columns, Stamp::default())?)))
+        Some(Self::Missing(Box::new(Rows::view(&one.finish().ok()?, columns, ChangeMetadata::default())?)))
     }
 }
 
 impl Stamps {
-    fn new(batch: &RecordBatch, shared: Stamp) -> Option<Self> {
+    fn new(batch: &RecordBatch, shared: ChangeMetadata) -> Option<Self> {
         let Some(ops) = batch.column_by_name(metadata::OP) else { return Some(Self::Shared(shared)) };
         let parse = |text| Op::ALL.into_iter().find(|op| Some(op.as_str()) == text);
         let number = |name| batch.column_by_name(name)?.as_primitive_opt::<Int64Type>().cloned();
@@ -236,9 +238,9 @@ impl Stamps {
 }
 
 /// A `numeric` may have been given more digits since its file was written.
-fn in_present_type(kind: Kind, array: &ArrayRef) -> ArrayRef {
+fn in_present_type(kind: ColumnKind, array: &ArrayRef) -> ArrayRef {
     match (kind, array.as_primitive_opt::<Decimal128Type>()) {
-        (Kind::Decimal { precision, scale }, Some(decimals)) => {
+        (ColumnKind::Decimal { precision, scale }, Some(decimals)) => {
             Arc::new(decimals.clone().with_data_type(arrow_schema::DataType::Decimal128(precision, scale as i8)))
         }
         _ => array.clone(),
@@ -263,7 +265,7 @@ fn notes(
     for (row, json) in texts(metadata::UNCHANGED) {
         serde_json::from_str::<Vec<String>>(json).ok()?.iter().for_each(|name| note(row, name, None));
     }
-    for (row, json) in texts(metadata::BESIDE) {
+    for (row, json) in texts(metadata::OUT_OF_RANGE) {
         let beside: BTreeMap<String, String> = serde_json::from_str(json).ok()?;
         beside.into_iter().for_each(|(name, text)| note(row, &name, Some(text)));
     }

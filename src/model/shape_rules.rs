@@ -6,7 +6,7 @@ const LONGEST_NAME: usize = 63;
 
 /// What one entry of `tables` asks for, or all that match a table.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct ShapeRules {
+pub struct ShapingRules {
     pub filter: Option<String>,
     pub merge_into: Option<String>,
     pub columns: Vec<ColumnRule>,
@@ -29,7 +29,7 @@ pub struct HashRule {
     pub key: Option<Secret>,
 }
 
-impl ShapeRules {
+impl ShapingRules {
     pub fn is_none(&self) -> bool {
         *self == Self::default()
     }
@@ -119,11 +119,11 @@ impl ColumnRule {
 }
 
 fn check_at_source(sql: &str) -> Result<(), String> {
-    Expression::parse(sql, true)?.unsteady.map_or(Ok(()), |word| Err(unsteady(&word)))
+    Expression::parse(sql, true)?.volatile_word.map_or(Ok(()), |word| Err(not_deterministic(&word)))
 }
 
 /// Completes a sentence about SQL that the source evaluates.
-pub fn unsteady(word: &str) -> String {
+pub fn not_deterministic(word: &str) -> String {
     format!(
         "uses {word}, so a row would not come out the same each time that it is read. Use a constant, or do this in \
          the target, with an expression or a Logic River."

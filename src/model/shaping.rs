@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Column, ColumnId, Connector, Error, Kind, Reason, Result, Table, TableName, TypeMapping};
+use super::{Column, ColumnId, ColumnKind, Connector, Error, Reason, Result, Table, TableName, TypeMapping};
 
 /// The id of `__source`. The source's columns have ids up to 1600, and those that it calculates lie between.
 pub const SOURCE_COLUMN: ColumnId = i16::MAX;
@@ -39,7 +39,7 @@ pub struct Shaping {
     ///
     /// After every commit, each holds its expression over the row's other columns, large values that an update did
     /// not send included. `reshape` and `install` add, drop and recalculate them, for kept rows too.
-    pub calculated: Vec<Calculated>,
+    pub calculated: Vec<CalculatedColumn>,
 }
 
 /// One expression in the source's SQL, safe to put in a statement as it is.
@@ -75,13 +75,14 @@ pub struct Input {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Calculated {
+pub struct CalculatedColumn {
     pub target: String,
     /// In the target's SQL, over the target names of [`Table::columns`]. It is one expression, with no comment.
     pub expression: String,
     /// With `postgres_type`, the type to cast the result to. It is mapped as `Native`.
-    pub kind: Kind,
-    pub postgres_type: String,
+    pub kind: ColumnKind,
+    #[serde(rename = "postgres_type")]
+    pub canonical_type: String,
 }
 
 impl Connector {
@@ -130,9 +131,9 @@ impl Column {
             id,
             name: name.into(),
             target: String::new(),
-            kind: Kind::Text,
-            postgres_type: "text".into(),
-            missing: None,
+            kind: ColumnKind::Text,
+            canonical_type: "text".into(),
+            value_in_older_rows: None,
             dropped: None,
         }
     }
@@ -154,7 +155,7 @@ impl Table {
     ///
     /// So a connector that merges tables must keep a truncate, `install` and `reshape` to the rows with this value,
     /// match columns by name, and drop none that another member has. The first `install` makes the table.
-    pub fn member(&self) -> Option<String> {
+    pub fn member_name(&self) -> Option<String> {
         self.is_member().then(|| self.name.to_string())
     }
 
@@ -164,7 +165,7 @@ impl Table {
 
     /// Its columns, and then the other ones that formulas read.
     pub fn streamed_columns(&self) -> Vec<ColumnId> {
-        let others = self.shaping.inputs.keys().copied().filter(|&id| self.position(id).is_none());
+        let others = self.shaping.inputs.keys().copied().filter(|&id| self.column_index(id).is_none());
         self.columns.iter().map(|column| column.id).chain(others).collect()
     }
 
@@ -182,22 +183,22 @@ impl Table {
     }
 
     /// Whether it is the spec, and not the source, that says if and how this column arrives.
-    pub fn is_ruled(&self, column: ColumnId) -> bool {
+    pub fn has_column_rule(&self, column: ColumnId) -> bool {
         [SOURCE_COLUMN, PARTITION_COLUMN].contains(&column)
             || self.shaping.derived.contains_key(&column)
             || self.shaping.hidden.contains_key(&column)
     }
 
     /// What tells this table's records and aside from all others of its River: `target`, unless it is a member.
-    pub fn record_name(&self) -> TableName {
-        match self.member() {
+    pub fn checkpoint_name(&self) -> TableName {
+        match self.member_name() {
             Some(member) => TableName::new(&self.target.schema, format!("{}/{member}", self.target.name)),
             None => self.target.clone(),
         }
     }
 
     /// Takes out of an earlier form of a table what its present rules hide, and what the target calculates from that.
-    pub fn hide_like(&mut self, now: &Table) -> Result<()> {
+    pub fn apply_hiding_rules_of(&mut self, now: &Table) -> Result<()> {
         let hidden: Vec<_> = now.newly_hidden(self).into_iter().cloned().collect();
         if let Some(key) = hidden.iter().find(|column| self.key.contains(&column.id)) {
             let cause = format!("The key column {} of {} is hidden now, and was not then", key.name, self.name);
@@ -215,7 +216,7 @@ impl Table {
         let is_hidden = |column: &&Column| self.hides(earlier, column);
         let is_plain = |column: &&Column| {
             let hashed_now =
-                self.counterpart(earlier, column).is_some_and(|now| self.shaping.hashing(now.id).is_some());
+                self.matching_column(earlier, column).is_some_and(|now| self.shaping.hashing(now.id).is_some());
             let was_hidden = earlier.shaping.hidden.contains_key(&column.id);
             earlier.shaping.hashing(column.id).is_none() && (hashed_now || !was_hidden && is_hidden(column))
         };
@@ -226,7 +227,7 @@ impl Table {
     pub fn hides(&self, earlier: &Table, column: &Column) -> bool {
         let source_id = column.dropped.map_or(column.id, |dropped| dropped.id);
         let mut hidden = self.shaping.hidden.iter();
-        hidden.any(|(&id, name)| *name == column.name || self.oid == earlier.oid && id == source_id)
+        hidden.any(|(&id, name)| *name == column.name || self.source_id == earlier.source_id && id == source_id)
             || self.shaping.hidden_and_absent.contains(&column.name)
     }
 }

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Extract, ExtractMode, Loading, LoadingMode, Shaping, Start, TableName, TypeMapping, reading::is_default};
+use super::{
+    BackfillMode, Extract, ExtractMode, Loading, LoadingMode, Shaping, TableName, TypeMapping, reading::is_default,
+};
 
 /// The source's number for a column, which a rename does not change.
 pub type ColumnId = i16;
@@ -36,7 +38,8 @@ pub struct Table {
     pub target: TableName,
     pub generation: Generation,
     /// Column ids compare only between tables of one OID.
-    pub oid: u32,
+    #[serde(rename = "oid")]
+    pub source_id: u32,
     pub columns: Vec<Column>,
     /// Empty where only the whole row identifies a row.
     pub key: Vec<ColumnId>,
@@ -47,10 +50,11 @@ pub struct Table {
     #[serde(default, skip_serializing_if = "is_default")]
     pub extract: Extract,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub start: Start,
+    pub start: BackfillMode,
     /// The database that it is read from: its server's system identifier, and its name. Format 1 did not record it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub source: Option<String>,
+    #[serde(rename = "source")]
+    pub source_database: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,12 +62,14 @@ pub struct Column {
     pub id: ColumnId,
     pub name: String,
     pub target: String,
-    pub kind: Kind,
+    pub kind: ColumnKind,
     /// The built-in PostgreSQL type that holds its values, such as `numeric(12,2)`.
-    pub postgres_type: String,
+    #[serde(rename = "postgres_type")]
+    pub canonical_type: String,
     /// The text form of its value in rows that are older than the column.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub missing: Option<String>,
+    #[serde(rename = "missing")]
+    pub value_in_older_rows: Option<String>,
     /// Set if the source no longer has the column. It is then NULL in every row that is written.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dropped: Option<DroppedColumn>,
@@ -82,7 +88,7 @@ pub struct DroppedColumn {
 
 /// How a column's values travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Kind {
+pub enum ColumnKind {
     Bool,
     Int16,
     Int32,
@@ -107,24 +113,24 @@ pub enum Kind {
 }
 
 impl Table {
-    pub fn position(&self, id: ColumnId) -> Option<usize> {
+    pub fn column_index(&self, id: ColumnId) -> Option<usize> {
         self.columns.iter().position(|column| column.id == id)
     }
 
-    pub fn key_positions(&self) -> Vec<usize> {
-        self.key.iter().filter_map(|&id| self.position(id)).collect()
+    pub fn key_indexes(&self) -> Vec<usize> {
+        self.key.iter().filter_map(|&id| self.column_index(id)).collect()
     }
 
     pub fn key_columns(&self) -> Vec<Column> {
-        self.key_positions().into_iter().map(|position| self.columns[position].clone()).collect()
+        self.key_indexes().into_iter().map(|position| self.columns[position].clone()).collect()
     }
 
     /// A unique index lets many rows have a NULL, so a key with one identifies no row.
-    pub fn needs_value_in(&self, column: ColumnId) -> bool {
-        self.key.contains(&column) && !self.appends()
+    pub fn requires_value_in(&self, column: ColumnId) -> bool {
+        self.key.contains(&column) && !self.is_append_only()
     }
 
-    pub fn appends(&self) -> bool {
+    pub fn is_append_only(&self) -> bool {
         self.loading.mode == LoadingMode::AppendOnly
     }
 
@@ -133,20 +139,20 @@ impl Table {
     }
 
     /// False where either does not name its source.
-    pub fn has_another_source_than(&self, other: &Table) -> bool {
-        self.source.as_ref().zip(other.source.as_ref()).is_some_and(|(own, other)| own != other)
+    pub fn has_different_source_than(&self, other: &Table) -> bool {
+        self.source_database.as_ref().zip(other.source_database.as_ref()).is_some_and(|(own, other)| own != other)
     }
 
-    pub fn deletes_softly(&self) -> bool {
+    pub fn has_soft_deletes(&self) -> bool {
         self.loading.mode == LoadingMode::UpsertMerge && self.loading.deletes == super::Deletes::Soft
     }
 
     /// This table's version of a column of `other`, which is an earlier or later form of it.
-    pub fn counterpart(&self, other: &Table, column: &Column) -> Option<&Column> {
+    pub fn matching_column(&self, other: &Table, column: &Column) -> Option<&Column> {
         let origin = other.origin_of(column);
         self.columns.iter().find(|own| self.origin_of(own) == origin).or_else(|| {
             let own = self.columns.iter().find(|own| {
-                if self.oid == other.oid {
+                if self.source_id == other.source_id {
                     own.id == column.id
                 } else {
                     own.name == column.name && !own.is_dropped() && !column.is_dropped()
@@ -163,7 +169,7 @@ impl Table {
     }
 }
 
-impl Kind {
+impl ColumnKind {
     pub fn is_text(self) -> bool {
         matches!(self, Self::Text | Self::Json | Self::Jsonb | Self::Other)
     }
@@ -175,12 +181,12 @@ impl Column {
     }
 
     /// What the stream's rows hold in it if they come without it.
-    pub fn absent_value(&self) -> Option<&str> {
-        self.missing.as_deref().filter(|_| !self.is_dropped())
+    pub fn value_if_absent(&self) -> Option<&str> {
+        self.value_in_older_rows.as_deref().filter(|_| !self.is_dropped())
     }
 
     pub fn is_numeric(&self) -> bool {
-        self.postgres_type.starts_with("numeric") && !self.postgres_type.ends_with(']')
+        self.canonical_type.starts_with("numeric") && !self.canonical_type.ends_with(']')
     }
 }
 
@@ -197,39 +203,39 @@ pub mod metadata {
     /// Only in a table whose key is unique within each partition alone, and so not reserved in others.
     pub const PARTITION: &str = "__partition";
     pub const UNCHANGED: &str = "__unchanged";
-    pub const BESIDE: &str = "__beside";
+    pub const OUT_OF_RANGE: &str = "__beside";
 
     /// No source column gets one of these names.
     pub const RESERVED: &[&str] =
-        &[TRANSACTION_ID, TRANSACTION_ORDER, LSN, TS_MS, LOADED_AT, DELETED, OP, UNCHANGED, BESIDE, SOURCE];
+        &[TRANSACTION_ID, TRANSACTION_ORDER, LSN, TS_MS, LOADED_AT, DELETED, OP, UNCHANGED, OUT_OF_RANGE, SOURCE];
 }
 
 #[cfg(test)]
 impl Table {
     /// Columns `c1`, `c2`, ... of these kinds, of which the first `key` are the key.
-    pub fn sample(kinds: &[Kind], key: usize) -> Self {
+    pub fn sample(kinds: &[ColumnKind], key: usize) -> Self {
         let column = |(id, &kind)| Column {
             id,
             name: format!("c{id}"),
             target: format!("c{id}"),
             kind,
-            postgres_type: "text".into(),
-            missing: None,
+            canonical_type: "text".into(),
+            value_in_older_rows: None,
             dropped: None,
         };
         Self {
             name: TableName::new("public", "t"),
             target: TableName::new("public", "t"),
             generation: Generation(1),
-            oid: 1,
+            source_id: 1,
             columns: (1..).zip(kinds).map(column).collect(),
             key: (1..).take(key).collect(),
             loading: Loading::default(),
             type_mapping: TypeMapping::Native,
             shaping: Shaping::default(),
             extract: Extract::default(),
-            start: Start::Snapshot,
-            source: None,
+            start: BackfillMode::Snapshot,
+            source_database: None,
         }
     }
 }

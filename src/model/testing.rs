@@ -27,12 +27,12 @@ pub fn crash_point(name: &'static str) {
 }
 
 /// The value of `TAILRACE_TEST_<name>`, with which a test shrinks a size or an interval.
-pub fn knob(name: &str) -> Option<u64> {
+pub fn setting(name: &str) -> Option<u64> {
     cfg!(feature = "crash-points").then(|| std::env::var(format!("TAILRACE_TEST_{name}")).ok()?.parse().ok())?
 }
 
 pub fn interval(name: &str, usual: Duration) -> Duration {
-    knob(name).map_or(usual, Duration::from_millis)
+    setting(name).map_or(usual, Duration::from_millis)
 }
 
 /// Property tests draw the same cases on every run.

@@ -2,7 +2,7 @@
 
 use std::str::{self, FromStr};
 
-use super::{Kind, calendar};
+use super::{ColumnKind, calendar};
 
 /// The largest value that Tailrace carries. Arrow and Parquet address one column of one file with 31 bits.
 pub const VALUE_LIMIT: usize = 256 << 20;
@@ -26,7 +26,7 @@ pub enum Value<'a> {
     Bytes(&'a [u8]),
     Text(&'a str),
     /// The text form of a value that its column's natural type cannot hold, such as an infinite date.
-    Beside(&'a str),
+    OutOfRange(&'a str),
 }
 
 /// Why bytes are not a value. It never holds the value itself.
@@ -42,28 +42,28 @@ pub enum BadValue {
 
 impl<'a> Value<'a> {
     /// Reads a text form, as a session with Tailrace's settings prints it.
-    pub fn parse(kind: Kind, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -> Result<Self, BadValue> {
+    pub fn parse(kind: ColumnKind, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -> Result<Self, BadValue> {
         let text = str::from_utf8(bytes).map_err(|_| BadValue::Encoding)?;
         let parsed = match kind {
-            Kind::Text | Kind::Json | Kind::Jsonb | Kind::Other => Some(Self::Text(text)),
-            Kind::Bool => matches!(text, "t" | "f").then(|| Self::Bool(text == "t")),
-            Kind::Int16 => number(text).map(Self::Int16),
-            Kind::Int32 => number(text).map(Self::Int32),
-            Kind::Int64 => number(text).map(Self::Int64),
-            Kind::Float32 => number(text).map(Self::Float32),
-            Kind::Float64 => number(text).map(Self::Float64),
-            Kind::Uuid => {
+            ColumnKind::Text | ColumnKind::Json | ColumnKind::Jsonb | ColumnKind::Other => Some(Self::Text(text)),
+            ColumnKind::Bool => matches!(text, "t" | "f").then(|| Self::Bool(text == "t")),
+            ColumnKind::Int16 => number(text).map(Self::Int16),
+            ColumnKind::Int32 => number(text).map(Self::Int32),
+            ColumnKind::Int64 => number(text).map(Self::Int64),
+            ColumnKind::Float32 => number(text).map(Self::Float32),
+            ColumnKind::Float64 => number(text).map(Self::Float64),
+            ColumnKind::Uuid => {
                 unhex(bytes.split(|&byte| byte == b'-'), scratch).filter(|uuid| uuid.len() == 16).map(Self::Bytes)
             }
-            Kind::Bytes => bytes.strip_prefix(b"\\x").and_then(|hex| unhex([hex], scratch)).map(Self::Bytes),
-            Kind::Decimal { .. } if text == "NaN" => Some(Self::Beside(text)),
-            Kind::Decimal { scale, .. } => decimal(text, scale).map(Self::Decimal),
-            Kind::Time if text == calendar::END_OF_DAY => Some(Self::Beside(text)),
-            Kind::Time => calendar::parse_time(text).map(Self::Int64),
-            _ if matches!(text, "infinity" | "-infinity") => Some(Self::Beside(text)),
-            Kind::Date => calendar::parse_date(text).map(Self::Int32),
-            Kind::Timestamp | Kind::TimestampTz => calendar::parse_timestamp(text)
-                .map(|micros| i64::try_from(micros).map_or(Self::Beside(text), Self::Int64)),
+            ColumnKind::Bytes => bytes.strip_prefix(b"\\x").and_then(|hex| unhex([hex], scratch)).map(Self::Bytes),
+            ColumnKind::Decimal { .. } if text == "NaN" => Some(Self::OutOfRange(text)),
+            ColumnKind::Decimal { scale, .. } => decimal(text, scale).map(Self::Decimal),
+            ColumnKind::Time if text == calendar::END_OF_DAY => Some(Self::OutOfRange(text)),
+            ColumnKind::Time => calendar::parse_time(text).map(Self::Int64),
+            _ if matches!(text, "infinity" | "-infinity") => Some(Self::OutOfRange(text)),
+            ColumnKind::Date => calendar::parse_date(text).map(Self::Int32),
+            ColumnKind::Timestamp | ColumnKind::TimestampTz => calendar::parse_timestamp(text)
+                .map(|micros| i64::try_from(micros).map_or(Self::OutOfRange(text), Self::Int64)),
         };
         parsed.ok_or(BadValue::Malformed)
     }
@@ -89,7 +89,7 @@ impl<'a> Value<'a> {
                 key.extend_from_slice(bytes);
             }
             // PostgreSQL's text holds no zero byte, so one can end it.
-            Self::Text(text) | Self::Beside(text) => {
+            Self::Text(text) | Self::OutOfRange(text) => {
                 put(3, text.as_bytes());
                 key.push(0);
             }
@@ -129,19 +129,19 @@ mod tests {
 
     #[test]
     fn reads_text_forms() {
-        let money = Kind::Decimal { precision: 12, scale: 2 };
+        let money = ColumnKind::Decimal { precision: 12, scale: 2 };
         for (kind, text, value) in [
             (money, "-0.07", Value::Decimal(-7)),
             (money, "12", Value::Decimal(1200)),
-            (money, "NaN", Value::Beside("NaN")),
-            (Kind::Float64, "-Infinity", Value::Float64(f64::NEG_INFINITY)),
-            (Kind::Bytes, "\\x00ff", Value::Bytes(&[0, 255])),
-            (Kind::Date, "1969-12-31", Value::Int32(-1)),
-            (Kind::Date, "0001-12-31 BC", Value::Int32(-719_163)),
-            (Kind::Time, "00:00:01.5", Value::Int64(1_500_000)),
-            (Kind::Time, "24:00:00", Value::Beside("24:00:00")),
-            (Kind::TimestampTz, "1969-12-31 23:59:59.999999+00", Value::Int64(-1)),
-            (Kind::Timestamp, "294276-12-31 23:59:59", Value::Beside("294276-12-31 23:59:59")),
+            (money, "NaN", Value::OutOfRange("NaN")),
+            (ColumnKind::Float64, "-Infinity", Value::Float64(f64::NEG_INFINITY)),
+            (ColumnKind::Bytes, "\\x00ff", Value::Bytes(&[0, 255])),
+            (ColumnKind::Date, "1969-12-31", Value::Int32(-1)),
+            (ColumnKind::Date, "0001-12-31 BC", Value::Int32(-719_163)),
+            (ColumnKind::Time, "00:00:01.5", Value::Int64(1_500_000)),
+            (ColumnKind::Time, "24:00:00", Value::OutOfRange("24:00:00")),
+            (ColumnKind::TimestampTz, "1969-12-31 23:59:59.999999+00", Value::Int64(-1)),
+            (ColumnKind::Timestamp, "294276-12-31 23:59:59", Value::OutOfRange("294276-12-31 23:59:59")),
         ] {
             assert_eq!(Value::parse(kind, text.as_bytes(), &mut Vec::new()), Ok(value), "{text}");
         }
@@ -149,12 +149,16 @@ mod tests {
 
     #[test]
     fn refuses_what_it_cannot_read_exactly() {
-        let money = Kind::Decimal { precision: 12, scale: 2 };
-        for (kind, text) in
-            [(money, "0.001"), (money, "-"), (Kind::Uuid, "00"), (Kind::Bytes, "\\x0"), (Kind::Date, "04/03/2030")]
-        {
+        let money = ColumnKind::Decimal { precision: 12, scale: 2 };
+        for (kind, text) in [
+            (money, "0.001"),
+            (money, "-"),
+            (ColumnKind::Uuid, "00"),
+            (ColumnKind::Bytes, "\\x0"),
+            (ColumnKind::Date, "04/03/2030"),
+        ] {
             assert_eq!(Value::parse(kind, text.as_bytes(), &mut Vec::new()), Err(BadValue::Malformed), "{text}");
         }
-        assert_eq!(Value::parse(Kind::Text, b"caf\xe9", &mut Vec::new()), Err(BadValue::Encoding));
+        assert_eq!(Value::parse(ColumnKind::Text, b"caf\xe9", &mut Vec::new()), Err(BadValue::Encoding));
     }
 }

@@ -68,8 +68,8 @@ impl super::Plan {
             _ => return self,
         };
         let of_rules = self.tables.iter_mut().flat_map(|rule| {
-            let columns = rule.shape.columns.iter_mut().map(|column| &mut column.target_name);
-            columns.chain([&mut rule.target_schema, &mut rule.target_name, &mut rule.shape.merge_into])
+            let columns = rule.shaping.columns.iter_mut().map(|column| &mut column.target_name);
+            columns.chain([&mut rule.target_schema, &mut rule.target_name, &mut rule.shaping.merge_into])
         });
         of_rules.chain([&mut self.target.schema]).flatten().for_each(|name| *name = fold(name));
         self
@@ -85,7 +85,7 @@ impl Warehouse {
             (Vendor::Redshift(_), _) => (NameCase::Lower, true, false),
             (_, case) => (case, true, false),
         };
-        Naming { case, case_blind, ascii }
+        Naming { case, case_insensitive: case_blind, ascii }
     }
 
     /// Most warehouses bill by use.

@@ -10,7 +10,7 @@ use kube::{
 use serde_json::json;
 
 use super::controller::Context;
-use crate::{api::RiverAction, model::Progress};
+use crate::{api::RiverAction, model::ActionProgress};
 
 const WAITING: &str = "Waiting for River";
 
@@ -23,7 +23,7 @@ pub async fn reconcile(action: Arc<RiverAction>, context: Arc<Context>) -> kube:
             .is_none()
     {
         let message = format!("Waiting for LogicRiver {name}. Create it, or make another action with the right name.");
-        report(&action, &Progress { message, ..Progress::default() }, &context).await?;
+        report(&action, &ActionProgress { message, ..ActionProgress::default() }, &context).await?;
     }
     let Some(name) = action.river().filter(|_| !action.has_ended()) else { return Ok(Action::await_change()) };
     let namespace = action.namespace().unwrap_or_default();
@@ -33,10 +33,12 @@ pub async fn reconcile(action: Arc<RiverAction>, context: Arc<Context>) -> kube:
         Some(_) if said.is_none_or(|said| said.starts_with(WAITING)) => format!("{WAITING} {name} to take it up."),
         Some(_) => return Ok(Action::await_change()),
     };
-    report(&action, &Progress { message, ..Progress::default() }, &context).await.map(|()| Action::await_change())
+    report(&action, &ActionProgress { message, ..ActionProgress::default() }, &context)
+        .await
+        .map(|()| Action::await_change())
 }
 
-pub async fn report(action: &RiverAction, progress: &Progress, context: &Context) -> kube::Result<()> {
+pub async fn report(action: &RiverAction, progress: &ActionProgress, context: &Context) -> kube::Result<()> {
     let status = action.status_at(progress);
     if action.status.as_ref().is_some_and(|said| (&said.message, said.phase) == (&status.message, status.phase)) {
         return Ok(());

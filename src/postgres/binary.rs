@@ -6,8 +6,8 @@ use bytes::{BufMut, BytesMut};
 use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
 use crate::model::{
-    BadValue, Kind, Value,
-    calendar::{self, MICROS_A_DAY, POSTGRES_EPOCH_DAYS, POSTGRES_EPOCH_MICROS},
+    BadValue, ColumnKind, Value,
+    calendar::{self, MICROS_PER_DAY, POSTGRES_EPOCH_DAYS, POSTGRES_EPOCH_MICROS},
 };
 
 pub const COPY_HEADER: &[u8; 19] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
@@ -23,39 +23,39 @@ pub fn text_form(expression: &str) -> String {
 }
 
 #[inline(always)]
-pub fn decode<'a>(kind: Kind, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -> Result<Value<'a>, BadValue> {
+pub fn decode<'a>(kind: ColumnKind, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -> Result<Value<'a>, BadValue> {
     fn fixed<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
         bytes.try_into().map_err(|_| BadValue::Malformed)
     }
     let text = |bytes| str::from_utf8(bytes).map_err(|_| BadValue::Encoding);
     Ok(match kind {
-        Kind::Bool => Value::Bool(fixed(bytes)? != [0]),
-        Kind::Int16 => Value::Int16(i16::from_be_bytes(fixed(bytes)?)),
-        Kind::Int32 => Value::Int32(i32::from_be_bytes(fixed(bytes)?)),
-        Kind::Int64 => Value::Int64(i64::from_be_bytes(fixed(bytes)?)),
-        Kind::Float32 => Value::Float32(f32::from_be_bytes(fixed(bytes)?)),
-        Kind::Float64 => Value::Float64(f64::from_be_bytes(fixed(bytes)?)),
-        Kind::Decimal { scale, .. } => decode_decimal(bytes, scale).ok_or(BadValue::Malformed)?,
-        Kind::Uuid | Kind::Bytes => Value::Bytes(bytes),
-        Kind::Text | Kind::Json | Kind::Other => Value::Text(text(bytes)?),
-        Kind::Jsonb => Value::Text(text(bytes.strip_prefix(&[JSONB_VERSION]).ok_or(BadValue::Malformed)?)?),
-        Kind::Date => match i32::from_be_bytes(fixed(bytes)?) {
-            i32::MAX => Value::Beside("infinity"),
-            i32::MIN => Value::Beside("-infinity"),
+        ColumnKind::Bool => Value::Bool(fixed(bytes)? != [0]),
+        ColumnKind::Int16 => Value::Int16(i16::from_be_bytes(fixed(bytes)?)),
+        ColumnKind::Int32 => Value::Int32(i32::from_be_bytes(fixed(bytes)?)),
+        ColumnKind::Int64 => Value::Int64(i64::from_be_bytes(fixed(bytes)?)),
+        ColumnKind::Float32 => Value::Float32(f32::from_be_bytes(fixed(bytes)?)),
+        ColumnKind::Float64 => Value::Float64(f64::from_be_bytes(fixed(bytes)?)),
+        ColumnKind::Decimal { scale, .. } => decode_decimal(bytes, scale).ok_or(BadValue::Malformed)?,
+        ColumnKind::Uuid | ColumnKind::Bytes => Value::Bytes(bytes),
+        ColumnKind::Text | ColumnKind::Json | ColumnKind::Other => Value::Text(text(bytes)?),
+        ColumnKind::Jsonb => Value::Text(text(bytes.strip_prefix(&[JSONB_VERSION]).ok_or(BadValue::Malformed)?)?),
+        ColumnKind::Date => match i32::from_be_bytes(fixed(bytes)?) {
+            i32::MAX => Value::OutOfRange("infinity"),
+            i32::MIN => Value::OutOfRange("-infinity"),
             days => Value::Int32(days.checked_add(POSTGRES_EPOCH_DAYS).ok_or(BadValue::Malformed)?),
         },
-        Kind::Time => match i64::from_be_bytes(fixed(bytes)?) {
-            MICROS_A_DAY => Value::Beside(calendar::END_OF_DAY),
+        ColumnKind::Time => match i64::from_be_bytes(fixed(bytes)?) {
+            MICROS_PER_DAY => Value::OutOfRange(calendar::END_OF_DAY),
             micros => Value::Int64(micros),
         },
-        Kind::Timestamp | Kind::TimestampTz => match i64::from_be_bytes(fixed(bytes)?) {
-            i64::MAX => Value::Beside("infinity"),
-            i64::MIN => Value::Beside("-infinity"),
+        ColumnKind::Timestamp | ColumnKind::TimestampTz => match i64::from_be_bytes(fixed(bytes)?) {
+            i64::MAX => Value::OutOfRange("infinity"),
+            i64::MIN => Value::OutOfRange("-infinity"),
             micros if micros <= i64::MAX - POSTGRES_EPOCH_MICROS => Value::Int64(micros + POSTGRES_EPOCH_MICROS),
             micros => {
-                let late = calendar::print_late_timestamp(micros, kind == Kind::TimestampTz);
+                let late = calendar::print_late_timestamp(micros, kind == ColumnKind::TimestampTz);
                 *scratch = late.ok_or(BadValue::Malformed)?.into_bytes();
-                Value::Beside(text(scratch)?)
+                Value::OutOfRange(text(scratch)?)
             }
         },
     })
@@ -63,7 +63,7 @@ pub fn decode<'a>(kind: Kind, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -> Resu
 
 /// Appends one field with its length. An unchanged value is written as NULL.
 #[inline(always)]
-pub fn encode(kind: Kind, value: Value, out: &mut Vec<u8>) -> Result<(), BadValue> {
+pub fn encode(kind: ColumnKind, value: Value, out: &mut Vec<u8>) -> Result<(), BadValue> {
     #[inline]
     fn field(out: &mut Vec<u8>, bytes: &[u8]) {
         out.extend_from_slice(&(bytes.len() as i32).to_be_bytes());
@@ -71,12 +71,12 @@ pub fn encode(kind: Kind, value: Value, out: &mut Vec<u8>) -> Result<(), BadValu
     }
     match (kind, value) {
         (_, Value::Null | Value::Unchanged) => out.put_i32(-1),
-        (Kind::Date, Value::Int32(days)) => field(out, &days.wrapping_sub(POSTGRES_EPOCH_DAYS).to_be_bytes()),
-        (Kind::Timestamp | Kind::TimestampTz, Value::Int64(micros)) => {
+        (ColumnKind::Date, Value::Int32(days)) => field(out, &days.wrapping_sub(POSTGRES_EPOCH_DAYS).to_be_bytes()),
+        (ColumnKind::Timestamp | ColumnKind::TimestampTz, Value::Int64(micros)) => {
             field(out, &micros.wrapping_sub(POSTGRES_EPOCH_MICROS).to_be_bytes());
         }
-        (Kind::Decimal { scale, .. }, Value::Decimal(unscaled)) => encode_decimal(unscaled, scale, out),
-        (Kind::Jsonb, Value::Text(text)) => {
+        (ColumnKind::Decimal { scale, .. }, Value::Decimal(unscaled)) => encode_decimal(unscaled, scale, out),
+        (ColumnKind::Jsonb, Value::Text(text)) => {
             out.put_i32(text.len() as i32 + 1);
             out.push(JSONB_VERSION);
             out.extend_from_slice(text.as_bytes());
@@ -89,18 +89,18 @@ pub fn encode(kind: Kind, value: Value, out: &mut Vec<u8>) -> Result<(), BadValu
         (_, Value::Float64(value)) => field(out, &value.to_be_bytes()),
         (_, Value::Bytes(bytes)) => field(out, bytes),
         (_, Value::Text(text)) => field(out, text.as_bytes()),
-        (_, Value::Beside(text)) => field(out, &encode_beside(kind, text).ok_or(BadValue::Malformed)?),
+        (_, Value::OutOfRange(text)) => field(out, &encode_beside(kind, text).ok_or(BadValue::Malformed)?),
         (_, Value::Decimal(_)) => return Err(BadValue::Malformed),
     }
     Ok(())
 }
 
-fn encode_beside(kind: Kind, text: &str) -> Option<Vec<u8>> {
+fn encode_beside(kind: ColumnKind, text: &str) -> Option<Vec<u8>> {
     let wide = match (kind, text) {
-        (Kind::Date, "infinity") => return Some(i32::MAX.to_be_bytes().into()),
-        (Kind::Date, "-infinity") => return Some(i32::MIN.to_be_bytes().into()),
-        (Kind::Decimal { .. }, "NaN") => i64::from(NOT_A_NUMBER) << 16,
-        (Kind::Time, calendar::END_OF_DAY) => MICROS_A_DAY,
+        (ColumnKind::Date, "infinity") => return Some(i32::MAX.to_be_bytes().into()),
+        (ColumnKind::Date, "-infinity") => return Some(i32::MIN.to_be_bytes().into()),
+        (ColumnKind::Decimal { .. }, "NaN") => i64::from(NOT_A_NUMBER) << 16,
+        (ColumnKind::Time, calendar::END_OF_DAY) => MICROS_PER_DAY,
         (_, "infinity") => i64::MAX,
         (_, "-infinity") => i64::MIN,
         _ => (calendar::parse_timestamp(text)? - i128::from(POSTGRES_EPOCH_MICROS)).try_into().ok()?,
@@ -113,7 +113,7 @@ fn decode_decimal(bytes: &[u8], scale: u8) -> Option<Value<'static>> {
     let ([_, weight, sign, _, groups @ ..], []) = bytes.as_chunks::<2>() else { return None };
     let sign = u16::from_be_bytes(*sign);
     if sign == NOT_A_NUMBER {
-        return Some(Value::Beside("NaN"));
+        return Some(Value::OutOfRange("NaN"));
     }
     let mut exponent = i32::from(i16::from_be_bytes(*weight)) * 4 + i32::from(scale);
     let mut unscaled = 0_i128;
@@ -164,23 +164,23 @@ pub struct Array {
 }
 
 impl Array {
-    pub fn new<'a>(kind: Kind, values: impl ExactSizeIterator<Item = Value<'a>>) -> Result<Self, BadValue> {
+    pub fn new<'a>(kind: ColumnKind, values: impl ExactSizeIterator<Item = Value<'a>>) -> Result<Self, BadValue> {
         let (element, array_type) = match kind {
-            Kind::Bool => (Type::BOOL, Type::BOOL_ARRAY),
-            Kind::Int16 => (Type::INT2, Type::INT2_ARRAY),
-            Kind::Int32 => (Type::INT4, Type::INT4_ARRAY),
-            Kind::Int64 => (Type::INT8, Type::INT8_ARRAY),
-            Kind::Float32 => (Type::FLOAT4, Type::FLOAT4_ARRAY),
-            Kind::Float64 => (Type::FLOAT8, Type::FLOAT8_ARRAY),
-            Kind::Decimal { .. } => (Type::NUMERIC, Type::NUMERIC_ARRAY),
-            Kind::Date => (Type::DATE, Type::DATE_ARRAY),
-            Kind::Time => (Type::TIME, Type::TIME_ARRAY),
-            Kind::Timestamp => (Type::TIMESTAMP, Type::TIMESTAMP_ARRAY),
-            Kind::TimestampTz => (Type::TIMESTAMPTZ, Type::TIMESTAMPTZ_ARRAY),
-            Kind::Uuid => (Type::UUID, Type::UUID_ARRAY),
-            Kind::Bytes => (Type::BYTEA, Type::BYTEA_ARRAY),
-            Kind::Jsonb => (Type::JSONB, Type::JSONB_ARRAY),
-            Kind::Text | Kind::Json | Kind::Other => (Type::TEXT, Type::TEXT_ARRAY),
+            ColumnKind::Bool => (Type::BOOL, Type::BOOL_ARRAY),
+            ColumnKind::Int16 => (Type::INT2, Type::INT2_ARRAY),
+            ColumnKind::Int32 => (Type::INT4, Type::INT4_ARRAY),
+            ColumnKind::Int64 => (Type::INT8, Type::INT8_ARRAY),
+            ColumnKind::Float32 => (Type::FLOAT4, Type::FLOAT4_ARRAY),
+            ColumnKind::Float64 => (Type::FLOAT8, Type::FLOAT8_ARRAY),
+            ColumnKind::Decimal { .. } => (Type::NUMERIC, Type::NUMERIC_ARRAY),
+            ColumnKind::Date => (Type::DATE, Type::DATE_ARRAY),
+            ColumnKind::Time => (Type::TIME, Type::TIME_ARRAY),
+            ColumnKind::Timestamp => (Type::TIMESTAMP, Type::TIMESTAMP_ARRAY),
+            ColumnKind::TimestampTz => (Type::TIMESTAMPTZ, Type::TIMESTAMPTZ_ARRAY),
+            ColumnKind::Uuid => (Type::UUID, Type::UUID_ARRAY),
+            ColumnKind::Bytes => (Type::BYTEA, Type::BYTEA_ARRAY),
+            ColumnKind::Jsonb => (Type::JSONB, Type::JSONB_ARRAY),
+            ColumnKind::Text | ColumnKind::Json | ColumnKind::Other => (Type::TEXT, Type::TEXT_ARRAY),
         };
         let mut bytes = Vec::with_capacity(20 + values.len() * 12);
         let (dimensions, may_hold_nulls, lower_bound) = (1, 1, 1);
@@ -218,7 +218,7 @@ mod tests {
     use super::*;
     use crate::model::testing::seeded;
 
-    fn assert_survives(kind: Kind, value: Value) {
+    fn assert_survives(kind: ColumnKind, value: Value) {
         let mut field = Vec::new();
         encode(kind, value, &mut field).unwrap();
         assert_eq!(decode(kind, &field[4..], &mut Vec::new()), Ok(value));
@@ -227,18 +227,18 @@ mod tests {
     #[test]
     fn writes_a_numeric_as_postgres_does() {
         let mut field = Vec::new();
-        encode(Kind::Decimal { precision: 9, scale: 2 }, Value::Decimal(-1_234_567), &mut field).unwrap();
+        encode(ColumnKind::Decimal { precision: 9, scale: 2 }, Value::Decimal(-1_234_567), &mut field).unwrap();
         // SELECT numeric_send(-12345.67)
         assert_eq!(field[4..], [0, 3, 0, 1, 0x40, 0, 0, 2, 0, 1, 0x09, 0x29, 0x1a, 0x2c]);
     }
 
     #[test]
     fn values_beside_their_column_survive() {
-        assert_survives(Kind::Decimal { precision: 5, scale: 2 }, Value::Beside("NaN"));
-        assert_survives(Kind::Date, Value::Beside("-infinity"));
-        assert_survives(Kind::Time, Value::Beside("24:00:00"));
-        assert_survives(Kind::Timestamp, Value::Beside("294276-12-31 23:59:50"));
-        assert_survives(Kind::TimestampTz, Value::Beside("294270-02-28 00:00:00.25+00"));
+        assert_survives(ColumnKind::Decimal { precision: 5, scale: 2 }, Value::OutOfRange("NaN"));
+        assert_survives(ColumnKind::Date, Value::OutOfRange("-infinity"));
+        assert_survives(ColumnKind::Time, Value::OutOfRange("24:00:00"));
+        assert_survives(ColumnKind::Timestamp, Value::OutOfRange("294276-12-31 23:59:50"));
+        assert_survives(ColumnKind::TimestampTz, Value::OutOfRange("294270-02-28 00:00:00.25+00"));
     }
 
     proptest! {
@@ -246,7 +246,7 @@ mod tests {
 
         #[test]
         fn decimals_survive(digits in 0..=38_usize, random: i128, scale in 0..=38_u8) {
-            assert_survives(Kind::Decimal { precision: 38, scale }, Value::Decimal(random % POWERS_OF_TEN[digits]));
+            assert_survives(ColumnKind::Decimal { precision: 38, scale }, Value::Decimal(random % POWERS_OF_TEN[digits]));
         }
     }
 }

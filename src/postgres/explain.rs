@@ -20,13 +20,13 @@ impl fmt::Display for Side {
     }
 }
 
-pub trait Explain<T> {
+pub trait SqlContext<T> {
     /// `what` completes "Could not …", as in "read public.orders".
-    fn doing(self, side: Side, what: &str) -> Result<T>;
+    fn context(self, side: Side, what: &str) -> Result<T>;
 }
 
-impl<T, E: Into<Failure>> Explain<T> for Result<T, E> {
-    fn doing(self, side: Side, what: &str) -> Result<T> {
+impl<T, E: Into<Failure>> SqlContext<T> for Result<T, E> {
+    fn context(self, side: Side, what: &str) -> Result<T> {
         self.map_err(|error| error.into().explain(side, &format!("{what} on {side}"), None))
     }
 }

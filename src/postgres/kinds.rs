@@ -2,33 +2,33 @@
 
 use tokio_postgres::types::Type;
 
-use crate::model::Kind;
+use crate::model::ColumnKind;
 
-pub fn kind_of((oid, modifier): (u32, i32)) -> Kind {
+pub fn kind_of((oid, modifier): (u32, i32)) -> ColumnKind {
     match Type::from_oid(oid) {
-        Some(Type::BOOL) => Kind::Bool,
-        Some(Type::INT2) => Kind::Int16,
-        Some(Type::INT4) => Kind::Int32,
-        Some(Type::INT8) => Kind::Int64,
-        Some(Type::FLOAT4) => Kind::Float32,
-        Some(Type::FLOAT8) => Kind::Float64,
-        Some(Type::NUMERIC) => decimal(modifier).unwrap_or(Kind::Other),
-        Some(Type::DATE) => Kind::Date,
-        Some(Type::TIME) => Kind::Time,
-        Some(Type::TIMESTAMP) => Kind::Timestamp,
-        Some(Type::TIMESTAMPTZ) => Kind::TimestampTz,
-        Some(Type::UUID) => Kind::Uuid,
-        Some(Type::BYTEA) => Kind::Bytes,
-        Some(Type::TEXT | Type::VARCHAR | Type::BPCHAR | Type::NAME) => Kind::Text,
-        Some(Type::JSON) => Kind::Json,
-        Some(Type::JSONB) => Kind::Jsonb,
-        _ => Kind::Other,
+        Some(Type::BOOL) => ColumnKind::Bool,
+        Some(Type::INT2) => ColumnKind::Int16,
+        Some(Type::INT4) => ColumnKind::Int32,
+        Some(Type::INT8) => ColumnKind::Int64,
+        Some(Type::FLOAT4) => ColumnKind::Float32,
+        Some(Type::FLOAT8) => ColumnKind::Float64,
+        Some(Type::NUMERIC) => decimal(modifier).unwrap_or(ColumnKind::Other),
+        Some(Type::DATE) => ColumnKind::Date,
+        Some(Type::TIME) => ColumnKind::Time,
+        Some(Type::TIMESTAMP) => ColumnKind::Timestamp,
+        Some(Type::TIMESTAMPTZ) => ColumnKind::TimestampTz,
+        Some(Type::UUID) => ColumnKind::Uuid,
+        Some(Type::BYTEA) => ColumnKind::Bytes,
+        Some(Type::TEXT | Type::VARCHAR | Type::BPCHAR | Type::NAME) => ColumnKind::Text,
+        Some(Type::JSON) => ColumnKind::Json,
+        Some(Type::JSONB) => ColumnKind::Jsonb,
+        _ => ColumnKind::Other,
     }
 }
 
 /// None for a numeric with no precision, with more digits than 128 bits hold, or with a scale outside its digits.
-fn decimal(modifier: i32) -> Option<Kind> {
+fn decimal(modifier: i32) -> Option<ColumnKind> {
     let packed = u32::try_from(modifier - 4).ok()?;
     let (precision, scale) = (u8::try_from(packed >> 16).ok()?, u8::try_from(packed & 0xffff).ok()?);
-    (precision <= 38 && scale <= precision).then_some(Kind::Decimal { precision, scale })
+    (precision <= 38 && scale <= precision).then_some(ColumnKind::Decimal { precision, scale })
 }

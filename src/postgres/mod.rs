@@ -19,10 +19,10 @@ mod traffic;
 mod watchdog;
 mod wire;
 
-pub use explain::{Explain, Side};
+pub use explain::{Side, SqlContext};
 pub use kinds::kind_of;
 pub use quote::{ident, literal, qualified};
 pub use replication::{Replication, WalMessage, WalReader, WalWriter};
 pub use server::Server;
 pub use session::Session;
-pub use watchdog::silence;
+pub use watchdog::silence_timeout;

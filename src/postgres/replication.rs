@@ -4,7 +4,7 @@ use bytes::{Buf, BufMut, Bytes};
 use postgres_protocol::message::frontend;
 
 use super::{
-    Explain, Side,
+    Side, SqlContext,
     channel::Channel,
     explain::Failure,
     login::Login,
@@ -12,7 +12,7 @@ use super::{
     settings::Settings,
     wire::{self, Frame, Inbox, Outbox, cut_short},
 };
-use crate::model::{Error, Lsn, Reason, Result, large_rows};
+use crate::model::{Error, Position, Reason, Result, large_rows};
 
 /// From 1970 to 2000, where PostgreSQL's clock starts.
 const EPOCH_MICROS: i64 = 946_684_800_000_000;
@@ -52,7 +52,7 @@ impl Replication {
     /// Runs a replication command or SQL. The connection outlives an error that the server sends.
     pub async fn query(&mut self, command: &str) -> Result<Rows> {
         let verb = command.split_whitespace().next().unwrap_or_default();
-        self.rows(command).await.doing(Side::Source, &format!("run {verb}"))
+        self.rows(command).await.context(Side::Source, &format!("run {verb}"))
     }
 
     async fn rows(&mut self, command: &str) -> Result<Rows, Failure> {
@@ -72,7 +72,7 @@ impl Replication {
 
     /// Sends `START_REPLICATION …` and waits until the server streams.
     pub async fn start(mut self, command: &str) -> Result<(WalReader, WalWriter)> {
-        self.enter_stream(command).await.doing(Side::Source, "start replication")?;
+        self.enter_stream(command).await.context(Side::Source, "start replication")?;
         self.inbox.size_limit = large_rows::row_limit();
         Ok((WalReader(self.inbox), WalWriter(self.outbox)))
     }
@@ -96,7 +96,7 @@ pub enum WalMessage {
     /// The first bytes of one that is too large to hold.
     Oversized(Bytes),
     /// The server has sent every commit before `end`.
-    Keepalive { end: Lsn, reply: bool },
+    Keepalive { end: Position, reply: bool },
 }
 
 impl WalMessage {
@@ -109,7 +109,7 @@ impl WalMessage {
             }
             b'k' if body.len() == 17 => {
                 let (end, _clock, reply) = (body.get_u64(), body.get_i64(), body.get_u8());
-                Ok(Self::Keepalive { end: Lsn(end), reply: reply != 0 })
+                Ok(Self::Keepalive { end: Position(end), reply: reply != 0 })
             }
             _ => Err(Failure::garbled("a malformed replication message")),
         }
@@ -123,7 +123,7 @@ impl WalReader {
     pub fn buffered(&mut self) -> Result<Option<WalMessage>> {
         let next = self.next_buffered();
         let is_about_a_row = matches!(&next, Err(Failure::Refused(refusal)) if refusal.is_about_data());
-        next.doing(Side::Source, "read changes").map_err(|error| match error.reason {
+        next.context(Side::Source, "read changes").map_err(|error| match error.reason {
             Reason::StatementFailed if is_about_a_row => Error { reason: Reason::InvalidValue, ..error },
             _ => error,
         })
@@ -147,7 +147,7 @@ impl WalReader {
 
     /// Waits for more bytes, and says how many came. Safe to cancel.
     pub async fn fill(&mut self) -> Result<usize> {
-        self.0.fill().await.doing(Side::Source, "read changes")
+        self.0.fill().await.context(Side::Source, "read changes")
     }
 }
 
@@ -155,7 +155,7 @@ pub struct WalWriter(Outbox);
 
 impl WalWriter {
     /// Says how far the stream is durable, and asks for a keepalive. The server forgets everything before `flushed`.
-    pub async fn report(&mut self, written: Lsn, flushed: Option<Lsn>) -> Result<()> {
+    pub async fn report(&mut self, written: Position, flushed: Option<Position>) -> Result<()> {
         let (mut update, flushed) = (vec![b'r'], flushed.unwrap_or_default());
         let applied = flushed;
         for position in [written, flushed, applied] {
@@ -164,7 +164,7 @@ impl WalWriter {
         update.put_i64(chrono::Utc::now().timestamp_micros() - EPOCH_MICROS);
         update.put_u8(true.into());
         let sent = self.0.send(|out| frontend::CopyData::new(&update[..]).map(|message| message.write(out))).await;
-        sent.doing(Side::Source, "confirm the slot's position")
+        sent.context(Side::Source, "confirm the slot's position")
     }
 }
 
@@ -176,7 +176,10 @@ mod tests {
     fn a_message_is_read_whole_or_not_at_all() {
         let keepalive = Bytes::from([&b"k"[..], &7u64.to_be_bytes(), &[0; 8], &[1]].concat());
         let data = Bytes::from([&b"w"[..], &[0; 24], b"B"].concat());
-        assert_eq!(WalMessage::parse(keepalive.clone()).unwrap(), WalMessage::Keepalive { end: Lsn(7), reply: true });
+        assert_eq!(
+            WalMessage::parse(keepalive.clone()).unwrap(),
+            WalMessage::Keepalive { end: Position(7), reply: true }
+        );
         assert_eq!(WalMessage::parse(data.clone()).unwrap(), WalMessage::Data("B".into()));
         assert!((0..keepalive.len()).all(|length| WalMessage::parse(keepalive.slice(..length)).is_err()));
         assert!((0..25).all(|length| WalMessage::parse(data.slice(..length)).is_err()));

@@ -12,7 +12,7 @@ use std::{
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::PollSemaphore;
 
-use crate::model::large_rows::{LARGE_ROW, reading_turns, row_limit};
+use crate::model::large_rows::{LARGE_ROW, read_permits, row_limit};
 
 pub struct RowGate {
     turns: PollSemaphore,
@@ -24,7 +24,7 @@ pub struct RowGate {
 
 impl RowGate {
     pub fn new() -> Self {
-        Self { turns: PollSemaphore::new(reading_turns()), turn: None, refused: Arc::default() }
+        Self { turns: PollSemaphore::new(read_permits()), turn: None, refused: Arc::default() }
     }
 
     pub fn has_turn(&self) -> bool {

@@ -17,7 +17,7 @@ use super::{Server, Session, row_gate::RowGate, traffic::Traffic};
 use crate::model::testing;
 
 /// How long a server may say nothing before its connection is in doubt.
-pub fn silence() -> Duration {
+pub fn silence_timeout() -> Duration {
     testing::interval("SILENCE_MS", Duration::from_secs(90))
 }
 
@@ -112,13 +112,13 @@ impl Watchdog {
         loop {
             let before = self.waits_at();
             let is_stalled = || before.is_some() && self.waits_at() == before;
-            sleep(silence()).await;
+            sleep(silence_timeout()).await;
             if !is_stalled() {
                 continue;
             }
-            let Ok(Some(session)) = timeout(silence(), self.ask()).await else { continue };
+            let Ok(Some(session)) = timeout(silence_timeout(), self.ask()).await else { continue };
             // The statement may have ended just now, with its answer on the way.
-            sleep(silence() / 4).await;
+            sleep(silence_timeout() / 4).await;
             if is_stalled() {
                 return self.give_up(&session).await;
             }
@@ -144,7 +144,7 @@ impl Watchdog {
         let end = "
             SELECT pg_terminate_backend(pid) FROM pg_stat_activity
             WHERE pid = $1 AND usename = session_user AND application_name = current_setting('application_name')";
-        timeout(silence(), session.execute(end, &[&self.pid])).await.ok();
+        timeout(silence_timeout(), session.execute(end, &[&self.pid])).await.ok();
         self.pulse.upgrade().inspect(|pulse| pulse.stop());
     }
 }

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     model::{Error, Finding, Plan, Reason, Result},
-    postgres::{Explain, Server, Session, Side},
+    postgres::{Server, Session, Side, SqlContext},
     zone::Zone,
 };
 
@@ -25,7 +25,7 @@ pub async fn check(plan: &Plan, zone: Option<&Zone>) -> Vec<Finding> {
     let described = format!("PostgreSQL {}, database {}", session.version(), server.database());
     let admissions = zone.map(|zone| Tracker::new(&zone.state())).unwrap_or_default().admissions;
     let survey = Survey::read(&session, plan, &admissions).await;
-    let streams = survey.as_ref().map_or(!plan.polls(), |survey| survey.streams);
+    let streams = survey.as_ref().map_or(!plan.may_poll(), |survey| survey.streams);
     if survey.is_err() {
         session.batch_execute("ROLLBACK").await.ok();
     }
@@ -65,7 +65,7 @@ pub(super) async fn check_server(session: &Session, streams: bool) -> Result<()>
         let row = session.query_one("SELECT current_setting('wal_level'), pg_is_in_recovery()", &[]).await?;
         Ok::<(String, bool), tokio_postgres::Error>((row.try_get(0)?, row.try_get(1)?))
     };
-    match read.await.doing(Side::Source, "read the settings")? {
+    match read.await.context(Side::Source, "read the settings")? {
         (_, true) => Err(Error::new(Reason::UnsupportedSource, "The source is a standby", "Connect to the primary.")),
         (level, _) if streams && level != "logical" => Err(Error::new(
             Reason::WalLevelNotLogical,
@@ -80,7 +80,7 @@ async fn check_slots(session: &Session, plan: &Plan) -> Result<String> {
     let name = slot::name(plan);
     let exists = Slot::read(session, &name).await?.is_some();
     let free = "SELECT current_setting('max_replication_slots')::int8 - count(*) FROM pg_replication_slots";
-    let free: i64 = session.query_one_scalar(free, &[]).await.doing(Side::Source, "count the slots")?;
+    let free: i64 = session.query_one_scalar(free, &[]).await.context(Side::Source, "count the slots")?;
     let needed = 2 - i64::from(exists);
     if free < needed {
         return Err(Error::new(

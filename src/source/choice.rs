@@ -11,8 +11,8 @@ use super::{
     unmatched::Entries,
 };
 use crate::model::{
-    DroppedColumns, Error, Extract, ExtractMode, Followed, Loading, LoadingMode, NewTables, Pace, Plan, ReadingRule,
-    Reason, Start, Table, TableName, TableRule,
+    BackfillMode, DroppedColumns, Error, Extract, ExtractMode, ExtractOptions, ExtractRule, Loading, LoadingMode,
+    NewTables, Plan, Reason, Table, TableName, TableRule, TrackedTable,
 };
 
 #[derive(Clone, Default)]
@@ -21,9 +21,9 @@ pub struct Settings {
     pub key: Option<Vec<String>>,
     pub target_schema: Option<String>,
     pub target_name: Option<String>,
-    pub shape: crate::model::ShapeRules,
+    pub shape: crate::model::ShapingRules,
     pub extract: Extract,
-    pub pace: Pace,
+    pub pace: ExtractOptions,
     /// What the spec's loading mode would discard. `loading` then has the table's old mode, in which it is still captured.
     pub would_discard: Option<&'static str>,
     skip: bool,
@@ -44,13 +44,13 @@ impl Settings {
     }
 
     /// Keeps the old mode if the new one would discard history, so that undoing the edit leaves no gap in it.
-    fn protect_history(&mut self, history: &Followed, plan: &Plan) {
+    fn protect_history(&mut self, history: &TrackedTable, plan: &Plan) {
         let was = &history.table;
-        if self.asked_target(&was.name, plan) != history.asked {
+        if self.asked_target(&was.name, plan) != history.requested_target {
             return;
         }
         self.would_discard =
-            Table { loading: self.loading, start: Start::Snapshot, ..(**was).clone() }.would_discard(was);
+            Table { loading: self.loading, start: BackfillMode::Snapshot, ..(**was).clone() }.would_discard(was);
         if self.would_discard.is_some() {
             self.loading.mode = was.loading.mode;
             self.loading.deletes = was.loading.deletes;
@@ -72,7 +72,7 @@ pub struct Admissions {
     /// Tables that are taken even if the spec skips them, until a restart has loaded them.
     pub once: BTreeSet<TableName>,
     /// The tables that are being captured, and whose history must not be discarded.
-    pub histories: BTreeMap<TableName, Arc<Followed>>,
+    pub histories: BTreeMap<TableName, Arc<TrackedTable>>,
 }
 
 #[derive(Default)]
@@ -92,7 +92,7 @@ pub struct Choice {
 pub fn choose(plan: &Plan, catalog: &Catalog, earlier: &Admissions) -> Choice {
     let mut choice = Choice::default();
     let named: BTreeSet<TableName> = plan.tables.iter().filter_map(|rule| rule.pattern.exact()).collect();
-    let has_query = plan.tables.iter().filter(|rule| rule.reading.query.is_some());
+    let has_query = plan.tables.iter().filter(|rule| rule.extract.query.is_some());
     let queries: BTreeSet<TableName> = has_query.filter_map(|rule| rule.pattern.exact()).collect();
     let unless_skipped = |name: &TableName| {
         let mut own = settings(plan, name);
@@ -103,7 +103,7 @@ pub fn choose(plan: &Plan, catalog: &Catalog, earlier: &Admissions) -> Choice {
             own.read_in_full();
         }
         if own.skip {
-            own.pace.once = true;
+            own.pace.load_once = true;
             own.read_in_full();
         }
         (!own.skip || earlier.once.contains(name)).then_some(own)
@@ -186,12 +186,12 @@ fn settings(plan: &Plan, table: &TableName) -> Settings {
             target_schema: rule.target_schema.clone().or(earlier.target_schema),
             target_name: rule.target_name.clone().or(earlier.target_name),
             shape: earlier.shape,
-            extract: refine(earlier.extract, &rule.reading),
-            pace: Pace {
-                historical_load: rule.reading.historical_load.unwrap_or(earlier.pace.historical_load),
-                every: rule.reading.every.or(earlier.pace.every),
-                delay: rule.reading.delay.or(earlier.pace.delay),
-                once: false,
+            extract: refine(earlier.extract, &rule.extract),
+            pace: ExtractOptions {
+                historical_load: rule.extract.historical_load.unwrap_or(earlier.pace.historical_load),
+                every: rule.extract.every.or(earlier.pace.every),
+                delay: rule.extract.delay.or(earlier.pace.delay),
+                load_once: false,
             },
             would_discard: None,
             skip: rule.skip.unwrap_or(earlier.skip),
@@ -200,7 +200,7 @@ fn settings(plan: &Plan, table: &TableName) -> Settings {
     super::shape::settle(settings, plan, table)
 }
 
-fn refine(earlier: Extract, rule: &ReadingRule) -> Extract {
+fn refine(earlier: Extract, rule: &ExtractRule) -> Extract {
     // A query does not inherit the mode of a pattern that happens to match its name.
     let first_query = (rule.query.is_some() && earlier.query.is_none()).then_some(ExtractMode::FullLoad);
     let query = rule.query.clone().or_else(|| earlier.query.clone());
@@ -210,7 +210,7 @@ fn refine(earlier: Extract, rule: &ReadingRule) -> Extract {
             timestamp_column: rule.timestamp_column.clone(),
             incrementing_columns: rule.incrementing_columns.clone(),
             query,
-            computed: None,
+            definition_digest: None,
         },
         None => Extract { query, ..earlier },
     }

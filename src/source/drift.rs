@@ -6,32 +6,32 @@
 
 use super::{catalog::Described, stream::pgoutput::Relation};
 use crate::model::{
-    Attribute, Column, ColumnId, Fingerprint, Followed, Kind, LabelPlace, Lsn, Member, Table, Truncates,
+    Attribute, Column, ColumnId, ColumnKind, Fingerprint, LabelLocation, Leaf, Position, Table, TrackedTable, Truncates,
 };
 
 /// Why the table must be loaded again, if it must. `is_blank` says whether a new partition can simply be followed.
 pub fn reload_cause(
-    old: &Followed,
-    reached: Lsn,
+    old: &TrackedTable,
+    reached: Position,
     table: &Table,
     now: &Described,
     is_blank: impl Fn(u32) -> bool,
 ) -> Option<String> {
     let (was, before, after) = (&old.table, &old.fingerprint, &now.fingerprint);
-    let how = |table: &Table| (table.loading.mode, table.deletes_softly(), table.type_mapping, table.target.clone());
-    if was.extract.computed != table.extract.computed
-        || table.extract.computed.is_some() && columns_differ(before, after)
+    let how = |table: &Table| (table.loading.mode, table.has_soft_deletes(), table.type_mapping, table.target.clone());
+    if was.extract.definition_digest != table.extract.definition_digest
+        || table.extract.definition_digest.is_some() && columns_differ(before, after)
         || differ(before.rule_version, after.rule_version)
     {
         return Some("its definition changed".into());
     }
-    if table.has_another_source_than(was) {
+    if table.has_different_source_than(was) {
         return Some("the source is another database".into());
     }
     if was.extract != table.extract {
         return Some("its extract mode changed".into());
     }
-    if was.oid != table.oid {
+    if was.source_id != table.source_id {
         return Some("another table has taken its name".into());
     }
     if let Some(cause) = super::shape::reload_cause(old, table, after) {
@@ -48,8 +48,8 @@ pub fn reload_cause(
         return Some("it was rewritten, and may have been unlogged for a while".into());
     }
     let mut refiled = false;
-    for member in &before.members {
-        match after.member(member.oid).filter(|same| same.attachments == member.attachments) {
+    for member in &before.leaves {
+        match after.leaf(member.oid).filter(|same| same.attachments == member.attachments) {
             None => return Some(format!("its partition {} was detached or dropped", member.name)),
             Some(same) if same.publication != member.publication => {
                 return Some(format!("{} left the publication", member.name));
@@ -58,7 +58,7 @@ pub fn reload_cause(
                 return Some(format!("{} or its schema left the publication for a while", member.name));
             }
             Some(same)
-                if may_have_been_unlogged(member, same) && !(same.toast == Some(0) && table.outlives_source()) =>
+                if may_have_been_unlogged(member, same) && !(same.toast == Some(0) && table.keeps_removed_rows()) =>
             {
                 return Some(format!("{} was rewritten, and may have been unlogged for a while", member.name));
             }
@@ -71,8 +71,7 @@ pub fn reload_cause(
             Some(same) => refiled |= same.filenode != member.filenode,
         }
     }
-    if let Some(new) = after.members.iter().find(|member| before.member(member.oid).is_none() && !is_blank(member.oid))
-    {
+    if let Some(new) = after.leaves.iter().find(|member| before.leaf(member.oid).is_none() && !is_blank(member.oid)) {
         return Some(format!("its new partition {} has rows that were not streamed", new.name));
     }
     if refiled && columns_differ(before, after) {
@@ -83,12 +82,14 @@ pub fn reload_cause(
     }
 
     for column in &table.columns {
-        let kept = was.counterpart(table, column).zip(before.attribute(column.id).zip(after.attribute(column.id)));
+        let kept = was.matching_column(table, column).zip(before.attribute(column.id).zip(after.attribute(column.id)));
         let carries_on = match kept {
             Some((earlier, (then, now))) => {
                 holds(column.kind, earlier.kind)
                     && prints_alike(then, now)
-                    && (then.type_oid == now.type_oid || earlier.kind != Kind::Other || has_same_base(earlier, column))
+                    && (then.type_oid == now.type_oid
+                        || earlier.kind != ColumnKind::Other
+                        || has_same_base(earlier, column))
             }
             None => column.id > before.last_attribute,
         };
@@ -98,11 +99,11 @@ pub fn reload_cause(
     }
     // Whole rows could no longer be matched: the target's would have the old values, and the stream's none.
     let has_lost_a_column =
-        was.columns.iter().any(|column| !column.is_dropped() && table.position(column.id).is_none());
-    if has_lost_a_column && table.key.is_empty() && !table.appends() && table.keeps_dropped_columns() {
+        was.columns.iter().any(|column| !column.is_dropped() && table.column_index(column.id).is_none());
+    if has_lost_a_column && table.key.is_empty() && !table.is_append_only() && table.keeps_dropped_columns() {
         return Some("it has no key, and a column was dropped".into());
     }
-    let base = old.unsettled_at(reached).map_or(before, |unsettled| &unsettled.before);
+    let base = old.schema_transition_at(reached).map_or(before, |unsettled| &unsettled.before);
     let added = usize::try_from(after.last_attribute - base.last_attribute).unwrap_or(0);
     (added > 0 && after.attributes.len() != base.attributes.len() + added)
         .then(|| "columns were both added and dropped".into())
@@ -118,25 +119,25 @@ pub fn columns_differ(before: &Fingerprint, after: &Fingerprint) -> bool {
 /// Whether the labels and layouts that its values were printed with still hold.
 pub fn prints_alike(then: &Attribute, now: &Attribute) -> bool {
     // A new label may have been written under another name. Outside composites and ranges, the decoder sees that.
-    let has_unseen_labels = then.label_place == LabelPlace::Nested && now.labels.len() != then.labels.len();
-    then.forms.iter().all(|form| now.forms.contains(form))
+    let has_unseen_labels = then.label_location == LabelLocation::Nested && now.labels.len() != then.labels.len();
+    then.type_layouts.iter().all(|form| now.type_layouts.contains(form))
         && then.labels.iter().all(|label| now.labels.contains(label))
         && !has_unseen_labels
 }
 
 /// Types that share a stored form need not share a text form, as with `cidr` and `inet`. A domain does with its base.
 fn has_same_base(earlier: &Column, column: &Column) -> bool {
-    earlier.postgres_type == column.postgres_type && !column.postgres_type.starts_with("text")
+    earlier.canonical_type == column.canonical_type && !column.canonical_type.starts_with("text")
 }
 
 /// `SET UNLOGGED` and `SET LOGGED` give a table a new TOAST table, while `VACUUM FULL` and `TRUNCATE` keep it.
-fn may_have_been_unlogged(then: &Member, now: &Member) -> bool {
+fn may_have_been_unlogged(then: &Leaf, now: &Leaf) -> bool {
     then.filenode != now.filenode && now.toast.is_some_and(|toast| toast == 0 || then.toast != Some(toast))
 }
 
 /// Whether a table with no TOAST table has a new file, for which only a TRUNCATE in the stream can account.
 pub fn has_unexplained_rewrite(before: &Fingerprint, after: &Fingerprint) -> bool {
-    before.members.iter().any(|then| after.member(then.oid).is_some_and(|now| may_have_been_unlogged(then, now)))
+    before.leaves.iter().any(|then| after.leaf(then.oid).is_some_and(|now| may_have_been_unlogged(then, now)))
 }
 
 /// What is unknown on either side, as in a zone of format 1, is no difference.
@@ -145,21 +146,21 @@ fn differ<T: PartialEq>(one: Option<T>, other: Option<T>) -> bool {
 }
 
 /// Whether files written with the earlier kind can be read as the new one.
-fn holds(kind: Kind, earlier: Kind) -> bool {
+fn holds(kind: ColumnKind, earlier: ColumnKind) -> bool {
     match (kind, earlier) {
-        (Kind::Decimal { scale, .. }, Kind::Decimal { scale: same, .. }) => scale == same,
+        (ColumnKind::Decimal { scale, .. }, ColumnKind::Decimal { scale: same, .. }) => scale == same,
         _ => kind == earlier,
     }
 }
 
 /// The id of each column in a relation message, for a transaction that commits at `commit`. None if they are unknown.
-pub fn identify(followed: &Followed, relation: &Relation, commit: Lsn) -> Option<Vec<ColumnId>> {
+pub fn identify(followed: &TrackedTable, relation: &Relation, commit: Position) -> Option<Vec<ColumnId>> {
     let latest = &followed.fingerprint;
-    let base = followed.unsettled_at(commit).map(|unsettled| &unsettled.before);
-    let layout = |fingerprint: &Fingerprint| match fingerprint.member(relation.oid) {
+    let base = followed.schema_transition_at(commit).map(|unsettled| &unsettled.before);
+    let layout = |fingerprint: &Fingerprint| match fingerprint.leaf(relation.oid) {
         Some(member) => Some(member.layout.clone()),
         // A publication may send a partition's rows as its root's.
-        None => (relation.oid == followed.table.oid)
+        None => (relation.oid == followed.table.source_id)
             .then(|| fingerprint.attributes.iter().map(|attribute| attribute.id).collect()),
     };
     let (now, count) = (layout(latest)?, relation.columns.len());
@@ -185,7 +186,7 @@ pub fn identify(followed: &Followed, relation: &Relation, commit: Lsn) -> Option
 mod tests {
     use super::*;
     use crate::{
-        model::{TableName, Unsettled},
+        model::{SchemaTransition, TableName},
         source::stream::pgoutput::RelationColumn,
     };
 
@@ -199,7 +200,7 @@ mod tests {
             ..Default::default()
         };
         let name = TableName::new("public", "t");
-        let member = Member {
+        let member = Leaf {
             oid: 1,
             name,
             filenode,
@@ -214,35 +215,35 @@ mod tests {
         Fingerprint {
             attributes: ids.iter().map(attribute).collect(),
             last_attribute,
-            members: vec![member],
+            leaves: vec![member],
             ..Default::default()
         }
     }
 
-    fn followed(fingerprint: Fingerprint, before: Option<Fingerprint>) -> Followed {
-        let mut table = Table::sample(&[Kind::Int32; 9], 1);
+    fn followed(fingerprint: Fingerprint, before: Option<Fingerprint>) -> TrackedTable {
+        let mut table = Table::sample(&[ColumnKind::Int32; 9], 1);
         table.columns.retain(|column| fingerprint.attribute(column.id).is_some());
-        let unsettled = before.map(|before| Unsettled { before, until: Lsn(100) });
-        Followed {
-            asked: table.target.clone(),
+        let unsettled = before.map(|before| SchemaTransition { before, until: Position(100) });
+        TrackedTable {
+            requested_target: table.target.clone(),
             table: table.into(),
             fingerprint,
-            since: Lsn(0),
+            since: Position(0),
             ends: None,
             dropped: false,
-            unsettled,
-            pace: Default::default(),
+            schema_transition: unsettled,
+            options: Default::default(),
             restarted: None,
-            stopped: false,
+            loading_stopped: false,
             rewritten_before: None,
         }
     }
 
     fn reloads(after: Fingerprint) -> bool {
-        reloads_at(&followed(fingerprint(&[1, 2, 3], 3, 1), None), Lsn(0), after)
+        reloads_at(&followed(fingerprint(&[1, 2, 3], 3, 1), None), Position(0), after)
     }
 
-    fn reloads_at(old: &Followed, reached: Lsn, after: Fingerprint) -> bool {
+    fn reloads_at(old: &TrackedTable, reached: Position, after: Fingerprint) -> bool {
         let new = followed(after.clone(), None).table;
         let now = Described {
             oid: 1,
@@ -285,16 +286,16 @@ mod tests {
     #[test]
     fn a_drop_applies_in_place_once_the_stream_has_passed_the_addition_before_it() {
         let added = followed(fingerprint(&[1, 2, 3, 4], 4, 1), Some(fingerprint(&[1, 2, 3], 3, 1)));
-        assert!(reloads_at(&added, Lsn(99), fingerprint(&[1, 2, 3], 4, 1)));
-        assert!(!reloads_at(&added, Lsn(100), fingerprint(&[1, 2, 3], 4, 1)));
+        assert!(reloads_at(&added, Position(99), fingerprint(&[1, 2, 3], 4, 1)));
+        assert!(!reloads_at(&added, Position(100), fingerprint(&[1, 2, 3], 4, 1)));
     }
 
     #[test]
     fn an_older_message_is_read_by_its_count_until_the_change_is_passed() {
         let dropped = followed(fingerprint(&[1, 3], 3, 1), Some(fingerprint(&[1, 2, 3], 3, 1)));
-        assert_eq!(identify(&dropped, &relation(&["c1", "c2", "old"]), Lsn(99)), Some(vec![1, 2, 3]));
-        assert_eq!(identify(&dropped, &relation(&["c1", "c3"]), Lsn(99)), Some(vec![1, 3]));
-        assert_eq!(identify(&dropped, &relation(&["c1", "c2", "c3"]), Lsn(100)), None);
-        assert_eq!(identify(&dropped, &relation(&["c1", "renamed"]), Lsn(100)), None);
+        assert_eq!(identify(&dropped, &relation(&["c1", "c2", "old"]), Position(99)), Some(vec![1, 2, 3]));
+        assert_eq!(identify(&dropped, &relation(&["c1", "c3"]), Position(99)), Some(vec![1, 3]));
+        assert_eq!(identify(&dropped, &relation(&["c1", "c2", "c3"]), Position(100)), None);
+        assert_eq!(identify(&dropped, &relation(&["c1", "renamed"]), Position(100)), None);
     }
 }

@@ -7,8 +7,8 @@ use std::{
 
 use super::{Source, choice::Settings};
 use crate::model::{
-    BatchId, Class, Error, ExtractMode, Followed, Generation, HistoricalLoad, Reason, Restart, Result, Stage, Start,
-    TableName,
+    BackfillMode, BatchId, Error, ErrorClass, ExtractMode, Generation, HistoricalLoad, Reason, Restart, Result, Stage,
+    TableName, TrackedTable,
 };
 
 /// What a survey must know besides the catalog and the spec.
@@ -31,42 +31,42 @@ pub struct Circumstances {
 
 impl Circumstances {
     /// Why a table that could go on starts over, and how.
-    pub fn turn(&self, old: &Followed, settings: &Settings) -> Option<(&'static str, Option<Start>)> {
+    pub fn turn(&self, old: &TrackedTable, settings: &Settings) -> Option<(&'static str, Option<BackfillMode>)> {
         let (table, wish) = (&old.table, settings.pace.historical_load);
-        let newly_skipped = wish == HistoricalLoad::Skip && old.pace.historical_load != wish;
+        let newly_skipped = wish == HistoricalLoad::Skip && old.options.historical_load != wish;
         if self.restarts.contains_key(&table.name) {
             Some(("its historical load was restarted", None))
-        } else if old.pace.once != settings.pace.once {
+        } else if old.options.load_once != settings.pace.load_once {
             Some(("it was skipped or included", None))
-        } else if table.start == Start::Blank && wish == HistoricalLoad::Include {
+        } else if table.start == BackfillMode::Skipped && wish == HistoricalLoad::Include {
             Some(("its historical load is now included", None))
         } else if newly_skipped && may_skip(settings) && self.unfinished.contains(&table.name) {
-            Some(("its historical load is now skipped", Some(Start::Blank)))
+            Some(("its historical load is now skipped", Some(BackfillMode::Skipped)))
         } else {
             None
         }
     }
 
     /// Whether a restart with `discardHistory` is asked for, or is not finished yet.
-    pub fn may_discard(&self, followed: &Followed) -> bool {
+    pub fn may_discard(&self, followed: &TrackedTable) -> bool {
         let table = &followed.table;
         self.restarts.get(&table.name).is_some_and(|restart| restart.discard_history)
-            || table.start == Start::Afresh && self.unfinished.contains(&table.name)
+            || table.start == BackfillMode::DiscardHistory && self.unfinished.contains(&table.name)
     }
 
     /// Only the first load is skipped. A later one makes up for changes that were missed.
-    pub fn start(&self, name: &TableName, earlier: Option<&Followed>, settings: &Settings) -> Start {
+    pub fn start(&self, name: &TableName, earlier: Option<&TrackedTable>, settings: &Settings) -> BackfillMode {
         match self.restarts.get(name) {
-            Some(restart) if restart.discard_history => Start::Afresh,
-            _ if earlier.is_some_and(|earlier| self.may_discard(earlier)) => Start::Afresh,
+            Some(restart) if restart.discard_history => BackfillMode::DiscardHistory,
+            _ if earlier.is_some_and(|earlier| self.may_discard(earlier)) => BackfillMode::DiscardHistory,
             None if earlier.is_none()
                 && !self.follows_lost_zone
                 && settings.pace.historical_load == HistoricalLoad::Skip
                 && may_skip(settings) =>
             {
-                Start::Blank
+                BackfillMode::Skipped
             }
-            _ => Start::Snapshot,
+            _ => BackfillMode::Snapshot,
         }
     }
 }
@@ -91,7 +91,7 @@ impl Source {
             // The first survey may have begun before the request.
             for (table, _) in waiting.filter(|_| surveys > 1) {
                 match self.board.facts().troubles.get(&(table.clone(), Stage::Capture)) {
-                    Some(error) if error.class() == Class::Retry => {}
+                    Some(error) if error.class() == ErrorClass::Transient => {}
                     trouble => return Err(trouble.cloned().unwrap_or_else(|| not_followed(table))),
                 }
             }
@@ -120,15 +120,15 @@ impl Source {
         if facts.loaded.get(table).is_some_and(|loaded| loaded.generation >= generation) {
             return Ok(Some(true));
         }
-        match facts.trouble(table).filter(|error| error.class() == Class::NeedsPerson) {
+        match facts.trouble(table).filter(|error| error.class() == ErrorClass::NeedsFix) {
             Some(error) => Err(error.clone()),
-            None if !log.followed.is_active() && facts.loaded_batch.is_some() => Err(not_followed(table)),
+            None if !log.tracked.is_active() && facts.loaded_batch.is_some() => Err(not_followed(table)),
             None => Ok(log.is_paused().then_some(false)),
         }
     }
 
     fn restarted_as(&self, (table, replaced): &Subject) -> Option<Generation> {
-        self.zone.state().tables.get(table)?.followed.restarted.filter(|&generation| Some(generation) > *replaced)
+        self.zone.state().tables.get(table)?.tracked.restarted.filter(|&generation| Some(generation) > *replaced)
     }
 }
 

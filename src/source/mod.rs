@@ -36,9 +36,9 @@ pub use snapshot::{Locked, Reader};
 use tokio::sync::watch;
 
 use crate::{
-    model::{Board, Error, Lsn, Plan, Reason, Result, Stage, Table},
-    postgres::{Explain, Server, Session, Side, silence},
-    zone::{TableLog, Zone},
+    model::{Board, Error, Plan, Position, Reason, Result, Stage, Table},
+    postgres::{Server, Session, Side, SqlContext, silence_timeout},
+    zone::{GenerationState, Zone},
 };
 
 /// What the stages on the source's side share.
@@ -71,9 +71,10 @@ impl Source {
     }
 
     /// Reads the table's log, as long as this generation is to be read.
-    fn wanted<T>(&self, table: &Table, read: impl FnOnce(&TableLog) -> T) -> Result<T> {
+    fn wanted<T>(&self, table: &Table, read: impl FnOnce(&GenerationState) -> T) -> Result<T> {
         let state = self.zone.state();
-        let log = state.log(&table.name, table.generation).filter(|log| log.followed.is_active() && !log.is_paused());
+        let log =
+            state.generation(&table.name, table.generation).filter(|log| log.tracked.is_active() && !log.is_paused());
         log.map(read).ok_or_else(|| snapshot::changed(&table.name))
     }
 
@@ -87,7 +88,7 @@ impl Source {
                 session.batch_execute("SET client_connection_check_interval = '1s'").await.ok();
             }
         };
-        tokio::join!(impatient, checks_client).0.doing(Side::Source, "set up the session")?;
+        tokio::join!(impatient, checks_client).0.context(Side::Source, "set up the session")?;
         Ok(session)
     }
 }
@@ -95,22 +96,22 @@ impl Source {
 /// Commits a marker, and returns a position that every earlier commit lies before.
 ///
 /// `pg_current_wal_lsn()` would not do: it can trail commits that did not wait for the disk.
-pub async fn mark(plan: &Plan) -> Result<Lsn> {
+pub async fn mark(plan: &Plan) -> Result<Position> {
     let session = Server::new(&plan.source.connection, Side::Source)?.connect("tailrace").await?;
-    session.batch_execute("SET synchronous_commit = local").await.doing(Side::Source, "write a marker")?;
+    session.batch_execute("SET synchronous_commit = local").await.context(Side::Source, "write a marker")?;
     let marker = session.query_one_scalar("SELECT pg_logical_emit_message(true, 'tailrace', '')::text", &[]).await;
-    parse_lsn(&marker.map(|text: String| text).doing(Side::Source, "write a marker")?)
+    parse_lsn(&marker.map(|text: String| text).context(Side::Source, "write a marker")?)
 }
 
 /// What is read after this shows every commit before it.
-async fn wal_position(session: &Session) -> Result<Lsn> {
+async fn wal_position(session: &Session) -> Result<Position> {
     let position = session.query_one_scalar::<String, _>("SELECT pg_current_wal_lsn()::text", &[]).await;
-    parse_lsn(&position.doing(Side::Source, "read the WAL position")?)
+    parse_lsn(&position.context(Side::Source, "read the WAL position")?)
 }
 
 pub async fn table_names(plan: &Plan) -> Result<Vec<crate::model::TableName>> {
     let session = Server::new(&plan.source.connection, Side::Source)?.connect("tailrace").await?;
-    let catalog = catalog::Catalog::list(&session).await.doing(Side::Source, "list the tables")?;
+    let catalog = catalog::Catalog::list(&session).await.context(Side::Source, "list the tables")?;
     Ok(catalog.classes.into_values().map(|class| class.name).collect())
 }
 
@@ -123,7 +124,8 @@ pub async fn has_running_worker(plan: &Plan, zone: &Zone) -> Result<bool> {
         WHERE strpos(application_name, $1) = 1 AND coalesce(state_change > now() - interval '10 seconds', true)
           AND backend_type IS DISTINCT FROM 'walsender'";
     for _ in 0..20 {
-        if session.execute(working, &[&application_prefix(zone)]).await.doing(Side::Source, "look for a worker")? == 0 {
+        if session.execute(working, &[&application_prefix(zone)]).await.context(Side::Source, "look for a worker")? == 0
+        {
             return Ok(false);
         }
         tokio::time::sleep(std::time::Duration::from_millis(100)).await;
@@ -134,7 +136,7 @@ pub async fn has_running_worker(plan: &Plan, zone: &Zone) -> Result<bool> {
 /// As in [`Table::source`]. None if the role may not ask.
 pub async fn identify(session: &Session, side: Side) -> Result<Option<String>> {
     let identity = "SELECT concat(system_identifier, '/', current_database()) FROM pg_control_system()";
-    match session.query_one_scalar(identity, &[]).await.doing(side, "identify the database") {
+    match session.query_one_scalar(identity, &[]).await.context(side, "identify the database") {
         Err(error) if error.reason == Reason::PermissionDenied => Ok(None),
         identity => identity.map(Some),
     }
@@ -149,7 +151,7 @@ fn default_name(plan: &Plan) -> String {
     format!("tailrace_{}", plan.id.replace('-', "_"))
 }
 
-fn parse_lsn(text: &str) -> Result<Lsn> {
+fn parse_lsn(text: &str) -> Result<Position> {
     text.parse().map_err(garbled)
 }
 
@@ -159,11 +161,11 @@ fn garbled(what: impl std::fmt::Display) -> Error {
 }
 
 fn silent() -> Error {
-    let cause = format!("The source has not answered for {}", humantime::format_duration(silence()));
+    let cause = format!("The source has not answered for {}", humantime::format_duration(silence_timeout()));
     Error::new(Reason::Unreachable, cause, "Tailrace connects again. If this lasts, check the network to the source.")
 }
 
 /// For work that never rightly takes long, and so need not wait for the connection's watchdog.
 async fn unless_silent<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(silence(), work).await.map_err(|_| silent())?
+    tokio::time::timeout(silence_timeout(), work).await.map_err(|_| silent())?
 }

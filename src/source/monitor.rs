@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::{Source, parse_lsn, slot, unless_silent};
 use crate::{
     model::{Error, Reason, Result, Stage, WalBudget, WalBudgetAction},
-    postgres::{Explain, Session, Side},
-    zone::{Draft, Entry},
+    postgres::{Session, Side, SqlContext},
+    zone::{BatchDraft, Entry},
 };
 
 impl Source {
@@ -54,7 +54,7 @@ impl Source {
                    || current_setting('synchronous_standby_names')
             FROM (SELECT) one LEFT JOIN pg_replication_slots ON slot_name = $1::text";
         let texts = session.query_one_scalar::<Vec<Option<String>>, _>(positions, &[&slot::name(&self.plan())]).await;
-        let texts = texts.doing(Side::Source, "read the WAL position")?;
+        let texts = texts.context(Side::Source, "read the WAL position")?;
         let position = |index: usize| texts.get(index).and_then(Option::as_deref).map(parse_lsn).transpose();
         let (source, restart, confirmed) = (position(0)?, position(1)?, position(2)?);
         let retained = source.zip(restart).map(|(source, restart)| source.bytes_since(restart));
@@ -88,7 +88,9 @@ impl Source {
         );
         self.board.alert("SlotDropped", message);
         // The zone may be what is stuck. If so, only this worker knows that the loss was meant.
-        tokio::time::timeout(Duration::from_secs(5), self.zone.commit(Draft::of([Entry::SlotGivenUp]))).await.ok();
+        tokio::time::timeout(Duration::from_secs(5), self.zone.commit(BatchDraft::of([Entry::SlotDroppedForBudget])))
+            .await
+            .ok();
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use crate::model::{Calculated, Column, NameCase, Naming, TableName, metadata};
+use crate::model::{CalculatedColumn, Column, NameCase, Naming, TableName, metadata};
 
 const LONGEST: usize = 63;
 /// PostgreSQL has these in every table.
@@ -19,7 +19,7 @@ pub fn clean(name: &str, naming: Naming) -> String {
 
 /// What two names that clash have in common.
 pub fn likeness(name: &str, naming: Naming) -> String {
-    if naming.case_blind { name.to_lowercase() } else { name.to_owned() }
+    if naming.case_insensitive { name.to_lowercase() } else { name.to_owned() }
 }
 
 fn cut(name: &str, bytes: usize) -> &str {
@@ -49,7 +49,7 @@ pub fn asked(column: &Column, naming: Naming) -> String {
 
 /// Fills in each `target` that the spec left open. A column keeps what it had in `earlier`, and one whose name needs no
 /// change has the next pick.
-pub fn name_columns(columns: &mut [Column], earlier: &[Column], calculated: &[Calculated], naming: Naming) {
+pub fn name_columns(columns: &mut [Column], earlier: &[Column], calculated: &[CalculatedColumn], naming: Naming) {
     let given = columns.iter().map(|column| &column.target).chain(calculated.iter().map(|column| &column.target));
     let given = given.filter(|name| !name.is_empty()).map(|name| likeness(name, naming));
     let mut taken: HashSet<String> = reserved().chain(given).collect();

@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use super::{Source, garbled, parse_lsn, wal_position};
 use crate::{
-    model::{Board, Error, Lsn, Reason, Result, Stage, calendar::now_ms},
-    postgres::{Explain, Replication, Session, Side, literal},
+    model::{Board, Error, Position, Reason, Result, Stage, calendar::now_ms},
+    postgres::{Replication, Session, Side, SqlContext, literal},
 };
 
 pub struct Point {
-    pub lsn: Lsn,
+    pub lsn: Position,
     pub taken_ms: i64,
     snapshot: String,
     /// The view lasts as long as this session's transaction.
@@ -29,8 +29,8 @@ impl Point {
             Some(captured) => captured,
             None => wal_position(&holder).await?,
         };
-        holder.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await.doing(Side::Source, what)?;
-        let snapshot = holder.query_one_scalar("SELECT pg_export_snapshot()", &[]).await.doing(Side::Source, what)?;
+        holder.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await.context(Side::Source, what)?;
+        let snapshot = holder.query_one_scalar("SELECT pg_export_snapshot()", &[]).await.context(Side::Source, what)?;
         Ok(Self { lsn, taken_ms: now_ms(), snapshot, _holder: holder })
     }
 
@@ -49,8 +49,8 @@ impl Point {
         holder
             .batch_execute(&begin_at(&exported.ok_or_else(|| garbled("a slot exported no snapshot"))?))
             .await
-            .doing(Side::Source, what)?;
-        let snapshot = holder.query_one_scalar("SELECT pg_export_snapshot()", &[]).await.doing(Side::Source, what)?;
+            .context(Side::Source, what)?;
+        let snapshot = holder.query_one_scalar("SELECT pg_export_snapshot()", &[]).await.context(Side::Source, what)?;
         replication.query(&format!("DROP_REPLICATION_SLOT {slot}")).await?;
         source.board.reach(lsn);
         Ok(Self { lsn, taken_ms: now_ms(), snapshot, _holder: holder })
@@ -72,7 +72,7 @@ pub async fn create_slot(
     session: &Session,
     replication: &mut Replication,
     command: &str,
-) -> Result<(Lsn, Option<String>)> {
+) -> Result<(Position, Option<String>)> {
     let pid = replication.pid();
     let answer = tokio::select! {
         answer = replication.query(command) => answer,
@@ -95,7 +95,7 @@ async fn name_blockers(board: &Board, session: &Session, waiting: i32) -> Error 
         match session
             .query_one_scalar::<Option<String>, _>(blockers, &[&waiting])
             .await
-            .doing(Side::Source, "look for open transactions")
+            .context(Side::Source, "look for open transactions")
         {
             Ok(blockers) => board.warn(Stage::Capture, blockers.map(blocked_by)),
             Err(error) => return error,

@@ -8,7 +8,7 @@ use tokio_postgres::Error as SqlError;
 use super::{catalog::Class, publishing};
 use crate::{
     model::{Error, Plan, Reason, Result},
-    postgres::{Explain, Session, Side, ident},
+    postgres::{Session, Side, SqlContext, ident},
 };
 
 #[derive(Default)]
@@ -86,7 +86,7 @@ impl Publication {
 
     pub async fn read_or_create(session: &Session, plan: &Plan) -> Result<Self> {
         loop {
-            if let Some(publication) = Self::read(session, plan).await.doing(Side::Source, "read the publication")? {
+            if let Some(publication) = Self::read(session, plan).await.context(Side::Source, "read the publication")? {
                 return Ok(publication);
             }
             check_may_create(session, plan).await?;
@@ -160,7 +160,8 @@ pub async fn check_may_create(session: &Session, plan: &Plan) -> Result<()> {
     let read = async {
         session.query_one(rights, &[]).await.and_then(|row| Ok((row.try_get(0)?, row.try_get(1)?, row.try_get(2)?)))
     };
-    let (allowed, database, role): (bool, String, String) = read.await.doing(Side::Source, "read the role's rights")?;
+    let (allowed, database, role): (bool, String, String) =
+        read.await.context(Side::Source, "read the role's rights")?;
     if allowed {
         return Ok(());
     }

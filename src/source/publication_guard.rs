@@ -16,14 +16,14 @@ use super::{
 };
 use crate::{
     model::{Board, Connection, Reason, Result, Stage, TableName},
-    postgres::{Explain, Server, Session, Side},
+    postgres::{Server, Session, Side, SqlContext},
 };
 
 const WHAT: &str = "check the publication";
 
 pub async fn protect_application(connection: &Connection, river: &str, board: &Board) -> Result<()> {
     let session = Server::new(connection, Side::Source)?.connect("tailrace").await?;
-    session.batch_execute("SET lock_timeout = '1500ms'").await.doing(Side::Source, WHAT)?;
+    session.batch_execute("SET lock_timeout = '1500ms'").await.context(Side::Source, WHAT)?;
     let mut blocked = HashSet::new();
     loop {
         let started = Instant::now();
@@ -41,7 +41,7 @@ pub async fn update_options(session: &Session, river: &str) -> Result<()> {
     }
     let outdated = "
         SELECT pubname::text FROM pg_publication WHERE obj_description(oid, 'pg_publication') = $1 AND pubgencols <> 's'";
-    for name in session.query_scalar::<String, _>(outdated, &[&mark(river)]).await.doing(Side::Source, WHAT)? {
+    for name in session.query_scalar::<String, _>(outdated, &[&mark(river)]).await.context(Side::Source, WHAT)? {
         publishing::publish_generated_columns(session, &name).await?;
     }
     Ok(())
@@ -102,6 +102,6 @@ async fn broken_tables(session: &Session, river: &str) -> Result<Vec<(String, Le
         let name = TableName { schema: row.try_get(2)?, name: row.try_get(3)? };
         Ok((row.try_get(0)?, Leaf { oid: row.try_get(1)?, name }))
     };
-    let rows = session.query(&broken, &[&mark(river)]).await.doing(Side::Source, WHAT)?;
-    rows.into_iter().map(entry).collect::<Result<_, tokio_postgres::Error>>().doing(Side::Source, WHAT)
+    let rows = session.query(&broken, &[&mark(river)]).await.context(Side::Source, WHAT)?;
+    rows.into_iter().map(entry).collect::<Result<_, tokio_postgres::Error>>().context(Side::Source, WHAT)
 }

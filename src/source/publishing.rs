@@ -10,7 +10,7 @@ use tokio_postgres::{SimpleQueryMessage, error::SqlState};
 use super::publication::mark;
 use crate::{
     model::{Error, Reason, Result, TableName},
-    postgres::{Explain, Session, Side, ident, literal, qualified},
+    postgres::{Session, Side, SqlContext, ident, literal, qualified},
 };
 
 const AS_THE_ROLE: &str = "SET LOCAL search_path TO DEFAULT; SET LOCAL row_security TO DEFAULT";
@@ -67,7 +67,7 @@ pub async fn replace(session: &Session, name: &str, river: &str) -> Result<()> {
 pub async fn drop_own(session: &Session, name: &str, river: &str) -> Result<()> {
     let what = format!("drop the publication {}", ident(name));
     let own = "SELECT FROM pg_publication WHERE pubname = $1::text AND obj_description(oid, 'pg_publication') = $2";
-    if session.execute(own, &[&name, &mark(river)]).await.doing(Side::Source, &what)? == 0 {
+    if session.execute(own, &[&name, &mark(river)]).await.context(Side::Source, &what)? == 0 {
         return Ok(());
     }
     run(session, &format!("DROP PUBLICATION {}", ident(name)), &what).await
@@ -116,7 +116,7 @@ pub async fn blockers(session: &Session, leaves: impl Iterator<Item = &Leaf>) ->
         };
         session.query(holders, &[&oids]).await?.into_iter().map(entry).collect::<Result<_, tokio_postgres::Error>>()
     };
-    read.await.doing(Side::Source, "look for locks")
+    read.await.context(Side::Source, "look for locks")
 }
 
 impl Blockers {
@@ -134,7 +134,7 @@ fn creation(session: &Session, name: &str, river: &str) -> String {
 /// The statements are one transaction. With a synchronous standby down, its commit would otherwise wait.
 async fn run(session: &Session, statements: &str, what: &str) -> Result<()> {
     let script = format!("SET LOCAL synchronous_commit = local; {AS_THE_ROLE}; {statements}");
-    session.batch_execute(&script).await.doing(Side::Source, what)
+    session.batch_execute(&script).await.context(Side::Source, what)
 }
 
 /// Commits only if the condition on `pg_class c` holds once the table is locked, and says whether it did.
@@ -175,5 +175,5 @@ async fn alter_if(
         answer => answer.map(|messages| messages.iter().any(|message| matches!(message, SimpleQueryMessage::Row(_)))),
     };
     let end = if matches!(holds, Ok(true)) { format!("{AS_THE_ROLE}; COMMIT") } else { "ROLLBACK".into() };
-    session.batch_execute(&end).await.and(holds).doing(Side::Source, &what)
+    session.batch_execute(&end).await.and(holds).context(Side::Source, &what)
 }

@@ -16,7 +16,7 @@ use std::{
 use super::unless_silent;
 use crate::{
     model::{Error, Reason, Result, TableName, large_rows::row_too_large},
-    postgres::{Explain, Session, Side},
+    postgres::{Session, Side, SqlContext},
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(400);
@@ -79,10 +79,10 @@ impl Reads {
         if pids.is_empty() {
             return Ok(());
         }
-        let rows = session.query(IN_THE_WAY, &[&pids]).await.doing(Side::Source, WHAT)?;
+        let rows = session.query(IN_THE_WAY, &[&pids]).await.context(Side::Source, WHAT)?;
         let found = rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?)));
         let found: HashMap<i32, bool> =
-            found.collect::<Result<_, tokio_postgres::Error>>().doing(Side::Source, WHAT)?;
+            found.collect::<Result<_, tokio_postgres::Error>>().context(Side::Source, WHAT)?;
         let mut ending = Vec::new();
         self.lock().retain(|pid, read| {
             let Some(&is_in_the_way) = found.get(pid) else {
@@ -104,7 +104,7 @@ impl Reads {
             let end = "
                 SELECT pg_terminate_backend(pid) FROM pg_stat_activity
                 WHERE pid = ANY ($1) AND application_name = current_setting('application_name')";
-            session.execute(end, &[&ending]).await.doing(Side::Source, WHAT)?;
+            session.execute(end, &[&ending]).await.context(Side::Source, WHAT)?;
         }
         Ok(())
     }

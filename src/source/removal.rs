@@ -6,7 +6,7 @@ use super::{default_name, publication, publishing, slot};
 use crate::{
     model::{Error, Plan, Result},
     postgres::{Server, Side, ident, literal},
-    zone::{Origin, Zone},
+    zone::{StreamOrigin, Zone},
 };
 
 /// Drops the slot and the publication, unless someone else made them. An error says what may be left.
@@ -33,7 +33,7 @@ async fn drop_all(
     plan: &Plan,
     zone: Option<&Zone>,
     own: &BTreeSet<String>,
-    origin: Option<&Origin>,
+    origin: Option<&StreamOrigin>,
 ) -> Result<Vec<String>> {
     let session = Server::new(&plan.source.connection, Side::Source)?.connect("tailrace").await?;
     if let Some(zone) = zone {

@@ -8,7 +8,7 @@ use std::{collections::HashMap, time::Duration};
 use super::{Source, publication::Publication};
 use crate::{
     model::{Error, Reason, Result},
-    postgres::{Explain, Session, Side},
+    postgres::{Session, Side, SqlContext},
 };
 
 const WHAT: &str = "look for a restore";
@@ -19,13 +19,13 @@ const SESSIONS_OF: &str =
 /// Fails while a restore may be about to make the publication or to fill it.
 pub async fn check_none_under_way(source: &Source, session: &Session) -> Result<()> {
     let plan = source.plan();
-    let publication = Publication::read(session, &plan).await.doing(Side::Source, WHAT)?;
+    let publication = Publication::read(session, &plan).await.context(Side::Source, WHAT)?;
     let known = source.zone.state().origin.as_ref().map(|origin| origin.publication_version);
     let is_someone_elses = |publication: &Publication| plan.source.publication.is_some() && !publication.ours;
     if publication.is_some_and(|publication| Some(publication.version) == known || is_someone_elses(&publication)) {
         return Ok(());
     }
-    let restores = session.query_scalar::<i32, _>(SESSIONS_OF, &[&"pg_restore"]).await.doing(Side::Source, WHAT)?;
+    let restores = session.query_scalar::<i32, _>(SESSIONS_OF, &[&"pg_restore"]).await.context(Side::Source, WHAT)?;
     let restore = match restores.first() {
         Some(&pid) => Some(pid),
         None if known.is_some() && has_lost_a_table(source, session).await? => busy_psql(session).await?,
@@ -40,16 +40,16 @@ pub async fn check_none_under_way(source: &Source, session: &Session) -> Result<
 async fn has_lost_a_table(source: &Source, session: &Session) -> Result<bool> {
     let oids: Vec<u32> = {
         let state = source.zone.state();
-        let streamed = state.tables.values().filter(|log| log.followed.is_active() && log.table().is_streamed());
-        streamed.map(|log| log.table().oid).collect()
+        let streamed = state.tables.values().filter(|log| log.tracked.is_active() && log.table().is_streamed());
+        streamed.map(|log| log.table().source_id).collect()
     };
     let lost = "SELECT unnest($1::oid[]) EXCEPT SELECT oid FROM pg_class";
     // A restore drops the tables a moment after the publication.
     for _ in 0..5 {
-        if session.execute(lost, &[&oids]).await.doing(Side::Source, WHAT)? > 0 {
+        if session.execute(lost, &[&oids]).await.context(Side::Source, WHAT)? > 0 {
             return Ok(true);
         }
-        if session.execute(SESSIONS_OF, &[&"psql"]).await.doing(Side::Source, WHAT)? == 0 {
+        if session.execute(SESSIONS_OF, &[&"psql"]).await.context(Side::Source, WHAT)? == 0 {
             break;
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
@@ -63,7 +63,7 @@ async fn busy_psql(session: &Session) -> Result<Option<i32>> {
     let busy = format!("{SESSIONS_OF} AND pid IN (SELECT pid FROM pg_locks WHERE locktype = 'virtualxid')");
     let mut sightings = HashMap::<i32, u32>::new();
     for _ in 0..5 {
-        for pid in session.query_scalar(&busy, &[&"psql"]).await.doing(Side::Source, WHAT)? {
+        for pid in session.query_scalar(&busy, &[&"psql"]).await.context(Side::Source, WHAT)? {
             *sightings.entry(pid).or_default() += 1;
         }
         tokio::time::sleep(Duration::from_millis(200)).await;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{choice::Settings, history::Circumstances};
-use crate::model::{Error, Followed, OnSlotLost, Plan, Reason, Result, Table, history_at_risk};
+use crate::model::{Error, OnSlotLost, Plan, Reason, Result, Table, TrackedTable, history_at_risk};
 
 pub struct Reviewed {
     /// In the form in which it is to be captured.
@@ -14,7 +14,7 @@ pub struct Reviewed {
 
 /// An error says why it must not even be captured.
 pub fn review(
-    earlier: Option<&Arc<Followed>>,
+    earlier: Option<&Arc<TrackedTable>>,
     table: Table,
     settings: &Settings,
     plan: &Plan,
@@ -26,7 +26,7 @@ pub fn review(
     };
     let was = &earlier.table;
     // For a streamed table, the slot tells.
-    let has_another_source = !table.is_streamed() && table.has_another_source_than(was);
+    let has_another_source = !table.is_streamed() && table.has_different_source_than(was);
     if has_another_source && plan.source.on_slot_lost == OnSlotLost::Stop && !now.restarts.contains_key(name) {
         return Err(Error::new(
             Reason::SlotLost,

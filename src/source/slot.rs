@@ -10,9 +10,9 @@ use super::{
     removal::drop_statement,
 };
 use crate::{
-    model::{Error, Lsn, OnSlotLost, Plan, Reason, Result},
-    postgres::{Explain, Replication, Session, Side, ident, literal},
-    zone::{Draft, Entry, Origin, Zone},
+    model::{Error, OnSlotLost, Plan, Position, Reason, Result},
+    postgres::{Replication, Session, Side, SqlContext, ident, literal},
+    zone::{BatchDraft, Entry, StreamOrigin, Zone},
 };
 
 pub struct Slot {
@@ -20,7 +20,7 @@ pub struct Slot {
     pub suitable: bool,
     invalidated: bool,
     /// None while it is being made.
-    confirmed: Option<Lsn>,
+    confirmed: Option<Position>,
     /// The process that uses it, and its application.
     pub holder: Option<(i32, String)>,
 }
@@ -29,14 +29,14 @@ pub struct Slot {
 struct Present {
     system: String,
     timeline: u32,
-    position: Lsn,
+    position: Position,
     database: String,
     /// Where the timeline that the zone remembers ended, if the present one descends from it.
-    fork: Option<Lsn>,
+    fork: Option<Position>,
     /// As in [`Origin::started`].
     started: String,
     /// Where the WAL ended when the server started, if it had to recover.
-    recovered_to: Option<Lsn>,
+    recovered_to: Option<Position>,
 }
 
 pub fn name(plan: &Plan) -> String {
@@ -49,7 +49,7 @@ pub async fn open(
     session: &Session,
     replication: &mut Replication,
     publication: &Publication,
-) -> Result<Lsn> {
+) -> Result<Position> {
     let (plan, zone) = (source.plan(), &source.zone);
     let name = name(&plan);
     let (known, captured, next_order, is_new_zone) = {
@@ -61,7 +61,7 @@ pub async fn open(
     let present = Present::read(session, replication, known.as_ref()).await?;
     let owned_before = known.as_ref().is_some_and(|known| known.slot == name && known.owns_slot);
     let was_in_use = publication.ours && publication.tables().next().is_some();
-    let origin = Origin {
+    let origin = StreamOrigin {
         system: present.system.clone(),
         timeline: present.timeline,
         database: present.database.clone(),
@@ -74,7 +74,7 @@ pub async fn open(
     };
 
     if let Some((known, captured)) = known.as_ref().zip(captured) {
-        let given_up = zone.state().slot_given_up || source.board.facts().slot_given_up;
+        let given_up = zone.state().slot_dropped_for_budget || source.board.facts().slot_given_up;
         let why = match gap(known, captured, &present, &name, slot.as_ref()) {
             Some(gap) if plan.source.on_slot_lost == OnSlotLost::Stop && !given_up => return Err(lost(&gap)),
             Some(gap) => gap,
@@ -83,7 +83,7 @@ pub async fn open(
             }
             None => {
                 if *known != origin {
-                    zone.commit(Draft::of([Entry::Origin(origin)])).await?;
+                    zone.commit(BatchDraft::of([Entry::Origin(origin)])).await?;
                 }
                 return Ok(captured);
             }
@@ -92,7 +92,7 @@ pub async fn open(
     }
 
     // Polled tables go on, unless the source may be another than they were read from.
-    let cut = if known.is_some() && captured.is_some() { Entry::Severed } else { Entry::Unslotted };
+    let cut = if known.is_some() && captured.is_some() { Entry::StreamReset } else { Entry::LogReadingStopped };
     if let Some(known) = &known {
         clear_away(source, session, known, &origin).await?;
     }
@@ -110,7 +110,7 @@ pub async fn open(
         remove(session, &name, Some(zone)).await?;
     }
     // Recorded first, so that a slot is never made without the zone knowing whose it is.
-    zone.commit(Draft::of([cut, Entry::Origin(origin)])).await?;
+    zone.commit(BatchDraft::of([cut, Entry::Origin(origin)])).await?;
     source.board.update(|facts| facts.slot_given_up = false);
     let start = if slot.is_some() {
         // What it holds may be older than the publication, which pgoutput cannot decode.
@@ -120,12 +120,12 @@ pub async fn open(
         let command = format!("CREATE_REPLICATION_SLOT {} LOGICAL pgoutput {options}", ident(&name));
         point::create_slot(&source.board, session, replication, &command).await?.0
     };
-    zone.commit(Draft::of([Entry::Captured { lsn: start, next_order: first_order(next_order) }])).await?;
+    zone.commit(BatchDraft::of([Entry::Captured { position: start, next_order: first_order(next_order) }])).await?;
     Ok(start)
 }
 
 /// Removes the slot and the publication that the River no longer uses, or names what is out of reach.
-async fn clear_away(source: &Source, session: &Session, old: &Origin, new: &Origin) -> Result<()> {
+async fn clear_away(source: &Source, session: &Session, old: &StreamOrigin, new: &StreamOrigin) -> Result<()> {
     if old.owns_slot && old.system != new.system {
         let message = format!(
             "The source is another server now. If the earlier one still runs, its slot {} holds WAL until you run there: {}",
@@ -143,7 +143,7 @@ async fn clear_away(source: &Source, session: &Session, old: &Origin, new: &Orig
 }
 
 /// Moves a slot that nothing streams from, so that the source can forget what lies before the position.
-pub async fn advance(session: &Session, name: &str, publication: &str, position: Lsn) -> Result<()> {
+pub async fn advance(session: &Session, name: &str, publication: &str, position: Position) -> Result<()> {
     let (name, position) = (literal(name), literal(&position.to_string()));
     let call = match session.version() {
         11.. => format!("pg_replication_slot_advance({name}, {position})"),
@@ -155,8 +155,8 @@ pub async fn advance(session: &Session, name: &str, publication: &str, position:
     // Twice, since the restart position moves only over WAL that was confirmed before. Whoever reads next decodes
     // everything after that position, which costs far more than passing over it here.
     let advance = format!("SELECT count(*) FROM {call}");
-    session.batch_execute(&advance).await.doing(Side::Source, "advance the slot")?;
-    session.batch_execute(&advance).await.doing(Side::Source, "advance the slot")
+    session.batch_execute(&advance).await.context(Side::Source, "advance the slot")?;
+    session.batch_execute(&advance).await.context(Side::Source, "advance the slot")
 }
 
 /// A new zone starts the counter from the clock.
@@ -165,7 +165,7 @@ pub fn first_order(stored: i64) -> i64 {
 }
 
 /// Why the stream cannot go on from `captured`, if it cannot.
-fn gap(known: &Origin, captured: Lsn, present: &Present, name: &str, slot: Option<&Slot>) -> Option<String> {
+fn gap(known: &StreamOrigin, captured: Position, present: &Present, name: &str, slot: Option<&Slot>) -> Option<String> {
     let same_history = present.timeline == known.timeline || present.fork.is_some_and(|fork| fork >= captured);
     // A disk snapshot has the same timeline, and may have written past `captured` since it was put back.
     let has_restarted = known.started.as_ref().is_some_and(|started| *started != present.started);
@@ -194,7 +194,7 @@ fn lost(gap: &str) -> Error {
 pub async fn remove(session: &Session, name: &str, zone: Option<&Zone>) -> Result<()> {
     if Slot::read_when_free(session, name, zone).await?.is_some() {
         let dropped = session.execute("SELECT pg_drop_replication_slot($1::text::name)", &[&name]).await;
-        dropped.doing(Side::Source, &format!("drop the slot {name}"))?;
+        dropped.context(Side::Source, &format!("drop the slot {name}"))?;
     }
     Ok(())
 }
@@ -205,7 +205,7 @@ pub async fn end_predecessors(session: &Session, zone: &Zone) -> Result<()> {
         SELECT pg_terminate_backend(pid) FROM pg_stat_activity
         WHERE usename = session_user AND substring(application_name FROM '^' || $1 || '(\\d+)$')::int8 < $2";
     let ended = session.execute(end, &[&application_prefix(zone), &(zone.epoch() as i64)]).await;
-    ended.map(drop).doing(Side::Source, "end an earlier worker's sessions")
+    ended.map(drop).context(Side::Source, "end an earlier worker's sessions")
 }
 
 impl Slot {
@@ -225,7 +225,7 @@ impl Slot {
                 holder: row.try_get::<_, Option<i32>>(3)?.zip(row.try_get(4)?),
             }))
         };
-        read.await.doing(Side::Source, "read the slot")
+        read.await.context(Side::Source, "read the slot")
     }
 
     async fn read_when_free(session: &Session, name: &str, zone: Option<&Zone>) -> Result<Option<Self>> {
@@ -248,7 +248,7 @@ impl Slot {
                 session
                     .execute("SELECT pg_terminate_backend($1)", &[pid])
                     .await
-                    .doing(Side::Source, "free the slot")?;
+                    .context(Side::Source, "free the slot")?;
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
@@ -256,7 +256,7 @@ impl Slot {
 }
 
 impl Present {
-    async fn read(session: &Session, replication: &mut Replication, known: Option<&Origin>) -> Result<Self> {
+    async fn read(session: &Session, replication: &mut Replication, known: Option<&StreamOrigin>) -> Result<Self> {
         let answer = replication.query("IDENTIFY_SYSTEM").await?;
         let Some([Some(system), Some(timeline), Some(position), Some(database)]) = answer.first().map(Vec::as_slice)
         else {
@@ -274,11 +274,13 @@ impl Present {
                 .next();
         }
         const WHAT: &str = "ask how the server started";
-        let started =
-            session.query_one_scalar("SELECT pg_postmaster_start_time()::text", &[]).await.doing(Side::Source, WHAT)?;
+        let started = session
+            .query_one_scalar("SELECT pg_postmaster_start_time()::text", &[])
+            .await
+            .context(Side::Source, WHAT)?;
         let recovered_to =
             session.query_one_scalar::<Option<String>, _>("SELECT pg_last_wal_replay_lsn()::text", &[]).await;
-        let recovered_to = match recovered_to.doing(Side::Source, WHAT) {
+        let recovered_to = match recovered_to.context(Side::Source, WHAT) {
             // Not every provider offers the function.
             Err(error) if matches!(error.reason, Reason::StatementFailed | Reason::PermissionDenied) => None,
             answer => answer?.as_deref().map(parse_lsn).transpose()?,
@@ -300,7 +302,7 @@ mod tests {
     use super::*;
 
     fn has_gap(timeline: u32, fork: Option<u64>, position: u64, confirmed: u64) -> bool {
-        let known = Origin {
+        let known = StreamOrigin {
             system: "1".into(),
             timeline: 1,
             database: "d".into(),
@@ -314,14 +316,14 @@ mod tests {
         let present = Present {
             system: "1".into(),
             timeline,
-            position: Lsn(position),
+            position: Position(position),
             database: "d".into(),
-            fork: fork.map(Lsn),
+            fork: fork.map(Position),
             started: "now".into(),
             recovered_to: None,
         };
-        let slot = Slot { suitable: true, invalidated: false, confirmed: Some(Lsn(confirmed)), holder: None };
-        gap(&known, Lsn(100), &present, "s", Some(&slot)).is_some()
+        let slot = Slot { suitable: true, invalidated: false, confirmed: Some(Position(confirmed)), holder: None };
+        gap(&known, Position(100), &present, "s", Some(&slot)).is_some()
     }
 
     #[test]

@@ -12,17 +12,17 @@ use super::{
     publishing::{self, Leaf, Wait},
 };
 use crate::{
-    model::{Error, Lsn, Plan, Reason, Result, TableName},
-    postgres::{Explain, Session, Side},
+    model::{Error, Plan, Position, Reason, Result, TableName},
+    postgres::{Session, Side, SqlContext},
 };
 
 const TABLE_LIMIT: usize = 10_000;
 
 pub struct Survey {
     /// It shows what was committed before this position.
-    pub from: Lsn,
+    pub from: Position,
     /// It shows nothing that was committed after this one.
-    pub to: Lsn,
+    pub to: Position,
     /// A recent transaction id with its epoch.
     pub transaction: i64,
     pub tables: BTreeMap<TableName, (Settings, Result<Described>)>,
@@ -47,13 +47,13 @@ impl Survey {
     pub async fn read(session: &Session, plan: &Plan, admissions: &Admissions) -> Result<Self> {
         let position = async |function: &str| {
             let position = session.query_one_scalar::<String, _>(&format!("SELECT {function}()::text"), &[]).await;
-            parse_lsn(&position.doing(Side::Source, "read the WAL position")?)
+            parse_lsn(&position.context(Side::Source, "read the WAL position")?)
         };
         let from = position("pg_current_wal_lsn").await?;
         let read = read_catalog(session, plan, admissions).await;
-        let (catalog, choice, publication, (transaction, role)) = read.doing(Side::Source, "read the catalog")?;
+        let (catalog, choice, publication, (transaction, role)) = read.context(Side::Source, "read the catalog")?;
         let to = position("pg_current_wal_insert_lsn").await?;
-        let streams = !plan.polls() || choice.chosen.values().any(|(_, settings)| settings.is_streamed());
+        let streams = !plan.may_poll() || choice.chosen.values().any(|(_, settings)| settings.is_streamed());
         if streams {
             publication.check_complete()?;
         }
@@ -73,7 +73,7 @@ impl Survey {
         let members = tables
             .values()
             .filter_map(|(_, described)| described.as_ref().ok())
-            .flat_map(|described| &described.fingerprint.members);
+            .flat_map(|described| &described.fingerprint.leaves);
         let wanted: HashSet<u32> =
             members.filter(|member| member.publication.is_some()).map(|member| member.oid).collect();
         let surplus = publication.tables().filter(|oid| publication.ours && !wanted.contains(oid));
@@ -143,7 +143,7 @@ impl Survey {
         let streamed = self.tables.iter().filter(|(_, (settings, _))| settings.is_streamed());
         let described = streamed.filter_map(|(table, (_, described))| Some((table, described.as_ref().ok()?)));
         let members = described
-            .flat_map(|(table, described)| described.fingerprint.members.iter().map(move |member| (table, member)));
+            .flat_map(|(table, described)| described.fingerprint.leaves.iter().map(move |member| (table, member)));
         members
             .filter(|(_, member)| member.publication.is_none())
             .map(|(table, member)| (table.clone(), Leaf { oid: member.oid, name: member.name.clone() }))

@@ -16,10 +16,10 @@ use super::{
 };
 use crate::{
     model::{
-        Class, Error, Followed, Generation, Kind, Lsn, NewTables, Pace, Plan, Reason, Start, Table, TableName,
-        Unsettled,
+        BackfillMode, ColumnKind, Error, ErrorClass, ExtractOptions, Generation, NewTables, Plan, Position, Reason,
+        SchemaTransition, Table, TableName, TrackedTable,
     },
-    zone::{Entry, State},
+    zone::{Entry, ZoneState},
 };
 
 /// More batches than are written between a survey and the commit of what it found.
@@ -27,15 +27,15 @@ const POLLS_IN_FLIGHT: i64 = 1 << 20;
 
 #[derive(Default)]
 pub struct Tracker {
-    tables: BTreeMap<TableName, Arc<Followed>>,
+    tables: BTreeMap<TableName, Arc<TrackedTable>>,
     /// By the OID of a table or of one of its partitions.
-    by_oid: HashMap<u32, Arc<Followed>>,
+    by_oid: HashMap<u32, Arc<TrackedTable>>,
     /// Tables whose changes could not all be captured, and why. No batch commits until a survey has dealt with them.
     stale: BTreeMap<TableName, String>,
     /// Tables that the stream has truncated since the last survey.
     truncated: HashSet<TableName>,
     /// The earliest [`Followed::rewritten_before`].
-    next_rewrite_due: Option<Lsn>,
+    next_rewrite_due: Option<Position>,
     pub admissions: Admissions,
     pub next_order: i64,
     /// What the next batch must record.
@@ -56,9 +56,9 @@ pub struct Outcome {
 }
 
 impl Tracker {
-    pub fn new(state: &State) -> Self {
+    pub fn new(state: &ZoneState) -> Self {
         let mut tracker = Self {
-            tables: state.tables.iter().map(|(name, log)| (name.clone(), log.followed.clone())).collect(),
+            tables: state.tables.iter().map(|(name, log)| (name.clone(), log.tracked.clone())).collect(),
             admissions: Admissions {
                 patterns: state.patterns.clone(),
                 tables: state.admitted.clone(),
@@ -75,7 +75,7 @@ impl Tracker {
 
     /// Tells the next survey which tables have history to protect.
     pub fn find_histories(&mut self, now: &Circumstances) {
-        let is_protected = |followed: &Followed| {
+        let is_protected = |followed: &TrackedTable| {
             followed.is_active()
                 && followed.table.keeps_history()
                 && !now.may_discard(followed)
@@ -85,16 +85,16 @@ impl Tracker {
         self.admissions.histories.retain(|_, followed| is_protected(followed));
     }
 
-    pub fn get(&self, table: &TableName) -> Option<&Arc<Followed>> {
+    pub fn get(&self, table: &TableName) -> Option<&Arc<TrackedTable>> {
         self.tables.get(table)
     }
 
-    pub fn followed(&self) -> impl Iterator<Item = &Arc<Followed>> {
+    pub fn followed(&self) -> impl Iterator<Item = &Arc<TrackedTable>> {
         self.tables.values()
     }
 
     /// The table that wants the rows of this relation.
-    pub fn following(&self, oid: u32) -> Option<&Arc<Followed>> {
+    pub fn following(&self, oid: u32) -> Option<&Arc<TrackedTable>> {
         self.by_oid.get(&oid).filter(|followed| !self.stale.contains_key(&followed.table.name))
     }
 
@@ -107,24 +107,24 @@ impl Tracker {
         let mut tables = self.by_oid.values().map(|followed| &followed.table);
         tables.all(|table| {
             !table.shaping.changes_rows()
-                && table.start != Start::Blank
-                && table.columns.iter().all(|column| column.kind != Kind::Other)
+                && table.start != BackfillMode::Skipped
+                && table.columns.iter().all(|column| column.kind != ColumnKind::Other)
         })
     }
 
     /// A TRUNCATE accounts for a new file, whether a survey has seen that already or is yet to.
-    pub fn note_truncate(&mut self, table: &TableName, commit: Lsn, surveyed: Lsn) {
+    pub fn note_truncate(&mut self, table: &TableName, commit: Position, surveyed: Position) {
         if commit >= surveyed {
             self.truncated.insert(table.clone());
         }
         if let Some(followed) = self.tables.get(table).filter(|followed| followed.rewritten_before > Some(commit)) {
-            self.define(Followed { rewritten_before: None, ..(**followed).clone() });
+            self.define(TrackedTable { rewritten_before: None, ..(**followed).clone() });
             self.index();
         }
     }
 
     /// Whether the stream has passed a rewrite with no TRUNCATE.
-    pub fn has_unexplained_rewrite(&self, reached: Lsn) -> bool {
+    pub fn has_unexplained_rewrite(&self, reached: Position) -> bool {
         self.next_rewrite_due.is_some_and(|due| due <= reached)
     }
 
@@ -138,7 +138,7 @@ impl Tracker {
         for (name, (_, described)) in &survey.tables {
             let (Some(old), Ok(described)) = (self.tables.get(name), described) else { continue };
             let members =
-                described.fingerprint.members.iter().filter(|member| old.fingerprint.member(member.oid).is_none());
+                described.fingerprint.leaves.iter().filter(|member| old.fingerprint.leaf(member.oid).is_none());
             new.extend(members.map(|member| (name.clone(), member.oid)));
         }
         new
@@ -150,7 +150,7 @@ impl Tracker {
         survey: Survey,
         plan: &Plan,
         blank: &HashSet<u32>,
-        reached: Lsn,
+        reached: Position,
         now: &Circumstances,
     ) -> Outcome {
         let mut outcome = Outcome::default();
@@ -164,8 +164,10 @@ impl Tracker {
             let described = described.and_then(|now| super::shape::check_renames(earlier, now, &settings.shape));
             let accepted = described.and_then(|described| {
                 let (asked, target) = target?;
-                let table =
-                    Table { source: now.source.clone(), ..self.table(&name, target, &described, &settings, plan) };
+                let table = Table {
+                    source_database: now.source.clone(),
+                    ..self.table(&name, target, &described, &settings, plan)
+                };
                 Ok((described, asked, safeguards::review(self.get(&name), table, &settings, plan, now)?))
             });
             let (described, asked, Reviewed { table, stop }) = match accepted {
@@ -173,8 +175,8 @@ impl Tracker {
                 Err(error) => {
                     // A new partition that cannot be published just now is no reason to start over.
                     let is_unexplained =
-                        |old: &Arc<Followed>| old.rewritten_before.is_some_and(|position| position <= reached);
-                    if error.class() == Class::Retry
+                        |old: &Arc<TrackedTable>| old.rewritten_before.is_some_and(|position| position <= reached);
+                    if error.class() == ErrorClass::Transient
                         && !self.stale.contains_key(&name)
                         && !self.tables.get(&name).is_some_and(is_unexplained)
                     {
@@ -196,7 +198,7 @@ impl Tracker {
                 old.as_ref().map(|old| table.column_changes(&old.table)).filter(|changes| !changes.is_empty());
             outcome.altered.extend(changes.map(|changes| (name.clone(), changes)));
             let drifted =
-                |old: &Followed| drift::reload_cause(old, reached, &table, &described, |oid| blank.contains(&oid));
+                |old: &TrackedTable| drift::reload_cause(old, reached, &table, &described, |oid| blank.contains(&oid));
             let (turn, start) = old.as_ref().and_then(|old| now.turn(old, &settings)).unzip();
             let cause = old
                 .as_ref()
@@ -209,8 +211,8 @@ impl Tracker {
                     let is_rewritten = drift::has_unexplained_rewrite(&old.fingerprint, &described.fingerprint)
                         && !self.truncated.contains(&name);
                     let rewritten_before = old.rewritten_before.or(is_rewritten.then_some(survey.to));
-                    Followed {
-                        pace: settings.pace,
+                    TrackedTable {
+                        options: settings.pace,
                         rewritten_before,
                         ..carry_on(&old, table, described, survey.to, reached)
                     }
@@ -222,7 +224,7 @@ impl Tracker {
                 }
             };
             outcome.reloaded.extend(cause.map(|cause| (name.clone(), Some(cause).filter(|_| !routine))));
-            self.define(Followed { stopped: stop.is_some(), ..followed });
+            self.define(TrackedTable { loading_stopped: stop.is_some(), ..followed });
             outcome.failed.extend(stop.map(|error| (name.clone(), error)));
             fit.insert(name);
         }
@@ -233,9 +235,9 @@ impl Tracker {
             let name = &old.table.name;
             let dropped = !survey.existing.contains(name) && old.table.extract.query.is_none();
             // What a dropped table received before it went is still in the stream.
-            let ends = if dropped && !self.stale.contains_key(name) { survey.to } else { Lsn(0) };
+            let ends = if dropped && !self.stale.contains_key(name) { survey.to } else { Position(0) };
             outcome.dropped.extend(dropped.then(|| name.clone()));
-            self.define(Followed { ends: Some(ends), dropped, stopped: false, ..(*old).clone() });
+            self.define(TrackedTable { ends: Some(ends), dropped, loading_stopped: false, ..(*old).clone() });
         }
         self.stale.clear();
         self.truncated.clear();
@@ -277,7 +279,7 @@ impl Tracker {
             self.admissions.tables.remove(name);
         }
         if !(followed.is_empty() && admitted.is_empty()) {
-            self.entries.push(Entry::Forgotten { followed: followed.clone(), admitted });
+            self.entries.push(Entry::Forgotten { tracked: followed.clone(), admitted });
         }
         followed
     }
@@ -289,7 +291,7 @@ impl Tracker {
         for (name, (settings, _)) in survey.tables.iter().filter(|(name, _)| survey.existing.contains(name)) {
             let asked = settings.asked_target(name, plan);
             let merges = settings.shape.merge_into.is_some();
-            match self.tables.get(name).filter(|old| old.asked == asked && old.table.is_member() == merges) {
+            match self.tables.get(name).filter(|old| old.requested_target == asked && old.table.is_member() == merges) {
                 Some(old)
                     if old.is_active() || settings.target_name.is_none() && !self.is_target(&old.table.target) =>
                 {
@@ -343,15 +345,15 @@ impl Tracker {
             name: name.clone(),
             target,
             generation: Generation(self.next_order),
-            oid: described.oid,
+            source_id: described.oid,
             extract: described.extract.clone(),
-            start: Start::Snapshot,
+            start: BackfillMode::Snapshot,
             columns,
             key: described.key.clone(),
             loading: settings.loading,
             type_mapping: plan.target.type_mapping,
             shaping: described.shaping.clone(),
-            source: None,
+            source_database: None,
         }
     }
 
@@ -360,9 +362,9 @@ impl Tracker {
         mut table: Table,
         asked: TableName,
         described: Described,
-        (since, pace): (Lsn, Pace),
+        (since, pace): (Position, ExtractOptions),
         now: &Circumstances,
-    ) -> Followed {
+    ) -> TrackedTable {
         let earlier = self.tables.get(&table.name);
         if earlier.is_some_and(|earlier| earlier.table.extract.is_incremental()) {
             // A poll's rows take their order from their generation and the zone's head, and not from the counter.
@@ -372,23 +374,23 @@ impl Tracker {
         let restarted = now.restarts.contains_key(&table.name).then_some(table.generation);
         let restarted = restarted.or_else(|| earlier?.restarted);
         self.next_order += Generation::WIDTH;
-        table.columns.iter_mut().for_each(|column| column.missing = None);
-        Followed {
+        table.columns.iter_mut().for_each(|column| column.value_in_older_rows = None);
+        TrackedTable {
             table: table.into(),
-            asked,
+            requested_target: asked,
             fingerprint: described.fingerprint,
             since,
             ends: None,
             dropped: false,
-            unsettled: None,
-            pace,
+            schema_transition: None,
+            options: pace,
             restarted,
-            stopped: false,
+            loading_stopped: false,
             rewritten_before: None,
         }
     }
 
-    fn define(&mut self, followed: Followed) {
+    fn define(&mut self, followed: TrackedTable) {
         if self.tables.get(&followed.table.name).is_none_or(|old| **old != followed) {
             let followed = Arc::new(followed);
             self.entries.push(Entry::Table(followed.clone()));
@@ -411,39 +413,45 @@ impl Tracker {
             .filter(|followed| followed.table.is_streamed())
             .partition(|followed| followed.is_active());
         for followed in ended.into_iter().chain(active) {
-            let oids = followed.fingerprint.members.iter().map(|member| member.oid).chain([followed.table.oid]);
+            let oids = followed.fingerprint.leaves.iter().map(|member| member.oid).chain([followed.table.source_id]);
             self.by_oid.extend(oids.map(|oid| (oid, followed.clone())));
         }
     }
 }
 
-fn carry_on(old: &Followed, mut table: Table, described: Described, seen: Lsn, reached: Lsn) -> Followed {
+fn carry_on(
+    old: &TrackedTable,
+    mut table: Table,
+    described: Described,
+    seen: Position,
+    reached: Position,
+) -> TrackedTable {
     (table.generation, table.start) = (old.table.generation, old.table.start);
     for column in &mut table.columns {
         // The catalog forgets this value at the next VACUUM FULL, but older files still need it.
-        if let Some(position) = old.table.position(column.id) {
-            column.missing.clone_from(&old.table.columns[position].missing);
+        if let Some(position) = old.table.column_index(column.id) {
+            column.value_in_older_rows.clone_from(&old.table.columns[position].value_in_older_rows);
         }
     }
     table.keep_dropped_columns(&old.table);
     let unsettled = if drift::columns_differ(&old.fingerprint, &described.fingerprint) {
-        let before = old.unsettled_at(reached).map_or(&old.fingerprint, |unsettled| &unsettled.before);
-        Some(Unsettled { before: before.clone(), until: seen })
+        let before = old.schema_transition_at(reached).map_or(&old.fingerprint, |unsettled| &unsettled.before);
+        Some(SchemaTransition { before: before.clone(), until: seen })
     } else {
-        old.unsettled_at(reached).cloned()
+        old.schema_transition_at(reached).cloned()
     };
     let table = if table == *old.table { old.table.clone() } else { table.into() };
-    Followed {
+    TrackedTable {
         table,
-        asked: old.asked.clone(),
+        requested_target: old.requested_target.clone(),
         fingerprint: described.fingerprint,
         since: old.since,
         ends: None,
         dropped: false,
-        unsettled,
-        pace: old.pace,
+        schema_transition: unsettled,
+        options: old.options,
         restarted: old.restarted,
-        stopped: old.stopped,
+        loading_stopped: old.loading_stopped,
         rewritten_before: old.rewritten_before,
     }
 }

@@ -67,5 +67,5 @@ fn is_skip(rule: &TableRule) -> bool {
 
 /// Whether a typo in its name would let through what is meant to stay in the source.
 fn protects(rule: &TableRule) -> bool {
-    is_skip(rule) || rule.shape.filter.is_some() || rule.shape.columns.iter().any(ColumnRule::hides)
+    is_skip(rule) || rule.shaping.filter.is_some() || rule.shaping.columns.iter().any(ColumnRule::hides)
 }

@@ -17,30 +17,32 @@ pub use postgres::{Definition, Postgres, cast, columns_of};
 pub use plain::Layout;
 pub use read_back::ReadBack;
 
-use crate::model::{BatchId, ColumnId, Connector, Delta, Error, Lsn, OnExistingTable, Result, Stamp, Table, TableName};
+use crate::model::{
+    BatchId, ChangeMetadata, ChangeSet, ColumnId, Connector, Error, OnExistingTable, Position, Result, Table, TableName,
+};
 
 /// Who is loading.
 #[derive(Clone)]
-pub struct Claim {
+pub struct LoaderIdentity {
     pub river: String,
     pub zone: String,
     pub epoch: BatchId,
     /// A worker has one connection for each place.
-    pub place: Place,
+    pub role: TableRole,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum TableRole {
     /// The table that people read.
-    Installed,
+    Live,
     /// Where its snapshot is built.
-    Aside,
+    Staging,
 }
 
 /// What a target knows of one table.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Record {
-    pub place: Place,
+pub struct TableCheckpoint {
+    pub role: TableRole,
     pub zone: String,
     /// With the columns that the target has.
     pub table: Arc<Table>,
@@ -49,7 +51,7 @@ pub struct Record {
     /// Everything up to this batch is loaded.
     pub batch: BatchId,
     /// So is every commit before this position. Aside, it is zero until the snapshot is whole.
-    pub lsn: Lsn,
+    pub position: Position,
 }
 
 /// A connection to a target.
@@ -60,7 +62,7 @@ pub struct Record {
 #[async_trait]
 pub trait Target: Send {
     /// Ends any earlier connection with this claim, makes what the connector needs, and returns the River's records.
-    async fn open(&mut self, claim: Claim) -> Result<Vec<Record>>;
+    async fn open(&mut self, claim: LoaderIdentity) -> Result<Vec<TableCheckpoint>>;
 
     /// Proves that loading is allowed, and changes nothing. Returns a few words on the server.
     async fn check(&mut self, schema: Option<&str>) -> Result<String>;
@@ -91,38 +93,38 @@ pub trait Target: Send {
     async fn commit(&mut self) -> Result<()>;
     async fn rollback(&mut self) -> Result<()>;
 
-    async fn replace_record(&mut self, old: Option<&Record>, new: Option<&Record>) -> Result<()>;
+    async fn replace_checkpoint(&mut self, old: Option<&TableCheckpoint>, new: Option<&TableCheckpoint>) -> Result<()>;
     /// Moves installed tables to one position.
-    async fn advance(&mut self, records: &[&Record], batch: BatchId, lsn: Lsn) -> Result<()>;
+    async fn advance(&mut self, records: &[&TableCheckpoint], batch: BatchId, lsn: Position) -> Result<()>;
 
     /// Fails if the table's name is taken and `policy` does not allow taking it over.
-    async fn check_vacant(&mut self, table: &Table, policy: OnExistingTable) -> Result<()>;
-    async fn create_aside(&mut self, table: &Table) -> Result<()>;
-    async fn drop_aside(&mut self, table: &Table) -> Result<()>;
+    async fn check_name_available(&mut self, table: &Table, policy: OnExistingTable) -> Result<()>;
+    async fn create_staging(&mut self, table: &Table) -> Result<()>;
+    async fn drop_staging(&mut self, table: &Table) -> Result<()>;
     /// Removes the rows with the keys of the delta's removals, and adds its writes as they are.
-    async fn fill_aside(&mut self, table: &Table, delta: &Delta) -> Result<()>;
+    async fn fill_staging(&mut self, table: &Table, delta: &ChangeSet) -> Result<()>;
     /// `stamp` is that of the snapshot as a whole, which a target may give to every row.
-    async fn finish_aside(&mut self, table: &Table, stamp: Stamp) -> Result<()>;
+    async fn finish_staging(&mut self, table: &Table, stamp: ChangeMetadata) -> Result<()>;
 
     /// Puts the rows built aside in place. `earlier` is what this River loaded there before, and `stamp` marks what
     /// the reload itself does to kept rows.
-    async fn install(
+    async fn reload(
         &mut self,
         earlier: Option<&Table>,
         table: &Table,
         policy: OnExistingTable,
-        stamp: Stamp,
+        stamp: ChangeMetadata,
     ) -> Result<()>;
 
     /// Adds, drops, renames and widens columns within one generation.
-    async fn reshape(&mut self, place: Place, old: &Table, new: &Table) -> Result<()>;
+    async fn alter_columns(&mut self, place: TableRole, old: &Table, new: &Table) -> Result<()>;
 
     /// Fails with `TargetDiverged` if a row that the delta needs is not there, and with `TargetConflict` if a unique
     /// index objects. `careful` then asks for a slower way that relies on less.
-    async fn merge(&mut self, table: &Table, delta: &Delta, careful: bool) -> Result<()>;
+    async fn merge(&mut self, table: &Table, delta: &ChangeSet, careful: bool) -> Result<()>;
 
     /// Removes an `AppendOnly` table's rows from this position on.
-    async fn rewind(&mut self, table: &Table, _lsn: Lsn) -> Result<()> {
+    async fn rewind(&mut self, table: &Table, _lsn: Position) -> Result<()> {
         let cause = format!("This connector cannot take changes back out of {}", table.target);
         Err(Error::new(crate::model::Reason::OutOfReach, cause, "Restart the table's historical load instead."))
     }

@@ -6,7 +6,7 @@ use super::{
     plain::{Fill, Layout, Row},
     warehouse::{Cells, cell, print},
 };
-use crate::model::{Delta, Result, Rows};
+use crate::model::{ChangeSet, Result, Rows};
 
 pub struct ReadBack {
     pub layout: Layout,
@@ -18,7 +18,7 @@ pub struct ReadBack {
 impl Layout {
     /// Rows of the source, as [`ReadBack::pages`] should have them.
     pub fn texts(&self, rows: Rows) -> Result<Vec<Cells>> {
-        let delta = Delta::of_snapshot(rows);
+        let delta = ChangeSet::of_snapshot(rows);
         let rows: Vec<_> = delta.writes.iter().map(Row::from).collect();
         let mut texts = vec![Cells::new(); rows.len()];
         for field in self.fields.iter().filter(|field| matches!(field.fill, Fill::Data(_))) {

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     model::{Result, Table, TypeMapping},
-    postgres::{Explain, Session, Side},
+    postgres::{Session, Side, SqlContext},
     source::{Locked, Shaper},
     target::Definition,
 };
@@ -32,11 +32,11 @@ pub async fn compare(source: &Locked, target: &Session, shaper: &Shaper, extras:
     if by_bits && table.type_mapping == TypeMapping::Native {
         // Floats inside arrays and geometry print alike only when they are rounded.
         let round = "SET LOCAL extra_float_digits = 0";
-        source.session.batch_execute(round).await.doing(Side::Source, &what)?;
-        target.batch_execute(round).await.doing(Side::Target, &what)?;
+        source.session.batch_execute(round).await.context(Side::Source, &what)?;
+        target.batch_execute(round).await.context(Side::Target, &what)?;
     }
     if !table.shaping.calculated.is_empty() {
-        target.batch_execute("SET LOCAL search_path TO DEFAULT").await.doing(Side::Target, &what)?;
+        target.batch_execute("SET LOCAL search_path TO DEFAULT").await.context(Side::Target, &what)?;
     }
     let ours = End {
         session: &source.session,
@@ -45,7 +45,7 @@ pub async fn compare(source: &Locked, target: &Session, shaper: &Shaper, extras:
         hashed: Hashed::source(shaper, &source.from, by_bits),
         what: &what,
     };
-    let definition = Definition::read(target, &table.target).await.doing(Side::Target, &what)?;
+    let definition = Definition::read(target, &table.target).await.context(Side::Target, &what)?;
     let theirs = End {
         session: target,
         table,
@@ -99,7 +99,7 @@ impl End<'_> {
     pub fn explain<T>(&self, result: Result<T, tokio_postgres::Error>) -> Result<T> {
         match self.shaper {
             Some(shaper) => shaper.explain(result, self.what),
-            None => result.doing(Side::Target, self.what),
+            None => result.context(Side::Target, self.what),
         }
     }
 

@@ -20,9 +20,9 @@ pub use suspects::Suspects;
 
 use self::comparison::Extras;
 use crate::{
-    load::{Gate, Held},
+    load::{HeldAtPosition, LoaderControl},
     model::{Connector, Error, Reason, Result, Table},
-    postgres::{Explain, Session, Side},
+    postgres::{Session, Side, SqlContext},
     source::{Locked, Point, Reader, Source},
     target::{self, Postgres},
 };
@@ -32,7 +32,7 @@ const LONGEST_HOLD: Duration = Duration::from_secs(60);
 
 pub struct Verifier<'a> {
     pub source: &'a Source,
-    pub gate: &'a Gate,
+    pub gate: &'a LoaderControl,
 }
 
 impl Verifier<'_> {
@@ -43,24 +43,24 @@ impl Verifier<'_> {
         let target = Postgres::connect(connection).await?.into_session();
         let (reader, held) = self.align().await?;
         let view = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT";
-        target.batch_execute(view).await.doing(Side::Target, "take a view")?;
+        target.batch_execute(view).await.context(Side::Target, "take a view")?;
         let tables: Vec<_> = held.tables.iter().filter(|table| wanted(table)).cloned().collect();
         drop(held);
 
         let mut comparisons = Vec::new();
         for table in tables {
             // Going back to the savepoint lets go of the table's lock, and of any error.
-            target.batch_execute("SAVEPOINT compared").await.doing(Side::Target, "compare")?;
+            target.batch_execute("SAVEPOINT compared").await.context(Side::Target, "compare")?;
             let comparison = compare_one(&reader, &target, &table, self.extras(&table)).await;
             let comparison = comparison.map_err(|error| self.source.reads.explain(&table.name, error));
-            target.batch_execute("ROLLBACK TO compared; RELEASE compared").await.doing(Side::Target, "compare")?;
+            target.batch_execute("ROLLBACK TO compared; RELEASE compared").await.context(Side::Target, "compare")?;
             comparisons.push((table, comparison));
         }
         Ok(comparisons)
     }
 
     /// A view of the source, and the target standing exactly there.
-    async fn align(&self) -> Result<(Reader, Held)> {
+    async fn align(&self) -> Result<(Reader, HeldAtPosition)> {
         let hold = self.gate.hold().await?;
         let point = tokio::time::timeout(LONGEST_HOLD, Point::take(self.source)).await.map_err(|_| {
             let cause = "A transaction on the source has been open for over a minute, and comparing must wait for it";
@@ -114,7 +114,7 @@ async fn lock(reader: &Reader, table: &Table) -> Result<(Locked, Table)> {
     let changed =
         || Error::new(Reason::TableChanged, format!("{} changed while it was compared", table.name), "Try again.");
     let locked = reader.lock(table, None).await?;
-    let (now, members) = (&locked.followed.table, &locked.followed.fingerprint.members);
+    let (now, members) = (&locked.followed.table, &locked.followed.fingerprint.leaves);
     if !reader
         .has_files(&locked, &members.iter().map(|member| (member.oid, member.filenode)).collect::<Vec<_>>())
         .await?
@@ -123,7 +123,8 @@ async fn lock(reader: &Reader, table: &Table) -> Result<(Locked, Table)> {
     }
     let mut renamed = table.without_dropped_columns();
     for column in &mut renamed.columns {
-        column.name = now.counterpart(table, column).filter(|now| !now.is_dropped()).ok_or_else(changed)?.name.clone();
+        column.name =
+            now.matching_column(table, column).filter(|now| !now.is_dropped()).ok_or_else(changed)?.name.clone();
     }
     Ok((locked, renamed))
 }

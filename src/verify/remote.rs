@@ -14,7 +14,7 @@ use super::{
     sql::RANGES,
 };
 use crate::{
-    model::{Kind, Result, Rows, RowsBuilder, Stamp},
+    model::{ChangeMetadata, ColumnKind, Result, Rows, RowsBuilder},
     source::{Locked, Reader, Shaper},
     target::{Layout, ReadBack, Target},
 };
@@ -109,7 +109,7 @@ impl Ends<'_> {
 
     async fn each_row(&mut self, mut take: impl FnMut(Row)) -> Result<()> {
         let ReadBack { layout, mut pages } = self.target.read_back(&self.shaper.table).await?;
-        let key = self.shaper.table.key_positions();
+        let key = self.shaper.table.key_indexes();
         while let Some(page) = pages.try_next().await? {
             for mut cells in page {
                 let is_adopted = cells.pop().flatten().is_none();
@@ -123,11 +123,10 @@ impl Ends<'_> {
 
     async fn each_source_row(&mut self, layout: &Layout, mut take: impl FnMut(Row)) -> Result<()> {
         let (source, shaper) = (self.source, self.shaper);
-        let (table, key, what) =
-            (&shaper.table, shaper.table.key_positions(), format!("compare {}", shaper.table.name));
+        let (table, key, what) = (&shaper.table, shaper.table.key_indexes(), format!("compare {}", shaper.table.name));
         let select = format!("SELECT {} FROM {} WHERE {}", shaper.select_list(), source.from, shaper.filter());
         let mut rows = pin!(shaper.explain(source.session.query_raw(&select, [""; 0]).await, &what)?);
-        let (mut page, mut scratch) = (RowsBuilder::plain(&table.columns), Vec::new());
+        let (mut page, mut scratch) = (RowsBuilder::without_metadata(&table.columns), Vec::new());
         loop {
             let row = shaper.explain(rows.try_next().await, &what)?;
             if let Some(row) = &row {
@@ -135,8 +134,8 @@ impl Ends<'_> {
                 page.end_row();
             }
             if row.is_none() || page.bytes() >= PAGE_BYTES {
-                let full = std::mem::replace(&mut page, RowsBuilder::plain(&table.columns)).finish()?;
-                for cells in layout.texts(Rows::new(&full, &table.columns, Stamp::default())?)? {
+                let full = std::mem::replace(&mut page, RowsBuilder::without_metadata(&table.columns)).finish()?;
+                for cells in layout.texts(Rows::new(&full, &table.columns, ChangeMetadata::default())?)? {
                     take(hash_row(&self.hasher, layout, &key, cells, true));
                 }
             }
@@ -151,7 +150,7 @@ impl Ends<'_> {
 fn hash_row(hasher: &RandomState, layout: &Layout, key: &[usize], mut cells: Key, is_of_source: bool) -> Row {
     // Not every target keeps the sign of a zero.
     for (cell, field) in cells.iter_mut().zip(&layout.fields) {
-        if matches!(field.stored, Kind::Float32 | Kind::Float64) && cell.as_deref() == Some("-0") {
+        if matches!(field.stored, ColumnKind::Float32 | ColumnKind::Float64) && cell.as_deref() == Some("-0") {
             *cell = Some("0".into());
         }
     }

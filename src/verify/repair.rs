@@ -7,7 +7,9 @@ use futures::TryStreamExt;
 use super::{Key, Verifier, lock};
 use crate::{
     load::fold,
-    model::{BadValue, Error, Generation, Lsn, Op, Reason, Result, Rows, RowsBuilder, Stamp, Table, Value},
+    model::{
+        BadValue, ChangeMetadata, Error, Generation, Op, Position, Reason, Result, Rows, RowsBuilder, Table, Value,
+    },
     source::{Locked, Reader},
     target,
 };
@@ -39,7 +41,7 @@ impl Verifier<'_> {
         for keys in keys.iter().collect::<Vec<_>>().chunks(KEYS_A_MERGE) {
             let changes = read_again(&reader, &locked, &table, keys).await?;
             found += changes.len() - keys.len();
-            target.merge(&table, &fold(&table, vec![changes], Lsn(0)..Lsn::MAX), false).await?;
+            target.merge(&table, &fold(&table, vec![changes], Position(0)..Position::MAX), false).await?;
         }
         reader.release(locked).await?;
         if let Some((_, error)) = target.violation().await? {
@@ -54,9 +56,10 @@ impl Verifier<'_> {
 /// A delete of each key, and then an update for each that the source has.
 async fn read_again(reader: &Reader, locked: &Locked, table: &Table, keys: &[&Key]) -> Result<Rows> {
     let point = &reader.point;
-    let stamp = Stamp::of_snapshot(table.generation, point.lsn, point.taken_ms);
+    let stamp = ChangeMetadata::of_snapshot(table.generation, point.lsn, point.taken_ms);
     let (key_columns, mut scratch) = (table.key_columns(), Vec::new());
-    let (mut wanted, mut changes) = (RowsBuilder::plain(&key_columns), RowsBuilder::stamped(&table.columns));
+    let (mut wanted, mut changes) =
+        (RowsBuilder::without_metadata(&key_columns), RowsBuilder::with_metadata(&table.columns));
     let mut add = |key: &Key| {
         for (position, column) in table.columns.iter().enumerate() {
             let part = table.key.iter().position(|&id| id == column.id);

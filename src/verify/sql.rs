@@ -4,7 +4,7 @@
 
 use super::hashed;
 use crate::{
-    model::{Calculated, Column, Expression, Kind, Table, TypeMapping, metadata},
+    model::{CalculatedColumn, Column, ColumnKind, Expression, Table, TypeMapping, metadata},
     postgres::{binary::text_form, ident, literal},
     source::Shaper,
     target::cast,
@@ -25,27 +25,27 @@ impl Hashed {
     /// Only the rows that stand for the source's present ones count.
     pub fn target(table: &Table, rows: &str, by_bits: bool) -> Self {
         use metadata::{DELETED, OP, SOURCE, TRANSACTION_ORDER as ORDER};
-        let name = match table.member() {
+        let name = match table.member_name() {
             Some(member) => format!("(SELECT * FROM {rows} WHERE {SOURCE} = {}) own", literal(&member)),
             None => rows.to_owned(),
         };
         let log =
             format!("{name} WHERE {ORDER} > (SELECT coalesce(max({ORDER}), 0) FROM {name} WHERE {OP} = 'truncate')");
         let key = table.key_columns().iter().map(|column| ident(&column.target)).collect::<Vec<_>>().join(", ");
-        let (weight, from) = match (table.appends(), table.key.is_empty()) {
+        let (weight, from) = match (table.is_append_only(), table.key.is_empty()) {
             (true, true) => (format!("CASE WHEN {DELETED} THEN -1 ELSE 1 END"), log),
             (true, false) => (
                 "1".into(),
                 format!("(SELECT DISTINCT ON ({key}) * FROM {log} ORDER BY {key}, {ORDER} DESC) t WHERE NOT {DELETED}"),
             ),
-            _ if table.deletes_softly() => ("1".into(), format!("{name} WHERE NOT {DELETED}")),
+            _ if table.has_soft_deletes() => ("1".into(), format!("{name} WHERE NOT {DELETED}")),
             _ => ("1".into(), name),
         };
         // A column that the target calculates is compared with its own expression, unless that reads the clock.
-        let is_steady = |column: &&Calculated| {
-            Expression::parse(&column.expression, true).is_ok_and(|parsed| parsed.unsteady.is_none())
+        let is_steady = |column: &&CalculatedColumn| {
+            Expression::parse(&column.expression, true).is_ok_and(|parsed| parsed.volatile_word.is_none())
         };
-        let holds = |column: &Calculated| {
+        let holds = |column: &CalculatedColumn| {
             format!(" AND {}::text IS NOT DISTINCT FROM {}::text", ident(&column.target), cast(column))
         };
         let sound = format!("true{}", table.shaping.calculated.iter().filter(is_steady).map(holds).collect::<String>());
@@ -64,8 +64,8 @@ impl Hashed {
             let name = name(column);
             let float = match column.kind {
                 _ if table.shaping.hashing(column.id).is_some() => return "0".into(),
-                Kind::Float32 => format!("{name}::float4::float8"),
-                Kind::Float64 => format!("{name}::float8"),
+                ColumnKind::Float32 => format!("{name}::float4::float8"),
+                ColumnKind::Float64 => format!("{name}::float8"),
                 _ if column.is_numeric() && table.mapping_of(column) == TypeMapping::Rivery => {
                     format!("{name}::float8")
                 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{Amendment, RiverSpec, without_nulls},
-    model::Edition,
+    model::SpecRevision,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -40,7 +40,7 @@ impl Amended {
         serde_json::from_value(spec)
     }
 
-    pub fn sign(&self, edition: &mut Edition) {
+    pub fn sign(&self, edition: &mut SpecRevision) {
         for Layer { amendment, author, .. } in &self.0 {
             let entry = amendment.tables.as_ref().map(ToString::to_string).unwrap_or_default();
             let settings = edition.settings.get_mut(&entry).into_iter().flatten();

@@ -65,7 +65,7 @@ impl Desk {
         let store = || storage::open(&plan.zone.location, &plan.id);
         Ok(match question {
             Question::Act(action) => json!(engine.perform(action.resolve()).await?),
-            Question::Verify { tables, repair } => json!(engine.audit(tables, *repair).await?),
+            Question::Verify { tables, repair } => json!(engine.verify_tables(tables, *repair).await?),
             Question::Sample { table, limit } => {
                 let zone = match engine.zone() {
                     Some(zone) => zone,
@@ -78,7 +78,7 @@ impl Desk {
                 json!(ActivityLog::new(store()?).read(filter, after.as_deref()).await?)
             }
             Question::Status => json!(*self.statuses.borrow()),
-            Question::Check { plan: with_tables } => json!(super::checked(&plan, *with_tables).await),
+            Question::Check { plan: with_tables } => json!(super::check_river(&plan, *with_tables).await),
             Question::SourceTables => json!(source::table_names(&plan).await?),
         })
     }

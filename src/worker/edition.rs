@@ -6,12 +6,12 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{River, author_of, short_hash, without_nulls},
-    model::{Edition, Written},
+    model::{SettingValue, SpecRevision},
 };
 
 const LONGEST_VALUE: usize = 200;
 
-pub fn of(river: &River) -> Edition {
+pub fn of(river: &River) -> SpecRevision {
     let mut spec = without_nulls(&json!(river.spec));
     let tables = spec.as_object_mut().and_then(|spec| spec.remove("tables")).unwrap_or_default();
     let mut settings = BTreeMap::<String, BTreeMap<_, _>>::new();
@@ -19,15 +19,18 @@ pub fn of(river: &River) -> Edition {
     for entry in tables.as_array().into_iter().flatten() {
         flatten("", entry, settings.entry(entry["name"].as_str().unwrap_or_default().into()).or_default());
     }
-    Edition { author: author_of(river), settings }
+    SpecRevision { author: author_of(river), settings }
 }
 
-fn flatten(field: &str, value: &Value, into: &mut BTreeMap<String, Written>) {
+fn flatten(field: &str, value: &Value, into: &mut BTreeMap<String, SettingValue>) {
     if let Some(fields) = value.as_object().filter(|fields| !fields.is_empty()) {
         let path = |name: &str| if field.is_empty() { name.to_owned() } else { format!("{field}.{name}") };
         return fields.iter().for_each(|(name, value)| flatten(&path(name), value, into));
     }
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let hidden = field.ends_with(".url") || text.len() > LONGEST_VALUE;
-    into.insert(field.into(), Written { value: if hidden { short_hash(&text) } else { text }, hidden, author: None });
+    into.insert(
+        field.into(),
+        SettingValue { value: if hidden { short_hash(&text) } else { text }, hidden, author: None },
+    );
 }

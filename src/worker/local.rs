@@ -33,7 +33,7 @@ use super::{
 };
 use crate::{
     api::{Amendment, Binding, Problem, River, RiverAction, RiverSpec, RiverStatus, TargetSpec, Zone},
-    model::{Plan, Progress},
+    model::{ActionProgress, Plan},
 };
 
 const AMENDED: &str = "amended.json";
@@ -125,7 +125,7 @@ impl LocalRiver {
         let resolver = Resolver { secrets: &self.secrets, local_zone, in_pod: false };
         let mut plan =
             resolver.plan(&self.river, &self.binding()?).map_err(|problem| self.invalid(&problem.message))?;
-        self.amended.sign(&mut plan.edition);
+        self.amended.sign(&mut plan.spec_revision);
         Ok(plan)
     }
 
@@ -187,7 +187,7 @@ impl LocalRiver {
     }
 
     /// Returns when it has succeeded or failed.
-    pub async fn perform(&self, action: RiverAction) -> Result<Progress, Problem> {
+    pub async fn perform(&self, action: RiverAction) -> Result<ActionProgress, Problem> {
         serde_json::from_value(self.ask(&Question::Act(action.into())).await?).map_err(Problem::not_understood)
     }
 

@@ -144,7 +144,7 @@ impl LocalWorker {
     }
 
     fn take_up_files(&mut self) {
-        self.engine.agenda.declare(self.local.actions.iter().map(RiverAction::resolve).collect());
+        self.engine.actions.declare(self.local.actions.iter().map(RiverAction::resolve).collect());
         self.local
             .forget_overruled()
             .unwrap_or_else(|error| tracing::warn!("cannot write in the state folder: {error}"));

@@ -25,7 +25,7 @@ mod vitals;
 
 pub use control::Line;
 pub use desk::{Answer, Question};
-pub use engine::{Checked, Engine, Until, Verdict, check_target, checked, teardown};
+pub use engine::{CheckReport, Engine, Until, Verdict, check_river, check_target, teardown};
 pub use errand::run_errand;
 pub use local::{LocalRiver, Workspace};
 pub use local_worker::LocalWorker;

@@ -15,7 +15,7 @@ use kube::{
 use serde_json::json;
 use tokio::sync::oneshot;
 
-use super::engine::Agenda;
+use super::engine::ActionQueue;
 use crate::api::RiverAction;
 
 const TICK: Duration = Duration::from_millis(500);
@@ -24,7 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// By name. Only those that have not ended, since a namespace may hold years of others.
 type Open = BTreeMap<String, RiverAction>;
 
-pub async fn follow(client: kube::Client, river: String, agenda: Agenda, listed: oneshot::Sender<()>) {
+pub async fn follow(client: kube::Client, river: String, agenda: ActionQueue, listed: oneshot::Sender<()>) {
     let api = Api::<DeserializeGuard<RiverAction>>::default_namespaced(client);
     let mut events = pin!(watcher(api.clone(), Config::default().page_size(50)).default_backoff());
     let (mut open, mut listing, mut listed) = (Open::new(), Open::new(), Some(listed));
@@ -63,13 +63,13 @@ pub async fn follow(client: kube::Client, river: String, agenda: Agenda, listed:
     }
 }
 
-fn declare(agenda: &Agenda, open: &Open) {
+fn declare(agenda: &ActionQueue, open: &Open) {
     let mut actions: Vec<_> = open.values().collect();
     actions.sort_by_key(|action| action.creation_timestamp());
     agenda.declare(actions.into_iter().map(RiverAction::resolve).collect());
 }
 
-async fn report(api: &Api<DeserializeGuard<RiverAction>>, agenda: &Agenda, action: &RiverAction) {
+async fn report(api: &Api<DeserializeGuard<RiverAction>>, agenda: &ActionQueue, action: &RiverAction) {
     let status = agenda.progress(&action.resolve()).map(|progress| action.status_at(&progress));
     if status.is_none() || status == action.status {
         return;

@@ -38,7 +38,7 @@ pub async fn run_in_pod(client: Client, name: String, stop: CancellationToken) -
     serve(vitals.clone()).await.map_err(Error::internal)?;
     let (engine, (plans, mut first_plan)) = (Engine::new(), watch::channel(None));
     let ((listed, actions), (statuses, latest)) = (oneshot::channel(), watch::channel(RiverStatus::default()));
-    tokio::spawn(pod_actions::follow(client.clone(), name.clone(), engine.agenda.clone(), listed));
+    tokio::spawn(pod_actions::follow(client.clone(), name.clone(), engine.actions.clone(), listed));
     let (problems, outdated) = watch::channel(None);
     let attendant = Attendant {
         statuses,

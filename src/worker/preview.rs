@@ -79,7 +79,7 @@ fn describe(table: &Table, columns: Vec<(String, String)>, effect: Option<String
     let key = if key.is_empty() { "no key".into() } else { format!("key ({})", key.join(", ")) };
     let mut notes = vec![format!("{:?}", table.loading.mode), key];
     notes.extend(table.shaping.filter.as_ref().map(|filter| format!("where {}", filter.sql)));
-    let excluded = table.shaping.hidden.iter().filter(|(id, _)| table.position(**id).is_none());
+    let excluded = table.shaping.hidden.iter().filter(|(id, _)| table.column_index(**id).is_none());
     let excluded: Vec<_> = excluded.map(|(_, name)| name.as_str()).collect();
     notes.extend((!excluded.is_empty()).then(|| format!("without {}", excluded.join(", "))));
 

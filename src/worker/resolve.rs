@@ -6,7 +6,7 @@ use super::{Secrets, edition};
 use crate::{
     api::{self, Binding, Postgres, Problem, River, SecretKey, Table, TargetSpec, Zone, pod::ZONE_FOLDER},
     model::{
-        Connection, Connector, Credentials, Error, ExtractMode, Loading, Location, Plan, ReadingRule, Reason, Schedule,
+        Connection, Connector, Credentials, Error, ExtractMode, ExtractRule, Loading, Location, Plan, Reason, Schedule,
         Secret, SourcePlan, TablePattern, TableRule, TargetPlan, WalBudget, ZonePlan,
     },
 };
@@ -45,7 +45,7 @@ impl<'a> Resolver<'a> {
             id: river.id(),
             schedule: schedule.transpose().map_err(invalid)?.or(connector.load_interval().map(Schedule::Every)),
             suspend: spec.suspend.unwrap_or_default(),
-            edition: edition::of(river),
+            spec_revision: edition::of(river),
             source: SourcePlan {
                 connection: self.connection(&source.connection)?,
                 slot: source.slot.clone(),
@@ -160,18 +160,18 @@ fn ignored_edit(binding: &Binding) -> Option<Error> {
     ))
 }
 
-fn table_rule(table: &Table, shape: crate::model::ShapeRules) -> Result<TableRule> {
+fn table_rule(table: &Table, shape: crate::model::ShapingRules) -> Result<TableRule> {
     let bare = |error| if table.query.is_some() { format!("public.{}", table.name).parse() } else { Err(error) };
     let pattern: TablePattern =
         table.name.parse().or_else(bare).map_err(|error| invalid(format!("In spec.tables, {error}.")))?;
     Ok(TableRule {
-        reading: reading_rule(table, &pattern)?,
+        extract: reading_rule(table, &pattern)?,
         pattern,
         skip: table.skip,
         target_schema: table.target_schema.clone(),
         target_name: table.target_name.clone(),
         key: table.key.clone(),
-        shape,
+        shaping: shape,
         loading_mode: table.loading.loading_mode,
         merge_method: table.loading.merge_method,
         deletes: table.loading.deletes,
@@ -180,10 +180,10 @@ fn table_rule(table: &Table, shape: crate::model::ShapeRules) -> Result<TableRul
     })
 }
 
-fn reading_rule(table: &Table, pattern: &TablePattern) -> Result<ReadingRule> {
+fn reading_rule(table: &Table, pattern: &TablePattern) -> Result<ExtractRule> {
     use ExtractMode::*;
     let extract = table.extract.clone().unwrap_or_default();
-    let rule = ReadingRule {
+    let rule = ExtractRule {
         historical_load: table.historical_load,
         query: table.query.clone(),
         mode: extract.mode,

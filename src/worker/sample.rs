@@ -5,7 +5,7 @@ use serde_json::{Value as Json, json};
 
 use crate::{
     model::{Column, Error, Op, Reason, Result, Rows, Table, TablePattern, Value, check_known, metadata},
-    zone::{Content, Zone},
+    zone::{PartContent, Zone},
 };
 
 /// These bound the time and the memory that a question costs the worker.
@@ -41,8 +41,8 @@ pub async fn sample(zone: &Zone, wanted: &TablePattern, limit: usize) -> Result<
             batch => batch?,
         };
         let is_wanted = |content| match content {
-            Content::Changes { .. } => of_changes,
-            content => !of_changes && matches!(content, Content::Snapshot { .. }),
+            PartContent::Changes { .. } => of_changes,
+            content => !of_changes && matches!(content, PartContent::Snapshot { .. }),
         };
         let parts = batch.manifest.parts.iter().rev();
         for part in parts.filter(|part| part.generation == table.generation && is_wanted(part.content)) {
@@ -80,14 +80,14 @@ impl Reading {
             }
             // A key that an update gave up is loaded as a delete.
             let (op, stamp) =
-                (Some(rows.op(row)).filter(|op| *op != Op::Before).unwrap_or(Op::Delete), rows.stamp(row));
+                (Some(rows.op(row)).filter(|op| *op != Op::Before).unwrap_or(Op::Delete), rows.metadata(row));
             let unchanged: Vec<_> = rows.unchanged(row).map(|position| &table.columns[position].target).collect();
             let mut event = vec![json!(op.as_str())];
             event.extend(
                 table.columns.iter().enumerate().map(|(position, column)| cell(column, rows.value(position, row))),
             );
             event.push(json!(Some(unchanged).filter(|names| !names.is_empty())));
-            event.extend([json!(stamp.transaction), json!(stamp.order), json!(stamp.lsn.0), json!(stamp.time_ms)]);
+            event.extend([json!(stamp.transaction), json!(stamp.order), json!(stamp.position.0), json!(stamp.time_ms)]);
             self.bytes += event.iter().map(|cell| size_of::<Json>() + cell.as_str().map_or(0, str::len)).sum::<usize>();
             self.events.push(event);
         }
@@ -96,7 +96,7 @@ impl Reading {
 
 /// What JSON could round is given as text.
 fn cell(column: &Column, value: Value) -> Json {
-    use crate::model::Kind::{Int16, Int32, Int64};
+    use crate::model::ColumnKind::{Int16, Int32, Int64};
     let mut text = String::new();
     value.print(column.kind, &mut text);
     match value {

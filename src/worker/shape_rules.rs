@@ -3,15 +3,15 @@
 use super::resolve::Resolver;
 use crate::{
     api::{Problem, Table},
-    model::{ColumnRule, Connector, HashRule, ShapeRules},
+    model::{ColumnRule, Connector, HashRule, ShapingRules},
 };
 
 impl Resolver<'_> {
-    pub(super) fn shape_rules(&self, table: &Table, connector: &Connector) -> Result<ShapeRules, Problem> {
+    pub(super) fn shape_rules(&self, table: &Table, connector: &Connector) -> Result<ShapingRules, Problem> {
         let invalid =
             |fault| Problem::stalled("InvalidSpec", format!("In the entry {} of spec.tables, {fault}", table.name));
         let spec = table.shaping.clone();
-        let mut rules = ShapeRules { filter: spec.filter, merge_into: spec.merge_into, columns: Vec::new() };
+        let mut rules = ShapingRules { filter: spec.filter, merge_into: spec.merge_into, columns: Vec::new() };
         if rules.merge_into.is_some() && table.target_name.is_some() {
             return Err(invalid("mergeInto stands beside targetName. Give one of them.".into()));
         }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
     api::{Phase, Position, Problem, River, RiverStatus, Rows, SnapshotStatus, TableStatus, Truth, time_of},
-    model::{Class, Report, TableReport, TableState},
+    model::{ErrorClass, Report, TableReport, TableState},
 };
 
 const MOST_TABLES: usize = 200;
@@ -100,7 +100,7 @@ fn is_synced(table: &TableReport) -> bool {
 }
 
 fn river_problem(report: &Report) -> Option<Problem> {
-    let worst = report.errors.iter().min_by_key(|error| error.class() != Class::NeedsPerson);
+    let worst = report.errors.iter().min_by_key(|error| error.class() != ErrorClass::NeedsFix);
     let starting = || Problem::passing("Starting", "The worker is connecting to the source and the target.");
     worst.map(Problem::from).or_else(|| (!report.started).then(starting))
 }
@@ -114,7 +114,7 @@ fn table_problem(report: &Report) -> Option<Problem> {
     };
     let message = format!("Table {}{others} failed: {}", first.name, message(first));
     Some(match first.error.as_ref() {
-        Some(error) if error.class() == Class::Retry => Problem::passing(error.reason.as_str(), message),
+        Some(error) if error.class() == ErrorClass::Transient => Problem::passing(error.reason.as_str(), message),
         error => Problem::stalled(error.map_or("TableFailed", |error| error.reason.as_str()), message),
     })
 }
@@ -199,7 +199,7 @@ fn signed(number: u64) -> i64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Counts, Error, Lsn, Reason, SnapshotProgress, TableName};
+    use crate::model::{ChangeCounts, Error, Position, Reason, SnapshotProgress, TableName};
 
     fn table(name: &str, state: TableState) -> TableReport {
         let done = state == TableState::Streaming;
@@ -208,9 +208,9 @@ mod tests {
             target: Some(TableName::new("public", name)),
             state,
             snapshot: Some(SnapshotProgress { rows_copied: 100, rows_estimated: 80, done }),
-            loaded: Some(Lsn(1)),
+            loaded: Some(Position(1)),
             lag: Duration::ZERO,
-            counts: Counts::default(),
+            counts: ChangeCounts::default(),
             error: (state == TableState::Failed).then(|| Error::new(Reason::InvalidValue, "x".repeat(900), "Mend it.")),
             note: None,
         }

@@ -9,7 +9,7 @@ use std::{
 use crate::{
     api::RiverStatus,
     cluster::{Metrics, Observed, Pulse},
-    model::{Counts, Lsn, Reason, Report, TableReport},
+    model::{ChangeCounts, Position, Reason, Report, TableReport},
 };
 
 /// The worker's own loop comes round every second.
@@ -64,8 +64,9 @@ impl Vitals {
 
 /// A restart does not mend a database that is down, so a worker that names an error is not stuck.
 fn is_standing_still(before: &Report, now: &Report) -> bool {
-    let marks =
-        |report: &Report| -> (Option<Lsn>, Option<Lsn>, u64) { (report.captured, report.loaded, report.zone_bytes) };
+    let marks = |report: &Report| -> (Option<Position>, Option<Position>, u64) {
+        (report.captured, report.loaded, report.zone_bytes)
+    };
     let waits_for_nothing = now.started && now.errors.is_empty() && !now.capture_lag.is_zero();
     // A lag grows by standing still.
     let tables = |report: &Report| -> Vec<_> {
@@ -110,7 +111,8 @@ impl Observed for Vitals {
         }
 
         if report.started {
-            let sum = |count: fn(&Counts) -> u64| report.tables.iter().map(|table| count(&table.counts)).sum::<u64>();
+            let sum =
+                |count: fn(&ChangeCounts) -> u64| report.tables.iter().map(|table| count(&table.counts)).sum::<u64>();
             metrics
                 .family("rows_total", "Changes captured.")
                 .sample(&[river, ("operation", "insert")], sum(|counts| counts.inserts))

@@ -7,13 +7,13 @@ use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use super::{Zone, envelope, keys::ACTIONS};
-use crate::model::{Generation, Progress, Result, TableName};
+use crate::model::{ActionProgress, Generation, Result, TableName};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ActionRecord {
     pub name: String,
     pub digest: String,
-    pub progress: Progress,
+    pub progress: ActionProgress,
     /// A table that was never followed has no generation.
     pub tables: Vec<(TableName, Option<Generation>)>,
 }

@@ -11,7 +11,7 @@ use super::{
     keys::{ACTIVITY, EDITION},
 };
 use crate::{
-    model::{Activity, ActivityFilter, Edition, Reason, Result, Severity, calendar::now_ms},
+    model::{Activity, ActivityFilter, Reason, Result, Severity, SpecRevision, calendar::now_ms},
     storage::Store,
 };
 
@@ -76,7 +76,7 @@ impl ActivityLog {
                 }
                 opened => opened.transpose()?.map(|(entries, _)| entries).unwrap_or_default(),
             };
-            page.extend(entries.into_iter().filter(|entry| filter.admits(entry)));
+            page.extend(entries.into_iter().filter(|entry| filter.matches(entry)));
             if page.len() >= ENTRIES_A_PAGE {
                 after = Some(key);
                 break;
@@ -87,12 +87,12 @@ impl ActivityLog {
     }
 
     /// The spec that the log last told of.
-    pub async fn edition(&self) -> Result<Option<Edition>> {
+    pub async fn spec_revision(&self) -> Result<Option<SpecRevision>> {
         let Some(object) = self.store.get(EDITION).await? else { return Ok(None) };
         envelope::open(EDITION, &object).map(|(edition, _)| Some(edition))
     }
 
-    pub async fn set_edition(&self, edition: &Edition) -> Result<()> {
+    pub async fn set_spec_revision(&self, edition: &SpecRevision) -> Result<()> {
         self.store.put(EDITION, envelope::seal(EDITION, edition, &[])?).await
     }
 }

@@ -8,9 +8,9 @@ use std::{
 };
 
 use super::{
-    Draft, Entry, Urgency, Zone,
+    BatchDraft, Entry, SpacePriority, Zone,
     keys::{DATA, MANIFESTS, WRITERS},
-    manifest::Housekept,
+    manifest::HousekeepingRecord,
     retention, rollup,
 };
 use crate::{
@@ -52,7 +52,7 @@ impl Housekeeper {
     pub async fn record_installs(&self) -> Result<()> {
         let installed: Vec<_> = {
             let (state, facts) = (self.zone.state(), self.board.facts());
-            let unrecorded = state.tables.values().filter(|log| !log.installed && !log.is_read_again());
+            let unrecorded = state.tables.values().filter(|log| !log.installed && !log.is_repeated_full_load());
             let generations = unrecorded.map(|log| (log.table().name.clone(), log.table().generation));
             let is_loaded = |(table, generation): &(TableName, Generation)| {
                 facts.loaded.get(table).is_some_and(|loaded| loaded.generation == *generation)
@@ -60,7 +60,7 @@ impl Housekeeper {
             generations.filter(is_loaded).collect()
         };
         if !installed.is_empty() {
-            self.zone.commit(Draft::of([Entry::Installed(installed)])).await?;
+            self.zone.commit(BatchDraft::of([Entry::Installed(installed)])).await?;
         }
         Ok(())
     }
@@ -73,12 +73,12 @@ impl Housekeeper {
 
     pub async fn round(&self) -> Result<()> {
         let zone = &self.zone;
-        if !zone.has_room(0, Urgency::Retention) {
+        if !zone.has_room(0, SpacePriority::Retention) {
             // On a volume that is quite full, nothing can be recorded until something is gone.
             self.sweep(0).await?;
         }
         let swept = zone.first_unsettled().max(zone.state().swept);
-        zone.settle().await?;
+        zone.resolve_pending_commits().await?;
         self.sweep(swept).await?;
 
         let rolled = self.roll_up().await?;
@@ -86,21 +86,21 @@ impl Housekeeper {
         crash_point("housekeeping.checkpointed");
         let housekept = {
             let (state, facts) = (zone.state(), self.board.facts());
-            let needed = match zone.has_room(0, Urgency::Capture) {
+            let needed = match zone.has_room(0, SpacePriority::Capture) {
                 true => retention::first_needed_by_moving(&state, &facts),
                 false => retention::first_needed(&state, &facts),
             };
             let floor = needed.min(rolled + 1).min(checkpoint + 1).max(state.floor);
             let (released, behind) =
                 (retention::releasable(&state, &facts, swept), retention::behind(&state, &facts, floor));
-            Housekept { floor, rolled, swept, released, behind }
+            HousekeepingRecord { floor, rolled, swept, released, behind }
         };
         let floor = housekept.floor;
         zone.keep_unloaded(housekept.behind.iter().map(|(generation, _)| *generation).collect(), floor).await?;
-        if zone.has_room(0, Urgency::Retention) {
+        if zone.has_room(0, SpacePriority::Retention) {
             zone.pack(floor).await?;
         }
-        zone.commit(Draft::of([Entry::Housekept(housekept)])).await?;
+        zone.commit(BatchDraft::of([Entry::Housekeeping(housekept)])).await?;
         crash_point("housekeeping.floor_published");
 
         zone.delete_below(WRITERS, zone.epoch()).await?;
@@ -119,15 +119,20 @@ impl Housekeeper {
             (state.rolled, state.head, state.floor, state.swept)
         };
         while rolled < head {
-            if !self.zone.has_room(0, Urgency::Retention) {
+            if !self.zone.has_room(0, SpacePriority::Retention) {
                 // What is loaded would be deleted at once, so it need not be written.
                 return Ok(rolled.max(retention::first_needed(&self.zone.state(), &self.board.facts()) - 1));
             }
-            let mut draft = Draft::default();
+            let mut draft = BatchDraft::default();
             rolled = rollup::roll_up(&self.zone, &mut draft, rolled + 1, head).await?;
             if !draft.parts.is_empty() {
                 crash_point("housekeeping.rolled_up");
-                draft.entries.push(Entry::Housekept(Housekept { floor, rolled, swept, ..Housekept::default() }));
+                draft.entries.push(Entry::Housekeeping(HousekeepingRecord {
+                    floor,
+                    rolled,
+                    swept,
+                    ..HousekeepingRecord::default()
+                }));
                 self.zone.commit(draft).await?;
             }
         }
@@ -147,12 +152,14 @@ impl Housekeeper {
         self.delete(&history[..expired]).await?;
         // A margin, so that the next few writes do not each bring a round.
         let margin = self.zone.store.space().map_or(0, |space| (space.total / 10).min(1 << 30));
-        if !self.zone.has_room(0, Urgency::Retention) {
-            for files in history[expired..].chunks(8).take_while(|_| !self.zone.has_room(margin, Urgency::Retention)) {
+        if !self.zone.has_room(0, SpacePriority::Retention) {
+            for files in
+                history[expired..].chunks(8).take_while(|_| !self.zone.has_room(margin, SpacePriority::Retention))
+            {
                 self.delete(files).await?;
             }
         }
-        let is_pressed = !self.zone.has_room(0, Urgency::Retention);
+        let is_pressed = !self.zone.has_room(0, SpacePriority::Retention);
         self.zone.expire_packs(if is_pressed { Some(Duration::ZERO) } else { retention }).await
     }
 

@@ -22,7 +22,7 @@ use super::{
     keys::{self, CHECKPOINTS, MANIFESTS, WRITERS},
     manifest::{Batch, Entry, Manifest, Part},
     parts::Hold,
-    state::State,
+    state::ZoneState,
     unloaded::UnloadedPack,
 };
 use crate::{
@@ -39,7 +39,7 @@ pub struct Zone {
     /// The batch that claimed the zone. A later worker has a higher one.
     epoch: BatchId,
     writer: u64,
-    state: watch::Sender<State>,
+    state: watch::Sender<ZoneState>,
     committing: tokio::sync::Mutex<()>,
     recent: Mutex<VecDeque<Arc<Batch>>>,
     /// The pack that was read last.
@@ -58,7 +58,7 @@ pub struct Zone {
 
 /// A batch in the making.
 #[derive(Default)]
-pub struct Draft {
+pub struct BatchDraft {
     pub entries: Vec<Entry>,
     pub(super) parts: Vec<Part>,
     pub(super) inline: Vec<Bytes>,
@@ -66,7 +66,7 @@ pub struct Draft {
     pub(super) holds: Vec<Hold>,
 }
 
-impl Draft {
+impl BatchDraft {
     pub fn of(entries: impl IntoIterator<Item = Entry>) -> Self {
         Self { entries: entries.into_iter().collect(), ..Self::default() }
     }
@@ -88,11 +88,11 @@ impl Zone {
             }
             // A predecessor that still runs may take the next few numbers.
             while let Written::Lost(batch) =
-                write(&store, next_manifest(&state, writer, &Draft::default()), &[]).await?
+                write(&store, next_manifest(&state, writer, &BatchDraft::default()), &[]).await?
             {
                 state.apply(&batch.manifest);
             }
-            state.apply(&next_manifest(&state, writer, &Draft::default()));
+            state.apply(&next_manifest(&state, writer, &BatchDraft::default()));
             let epoch = state.head;
             store.put(&keys::numbered(WRITERS, epoch), Bytes::from_static(b"\n")).await?;
             // Had we been frozen since reading the state, the number that we took may be one that was deleted.
@@ -111,7 +111,7 @@ impl Zone {
         Ok(Self::new(store, 0, 0, state))
     }
 
-    fn new(store: Store, epoch: BatchId, writer: u64, state: State) -> Self {
+    fn new(store: Store, epoch: BatchId, writer: u64, state: ZoneState) -> Self {
         Self {
             store,
             epoch,
@@ -138,16 +138,16 @@ impl Zone {
     }
 
     /// Commits wait while this is held, so let it go before any `await`.
-    pub fn state(&self) -> watch::Ref<'_, State> {
+    pub fn state(&self) -> watch::Ref<'_, ZoneState> {
         self.state.borrow()
     }
 
-    pub fn watch(&self) -> watch::Receiver<State> {
+    pub fn watch(&self) -> watch::Receiver<ZoneState> {
         self.state.subscribe()
     }
 
     /// After an error the batch may still exist. [`Zone::settle`] finds out.
-    pub async fn commit(&self, draft: Draft) -> Result<BatchId> {
+    pub async fn commit(&self, draft: BatchDraft) -> Result<BatchId> {
         let _turn = self.committing.lock().await;
         loop {
             let manifest = next_manifest(&self.state(), self.writer, &draft);
@@ -169,8 +169,8 @@ impl Zone {
     }
 
     /// Makes sure that no failed or abandoned commit can still take effect, so that the state is the whole truth.
-    pub async fn settle(&self) -> Result<()> {
-        self.commit(Draft::default()).await.map(drop)
+    pub async fn resolve_pending_commits(&self) -> Result<()> {
+        self.commit(BatchDraft::default()).await.map(drop)
     }
 
     pub async fn check_claim(&self) -> Result<()> {
@@ -243,7 +243,7 @@ enum Written {
     Lost(Batch),
 }
 
-fn next_manifest(state: &State, writer: u64, draft: &Draft) -> Manifest {
+fn next_manifest(state: &ZoneState, writer: u64, draft: &BatchDraft) -> Manifest {
     let (entries, parts) = (draft.entries.clone(), draft.parts.clone());
     Manifest { zone: state.zone.clone(), batch: state.head + 1, writer, written_ms: now_ms(), entries, parts }
 }
@@ -276,10 +276,10 @@ async fn last_checkpoint(store: &Store) -> Result<Option<BatchId>> {
     Ok(store.list(CHECKPOINTS, None).await?.iter().filter_map(|object| keys::number(&object.key)).max())
 }
 
-async fn recover(store: &Store) -> Result<State> {
+async fn recover(store: &Store) -> Result<ZoneState> {
     use futures::StreamExt;
 
-    let mut state = State::default();
+    let mut state = ZoneState::default();
     if let Some(number) = last_checkpoint(store).await? {
         let key = keys::numbered(CHECKPOINTS, number);
         state = envelope::open(&key, &store.get(&key).await?.ok_or_else(|| damaged(&key, "is missing"))?)?.0;

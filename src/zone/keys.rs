@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::Content;
+use super::PartContent;
 use crate::model::{BatchId, Generation, TableName};
 
 pub const MANIFESTS: &str = "manifests";
@@ -40,11 +40,11 @@ pub struct Staging {
     pub epoch: BatchId,
 }
 
-pub fn data(table: &TableName, generation: Generation, content: &Content, staging: Staging, serial: u64) -> String {
+pub fn data(table: &TableName, generation: Generation, content: &PartContent, staging: Staging, serial: u64) -> String {
     let kind = match content {
-        Content::Changes { .. } | Content::RolledUp => "changes",
-        Content::Snapshot { .. } => "snapshot",
-        Content::Retracted => "retracted",
+        PartContent::Changes { .. } | PartContent::RolledUp => "changes",
+        PartContent::Snapshot { .. } => "snapshot",
+        PartContent::Retracted => "retracted",
     };
     format!(
         "{DATA}/{}/{kind}/{:020}-{}-{serial}-g{}.parquet",
@@ -78,7 +78,7 @@ mod tests {
     #[test]
     fn a_hostile_name_stays_in_its_folder() {
         let written = Staging { after: 7, epoch: 3 };
-        let key = data(&TableName::new("..", "../a/B"), Generation(5), &Content::RolledUp, written, 1);
+        let key = data(&TableName::new("..", "../a/B"), Generation(5), &PartContent::RolledUp, written, 1);
         assert!(key.starts_with("data/__.___a_b-"), "{key}");
         assert_eq!(staging(&key), Some(written));
         assert_ne!(folder(&TableName::new("s", "A")), folder(&TableName::new("s", "a")));

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{BatchId, Counts, Cursor, Followed, Generation, Lsn, TableName, large_rows::LARGE_ROW};
+use crate::model::{
+    BatchId, ChangeCounts, Cursor, Generation, Position, TableName, TrackedTable, large_rows::LARGE_ROW,
+};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
@@ -19,8 +21,10 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    pub fn captured(&self) -> Option<Lsn> {
-        self.entries.iter().find_map(|entry| if let Entry::Captured { lsn, .. } = entry { Some(*lsn) } else { None })
+    pub fn captured(&self) -> Option<Position> {
+        self.entries
+            .iter()
+            .find_map(|entry| if let Entry::Captured { position: lsn, .. } = entry { Some(*lsn) } else { None })
     }
 }
 
@@ -36,19 +40,23 @@ pub struct Batch {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Entry {
     /// Which server, slot and publication the changes come from.
-    Origin(Origin),
+    Origin(StreamOrigin),
     /// The stream is broken off: there is no position, and every table needs a new generation.
-    Severed,
+    #[serde(rename = "Severed")]
+    StreamReset,
     /// There is no slot, and no position. Only the streamed tables need a new generation.
-    Unslotted,
+    #[serde(rename = "Unslotted")]
+    LogReadingStopped,
     /// Tailrace dropped the slot to keep the WAL budget, so its loss needs no person.
-    SlotGivenUp,
+    #[serde(rename = "SlotGivenUp")]
+    SlotDroppedForBudget,
     /// Every commit before `lsn` is in this batch or an earlier one.
     Captured {
-        lsn: Lsn,
+        #[serde(rename = "lsn")]
+        position: Position,
         next_order: i64,
     },
-    Table(Arc<Followed>),
+    Table(Arc<TrackedTable>),
     /// Patterns that have been expanded, and the tables that they took in.
     Admitted {
         patterns: Vec<String>,
@@ -59,7 +67,8 @@ pub enum Entry {
     },
     /// Tables that are gone from the source, and of which nothing is wanted any more.
     Forgotten {
-        followed: Vec<TableName>,
+        #[serde(rename = "followed")]
+        tracked: Vec<TableName>,
         admitted: Vec<TableName>,
     },
     /// These generations are in the target. The status needs that while the target cannot be asked.
@@ -69,39 +78,44 @@ pub enum Entry {
         generation: Generation,
         step: SnapshotStep,
     },
-    Housekept(Housekept),
-    Cursor(CursorMove),
-    Moved {
+    #[serde(rename = "Housekept")]
+    Housekeeping(HousekeepingRecord),
+    Cursor(CursorUpdate),
+    #[serde(rename = "Moved")]
+    Repositioned {
         table: TableName,
         generation: Generation,
-        moved: Moved,
+        #[serde(rename = "moved")]
+        reposition: Reposition,
     },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct CursorMove {
+pub struct CursorUpdate {
     pub table: TableName,
     pub generation: Generation,
     pub cursor: Cursor,
     /// The action that last set the cursor. A poll's move counts only if no other has since the poll began.
     pub set_by: Option<String>,
-    pub by_hand: bool,
+    #[serde(rename = "by_hand")]
+    pub is_manual: bool,
 }
 
 /// What changing a table's position has left the loader unable to rely on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Moved {
+pub struct Reposition {
     /// The target may already hold the changes before this.
-    pub replays_until: Lsn,
+    pub replays_until: Position,
     /// It lacks changes between these.
-    pub passed_over: Option<(Lsn, Lsn)>,
+    #[serde(rename = "passed_over")]
+    pub skipped_range: Option<(Position, Position)>,
     /// A digest of the action's name, once the target has made the move.
     #[serde(default)]
     pub by: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Origin {
+pub struct StreamOrigin {
     pub system: String,
     pub timeline: u32,
     pub database: String,
@@ -119,9 +133,9 @@ pub struct Origin {
     pub started: Option<String>,
 }
 
-impl Origin {
+impl StreamOrigin {
     /// As in [`crate::model::Table::source`].
-    pub fn source(&self) -> String {
+    pub fn database_identity(&self) -> String {
         format!("{}/{}", self.system, self.database)
     }
 }
@@ -129,17 +143,20 @@ impl Origin {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum SnapshotStep {
     Planned {
-        point: Lsn,
+        #[serde(rename = "point")]
+        position: Position,
         extents: Vec<Extent>,
         rows_estimated: u64,
     },
     /// The rest is read at a later point.
     Resumed {
-        point: Lsn,
+        #[serde(rename = "point")]
+        position: Position,
     },
     ChunkRead(u32),
     /// A resumed snapshot has read again the keys that changed between its points.
-    Mended,
+    #[serde(rename = "Mended")]
+    ChangedKeysReread,
 }
 
 /// The pages of one table or partition, cut into chunks.
@@ -148,17 +165,18 @@ pub struct Extent {
     pub oid: u32,
     pub filenode: u32,
     pub pages: u32,
-    pub pages_a_chunk: u32,
+    #[serde(rename = "pages_a_chunk")]
+    pub pages_per_chunk: u32,
 }
 
 impl Extent {
     pub fn chunks(&self) -> u32 {
-        self.pages.div_ceil(self.pages_a_chunk.max(1)).max(1)
+        self.pages.div_ceil(self.pages_per_chunk.max(1)).max(1)
     }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Housekept {
+pub struct HousekeepingRecord {
     /// The first manifest that is kept.
     pub floor: BatchId,
     /// Small parts up to this batch are rolled up.
@@ -177,24 +195,26 @@ pub struct Housekept {
 pub struct Part {
     pub table: TableName,
     pub generation: Generation,
-    pub content: Content,
+    pub content: PartContent,
     pub rows: u64,
     /// About what it takes as Arrow.
     pub memory: u64,
     pub bytes: u64,
     pub checksum: u32,
-    pub place: Place,
+    #[serde(rename = "place")]
+    pub location: PartLocation,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Content {
+pub enum PartContent {
     Changes {
-        counts: Counts,
+        counts: ChangeCounts,
         first_commit_ms: i64,
     },
     /// Rows as they were at `point`. Those of no chunk are the ones that a `Retracted` part took back.
     Snapshot {
-        point: Lsn,
+        #[serde(rename = "point")]
+        position: Position,
         taken_ms: i64,
         chunk: Option<u32>,
         replaces: bool,
@@ -206,7 +226,7 @@ pub enum Content {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Place {
+pub enum PartLocation {
     /// After the manifest's JSON, at this offset.
     Inline(u64),
     File(String),
@@ -214,14 +234,14 @@ pub enum Place {
 
 impl Part {
     pub fn file(&self) -> Option<&str> {
-        match &self.place {
-            Place::Inline(_) => None,
-            Place::File(key) => Some(key),
+        match &self.location {
+            PartLocation::Inline(_) => None,
+            PartLocation::File(key) => Some(key),
         }
     }
 
     pub fn taken_ms(&self) -> Option<i64> {
-        if let Content::Snapshot { taken_ms, .. } = self.content { Some(taken_ms) } else { None }
+        if let PartContent::Snapshot { taken_ms, .. } = self.content { Some(taken_ms) } else { None }
     }
 
     /// No part of small rows grows this large.
@@ -230,10 +250,10 @@ impl Part {
     }
 
     pub fn is_snapshot(&self) -> bool {
-        matches!(self.content, Content::Snapshot { .. } | Content::Retracted)
+        matches!(self.content, PartContent::Snapshot { .. } | PartContent::Retracted)
     }
 
     pub fn is_changes(&self) -> bool {
-        matches!(self.content, Content::Changes { .. })
+        matches!(self.content, PartContent::Changes { .. })
     }
 }

@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex, PoisonError, atomic::Ordering};
 use bytes::Bytes;
 
 use super::{
-    Draft, Zone,
+    BatchDraft, Zone,
     envelope::damaged,
     keys::{self, MANIFESTS, Staging},
-    manifest::{Batch, Content, Part, Place},
+    manifest::{Batch, Part, PartContent, PartLocation},
     parquet,
 };
 use crate::model::{
-    BatchId, Column, Error, Generation, Reason, Result, Rows, RowsBuilder, Stamp, Table, TableName, testing,
+    BatchId, ChangeMetadata, Column, Error, Generation, Reason, Result, Rows, RowsBuilder, Table, TableName, testing,
 };
 
 /// Changes smaller than this lie in their manifest, so that a small batch is one object however many tables it has.
@@ -20,17 +20,17 @@ const INLINE_PART: usize = 512 << 10;
 const INLINE_TOTAL: u64 = 4 << 20;
 
 /// Rows as Parquet, not yet stored.
-pub struct Encoded {
+pub struct EncodedPart {
     part: Part,
     bytes: Bytes,
 }
 
-impl Encoded {
+impl EncodedPart {
     /// This takes a while, so call it off the runtime's threads.
-    pub fn new(table: &Table, content: Content, rows: RowsBuilder) -> Result<Self> {
+    pub fn new(table: &Table, content: PartContent, rows: RowsBuilder) -> Result<Self> {
         let (count, memory) = (rows.rows() as u64, rows.bytes() as u64);
         // Changes carry their position in each row. A snapshot's file outlives its manifest, so it must say what it is.
-        let about = (!matches!(content, Content::Changes { .. }))
+        let about = (!matches!(content, PartContent::Changes { .. }))
             .then(|| serde_json::json!({"content": content, "table": table}).to_string());
         let bytes = parquet::encode(&rows.finish()?, about).map_err(Error::internal)?;
         Ok(Self::of_file(table.name.clone(), table.generation, content, (count, memory), bytes))
@@ -39,13 +39,22 @@ impl Encoded {
     pub(super) fn of_file(
         table: TableName,
         generation: Generation,
-        content: Content,
+        content: PartContent,
         size: (u64, u64),
         bytes: Bytes,
     ) -> Self {
-        let ((rows, memory), checksum, place) = (size, crc32fast::hash(&bytes), Place::Inline(0));
+        let ((rows, memory), checksum, place) = (size, crc32fast::hash(&bytes), PartLocation::Inline(0));
         Self {
-            part: Part { table, generation, content, rows, memory, bytes: bytes.len() as u64, checksum, place },
+            part: Part {
+                table,
+                generation,
+                content,
+                rows,
+                memory,
+                bytes: bytes.len() as u64,
+                checksum,
+                location: place,
+            },
             bytes,
         }
     }
@@ -57,7 +66,7 @@ impl Encoded {
 
 /// Who may take the last room on a volume. The number is how many reserves it must leave.
 #[derive(Clone, Copy)]
-pub enum Urgency {
+pub enum SpacePriority {
     /// The next file of a snapshot, when all before it are loaded.
     Unblocking = 1,
     Capture = 2,
@@ -83,10 +92,10 @@ impl Drop for Hold {
 
 impl Zone {
     /// Adds a part to the draft, writing it to a file of its own unless it is small.
-    pub async fn stage(&self, draft: &mut Draft, Encoded { mut part, bytes }: Encoded) -> Result<()> {
-        let room = testing::knob("BATCH_BYTES").map_or(INLINE_TOTAL, |bytes| bytes / 4);
+    pub async fn stage(&self, draft: &mut BatchDraft, EncodedPart { mut part, bytes }: EncodedPart) -> Result<()> {
+        let room = testing::setting("BATCH_BYTES").map_or(INLINE_TOTAL, |bytes| bytes / 4);
         if part.is_changes() && bytes.len() <= INLINE_PART && draft.inline_bytes + part.bytes <= room {
-            part.place = Place::Inline(draft.inline_bytes);
+            part.location = PartLocation::Inline(draft.inline_bytes);
             draft.inline_bytes += part.bytes;
             draft.inline.push(bytes);
         } else {
@@ -102,7 +111,7 @@ impl Zone {
             draft.holds.push(hold);
             self.store.put(&key, bytes).await?;
             self.bytes.fetch_add(part.bytes, Ordering::Relaxed);
-            part.place = Place::File(key);
+            part.location = PartLocation::File(key);
         }
         draft.parts.push(part);
         Ok(())
@@ -110,16 +119,20 @@ impl Zone {
 
     /// The part's rows in these columns. `batch` is the one that names it, and only an inline part needs it.
     pub async fn rows(&self, batch: Option<&Batch>, part: &Part, columns: &[Column]) -> Result<Rows> {
-        let (key, file) = match (&part.place, batch) {
-            (Place::File(key), _) => {
+        let (key, file) = match (&part.location, batch) {
+            (PartLocation::File(key), _) => {
                 (key.clone(), self.store.get(key).await?.ok_or_else(|| damaged(key, "is missing"))?)
             }
-            (Place::Inline(_), Some(batch)) => batch.inline_file(part),
-            (Place::Inline(_), None) => return Err(Error::internal("an inline part was read without its batch")),
+            (PartLocation::Inline(_), Some(batch)) => batch.inline_file(part),
+            (PartLocation::Inline(_), None) => {
+                return Err(Error::internal("an inline part was read without its batch"));
+            }
         };
         let shared = match part.content {
-            Content::Snapshot { point, taken_ms, .. } => Stamp::of_snapshot(part.generation, point, taken_ms),
-            _ => Stamp::default(),
+            PartContent::Snapshot { position: point, taken_ms, .. } => {
+                ChangeMetadata::of_snapshot(part.generation, point, taken_ms)
+            }
+            _ => ChangeMetadata::default(),
         };
         let (checksum, columns) = (part.checksum, columns.to_vec());
         let decode = move || Rows::new(&decode_checked(&key, file, checksum)?, &columns, shared);
@@ -127,15 +140,15 @@ impl Zone {
     }
 
     /// Fails if the volume has no room for so many bytes, and then has housekeeping delete what is loaded.
-    pub fn check_room(&self, bytes: u64, urgency: Urgency) -> Result<()> {
-        if !self.has_room(bytes, Urgency::Retention) {
+    pub fn check_free_space(&self, bytes: u64, urgency: SpacePriority) -> Result<()> {
+        if !self.has_room(bytes, SpacePriority::Retention) {
             self.short_of_space.notify_one();
         }
         if self.has_room(bytes, urgency) {
             return Ok(());
         }
         let consequence = match urgency {
-            Urgency::Capture => "capture has stopped and the source holds WAL",
+            SpacePriority::Capture => "capture has stopped and the source holds WAL",
             _ => "snapshots are paused",
         };
         Err(Error::new(
@@ -145,7 +158,7 @@ impl Zone {
         ))
     }
 
-    pub(super) fn has_room(&self, bytes: u64, urgency: Urgency) -> bool {
+    pub(super) fn has_room(&self, bytes: u64, urgency: SpacePriority) -> bool {
         self.store.space().is_none_or(|space| space.free >= bytes + (space.total / 20).min(128 << 20) * urgency as u64)
     }
 
@@ -171,7 +184,7 @@ impl Batch {
 
     /// The manifest's key and the part's bytes. If they are cut short, the checksum says so.
     pub(super) fn inline_file(&self, part: &Part) -> (String, Bytes) {
-        let Place::Inline(offset) = part.place else { return Default::default() };
+        let PartLocation::Inline(offset) = part.location else { return Default::default() };
         let bytes = self.inline.get(offset as usize..).and_then(|rest| rest.get(..part.bytes as usize));
         (keys::numbered(MANIFESTS, self.manifest.batch), self.inline.slice_ref(bytes.unwrap_or_default()))
     }

@@ -5,44 +5,44 @@ use std::{
     sync::Arc,
 };
 
-use super::{Entry, Part, State, manifest::Manifest};
-use crate::model::{BatchId, Followed, Generation, Lsn, Start, Table, TableName};
+use super::{Entry, Part, ZoneState, manifest::Manifest};
+use crate::model::{BackfillMode, BatchId, Generation, Position, Table, TableName, TrackedTable};
 
 #[derive(Default)]
-pub struct Past {
-    pub position: Lsn,
+pub struct HistoryView {
+    pub position: Position,
     /// The last batch with no commit at or after the position.
     pub batch: BatchId,
     /// The commits from `start` on and before `end` are in the batches. With when the first of these was written.
-    pub start: Option<(Lsn, i64)>,
-    pub end: Lsn,
+    pub start: Option<(Position, i64)>,
+    pub end: Position,
     /// A generation's changes before this position are not all there.
-    pub gaps: HashMap<Generation, Lsn>,
-    pub lives: BTreeMap<Generation, Life>,
+    pub gaps: HashMap<Generation, Position>,
+    pub generations: BTreeMap<Generation, GenerationHistory>,
     /// The tables that the River first saw after the position.
     pub later: HashSet<TableName>,
-    replayed: State,
+    replayed: ZoneState,
 }
 
 /// One generation of a streamed table.
-pub struct Life {
+pub struct GenerationHistory {
     /// With the columns that it had at the position.
     pub table: Arc<Table>,
     pub began: BatchId,
     pub last_change: BatchId,
     pub snapshot: Vec<(BatchId, Arc<Part>)>,
     /// Where its snapshot stands, once that is whole.
-    pub point: Option<Lsn>,
+    pub snapshot_position: Option<Position>,
     /// Some of the source's rows are in no file that is kept.
     pub partial: bool,
     /// How far its changes were captured, if it has ended.
-    pub until: Option<Lsn>,
+    pub until: Option<Position>,
     /// It ended because the table was dropped or skipped.
     pub left: bool,
 }
 
-impl Past {
-    pub(super) fn new(position: Lsn) -> Self {
+impl HistoryView {
+    pub(super) fn new(position: Position) -> Self {
         Self { position, ..Self::default() }
     }
 
@@ -56,15 +56,16 @@ impl Past {
         for entry in &manifest.entries {
             match entry {
                 Entry::Table(followed) => self.define(followed, manifest.batch),
-                Entry::Severed | Entry::Unslotted => {
-                    self.lives.values_mut().for_each(|life| life.until = life.until.or(Some(self.end)))
+                Entry::StreamReset | Entry::LogReadingStopped => {
+                    self.generations.values_mut().for_each(|life| life.until = life.until.or(Some(self.end)))
                 }
                 Entry::Admitted { tables, .. } if captured > self.position => self.later.extend(tables.iter().cloned()),
                 Entry::Snapshot { table, generation, .. } => {
-                    let snapshot = self.replayed.log(table, *generation).and_then(|log| log.snapshot.as_ref());
-                    if let Some(life) = self.lives.get_mut(generation) {
-                        life.point =
-                            snapshot.and_then(|snapshot| snapshot.done.and(Some(snapshot.point))).or(life.point);
+                    let snapshot = self.replayed.generation(table, *generation).and_then(|log| log.snapshot.as_ref());
+                    if let Some(life) = self.generations.get_mut(generation) {
+                        life.snapshot_position = snapshot
+                            .and_then(|snapshot| snapshot.done.and(Some(snapshot.position)))
+                            .or(life.snapshot_position);
                     }
                 }
                 _ => {}
@@ -73,7 +74,7 @@ impl Past {
         for part in &manifest.parts {
             let is_gone = part.file().is_some_and(|key| !exists(key));
             self.gaps.extend((is_gone && part.is_changes()).then_some((part.generation, captured)));
-            match self.lives.get_mut(&part.generation) {
+            match self.generations.get_mut(&part.generation) {
                 Some(life) if part.is_changes() => life.last_change = manifest.batch,
                 Some(life) if part.is_snapshot() => {
                     life.partial |= is_gone;
@@ -90,43 +91,47 @@ impl Past {
     }
 
     /// The position from which every change of this generation is there.
-    pub fn first_of(&self, generation: Generation) -> Lsn {
-        self.start.map_or(Lsn::MAX, |(start, _)| start).max(self.gaps.get(&generation).copied().unwrap_or_default())
+    pub fn first_of(&self, generation: Generation) -> Position {
+        self.start
+            .map_or(Position::MAX, |(start, _)| start)
+            .max(self.gaps.get(&generation).copied().unwrap_or_default())
     }
 
     /// The first and the last position that a snapshot and the changes after it can be brought to.
-    pub fn span(&self, life: &Life) -> Option<(Lsn, Lsn)> {
-        let point = life.point.filter(|point| !life.partial && *point >= self.first_of(life.table.generation))?;
+    pub fn span(&self, life: &GenerationHistory) -> Option<(Position, Position)> {
+        let point =
+            life.snapshot_position.filter(|point| !life.partial && *point >= self.first_of(life.table.generation))?;
         Some((point, life.until.unwrap_or(self.end))).filter(|(first, last)| first <= last)
     }
 
-    fn define(&mut self, followed: &Followed, batch: BatchId) {
+    fn define(&mut self, followed: &TrackedTable, batch: BatchId) {
         let (table, before) = (&Arc::new(followed.table.without_dropped_columns()), self.end);
-        let Some(life) = self.lives.get_mut(&table.generation) else {
-            let earlier = self.lives.values_mut().filter(|life| life.table.name == table.name);
+        let Some(life) = self.generations.get_mut(&table.generation) else {
+            let earlier = self.generations.values_mut().filter(|life| life.table.name == table.name);
             earlier.for_each(|life| life.until = life.until.or(Some(before)));
             if !table.is_streamed() {
                 // Nothing is restored from it, and a table that is read in full has thousands of generations.
                 return;
             }
-            let life = Life {
+            let life = GenerationHistory {
                 table: table.clone(),
                 began: batch,
                 last_change: 0,
                 snapshot: Vec::new(),
-                point: None,
-                partial: table.start == Start::Blank,
+                snapshot_position: None,
+                partial: table.start == BackfillMode::Skipped,
                 until: followed.ends,
                 left: followed.ends.is_some(),
             };
-            return drop(self.lives.insert(table.generation, life));
+            return drop(self.generations.insert(table.generation, life));
         };
         if let Some(ends) = followed.ends.filter(|_| life.until.is_none()) {
             (life.until, life.left) = (Some(ends.max(before)), true);
         }
         if before <= self.position {
             // The catalog does not say when it changed. A column too many is better than one too few.
-            let is_in_doubt = followed.unsettled.as_ref().is_some_and(|unsettled| unsettled.until > self.position);
+            let is_in_doubt =
+                followed.schema_transition.as_ref().is_some_and(|unsettled| unsettled.until > self.position);
             let dropped = life.table.columns.iter().filter(|old| {
                 is_in_doubt && table.columns.iter().all(|column| column.id != old.id && column.target != old.target)
             });

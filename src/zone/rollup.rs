@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use arrow_array::RecordBatch;
 use bytes::Bytes;
 
-use super::{Content, Draft, Encoded, Part, Zone, parquet, parts::decode_checked};
+use super::{BatchDraft, EncodedPart, Part, PartContent, Zone, parquet, parts::decode_checked};
 use crate::model::{BatchId, Error, Reason, Result, TableName};
 
 /// Bounds the memory of one round.
@@ -18,7 +18,7 @@ struct Small {
 }
 
 /// Rolls up batches from `first` on, into the draft, and returns the last one that it took.
-pub async fn roll_up(zone: &Zone, draft: &mut Draft, first: BatchId, last: BatchId) -> Result<BatchId> {
+pub async fn roll_up(zone: &Zone, draft: &mut BatchDraft, first: BatchId, last: BatchId) -> Result<BatchId> {
     let mut tables = BTreeMap::<TableName, Vec<Small>>::new();
     let (mut through, mut bytes) = (first - 1, 0);
     while through < last && bytes < ROUND_BYTES {
@@ -39,7 +39,7 @@ pub async fn roll_up(zone: &Zone, draft: &mut Draft, first: BatchId, last: Batch
 }
 
 /// One file for each run of parts with the same columns.
-fn join(parts: Vec<Small>) -> Result<Vec<Encoded>> {
+fn join(parts: Vec<Small>) -> Result<Vec<EncodedPart>> {
     let mut files = Vec::new();
     let mut open: Option<Joined> = None;
     for Small { part, key, file } in parts {
@@ -69,9 +69,9 @@ impl Joined {
         Ok(Self { first, schema: rows.schema(), rows: 0, writer })
     }
 
-    fn finish(self) -> Result<Encoded> {
+    fn finish(self) -> Result<EncodedPart> {
         let bytes = self.writer.into_inner().map_err(Error::internal)?.into();
-        Ok(Encoded::of_file(self.first.table, self.first.generation, Content::RolledUp, (self.rows, 0), bytes))
+        Ok(EncodedPart::of_file(self.first.table, self.first.generation, PartContent::RolledUp, (self.rows, 0), bytes))
     }
 }
 

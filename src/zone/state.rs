@@ -7,24 +7,30 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::manifest::{Content, CursorMove, Entry, Extent, Housekept, Manifest, Moved, Origin, Part, SnapshotStep};
-use crate::model::{BatchId, Counts, Cursor, Followed, Generation, HistoricalLoad, Lsn, Start, Table, TableName};
+use super::manifest::{
+    CursorUpdate, Entry, Extent, HousekeepingRecord, Manifest, Part, PartContent, Reposition, SnapshotStep,
+    StreamOrigin,
+};
+use crate::model::{
+    BackfillMode, BatchId, ChangeCounts, Cursor, Generation, HistoricalLoad, Position, Table, TableName, TrackedTable,
+};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct State {
+pub struct ZoneState {
     /// Drawn when the zone is made, so that a target can tell it from a later zone of the same River.
     pub zone: String,
     pub head: BatchId,
-    pub origin: Option<Origin>,
-    pub captured: Option<Lsn>,
-    pub slot_given_up: bool,
+    pub origin: Option<StreamOrigin>,
+    pub captured: Option<Position>,
+    #[serde(rename = "slot_given_up")]
+    pub slot_dropped_for_budget: bool,
     /// The next `__transaction_order`. Zero until something is captured.
     pub next_order: i64,
     #[serde(with = "by_name")]
-    pub tables: BTreeMap<TableName, TableLog>,
+    pub tables: BTreeMap<TableName, GenerationState>,
     /// Generations that a reload has ended, of tables that keep history. Their changes are loaded first.
     #[serde(default)]
-    pub superseded: Vec<TableLog>,
+    pub superseded: Vec<GenerationState>,
     pub patterns: BTreeSet<String>,
     pub admitted: BTreeSet<TableName>,
     #[serde(default)]
@@ -42,16 +48,17 @@ pub struct State {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TableLog {
-    pub followed: Arc<Followed>,
+pub struct GenerationState {
+    #[serde(rename = "followed")]
+    pub tracked: Arc<TrackedTable>,
     /// The batch that began this generation.
     pub began: BatchId,
     /// The last batch with changes of this generation, or zero.
     pub last_change: BatchId,
     /// The last batch of the snapshot whose files may be gone, or zero.
     pub released: BatchId,
-    pub snapshot: Option<Snapshot>,
-    pub counts: Counts,
+    pub snapshot: Option<SnapshotState>,
+    pub counts: ChangeCounts,
     #[serde(default)]
     pub began_ms: i64,
     /// The rows of all its snapshots since it was given this mode.
@@ -65,7 +72,8 @@ pub struct TableLog {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cursor_set_by: Option<String>,
     #[serde(default)]
-    pub moved: Moved,
+    #[serde(rename = "moved")]
+    pub reposition: Reposition,
     /// When its changes ceased to be captured.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended_ms: Option<i64>,
@@ -84,10 +92,12 @@ pub struct TableLog {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Snapshot {
-    pub first_point: Lsn,
+pub struct SnapshotState {
+    #[serde(rename = "first_point")]
+    pub first_position: Position,
     /// Where the whole table stands once it is done: the commits from here on apply.
-    pub point: Lsn,
+    #[serde(rename = "point")]
+    pub position: Position,
     /// Of the last point at which rows were read.
     #[serde(default)]
     pub taken_ms: i64,
@@ -103,7 +113,7 @@ pub struct Snapshot {
     resumed: bool,
 }
 
-impl State {
+impl ZoneState {
     pub fn apply(&mut self, manifest: &Manifest) {
         if self.head == 0 {
             self.zone.clone_from(&manifest.zone);
@@ -119,7 +129,7 @@ impl State {
     }
 
     /// None once the generation has ended and nothing of it is wanted.
-    pub fn log(&self, table: &TableName, generation: Generation) -> Option<&TableLog> {
+    pub fn generation(&self, table: &TableName, generation: Generation) -> Option<&GenerationState> {
         self.tables.get(table).into_iter().chain(&self.superseded).find(|log| log.table().generation == generation)
     }
 
@@ -129,18 +139,18 @@ impl State {
     }
 
     /// The same for one table. Both lists are coarse and err towards the past, so the later answer is the better.
-    pub fn first_commit_of(&self, log: &TableLog, batch: BatchId) -> Option<i64> {
+    pub fn first_commit_of(&self, log: &GenerationState, batch: BatchId) -> Option<i64> {
         let own = first_commit_after(&log.commit_times, batch);
         let of_any_table = self.first_commit_after(batch).filter(|_| batch + 1 >= self.floor || own.is_none());
         own.max(of_any_table).filter(|_| batch < log.last_change)
     }
 
     /// The first batch from which every change of this generation is kept.
-    pub fn floor_of(&self, log: &TableLog) -> BatchId {
+    pub fn floor_of(&self, log: &GenerationState) -> BatchId {
         log.behind_from.unwrap_or(self.floor)
     }
 
-    fn log_mut(&mut self, table: &TableName, generation: Generation) -> Option<&mut TableLog> {
+    fn log_mut(&mut self, table: &TableName, generation: Generation) -> Option<&mut GenerationState> {
         self.tables
             .get_mut(table)
             .into_iter()
@@ -152,30 +162,32 @@ impl State {
         let head = self.head;
         match entry {
             Entry::Origin(origin) => self.origin = Some(origin.clone()),
-            Entry::SlotGivenUp => self.slot_given_up = true,
-            Entry::Severed => {
-                (self.captured, self.slot_given_up) = (None, false);
+            Entry::SlotDroppedForBudget => self.slot_dropped_for_budget = true,
+            Entry::StreamReset => {
+                (self.captured, self.slot_dropped_for_budget) = (None, false);
                 self.tables.values_mut().for_each(|log| log.end(written_ms));
             }
-            Entry::Unslotted => {
-                (self.origin, self.captured, self.slot_given_up) = (None, None, false);
+            Entry::LogReadingStopped => {
+                (self.origin, self.captured, self.slot_dropped_for_budget) = (None, None, false);
                 self.tables.values_mut().filter(|log| log.table().is_streamed()).for_each(|log| log.end(written_ms));
             }
-            Entry::Cursor(CursorMove { table, generation, cursor, set_by, by_hand }) => {
+            Entry::Cursor(CursorUpdate { table, generation, cursor, set_by, is_manual: by_hand }) => {
                 if let Some(log) =
                     self.log_mut(table, *generation).filter(|log| *by_hand || log.cursor_set_by == *set_by)
                 {
                     (log.cursor, log.cursor_set_by) = (Some(cursor.clone()), set_by.clone());
                 }
             }
-            Entry::Captured { lsn, next_order } => (self.captured, self.next_order) = (Some(*lsn), *next_order),
+            Entry::Captured { position: lsn, next_order } => {
+                (self.captured, self.next_order) = (Some(*lsn), *next_order)
+            }
             Entry::Table(followed) => self.define(followed.clone(), written_ms),
             Entry::Admitted { patterns, tables, matched } => {
                 self.patterns.extend(patterns.iter().cloned());
                 self.admitted.extend(tables.iter().cloned());
                 self.matched.extend(matched.iter().cloned());
             }
-            Entry::Forgotten { followed, admitted } => {
+            Entry::Forgotten { tracked: followed, admitted } => {
                 for table in followed {
                     self.tables.remove(table);
                 }
@@ -195,34 +207,34 @@ impl State {
                     log.step(step, head);
                 }
             }
-            Entry::Moved { table, generation, moved } => {
+            Entry::Repositioned { table, generation, reposition: moved } => {
                 if let Some(log) = self.log_mut(table, *generation) {
-                    log.moved = *moved;
+                    log.reposition = *moved;
                 }
             }
-            Entry::Housekept(housekept) => {
+            Entry::Housekeeping(housekept) => {
                 (self.housekept_ms, self.housekept_at) = (written_ms, head);
                 self.tidy(housekept);
             }
         }
     }
 
-    fn define(&mut self, followed: Arc<Followed>, began_ms: i64) {
+    fn define(&mut self, followed: Arc<TrackedTable>, began_ms: i64) {
         let name = followed.table.name.clone();
         if let Some(log) = self.log_mut(&name, followed.table.generation) {
             log.ended_ms = log.ended_ms.or(followed.ends.map(|_| began_ms));
-            return log.followed = followed;
+            return log.tracked = followed;
         }
         let earlier = self.tables.get(&name);
         let alike = earlier.filter(|log| log.table().extract.mode == followed.table.extract.mode);
-        let log = TableLog {
-            outlived_truncate: followed.table.start != Start::Afresh
+        let log = GenerationState {
+            outlived_truncate: followed.table.start != BackfillMode::DiscardHistory
                 && earlier.is_some_and(|log| log.outlived_truncate),
             ended_ms: None,
             installed: false,
             behind_from: None,
             commit_times: Vec::new(),
-            followed,
+            tracked: followed,
             began: self.head,
             last_change: 0,
             released: 0,
@@ -232,10 +244,10 @@ impl State {
             rows_copied: alike.map_or(0, |log| log.rows_copied),
             repeats: alike.is_some(),
             cursor: None,
-            moved: Moved::default(),
+            reposition: Reposition::default(),
             cursor_set_by: earlier.and_then(|log| log.cursor_set_by.clone()),
         };
-        let has_history = |old: &TableLog| old.snapshot_done().is_some() && old.table().outlives_source();
+        let has_history = |old: &GenerationState| old.snapshot_done().is_some() && old.table().keeps_removed_rows();
         if let Some(mut old) = self.tables.insert(name, log).filter(has_history) {
             old.end(began_ms);
             self.superseded.push(old);
@@ -252,7 +264,7 @@ impl State {
             snapshot.taken_ms = taken_ms;
         }
         match (part.content, &mut log.snapshot) {
-            (Content::Changes { counts, first_commit_ms }, _) => {
+            (PartContent::Changes { counts, first_commit_ms }, _) => {
                 log.last_change = head;
                 log.counts.inserts += counts.inserts;
                 log.counts.updates += counts.updates;
@@ -261,7 +273,7 @@ impl State {
                 log.note_commit_time(head, first_commit_ms);
                 self.note_commit_time(first_commit_ms);
             }
-            (Content::Snapshot { chunk: Some(chunk), .. }, Some(snapshot)) => {
+            (PartContent::Snapshot { chunk: Some(chunk), .. }, Some(snapshot)) => {
                 *snapshot.begun.entry(chunk).or_default() += part.rows;
                 snapshot.rows += part.rows;
                 log.rows_copied += part.rows;
@@ -295,12 +307,12 @@ impl State {
         }
     }
 
-    fn tidy(&mut self, housekept: &Housekept) {
+    fn tidy(&mut self, housekept: &HousekeepingRecord) {
         if housekept.floor > self.floor {
             self.note_behind(&housekept.behind);
         }
         // Format 1 did not record when a table ended.
-        for log in self.tables.values_mut().filter(|log| !log.followed.is_active()) {
+        for log in self.tables.values_mut().filter(|log| !log.tracked.is_active()) {
             log.ended_ms.get_or_insert(self.housekept_ms);
         }
         (self.floor, self.rolled, self.swept) = (housekept.floor, housekept.rolled, housekept.swept);
@@ -316,9 +328,9 @@ impl State {
     }
 }
 
-impl TableLog {
+impl GenerationState {
     pub fn table(&self) -> &Arc<Table> {
-        &self.followed.table
+        &self.tracked.table
     }
 
     pub fn snapshot_done(&self) -> Option<BatchId> {
@@ -327,34 +339,34 @@ impl TableLog {
 
     /// Its historical load has not ended, and is not to go on.
     pub fn is_paused(&self) -> bool {
-        self.followed.pace.historical_load == HistoricalLoad::Paused && self.snapshot_done().is_none()
+        self.tracked.options.historical_load == HistoricalLoad::Paused && self.snapshot_done().is_none()
     }
 
     /// Whether queries keep it up to date.
     pub fn is_polled(&self) -> bool {
-        let (table, pace) = (self.table(), &self.followed.pace);
+        let (table, pace) = (self.table(), &self.tracked.options);
         let rests = self.is_paused() || pace.historical_load == HistoricalLoad::Paused && table.is_read_in_full();
-        self.followed.is_active() && !table.is_streamed() && !pace.once && !rests
+        self.tracked.is_active() && !table.is_streamed() && !pace.load_once && !rests
     }
 
     /// This generation is merely the next of its full reads.
-    pub fn is_read_again(&self) -> bool {
+    pub fn is_repeated_full_load(&self) -> bool {
         self.repeats && self.table().is_read_in_full()
     }
 
-    pub fn cursor_moved(&self, cursor: Cursor) -> CursorMove {
+    pub fn cursor_update(&self, cursor: Cursor) -> CursorUpdate {
         let Table { name, generation, .. } = &**self.table();
-        CursorMove {
+        CursorUpdate {
             table: name.clone(),
             generation: *generation,
             cursor,
             set_by: self.cursor_set_by.clone(),
-            by_hand: false,
+            is_manual: false,
         }
     }
 
     fn end(&mut self, time_ms: i64) {
-        Arc::make_mut(&mut self.followed).ends = Some(Lsn(0));
+        Arc::make_mut(&mut self.tracked).ends = Some(Position(0));
         self.ended_ms.get_or_insert(time_ms);
     }
 
@@ -369,10 +381,10 @@ impl TableLog {
 
     fn step(&mut self, step: &SnapshotStep, head: BatchId) {
         match (step, &mut self.snapshot) {
-            (SnapshotStep::Planned { point, extents, rows_estimated }, snapshot @ None) => {
-                *snapshot = Some(Snapshot {
-                    first_point: *point,
-                    point: *point,
+            (SnapshotStep::Planned { position: point, extents, rows_estimated }, snapshot @ None) => {
+                *snapshot = Some(SnapshotState {
+                    first_position: *point,
+                    position: *point,
                     taken_ms: 0,
                     extents: extents.clone(),
                     finished: BTreeSet::new(),
@@ -383,9 +395,9 @@ impl TableLog {
                     resumed: false,
                 });
             }
-            (_, Some(Snapshot { done: Some(_), .. }) | None) | (SnapshotStep::Planned { .. }, _) => {}
-            (SnapshotStep::Resumed { point }, Some(snapshot)) => {
-                (snapshot.point, snapshot.resumed) = (*point, true);
+            (_, Some(SnapshotState { done: Some(_), .. }) | None) | (SnapshotStep::Planned { .. }, _) => {}
+            (SnapshotStep::Resumed { position: point }, Some(snapshot)) => {
+                (snapshot.position, snapshot.resumed) = (*point, true);
                 snapshot.rows -= snapshot.begun.values_mut().map(std::mem::take).sum::<u64>();
             }
             (SnapshotStep::ChunkRead(chunk), Some(snapshot)) => {
@@ -395,14 +407,14 @@ impl TableLog {
                     snapshot.done = Some(head);
                 }
             }
-            (SnapshotStep::Mended, Some(snapshot)) => snapshot.done = Some(head),
+            (SnapshotStep::ChangedKeysReread, Some(snapshot)) => snapshot.done = Some(head),
         }
     }
 }
 
-impl Snapshot {
+impl SnapshotState {
     pub fn is_resumed(&self) -> bool {
-        self.resumed || self.first_point != self.point
+        self.resumed || self.first_position != self.position
     }
 
     pub fn chunks(&self) -> usize {
@@ -420,11 +432,19 @@ mod by_name {
 
     use super::*;
 
-    pub fn serialize<S: Serializer>(tables: &BTreeMap<TableName, TableLog>, serializer: S) -> Result<S::Ok, S::Error> {
+    pub fn serialize<S: Serializer>(
+        tables: &BTreeMap<TableName, GenerationState>,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(tables.values())
     }
 
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<TableName, TableLog>, D::Error> {
-        Ok(Vec::<TableLog>::deserialize(deserializer)?.into_iter().map(|log| (log.table().name.clone(), log)).collect())
+    pub fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<BTreeMap<TableName, GenerationState>, D::Error> {
+        Ok(Vec::<GenerationState>::deserialize(deserializer)?
+            .into_iter()
+            .map(|log| (log.table().name.clone(), log))
+            .collect())
     }
 }

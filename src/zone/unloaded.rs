@@ -18,7 +18,7 @@ use super::{
     history::{PACK_BYTES, Pack, split_pack},
     journal::parse,
     keys::{self, MANIFESTS, UNLOADED},
-    manifest::{Manifest, Place},
+    manifest::{Manifest, PartLocation},
 };
 use crate::model::{BatchId, Generation, Reason, Result};
 
@@ -164,7 +164,7 @@ impl Batch {
         }
         for part in parts.iter_mut().filter(|part| part.file().is_none()) {
             let (_, bytes) = self.inline_file(part);
-            part.place = Place::Inline(offset);
+            part.location = PartLocation::Inline(offset);
             offset += bytes.len() as u64;
             inline.push(bytes);
         }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{LogicRiver, Program};
 use crate::{
     api::{Conditions, Problem, RiverAction, RiverStatus, Truth, author_of, conditions::now},
-    model::{ActionPhase, Activity, Progress, SYSTEM, Severity},
+    model::{ActionPhase, ActionProgress, Activity, SYSTEM_AUTHOR, Severity},
 };
 
 /// The present run, the last ones, and the next.
@@ -159,7 +159,7 @@ pub enum StepState {
 impl Request {
     pub fn new(trigger: Trigger) -> Self {
         // No RiverAction's name has a colon.
-        Self { id: format!("run:{}", uuid::Uuid::new_v4()), trigger, author: SYSTEM.into(), time: now() }
+        Self { id: format!("run:{}", uuid::Uuid::new_v4()), trigger, author: SYSTEM_AUTHOR.into(), time: now() }
     }
 
     pub fn of(action: &RiverAction) -> Self {
@@ -168,9 +168,15 @@ impl Request {
 }
 
 impl Run {
-    pub fn progress(&self) -> Progress {
+    pub fn progress(&self) -> ActionProgress {
         let (started, finished) = (Some(utc(&self.started_at)), self.finished_at.as_ref().map(utc));
-        Progress { phase: self.phase, message: self.message.clone(), started, finished, ..Progress::default() }
+        ActionProgress {
+            phase: self.phase,
+            message: self.message.clone(),
+            started,
+            finished,
+            ..ActionProgress::default()
+        }
     }
 
     pub fn seconds(&self) -> Option<i64> {

@@ -160,7 +160,7 @@ impl Logic {
         let Self::Local(local) = self else {
             let history = self.object().await?.status.unwrap_or_default().record.history;
             let entry = |run: &Run| Some(Activity { time: utc(run.finished_at.as_ref()?), ..run.activity() });
-            let entries = history.iter().rev().filter_map(entry).filter(|entry| filter.admits(entry));
+            let entries = history.iter().rev().filter_map(entry).filter(|entry| filter.matches(entry));
             activity::show(&entries.collect::<Vec<_>>(), output);
             return Ok(());
         };

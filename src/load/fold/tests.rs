@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 
 use super::*;
-use crate::model::{Deletes, Kind, LoadingMode, RowsBuilder, Stamp, Value, testing::seeded};
+use crate::model::{ChangeMetadata, ColumnKind, Deletes, LoadingMode, RowsBuilder, Value, testing::seeded};
 
 /// By key: a large value, and whether the row is marked as deleted.
 type Contents = BTreeMap<i32, (i32, bool)>;
@@ -34,14 +34,14 @@ fn play(actions: &[(u8, i32, i32)], source: &mut Contents) -> Vec<Vec<Change>> {
 }
 
 fn rows(table: &Table, changes: &[Change]) -> Rows {
-    let mut rows = RowsBuilder::stamped(&table.columns);
+    let mut rows = RowsBuilder::with_metadata(&table.columns);
     for &(op, key, large) in changes {
         rows.push(0, Value::Int32(key)).unwrap();
         rows.push(1, large.map_or(if op == Op::Update { Value::Unchanged } else { Value::Null }, Value::Int32))
             .unwrap();
-        rows.end_change(op, Stamp::default());
+        rows.end_change(op, ChangeMetadata::default());
     }
-    Rows::new(&rows.finish().unwrap(), &table.columns, Stamp::default()).unwrap()
+    Rows::new(&rows.finish().unwrap(), &table.columns, ChangeMetadata::default()).unwrap()
 }
 
 fn number(value: Value) -> i32 {
@@ -51,11 +51,11 @@ fn number(value: Value) -> i32 {
     }
 }
 
-fn apply(table: &Table, delta: &Delta, target: &mut Contents) {
+fn apply(table: &Table, delta: &ChangeSet, target: &mut Contents) {
     let before = target.clone();
     let key = |row| number(delta.value(row, 0));
     let large =
-        |image: &Image| image.origin().map_or_else(|| number(delta.cell(image, 1)), |origin| before[&key(origin)].0);
+        |image: &RowImage| image.origin().map_or_else(|| number(delta.cell(image, 1)), |origin| before[&key(origin)].0);
     if delta.truncate.is_some() {
         target.values_mut().for_each(|row| row.1 = true);
     }
@@ -65,11 +65,11 @@ fn apply(table: &Table, delta: &Delta, target: &mut Contents) {
     for write in &delta.writes {
         match write.op {
             Op::Truncate => target.values_mut().for_each(|row| row.1 = true),
-            Op::Delete if table.appends() => target.get_mut(&key(write.image.row)).unwrap().1 = true,
+            Op::Delete if table.is_append_only() => target.get_mut(&key(write.image.row)).unwrap().1 = true,
             op => {
                 let replaced = target.insert(key(write.image.row), (large(&write.image), op == Op::Delete));
                 assert!(
-                    table.appends() || !write.new || replaced.is_none_or(|row| row.1),
+                    table.is_append_only() || !write.is_new_key || replaced.is_none_or(|row| row.1),
                     "a new row was there already"
                 );
             }
@@ -94,12 +94,12 @@ proptest! {
             (LoadingMode::AppendOnly, Deletes::Hard),
         ][..]),
     ) {
-        let mut table = Table::sample(&[Kind::Int32; 2], 1);
+        let mut table = Table::sample(&[ColumnKind::Int32; 2], 1);
         (table.loading.mode, table.loading.deletes) = (mode, deletes);
         let (mut source, mut target) = (Contents::new(), Contents::new());
         for slice in play(&actions, &mut source).chunks(slice) {
             let parts = slice.chunks(3).map(|part| rows(&table, &part.concat())).collect();
-            apply(&table, &fold(&table, parts, Lsn(0)..Lsn::MAX), &mut target);
+            apply(&table, &fold(&table, parts, Position(0)..Position::MAX), &mut target);
         }
         if deletes == Deletes::Hard {
             source.retain(|_, row| !row.1);
@@ -110,7 +110,7 @@ proptest! {
 
     #[test]
     fn a_keyless_table_ends_with_as_many_copies(actions in actions(), slice in 1..20_usize) {
-        let table = Table::sample(&[Kind::Int32; 2], 0);
+        let table = Table::sample(&[ColumnKind::Int32; 2], 0);
         let (mut source, mut target) = ([0_u32; 5], [0_u32; 5]);
         let mut change = |&(action, row, _): &(u8, i32, i32)| {
             let op = if action == 0 { Op::Truncate } else if action < 10 && source[row as usize] > 0 { Op::Delete } else { Op::Insert };
@@ -122,7 +122,7 @@ proptest! {
             (op, row, Some(0))
         };
         for slice in actions.iter().map(&mut change).collect::<Vec<_>>().chunks(slice) {
-            let delta = fold(&table, vec![rows(&table, slice)], Lsn(0)..Lsn::MAX);
+            let delta = fold(&table, vec![rows(&table, slice)], Position(0)..Position::MAX);
             target = if delta.truncate.is_some() { [0; 5] } else { target };
             delta.removals.iter().for_each(|removal| target[number(delta.value(removal.row, 0)) as usize] -= removal.copies);
             delta.writes.iter().for_each(|write| target[number(delta.cell(&write.image, 0)) as usize] += 1);

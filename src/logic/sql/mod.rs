@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     api::logic::{Destination, Program, Task},
-    model::{Connector, Error, Kind, LoadingMode, Reason, Result, TableName},
+    model::{ColumnKind, Connector, Error, LoadingMode, Reason, Result, TableName},
 };
 
 /// For ending a statement that was given up.
@@ -79,7 +79,7 @@ pub trait Syntax {
     fn text(&self, text: &str) -> String;
     fn truth(&self, truth: bool) -> String;
     /// A date or a timestamp, given as PostgreSQL prints it.
-    fn moment(&self, kind: Kind, text: &str) -> String;
+    fn moment(&self, kind: ColumnKind, text: &str) -> String;
 
     fn table(&self, table: &TableName) -> String {
         format!("{}.{}", self.name(&table.schema), self.name(&table.name))

@@ -10,7 +10,7 @@ use crate::{
         failed, files,
         spool::{Field, Spool, SpoolWriter},
     },
-    model::{self, Error, Kind, LoadingMode, NameCase, Reason, Result, TableName, warehouse::Vendor},
+    model::{self, ColumnKind, Error, LoadingMode, NameCase, Reason, Result, TableName, warehouse::Vendor},
     target::warehouse::{Answer, BadKey, Errand, Heading, Session},
 };
 
@@ -82,7 +82,7 @@ impl Warehouse {
     }
 
     async fn staged(&self, spool: &Spool) -> Result<String> {
-        let heading = |(field, kind): (&Field, Kind)| Heading::new(self.cased(&field.name), kind);
+        let heading = |(field, kind): (&Field, ColumnKind)| Heading::new(self.cased(&field.name), kind);
         let columns: Vec<_> = spool.fields.iter().zip(spool.fixed_kinds()?).map(heading).collect();
         let kinds: Vec<_> = columns.iter().map(|column| self.errand.sent_as(column.kind)).collect();
         self.errand.stage(&columns, files::batches(spool, &kinds)?).await
@@ -127,7 +127,7 @@ impl Syntax for Warehouse {
         self.errand.session.dialect.boolean(truth)
     }
 
-    fn moment(&self, kind: Kind, text: &str) -> String {
+    fn moment(&self, kind: ColumnKind, text: &str) -> String {
         self.errand.session.dialect.literal(kind, Some(text))
     }
 

@@ -34,7 +34,7 @@ use crate::{
         Binding, Problem, RiverAction,
         logic::{LogicRiver, LogicRiverStatus, Request, Run, utc},
     },
-    model::{ActionPhase, Progress},
+    model::{ActionPhase, ActionProgress},
 };
 
 const LOOK_AGAIN: Duration = Duration::from_secs(15);
@@ -135,7 +135,12 @@ fn open_actions(logic: &LogicRiver, cache: &Cache) -> Vec<Arc<RiverAction>> {
     actions
 }
 
-fn progress(action: &RiverAction, logic: &LogicRiver, status: &LogicRiverStatus, answer: Option<&Run>) -> Progress {
+fn progress(
+    action: &RiverAction,
+    logic: &LogicRiver,
+    status: &LogicRiverStatus,
+    answer: Option<&Run>,
+) -> ActionProgress {
     let is_for_it = |run: &&Run| Some(&run.request.id) == action.metadata.name.as_ref();
     let under_way = status.record.run.as_ref().filter(|run| run.phase == ActionPhase::Running);
     if let Some(run) = answer.filter(is_for_it).or(under_way.filter(is_for_it)) {
@@ -147,7 +152,7 @@ fn progress(action: &RiverAction, logic: &LogicRiver, status: &LogicRiverStatus,
         None if logic.is_suspended() => format!("Waiting for LogicRiver {name}, which is suspended. Resume it."),
         None => format!("Waiting for LogicRiver {name} to take it up."),
     };
-    Progress { message, ..Progress::default() }
+    ActionProgress { message, ..ActionProgress::default() }
 }
 
 async fn write(logic: &LogicRiver, status: &LogicRiverStatus, context: &Context) -> kube::Result<()> {

@@ -10,10 +10,10 @@ use tokio::time::Instant;
 
 use super::Capture;
 use crate::{
-    model::{Error, Lsn, Result, testing},
+    model::{Error, Position, Result, testing},
     postgres::Replication,
     source::slot,
-    zone::{Draft, Entry},
+    zone::{BatchDraft, Entry},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -23,24 +23,24 @@ pub enum Approach {
     /// The backlog has a large row.
     StreamOnly,
     /// Up to the transaction that commits here, which the server could not send.
-    UpTo(Lsn),
+    UpTo(Position),
     /// That transaction alone.
-    Through(Lsn),
+    Through(Position),
 }
 
 /// While the stream may not confirm the slot, capture disconnects now and then to advance it by SQL.
 pub struct WalRelease {
     connected: Instant,
-    advanced_to: Lsn,
+    advanced_to: Position,
     due: Option<Instant>,
 }
 
 impl WalRelease {
-    pub fn new(advanced_to: Lsn) -> Self {
+    pub fn new(advanced_to: Position) -> Self {
         Self { connected: Instant::now(), advanced_to, due: None }
     }
 
-    fn is_due(&mut self, committed: Lsn, is_asked: bool) -> bool {
+    fn is_due(&mut self, committed: Position, is_asked: bool) -> bool {
         if committed == self.advanced_to {
             return false;
         }
@@ -108,7 +108,7 @@ impl Capture {
             tracing::info!("{}", error.cause);
             return self.begin_anew(Approach::UpTo(commit));
         }
-        self.source.zone.commit(Draft::of([Entry::Severed])).await?;
+        self.source.zone.commit(BatchDraft::of([Entry::StreamReset])).await?;
         let message = format!(
             "{}. The source cannot send the transaction at {commit}, so it is passed over and every table is loaded again.",
             error.cause

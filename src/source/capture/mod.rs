@@ -31,12 +31,12 @@ use super::{
 };
 use crate::{
     model::{
-        Lsn, Reason, Result,
+        Position, Reason, Result,
         large_rows::{self, LARGE_ROW},
         testing,
     },
     postgres::{Replication, Session, Side, WalMessage},
-    zone::{Entry, Origin, Urgency},
+    zone::{Entry, SpacePriority, StreamOrigin},
 };
 
 /// Progress through WAL that holds nothing for us is recorded no more often than this.
@@ -58,10 +58,10 @@ struct Capture {
     writer: Writer,
     /// Part of the open batch is already in files.
     spilled: bool,
-    committed: Lsn,
+    committed: Position,
     committed_at: Instant,
     /// The position of a survey that no batch has vouched for yet.
-    surveyed: Option<Lsn>,
+    surveyed: Option<Position>,
     survey_due: Instant,
 
     batch_bytes: usize,
@@ -71,12 +71,12 @@ impl Source {
     pub async fn capture(&self) -> Result<()> {
         let mut approach = Approach::Usual;
         loop {
-            self.zone.settle().await?;
-            self.zone.check_room(0, Urgency::Capture)?;
+            self.zone.resolve_pending_commits().await?;
+            self.zone.check_free_space(0, SpacePriority::Capture)?;
             let (plan, session) = (self.plan(), self.connect().await?);
-            check_server(&session, !plan.polls()).await?;
+            check_server(&session, !plan.may_poll()).await?;
             let admissions = Tracker::new(&self.zone.state()).admissions;
-            let streams = !plan.polls() || {
+            let streams = !plan.may_poll() || {
                 let survey = unless_silent(Survey::read(&session, &plan, &admissions)).await?;
                 slotless::needs_slot(&survey, &self.zone.state())
             };
@@ -88,7 +88,7 @@ impl Source {
                 let publication = Publication::read_or_create(&session, &plan).await?;
                 publication.check_complete()?;
                 let start = slot::open(self, &session, &mut replication, &publication).await?;
-                let identity = self.zone.state().origin.as_ref().map(Origin::source);
+                let identity = self.zone.state().origin.as_ref().map(StreamOrigin::database_identity);
                 let mut capture = Capture::new(self, session, (Some(publication.version), identity), start, approach);
                 let ended = capture.stream(replication, &publication.name).await;
                 (capture, ended)
@@ -110,7 +110,7 @@ impl Capture {
         source: &Source,
         session: Session,
         (publication_version, source_identity): (Option<u32>, Option<String>),
-        start: Lsn,
+        start: Position,
         approach: Approach,
     ) -> Self {
         let now = Instant::now();
@@ -129,7 +129,7 @@ impl Capture {
             committed_at: now,
             surveyed: None,
             survey_due: now,
-            batch_bytes: testing::knob("BATCH_BYTES").unwrap_or(8 << 20) as usize,
+            batch_bytes: testing::setting("BATCH_BYTES").unwrap_or(8 << 20) as usize,
         }
     }
 
@@ -208,7 +208,7 @@ impl Capture {
         let is_large = message.len() > LARGE_ROW;
         // A snapshot may keep the turn for as long as it waits for room in the zone.
         let _turn = if is_large {
-            tokio::time::timeout(Duration::from_secs(10), large_rows::turn_to_read()).await.ok()
+            tokio::time::timeout(Duration::from_secs(10), large_rows::permit_to_read()).await.ok()
         } else {
             None
         };
@@ -272,7 +272,7 @@ impl Capture {
         }
         let (lsn, tracker) = (self.decoder.reached, &mut self.decoder.tracker);
         let mut entries = std::mem::take(&mut tracker.entries);
-        entries.push(Entry::Captured { lsn, next_order: tracker.next_order });
+        entries.push(Entry::Captured { position: lsn, next_order: tracker.next_order });
         (self.committed, self.committed_at, self.spilled) = (lsn, Instant::now(), false);
         self.writer.write(buffers, Some(Commit { entries, lsn, surveyed: self.surveyed.take() })).await
     }

@@ -2,7 +2,7 @@
 
 use super::Capture;
 use crate::{
-    model::{Class, Error, Reason, Result, Table},
+    model::{Error, ErrorClass, Reason, Result, Table},
     source::{Shaper, shape::Evaluator, stream::Buffer, unless_silent},
 };
 
@@ -48,7 +48,8 @@ impl Capture {
 
     /// An error that is not the table's own is handed back.
     fn blame(&mut self, table: &Table, error: Error) -> Result<()> {
-        if error.class() == Class::Retry && !matches!(error.reason, Reason::TableChanged | Reason::ServerBusy) {
+        if error.class() == ErrorClass::Transient && !matches!(error.reason, Reason::TableChanged | Reason::ServerBusy)
+        {
             return Err(error);
         }
         self.decoder.spoil(table, error.cause.replacen("Could not", "Tailrace could not", 1));

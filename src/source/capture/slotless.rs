@@ -2,16 +2,16 @@
 
 use super::{Capture, writer::vouch};
 use crate::{
-    model::{Lsn, Result},
+    model::{Position, Result},
     postgres::Session,
     source::{Source, remove, slot, survey::Survey, wal_position},
-    zone::{Draft, Entry, Origin, State, TableLog},
+    zone::{BatchDraft, Entry, GenerationState, StreamOrigin, ZoneState},
 };
 
 /// A dropped table's last changes are still to be read from the slot, and a table with history keeps the slot until a
 /// survey has found that it may leave.
-pub fn needs_slot(survey: &Survey, state: &State) -> bool {
-    let is_draining = |log: &TableLog| match log.followed.ends {
+pub fn needs_slot(survey: &Survey, state: &ZoneState) -> bool {
+    let is_draining = |log: &GenerationState| match log.tracked.ends {
         None => !survey.existing.contains(&log.table().name) || log.table().keeps_history(),
         ends => ends > state.captured && state.captured.is_some(),
     };
@@ -20,13 +20,13 @@ pub fn needs_slot(survey: &Survey, state: &State) -> bool {
 
 impl Source {
     /// Gives up the slot if there was one, and returns the position to count from.
-    pub(super) async fn open_without_slot(&self, session: &Session) -> Result<Lsn> {
+    pub(super) async fn open_without_slot(&self, session: &Session) -> Result<Position> {
         slot::end_predecessors(session, &self.zone).await?;
         let origin = self.zone.state().origin.clone();
-        if let Some(Origin { slot, owns_slot, .. }) = origin {
-            self.zone.commit(Draft::of([Entry::SlotGivenUp])).await?;
+        if let Some(StreamOrigin { slot, owns_slot, .. }) = origin {
+            self.zone.commit(BatchDraft::of([Entry::SlotDroppedForBudget])).await?;
             remove(&self.plan(), Some(&self.zone)).await?;
-            self.zone.commit(Draft::of([Entry::Unslotted])).await?;
+            self.zone.commit(BatchDraft::of([Entry::LogReadingStopped])).await?;
             let why = "No table is read from the log";
             if owns_slot {
                 self.board.alert("SlotDropped", format!("{why}, so the slot {slot} is dropped."));
@@ -38,7 +38,7 @@ impl Source {
             }
         }
         let (lsn, next_order) = (wal_position(session).await?, slot::first_order(self.zone.state().next_order));
-        self.zone.commit(Draft::of([Entry::Captured { lsn, next_order }])).await?;
+        self.zone.commit(BatchDraft::of([Entry::Captured { position: lsn, next_order }])).await?;
         Ok(lsn)
     }
 }

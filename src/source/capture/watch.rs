@@ -8,9 +8,10 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Approach, Capture, slotless::needs_slot};
 use crate::{
     model::{
-        Activity, Class, Error, Reason, Restart, Result, Severity, Stage, Table, TableName, calendar::now_ms, testing,
+        Activity, Error, ErrorClass, Reason, Restart, Result, Severity, Stage, Table, TableName, calendar::now_ms,
+        testing,
     },
-    postgres::{Explain, Side},
+    postgres::{Side, SqlContext},
     source::{
         history::Circumstances,
         publishing::{self, Wait},
@@ -86,11 +87,11 @@ impl Capture {
         let (state, facts) = (self.source.zone.state(), self.source.board.facts());
         let is_owed = |table: &Table| {
             facts.loaded.get(&table.name).is_none_or(|loaded| loaded.generation < table.generation)
-                && facts.trouble(&table.name).is_none_or(|error| error.class() == Class::Retry)
+                && facts.trouble(&table.name).is_none_or(|error| error.class() == ErrorClass::Transient)
         };
         let owed = tracker
             .followed()
-            .filter(|followed| followed.pace.once && followed.is_active() && is_owed(&followed.table));
+            .filter(|followed| followed.options.load_once && followed.is_active() && is_owed(&followed.table));
         let once = owed.map(|followed| &followed.table.name).chain(restarts.keys()).cloned().collect();
         tracker.admissions.once = once;
         let unfinished = state.tables.values().filter(|log| log.snapshot_done().is_none());
@@ -127,7 +128,7 @@ impl Capture {
             return Ok(HashSet::new());
         }
         let blank = "SELECT oid FROM unnest($1::oid[]) oid WHERE pg_relation_size(oid) = 0";
-        match self.session.query_scalar(blank, &[&oids]).await.doing(Side::Source, "measure new partitions") {
+        match self.session.query_scalar(blank, &[&oids]).await.context(Side::Source, "measure new partitions") {
             // One is locked, and the other tables must not wait for it.
             Err(error) if error.reason == Reason::ServerBusy => Ok(HashSet::new()),
             blank => Ok(blank?.into_iter().collect()),

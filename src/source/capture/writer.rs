@@ -6,29 +6,29 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    model::{Error, Lsn, Result, Stage, TableName, testing::crash_point},
+    model::{Error, Position, Result, Stage, TableName, testing::crash_point},
     source::{Source, stream::Buffer},
-    zone::{Draft, Entry, State, Urgency},
+    zone::{BatchDraft, Entry, SpacePriority, ZoneState},
 };
 
 pub struct Writer {
     source: Source,
     /// Every commit before this is in the zone.
-    pub durable: watch::Sender<Lsn>,
+    pub durable: watch::Sender<Position>,
     /// It returns the batch so far, which is empty after a commit.
-    writing: Option<AbortOnDropHandle<Result<Draft>>>,
-    draft: Draft,
+    writing: Option<AbortOnDropHandle<Result<BatchDraft>>>,
+    draft: BatchDraft,
 }
 
 pub struct Commit {
     pub entries: Vec<Entry>,
-    pub lsn: Lsn,
-    pub surveyed: Option<Lsn>,
+    pub lsn: Position,
+    pub surveyed: Option<Position>,
 }
 
 impl Writer {
-    pub fn new(source: Source, durable: Lsn) -> Self {
-        Self { source, durable: watch::Sender::new(durable), writing: None, draft: Draft::default() }
+    pub fn new(source: Source, durable: Position) -> Self {
+        Self { source, durable: watch::Sender::new(durable), writing: None, draft: BatchDraft::default() }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -56,16 +56,18 @@ impl Writer {
 
 async fn write(
     source: Source,
-    mut draft: Draft,
+    mut draft: BatchDraft,
     buffers: Vec<Buffer>,
     commit: Option<Commit>,
-    durable: watch::Sender<Lsn>,
-) -> Result<Draft> {
+    durable: watch::Sender<Position>,
+) -> Result<BatchDraft> {
     let encode = || buffers.into_iter().map(Buffer::encode).collect::<Result<Vec<_>>>();
     let parts = tokio::task::spawn_blocking(encode).await.map_err(Error::internal)??;
     // Housekeeping gets a while to make room. After that the connection must go, or the source could not shut down.
     let mut patience = 0..60;
-    while let Err(full) = source.zone.check_room(parts.iter().map(|part| part.size()).sum(), Urgency::Capture) {
+    while let Err(full) =
+        source.zone.check_free_space(parts.iter().map(|part| part.size()).sum(), SpacePriority::Capture)
+    {
         patience.next().ok_or_else(|| full.clone())?;
         source.board.fail(Stage::Capture, full);
         tokio::time::sleep(Duration::from_millis(500)).await;
@@ -87,17 +89,17 @@ async fn write(
     renewed.iter().for_each(|table| source.board.trouble(table, Stage::Load, None));
     source.board.update(|facts| facts.uncaptured_since_ms = None);
     vouch(&source, commit.surveyed);
-    Ok(Draft::default())
+    Ok(BatchDraft::default())
 }
 
 /// Says that capture works, and that the zone holds what a survey found.
-pub fn vouch(source: &Source, surveyed: Option<Lsn>) {
+pub fn vouch(source: &Source, surveyed: Option<Position>) {
     source.board.update(|facts| facts.surveyed = facts.surveyed.max(surveyed));
     source.board.recover(Stage::Capture);
 }
 
 /// The tables that these entries give a new generation.
-fn renewed_tables(state: &State, entries: &[Entry]) -> Vec<TableName> {
+fn renewed_tables(state: &ZoneState, entries: &[Entry]) -> Vec<TableName> {
     let defined = entries
         .iter()
         .filter_map(|entry| if let Entry::Table(followed) = entry { Some(&followed.table) } else { None });

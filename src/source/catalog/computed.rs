@@ -7,7 +7,7 @@ use tokio_postgres::{Column, Error as SqlError};
 use super::{Catalog, Class, RawAttribute};
 use crate::{
     model::{Error, Reason, Result, TableName},
-    postgres::{Explain, Session, Side},
+    postgres::{Session, Side, SqlContext},
     source::poll::sql,
 };
 
@@ -35,7 +35,7 @@ impl Catalog {
             session.prepare(query).await?;
             session.prepare(&format!("SELECT * FROM {}", sql::subquery(query))).await
         };
-        let statement = parsed.await.doing(Side::Source, &format!("parse the query of {name}"));
+        let statement = parsed.await.context(Side::Source, &format!("parse the query of {name}"));
         session.batch_execute("ROLLBACK TO query; RELEASE query").await?;
         Ok(statement.map_err(blame_query).and_then(|statement| {
             let (columns, mut names) = (statement.columns(), HashSet::new());

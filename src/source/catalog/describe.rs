@@ -3,8 +3,8 @@
 use super::{Catalog, Class, RawAttribute};
 use crate::{
     model::{
-        Attribute, Column, ColumnId, Error, Extract, Fingerprint, Kind, LoadingMode, Member, PARTITION_COLUMN, Reason,
-        Result, metadata,
+        Attribute, Column, ColumnId, ColumnKind, Error, Extract, Fingerprint, Leaf, LoadingMode, PARTITION_COLUMN,
+        Reason, Result, metadata,
     },
     postgres::ident,
     source::{choice::Settings, publication::Publication},
@@ -75,7 +75,7 @@ impl Catalog {
 
         let member = |leaf: &&Class| {
             let lineage: Vec<&Class> = self.lineage(leaf).collect();
-            Ok(Member {
+            Ok(Leaf {
                 oid: leaf.oid,
                 name: leaf.name.clone(),
                 filenode: leaf.filenode,
@@ -101,7 +101,11 @@ impl Catalog {
                 last_attribute: root.last_attribute,
                 rule_version: root.rule_version,
                 key_is_unproven: !streamed && !key.is_empty() && !is_unique,
-                members: leaves.iter().filter(|_| extract.computed.is_none()).map(member).collect::<Result<_>>()?,
+                leaves: leaves
+                    .iter()
+                    .filter(|_| extract.definition_digest.is_none())
+                    .map(member)
+                    .collect::<Result<_>>()?,
             },
             streams_truncates: if streamed {
                 publication.truncates && !(root.partitioned && publication.via_root)
@@ -127,8 +131,8 @@ impl Catalog {
             name: attribute.name.clone(),
             target: String::new(),
             kind,
-            postgres_type,
-            missing,
+            canonical_type: postgres_type,
+            value_in_older_rows: missing,
             dropped: None,
         }
     }
@@ -137,7 +141,16 @@ impl Catalog {
         let RawAttribute { id, type_oid, type_modifier, version, .. } = *attribute;
         let forms = self.types.forms(type_oid).into_iter().collect();
         let (labels, label_place) = (self.types.labels(type_oid), self.types.label_place((type_oid, type_modifier)));
-        Attribute { id, name: attribute.name.clone(), type_oid, type_modifier, version, forms, labels, label_place }
+        Attribute {
+            id,
+            name: attribute.name.clone(),
+            type_oid,
+            type_modifier,
+            version,
+            type_layouts: forms,
+            labels,
+            label_location: label_place,
+        }
     }
 }
 
@@ -174,7 +187,12 @@ fn partition_column(root: &Class, publication: &Publication) -> Result<Column> {
         ));
     }
     let (target, postgres_type) = (metadata::PARTITION.into(), "bigint".into());
-    Ok(Column { target, kind: Kind::Int64, postgres_type, ..Column::text(PARTITION_COLUMN, metadata::PARTITION) })
+    Ok(Column {
+        target,
+        kind: ColumnKind::Int64,
+        canonical_type: postgres_type,
+        ..Column::text(PARTITION_COLUMN, metadata::PARTITION)
+    })
 }
 
 fn no_columns(root: &Class) -> Error {

@@ -2,7 +2,7 @@
 
 use super::{Catalog, Class, Described};
 use crate::{
-    model::{Error, Extract, ExtractMode, Kind, LoadingMode, Reason, Result},
+    model::{ColumnKind, Error, Extract, ExtractMode, LoadingMode, Reason, Result},
     postgres::ident,
     source::choice::Settings,
 };
@@ -10,7 +10,7 @@ use crate::{
 impl Catalog {
     pub(super) fn extract(&self, root: &Class, settings: &Settings) -> Result<Extract> {
         let computed = self.tree(root.oid).into_iter().find_map(|class| class.definition);
-        let extract = Extract { computed, ..settings.extract.clone() };
+        let extract = Extract { definition_digest: computed, ..settings.extract.clone() };
         let needs_table = extract.mode == ExtractMode::Xmin || settings.is_streamed() && root.definition.is_some();
         if computed.is_some() && needs_table {
             return Err(Error::new(
@@ -28,13 +28,13 @@ impl Catalog {
             let kind = described.columns.iter().find(|column| column.name == *wanted).map(|column| column.kind);
             let cause = match kind {
                 None => format!("{name} has no column {wanted} for its cursor"),
-                Some(Kind::Timestamp | Kind::TimestampTz | Kind::Date) => continue,
+                Some(ColumnKind::Timestamp | ColumnKind::TimestampTz | ColumnKind::Date) => continue,
                 Some(_) if extract.timestamp_column.as_ref() != Some(wanted) => continue,
                 Some(_) => format!("The timestampColumn {wanted} of {name} is neither a timestamp nor a date"),
             };
             return Err(Error::new(Reason::InvalidSpec, cause, "Correct extract in the River's tables."));
         }
-        let only_adds = settings.loading.mode == LoadingMode::AppendOnly && extract.computed.is_none();
+        let only_adds = settings.loading.mode == LoadingMode::AppendOnly && extract.definition_digest.is_none();
         if extract.is_incremental() && described.key.is_empty() && !only_adds {
             return Err(Error::new(
                 Reason::KeyNotCovered,
@@ -53,7 +53,7 @@ impl Catalog {
         };
         let parts = [extract.timestamp_column.as_slice(), &extract.incrementing_columns];
         let advice = |columns: &[String]| {
-            let first = columns.first().filter(|first| extract.computed.is_none() && lacks(first))?;
+            let first = columns.first().filter(|first| extract.definition_digest.is_none() && lacks(first))?;
             let list = columns.iter().map(|column| ident(column)).collect::<Vec<_>>().join(", ");
             Some(Error::new(
                 Reason::CostlyExtract,

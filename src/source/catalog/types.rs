@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use tokio_postgres::{Error as SqlError, types::Type};
 
 use crate::{
-    model::{Kind, Label, LabelPlace},
+    model::{ColumnKind, EnumLabel, LabelLocation},
     postgres::{Session, kind_of},
 };
 
@@ -21,7 +21,7 @@ struct Definition {
     /// The types that it is made of.
     parts: Vec<u32>,
     forms: Vec<String>,
-    labels: Vec<Label>,
+    labels: Vec<EnumLabel>,
 }
 
 #[derive(Default)]
@@ -67,7 +67,7 @@ impl Types {
                     comma_separated: row.try_get(5)?,
                     parts,
                     forms: row.try_get(7)?,
-                    labels: labels.map(|(name, version)| Label { name, version }).collect(),
+                    labels: labels.map(|(name, version)| EnumLabel { name, version }).collect(),
                 };
                 types.definitions.insert(row.try_get(0)?, definition);
             }
@@ -82,17 +82,17 @@ impl Types {
         Ok(types)
     }
 
-    pub fn carry(&self, typed: Typed) -> (Kind, String) {
+    pub fn carry(&self, typed: Typed) -> (ColumnKind, String) {
         let (scalar, in_array) = self.scalar(typed);
         let definition = self.definitions.get(&scalar.0);
         let portable = definition.is_some_and(|definition| definition.portable && definition.element.is_none());
         match (self.names.get(&scalar).filter(|_| portable), in_array) {
             (Some(name), false) => (kind_of(scalar), name.clone()),
-            (Some(name), true) => (Kind::Other, format!("{name}[]")),
+            (Some(name), true) => (ColumnKind::Other, format!("{name}[]")),
             (None, true) if definition.is_some_and(|definition| definition.comma_separated) => {
-                (Kind::Other, "text[]".into())
+                (ColumnKind::Other, "text[]".into())
             }
-            (None, _) => (Kind::Other, "text".into()),
+            (None, _) => (ColumnKind::Other, "text".into()),
         }
     }
 
@@ -103,18 +103,18 @@ impl Types {
     }
 
     /// Of every enum in the type, at any depth.
-    pub fn labels(&self, oid: u32) -> Vec<Label> {
+    pub fn labels(&self, oid: u32) -> Vec<EnumLabel> {
         let Some(definition) = self.definitions.get(&oid) else { return Vec::new() };
         definition.labels.iter().cloned().chain(definition.parts.iter().flat_map(|&part| self.labels(part))).collect()
     }
 
-    pub fn label_place(&self, typed: Typed) -> LabelPlace {
+    pub fn label_place(&self, typed: Typed) -> LabelLocation {
         let ((scalar, _), in_array) = self.scalar(typed);
         let is_enum = self.definitions.get(&scalar).is_some_and(|definition| !definition.labels.is_empty());
         match (is_enum, in_array) {
-            (true, true) => LabelPlace::ArrayElements,
-            (false, _) if !self.labels(scalar).is_empty() => LabelPlace::Nested,
-            _ => LabelPlace::WholeValue,
+            (true, true) => LabelLocation::ArrayElements,
+            (false, _) if !self.labels(scalar).is_empty() => LabelLocation::Nested,
+            _ => LabelLocation::WholeValue,
         }
     }
 

@@ -11,7 +11,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::model::{Bound, Cursor, Pending, testing};
+use crate::model::{Cursor, CursorBound, PendingBound, testing};
 
 /// Bounds a manifest. Rows beyond it are taken again, until the cursor has passed them.
 const MOST_TOKENS: u64 = 50_000;
@@ -20,14 +20,14 @@ const IDLE_TRANSACTIONS: i64 = 1 << 20;
 
 /// What is found out before the rows are read, in this order.
 pub struct Mark {
-    pub highest: Bound,
+    pub highest: CursorBound,
     pub open: Vec<String>,
     pub horizon: Option<i64>,
 }
 
 /// The cursor after a read that follows the mark. Its tokens are for [`Sieve::finish`] to fill in.
 pub fn advance(cursor: &Cursor, Mark { highest, open, horizon }: Mark) -> Cursor {
-    let is_open = |pending: &Pending| {
+    let is_open = |pending: &PendingBound| {
         // A prepared transaction loses its name when the server restarts.
         open.iter().any(|name| pending.open.contains(name) || name.starts_with("-1/"))
     };
@@ -36,7 +36,7 @@ pub fn advance(cursor: &Cursor, Mark { highest, open, horizon }: Mark) -> Cursor
         Some(pending) if is_open(pending) => (cursor.settled.clone(), Some(pending.clone())),
         ended => {
             let settled = ended.as_ref().map_or(&cursor.settled, |pending| &pending.bound).clone();
-            let pending = (highest != settled).then_some(Pending { bound: highest, open });
+            let pending = (highest != settled).then_some(PendingBound { bound: highest, open });
             (settled, pending)
         }
     };
@@ -61,7 +61,7 @@ pub struct Sieve<'a> {
 
 impl<'a> Sieve<'a> {
     pub fn new(before: &'a Cursor) -> Self {
-        let room = testing::knob("TOKENS").unwrap_or(MOST_TOKENS) as usize;
+        let room = testing::setting("TOKENS").unwrap_or(MOST_TOKENS) as usize;
         Self { before, kept: BTreeSet::new(), room, overflows: false, sum_met: 0, sum_kept: 0 }
     }
 

@@ -23,9 +23,9 @@ use tokio::{task::JoinSet, time::MissedTickBehavior};
 
 use super::Source;
 use crate::{
-    model::{Class, Error, Facts, Lsn, Reason, Result, Retries, Stage, Table, TableName, calendar::now_ms},
+    model::{Error, ErrorClass, Facts, Position, Reason, Result, Retries, Stage, Table, TableName, calendar::now_ms},
     postgres::Session,
-    zone::{State, TableLog},
+    zone::{GenerationState, ZoneState},
 };
 
 const USUAL_EVERY: Duration = Duration::from_secs(60);
@@ -48,9 +48,9 @@ struct Poller<'a> {
 }
 
 struct Ended {
-    log: TableLog,
+    log: GenerationState,
     /// The request that it was to answer.
-    asked: Lsn,
+    asked: Position,
     session: Result<Session>,
 }
 
@@ -58,9 +58,9 @@ impl Source {
     pub async fn polls(&self) -> Result<()> {
         let mut plans = self.plans.clone();
         self.board.recover(Stage::Poll);
-        drop(plans.wait_for(|plan| plan.polls()).await.map_err(Error::internal)?);
+        drop(plans.wait_for(|plan| plan.may_poll()).await.map_err(Error::internal)?);
         // A poll that was thought lost may have moved its cursor.
-        self.zone.settle().await?;
+        self.zone.resolve_pending_commits().await?;
         let mut poller = Poller {
             source: self,
             running: JoinSet::new(),
@@ -95,7 +95,7 @@ impl Poller<'_> {
         self.steady = Arc::strong_count(&source.board.requests().borrow().steady) > 1;
         let (full, mut queue): (Vec<_>, Vec<_>) = {
             let (capturing, state, facts) = (source.is_capturing(), source.zone.state(), source.board.facts());
-            let is_due = |log: &&TableLog| {
+            let is_due = |log: &&GenerationState| {
                 let name = &log.table().name;
                 log.is_polled() && !self.busy.contains(name) && self.is_due(log, &facts, asked.get(name).copied())
             };
@@ -111,7 +111,7 @@ impl Poller<'_> {
         while self.running.len() < self.source.plan().snapshot_parallelism.max(1)
             && let Some(table) = self.queue.pop()
         {
-            let Ok(log) = self.source.wanted(&table, TableLog::clone) else { continue };
+            let Ok(log) = self.source.wanted(&table, GenerationState::clone) else { continue };
             let asked = self.source.board.requests().borrow().polls.get(&table.name).copied().unwrap_or_default();
             self.busy.insert(table.name.clone());
             self.began_ms.insert(table.name.clone(), now_ms());
@@ -120,7 +120,7 @@ impl Poller<'_> {
         }
     }
 
-    fn is_due(&self, log: &TableLog, facts: &Facts, asked: Option<Lsn>) -> bool {
+    fn is_due(&self, log: &GenerationState, facts: &Facts, asked: Option<Position>) -> bool {
         let (table, name) = (log.table(), &log.table().name);
         let trouble = |stage| facts.troubles.get(&(name.clone(), stage));
         let is_asked = asked.is_some_and(|asked| !facts.has_polled(name, asked));
@@ -140,14 +140,14 @@ impl Poller<'_> {
         }
         match trouble(Stage::Poll) {
             // Whoever asks may have mended it.
-            Some(error) => self.retries.is_due(name) || is_asked && error.class() == Class::NeedsPerson,
+            Some(error) => self.retries.is_due(name) || is_asked && error.class() == ErrorClass::NeedsFix,
             None => is_asked || self.has_rested(log, self.began_ms.get(name).copied().unwrap_or(log.began_ms)),
         }
     }
 
     /// Whether it is time for the next read, after one that began at `last_ms`.
-    fn has_rested(&self, log: &TableLog, last_ms: i64) -> bool {
-        match (log.followed.pace.every, &self.source.plans.borrow().schedule) {
+    fn has_rested(&self, log: &GenerationState, last_ms: i64) -> bool {
+        match (log.tracked.options.every, &self.source.plans.borrow().schedule) {
             (None, Some(schedule)) => DateTime::from_timestamp_millis(last_ms)
                 .and_then(|last| schedule.next_after(last))
                 .is_some_and(|tick| tick.timestamp_millis() <= now_ms()),
@@ -171,7 +171,7 @@ impl Poller<'_> {
                 Some(error)
             }
         };
-        let gives_up = error.as_ref().is_some_and(|error| error.class() == Class::NeedsPerson);
+        let gives_up = error.as_ref().is_some_and(|error| error.class() == ErrorClass::NeedsFix);
         source.board.trouble(&table.name, Stage::Poll, error);
         if gives_up {
             source.note_poll(table, asked);
@@ -181,7 +181,7 @@ impl Poller<'_> {
 
     /// Those of tables that are no longer polled by a cursor, or that begin anew.
     fn forget_troubles(&self) {
-        let is_polled = |state: &State, name| {
+        let is_polled = |state: &ZoneState, name| {
             state
                 .tables
                 .get(name)
@@ -198,7 +198,7 @@ impl Poller<'_> {
 }
 
 /// A full read that waits aside for the schedule gives way, as long as another has the time to be ready by then.
-fn would_grow_stale(log: &TableLog, facts: &Facts) -> bool {
+fn would_grow_stale(log: &GenerationState, facts: &Facts) -> bool {
     let table = log.table();
     let is_aside = facts.built.get(&table.name).is_some_and(|(generation, _)| *generation == table.generation);
     is_aside && facts.next_load_ms.is_some_and(|tick| tick - now_ms() > now_ms() - log.began_ms)
@@ -210,7 +210,7 @@ fn stops_the_stage(error: &Error) -> bool {
 }
 
 /// A session that failed is dropped, and its transaction with it.
-async fn poll(source: &Source, idle: Option<Session>, log: &TableLog) -> Result<Session> {
+async fn poll(source: &Source, idle: Option<Session>, log: &GenerationState) -> Result<Session> {
     let session = match idle {
         Some(idle) if reading::answers(&idle).await => idle,
         _ => source.connect().await?,

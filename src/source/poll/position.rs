@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use super::sql;
 use crate::{
     model::{Cursor, Error, ExtractMode, Reason, Result, TableName},
-    postgres::{Explain, Side},
+    postgres::{Side, SqlContext},
     source::Source,
-    zone::{CursorMove, Draft, Entry, TableLog},
+    zone::{BatchDraft, CursorUpdate, Entry, GenerationState},
 };
 
 const XMIN: &str = "xmin";
@@ -16,7 +16,7 @@ impl Source {
     /// The next poll reads the rows at or after a timestamp or `xmin`, and those beyond incrementing values.
     /// A second call with the same token does nothing.
     pub async fn set_cursor(&self, table: &TableName, values: &BTreeMap<String, String>, token: &str) -> Result<()> {
-        let log = self.zone.state().tables.get(table).filter(|log| log.followed.is_active()).cloned();
+        let log = self.zone.state().tables.get(table).filter(|log| log.tracked.is_active()).cloned();
         let log = log.ok_or_else(|| {
             Error::new(Reason::TableNotFound, format!("The River does not follow {table}"), "Name one of its tables.")
         })?;
@@ -27,24 +27,24 @@ impl Source {
         let session = self.connect().await?;
         let what = format!("set the cursor of {table}");
         let begin = format!("BEGIN READ ONLY; {}", sql::USUAL_PATH);
-        session.batch_execute(&begin).await.doing(Side::Source, &what)?;
+        session.batch_execute(&begin).await.context(Side::Source, &what)?;
         let next = "SELECT txid_snapshot_xmin(txid_current_snapshot())";
-        let oldest: i64 = session.query_one_scalar(next, &[]).await.doing(Side::Source, &what)?;
+        let oldest: i64 = session.query_one_scalar(next, &[]).await.context(Side::Source, &what)?;
         if cursor.horizon > Some(oldest) {
             return Err(invalid(format!("The xmin for {table} lies ahead"), format!("Give one from 0 to {oldest}.")));
         }
         // The source reads the values as the columns' types when it parses the statement.
-        let trial = format!("SELECT FROM {} WHERE {}", sql::relation(&log.followed), sql::unread(log.table(), &cursor));
-        session.prepare(&trial).await.doing(Side::Source, &what).map_err(|error| match error.reason {
+        let trial = format!("SELECT FROM {} WHERE {}", sql::relation(&log.tracked), sql::unread(log.table(), &cursor));
+        session.prepare(&trial).await.context(Side::Source, &what).map_err(|error| match error.reason {
             Reason::StatementFailed => invalid(error.cause, "Give each column a value of its type."),
             _ => error,
         })?;
-        let set = CursorMove { set_by: Some(token.into()), by_hand: true, ..log.cursor_moved(cursor) };
-        self.zone.commit(Draft::of([Entry::Cursor(set)])).await.map(drop)
+        let set = CursorUpdate { set_by: Some(token.into()), is_manual: true, ..log.cursor_update(cursor) };
+        self.zone.commit(BatchDraft::of([Entry::Cursor(set)])).await.map(drop)
     }
 }
 
-fn cursor_at(log: &TableLog, values: &BTreeMap<String, String>) -> Result<Cursor> {
+fn cursor_at(log: &GenerationState, values: &BTreeMap<String, String>) -> Result<Cursor> {
     let (name, extract) = (&log.table().name, &log.table().extract);
     if !extract.is_incremental() {
         let cause = format!("{name} is read in the mode {:?}, which has no cursor", extract.mode);

@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use crate::{
-    model::{Class, Error, LoadingMode, Lsn, Poll, Polls, Reason, Stage, Table, TableName},
+    model::{CompletedPoll, Error, ErrorClass, LoadingMode, Position, Reason, RecentPolls, Stage, Table, TableName},
     source::Source,
-    zone::{State, TableLog},
+    zone::{GenerationState, ZoneState},
 };
 
 impl Source {
     /// Reads these polled tables, or all, unless that was done after the marker. Returns when what was read is in the
     /// zone, or the table has failed or is paused. While the River as a whole fails, it waits.
-    pub async fn poll_now(&self, marker: Lsn, tables: Option<&[TableName]>) {
+    pub async fn poll_now(&self, marker: Position, tables: Option<&[TableName]>) {
         loop {
             let (started, mut waiting) = (tokio::time::Instant::now(), Vec::new());
             let surveyed = {
@@ -20,7 +20,7 @@ impl Source {
                     let mut troubles = [Stage::Capture, Stage::Snapshot]
                         .into_iter()
                         .filter_map(|stage| facts.troubles.get(&(name.clone(), stage)));
-                    let failed = troubles.any(|error| error.class() == Class::NeedsPerson);
+                    let failed = troubles.any(|error| error.class() == ErrorClass::NeedsFix);
                     if !failed && !facts.has_polled(name, marker) && tables.is_none_or(|tables| tables.contains(name)) {
                         waiting.push(log.table().name.clone());
                     }
@@ -40,16 +40,22 @@ impl Source {
     }
 
     /// The zone holds a read of this table that saw every commit before `at`.
-    pub(super) fn note_poll(&self, table: &Table, at: Lsn) {
+    pub(super) fn note_poll(&self, table: &Table, at: Position) {
         if table.is_read_in_full() {
             self.warn_of_full_loads();
         }
-        let batch = self.zone.state().log(&table.name, table.generation).map_or(0, |log| log.last_change);
-        let asked = self.board.requests().borrow().polls.get(&table.name).copied().unwrap_or(Lsn::MAX);
-        let latest = Poll { at, generation: table.generation, batch };
+        let batch = self.zone.state().generation(&table.name, table.generation).map_or(0, |log| log.last_change);
+        let asked = self.board.requests().borrow().polls.get(&table.name).copied().unwrap_or(Position::MAX);
+        let latest = CompletedPoll { position: at, generation: table.generation, batch };
         self.board.update(|facts| {
-            let earlier = facts.polls.get(&table.name).map(|polls| polls.answer).filter(|answer| answer.at >= asked);
-            facts.polls.insert(table.name.clone(), Polls { latest, answer: earlier.unwrap_or(latest) });
+            let earlier = facts
+                .polls
+                .get(&table.name)
+                .map(|polls| polls.first_since_request)
+                .filter(|answer| answer.position >= asked);
+            facts
+                .polls
+                .insert(table.name.clone(), RecentPolls { latest, first_since_request: earlier.unwrap_or(latest) });
         });
     }
 
@@ -59,15 +65,15 @@ impl Source {
     }
 }
 
-fn full_loads(state: &State) -> Option<Error> {
-    let events = |log: &TableLog| log.rows_copied + log.counts.inserts + log.counts.updates + log.counts.deletes;
-    let active = || state.tables.values().filter(|log| log.followed.is_active());
+fn full_loads(state: &ZoneState) -> Option<Error> {
+    let events = |log: &GenerationState| log.rows_copied + log.counts.inserts + log.counts.updates + log.counts.deletes;
+    let active = || state.tables.values().filter(|log| log.tracked.is_active());
     // Whoever asks for Overwrite has no other way to get it.
     let full = || {
         active().filter(|log| {
             log.table().is_read_in_full()
                 && log.table().loading.mode != LoadingMode::Overwrite
-                && !log.followed.pace.once
+                && !log.tracked.options.load_once
         })
     };
     let (share, all) = (full().map(|log| log.rows_copied).sum::<u64>(), active().map(events).sum::<u64>());

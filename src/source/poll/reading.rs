@@ -13,8 +13,8 @@ use super::{
     sql,
 };
 use crate::{
-    model::{Bound, Column, Cursor, Error, ExtractMode, Followed, Reason, Result, SOURCE_COLUMN, Table},
-    postgres::{Explain, Session, Side, ident},
+    model::{Column, Cursor, CursorBound, Error, ExtractMode, Reason, Result, SOURCE_COLUMN, Table, TrackedTable},
+    postgres::{Session, Side, SqlContext, ident},
     source::{
         Reader, Shaper, Source, catalog, garbled,
         snapshot::{changed, has_columns},
@@ -32,28 +32,32 @@ const OPEN_TRANSACTIONS: &str = "
 
 pub struct Reading<'a> {
     session: &'a Session,
-    pub followed: Arc<Followed>,
+    pub followed: Arc<TrackedTable>,
     pub shaper: Shaper,
     what: String,
 }
 
 impl<'a> Reading<'a> {
     /// Fails with `TableChanged` unless the table has the columns of `followed`. It then keeps them.
-    pub async fn begin(source: &Source, session: &'a Session, followed: Arc<Followed>) -> Result<Self> {
+    pub async fn begin(source: &Source, session: &'a Session, followed: Arc<TrackedTable>) -> Result<Self> {
         let (table, from) = (&followed.table, sql::relation(&followed));
         let what = format!("read {}", table.name);
-        let path = if table.extract.computed.is_some() || table.shaping.has_formulas() { sql::USUAL_PATH } else { "" };
+        let path = if table.extract.definition_digest.is_some() || table.shaping.has_formulas() {
+            sql::USUAL_PATH
+        } else {
+            ""
+        };
         source.reads.register(session, &table.name);
-        session.batch_execute(&format!("BEGIN READ ONLY; {path}")).await.doing(Side::Source, &what)?;
+        session.batch_execute(&format!("BEGIN READ ONLY; {path}")).await.context(Side::Source, &what)?;
         let locked = session.prepare(&format!("SELECT * FROM {from}")).await;
         let is_same = match (locked, &table.extract.query) {
             (Err(error), _) if error.code().is_some_and(|code| code.code() == "42P01") => false,
             (locked, Some(query)) => {
-                let statement = locked.doing(Side::Source, &what)?;
-                Some(catalog::query_digest(query, statement.columns())) == table.extract.computed
+                let statement = locked.context(Side::Source, &what)?;
+                Some(catalog::query_digest(query, statement.columns())) == table.extract.definition_digest
             }
             (locked, None) => {
-                locked.doing(Side::Source, &what)?;
+                locked.context(Side::Source, &what)?;
                 has_columns(session, &followed).await?
             }
         };
@@ -70,7 +74,7 @@ impl<'a> Reading<'a> {
         let (extract, settled) = (&self.followed.table.extract, &cursor.settled);
         let mark = async {
             let row = self.session.query_typed_one(&sql::highest(&self.followed, settled), &[]).await?;
-            let highest = Bound {
+            let highest = CursorBound {
                 timestamp: row.try_get::<_, Option<_>>(0)?.or_else(|| settled.timestamp.clone()),
                 incrementing: row.try_get::<_, Option<_>>(1)?.or_else(|| settled.incrementing.clone()),
             };
@@ -79,10 +83,10 @@ impl<'a> Reading<'a> {
                 _ => self.session.query_one_scalar(OPEN_TRANSACTIONS, &[]).await?,
             };
             let horizon = self.session.query_one_scalar("SELECT txid_snapshot_xmin(txid_current_snapshot())", &[]);
-            let horizon = Some(horizon.await?).filter(|_| extract.computed.is_none());
+            let horizon = Some(horizon.await?).filter(|_| extract.definition_digest.is_none());
             Ok::<_, tokio_postgres::Error>(Mark { highest, open, horizon })
         };
-        Ok(cursor::advance(cursor, mark.await.doing(Side::Source, &self.what)?))
+        Ok(cursor::advance(cursor, mark.await.context(Side::Source, &self.what)?))
     }
 
     /// Each row has the table's fields, and then those that [`Reading::sift`] reads.
@@ -105,7 +109,7 @@ impl<'a> Reading<'a> {
         let select = format!(
             "SELECT {}, {filter}, {again}, {} FROM {} WHERE {} AND ({leavers} OR {filter} OR {again})",
             table.columns.iter().map(field).collect::<Vec<_>>().join(", "),
-            if table.extract.computed.is_some() { "NULL::int8" } else { "xmin::text::int8" },
+            if table.extract.definition_digest.is_some() { "NULL::int8" } else { "xmin::text::int8" },
             sql::relation(&self.followed),
             sql::unread(table, before),
         );
@@ -143,7 +147,7 @@ impl<'a> Reading<'a> {
     }
 
     pub async fn end(&self) -> Result<()> {
-        self.session.batch_execute("COMMIT").await.doing(Side::Source, &self.what)
+        self.session.batch_execute("COMMIT").await.context(Side::Source, &self.what)
     }
 
     /// It is stored, so it is made of no value that is to be hashed.
@@ -161,7 +165,7 @@ impl<'a> Reading<'a> {
     /// Fails if two rows share a key, one of which a poll from the cursor meets. The target would keep only one.
     pub async fn check_key_is_unique(&self, since: Option<&Cursor>) -> Result<()> {
         let table = &self.followed.table;
-        if !self.followed.fingerprint.key_is_unproven || table.appends() {
+        if !self.followed.fingerprint.key_is_unproven || table.is_append_only() {
             return Ok(());
         }
         let columns: Vec<_> = table.key_columns().into_iter().filter(|column| column.id != SOURCE_COLUMN).collect();
@@ -189,12 +193,14 @@ impl<'a> Reading<'a> {
             return Ok(());
         }
         let nullable = "SELECT unnest($2::text[]) EXCEPT SELECT attname::text FROM pg_attribute WHERE attrelid = $1 AND attnotnull";
-        let nullable =
-            self.session.query_scalar::<String, _>(nullable, &[&table.oid, &table.extract.incrementing_columns]).await;
-        for column in nullable.doing(Side::Source, &self.what)? {
+        let nullable = self
+            .session
+            .query_scalar::<String, _>(nullable, &[&table.source_id, &table.extract.incrementing_columns])
+            .await;
+        for column in nullable.context(Side::Source, &self.what)? {
             let nulls =
                 format!("SELECT FROM {} WHERE {} IS NULL LIMIT 1", sql::relation(&self.followed), ident(&column));
-            if self.session.execute(&nulls, &[]).await.doing(Side::Source, &self.what)? > 0 {
+            if self.session.execute(&nulls, &[]).await.context(Side::Source, &self.what)? > 0 {
                 return Err(Error::new(
                     Reason::InvalidValue,
                     format!("The incrementing column {column} of {} is NULL in some row", table.name),
@@ -209,7 +215,7 @@ impl<'a> Reading<'a> {
 /// A foreign table whose server is away fails as a lost connection does, but must stop only itself.
 pub async fn own_fault(source: &Source, session: &Session, table: &Table, error: Error) -> Error {
     let error = source.reads.explain(&table.name, error);
-    let is_foreign = error.reason == Reason::Unreachable && table.extract.computed.is_some();
+    let is_foreign = error.reason == Reason::Unreachable && table.extract.definition_digest.is_some();
     if is_foreign && answers(session).await {
         return Error { reason: Reason::StatementFailed, ..error };
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    model::{Bound, Cursor, ExtractMode, Followed, Table},
+    model::{Cursor, CursorBound, ExtractMode, Table, TrackedTable},
     postgres::{ident, literal, qualified},
 };
 
@@ -13,11 +13,11 @@ const USUAL_DELAY: Duration = Duration::from_millis(500);
 pub const USUAL_PATH: &str = "SET LOCAL search_path TO DEFAULT";
 
 /// The whole table, for a FROM clause.
-pub fn relation(followed: &Followed) -> String {
+pub fn relation(followed: &TrackedTable) -> String {
     let table = &followed.table;
     match &table.extract.query {
         Some(query) => subquery(query),
-        None if followed.fingerprint.member(table.oid).is_some() => format!("ONLY {}", qualified(&table.name)),
+        None if followed.fingerprint.leaf(table.source_id).is_some() => format!("ONLY {}", qualified(&table.name)),
         None => qualified(&table.name),
     }
 }
@@ -49,10 +49,10 @@ pub fn written_since(horizon: i64) -> String {
 }
 
 /// One row: the highest timestamp less the delay, and the highest incrementing values. Each is NULL if the bound stays.
-pub fn highest(followed: &Followed, bound: &Bound) -> String {
+pub fn highest(followed: &TrackedTable, bound: &CursorBound) -> String {
     let (table, from) = (&followed.table, relation(followed));
     let time = table.extract.timestamp_column.as_ref().map_or("NULL::text".into(), |name| {
-        let (column, delay) = (ident(name), followed.pace.delay.unwrap_or(USUAL_DELAY).as_micros());
+        let (column, delay) = (ident(name), followed.options.delay.unwrap_or(USUAL_DELAY).as_micros());
         let earlier = bound.timestamp.as_deref().map_or("NULL".into(), literal);
         // One row that is dated in the future must not hide all that are written before then.
         format!(
@@ -76,11 +76,11 @@ pub fn highest(followed: &Followed, bound: &Bound) -> String {
     format!("SELECT {time}, {count}")
 }
 
-fn from_time(column: &str, bound: &Bound) -> String {
+fn from_time(column: &str, bound: &CursorBound) -> String {
     bound.timestamp.as_ref().map_or("true".into(), |time| format!("{column} >= {}", literal(time)))
 }
 
-fn beyond_count(table: &Table, bound: &Bound) -> String {
+fn beyond_count(table: &Table, bound: &CursorBound) -> String {
     let columns = list(&table.extract.incrementing_columns, ident);
     bound.incrementing.as_ref().map_or("true".into(), |values| format!("({columns}) > ({})", list(values, literal)))
 }

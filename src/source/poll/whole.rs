@@ -15,14 +15,14 @@ use super::{
     sql,
 };
 use crate::{
-    model::{Cursor, Result, Start, Table, testing::crash_point},
+    model::{BackfillMode, Cursor, Result, Table, testing::crash_point},
     postgres::Session,
     source::{
         Point, Reader, Shaper, Source,
         snapshot::{Sink, Sizes, read_chunks},
         wal_position,
     },
-    zone::{Content, Draft, Entry, Extent, SnapshotStep, TableLog},
+    zone::{BatchDraft, Entry, Extent, GenerationState, PartContent, SnapshotStep},
 };
 
 impl Source {
@@ -36,9 +36,9 @@ impl Source {
 
     async fn read_whole(&self, session: &Session, table: &Table, turns: Arc<Semaphore>) -> Result<()> {
         let at = wal_position(session).await?;
-        let log = self.wanted(table, TableLog::clone)?;
-        let reading = Reading::begin(self, session, log.followed.clone()).await?;
-        if table.start != Start::Blank {
+        let log = self.wanted(table, GenerationState::clone)?;
+        let reading = Reading::begin(self, session, log.tracked.clone()).await?;
+        if table.start != BackfillMode::Skipped {
             reading.check_key_is_unique(None).await?;
         }
         let cursor = if table.extract.is_incremental() { Some(first_cursor(&reading).await?) } else { None };
@@ -47,11 +47,11 @@ impl Source {
         crash_point("snapshot.point_taken");
         let whole = Whole { source: self, log, reader, reading };
         match cursor {
-            Some(cursor) if table.start == Start::Blank => {
+            Some(cursor) if table.start == BackfillMode::Skipped => {
                 let cursor = whole.reading.pass_over(cursor).await?;
                 whole.commit(whole.planned(Vec::new()), Some(cursor)).await?;
             }
-            cursor if table.extract.computed.is_some() => whole.by_one_statement(cursor).await?,
+            cursor if table.extract.definition_digest.is_some() => whole.by_one_statement(cursor).await?,
             cursor => whole.by_pages(session, cursor, turns).await?,
         }
         self.note_poll(table, at);
@@ -73,14 +73,14 @@ async fn first_cursor(reading: &Reading<'_>) -> Result<Cursor> {
 
 struct Whole<'a> {
     source: &'a Source,
-    log: TableLog,
+    log: GenerationState,
     reader: Arc<Reader>,
     reading: Reading<'a>,
 }
 
 impl Whole<'_> {
     async fn by_one_statement(&self, cursor: Option<Cursor>) -> Result<()> {
-        self.commit(self.planned(vec![Extent { oid: 0, filenode: 0, pages: 0, pages_a_chunk: 1 }]), None).await?;
+        self.commit(self.planned(vec![Extent { oid: 0, filenode: 0, pages: 0, pages_per_chunk: 1 }]), None).await?;
         let (nothing, mut sink) = (Cursor::default(), self.sink(&self.reading.shaper, Some(0), false));
         let mut sieve = Sieve::new(&nothing);
         let mut rows = pin!(self.reading.rows((&nothing, cursor.as_ref()), false).await?);
@@ -111,11 +111,11 @@ impl Whole<'_> {
         };
         let Some(first) = self.log.cursor.as_ref().and_then(|first| first.horizon) else {
             let sizes = Sizes::read(session, std::slice::from_ref(&self.log)).await?;
-            self.commit(sizes.plan(&self.log.followed.fingerprint, point), cursor).await?;
+            self.commit(sizes.plan(&self.log.tracked.fingerprint, point), cursor).await?;
             return read_chunks(&self.reader, table, turns, "true").await.map(drop);
         };
 
-        self.commit(SnapshotStep::Resumed { point }, None).await?;
+        self.commit(SnapshotStep::Resumed { position: point }, None).await?;
         let young = sql::written_since(first);
         let snapshot = read_chunks(&self.reader, table, turns, &format!("NOT ({young})")).await?;
         let locked = self.reader.lock(table, None).await?;
@@ -133,22 +133,22 @@ impl Whole<'_> {
         self.reader.release(locked).await?;
         sink.finish(None).await?;
         crash_point("snapshot.reread");
-        self.commit(SnapshotStep::Mended, cursor).await
+        self.commit(SnapshotStep::ChangedKeysReread, cursor).await
     }
 
     fn planned(&self, extents: Vec<Extent>) -> SnapshotStep {
-        SnapshotStep::Planned { point: self.reader.point.lsn, extents, rows_estimated: 0 }
+        SnapshotStep::Planned { position: self.reader.point.lsn, extents, rows_estimated: 0 }
     }
 
     fn sink<'a>(&'a self, shaper: &'a Shaper, chunk: Option<u32>, replaces: bool) -> Sink<'a> {
         let Point { lsn: point, taken_ms, .. } = self.reader.point;
-        Sink::new(&self.reader, shaper, Content::Snapshot { point, taken_ms, chunk, replaces })
+        Sink::new(&self.reader, shaper, PartContent::Snapshot { position: point, taken_ms, chunk, replaces })
     }
 
     async fn commit(&self, step: SnapshotStep, cursor: Option<Cursor>) -> Result<()> {
         let table = self.log.table();
         let step = Entry::Snapshot { table: table.name.clone(), generation: table.generation, step };
-        let cursor = cursor.map(|cursor| Entry::Cursor(self.log.cursor_moved(cursor)));
-        self.source.zone.commit(Draft::of(cursor.into_iter().chain([step]))).await.map(drop)
+        let cursor = cursor.map(|cursor| Entry::Cursor(self.log.cursor_update(cursor)));
+        self.source.zone.commit(BatchDraft::of(cursor.into_iter().chain([step]))).await.map(drop)
     }
 }

@@ -10,10 +10,10 @@ use super::{
 };
 use crate::{
     model::{
-        Calculated, Column, ColumnId, ColumnRule, Derivation, Expression, Formula, Input, Kind, Plan, Result,
-        SOURCE_COLUMN, ShapeRules, TableName, typo,
+        CalculatedColumn, Column, ColumnId, ColumnKind, ColumnRule, Derivation, Expression, Formula, Input, Plan,
+        Result, SOURCE_COLUMN, ShapingRules, TableName, typo,
     },
-    postgres::{Explain, Session, Side, ident},
+    postgres::{Session, Side, SqlContext, ident},
     source::{catalog::Described, choice::Settings, naming},
 };
 
@@ -47,7 +47,7 @@ pub async fn apply(
     if shaped.is_empty() {
         return Ok(BTreeSet::new());
     }
-    let mut planner = Planner::new(session, &shaped).await.doing(Side::Source, WHAT)?;
+    let mut planner = Planner::new(session, &shaped).await.context(Side::Source, WHAT)?;
     let mut matched = matched.clone();
     matched.extend(matched_hiding_rules(tables));
     for (name, (settings, outcome)) in tables.iter_mut().filter(|(_, (settings, _))| !settings.shape.is_none()) {
@@ -55,7 +55,7 @@ pub async fn apply(
         match (Design { planner: &mut planner, plan, rules: &settings.shape, matched: &matched, table }).run().await {
             Ok(()) => {}
             Err(Fault::Rule(fault)) => *outcome = Err(refusal(name, &fault)),
-            Err(Fault::Source(error)) => return Err(error).doing(Side::Source, WHAT),
+            Err(Fault::Source(error)) => return Err(error).context(Side::Source, WHAT),
         }
     }
     members::check_agreement(tables, plan);
@@ -78,7 +78,7 @@ fn matched_name(rule: &ColumnRule) -> String {
 struct Design<'a, 'b> {
     planner: &'a mut Planner<'b>,
     plan: &'a Plan,
-    rules: &'a ShapeRules,
+    rules: &'a ShapingRules,
     matched: &'a BTreeSet<String>,
     table: &'a mut Described,
 }
@@ -140,13 +140,13 @@ impl Design<'_, '_> {
         }
         if let Some(hash) = &rule.hash {
             derivation.hash = Some(Hasher::new(hash.key.as_ref()).hashing());
-            result = Some((Kind::Text, "text".into()));
+            result = Some((ColumnKind::Text, "text".into()));
             self.read(&[id]);
         }
         for column in self.table.columns.iter_mut().filter(|column| column.id == id) {
             column.target = rule.target_name.clone().unwrap_or_default();
             if let Some(result) = result.take() {
-                ((column.kind, column.postgres_type), column.missing) = (result, None);
+                ((column.kind, column.canonical_type), column.value_in_older_rows) = (result, None);
                 self.table.shaping.derived.insert(id, std::mem::take(&mut derivation));
             }
         }
@@ -194,7 +194,7 @@ impl Design<'_, '_> {
         text: &str,
         cast: Option<&str>,
         purpose: Purpose,
-    ) -> Result<(Formula, (Kind, String)), Fault> {
+    ) -> Result<(Formula, (ColumnKind, String)), Fault> {
         let about = |fault| format!("{subject} {fault}");
         let written = Expression::parse(text, true).map_err(about)?;
         let sql = match cast {
@@ -253,7 +253,7 @@ impl Design<'_, '_> {
             None => {
                 let input = |column: &Column| Input {
                     name: naming::asked(column, naming),
-                    declared: column.postgres_type.clone(),
+                    declared: column.canonical_type.clone(),
                 };
                 let inputs: Vec<_> = self.table.columns.iter().map(input).collect();
                 let sql = format!("({})", written.sql);
@@ -267,7 +267,12 @@ impl Design<'_, '_> {
             }
         };
         let target = rule.target_name.clone().unwrap_or_else(|| naming::clean(name, naming));
-        self.table.shaping.calculated.push(Calculated { target, expression: written.sql, kind, postgres_type });
+        self.table.shaping.calculated.push(CalculatedColumn {
+            target,
+            expression: written.sql,
+            kind,
+            canonical_type: postgres_type,
+        });
         Ok(())
     }
 

@@ -9,9 +9,11 @@ use super::{
     pending::{Cell, Change, Pending, Row},
 };
 use crate::{
-    model::{Error, Followed, Formula, Kind, PARTITION_COLUMN, Reason, Result, SOURCE_COLUMN, Value, large_rows},
+    model::{
+        ColumnKind, Error, Formula, PARTITION_COLUMN, Reason, Result, SOURCE_COLUMN, TrackedTable, Value, large_rows,
+    },
     postgres::{
-        Explain, Session, Side,
+        Session, Side, SqlContext,
         binary::{Array, text_form},
         ident, qualified,
     },
@@ -26,13 +28,13 @@ pub struct Evaluator<'a> {
     session: &'a Session,
     shaper: Shaper,
     /// The table as the source has it now.
-    followed: &'a Followed,
+    followed: &'a TrackedTable,
     /// How many rows the next piece may read from the source.
     lookups: usize,
 }
 
 impl<'a> Evaluator<'a> {
-    pub fn new(session: &'a Session, shaper: Shaper, followed: &'a Followed) -> Self {
+    pub fn new(session: &'a Session, shaper: Shaper, followed: &'a TrackedTable) -> Self {
         Self { session, shaper, followed, lookups: 1 }
     }
 
@@ -47,9 +49,9 @@ impl<'a> Evaluator<'a> {
             self.session
                 .batch_execute(&format!("BEGIN READ ONLY; SET LOCAL lock_timeout = '5s'; {USUAL_PATH}"))
                 .await
-                .doing(Side::Source, "begin a read")?;
+                .context(Side::Source, "begin a read")?;
             let evaluated = self.complete(pending, &mut changes).await;
-            self.session.batch_execute("ROLLBACK").await.doing(Side::Source, "end a read")?;
+            self.session.batch_execute("ROLLBACK").await.context(Side::Source, "end a read")?;
             evaluated?;
         }
         let written = changes.iter().try_for_each(|change| pending.write(change, &self.shaper, buffer));
@@ -93,7 +95,8 @@ impl<'a> Evaluator<'a> {
             inputs.push(format!("unnest(${})::{declared} AS {}", arrays.len(), ident(name)));
             Ok::<_, Error>(())
         };
-        let flags = |flag: &dyn Fn(&Row) -> bool| Array::new(Kind::Bool, rows.iter().map(|row| Value::Bool(flag(row))));
+        let flags =
+            |flag: &dyn Fn(&Row) -> bool| Array::new(ColumnKind::Bool, rows.iter().map(|row| Value::Bool(flag(row))));
         let read: BTreeSet<_> = table.shaping.formulas().flat_map(|formula| &formula.reads).collect();
         for (input, at) in read.into_iter().filter_map(|id| table.shaping.inputs.get(id).zip(pending.cell_of(*id))) {
             send(texts(&rows, at), &input.declared, &input.name)?;
@@ -139,14 +142,14 @@ impl<'a> Evaluator<'a> {
         let transactions: Vec<_> = transactions.into_iter().collect();
         let unseen =
             "SELECT FROM unnest($1::int8[]) id WHERE NOT txid_visible_in_snapshot(id, txid_current_snapshot())";
-        while self.session.execute(unseen, &[&transactions]).await.doing(Side::Source, "wait for a commit")? > 0 {
+        while self.session.execute(unseen, &[&transactions]).await.context(Side::Source, "wait for a commit")? > 0 {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
         Ok(())
     }
 
     async fn look_up(&self, pending: &Pending, rows: &mut [&mut Row]) -> Result<()> {
-        let Followed { table, fingerprint, .. } = self.followed;
+        let TrackedTable { table, fingerprint, .. } = self.followed;
         let column = |at: usize| match pending.id(at) {
             PARTITION_COLUMN => Some("t.tableoid::int8".to_owned()),
             id => fingerprint.attribute(id).map(|column| format!("t.{}", ident(&column.name))),
@@ -156,7 +159,7 @@ impl<'a> Evaluator<'a> {
         let fields: Vec<_> =
             wanted.iter().map(|&at| column(at).map_or("NULL".into(), |name| text_form(&name))).collect();
 
-        let numbers = Array::new(Kind::Int32, (0..rows.len() as i32).map(Value::Int32));
+        let numbers = Array::new(ColumnKind::Int32, (0..rows.len() as i32).map(Value::Int32));
         let mut arrays = vec![numbers.map_err(Error::internal)?];
         let (mut keys, mut same) = (vec!["unnest($1) AS number".to_owned()], Vec::new());
         for &at in pending.key.iter().filter(|&&at| pending.id(at) != SOURCE_COLUMN) {
@@ -165,10 +168,10 @@ impl<'a> Evaluator<'a> {
             let (name, declared) = match pending.table.shaping.inputs.get(&own.id) {
                 Some(input) => (name, &input.declared),
                 // Its own type is not known, as with an enum.
-                None if own.kind == Kind::Other && own.postgres_type.starts_with("text") => {
-                    (format!("{name}::{}", own.postgres_type), &own.postgres_type)
+                None if own.kind == ColumnKind::Other && own.canonical_type.starts_with("text") => {
+                    (format!("{name}::{}", own.canonical_type), &own.canonical_type)
                 }
-                None => (name, &own.postgres_type),
+                None => (name, &own.canonical_type),
             };
             arrays.push(texts(rows, at).map_err(Error::internal)?);
             keys.push(format!("unnest(${})::{declared} AS k{at}", arrays.len()));
@@ -182,7 +185,7 @@ impl<'a> Evaluator<'a> {
             each(|at| format!("CASE WHEN fits THEN v{at} END"), ", "),
             fields.join(", "),
             keys.join(", "),
-            if fingerprint.member(table.oid).is_some() { "ONLY" } else { "" },
+            if fingerprint.leaf(table.source_id).is_some() { "ONLY" } else { "" },
             qualified(&table.name),
             same.join(" AND "),
             each(|at| format!("v{at}"), ", "),
@@ -195,8 +198,8 @@ impl<'a> Evaluator<'a> {
         let found = self.session.query_typed_raw(&select, Array::parameters(&arrays)).await;
         let mut found = pin!(self.shaper.explain(found, WHAT)?);
         while let Some(answer) = self.shaper.explain(found.try_next().await, WHAT)? {
-            let number: i32 = answer.try_get(0).doing(Side::Source, WHAT)?;
-            if !answer.try_get::<_, bool>(1).doing(Side::Source, WHAT)? {
+            let number: i32 = answer.try_get(0).context(Side::Source, WHAT)?;
+            if !answer.try_get::<_, bool>(1).context(Side::Source, WHAT)? {
                 return Err(large_rows::row_too_large(&table.name, None));
             }
             let row = rows.get_mut(number as usize).ok_or_else(|| garbled("a row was not asked for"))?;
@@ -212,5 +215,5 @@ impl<'a> Evaluator<'a> {
 }
 
 fn texts(rows: &[&mut Row], at: usize) -> Result<Array, crate::model::BadValue> {
-    Array::new(Kind::Text, rows.iter().map(|row| row.cells[at].text().map_or(Value::Null, Value::Bytes)))
+    Array::new(ColumnKind::Text, rows.iter().map(|row| row.cells[at].text().map_or(Value::Null, Value::Bytes)))
 }

@@ -2,11 +2,11 @@
 
 use super::refusal;
 use crate::{
-    model::{ColumnRule, Fingerprint, Followed, Result, ShapeRules, Table},
+    model::{ColumnRule, Fingerprint, Result, ShapingRules, Table, TrackedTable},
     source::{catalog::Described, drift::prints_alike},
 };
 
-pub fn reload_cause(old: &Followed, table: &Table, now: &Fingerprint) -> Option<String> {
+pub fn reload_cause(old: &TrackedTable, table: &Table, now: &Fingerprint) -> Option<String> {
     let (was, is) = (&old.table.shaping, &table.shaping);
     if was.filter != is.filter {
         return Some("its where changed".into());
@@ -26,11 +26,11 @@ pub fn reload_cause(old: &Followed, table: &Table, now: &Fingerprint) -> Option<
 }
 
 /// A rule goes by name. So it can still be met, by a new column or by being optional, while what it hid is in the open.
-pub fn check_renames(old: Option<&Table>, now: Described, rules: &ShapeRules) -> Result<Described> {
+pub fn check_renames(old: Option<&Table>, now: Described, rules: &ShapingRules) -> Result<Described> {
     let Some(old) = old else { return Ok(now) };
     // In a new query, view or table of that name, a rename shows as a new name in the place of one that is gone.
     let is_successor = |was: &String, is: &&String| {
-        old.oid == now.oid
+        old.source_id == now.oid
             || now.fingerprint.attributes.iter().all(|attribute| attribute.name != *was)
                 && old.columns.iter().all(|column| column.name != **is)
     };

@@ -14,7 +14,7 @@ impl Hasher {
 
     /// None if the plan no longer has that key.
     pub fn find(hashing: &Hashing, plan: &Plan) -> Option<Self> {
-        let rules = plan.tables.iter().flat_map(|table| &table.shape.columns);
+        let rules = plan.tables.iter().flat_map(|table| &table.shaping.columns);
         let keys = rules.filter_map(|rule| rule.hash.as_ref()?.key.as_ref());
         [None].into_iter().chain(keys.map(Some)).map(Self::new).find(|hasher| hasher.hashing() == *hashing)
     }

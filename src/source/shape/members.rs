@@ -10,15 +10,15 @@ use crate::{
 
 /// Adds the shaping of every entry that matches, and with `mergeInto` the name that all members share.
 pub fn settle(mut settings: Settings, plan: &Plan, table: &TableName) -> Settings {
-    let shaping = plan.tables.iter().filter(|rule| rule.target_name.is_some() || !rule.shape.is_none());
+    let shaping = plan.tables.iter().filter(|rule| rule.target_name.is_some() || !rule.shaping.is_none());
     for rule in shaping.filter(|rule| rule.pattern.matches(table)) {
         settings.shape.merge_into.take_if(|_| rule.target_name.is_some());
-        settings.shape.refine(&rule.shape);
+        settings.shape.refine(&rule.shaping);
     }
     if let Some(name) = &settings.shape.merge_into {
         settings.target_name = Some(name.clone());
         // From the spec and not from the members, so that it stays when they come and go.
-        let entries = plan.tables.iter().filter(|rule| rule.shape.merge_into.as_ref() == Some(name));
+        let entries = plan.tables.iter().filter(|rule| rule.shaping.merge_into.as_ref() == Some(name));
         let shared = entries.map(|rule| rule.pattern.exact_schema()).reduce(|one, other| one.filter(|_| one == other));
         let schema = naming::clean(shared.flatten().unwrap_or("public"), plan.target.naming);
         settings.target_schema.get_or_insert(schema);

@@ -9,7 +9,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use super::Shaper;
 use crate::{
-    model::{ColumnId, Formula, Op, Stamp, Start, Table},
+    model::{BackfillMode, ChangeMetadata, ColumnId, Formula, Op, Table},
     source::stream::{
         Buffer, Places,
         pgoutput::{Datum, Old, Tuple},
@@ -31,7 +31,7 @@ pub struct Pending {
 pub(super) struct Change {
     pub old: Option<Row>,
     pub new: Option<Row>,
-    pub stamp: Stamp,
+    pub stamp: ChangeMetadata,
 }
 
 pub(super) struct Row {
@@ -81,7 +81,7 @@ impl Row {
 
 impl Pending {
     pub fn new(table: Arc<Table>) -> Self {
-        let (ids, key) = (table.streamed_columns(), table.key_positions());
+        let (ids, key) = (table.streamed_columns(), table.key_indexes());
         Self { table, changes: VecDeque::new(), ids, key, bytes: 0 }
     }
 
@@ -90,14 +90,16 @@ impl Pending {
     }
 
     /// `places` are those of [`Table::streamed_columns`]. With neither row, it is a truncate.
-    pub fn add(&mut self, places: &Places, old: Option<Old>, new: Option<Tuple>, stamp: &mut Stamp) {
+    pub fn add(&mut self, places: &Places, old: Option<Old>, new: Option<Tuple>, stamp: &mut ChangeMetadata) {
         let row = |tuple: &[Datum], whole: bool| {
             let cell = |(at, place): (usize, &Option<usize>)| match place.map(|place| tuple[place]) {
                 _ if !whole && !self.key.contains(&at) => Cell::Null,
                 Some(Datum::Text(text) | Datum::Binary(text)) => Cell::Text(text.into()),
                 Some(Datum::Unchanged) => Cell::Unchanged,
                 Some(Datum::Null) => Cell::Null,
-                None => self.table.columns.get(at).and_then(|column| column.absent_value()).map(str::as_bytes).into(),
+                None => {
+                    self.table.columns.get(at).and_then(|column| column.value_if_absent()).map(str::as_bytes).into()
+                }
             };
             Row::new(places.iter().enumerate().map(cell).collect(), whole)
         };
@@ -141,7 +143,7 @@ impl Pending {
         };
         new.cells.contains(&Cell::Unchanged)
             && new.passes != Some(false)
-            && (self.table.start == Start::Blank
+            && (self.table.start == BackfillMode::Skipped
                 || shaping.has_formulas() && self.moves(old, new)
                 || shaping.filter.as_ref().is_some_and(|filter| !self.suffices(old, filter))
                 || shaping.formulas().any(is_partly_known))
@@ -165,7 +167,9 @@ impl Pending {
         match (was, &change.new) {
             (None, None) if change.old.is_none() => buffer.truncate(&mut stamp),
             // A later change deletes the row or moves it, and says all that is needed.
-            (_, Some(new)) if new.gone && (self.table.shaping.filter.is_some() || self.table.start == Start::Blank) => {
+            (_, Some(new))
+                if new.gone && (self.table.shaping.filter.is_some() || self.table.start == BackfillMode::Skipped) =>
+            {
                 was.filter(|old| self.moves(old, new)).map_or(Ok(()), |old| write(Op::Delete, old))
             }
             (Some(old), Some(new)) if new.passes == Some(true) => {

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use tokio_postgres::{Error as SqlError, error::DbError};
 
 use crate::{
-    model::{Attribute, ColumnId, Expression, Input, Kind, USE_A_LOGIC_RIVER, unsteady},
+    model::{Attribute, ColumnId, ColumnKind, Expression, Input, USE_A_LOGIC_RIVER, not_deterministic},
     postgres::{Session, ident},
     source::catalog::{Described, Types},
 };
@@ -27,7 +27,7 @@ const VOLATILE: &str = "
     GROUP BY 1 HAVING bool_and(provolatile = 'v') LIMIT 1";
 
 /// A type, or the end of a sentence on why the SQL has none.
-pub type Answer = Result<(Kind, String), String>;
+pub type Answer = Result<(ColumnKind, String), String>;
 
 pub struct Planner<'a> {
     session: &'a Session,
@@ -98,7 +98,7 @@ impl<'a> Planner<'a> {
         if !calls.is_empty()
             && let Some(name) = self.session.query_opt_scalar::<String, _>(VOLATILE, &[&calls]).await?
         {
-            return Ok(Err(unsteady(&name)));
+            return Ok(Err(not_deterministic(&name)));
         }
         let [column] = prepared.columns() else { return Ok(Err("is not one value.".into())) };
         let typed = (column.type_().oid(), column.type_modifier());

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use crate::{
-    model::{Error, Lsn, Plan, Reason, Result, Table, history_at_risk},
+    model::{Error, Plan, Position, Reason, Result, Table, history_at_risk},
     postgres::{Server, Side},
     source::{history::Circumstances, identify, survey::Survey, tracker::Tracker},
     zone::Zone,
@@ -28,7 +28,7 @@ pub enum Effect {
 pub async fn preview(plan: &Plan, zone: Option<&Zone>) -> Result<Vec<Preview>> {
     let session = Server::new(&plan.source.connection, Side::Source)?.connect("tailrace").await?;
     let [before, mut tracker] = [(); 2].map(|()| zone.map(|zone| Tracker::new(&zone.state())).unwrap_or_default());
-    let reached = zone.and_then(|zone| zone.state().captured).unwrap_or(Lsn(0));
+    let reached = zone.and_then(|zone| zone.state().captured).unwrap_or(Position(0));
     let survey = Survey::read(&session, plan, &tracker.admissions).await?;
     let blank: HashSet<_> = tracker.new_members(&survey).into_iter().map(|(_, oid)| oid).collect();
     let now = Circumstances { source: identify(&session, Side::Source).await?, ..Circumstances::default() };

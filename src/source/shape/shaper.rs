@@ -5,10 +5,11 @@ use std::sync::Arc;
 use super::hash::Hasher;
 use crate::{
     model::{
-        BadValue, Column, Error, Kind, PARTITION_COLUMN, Plan, Reason, Result, RowsBuilder, SOURCE_COLUMN, Table, Value,
+        BadValue, Column, ColumnKind, Error, PARTITION_COLUMN, Plan, Reason, Result, RowsBuilder, SOURCE_COLUMN, Table,
+        Value,
     },
     postgres::{
-        Explain, Side,
+        Side, SqlContext,
         binary::{self, text_form},
         ident, literal,
     },
@@ -53,7 +54,7 @@ impl Shaper {
     /// A column's value, before any hashing.
     pub fn expression(&self, column: &Column) -> String {
         match self.table.shaping.formula(column.id) {
-            _ if column.is_dropped() => format!("NULL::{}", column.postgres_type),
+            _ if column.is_dropped() => format!("NULL::{}", column.canonical_type),
             Some(formula) => formula.sql.clone(),
             None if column.id == PARTITION_COLUMN => "tableoid::int8".into(),
             None if column.id == SOURCE_COLUMN => format!("{}::text", literal(&self.table.name.to_string())),
@@ -63,7 +64,7 @@ impl Shaper {
 
     /// The same in the form that [`Shaper::push`] reads.
     pub fn field(&self, column: &Column) -> String {
-        let as_text = column.kind == Kind::Other || self.table.shaping.hashing(column.id).is_some();
+        let as_text = column.kind == ColumnKind::Other || self.table.shaping.hashing(column.id).is_some();
         if as_text { text_form(&self.expression(column)) } else { self.expression(column) }
     }
 
@@ -73,7 +74,7 @@ impl Shaper {
         result.or_else(|error| {
             let shaping = &self.table.shaping;
             let code = error.code().map(|code| code.code().to_owned()).filter(|_| shaping.has_formulas());
-            let failed = Err(error).doing(Side::Source, what);
+            let failed = Err(error).context(Side::Source, what);
             let reads_hidden =
                 shaping.formulas().flat_map(|formula| &formula.reads).any(|id| shaping.hidden.contains_key(id));
             failed.map_err(|error| match code.filter(|_| error.reason == Reason::StatementFailed) {
@@ -105,7 +106,7 @@ impl Shaper {
     ) -> Result<()> {
         for (position, column) in self.table.columns.iter().enumerate() {
             let field = fields.next().ok_or_else(|| garbled("a row is cut short"))?;
-            if field.is_none() && self.table.needs_value_in(column.id) {
+            if field.is_none() && self.table.requires_value_in(column.id) {
                 let cause = format!("The key column {} of {} is NULL in some row", column.name, self.table.name);
                 return Err(Error::new(
                     Reason::KeyNotCovered,

@@ -3,9 +3,9 @@
 use std::{collections::HashMap, ops::Range};
 
 use crate::{
-    model::{Fingerprint, Lsn, Result, testing},
-    postgres::{Explain, Session, Side},
-    zone::{Extent, SnapshotStep, TableLog},
+    model::{Fingerprint, Position, Result, testing},
+    postgres::{Session, Side, SqlContext},
+    zone::{Extent, GenerationState, SnapshotStep},
 };
 
 /// On disk, large values included. A chunk holds a lock, and a restart repeats it, so it should take about a second.
@@ -31,9 +31,9 @@ struct Size {
 pub struct Sizes(HashMap<u32, Size>);
 
 impl Sizes {
-    pub async fn read(session: &Session, logs: &[TableLog]) -> Result<Self> {
+    pub async fn read(session: &Session, logs: &[GenerationState]) -> Result<Self> {
         let oids: Vec<u32> =
-            logs.iter().flat_map(|log| &log.followed.fingerprint.members).map(|member| member.oid).collect();
+            logs.iter().flat_map(|log| &log.tracked.fingerprint.leaves).map(|member| member.oid).collect();
         let sizes = "
             SELECT oid, relfilenode, pages::oid, bytes::float8,
                    CASE WHEN reltuples > 0 AND relpages > 0 THEN reltuples::float8 / relpages * pages
@@ -55,20 +55,21 @@ impl Sizes {
             };
             session.query(sizes, &[&oids]).await?.into_iter().map(size).collect::<Result<_, tokio_postgres::Error>>()
         };
-        read.await.map(Self).doing(Side::Source, "measure the tables")
+        read.await.map(Self).context(Side::Source, "measure the tables")
     }
 
     /// A member that has gone gets a file node of zero, which its chunk will notice.
-    pub fn plan(&self, fingerprint: &Fingerprint, point: Lsn) -> SnapshotStep {
+    pub fn plan(&self, fingerprint: &Fingerprint, point: Position) -> SnapshotStep {
         let gone = Size { filenode: 0, pages: 0, bytes: 0.0, rows: 0.0 };
-        let sizes = || fingerprint.members.iter().map(|member| (member.oid, self.0.get(&member.oid).unwrap_or(&gone)));
+        let sizes = || fingerprint.leaves.iter().map(|member| (member.oid, self.0.get(&member.oid).unwrap_or(&gone)));
         let extent = |(oid, size): (u32, &Size)| {
-            let chunks = testing::knob("CHUNK_ROWS").map_or(size.bytes / CHUNK_BYTES, |rows| size.rows / rows as f64);
+            let chunks =
+                testing::setting("CHUNK_ROWS").map_or(size.bytes / CHUNK_BYTES, |rows| size.rows / rows as f64);
             let pages_a_chunk = size.pages.div_ceil((chunks.ceil() as u32).max(1)).max(1);
-            Extent { oid, filenode: size.filenode, pages: size.pages, pages_a_chunk }
+            Extent { oid, filenode: size.filenode, pages: size.pages, pages_per_chunk: pages_a_chunk }
         };
         SnapshotStep::Planned {
-            point,
+            position: point,
             extents: sizes().map(extent).collect(),
             rows_estimated: sizes().map(|(_, size)| size.rows as u64).sum(),
         }
@@ -78,8 +79,9 @@ impl Sizes {
 pub fn chunks(extents: &[Extent], only: &str) -> impl Iterator<Item = Chunk> {
     let pieces = extents.iter().flat_map(|extent| (0..extent.chunks()).map(move |piece| (extent, piece)));
     pieces.zip(0..).map(|((extent, piece), number)| {
-        let first = piece * extent.pages_a_chunk;
-        let pages = (extent.chunks() > 1).then(|| first..extent.pages.min(first.saturating_add(extent.pages_a_chunk)));
+        let first = piece * extent.pages_per_chunk;
+        let pages =
+            (extent.chunks() > 1).then(|| first..extent.pages.min(first.saturating_add(extent.pages_per_chunk)));
         Chunk { number, extent: extent.clone(), pages, only: only.into() }
     })
 }

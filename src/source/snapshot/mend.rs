@@ -9,15 +9,15 @@ use super::{
     sink::{Sink, store},
 };
 use crate::{
-    model::{Column, Error, Result, Rows, RowsBuilder, Stamp, Table, testing::crash_point},
-    zone::{Content, Snapshot, SnapshotStep},
+    model::{ChangeMetadata, Column, Error, Result, Rows, RowsBuilder, Table, testing::crash_point},
+    zone::{PartContent, SnapshotState, SnapshotStep},
 };
 
 const KEYS_A_READ: usize = 20_000;
 
-pub async fn mend(reader: &Reader, table: &Arc<Table>, snapshot: &Snapshot) -> Result<()> {
+pub async fn mend(reader: &Reader, table: &Arc<Table>, snapshot: &SnapshotState) -> Result<()> {
     let zone = &reader.source.zone;
-    let passed = |state: &crate::zone::State| state.captured.is_none_or(|captured| captured >= snapshot.point);
+    let passed = |state: &crate::zone::ZoneState| state.captured.is_none_or(|captured| captured >= snapshot.position);
     drop(zone.watch().wait_for(passed).await.map_err(Error::internal)?);
     let log = reader.log(table)?;
     let columns = table.key_columns();
@@ -28,8 +28,8 @@ pub async fn mend(reader: &Reader, table: &Arc<Table>, snapshot: &Snapshot) -> R
         for part in batch.manifest.parts.iter().filter(|part| part.is_changes() && part.generation == table.generation)
         {
             let rows = zone.rows(Some(&batch), part, &columns).await?;
-            for row in
-                (0..rows.len()).filter(|&row| (snapshot.first_point..snapshot.point).contains(&rows.stamp(row).lsn))
+            for row in (0..rows.len())
+                .filter(|&row| (snapshot.first_position..snapshot.position).contains(&rows.metadata(row).position))
             {
                 keys.add(&rows, row)?;
                 if keys.seen.len() >= KEYS_A_READ {
@@ -40,24 +40,35 @@ pub async fn mend(reader: &Reader, table: &Arc<Table>, snapshot: &Snapshot) -> R
     }
     // Also with no keys, since this is where a TRUNCATE between the points shows.
     read_again(reader, table, snapshot, keys).await?;
-    store(reader, table, Content::Retracted, RowsBuilder::plain(&[]), Some(SnapshotStep::Mended)).await
+    store(
+        reader,
+        table,
+        PartContent::Retracted,
+        RowsBuilder::without_metadata(&[]),
+        Some(SnapshotStep::ChangedKeysReread),
+    )
+    .await
 }
 
-async fn read_again(reader: &Reader, table: &Arc<Table>, snapshot: &Snapshot, keys: Keys<'_>) -> Result<()> {
+async fn read_again(reader: &Reader, table: &Arc<Table>, snapshot: &SnapshotState, keys: Keys<'_>) -> Result<()> {
     let locked = reader.lock(table, None).await?;
     reader
         .check_files(&locked, &snapshot.extents.iter().map(|extent| (extent.oid, extent.filenode)).collect::<Vec<_>>())
         .await?;
     let [retracted, wanted] = keys.rows;
-    store(reader, table, Content::Retracted, retracted, None).await?;
+    store(reader, table, PartContent::Retracted, retracted, None).await?;
     crash_point("snapshot.reread");
 
     let table = &locked.followed.table;
-    let content =
-        Content::Snapshot { point: reader.point.lsn, taken_ms: reader.point.taken_ms, chunk: None, replaces: false };
+    let content = PartContent::Snapshot {
+        position: reader.point.lsn,
+        taken_ms: reader.point.taken_ms,
+        chunk: None,
+        replaces: false,
+    };
     let shaper = reader.shaper(table)?;
     let mut sink = Sink::new(reader, &shaper, content);
-    let wanted = Rows::new(&wanted.finish()?, keys.columns, Stamp::default())?;
+    let wanted = Rows::new(&wanted.finish()?, keys.columns, ChangeMetadata::default())?;
     let mut rows = pin!(reader.select(&locked, &shaper, &wanted).await?);
     while let Some(row) = shaper.explain(rows.try_next().await, "read changed rows again")? {
         sink.push(Reader::fields(&row))?;
@@ -76,7 +87,11 @@ struct Keys<'a> {
 
 impl<'a> Keys<'a> {
     fn new(columns: &'a [Column]) -> Self {
-        Self { columns, seen: Default::default(), rows: std::array::from_fn(|_| RowsBuilder::plain(columns)) }
+        Self {
+            columns,
+            seen: Default::default(),
+            rows: std::array::from_fn(|_| RowsBuilder::without_metadata(columns)),
+        }
     }
 
     fn add(&mut self, from: &Rows, row: usize) -> Result<()> {

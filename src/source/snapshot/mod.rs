@@ -21,8 +21,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Point, Source};
 use crate::{
-    model::{Error, Kind, Reason, Result, Retries, Stage, Start, Table, TableName, testing::crash_point},
-    zone::{Draft, Entry, Snapshot, SnapshotStep, TableLog},
+    model::{BackfillMode, ColumnKind, Error, Reason, Result, Retries, Stage, Table, TableName, testing::crash_point},
+    zone::{BatchDraft, Entry, GenerationState, SnapshotState, SnapshotStep},
 };
 
 const LONGEST_RETRY: Duration = Duration::from_secs(300);
@@ -31,9 +31,9 @@ impl Source {
     pub async fn snapshots(&self) -> Result<()> {
         let parallelism = self.plan().snapshot_parallelism.max(1);
         let [turns, polled_turns] = [parallelism; 2].map(Semaphore::new).map(Arc::new);
-        if self.plan().polls() {
+        if self.plan().may_poll() {
             // A polled table's plan that was thought lost cannot be told from the next by its point.
-            self.zone.settle().await?;
+            self.zone.resolve_pending_commits().await?;
         }
         let (mut running, mut busy) = (JoinSet::new(), HashSet::<TableName>::new());
         let (mut states, mut retries) = (self.zone.watch(), Retries::new(LONGEST_RETRY));
@@ -44,15 +44,16 @@ impl Source {
                 retries = Retries::new(LONGEST_RETRY);
             }
             let capturing = self.is_capturing();
-            let is_due = |log: &&TableLog| {
+            let is_due = |log: &&GenerationState| {
                 let name = &log.table().name;
                 log.snapshot_done().is_none()
-                    && log.followed.is_active()
+                    && log.tracked.is_active()
                     && !log.is_paused()
                     && !busy.contains(name)
                     && retries.is_due(name)
             };
-            let due: Vec<TableLog> = states.borrow_and_update().tables.values().filter(is_due).cloned().collect();
+            let due: Vec<GenerationState> =
+                states.borrow_and_update().tables.values().filter(is_due).cloned().collect();
             let waits = !due.is_empty() && !capturing;
             let due = due.into_iter().filter(|log| capturing && self.can_go_on(log));
             let (streamed, polled): (Vec<_>, Vec<_>) = due.partition(|log| log.table().is_streamed());
@@ -86,7 +87,7 @@ impl Source {
     }
 
     /// If not, it asks for a new generation.
-    fn can_go_on(&self, log: &TableLog) -> bool {
+    fn can_go_on(&self, log: &GenerationState) -> bool {
         let table = log.table();
         let can = log.snapshot.is_none() || can_resume(table);
         if !can {
@@ -102,7 +103,7 @@ impl Source {
     /// Takes a point and records where each table's snapshot stands. Returns the tables to read there.
     async fn begin_pass(
         &self,
-        due: Vec<TableLog>,
+        due: Vec<GenerationState>,
         parallelism: usize,
     ) -> Result<Option<(Arc<Reader>, Vec<Arc<Table>>)>> {
         if due.is_empty() {
@@ -112,17 +113,17 @@ impl Source {
         crash_point("snapshot.point_taken");
         let (lsn, reader) = (point.lsn, Arc::new(Reader::new(self.clone(), point, parallelism).await?));
         let sizes = extents::Sizes::read(reader.present(), &due).await?;
-        let step = |log: &TableLog| {
+        let step = |log: &GenerationState| {
             let step = if log.snapshot.is_some() {
-                SnapshotStep::Resumed { point: lsn }
-            } else if log.table().start == Start::Blank {
-                SnapshotStep::Planned { point: log.followed.since, extents: Vec::new(), rows_estimated: 0 }
+                SnapshotStep::Resumed { position: lsn }
+            } else if log.table().start == BackfillMode::Skipped {
+                SnapshotStep::Planned { position: log.tracked.since, extents: Vec::new(), rows_estimated: 0 }
             } else {
-                sizes.plan(&log.followed.fingerprint, lsn)
+                sizes.plan(&log.tracked.fingerprint, lsn)
             };
             Entry::Snapshot { table: log.table().name.clone(), generation: log.table().generation, step }
         };
-        self.zone.commit(Draft::of(due.iter().map(step))).await?;
+        self.zone.commit(BatchDraft::of(due.iter().map(step))).await?;
         Ok(Some((reader, due.iter().map(|log| log.table().clone()).collect())))
     }
 
@@ -146,9 +147,9 @@ impl Source {
 /// Reading keys again needs a key that SQL can be given by a built-in type.
 fn can_resume(table: &Table) -> bool {
     let is_plain =
-        |column: &crate::model::Column| column.kind != Kind::Other || !column.postgres_type.starts_with("text");
+        |column: &crate::model::Column| column.kind != ColumnKind::Other || !column.canonical_type.starts_with("text");
     !table.is_read_in_full()
-        && table.extract.computed.is_none()
+        && table.extract.definition_digest.is_none()
         && !table.key.is_empty()
         && table.has_plain_key()
         && table.key_columns().iter().all(is_plain)
@@ -169,10 +170,10 @@ pub(super) async fn read_chunks(
     table: &Table,
     turns: Arc<Semaphore>,
     only: &str,
-) -> Result<Snapshot> {
+) -> Result<SnapshotState> {
     let log = reader.log(table)?;
     let snapshot = log.snapshot.clone().ok_or_else(|| Error::internal("a snapshot has no plan"))?;
-    if snapshot.done.is_none() && !snapshot.is_resumed() && snapshot.point != reader.point.lsn {
+    if snapshot.done.is_none() && !snapshot.is_resumed() && snapshot.position != reader.point.lsn {
         // A plan of ours that was thought lost came first. The next pass resumes it.
         return Err(changed(&table.name));
     }

@@ -18,16 +18,16 @@ use tokio_postgres::{
 use super::{extents::Chunk, sink::Sink};
 use crate::{
     model::{
-        Column, Error, Followed, Kind, Reason, Result, Rows, Stage, Table, TableName, large_rows::row_too_large,
-        testing::crash_point,
+        Column, ColumnKind, Error, Reason, Result, Rows, Stage, Table, TableName, TrackedTable,
+        large_rows::row_too_large, testing::crash_point,
     },
     postgres::{
-        Explain, Session, Side,
+        Session, Side, SqlContext,
         binary::{Array, COPY_HEADER, COPY_TRAILER},
         literal, qualified,
     },
     source::{Point, Shaper, Source, poll::sql},
-    zone::{Content, SnapshotStep, TableLog},
+    zone::{GenerationState, PartContent, SnapshotStep},
 };
 
 /// All parallel chunks together hold about this much as Arrow.
@@ -45,7 +45,7 @@ pub struct Reader {
 /// A transaction at the point, in which the table is locked and has the columns of `followed`.
 pub struct Locked {
     pub session: Session,
-    pub followed: Arc<Followed>,
+    pub followed: Arc<TrackedTable>,
     /// What was locked, for a FROM clause.
     pub from: String,
 }
@@ -53,7 +53,7 @@ pub struct Locked {
 impl Reader {
     pub async fn new(source: Source, point: Point, parallelism: usize) -> Result<Self> {
         let usual = (MEMORY / parallelism).clamp(1 << 20, 4 << 20);
-        let part_bytes = crate::model::testing::knob("BATCH_BYTES").map_or(usual, |bytes| bytes as usize);
+        let part_bytes = crate::model::testing::setting("BATCH_BYTES").map_or(usual, |bytes| bytes as usize);
         Ok(Self { present: source.connect().await?, source, point, idle: Mutex::default(), part_bytes })
     }
 
@@ -62,8 +62,8 @@ impl Reader {
     }
 
     /// The table's log, as long as this generation is wanted.
-    pub(super) fn log(&self, table: &Table) -> Result<TableLog> {
-        self.source.wanted(table, TableLog::clone)
+    pub(super) fn log(&self, table: &Table) -> Result<GenerationState> {
+        self.source.wanted(table, GenerationState::clone)
     }
 
     pub(super) async fn copy_chunk(&self, locked: Locked, chunk: &Chunk, replaces: bool) -> Result<()> {
@@ -83,7 +83,7 @@ impl Reader {
         let locked = self.lock(table, Some(chunk.extent.oid)).await?;
         let shaper = self.shaper(&locked.followed.table)?;
         let size = |column: &Column| {
-            let cast = if column.kind == Kind::Bytes { "" } else { "::text" };
+            let cast = if column.kind == ColumnKind::Bytes { "" } else { "::text" };
             format!("({}, octet_length(({}){cast}))", literal(&column.name), shaper.expression(column))
         };
         let largest = format!(
@@ -101,8 +101,8 @@ impl Reader {
         self.check_files(&locked, &[(chunk.extent.oid, chunk.extent.filenode)]).await?;
         let table = &locked.followed.table;
         let what = format!("read {}", table.name);
-        let content = Content::Snapshot {
-            point: self.point.lsn,
+        let content = PartContent::Snapshot {
+            position: self.point.lsn,
             taken_ms: self.point.taken_ms,
             chunk: Some(chunk.number),
             replaces,
@@ -117,7 +117,7 @@ impl Reader {
             shaper.filter()
         );
         // The planner may think a scan of the whole table cheaper than one of its pages.
-        locked.session.batch_execute("SET LOCAL enable_seqscan = off").await.doing(Side::Source, &what)?;
+        locked.session.batch_execute("SET LOCAL enable_seqscan = off").await.context(Side::Source, &what)?;
         // The server sends one row in each message.
         let mut messages = pin!(shaper.explain(locked.session.copy_out(&copy).await, &what)?);
         while let Some(message) = shaper.explain(messages.try_next().await, &what)? {
@@ -149,7 +149,7 @@ impl Reader {
         let values: Vec<_> = key
             .iter()
             .zip(1..)
-            .map(|(column, number)| format!("unnest(${number})::{}", column.postgres_type))
+            .map(|(column, number)| format!("unnest(${number})::{}", column.canonical_type))
             .collect();
         let select = format!(
             "SELECT {} FROM {} WHERE ({}) IN (SELECT {}) AND {}",
@@ -173,13 +173,13 @@ impl Reader {
         self.source.reads.register(&session, &table.name);
         let what = format!("lock {}", table.name);
         for _ in 0..100 {
-            let followed = self.source.wanted(table, |log| log.followed.clone())?;
-            if table.extract.computed.is_some() {
+            let followed = self.source.wanted(table, |log| log.tracked.clone())?;
+            if table.extract.definition_digest.is_some() {
                 let begin = format!("{}; {}", self.point.begin(), sql::USUAL_PATH);
-                session.batch_execute(&begin).await.doing(Side::Source, &what)?;
+                session.batch_execute(&begin).await.context(Side::Source, &what)?;
                 return Ok(Locked { session, from: sql::relation(&followed), followed });
             }
-            let member = followed.fingerprint.member(member.unwrap_or(table.oid));
+            let member = followed.fingerprint.leaf(member.unwrap_or(table.source_id));
             let from =
                 member.map_or_else(|| qualified(&table.name), |member| format!("ONLY {}", qualified(&member.name)));
             let path = if table.shaping.has_formulas() { sql::USUAL_PATH } else { "" };
@@ -190,13 +190,13 @@ impl Reader {
                         [SqlState::UNDEFINED_TABLE, SqlState::INVALID_SCHEMA_NAME].contains(code)
                     }) => {}
                 locked => {
-                    locked.doing(Side::Source, &what)?;
+                    locked.context(Side::Source, &what)?;
                     if has_columns(&self.present, &followed).await? {
                         return Ok(Locked { session, followed, from });
                     }
                 }
             }
-            session.batch_execute("ROLLBACK").await.doing(Side::Source, &what)?;
+            session.batch_execute("ROLLBACK").await.context(Side::Source, &what)?;
             self.source.board.requests().send_modify(|requests| requests.survey = true);
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
@@ -208,12 +208,12 @@ impl Reader {
     async fn connect(&self) -> Result<Session> {
         let session = self.source.connect().await?;
         let large_block = "SELECT octet_length(repeat(repeat('x', 1024), 4096))";
-        session.batch_execute(large_block).await.doing(Side::Source, "set up the session")?;
+        session.batch_execute(large_block).await.context(Side::Source, "set up the session")?;
         Ok(session)
     }
 
     pub async fn release(&self, locked: Locked) -> Result<()> {
-        locked.session.batch_execute("COMMIT").await.doing(Side::Source, "end a read")?;
+        locked.session.batch_execute("COMMIT").await.context(Side::Source, "end a read")?;
         if !locked.session.has_read_large_row() {
             self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(locked.session);
         }
@@ -236,13 +236,13 @@ impl Reader {
         let same = "
             SELECT FROM unnest($1::oid[], $2::oid[]) u (oid, filenode) JOIN pg_class c ON c.oid = u.oid
             WHERE relfilenode = filenode AND (relkind = 'f' OR pg_relation_filenode(c.oid) = filenode)";
-        Ok(locked.session.execute(same, &[&oids, &filenodes]).await.doing(Side::Source, "read the catalog")?
+        Ok(locked.session.execute(same, &[&oids, &filenodes]).await.context(Side::Source, "read the catalog")?
             == files.len() as u64)
     }
 }
 
 /// `session` must see the catalog as it is now.
-pub async fn has_columns(session: &Session, followed: &Followed) -> Result<bool> {
+pub async fn has_columns(session: &Session, followed: &TrackedTable) -> Result<bool> {
     let (ids, versions): (Vec<i16>, Vec<u32>) =
         followed.fingerprint.attributes.iter().map(|attribute| (attribute.id, attribute.version)).unzip();
     let same = "
@@ -250,9 +250,12 @@ pub async fn has_columns(session: &Session, followed: &Followed) -> Result<bool>
                AND $5::oid[] = ARRAY(SELECT a.xmin::text::oid FROM pg_attribute a WHERE attrelid = c.oid AND attnum = ANY ($4) ORDER BY attnum)";
     let table = &followed.table;
     let rows = session
-        .execute(same, &[&table.oid, &qualified(&table.name), &followed.fingerprint.last_attribute, &ids, &versions])
+        .execute(
+            same,
+            &[&table.source_id, &qualified(&table.name), &followed.fingerprint.last_attribute, &ids, &versions],
+        )
         .await;
-    Ok(rows.doing(Side::Source, "read the catalog")? == 1)
+    Ok(rows.context(Side::Source, "read the catalog")? == 1)
 }
 
 pub fn changed(table: &TableName) -> Error {

@@ -7,20 +7,26 @@ use super::Reader;
 use crate::{
     model::{Error, Result, RowsBuilder, Stage, Table, testing::crash_point},
     source::Shaper,
-    zone::{Content, Draft, Encoded, Entry, SnapshotStep, Urgency, Zone},
+    zone::{BatchDraft, EncodedPart, Entry, PartContent, SnapshotStep, SpacePriority, Zone},
 };
 
 pub struct Sink<'a> {
     reader: &'a Reader,
     shaper: &'a Shaper,
-    content: Content,
+    content: PartContent,
     rows: RowsBuilder,
     scratch: Vec<u8>,
 }
 
 impl<'a> Sink<'a> {
-    pub fn new(reader: &'a Reader, shaper: &'a Shaper, content: Content) -> Self {
-        Self { reader, rows: RowsBuilder::plain(&shaper.table.columns), shaper, content, scratch: Vec::new() }
+    pub fn new(reader: &'a Reader, shaper: &'a Shaper, content: PartContent) -> Self {
+        Self {
+            reader,
+            rows: RowsBuilder::without_metadata(&shaper.table.columns),
+            shaper,
+            content,
+            scratch: Vec::new(),
+        }
     }
 
     pub fn push<'b>(&mut self, fields: impl Iterator<Item = Option<&'b [u8]>>) -> Result<()> {
@@ -33,7 +39,7 @@ impl<'a> Sink<'a> {
         if self.rows.bytes() < self.reader.part_bytes {
             return Ok(());
         }
-        let full = std::mem::replace(&mut self.rows, RowsBuilder::plain(&self.shaper.table.columns));
+        let full = std::mem::replace(&mut self.rows, RowsBuilder::without_metadata(&self.shaper.table.columns));
         Box::pin(store(self.reader, &self.shaper.table, self.content, full, None)).await
     }
 
@@ -45,19 +51,22 @@ impl<'a> Sink<'a> {
 pub async fn store(
     reader: &Reader,
     table: &Arc<Table>,
-    content: Content,
+    content: PartContent,
     rows: RowsBuilder,
     step: Option<SnapshotStep>,
 ) -> Result<()> {
     let (zone, board) = (&reader.source.zone, &reader.source.board);
-    let mut draft =
-        Draft::of(step.map(|step| Entry::Snapshot { table: table.name.clone(), generation: table.generation, step }));
+    let mut draft = BatchDraft::of(step.map(|step| Entry::Snapshot {
+        table: table.name.clone(),
+        generation: table.generation,
+        step,
+    }));
     if rows.rows() > 0 {
         let owned = table.clone();
-        let part = tokio::task::spawn_blocking(move || Encoded::new(&owned, content, rows))
+        let part = tokio::task::spawn_blocking(move || EncodedPart::new(&owned, content, rows))
             .await
             .map_err(Error::internal)??;
-        while let Err(full) = zone.check_room(part.size(), urgency(zone)) {
+        while let Err(full) = zone.check_free_space(part.size(), urgency(zone)) {
             board.warn(Stage::Snapshot, Some(full));
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
@@ -69,6 +78,10 @@ pub async fn store(
 }
 
 /// Changes that wait for a snapshot can fill the volume, and only that snapshot can free them.
-fn urgency(zone: &Zone) -> Urgency {
-    if zone.state().files.iter().any(|(_, part)| part.is_snapshot()) { Urgency::Snapshot } else { Urgency::Unblocking }
+fn urgency(zone: &Zone) -> SpacePriority {
+    if zone.state().files.iter().any(|(_, part)| part.is_snapshot()) {
+        SpacePriority::Snapshot
+    } else {
+        SpacePriority::Unblocking
+    }
 }

@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use super::pgoutput::{Datum, Old, Tuple};
 use crate::{
-    model::{BadValue, Counts, Op, Result, RowsBuilder, SOURCE_COLUMN, Stamp, Start, Table, Value},
+    model::{
+        BackfillMode, BadValue, ChangeCounts, ChangeMetadata, Op, Result, RowsBuilder, SOURCE_COLUMN, Table, Value,
+    },
     postgres::binary,
     source::shape::Pending,
-    zone::{Content, Encoded},
+    zone::{EncodedPart, PartContent},
 };
 
 pub struct Buffer {
     pub table: Arc<Table>,
     rows: RowsBuilder,
-    counts: Counts,
+    counts: ChangeCounts,
     first_commit_ms: i64,
     key: Vec<usize>,
     scratch: Vec<u8>,
@@ -28,9 +30,19 @@ pub type Places = [Option<usize>];
 
 impl Buffer {
     pub fn new(table: Arc<Table>, first_commit_ms: i64) -> Self {
-        let (rows, key, member) = (RowsBuilder::stamped(&table.columns), table.key_positions(), table.member());
+        let (rows, key, member) =
+            (RowsBuilder::with_metadata(&table.columns), table.key_indexes(), table.member_name());
         let pending = table.shaping.changes_rows().then(|| Pending::new(table.clone()));
-        Self { table, rows, counts: Counts::default(), first_commit_ms, key, scratch: Vec::new(), member, pending }
+        Self {
+            table,
+            rows,
+            counts: ChangeCounts::default(),
+            first_commit_ms,
+            key,
+            scratch: Vec::new(),
+            member,
+            pending,
+        }
     }
 
     /// For more shaped rows of the same batch.
@@ -48,7 +60,7 @@ impl Buffer {
         places: &Places,
         old: Option<Old<'a>>,
         mut new: Option<Tuple<'a>>,
-        stamp: &mut Stamp,
+        stamp: &mut ChangeMetadata,
     ) -> Result<(), String> {
         if self.key.is_empty() && old.as_ref().is_some_and(|old| !old.whole) {
             return Err("a change came without its old row".into());
@@ -61,7 +73,8 @@ impl Buffer {
                 *new = *old;
             }
         }
-        if self.table.start == Start::Blank && new.as_ref().is_some_and(|new| new.contains(&Datum::Unchanged)) {
+        if self.table.start == BackfillMode::Skipped && new.as_ref().is_some_and(|new| new.contains(&Datum::Unchanged))
+        {
             self.pending.get_or_insert_with(|| Pending::new(self.table.clone()));
         }
         if let Some(pending) = &mut self.pending {
@@ -82,7 +95,7 @@ impl Buffer {
         }
     }
 
-    pub fn truncate(&mut self, stamp: &mut Stamp) -> Result<(), String> {
+    pub fn truncate(&mut self, stamp: &mut ChangeMetadata) -> Result<(), String> {
         if let Some(pending) = &mut self.pending {
             pending.add(&[], None, None, stamp);
             return Ok(());
@@ -91,21 +104,21 @@ impl Buffer {
     }
 
     /// A row in the table's own columns. `__source` is filled in here.
-    pub fn shaped(&mut self, op: Op, row: &[Datum], stamp: &mut Stamp) -> Result<(), String> {
+    pub fn shaped(&mut self, op: Op, row: &[Datum], stamp: &mut ChangeMetadata) -> Result<(), String> {
         let own = self.table.columns.iter().enumerate();
         let places: Vec<_> = own.map(|(place, column)| (column.id != SOURCE_COLUMN).then_some(place)).collect();
         self.row(op, &places, row, stamp)
     }
 
-    fn row(&mut self, op: Op, places: &Places, tuple: &[Datum], stamp: &mut Stamp) -> Result<(), String> {
+    fn row(&mut self, op: Op, places: &Places, tuple: &[Datum], stamp: &mut ChangeMetadata) -> Result<(), String> {
         for (position, (column, place)) in self.table.columns.iter().zip(places).enumerate() {
             let older = || {
-                let text = if column.id == SOURCE_COLUMN { self.member.as_deref() } else { column.absent_value() };
+                let text = if column.id == SOURCE_COLUMN { self.member.as_deref() } else { column.value_if_absent() };
                 text.map_or(Datum::Null, |text| Datum::Text(text.as_bytes()))
             };
             let datum = if let Some(place) = *place { tuple[place] } else { older() };
             let value = match datum {
-                Datum::Null if op != Op::Truncate && self.table.needs_value_in(column.id) => {
+                Datum::Null if op != Op::Truncate && self.table.requires_value_in(column.id) => {
                     return Err(format!("its key column {} is NULL in some row", column.name));
                 }
                 Datum::Null => Ok(Value::Null),
@@ -132,10 +145,10 @@ impl Buffer {
         Ok(())
     }
 
-    pub fn encode(self) -> Result<Encoded> {
-        Encoded::new(
+    pub fn encode(self) -> Result<EncodedPart> {
+        EncodedPart::new(
             &self.table,
-            Content::Changes { counts: self.counts, first_commit_ms: self.first_commit_ms },
+            PartContent::Changes { counts: self.counts, first_commit_ms: self.first_commit_ms },
             self.rows,
         )
     }

@@ -10,7 +10,10 @@ use super::{
     pgoutput::{self, Datum, Message, Old, Relation, Tuple},
 };
 use crate::{
-    model::{ColumnId, Followed, Generation, Lsn, PARTITION_COLUMN, Result, Stamp, Table, Truncates, large_rows},
+    model::{
+        ChangeMetadata, ColumnId, Generation, PARTITION_COLUMN, Position, Result, Table, TrackedTable, Truncates,
+        large_rows,
+    },
     source::{drift, garbled, tracker::Tracker},
 };
 
@@ -24,13 +27,13 @@ pub enum Step {
 pub struct Decoder {
     pub tracker: Tracker,
     /// Every commit before this has been read.
-    pub reached: Lsn,
+    pub reached: Position,
     /// The last survey showed what was committed before this.
-    surveyed: Lsn,
+    surveyed: Position,
     /// A relation was described after that, which may hide a change that only the catalog shows.
     suspicious: bool,
     recent_transaction: i64,
-    transaction: Option<Stamp>,
+    transaction: Option<ChangeMetadata>,
     relations: HashMap<u32, Relation>,
     /// None for a relation whose rows are not wanted.
     bindings: HashMap<u32, Option<Binding>>,
@@ -45,7 +48,7 @@ pub struct Decoder {
 }
 
 struct Binding {
-    followed: Arc<Followed>,
+    followed: Arc<TrackedTable>,
     places: Vec<Option<usize>>,
     width: usize,
     /// The value of `__partition`, which is added to each row of a table that has it.
@@ -54,11 +57,11 @@ struct Binding {
 }
 
 impl Decoder {
-    pub fn new(tracker: Tracker, reached: Lsn) -> Self {
+    pub fn new(tracker: Tracker, reached: Position) -> Self {
         Self {
             tracker,
             reached,
-            surveyed: Lsn(0),
+            surveyed: Position(0),
             suspicious: false,
             recent_transaction: 0,
             transaction: None,
@@ -77,8 +80,8 @@ impl Decoder {
     }
 
     /// Of the transaction that is being read.
-    pub fn commit_position(&self) -> Option<Lsn> {
-        self.transaction.map(|stamp| stamp.lsn)
+    pub fn commit_position(&self) -> Option<Position> {
+        self.transaction.map(|stamp| stamp.position)
     }
 
     /// Of the transaction that is being read.
@@ -96,7 +99,7 @@ impl Decoder {
     }
 
     /// To be called once the tracker has absorbed a survey.
-    pub fn surveyed(&mut self, from: Lsn, recent_transaction: i64) {
+    pub fn surveyed(&mut self, from: Position, recent_transaction: i64) {
         (self.surveyed, self.suspicious, self.recent_transaction) = (from, false, recent_transaction);
         self.bindings.clear();
         let outdated = |_: &Generation, buffer: &mut Buffer| {
@@ -119,7 +122,7 @@ impl Decoder {
     }
 
     /// The server has sent all that commits before `end`.
-    pub fn caught_up(&mut self, end: Lsn) {
+    pub fn caught_up(&mut self, end: Position) {
         if !self.in_transaction() {
             self.reached = self.reached.max(end);
         }
@@ -131,20 +134,20 @@ impl Decoder {
             (Message::Begin { commit, time_ms, xid }, None) => {
                 let distance = xid.wrapping_sub(self.recent_transaction as u32) as i32;
                 let transaction = Some(self.recent_transaction + i64::from(distance));
-                self.transaction = Some(Stamp { transaction, order: 0, lsn: commit, time_ms });
+                self.transaction = Some(ChangeMetadata { transaction, order: 0, position: commit, time_ms });
             }
             (Message::Commit { end }, Some(_)) => {
                 self.transaction = None;
                 self.caught_up(end);
             }
             (Message::Relation(relation), Some(stamp)) => {
-                self.suspicious |= stamp.lsn >= self.surveyed && self.tracker.following(relation.oid).is_some();
+                self.suspicious |= stamp.position >= self.surveyed && self.tracker.following(relation.oid).is_some();
                 self.bindings.remove(&relation.oid);
                 self.described = [self.described[1], Some(relation.oid)];
                 self.relations.insert(relation.oid, relation);
             }
             // The slot may stand before the zone, and then repeats what is already captured.
-            (Message::Change { .. } | Message::Truncate(_), Some(stamp)) if stamp.lsn < self.reached => {
+            (Message::Change { .. } | Message::Truncate(_), Some(stamp)) if stamp.position < self.reached => {
                 self.described = [None; 2]
             }
             (Message::Change { oid, old, new }, Some(stamp)) => return self.change(oid, (old, new), stamp, surveyed),
@@ -173,10 +176,10 @@ impl Decoder {
         &mut self,
         oid: u32,
         (old, new): (Option<Old>, Option<Tuple>),
-        stamp: Stamp,
+        stamp: ChangeMetadata,
         surveyed: bool,
     ) -> Result<Step> {
-        if !self.bindings.contains_key(&oid) && self.bind(oid, stamp.lsn, surveyed)? == Step::Unknown {
+        if !self.bindings.contains_key(&oid) && self.bind(oid, stamp.position, surveyed)? == Step::Unknown {
             return Ok(Step::Unknown);
         }
         let Some(Some(binding)) = self.bindings.get(&oid) else {
@@ -192,7 +195,7 @@ impl Decoder {
         let followed = &binding.followed;
         let doubt = self.doubt(binding, oid, tuples.iter().flatten().map(|tuple| tuple.as_slice()));
         if let Some(why) = doubt.filter(|_| followed.is_active()) {
-            if stamp.lsn >= self.surveyed && !surveyed {
+            if stamp.position >= self.surveyed && !surveyed {
                 return Ok(Step::Unknown);
             }
             self.spoil(&followed.table.clone(), why.into());
@@ -222,7 +225,7 @@ impl Decoder {
         // Rows that are published as their root's follow a description of the root and then of their partition.
         let is_from_stranger = match self.described {
             [Some(root), Some(partition)] if root == oid => {
-                fingerprint.member(root).or(fingerprint.member(partition)).is_none()
+                fingerprint.leaf(root).or(fingerprint.leaf(partition)).is_none()
             }
             _ => false,
         };
@@ -237,7 +240,7 @@ impl Decoder {
         }
     }
 
-    fn bind(&mut self, oid: u32, commit: Lsn, surveyed: bool) -> Result<Step> {
+    fn bind(&mut self, oid: u32, commit: Position, surveyed: bool) -> Result<Step> {
         let relation = self.relations.get(&oid).ok_or_else(|| garbled("a row came before its table's description"))?;
         let Some(followed) = self.tracker.following(oid).cloned() else {
             self.bindings.insert(oid, None);
@@ -269,15 +272,16 @@ impl Decoder {
         Ok(Step::Taken)
     }
 
-    fn truncate(&mut self, oids: &[u32], stamp: Stamp) {
+    fn truncate(&mut self, oids: &[u32], stamp: ChangeMetadata) {
         self.described = [None; 2];
         let mut tables: Vec<_> = oids.iter().filter_map(|&oid| self.tracker.following(oid)).cloned().collect();
         tables.sort_by_key(|followed| followed.table.generation);
         tables.dedup_by_key(|followed| followed.table.generation);
-        for followed in tables.iter().filter(|followed| stamp.lsn >= followed.since) {
+        for followed in tables.iter().filter(|followed| stamp.position >= followed.since) {
             let table = &followed.table;
-            self.tracker.note_truncate(&table.name, stamp.lsn, self.surveyed);
-            if oids.contains(&table.oid) || followed.fingerprint.members.iter().all(|member| oids.contains(&member.oid))
+            self.tracker.note_truncate(&table.name, stamp.position, self.surveyed);
+            if oids.contains(&table.source_id)
+                || followed.fingerprint.leaves.iter().all(|member| oids.contains(&member.oid))
             {
                 let writer = Writer { buffers: &mut self.buffers, tracker: &mut self.tracker, bytes: &mut self.bytes };
                 writer.write(followed, stamp, Buffer::truncate);
@@ -300,12 +304,12 @@ impl Writer<'_> {
     /// False if the table turned stale instead.
     fn write(
         self,
-        followed: &Followed,
-        mut stamp: Stamp,
-        rows: impl FnOnce(&mut Buffer, &mut Stamp) -> Result<(), String>,
+        followed: &TrackedTable,
+        mut stamp: ChangeMetadata,
+        rows: impl FnOnce(&mut Buffer, &mut ChangeMetadata) -> Result<(), String>,
     ) -> bool {
         let table = &followed.table;
-        if followed.ends.is_some_and(|end| stamp.lsn >= end) {
+        if followed.ends.is_some_and(|end| stamp.position >= end) {
             return true;
         }
         let buffer = self.buffers.entry(table.generation).or_insert_with(|| Buffer::new(table.clone(), stamp.time_ms));

@@ -6,8 +6,8 @@ use tokio::{sync::watch, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    model::{Board, Error, Lsn, Result},
-    postgres::{Replication, WalMessage, WalReader, WalWriter, ident, silence},
+    model::{Board, Error, Position, Result},
+    postgres::{Replication, WalMessage, WalReader, WalWriter, ident, silence_timeout},
     source::silent,
 };
 
@@ -30,7 +30,7 @@ impl Feed {
         mut replication: Replication,
         version: u32,
         (slot, publication): (&str, &str),
-        durable: watch::Receiver<Lsn>,
+        durable: watch::Receiver<Position>,
         board: Board,
     ) -> Result<Self> {
         // The server answers within half of this even while it decodes a large transaction.
@@ -48,7 +48,7 @@ impl Feed {
         );
         let (reader, writer) = replication.start(&command).await?;
         let replies =
-            AbortOnDropHandle::new(tokio::spawn(reply(writer, durable, board, reply_every.min(silence() / 4))));
+            AbortOnDropHandle::new(tokio::spawn(reply(writer, durable, board, reply_every.min(silence_timeout() / 4))));
         Ok(Self { reader, replies, pause_until: Instant::now(), waiting_since: None })
     }
 
@@ -61,7 +61,7 @@ impl Feed {
         if self.pause_until > Instant::now() {
             tokio::time::sleep_until(self.pause_until).await;
         }
-        let deadline = *self.waiting_since.get_or_insert_with(Instant::now) + silence();
+        let deadline = *self.waiting_since.get_or_insert_with(Instant::now) + silence_timeout();
         let bytes = tokio::select! {
             biased;
             bytes = self.reader.fill() => bytes?,
@@ -77,7 +77,7 @@ impl Feed {
 }
 
 /// On a task of its own, so that slow work never makes the server give up on us.
-async fn reply(mut writer: WalWriter, mut durable: watch::Receiver<Lsn>, board: Board, every: Duration) -> Error {
+async fn reply(mut writer: WalWriter, mut durable: watch::Receiver<Position>, board: Board, every: Duration) -> Error {
     loop {
         let (position, may_confirm) = (*durable.borrow_and_update(), board.facts().may_confirm());
         // The server makes no connection a synchronous standby unless it reports a flushed position.

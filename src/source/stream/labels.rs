@@ -5,7 +5,7 @@
 use hashbrown::HashSet;
 
 use super::pgoutput::Datum;
-use crate::model::{Attribute, LabelPlace};
+use crate::model::{Attribute, LabelLocation};
 
 /// For each column that has labels: its place in a row, whether it is an array, and the labels.
 pub struct Labels(Vec<(usize, bool, HashSet<Vec<u8>>)>);
@@ -13,10 +13,10 @@ pub struct Labels(Vec<(usize, bool, HashSet<Vec<u8>>)>);
 impl Labels {
     pub fn new<'a>(columns: impl Iterator<Item = (usize, &'a Attribute)>) -> Self {
         let checked =
-            columns.filter(|(_, column)| !column.labels.is_empty() && column.label_place != LabelPlace::Nested);
+            columns.filter(|(_, column)| !column.labels.is_empty() && column.label_location != LabelLocation::Nested);
         let entry = |(place, column): (usize, &Attribute)| {
             let names = column.labels.iter().map(|label| label.name.clone().into_bytes());
-            (place, column.label_place == LabelPlace::ArrayElements, names.collect())
+            (place, column.label_location == LabelLocation::ArrayElements, names.collect())
         };
         Self(checked.map(entry).collect())
     }

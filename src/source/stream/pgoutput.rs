@@ -1,16 +1,16 @@
 //! The messages of pgoutput, protocol 1. Values stay in the read buffer.
 
-use crate::model::{Lsn, calendar::POSTGRES_EPOCH_MICROS};
+use crate::model::{Position, calendar::POSTGRES_EPOCH_MICROS};
 
 #[derive(Debug, PartialEq)]
 pub enum Message<'a> {
     Begin {
-        commit: Lsn,
+        commit: Position,
         time_ms: i64,
         xid: u32,
     },
     Commit {
-        end: Lsn,
+        end: Position,
     },
     Relation(Relation),
     /// An insert has only `new`, and a delete only `old`.
@@ -122,8 +122,8 @@ impl<'a> Input<'a> {
         self.array().map(u32::from_be_bytes)
     }
 
-    fn lsn(&mut self) -> Option<Lsn> {
-        self.array().map(u64::from_be_bytes).map(Lsn)
+    fn lsn(&mut self) -> Option<Position> {
+        self.array().map(u64::from_be_bytes).map(Position)
     }
 
     fn name(&mut self) -> Option<&'a [u8]> {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::state::{PROPERTY, State, TOKEN, application, stats, type_name};
 use crate::{
-    model::{Kind, Lsn, Result, calendar::MICROS_A_DAY},
+    model::{ColumnKind, Position, Result, calendar::MICROS_PER_DAY},
     target::lake::{self, Bound, Change, Contents, DataFile, Mark, Stored},
 };
 
@@ -59,7 +59,7 @@ pub fn of(state: &State, before: &Contents, change: &Change, vectors: Vec<Value>
 
 /// None if the table's will do.
 fn protocol(state: &State, change: &Change) -> Option<Value> {
-    let has_local_time = change.schema.columns.iter().any(|column| column.kind == Kind::Timestamp);
+    let has_local_time = change.schema.columns.iter().any(|column| column.kind == ColumnKind::Timestamp);
     let needed = [has_local_time.then_some("timestampNtz"), (!change.hidden.is_empty()).then_some("deletionVectors")];
     let (readers, writers) = (state.features("readerFeatures"), state.features("writerFeatures"));
     let missing: Vec<_> = needed.into_iter().flatten().filter(|feature| !readers.contains(feature)).collect();
@@ -88,7 +88,7 @@ fn metadata(state: &State, before: &Contents, change: &Change, now: i64) -> Resu
         metadata["schemaString"] = json!({"type": "struct", "fields": fields}).to_string().into();
     }
     let mut lasting = Mark { token: 0, ..change.mark.clone() };
-    lasting.records.values_mut().for_each(|loaded| (loaded.batch, loaded.lsn) = (0, Lsn(0)));
+    lasting.records.values_mut().for_each(|loaded| (loaded.batch, loaded.lsn) = (0, Position(0)));
     if !metadata["configuration"].is_object() {
         metadata["configuration"] = json!({});
     }
@@ -115,16 +115,16 @@ fn new_file(state: &State, file: &DataFile, now: i64) -> Value {
 }
 
 /// Timestamps are stated in milliseconds, so `slack` microseconds are added before the rest is cut.
-fn bound(kind: Kind, bound: &Bound, slack: i64) -> Option<Value> {
+fn bound(kind: ColumnKind, bound: &Bound, slack: i64) -> Option<Value> {
     let print = |micros: Option<i64>, form| {
         let time = DateTime::from_timestamp_micros(micros?).filter(|time| (1..=9999).contains(&time.year()))?;
         Some(time.format(form).to_string().into())
     };
     match (bound, kind) {
         (Bound::Text(text), _) => Some(text.as_str().into()),
-        (Bound::Number(days), Kind::Date) => print(days.checked_mul(MICROS_A_DAY), "%Y-%m-%d"),
-        (Bound::Number(micros), Kind::Timestamp) => print(micros.checked_add(slack), "%Y-%m-%dT%H:%M:%S%.3f"),
-        (Bound::Number(micros), Kind::TimestampTz) => print(micros.checked_add(slack), "%Y-%m-%dT%H:%M:%S%.3fZ"),
+        (Bound::Number(days), ColumnKind::Date) => print(days.checked_mul(MICROS_PER_DAY), "%Y-%m-%d"),
+        (Bound::Number(micros), ColumnKind::Timestamp) => print(micros.checked_add(slack), "%Y-%m-%dT%H:%M:%S%.3f"),
+        (Bound::Number(micros), ColumnKind::TimestampTz) => print(micros.checked_add(slack), "%Y-%m-%dT%H:%M:%S%.3fZ"),
         (Bound::Number(number), _) => Some((*number).into()),
     }
 }

@@ -23,7 +23,7 @@ use super::{
     },
     plain::Limits,
 };
-use crate::model::{Column, Kind, Result, TableName, calendar::now_ms};
+use crate::model::{Column, ColumnKind, Result, TableName, calendar::now_ms};
 
 const COMMITS_A_CHECKPOINT: u64 = 10;
 
@@ -44,8 +44,8 @@ struct DeltaLog {
 impl Format for DeltaLake {
     fn traits(&self) -> Traits {
         let native = |column: &Column| match column.kind {
-            kind if kind.is_text() => Kind::Text,
-            Kind::Uuid | Kind::Time => Kind::Text,
+            kind if kind.is_text() => ColumnKind::Text,
+            ColumnKind::Uuid | ColumnKind::Time => ColumnKind::Text,
             kind => kind,
         };
         Traits {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::{
-    model::{Kind, Lsn, Result, TableName},
+    model::{ColumnKind, Position, Result, TableName},
     target::lake::{self, Contents, DataFile, Mark, Schema, Stored, unsupported},
 };
 
@@ -16,18 +16,18 @@ pub const TOKEN: &str = "tailrace/token";
 
 const KNOWN_FEATURES: &[&str] = &["appendOnly", "invariants", "deletionVectors", "timestampNtz", "vacuumProtocolCheck"];
 
-pub const TYPES: &[(Kind, &str)] = &[
-    (Kind::Bool, "boolean"),
-    (Kind::Int16, "short"),
-    (Kind::Int32, "integer"),
-    (Kind::Int64, "long"),
-    (Kind::Float32, "float"),
-    (Kind::Float64, "double"),
-    (Kind::Date, "date"),
-    (Kind::Timestamp, "timestamp_ntz"),
-    (Kind::TimestampTz, "timestamp"),
-    (Kind::Bytes, "binary"),
-    (Kind::Text, "string"),
+pub const TYPES: &[(ColumnKind, &str)] = &[
+    (ColumnKind::Bool, "boolean"),
+    (ColumnKind::Int16, "short"),
+    (ColumnKind::Int32, "integer"),
+    (ColumnKind::Int64, "long"),
+    (ColumnKind::Float32, "float"),
+    (ColumnKind::Float64, "double"),
+    (ColumnKind::Date, "date"),
+    (ColumnKind::Timestamp, "timestamp_ntz"),
+    (ColumnKind::TimestampTz, "timestamp"),
+    (ColumnKind::Bytes, "binary"),
+    (ColumnKind::Text, "string"),
 ];
 
 pub struct State {
@@ -41,7 +41,7 @@ pub struct State {
     transactions: BTreeMap<String, Value>,
 }
 
-pub fn type_name(kind: Kind) -> String {
+pub fn type_name(kind: ColumnKind) -> String {
     lake::type_name(TYPES, kind)
 }
 
@@ -154,7 +154,7 @@ impl State {
         mark.token = version(TOKEN).unwrap_or(0);
         mark.records.retain(|key, loaded| {
             let position = version(&application(key, "batch")).zip(version(&application(key, "lsn")));
-            position.map(|(batch, lsn)| (loaded.batch, loaded.lsn) = (batch as u64, Lsn(lsn as u64))).is_some()
+            position.map(|(batch, lsn)| (loaded.batch, loaded.lsn) = (batch as u64, Position(lsn as u64))).is_some()
         });
         Ok(mark)
     }

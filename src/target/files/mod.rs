@@ -19,22 +19,22 @@ use super::{
     },
     plain::Limits,
 };
-use crate::model::{Column, Compression, FileFormat, FilesPlan, Kind, Result, TableName, testing::crash_point};
+use crate::model::{Column, ColumnKind, Compression, FileFormat, FilesPlan, Result, TableName, testing::crash_point};
 
 /// Any other is a string.
-const TYPES: &[(Kind, &str)] = &[
-    (Kind::Bool, "boolean"),
-    (Kind::Int16, "int16"),
-    (Kind::Int32, "int32"),
-    (Kind::Int64, "int64"),
-    (Kind::Float32, "float"),
-    (Kind::Float64, "double"),
-    (Kind::Date, "date"),
-    (Kind::Time, "time"),
-    (Kind::Timestamp, "timestamp"),
-    (Kind::TimestampTz, "timestamp (UTC)"),
-    (Kind::Uuid, "uuid"),
-    (Kind::Bytes, "binary"),
+const TYPES: &[(ColumnKind, &str)] = &[
+    (ColumnKind::Bool, "boolean"),
+    (ColumnKind::Int16, "int16"),
+    (ColumnKind::Int32, "int32"),
+    (ColumnKind::Int64, "int64"),
+    (ColumnKind::Float32, "float"),
+    (ColumnKind::Float64, "double"),
+    (ColumnKind::Date, "date"),
+    (ColumnKind::Time, "time"),
+    (ColumnKind::Timestamp, "timestamp"),
+    (ColumnKind::TimestampTz, "timestamp (UTC)"),
+    (ColumnKind::Uuid, "uuid"),
+    (ColumnKind::Bytes, "binary"),
 ];
 
 #[derive(Clone)]
@@ -65,11 +65,11 @@ struct Entry {
 #[async_trait]
 impl Format for PlainFiles {
     fn traits(&self) -> Traits {
-        let in_parquet = |column: &Column| if column.kind.is_text() { Kind::Text } else { column.kind };
+        let in_parquet = |column: &Column| if column.kind.is_text() { ColumnKind::Text } else { column.kind };
         // Their text holds what Parquet's types cannot, such as an infinite date.
         let in_text = |column: &Column| match column.kind {
-            kind if kind == Kind::Bool || text::is_number(kind) => kind,
-            _ => Kind::Text,
+            kind if kind == ColumnKind::Bool || text::is_number(kind) => kind,
+            _ => ColumnKind::Text,
         };
         let limits = match self.plan.format {
             FileFormat::Parquet => Limits { native: in_parquet, ..Limits::PARQUET },

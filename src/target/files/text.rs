@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use super::PlainFiles;
 use crate::{
-    model::{Compression, Error, FileFormat, FilesPlan, Kind, Result, Rows, TableName, Value},
+    model::{ColumnKind, Compression, Error, FileFormat, FilesPlan, Result, Rows, TableName, Value},
     target::{
         lake::{Change, FILE_BYTES, Format, Reader, Stored, view},
         plain::Layout,
@@ -110,8 +110,11 @@ impl Lines {
     }
 }
 
-pub fn is_number(kind: Kind) -> bool {
-    matches!(kind, Kind::Int16 | Kind::Int32 | Kind::Int64 | Kind::Float32 | Kind::Float64)
+pub fn is_number(kind: ColumnKind) -> bool {
+    matches!(
+        kind,
+        ColumnKind::Int16 | ColumnKind::Int32 | ColumnKind::Int64 | ColumnKind::Float32 | ColumnKind::Float64
+    )
 }
 
 fn json(text: &str) -> String {

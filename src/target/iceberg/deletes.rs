@@ -12,7 +12,7 @@ use roaring::RoaringBitmap;
 
 use super::{LIMITS, manifest::File};
 use crate::{
-    model::{Error, FIELD_ID, Kind, Result, TableName, Value},
+    model::{ColumnKind, Error, FIELD_ID, Result, TableName, Value},
     storage::parquet_writer,
     target::{
         lake::{Reader, Site, Stored, view},
@@ -23,8 +23,8 @@ use crate::{
 const PATH_ID: i32 = 2_147_483_546;
 
 fn columns() -> [Stored; 2] {
-    let path = Stored { id: PATH_ID, name: "file_path".into(), kind: Kind::Text };
-    [path, Stored { id: PATH_ID - 1, name: "pos".into(), kind: Kind::Int64 }]
+    let path = Stored { id: PATH_ID, name: "file_path".into(), kind: ColumnKind::Text };
+    [path, Stored { id: PATH_ID - 1, name: "pos".into(), kind: ColumnKind::Int64 }]
 }
 
 /// For the data file with this key and URL.

@@ -10,7 +10,7 @@ use super::{
     deletes,
 };
 use crate::{
-    model::{Kind, Result, TableName},
+    model::{ColumnKind, Result, TableName},
     target::lake::{Bound, DataFile, Site, together, unreadable, unsupported},
 };
 
@@ -71,7 +71,9 @@ impl File {
             for (bounds, bound) in file.bounds.iter_mut().zip(measure.bounds.iter().flatten()) {
                 let bytes = match (bound, measure.column.kind) {
                     (Bound::Text(text), _) => text.clone().into_bytes(),
-                    (Bound::Number(number), Kind::Int32 | Kind::Date) => (*number as i32).to_le_bytes().into(),
+                    (Bound::Number(number), ColumnKind::Int32 | ColumnKind::Date) => {
+                        (*number as i32).to_le_bytes().into()
+                    }
                     (Bound::Number(number), _) => number.to_le_bytes().into(),
                 };
                 bounds.push((id, bytes));

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::catalog::Version;
 use crate::{
-    model::{Kind, Result, TableName, calendar::now_ms},
+    model::{ColumnKind, Result, TableName, calendar::now_ms},
     target::lake::{self, Mark, Schema, Stored},
 };
 
@@ -17,19 +17,19 @@ const PROPERTY: &str = "tailrace.loaded";
 const MOST_SNAPSHOTS: usize = 250;
 const EARLIER_METADATA: usize = 20;
 
-pub const TYPES: &[(Kind, &str)] = &[
-    (Kind::Bool, "boolean"),
-    (Kind::Int32, "int"),
-    (Kind::Int64, "long"),
-    (Kind::Float32, "float"),
-    (Kind::Float64, "double"),
-    (Kind::Date, "date"),
-    (Kind::Time, "time"),
-    (Kind::Timestamp, "timestamp"),
-    (Kind::TimestampTz, "timestamptz"),
-    (Kind::Uuid, "uuid"),
-    (Kind::Bytes, "binary"),
-    (Kind::Text, "string"),
+pub const TYPES: &[(ColumnKind, &str)] = &[
+    (ColumnKind::Bool, "boolean"),
+    (ColumnKind::Int32, "int"),
+    (ColumnKind::Int64, "long"),
+    (ColumnKind::Float32, "float"),
+    (ColumnKind::Float64, "double"),
+    (ColumnKind::Date, "date"),
+    (ColumnKind::Time, "time"),
+    (ColumnKind::Timestamp, "timestamp"),
+    (ColumnKind::TimestampTz, "timestamptz"),
+    (ColumnKind::Uuid, "uuid"),
+    (ColumnKind::Bytes, "binary"),
+    (ColumnKind::Text, "string"),
 ];
 
 pub fn list(value: &Value) -> &[Value] {

@@ -22,14 +22,14 @@ use super::{
     lake::{Change, Contents, DataFile, Format, Log, Site, Traits, table_folder, together, unsupported},
     plain::Limits,
 };
-use crate::model::{CatalogPlan, Column, Kind, Reason, Result, TableName, calendar::now_ms};
+use crate::model::{CatalogPlan, Column, ColumnKind, Reason, Result, TableName, calendar::now_ms};
 
 const LIMITS: Limits = Limits { name: "Iceberg", native, ..Limits::PARQUET };
 
-fn native(column: &Column) -> Kind {
+fn native(column: &Column) -> ColumnKind {
     match column.kind {
-        kind if kind.is_text() => Kind::Text,
-        Kind::Int16 => Kind::Int32,
+        kind if kind.is_text() => ColumnKind::Text,
+        ColumnKind::Int16 => ColumnKind::Int32,
         kind => kind,
     }
 }

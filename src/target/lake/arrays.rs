@@ -5,32 +5,32 @@ use std::{collections::HashMap, sync::Arc};
 use arrow_array::{ArrayRef, RecordBatch, cast::AsArray, new_null_array, types::*};
 use arrow_schema::{DataType, Field, Schema, TimeUnit};
 
-use crate::model::{CellsBuilder, Column, Error, FIELD_ID, Kind, Result, Rows, Stamp};
+use crate::model::{CellsBuilder, ChangeMetadata, Column, ColumnKind, Error, FIELD_ID, Result, Rows};
 
-pub fn data_type(kind: Kind) -> DataType {
+pub fn data_type(kind: ColumnKind) -> DataType {
     CellsBuilder::new(kind).finish().data_type().clone()
 }
 
-pub fn nulls(kind: Kind, rows: usize) -> ArrayRef {
+pub fn nulls(kind: ColumnKind, rows: usize) -> ArrayRef {
     new_null_array(&data_type(kind), rows)
 }
 
-pub fn kind_of(data_type: &DataType) -> Option<Kind> {
+pub fn kind_of(data_type: &DataType) -> Option<ColumnKind> {
     Some(match data_type {
-        DataType::Boolean => Kind::Bool,
-        DataType::Int16 => Kind::Int16,
-        DataType::Int32 => Kind::Int32,
-        DataType::Int64 => Kind::Int64,
-        DataType::Float32 => Kind::Float32,
-        DataType::Float64 => Kind::Float64,
-        &DataType::Decimal128(precision, scale) => Kind::Decimal { precision, scale: scale.try_into().ok()? },
-        DataType::Date32 => Kind::Date,
-        DataType::Time64(TimeUnit::Microsecond) => Kind::Time,
-        DataType::Timestamp(TimeUnit::Microsecond, None) => Kind::Timestamp,
-        DataType::Timestamp(TimeUnit::Microsecond, Some(_)) => Kind::TimestampTz,
-        DataType::FixedSizeBinary(16) => Kind::Uuid,
-        DataType::Binary => Kind::Bytes,
-        DataType::Utf8 => Kind::Text,
+        DataType::Boolean => ColumnKind::Bool,
+        DataType::Int16 => ColumnKind::Int16,
+        DataType::Int32 => ColumnKind::Int32,
+        DataType::Int64 => ColumnKind::Int64,
+        DataType::Float32 => ColumnKind::Float32,
+        DataType::Float64 => ColumnKind::Float64,
+        &DataType::Decimal128(precision, scale) => ColumnKind::Decimal { precision, scale: scale.try_into().ok()? },
+        DataType::Date32 => ColumnKind::Date,
+        DataType::Time64(TimeUnit::Microsecond) => ColumnKind::Time,
+        DataType::Timestamp(TimeUnit::Microsecond, None) => ColumnKind::Timestamp,
+        DataType::Timestamp(TimeUnit::Microsecond, Some(_)) => ColumnKind::TimestampTz,
+        DataType::FixedSizeBinary(16) => ColumnKind::Uuid,
+        DataType::Binary => ColumnKind::Bytes,
+        DataType::Utf8 => ColumnKind::Text,
         _ => return None,
     })
 }
@@ -56,5 +56,5 @@ pub fn view(arrays: &[ArrayRef]) -> Result<Rows> {
         columns.push(Column { kind, ..Column::text(id, "") });
     }
     let batch = RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays.to_vec()).map_err(Error::internal)?;
-    Rows::new(&batch, &columns, Stamp::default())
+    Rows::new(&batch, &columns, ChangeMetadata::default())
 }

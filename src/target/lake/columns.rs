@@ -2,7 +2,7 @@
 
 use super::{Schema, Stored, Traits};
 use crate::{
-    model::{Kind, Table, metadata},
+    model::{ColumnKind, Table, metadata},
     target::plain::{Field, Fill, Layout},
 };
 
@@ -13,7 +13,7 @@ pub enum Source {
     Column(usize),
     Null,
     /// In its text form.
-    Constant(Kind, String),
+    Constant(ColumnKind, String),
 }
 
 #[derive(Debug, Default)]
@@ -31,7 +31,7 @@ impl Evolution {
         // Members go by name. Any other table follows a column through its renames.
         let former_name = |field: &Field| match (field.fill, old) {
             (Fill::Data(position), Some(old)) if others.is_empty() => {
-                old.counterpart(new, &new.columns[position]).map(|column| column.target.clone())
+                old.matching_column(new, &new.columns[position]).map(|column| column.target.clone())
             }
             _ => Some(field.name.clone()),
         };
@@ -58,8 +58,8 @@ impl Evolution {
                 next.add(Some(column.id), &column.name, column.kind, Source::Column(position), traits);
             }
         }
-        if !traits.mirrors && new.appends() && next.schema.position(metadata::UNCHANGED).is_none() {
-            next.add(None, metadata::UNCHANGED, Kind::Text, Source::Null, traits);
+        if !traits.mirrors && new.is_append_only() && next.schema.position(metadata::UNCHANGED).is_none() {
+            next.add(None, metadata::UNCHANGED, ColumnKind::Text, Source::Null, traits);
         }
         if !others.is_empty() {
             let mut both: Vec<_> = next.schema.columns.into_iter().zip(next.sources).collect();
@@ -74,7 +74,7 @@ impl Evolution {
         Self { schema: to.clone(), sources: to.columns.iter().map(source).collect() }
     }
 
-    fn add(&mut self, id: Option<i32>, name: &str, kind: Kind, source: Source, traits: &Traits) {
+    fn add(&mut self, id: Option<i32>, name: &str, kind: ColumnKind, source: Source, traits: &Traits) {
         self.schema.last_id += i32::from(traits.by_id && id.is_none());
         self.schema.columns.push(Stored { id: id.unwrap_or(self.schema.last_id), name: name.into(), kind });
         self.sources.push(source);
@@ -96,25 +96,28 @@ impl Evolution {
 
 fn older_value(table: &Table, field: &Field) -> Source {
     match field.fill {
-        Fill::Data(position) => {
-            table.columns[position].missing.clone().map_or(Source::Null, |text| Source::Constant(field.sent, text))
-        }
-        Fill::Deleted => Source::Constant(Kind::Bool, "f".into()),
+        Fill::Data(position) => table.columns[position]
+            .value_in_older_rows
+            .clone()
+            .map_or(Source::Null, |text| Source::Constant(field.sent, text)),
+        Fill::Deleted => Source::Constant(ColumnKind::Bool, "f".into()),
         _ => Source::Null,
     }
 }
 
 /// A kind that holds the values of both.
-fn wider(one: Kind, other: Kind) -> Kind {
+fn wider(one: ColumnKind, other: ColumnKind) -> ColumnKind {
     match (one, other, one.digits().zip(other.digits())) {
         _ if one == other => one,
-        (Kind::Float32 | Kind::Float64, Kind::Float32 | Kind::Float64, _) => Kind::Float64,
-        (Kind::Decimal { .. }, _, Some((left, right))) | (_, Kind::Decimal { .. }, Some((left, right))) => {
+        (ColumnKind::Float32 | ColumnKind::Float64, ColumnKind::Float32 | ColumnKind::Float64, _) => {
+            ColumnKind::Float64
+        }
+        (ColumnKind::Decimal { .. }, _, Some((left, right))) | (_, ColumnKind::Decimal { .. }, Some((left, right))) => {
             let (whole, scale) = (left.0.max(right.0), left.1.max(right.1));
-            if whole + scale <= 38 { Kind::Decimal { precision: whole + scale, scale } } else { Kind::Text }
+            if whole + scale <= 38 { ColumnKind::Decimal { precision: whole + scale, scale } } else { ColumnKind::Text }
         }
         (_, _, Some((left, right))) if left > right => one,
         (_, _, Some(_)) => other,
-        _ => Kind::Text,
+        _ => ColumnKind::Text,
     }
 }

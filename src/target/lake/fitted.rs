@@ -6,7 +6,7 @@ use arrow_array::{ArrayRef, StringArray};
 
 use super::{Draft, Stored, arrays::nulls, diverged, index::keys_of};
 use crate::{
-    model::{Delta, Op, Result, Stamp, Table, Value, metadata},
+    model::{ChangeMetadata, ChangeSet, Op, Result, Table, Value, metadata},
     target::plain::{Field, Fill, Layout, Row},
 };
 
@@ -39,13 +39,13 @@ impl Fitted {
         let is_data = |&place: &usize| {
             columns[place].name == metadata::SOURCE || !metadata::RESERVED.contains(&columns[place].name.as_str())
         };
-        let key = match table.member() {
-            _ if !table.key.is_empty() => table.key_positions().into_iter().map(|position| places[position]).collect(),
+        let key = match table.member_name() {
+            _ if !table.key.is_empty() => table.key_indexes().into_iter().map(|position| places[position]).collect(),
             // All members share one index.
             Some(_) => (0..columns.len()).filter(is_data).collect(),
             None => places[..table.columns.len()].to_vec(),
         };
-        Ok(Self { layout, columns, fields, key, member: table.member(), now })
+        Ok(Self { layout, columns, fields, key, member: table.member_name(), now })
     }
 
     pub fn key(&self) -> Vec<Stored> {
@@ -57,17 +57,17 @@ impl Fitted {
         names.iter().filter_map(|name| self.columns.iter().find(|column| column.name == *name)).cloned().collect()
     }
 
-    pub fn keys(&self, delta: &Delta, rows: &[Row]) -> Result<Vec<u128>> {
+    pub fn keys(&self, delta: &ChangeSet, rows: &[Row]) -> Result<Vec<u128>> {
         let arrays = self.key.iter().map(|&place| self.array(place, delta, rows));
         keys_of(&self.key(), &arrays.collect::<Result<Vec<_>>>()?)
     }
 
     /// A value that only the target holds is NULL here.
-    pub fn arrays(&self, delta: &Delta, rows: &[Row]) -> Result<Vec<ArrayRef>> {
+    pub fn arrays(&self, delta: &ChangeSet, rows: &[Row]) -> Result<Vec<ArrayRef>> {
         (0..self.columns.len()).map(|place| self.array(place, delta, rows)).collect()
     }
 
-    fn array(&self, place: usize, delta: &Delta, rows: &[Row]) -> Result<ArrayRef> {
+    fn array(&self, place: usize, delta: &ChangeSet, rows: &[Row]) -> Result<ArrayRef> {
         match &self.fields[place] {
             Some(field) => self.layout.column(field, delta, rows, self.now),
             None if self.columns[place].name == metadata::UNCHANGED => {
@@ -79,13 +79,13 @@ impl Fitted {
 
     /// The columns whose values were not sent, as a JSON array.
     fn unchanged(&self, row: &Row) -> Option<String> {
-        let lacking = row.image?.carried.as_ref()?.cells.iter().filter(|(_, holder)| holder.is_none());
+        let lacking = row.image?.unchanged_toast.as_ref()?.cells.iter().filter(|(_, holder)| holder.is_none());
         let names: Vec<_> = lacking.map(|(position, _)| &self.layout.fields[*position].name).collect();
         names.first().and_then(|_| serde_json::to_string(&names).ok())
     }
 
     /// Gives rows our own columns anew, and keeps the source's.
-    pub fn mark(&self, mut arrays: Vec<ArrayRef>, op: Op, stamps: &[Stamp]) -> Result<Vec<ArrayRef>> {
+    pub fn mark(&self, mut arrays: Vec<ArrayRef>, op: Op, stamps: &[ChangeMetadata]) -> Result<Vec<ArrayRef>> {
         for (array, field) in arrays.iter_mut().zip(&self.fields) {
             if let Some(field) = field.as_ref().filter(|field| !matches!(field.fill, Fill::Data(_))) {
                 *array = self.layout.array(field, stamps.iter().map(|&stamp| field.fill.mark(op, stamp, self.now)))?;
@@ -95,7 +95,7 @@ impl Fitted {
     }
 
     /// The row with which a reload begins anew in a log.
-    pub fn truncate_row(&self, stamp: Stamp) -> Result<Vec<ArrayRef>> {
+    pub fn truncate_row(&self, stamp: ChangeMetadata) -> Result<Vec<ArrayRef>> {
         let blank = |column: &Stored| match &self.member {
             Some(member) if column.name == metadata::SOURCE => Arc::new(StringArray::from(vec![member.as_str()])),
             _ => nulls(column.kind, 1),
@@ -105,8 +105,9 @@ impl Fitted {
 }
 
 /// The bytes that a row takes from other rows of its delta.
-pub fn borrowed_bytes(delta: &Delta, row: &Row) -> usize {
-    let cells = row.image.and_then(|image| image.carried.as_ref()).into_iter().flat_map(|carried| &carried.cells);
+pub fn borrowed_bytes(delta: &ChangeSet, row: &Row) -> usize {
+    let cells =
+        row.image.and_then(|image| image.unchanged_toast.as_ref()).into_iter().flat_map(|carried| &carried.cells);
     cells.filter_map(|(position, holder)| Some(length(delta.value((*holder)?, *position)))).sum()
 }
 

@@ -12,14 +12,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Mark;
 use crate::{
-    model::{Error, Generation, Kind, Reason, Result, TableName},
+    model::{ColumnKind, Error, Generation, Reason, Result, TableName},
     target::plain::Limits,
 };
 
 pub struct Traits {
     pub limits: Limits,
     /// What it calls each kind but the decimals.
-    pub types: &'static [(Kind, &'static str)],
+    pub types: &'static [(ColumnKind, &'static str)],
     /// Files know their columns by id, so a rename or a drop rewrites none.
     pub by_id: bool,
     /// A row can be deleted without rewriting its file.
@@ -89,7 +89,7 @@ pub struct Stored {
     /// Zero where columns go by name.
     pub id: i32,
     pub name: String,
-    pub kind: Kind,
+    pub kind: ColumnKind,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -189,18 +189,18 @@ pub fn lost_file(key: &str) -> Error {
 }
 
 /// A format's name for a kind. `types` has all but the decimals.
-pub fn type_name(types: &[(Kind, &str)], kind: Kind) -> String {
+pub fn type_name(types: &[(ColumnKind, &str)], kind: ColumnKind) -> String {
     match kind {
-        Kind::Decimal { precision, scale } => format!("decimal({precision},{scale})"),
+        ColumnKind::Decimal { precision, scale } => format!("decimal({precision},{scale})"),
         _ => types.iter().find(|(own, _)| *own == kind).map_or("string", |(_, name)| name).into(),
     }
 }
 
-pub fn kind_named(types: &[(Kind, &str)], name: &serde_json::Value) -> Option<Kind> {
+pub fn kind_named(types: &[(ColumnKind, &str)], name: &serde_json::Value) -> Option<ColumnKind> {
     let name = name.as_str()?;
     let Some(digits) = name.strip_prefix("decimal(").and_then(|rest| rest.strip_suffix(')')) else {
         return types.iter().find(|(_, own)| *own == name).map(|(kind, _)| *kind);
     };
     let (precision, scale) = digits.split_once(',')?;
-    Some(Kind::Decimal { precision: precision.trim().parse().ok()?, scale: scale.trim().parse().ok()? })
+    Some(ColumnKind::Decimal { precision: precision.trim().parse().ok()?, scale: scale.trim().parse().ok()? })
 }

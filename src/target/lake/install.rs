@@ -6,8 +6,8 @@ use super::{
     Draft, Mark, Mirror, columns::Evolution, index::keys_of, lost_file, merge::Load, records::index_folder, together,
 };
 use crate::{
-    model::{Column, Error, KeptRows, OnExistingTable, Reason, Result, Stamp, Table, Value, metadata},
-    target::Place,
+    model::{ChangeMetadata, Column, Error, KeptRows, OnExistingTable, Reason, Result, Table, Value, metadata},
+    target::TableRole,
 };
 
 impl Mirror {
@@ -59,15 +59,16 @@ impl Mirror {
                 // A hash would not convert to the column's own type.
                 let unhashed = earlier.columns.iter().filter(|was| {
                     let is_plain = |is: &Column| !is.is_dropped() && table.shaping.hashing(is.id).is_none();
-                    earlier.shaping.hashing(was.id).is_some() && table.counterpart(earlier, was).is_some_and(is_plain)
+                    earlier.shaping.hashing(was.id).is_some()
+                        && table.matching_column(earlier, was).is_some_and(is_plain)
                 });
                 let hidden: Vec<_> = table.newly_hidden(earlier).into_iter().chain(unhashed).collect();
                 if !hidden.is_empty() {
-                    Load::new(&mut self.draft, earlier, Place::Installed, now)?.erase(&hidden).await?;
+                    Load::new(&mut self.draft, earlier, TableRole::Live, now)?.erase(&hidden).await?;
                 }
             }
             Some(earlier) if !self.others(table).is_empty() => {
-                Load::new(&mut self.draft, earlier, Place::Installed, now)?.delete_all().await?;
+                Load::new(&mut self.draft, earlier, TableRole::Live, now)?.delete_all().await?;
                 self.draft.cleared.push(Some(earlier.generation));
             }
             _ if kept == KeptRows::Nothing && self.others(table).is_empty() => {
@@ -82,7 +83,7 @@ impl Mirror {
         aside.settle().await?;
         check_whole(aside).await?;
 
-        let mut load = Load::new(&mut self.draft, table, Place::Installed, now)?;
+        let mut load = Load::new(&mut self.draft, table, TableRole::Live, now)?;
         match kept {
             KeptRows::Nothing | KeptRows::Untouched => {}
             KeptRows::History => load.draft.write(load.fitted.truncate_row(stamp)?).await?,
@@ -116,7 +117,7 @@ pub struct Install<'a> {
     pub earlier: Option<&'a Table>,
     pub table: &'a Table,
     pub policy: OnExistingTable,
-    pub stamp: Stamp,
+    pub stamp: ChangeMetadata,
     pub now: i64,
 }
 
@@ -124,7 +125,7 @@ impl Load<'_> {
     /// Deletes the rows whose keys the snapshot has.
     async fn delete_replaced(&mut self, aside: &mut Draft) -> Result<()> {
         const KEYS_A_SEARCH: usize = 1 << 18;
-        let (key, folder) = (self.fitted.key(), index_folder(self.table, Place::Aside));
+        let (key, folder) = (self.fitted.key(), index_folder(self.table, TableRole::Staging));
         for file in self.draft.all_files().await? {
             let live = self.draft.live(file.clone()).await?;
             let (mut reader, mut rows, mut keys) = (self.draft.read(&live, &key).await?, Vec::new(), Vec::new());

@@ -14,9 +14,9 @@ use super::{
     view,
 };
 use crate::{
-    model::{Delta, Error, Op, Result, Rows, Stamp, Start, Table, Value, Write, metadata},
+    model::{BackfillMode, ChangeMetadata, ChangeSet, Error, Op, Result, Rows, Table, Value, Write, metadata},
     target::{
-        Place,
+        TableRole,
         plain::{Fill, Row},
     },
 };
@@ -30,19 +30,19 @@ pub struct Load<'a> {
 }
 
 impl<'a> Load<'a> {
-    pub fn new(draft: &'a mut Draft, table: &'a Table, place: Place, now: i64) -> Result<Self> {
+    pub fn new(draft: &'a mut Draft, table: &'a Table, place: TableRole, now: i64) -> Result<Self> {
         Ok(Self { fitted: Fitted::new(draft, table, now)?, draft, table, index_folder: index_folder(table, place) })
     }
 
-    pub async fn merge(&mut self, delta: &Delta) -> Result<()> {
+    pub async fn merge(&mut self, delta: &ChangeSet) -> Result<()> {
         let mirrors = self.draft.traits.mirrors;
         let (carrying, whole): (Vec<_>, Vec<_>) =
             delta.writes.iter().partition(|write| mirrors && write.image.origin().is_some());
         // A file can still be read when its rows have been deleted.
         let origins = self.find_origins(delta, &carrying).await?;
-        if !self.table.appends() {
+        if !self.table.is_append_only() {
             match delta.truncate {
-                Some(row) if self.table.deletes_softly() => self.mark_all_deleted(delta.stamp(row)).await?,
+                Some(row) if self.table.has_soft_deletes() => self.mark_all_deleted(delta.metadata(row)).await?,
                 Some(_) => self.delete_all().await?,
                 None => {}
             }
@@ -53,14 +53,14 @@ impl<'a> Load<'a> {
     }
 
     /// Into a snapshot that is being built.
-    pub async fn fill(&mut self, delta: &Delta) -> Result<()> {
+    pub async fn fill(&mut self, delta: &ChangeSet) -> Result<()> {
         let rows: Vec<_> = delta.removals.iter().map(|removal| Row::removed(removal.row)).collect();
         let spots = self.locate(&self.fitted.keys(delta, &rows)?).await?;
         self.delete(by_file(spots.into_values().flatten())).await?;
         self.write(delta, &delta.writes.iter().collect::<Vec<_>>()).await
     }
 
-    async fn write(&mut self, delta: &Delta, writes: &[&Write]) -> Result<()> {
+    async fn write(&mut self, delta: &ChangeSet, writes: &[&Write]) -> Result<()> {
         let rows: Vec<_> = writes.iter().map(|write| Row::from(*write)).collect();
         for piece in pieces(&rows, |row| borrowed_bytes(delta, row)) {
             self.draft.write(self.fitted.arrays(delta, piece)?).await?;
@@ -85,7 +85,7 @@ impl<'a> Load<'a> {
     }
 
     /// Takes out the rows that the delta removes or replaces.
-    async fn remove(&mut self, delta: &Delta) -> Result<()> {
+    async fn remove(&mut self, delta: &ChangeSet) -> Result<()> {
         let is_keyed = !self.table.key.is_empty();
         let removed = delta.removals.iter().map(|removal| Row::removed(removal.row));
         // Even a new key is looked for, since the table may have been adopted or its position moved back.
@@ -98,7 +98,7 @@ impl<'a> Load<'a> {
             let mut kept = 0;
             if !is_keyed {
                 spots.retain(|spot| spot.rank & 1 == 1);
-                let never_had = (self.table.start == Start::Blank).then_some(0);
+                let never_had = (self.table.start == BackfillMode::Skipped).then_some(0);
                 kept = spots
                     .len()
                     .checked_sub(removal.copies as usize)
@@ -106,14 +106,14 @@ impl<'a> Load<'a> {
                     .ok_or_else(|| lacks_rows(self.table))?;
             }
             for spot in spots.drain(kept..) {
-                if self.table.deletes_softly() {
+                if self.table.has_soft_deletes() {
                     let of_file: &mut BTreeMap<_, _> = stamps.entry(spot.file.key.clone()).or_default();
-                    of_file.insert(spot.row, delta.stamp(removal.row));
+                    of_file.insert(spot.row, delta.metadata(removal.row));
                 }
                 gone.push(spot);
             }
         }
-        if self.table.deletes_softly() {
+        if self.table.has_soft_deletes() {
             for picked in by_file(std::mem::take(&mut gone)) {
                 let stamps = &stamps[&picked.0.key];
                 self.mark_deleted(picked, |row| stamps[&row]).await?;
@@ -147,14 +147,14 @@ impl<'a> Load<'a> {
         self.select(metadata::DELETED, |deleted| deleted != Value::Bool(true)).await
     }
 
-    pub async fn mark_all_deleted(&mut self, stamp: Stamp) -> Result<()> {
+    pub async fn mark_all_deleted(&mut self, stamp: ChangeMetadata) -> Result<()> {
         for picked in self.select_live().await? {
             self.mark_deleted(picked, |_| stamp).await?;
         }
         Ok(())
     }
 
-    async fn mark_deleted(&mut self, picked: Picked, stamp: impl Fn(u32) -> Stamp + Sync) -> Result<()> {
+    async fn mark_deleted(&mut self, picked: Picked, stamp: impl Fn(u32) -> ChangeMetadata + Sync) -> Result<()> {
         let fitted = &self.fitted;
         let mark = |chunk: super::Chunk| {
             fitted.mark(chunk.arrays, Op::Delete, &chunk.rows.into_iter().map(&stamp).collect::<Vec<_>>())
@@ -164,20 +164,20 @@ impl<'a> Load<'a> {
     }
 
     /// The row that holds what each write did not send. In a log, it is the last with that key.
-    async fn find_origins(&mut self, delta: &Delta, writes: &[&Write]) -> Result<Vec<Spot>> {
+    async fn find_origins(&mut self, delta: &ChangeSet, writes: &[&Write]) -> Result<Vec<Spot>> {
         let rows: Vec<_> = writes.iter().filter_map(|write| write.image.origin()).map(Row::removed).collect();
         let keys = self.fitted.keys(delta, &rows)?;
         let found = self.locate(&keys).await?.into_iter();
         let last: HashMap<_, _> =
             found.filter_map(|(key, spots)| Some((key, spots.into_iter().max_by_key(|spot| spot.rank)?))).collect();
-        let origin = |key| last.get(key).filter(|spot| !self.table.appends() || spot.rank & 1 == 1).cloned();
+        let origin = |key| last.get(key).filter(|spot| !self.table.is_append_only() || spot.rank & 1 == 1).cloned();
         keys.iter().map(origin).collect::<Option<_>>().ok_or_else(|| lacks_rows(self.table))
     }
 
-    async fn write_carrying(&mut self, delta: &Delta, writes: &[&Write], origins: Vec<Spot>) -> Result<()> {
+    async fn write_carrying(&mut self, delta: &ChangeSet, writes: &[&Write], origins: Vec<Spot>) -> Result<()> {
         // Each as its place in the table and its position in the delta.
         let lacking = self.fitted.fields.iter().enumerate().filter_map(|(place, field)| match field.as_ref()?.fill {
-            Fill::Data(at) if writes.iter().any(|write| write.image.holder(at).is_none()) => Some((place, at)),
+            Fill::Data(at) if writes.iter().any(|write| write.image.row_holding(at).is_none()) => Some((place, at)),
             _ => None,
         });
         let lacking: Vec<_> = lacking.collect();
@@ -213,10 +213,11 @@ fn complete(
     old: &[ArrayRef],
 ) -> Result<Vec<ArrayRef>> {
     for (&(place, position), old) in lacking.iter().zip(old) {
-        let pick = |(own, (row, at)): (usize, &(Row, usize))| match row.image.and_then(|image| image.holder(position)) {
-            Some(_) => (0, own),
-            None => (1, *at),
-        };
+        let pick =
+            |(own, (row, at)): (usize, &(Row, usize))| match row.image.and_then(|image| image.row_holding(position)) {
+                Some(_) => (0, own),
+                None => (1, *at),
+            };
         let picks: Vec<_> = rows.iter().enumerate().map(pick).collect();
         arrays[place] = interleave(&[&*arrays[place], &**old], &picks).map_err(Error::internal)?;
     }

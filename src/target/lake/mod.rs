@@ -39,10 +39,12 @@ pub use session::Lake;
 pub use site::{Numbered, Site, decode, encode, segment, table_folder, together};
 pub use writer::{FILE_BYTES, Writer};
 
-use super::{Claim, Place, ReadBack, Record, Target, delta::DeltaLake, files::PlainFiles, iceberg::Iceberg};
+use super::{
+    LoaderIdentity, ReadBack, TableCheckpoint, TableRole, Target, delta::DeltaLake, files::PlainFiles, iceberg::Iceberg,
+};
 use crate::model::{
-    BatchId, Delta, Error, LakeFormat, LakePlan, LoadingMode, Lsn, OnExistingTable, Reason, Result, Stamp, Table,
-    TableName, Value, metadata,
+    BatchId, ChangeMetadata, ChangeSet, Error, LakeFormat, LakePlan, LoadingMode, OnExistingTable, Position, Reason,
+    Result, Table, TableName, Value, metadata,
 };
 
 pub async fn connect(plan: &LakePlan) -> Result<Lake> {
@@ -57,7 +59,7 @@ pub async fn connect(plan: &LakePlan) -> Result<Lake> {
 
 #[async_trait]
 impl Target for Lake {
-    async fn open(&mut self, claim: Claim) -> Result<Vec<Record>> {
+    async fn open(&mut self, claim: LoaderIdentity) -> Result<Vec<TableCheckpoint>> {
         self.read_records(&claim).await
     }
 
@@ -102,35 +104,35 @@ impl Target for Lake {
         self.undo().await
     }
 
-    async fn replace_record(&mut self, old: Option<&Record>, new: Option<&Record>) -> Result<()> {
+    async fn replace_checkpoint(&mut self, old: Option<&TableCheckpoint>, new: Option<&TableCheckpoint>) -> Result<()> {
         if let Some(old) = old {
-            self.swap(old.place, &old.table, Some(old), None).await?;
+            self.swap(old.role, &old.table, Some(old), None).await?;
         }
         match new {
-            Some(new) => self.swap(new.place, &new.table, None, Some(Loaded::of(new))).await,
+            Some(new) => self.swap(new.role, &new.table, None, Some(Loaded::of(new))).await,
             None => Ok(()),
         }
     }
 
-    async fn advance(&mut self, records: &[&Record], batch: BatchId, lsn: Lsn) -> Result<()> {
+    async fn advance(&mut self, records: &[&TableCheckpoint], batch: BatchId, lsn: Position) -> Result<()> {
         for &record in records {
-            let (name, goes_on) = (&record.table.target, batch >= record.batch && lsn >= record.lsn);
+            let (name, goes_on) = (&record.table.target, batch >= record.batch && lsn >= record.position);
             match self.tokens.get(name).filter(|_| goes_on && !self.touched.contains(name)) {
                 Some(&token) => self.idling.push((name.clone(), record_key(&record.table), Idle { batch, lsn, token })),
                 None => {
                     let moved = Loaded { batch, lsn, ..Loaded::of(record) };
-                    self.swap(Place::Installed, &record.table, Some(record), Some(moved)).await?;
+                    self.swap(TableRole::Live, &record.table, Some(record), Some(moved)).await?;
                 }
             }
         }
         Ok(())
     }
 
-    async fn check_vacant(&mut self, table: &Table, policy: OnExistingTable) -> Result<()> {
+    async fn check_name_available(&mut self, table: &Table, policy: OnExistingTable) -> Result<()> {
         self.look_at(&table.target).await?.is_foreign(&self.shelf.river, policy).map(drop)
     }
 
-    async fn create_aside(&mut self, table: &Table) -> Result<()> {
+    async fn create_staging(&mut self, table: &Table) -> Result<()> {
         // With the column ids that it will have in place.
         let mirror = self.look_at(&table.target).await?;
         let earlier = mirror.mark.records.get(&record_key(table)).filter(|_| mirror.mark.river == self.shelf.river);
@@ -140,27 +142,27 @@ impl Target for Lake {
     }
 
     /// It goes with its record.
-    async fn drop_aside(&mut self, _table: &Table) -> Result<()> {
+    async fn drop_staging(&mut self, _table: &Table) -> Result<()> {
         Ok(())
     }
 
-    async fn fill_aside(&mut self, table: &Table, delta: &Delta) -> Result<()> {
-        self.load(Place::Aside, table).await?.fill(delta).await
+    async fn fill_staging(&mut self, table: &Table, delta: &ChangeSet) -> Result<()> {
+        self.load(TableRole::Staging, table).await?.fill(delta).await
     }
 
-    async fn finish_aside(&mut self, table: &Table, _: Stamp) -> Result<()> {
+    async fn finish_staging(&mut self, table: &Table, _: ChangeMetadata) -> Result<()> {
         if table.loading.mode == LoadingMode::UpsertMerge && !table.key.is_empty() && !table.is_member() {
-            self.load(Place::Aside, table).await?.build_index().await?;
+            self.load(TableRole::Staging, table).await?.build_index().await?;
         }
         Ok(())
     }
 
-    async fn install(
+    async fn reload(
         &mut self,
         earlier: Option<&Table>,
         table: &Table,
         policy: OnExistingTable,
-        stamp: Stamp,
+        stamp: ChangeMetadata,
     ) -> Result<()> {
         let (river, now) = (self.shelf.river.clone(), self.now);
         if earlier.is_none() {
@@ -171,31 +173,31 @@ impl Target for Lake {
         self.bound_writers().await
     }
 
-    async fn reshape(&mut self, place: Place, old: &Table, new: &Table) -> Result<()> {
+    async fn alter_columns(&mut self, place: TableRole, old: &Table, new: &Table) -> Result<()> {
         let others = match place {
-            Place::Installed => {
+            TableRole::Live => {
                 let mirror = self.mirror(&new.target).await?;
                 mirror.note(new);
                 mirror.others(new)
             }
-            Place::Aside => Vec::new(),
+            TableRole::Staging => Vec::new(),
         };
         let others: Vec<_> = others.iter().map(|other| &**other).collect();
         self.load(place, old).await?.reshape(new, &others).await?;
         self.bound_writers().await
     }
 
-    async fn merge(&mut self, table: &Table, delta: &Delta, _careful: bool) -> Result<()> {
-        self.load(Place::Installed, table).await?.merge(delta).await?;
+    async fn merge(&mut self, table: &Table, delta: &ChangeSet, _careful: bool) -> Result<()> {
+        self.load(TableRole::Live, table).await?.merge(delta).await?;
         self.bound_writers().await
     }
 
-    async fn rewind(&mut self, table: &Table, lsn: Lsn) -> Result<()> {
+    async fn rewind(&mut self, table: &Table, lsn: Position) -> Result<()> {
         if !self.format.traits().mirrors {
             let cause = format!("The files of {} are published, and their changes cannot be taken back", table.target);
             return Err(Error::new(Reason::OutOfReach, cause, "Restart the table's historical load instead."));
         }
-        let mut load = self.load(Place::Installed, table).await?;
+        let mut load = self.load(TableRole::Live, table).await?;
         let later = load.select(metadata::LSN, |own| matches!(own, Value::Int64(own) if own as u64 >= lsn.0)).await?;
         load.delete(later).await
     }

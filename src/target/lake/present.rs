@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     model::{Op, Result, Rows, Table, Value, metadata},
-    target::{Place, ReadBack, warehouse::Cells},
+    target::{ReadBack, TableRole, warehouse::Cells},
 };
 
 struct Present {
@@ -29,7 +29,7 @@ pub async fn read_back(mut draft: Draft, table: &Arc<Table>) -> Result<ReadBack>
     let fitted = Fitted::new(&draft, table, 0)?;
     let (layout, files) = (fitted.layout.clone(), draft.all_files().await?);
     let mut present = Present { draft, table: table.clone(), fitted, files, reading: None, truncated: i64::MIN };
-    if table.appends() {
+    if table.is_append_only() {
         present.find_truncate().await?;
     }
     let next = |mut present: Present| async move { Ok(present.page().await?.map(|page| (page, present))) };
@@ -69,7 +69,7 @@ impl Present {
     }
 
     async fn texts(&mut self, file: &DataFile, chunk: Chunk) -> Result<Vec<Cells>> {
-        let stands = match self.table.appends() {
+        let stands = match self.table.is_append_only() {
             true => self.last_in_log(file, &chunk).await?,
             false => vec![true; chunk.rows.len()],
         };
@@ -96,7 +96,7 @@ impl Present {
         let key = self.fitted.key();
         let places = key.iter().filter_map(|column| self.draft.schema.position(&column.name));
         let keys = keys_of(&key, &places.map(|place| chunk.arrays[place].clone()).collect::<Vec<_>>())?;
-        let mut found = self.draft.locate(&index_folder(&self.table, Place::Installed), &key, &keys).await?;
+        let mut found = self.draft.locate(&index_folder(&self.table, TableRole::Live), &key, &keys).await?;
         for spots in found.values_mut() {
             spots.retain(|spot| spot.rank >> 1 > self.truncated);
             spots.sort_by(|a, b| (b.rank, &b.file.key, b.row).cmp(&(a.rank, &a.file.key, a.row)));

@@ -21,7 +21,7 @@ use super::{
     lost_file, unreadable,
 };
 use crate::{
-    model::{Kind, Result},
+    model::{ColumnKind, Result},
     target::plain::{Field, Fill, Layout},
 };
 
@@ -156,7 +156,7 @@ impl Reader {
 
 /// Gives values the type of another column, or fails.
 pub fn convert(converter: &Layout, array: ArrayRef, column: &Stored) -> Result<ArrayRef> {
-    let sent: Kind = kind_of(array.data_type()).ok_or_else(|| {
+    let sent: ColumnKind = kind_of(array.data_type()).ok_or_else(|| {
         super::unsupported(&converter.table, &format!("holds {} as {}", column.name, array.data_type()))
     })?;
     if sent == column.kind {

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{DataFile, Draft, Schema, Site, segment, site::OWN_FOLDER, together, unreadable};
 use crate::{
-    model::{BatchId, ColumnId, Error, Generation, Lsn, Result, Table, TableName},
-    target::{Claim, Place, Record},
+    model::{BatchId, ColumnId, Error, Generation, Position, Result, Table, TableName},
+    target::{LoaderIdentity, TableCheckpoint, TableRole},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,26 +31,26 @@ pub struct Loaded {
     pub table: Arc<Table>,
     pub ignored: Vec<ColumnId>,
     pub batch: BatchId,
-    pub lsn: Lsn,
+    pub lsn: Position,
 }
 
 pub fn record_key(table: &Table) -> String {
-    table.record_name().to_string()
+    table.checkpoint_name().to_string()
 }
 
 impl Loaded {
-    pub fn of(Record { zone, table, ignored, batch, lsn, .. }: &Record) -> Self {
+    pub fn of(TableCheckpoint { zone, table, ignored, batch, position: lsn, .. }: &TableCheckpoint) -> Self {
         Self { zone: zone.clone(), table: table.clone(), ignored: ignored.clone(), batch: *batch, lsn: *lsn }
     }
 
-    pub fn record(&self, place: Place) -> Record {
+    pub fn record(&self, place: TableRole) -> TableCheckpoint {
         let Self { zone, table, ignored, batch, lsn } = self.clone();
-        Record { place, zone, table, ignored, batch, lsn }
+        TableCheckpoint { role: place, zone, table, ignored, batch, position: lsn }
     }
 
-    pub fn is(&self, record: &Record) -> bool {
+    pub fn is(&self, record: &TableCheckpoint) -> bool {
         (&self.zone, self.table.generation, self.batch, self.lsn)
-            == (&record.zone, record.table.generation, record.batch, record.lsn)
+            == (&record.zone, record.table.generation, record.batch, record.position)
     }
 }
 
@@ -58,7 +58,7 @@ impl Loaded {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Idle {
     pub batch: BatchId,
-    pub lsn: Lsn,
+    pub lsn: Position,
     pub token: i64,
 }
 
@@ -105,7 +105,7 @@ pub struct Shelf {
 }
 
 impl Shelf {
-    pub fn new(site: &Site, claim: Option<&Claim>) -> Self {
+    pub fn new(site: &Site, claim: Option<&LoaderIdentity>) -> Self {
         let worker = claim.map(|claim| format!("{}-{}", segment(&claim.zone), claim.epoch)).unwrap_or_default();
         Self { site: site.clone(), river: claim.map(|claim| claim.river.clone()).unwrap_or_default(), worker }
     }
@@ -133,7 +133,7 @@ impl Shelf {
     }
 
     pub fn aside_key(&self, table: &Table) -> String {
-        format!("{}.{}.json", self.key("asides", &table.record_name()), table.generation.0)
+        format!("{}.{}.json", self.key("asides", &table.checkpoint_name()), table.generation.0)
     }
 
     pub async fn asides(&self) -> Result<Vec<Loaded>> {
@@ -173,9 +173,9 @@ pub fn own_folder(table: &TableName) -> String {
 }
 
 /// Members share one index, and any other snapshot brings its own.
-pub fn index_folder(table: &Table, place: Place) -> String {
-    match (table.member(), place) {
-        (Some(_), Place::Installed) => format!("{}/index/members", own_folder(&table.target)),
+pub fn index_folder(table: &Table, place: TableRole) -> String {
+    match (table.member_name(), place) {
+        (Some(_), TableRole::Live) => format!("{}/index/members", own_folder(&table.target)),
         _ => format!("{}/index/{}", own_folder(&table.target), table.generation.0),
     }
 }

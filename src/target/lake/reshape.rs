@@ -74,8 +74,9 @@ impl Load<'_> {
 
 /// No column is dropped or renamed, and a new one is NULL in the rows that are there.
 fn keeps_names(old: &Table, new: &Table) -> bool {
-    let stays = |column: &Column| new.counterpart(old, column).is_some_and(|now| now.target == column.target);
-    let needs_filling = |column: &Column| column.missing.is_some() && old.counterpart(new, column).is_none();
+    let stays = |column: &Column| new.matching_column(old, column).is_some_and(|now| now.target == column.target);
+    let needs_filling =
+        |column: &Column| column.value_in_older_rows.is_some() && old.matching_column(new, column).is_none();
     old.columns.iter().all(stays) && !new.columns.iter().any(needs_filling)
 }
 

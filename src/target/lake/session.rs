@@ -14,7 +14,7 @@ use super::{
 use crate::{
     model::{Error, LakePlan, Location, Result, Table, TableName, testing},
     storage,
-    target::{Claim, Place, Record},
+    target::{LoaderIdentity, TableCheckpoint, TableRole},
 };
 
 /// For files that are being built, and again for what is remembered of tables between loads.
@@ -78,14 +78,14 @@ impl Lake {
         storage::open_target(&Location::Folder(nearest.into()), "")?.probe().await
     }
 
-    pub(super) async fn read_records(&mut self, claim: &Claim) -> Result<Vec<Record>> {
+    pub(super) async fn read_records(&mut self, claim: &LoaderIdentity) -> Result<Vec<TableCheckpoint>> {
         self.shelf = Shelf::new(&self.shelf.site, Some(claim));
         (self.idle, self.outdated) = self.shelf.idle().await?;
         let (Self { shelf, format, idle, .. }, mut records) = (&*self, Vec::new());
         let (names, mut asides) = (shelf.tables().await?, shelf.asides().await?);
         let read = |name| async move {
             let log = format.load(name).await?;
-            if claim.place == Place::Installed && log.contents().mark.river == claim.river {
+            if claim.role == TableRole::Live && log.contents().mark.river == claim.river {
                 log.recover().await?;
             }
             Ok(with_idle(log.contents().mark.clone(), idle))
@@ -93,7 +93,7 @@ impl Lake {
         let marks = together(names.iter().map(read).collect()).await?;
         for (name, mark) in names.into_iter().zip(marks).filter(|(_, mark)| mark.river == claim.river) {
             self.tokens.insert(name, mark.token);
-            records.extend(mark.records.values().map(|loaded| loaded.record(Place::Installed)));
+            records.extend(mark.records.values().map(|loaded| loaded.record(TableRole::Live)));
         }
         // A crash can leave the record of a snapshot that is in place, or that a newer one has replaced.
         let age = |zone: &str, table: &Table| (zone == claim.zone, table.generation);
@@ -103,8 +103,8 @@ impl Lake {
         for aside in asides {
             let known = newest.insert(record_key(&aside.table), (true, crate::model::Generation(i64::MAX)));
             if known < Some(age(&aside.zone, &aside.table)) {
-                records.push(aside.record(Place::Aside));
-            } else if claim.place == Place::Aside {
+                records.push(aside.record(TableRole::Staging));
+            } else if claim.role == TableRole::Staging {
                 self.shelf.site.store.delete(vec![self.shelf.aside_key(&aside.table)]).await?;
             }
         }
@@ -175,11 +175,11 @@ impl Lake {
         self.mirrors.get_mut(&table.target).zip(aside).ok_or_else(|| moved(&table.target))
     }
 
-    pub(super) async fn load<'a>(&'a mut self, place: Place, table: &'a Table) -> Result<Load<'a>> {
+    pub(super) async fn load<'a>(&'a mut self, place: TableRole, table: &'a Table) -> Result<Load<'a>> {
         let now = self.now;
         let draft = match place {
-            Place::Installed => &mut self.mirror(&table.target).await?.draft,
-            Place::Aside => &mut self.aside(table).await?.draft,
+            TableRole::Live => &mut self.mirror(&table.target).await?.draft,
+            TableRole::Staging => &mut self.aside(table).await?.draft,
         };
         Load::new(draft, table, place, now)
     }
@@ -187,15 +187,15 @@ impl Lake {
     /// Sets a record that must be as the loader believes.
     pub(super) async fn swap(
         &mut self,
-        place: Place,
+        place: TableRole,
         table: &Table,
-        old: Option<&Record>,
+        old: Option<&TableCheckpoint>,
         new: Option<Loaded>,
     ) -> Result<()> {
         let river = self.shelf.river.clone();
         let found = match place {
-            Place::Aside => std::mem::replace(&mut self.aside(table).await?.loaded, new),
-            Place::Installed => match (&mut self.mirror(&table.target).await?.mark, new) {
+            TableRole::Staging => std::mem::replace(&mut self.aside(table).await?.loaded, new),
+            TableRole::Live => match (&mut self.mirror(&table.target).await?.mark, new) {
                 (mark, _) if mark.river != river => return Err(moved(&table.target)),
                 (mark, Some(new)) => mark.records.insert(record_key(table), new),
                 (mark, None) => mark.records.remove(&record_key(table)),

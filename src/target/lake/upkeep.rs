@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     model::{Result, calendar::now_ms},
-    target::Place,
+    target::TableRole,
 };
 
 /// This many small files of about one size become one, so a row is rewritten a few times in all.
@@ -62,7 +62,7 @@ impl Mirror {
         }
         let is_aside = |key: &str| asides.iter().any(|generation| key.contains(&format!("/{}", generation.0)));
 
-        let in_use: Vec<_> = self.mark.records.values().map(|own| index_folder(&own.table, Place::Installed)).collect();
+        let in_use: Vec<_> = self.mark.records.values().map(|own| index_folder(&own.table, TableRole::Live)).collect();
         keys.extend(indexes.into_iter().filter(|key| !in_use.iter().any(|folder| key.starts_with(folder))));
         keys.retain(|key| !is_aside(key));
         keys.sort_unstable();

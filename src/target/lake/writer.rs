@@ -18,7 +18,7 @@ use parquet::{
 
 use super::{Bound, DataFile, Measure, Stored, arrays::data_type};
 use crate::{
-    model::{FIELD_ID, Kind, metadata, testing},
+    model::{ColumnKind, FIELD_ID, metadata, testing},
     storage::parquet_writer,
 };
 
@@ -77,7 +77,7 @@ impl Writer {
 
     pub fn is_full(&self) -> bool {
         self.parquet.bytes_written() as u64 >= FILE_BYTES
-            || u64::from(self.rows) >= testing::knob("FILE_ROWS").unwrap_or(FILE_ROWS.into())
+            || u64::from(self.rows) >= testing::setting("FILE_ROWS").unwrap_or(FILE_ROWS.into())
     }
 
     pub fn finish(mut self, key: String) -> Result<(DataFile, Bytes)> {
@@ -120,12 +120,12 @@ fn measure(footer: &ParquetMetaData, position: usize, column: Stored) -> Option<
     Some(Measure { column, nulls, bounds })
 }
 
-fn bounds_of(statistics: &Statistics, kind: Kind) -> Option<[Bound; 2]> {
+fn bounds_of(statistics: &Statistics, kind: ColumnKind) -> Option<[Bound; 2]> {
     Some(match (statistics, kind) {
-        (_, Kind::Decimal { .. }) => return None,
+        (_, ColumnKind::Decimal { .. }) => return None,
         (Statistics::Int32(of), _) => [of.min_opt()?, of.max_opt()?].map(|&number| Bound::Number(number.into())),
         (Statistics::Int64(of), _) => [of.min_opt()?, of.max_opt()?].map(|&number| Bound::Number(number)),
-        (Statistics::ByteArray(of), Kind::Text) => {
+        (Statistics::ByteArray(of), ColumnKind::Text) => {
             [of.min_opt()?.as_utf8().ok()?, of.max_opt()?.as_utf8().ok()?].map(|text| Bound::Text(text.into()))
         }
         _ => return None,

@@ -3,7 +3,7 @@
 use arrow_array::ArrayRef;
 
 use super::{Field, Layout, Limits};
-use crate::model::{CellsBuilder, Error, Kind, Reason, Result, Value, calendar::MICROS_A_DAY};
+use crate::model::{CellsBuilder, ColumnKind, Error, Reason, Result, Value, calendar::MICROS_PER_DAY};
 
 impl Layout {
     /// The values are of the field's `sent` kind, and the array of its `stored` one.
@@ -12,7 +12,7 @@ impl Layout {
         let takes_any = self.takes_any(field);
         for value in values {
             let value = match value {
-                value if takes_any && !matches!(value, Value::Beside(_)) => value,
+                value if takes_any && !matches!(value, Value::OutOfRange(_)) => value,
                 value => convert(field, value, &mut text, &mut scratch)
                     .and_then(|value| self.limits.check(field.stored, value))
                     .map_err(|what| self.cannot_hold(field, &what))?,
@@ -27,9 +27,9 @@ impl Layout {
         let (own, widest) = (&self.limits, Limits::PARQUET);
         (sent == stored || sent.is_text() && stored.is_text())
             && match stored {
-                Kind::Date | Kind::Timestamp | Kind::TimestampTz => own.days == widest.days,
-                Kind::Float32 | Kind::Float64 => !own.finite,
-                kind if kind.is_text() || *kind == Kind::Bytes => own.longest >= widest.longest,
+                ColumnKind::Date | ColumnKind::Timestamp | ColumnKind::TimestampTz => own.days == widest.days,
+                ColumnKind::Float32 | ColumnKind::Float64 => !own.finite,
+                kind if kind.is_text() || *kind == ColumnKind::Bytes => own.longest >= widest.longest,
                 _ => true,
             }
     }
@@ -57,19 +57,19 @@ fn convert<'a>(
 ) -> Result<Value<'a>, String> {
     let converted = match (value, stored) {
         (Value::Null | Value::Unchanged, _) => Value::Null,
-        (Value::Text(text) | Value::Beside(text), _) if stored.is_text() => Value::Text(text),
+        (Value::Text(text) | Value::OutOfRange(text), _) if stored.is_text() => Value::Text(text),
         _ if sent == stored => value,
-        (Value::Int16(value), Kind::Int32) => Value::Int32(value.into()),
-        (Value::Int16(value), Kind::Int64) => Value::Int64(value.into()),
-        (Value::Int32(value), Kind::Int64) if sent == Kind::Int32 => Value::Int64(value.into()),
-        (Value::Float32(value), Kind::Float64) => Value::Float64(value.into()),
+        (Value::Int16(value), ColumnKind::Int32) => Value::Int32(value.into()),
+        (Value::Int16(value), ColumnKind::Int64) => Value::Int64(value.into()),
+        (Value::Int32(value), ColumnKind::Int64) if sent == ColumnKind::Int32 => Value::Int64(value.into()),
+        (Value::Float32(value), ColumnKind::Float64) => Value::Float64(value.into()),
         _ => {
             text.clear();
             value.print(sent, text);
             let fits = |parsed: &Value| match (*parsed, stored) {
                 (Value::Float64(0.0), _) => !text.contains(|digit| ('1'..='9').contains(&digit)),
                 (Value::Float64(float), _) => !float.is_infinite() || text.ends_with("Infinity"),
-                (Value::Decimal(digits), Kind::Decimal { precision, .. }) => {
+                (Value::Decimal(digits), ColumnKind::Decimal { precision, .. }) => {
                     digits.unsigned_abs() < 10_u128.pow(precision.into())
                 }
                 _ => true,
@@ -78,19 +78,23 @@ fn convert<'a>(
         }
     };
     match converted {
-        Value::Beside(word @ ("NaN" | "infinity" | "-infinity" | "24:00:00")) => Err(format!("the value {word}")),
-        Value::Beside(_) => Err("a timestamp after the year 294246".into()),
+        Value::OutOfRange(word @ ("NaN" | "infinity" | "-infinity" | "24:00:00")) => Err(format!("the value {word}")),
+        Value::OutOfRange(_) => Err("a timestamp after the year 294246".into()),
         converted => Ok(converted),
     }
 }
 
 impl Limits {
-    fn check<'a>(&self, kind: Kind, value: Value<'a>) -> Result<Value<'a>, String> {
+    fn check<'a>(&self, kind: ColumnKind, value: Value<'a>) -> Result<Value<'a>, String> {
         let is_far = |days: i64| !i32::try_from(days).is_ok_and(|days| self.days.contains(&days));
         let too_long = |bytes: usize| format!("a value of {bytes} bytes, where {} is the most", self.longest);
         match (value, kind) {
-            (Value::Int32(days), Kind::Date) if is_far(days.into()) => Err("a date too far from the present".into()),
-            (Value::Int64(micros), Kind::Timestamp | Kind::TimestampTz) if is_far(micros.div_euclid(MICROS_A_DAY)) => {
+            (Value::Int32(days), ColumnKind::Date) if is_far(days.into()) => {
+                Err("a date too far from the present".into())
+            }
+            (Value::Int64(micros), ColumnKind::Timestamp | ColumnKind::TimestampTz)
+                if is_far(micros.div_euclid(MICROS_PER_DAY)) =>
+            {
                 Err("a timestamp too far from the present".into())
             }
             (Value::Float32(float), _) if self.finite && !float.is_finite() => Err("NaN or an infinity".into()),
@@ -109,10 +113,10 @@ mod tests {
     use super::*;
     use crate::model::{Table, TypeMapping};
 
-    fn store(kind: Kind, mapping: TypeMapping, limits: Limits, value: Value) -> Result<ArrayRef> {
+    fn store(kind: ColumnKind, mapping: TypeMapping, limits: Limits, value: Value) -> Result<ArrayRef> {
         let mut table = Table { type_mapping: mapping, ..Table::sample(&[kind], 0) };
-        if matches!(kind, Kind::Other | Kind::Decimal { .. }) {
-            table.columns[0].postgres_type = "numeric".into();
+        if matches!(kind, ColumnKind::Other | ColumnKind::Decimal { .. }) {
+            table.columns[0].canonical_type = "numeric".into();
         }
         let layout = Layout::new(&table, limits);
         layout.array(&layout.fields[0], [value])
@@ -121,12 +125,15 @@ mod tests {
     #[test]
     fn rivery_makes_floats_and_text() {
         let rivery = |kind, value| store(kind, TypeMapping::Rivery, Limits::PARQUET, value);
-        let price = rivery(Kind::Decimal { precision: 5, scale: 2 }, Value::Decimal(-150)).unwrap();
+        let price = rivery(ColumnKind::Decimal { precision: 5, scale: 2 }, Value::Decimal(-150)).unwrap();
         assert_eq!(price.as_primitive::<Float64Type>().value(0), -1.5);
-        assert_eq!(rivery(Kind::Date, Value::Beside("infinity")).unwrap().as_string::<i32>().value(0), "infinity");
+        assert_eq!(
+            rivery(ColumnKind::Date, Value::OutOfRange("infinity")).unwrap().as_string::<i32>().value(0),
+            "infinity"
+        );
         let beyond = [format!("1{}", "0".repeat(400)), format!("0.{}1", "0".repeat(400))];
         for beyond in &beyond {
-            assert_eq!(rivery(Kind::Other, Value::Text(beyond)).unwrap_err().reason, Reason::InvalidValue);
+            assert_eq!(rivery(ColumnKind::Other, Value::Text(beyond)).unwrap_err().reason, Reason::InvalidValue);
         }
     }
 
@@ -134,11 +141,11 @@ mod tests {
     fn a_value_that_does_not_fit_names_its_column_and_a_remedy() {
         let narrow = Limits { days: 0..=10, finite: true, longest: 3, ..Limits::PARQUET };
         for (kind, fitting, unfit) in [
-            (Kind::Date, Value::Int32(10), Value::Int32(11)),
-            (Kind::Date, Value::Null, Value::Beside("infinity")),
-            (Kind::Timestamp, Value::Int64(0), Value::Int64(-1)),
-            (Kind::Float32, Value::Float32(f32::MAX), Value::Float32(f32::NAN)),
-            (Kind::Text, Value::Text("abc"), Value::Text("abcd")),
+            (ColumnKind::Date, Value::Int32(10), Value::Int32(11)),
+            (ColumnKind::Date, Value::Null, Value::OutOfRange("infinity")),
+            (ColumnKind::Timestamp, Value::Int64(0), Value::Int64(-1)),
+            (ColumnKind::Float32, Value::Float32(f32::MAX), Value::Float32(f32::NAN)),
+            (ColumnKind::Text, Value::Text("abc"), Value::Text("abcd")),
         ] {
             assert!(store(kind, TypeMapping::Native, narrow.clone(), fitting).is_ok());
             let message = store(kind, TypeMapping::Native, narrow.clone(), unfit).unwrap_err().to_string();

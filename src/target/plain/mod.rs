@@ -9,8 +9,8 @@ use arrow_schema::Schema;
 use arrow_select::take::take;
 
 use crate::model::{
-    Column, Delta, Error, Image, Kind, Op, Result, RowRef, Stamp, Table, TableName, TypeMapping, VALUE_LIMIT, Value,
-    Write, metadata,
+    ChangeMetadata, ChangeSet, Column, ColumnKind, Error, Op, Result, RowImage, RowRef, Table, TableName, TypeMapping,
+    VALUE_LIMIT, Value, Write, metadata,
 };
 
 /// What a format or a warehouse can hold.
@@ -19,7 +19,7 @@ pub struct Limits {
     /// For messages, as in "which Iceberg cannot hold".
     pub name: &'static str,
     /// How a column is stored under `typeMapping: Native`.
-    pub native: fn(&Column) -> Kind,
+    pub native: fn(&Column) -> ColumnKind,
     /// For dates and timestamps, in days since 1970.
     pub days: RangeInclusive<i32>,
     /// Floats cannot be NaN or infinite.
@@ -43,8 +43,8 @@ impl Limits {
 pub struct Field {
     pub name: String,
     /// The kind of the values that a delta holds.
-    pub sent: Kind,
-    pub stored: Kind,
+    pub sent: ColumnKind,
+    pub stored: ColumnKind,
     pub fill: Fill,
 }
 
@@ -67,12 +67,12 @@ pub struct Row<'a> {
     pub op: Op,
     pub stamp: RowRef,
     /// None takes the values of the stamp's own row.
-    pub image: Option<&'a Image>,
+    pub image: Option<&'a RowImage>,
 }
 
 impl<'a> From<&'a Write> for Row<'a> {
     fn from(write: &'a Write) -> Self {
-        Self { op: write.op, stamp: write.stamp, image: Some(&write.image) }
+        Self { op: write.op, stamp: write.metadata_row, image: Some(&write.image) }
     }
 }
 
@@ -86,22 +86,22 @@ impl Row<'_> {
 impl Fill {
     /// `now` is in microseconds since 1970.
     #[inline]
-    pub fn value<'a>(self, delta: &'a Delta, row: Row, now: i64) -> Value<'a> {
+    pub fn value<'a>(self, delta: &'a ChangeSet, row: Row, now: i64) -> Value<'a> {
         match (self, row.image) {
             (Self::Data(position), Some(image)) => delta.cell(image, position),
             (Self::Data(position), None) => delta.value(row.stamp, position),
-            _ => self.mark(row.op, delta.stamp(row.stamp), now),
+            _ => self.mark(row.op, delta.metadata(row.stamp), now),
         }
     }
 
     /// The value of one of our own columns. Any other is NULL.
     #[inline]
-    pub fn mark(self, op: Op, stamp: Stamp, now: i64) -> Value<'static> {
+    pub fn mark(self, op: Op, stamp: ChangeMetadata, now: i64) -> Value<'static> {
         match self {
             Self::Data(_) => Value::Null,
             Self::Transaction => stamp.transaction.map_or(Value::Null, Value::Int64),
             Self::Order => Value::Int64(stamp.order),
-            Self::Lsn => Value::Int64(stamp.lsn.0 as i64),
+            Self::Lsn => Value::Int64(stamp.position.0 as i64),
             Self::Time => Value::Int64(stamp.time_ms),
             Self::LoadedAt => Value::Int64(now),
             Self::Deleted => Value::Bool(matches!(op, Op::Delete | Op::Truncate)),
@@ -123,21 +123,23 @@ impl Layout {
     pub fn new(table: &Table, limits: Limits) -> Self {
         let data = table.columns.iter().enumerate().map(|(position, column)| {
             let stored = match (table.mapping_of(column), column.kind) {
-                (TypeMapping::Native, _) | (_, Kind::Bool | Kind::Json | Kind::Jsonb) => (limits.native)(column),
-                (_, Kind::Int16 | Kind::Int32 | Kind::Int64) => Kind::Int64,
-                _ if column.is_numeric() => Kind::Float64,
-                _ => Kind::Text,
+                (TypeMapping::Native, _) | (_, ColumnKind::Bool | ColumnKind::Json | ColumnKind::Jsonb) => {
+                    (limits.native)(column)
+                }
+                (_, ColumnKind::Int16 | ColumnKind::Int32 | ColumnKind::Int64) => ColumnKind::Int64,
+                _ if column.is_numeric() => ColumnKind::Float64,
+                _ => ColumnKind::Text,
             };
             Field { name: column.target.clone(), sent: column.kind, stored, fill: Fill::Data(position) }
         });
         let ours = [
-            (metadata::TRANSACTION_ID, Kind::Int64, Fill::Transaction, true),
-            (metadata::TRANSACTION_ORDER, Kind::Int64, Fill::Order, true),
-            (metadata::LSN, Kind::Int64, Fill::Lsn, true),
-            (metadata::TS_MS, Kind::Int64, Fill::Time, true),
-            (metadata::LOADED_AT, Kind::TimestampTz, Fill::LoadedAt, true),
-            (metadata::DELETED, Kind::Bool, Fill::Deleted, table.appends() || table.deletes_softly()),
-            (metadata::OP, Kind::Text, Fill::Op, table.appends()),
+            (metadata::TRANSACTION_ID, ColumnKind::Int64, Fill::Transaction, true),
+            (metadata::TRANSACTION_ORDER, ColumnKind::Int64, Fill::Order, true),
+            (metadata::LSN, ColumnKind::Int64, Fill::Lsn, true),
+            (metadata::TS_MS, ColumnKind::Int64, Fill::Time, true),
+            (metadata::LOADED_AT, ColumnKind::TimestampTz, Fill::LoadedAt, true),
+            (metadata::DELETED, ColumnKind::Bool, Fill::Deleted, table.is_append_only() || table.has_soft_deletes()),
+            (metadata::OP, ColumnKind::Text, Fill::Op, table.is_append_only()),
         ];
         let ours = ours.into_iter().filter(|field| field.3);
         let ours = ours.map(|(name, kind, fill, _)| Field { name: name.into(), sent: kind, stored: kind, fill });
@@ -145,7 +147,7 @@ impl Layout {
     }
 
     /// A value that only the target holds is NULL here: see [`Image::holder`].
-    pub fn column(&self, field: &Field, delta: &Delta, rows: &[Row], now: i64) -> Result<ArrayRef> {
+    pub fn column(&self, field: &Field, delta: &ChangeSet, rows: &[Row], now: i64) -> Result<ArrayRef> {
         let of = |rows: &[Row]| self.array(field, rows.iter().map(|&row| field.fill.value(delta, row, now)));
         if !matches!(field.fill, Fill::Data(_)) && have_one_mark(delta, rows) {
             return take(&of(&rows[..1])?, &UInt8Array::from_value(0, rows.len()), None).map_err(Error::internal);
@@ -154,20 +156,21 @@ impl Layout {
     }
 
     /// Rows that follow each other in one part, as a snapshot's do, need no copy.
-    fn as_it_came(&self, field: &Field, delta: &Delta, rows: &[Row]) -> Option<ArrayRef> {
+    fn as_it_came(&self, field: &Field, delta: &ChangeSet, rows: &[Row]) -> Option<ArrayRef> {
         let (Fill::Data(position), first) = (field.fill, rows.first()?.stamp) else { return None };
         let array = delta.parts[first.part as usize].array(position).filter(|_| self.takes_any(field))?;
         let in_order = rows.iter().zip(first.row..).all(|(row, number)| {
-            row.image.map_or(Some(row.stamp), |image| image.holder(position)) == Some(RowRef { row: number, ..first })
+            row.image.map_or(Some(row.stamp), |image| image.row_holding(position))
+                == Some(RowRef { row: number, ..first })
         });
         in_order.then(|| array.slice(first.row as usize, rows.len()))
     }
 }
 
 /// Whether our own columns are the same in all these rows, as they are in a snapshot's.
-fn have_one_mark(delta: &Delta, rows: &[Row]) -> bool {
+fn have_one_mark(delta: &ChangeSet, rows: &[Row]) -> bool {
     rows.first().is_some_and(|first| {
-        delta.parts[first.stamp.part as usize].share_a_stamp()
+        delta.parts[first.stamp.part as usize].has_shared_metadata()
             && rows.iter().all(|row| row.stamp.part == first.stamp.part && row.op == first.op)
     })
 }

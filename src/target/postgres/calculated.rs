@@ -5,13 +5,13 @@ use super::{
     fields::{fields, list, own_rows},
 };
 use crate::{
-    model::{Calculated, Error, Reason, Result, Table, TableName, USE_A_LOGIC_RIVER},
-    postgres::{Explain, Side, ident, qualified},
+    model::{CalculatedColumn, Error, Reason, Result, Table, TableName, USE_A_LOGIC_RIVER},
+    postgres::{Side, SqlContext, ident, qualified},
 };
 
 /// Over columns that have their names in the target.
-pub fn cast(column: &Calculated) -> String {
-    format!("CAST(({}) AS {})", column.expression, column.postgres_type)
+pub fn cast(column: &CalculatedColumn) -> String {
+    format!("CAST(({}) AS {})", column.expression, column.canonical_type)
 }
 
 /// The value of each calculated column, where `values` begins with those of the table's own columns.
@@ -51,7 +51,7 @@ impl Postgres {
                     "Name columns as the target does, without their table, and give a schema for what is outside the role's search_path.",
                 ),
                 _ => {
-                    planned.doing(Side::Target, "check an expression")?;
+                    planned.context(Side::Target, "check an expression")?;
                     continue;
                 }
             };
@@ -65,15 +65,16 @@ impl Postgres {
     pub(super) async fn recalculate(&self, name: &TableName, old: Option<&Table>, new: &Table) -> Result<()> {
         let same_inputs = old.filter(|old| {
             (&old.shaping.derived, &old.shaping.hidden) == (&new.shaping.derived, &new.shaping.hidden)
-                && old.columns.iter().all(|was| new.counterpart(old, was).is_none_or(|is| is == was))
+                && old.columns.iter().all(|was| new.matching_column(old, was).is_none_or(|is| is == was))
         });
-        let outdated = |column: &&Calculated| same_inputs.is_none_or(|old| !old.shaping.calculated.contains(column));
+        let outdated =
+            |column: &&CalculatedColumn| same_inputs.is_none_or(|old| !old.shaping.calculated.contains(column));
         let columns = new.shaping.calculated.iter().filter(outdated);
         let assignments = list(columns.map(|column| format!("{} = {}", ident(&column.target), cast(column))));
         if assignments.is_empty() {
             return Ok(());
         }
-        let has_history = new.appends() && *name == new.target;
+        let has_history = new.is_append_only() && *name == new.target;
         let rows = if has_history { format!("{} <> 'truncate'", crate::model::metadata::OP) } else { "true".into() };
         let table = if *name == new.target { self.definition(new).await?.rows.clone() } else { qualified(name) };
         let update = format!("UPDATE {table} t SET {assignments} WHERE {} AND {rows}", own_rows(new));

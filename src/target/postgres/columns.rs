@@ -22,7 +22,7 @@ pub enum Contents {
 }
 
 impl Postgres {
-    pub(super) async fn alter_columns(
+    pub(super) async fn apply_column_changes(
         &self,
         name: &TableName,
         old: Option<&Table>,
@@ -76,7 +76,7 @@ fn alterations(
 ) -> Vec<String> {
     let (mut steps, mut renames) = (Vec::new(), Vec::new());
     let successor = |old: &Table, field: &Field| match field.fill {
-        Fill::Data(position) => new.counterpart(old, &old.columns[position]).map(|column| column.target.clone()),
+        Fill::Data(position) => new.matching_column(old, &old.columns[position]).map(|column| column.target.clone()),
         _ => wanted.iter().any(|same| same.name == field.name).then(|| field.name.clone()),
     };
     let earlier: Vec<_> =
@@ -128,7 +128,7 @@ fn alterations(
         }
     }
     for column in new.columns.iter().filter(|column| column.is_dropped()) {
-        if old.and_then(|old| old.counterpart(new, column)).is_some_and(|was| !was.is_dropped()) {
+        if old.and_then(|old| old.matching_column(new, column)).is_some_and(|was| !was.is_dropped()) {
             steps.push(format!("ALTER {} DROP NOT NULL", ident(&column.target)));
         }
     }
@@ -138,11 +138,11 @@ fn alterations(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Kind;
+    use crate::model::ColumnKind;
 
     #[test]
     fn a_dropped_name_is_free_before_a_rename_takes_it_and_a_users_column_stays() {
-        let old = Table::sample(&[Kind::Text; 3], 1);
+        let old = Table::sample(&[ColumnKind::Text; 3], 1);
         let mut new = old.clone();
         new.columns.remove(1);
         new.columns[1].target = "c2".into();

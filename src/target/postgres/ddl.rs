@@ -2,7 +2,7 @@
 
 use super::fields::{Field, fields, key_list, list, while_filling};
 use crate::{
-    model::{Stamp, Table, TableName, metadata},
+    model::{ChangeMetadata, Table, TableName, metadata},
     postgres::{ident, qualified},
 };
 
@@ -10,7 +10,7 @@ use crate::{
 pub fn create(name: &TableName, table: &Table) -> String {
     let columns = list(while_filling(table).iter().map(|field| format!("{} {}", field.ident(), field.sql_type)));
     // With room in its page, an update needs no second page and no index entry.
-    let is_updated = !table.appends() && !table.key.is_empty() && !table.is_read_in_full();
+    let is_updated = !table.is_append_only() && !table.key.is_empty() && !table.is_read_in_full();
     let options = if is_updated { "WITH (fillfactor = 90)" } else { "" };
     // A publication of the target may cover it from the start, and refuses deletes without a replica identity.
     let (drop, name) = (drop(name), qualified(name));
@@ -34,7 +34,7 @@ pub fn index_for_now(name: &TableName, table: &Table) -> String {
 }
 
 /// The index comes last, since building it at once is much faster than keeping it up row by row.
-pub fn finish(name: &TableName, table: &Table, stamp: Stamp) -> String {
+pub fn finish(name: &TableName, table: &Table, stamp: ChangeMetadata) -> String {
     let (index, receipts) = (qualified(&for_now(name)), qualified(&receipts(name)));
     let ours: Vec<_> = fields(table).into_iter().filter(Field::is_ours).collect();
     let add =
@@ -50,7 +50,7 @@ pub fn finish(name: &TableName, table: &Table, stamp: Stamp) -> String {
 
 pub fn add_key(name: &TableName, table: &Table) -> String {
     let (name, key) = (qualified(name), key_list(table));
-    match (table.key.is_empty(), table.appends()) {
+    match (table.key.is_empty(), table.is_append_only()) {
         (true, _) => String::new(),
         // Finds a key's latest row, for the large values that an update does not send.
         (false, true) => format!("CREATE INDEX ON {name} ({key}, {})", metadata::TRANSACTION_ORDER),

@@ -1,7 +1,7 @@
 //! The columns of a target table: their types, and where each one's values come from.
 
 use crate::{
-    model::{Column, Delta, Image, Kind, Op, RowRef, Stamp, Table, TypeMapping, Value, metadata},
+    model::{ChangeMetadata, ChangeSet, Column, ColumnKind, Op, RowImage, RowRef, Table, TypeMapping, Value, metadata},
     postgres::{ident, literal},
 };
 
@@ -9,7 +9,7 @@ pub struct Field {
     pub name: String,
     pub sql_type: String,
     /// How its values are sent.
-    pub kind: Kind,
+    pub kind: ColumnKind,
     /// Whether what is sent must be cast, which COPY cannot do.
     pub is_cast: bool,
     pub fill: Fill,
@@ -33,9 +33,9 @@ pub enum Fill {
 /// The type that a column has in the target.
 fn stored_form(table: &Table, column: &Column) -> String {
     let rivery = match column.kind {
-        _ if table.mapping_of(column) == TypeMapping::Native => return column.postgres_type.clone(),
-        Kind::Bool | Kind::Json | Kind::Jsonb => &column.postgres_type,
-        Kind::Int16 | Kind::Int32 | Kind::Int64 => "bigint",
+        _ if table.mapping_of(column) == TypeMapping::Native => return column.canonical_type.clone(),
+        ColumnKind::Bool | ColumnKind::Json | ColumnKind::Jsonb => &column.canonical_type,
+        ColumnKind::Int16 | ColumnKind::Int32 | ColumnKind::Int64 => "bigint",
         _ if column.is_numeric() => "double precision",
         _ => "text",
     };
@@ -47,20 +47,26 @@ pub fn fields(table: &Table) -> Vec<Field> {
     let data = table.columns.iter().enumerate().map(|(position, column)| {
         let sql_type = stored_form(table, column);
         let is_cast = match column.kind {
-            Kind::Text | Kind::Json => false,
-            Kind::Other => sql_type != "text",
-            _ => sql_type != column.postgres_type,
+            ColumnKind::Text | ColumnKind::Json => false,
+            ColumnKind::Other => sql_type != "text",
+            _ => sql_type != column.canonical_type,
         };
         Field { name: column.target.clone(), sql_type, kind: column.kind, is_cast, fill: Fill::Data(position) }
     });
     let ours = [
-        (metadata::TRANSACTION_ID, "bigint", Kind::Int64, Fill::Transaction, true),
-        (metadata::TRANSACTION_ORDER, "bigint", Kind::Int64, Fill::Order, true),
-        (metadata::LSN, "bigint", Kind::Int64, Fill::Lsn, true),
-        (metadata::TS_MS, "bigint", Kind::Int64, Fill::Time, true),
-        (metadata::LOADED_AT, "timestamp with time zone", Kind::TimestampTz, Fill::LoadedAt, true),
-        (metadata::DELETED, "boolean", Kind::Bool, Fill::Deleted, table.appends() || table.deletes_softly()),
-        (metadata::OP, "text", Kind::Text, Fill::Op, table.appends()),
+        (metadata::TRANSACTION_ID, "bigint", ColumnKind::Int64, Fill::Transaction, true),
+        (metadata::TRANSACTION_ORDER, "bigint", ColumnKind::Int64, Fill::Order, true),
+        (metadata::LSN, "bigint", ColumnKind::Int64, Fill::Lsn, true),
+        (metadata::TS_MS, "bigint", ColumnKind::Int64, Fill::Time, true),
+        (metadata::LOADED_AT, "timestamp with time zone", ColumnKind::TimestampTz, Fill::LoadedAt, true),
+        (
+            metadata::DELETED,
+            "boolean",
+            ColumnKind::Bool,
+            Fill::Deleted,
+            table.is_append_only() || table.has_soft_deletes(),
+        ),
+        (metadata::OP, "text", ColumnKind::Text, Fill::Op, table.is_append_only()),
     ];
     let ours = ours.into_iter().filter(|field| field.4);
     data.chain(ours.map(|(name, sql_type, kind, fill, _)| Field {
@@ -72,7 +78,7 @@ pub fn fields(table: &Table) -> Vec<Field> {
     }))
     .chain(table.shaping.calculated.iter().map(|column| Field {
         name: column.target.clone(),
-        sql_type: column.postgres_type.clone(),
+        sql_type: column.canonical_type.clone(),
         kind: column.kind,
         is_cast: true,
         fill: Fill::Calculated,
@@ -89,7 +95,7 @@ pub fn while_filling(table: &Table) -> Vec<Field> {
 
 /// A condition for the rows of `t` that are this table's, which in a `mergeInto` are not all.
 pub fn own_rows(table: &Table) -> String {
-    table.member().map_or("true".into(), |member| format!("t.{} = {}", metadata::SOURCE, literal(&member)))
+    table.member_name().map_or("true".into(), |member| format!("t.{} = {}", metadata::SOURCE, literal(&member)))
 }
 
 /// One row to send.
@@ -98,7 +104,7 @@ pub struct Row<'a> {
     pub op: Op,
     pub stamp: RowRef,
     /// None takes the values of the stamp's own row.
-    pub image: Option<&'a Image>,
+    pub image: Option<&'a RowImage>,
 }
 
 impl Field {
@@ -115,16 +121,16 @@ impl Field {
     }
 
     #[inline(always)]
-    pub fn value<'a>(&self, delta: &'a Delta, row: Row, now: i64) -> Value<'a> {
+    pub fn value<'a>(&self, delta: &'a ChangeSet, row: Row, now: i64) -> Value<'a> {
         match self.fill {
             Fill::Data(position) => {
                 row.image.map_or_else(|| delta.value(row.stamp, position), |image| delta.cell(image, position))
             }
             Fill::Calculated => Value::Null,
-            Fill::Transaction => delta.stamp(row.stamp).transaction.map_or(Value::Null, Value::Int64),
-            Fill::Order => Value::Int64(delta.stamp(row.stamp).order),
-            Fill::Lsn => Value::Int64(delta.stamp(row.stamp).lsn.0 as i64),
-            Fill::Time => Value::Int64(delta.stamp(row.stamp).time_ms),
+            Fill::Transaction => delta.metadata(row.stamp).transaction.map_or(Value::Null, Value::Int64),
+            Fill::Order => Value::Int64(delta.metadata(row.stamp).order),
+            Fill::Lsn => Value::Int64(delta.metadata(row.stamp).position.0 as i64),
+            Fill::Time => Value::Int64(delta.metadata(row.stamp).time_ms),
             Fill::LoadedAt => Value::Int64(now),
             Fill::Deleted => Value::Bool(matches!(row.op, Op::Delete | Op::Truncate)),
             Fill::Op => Value::Text(row.op.as_str()),
@@ -132,10 +138,10 @@ impl Field {
     }
 
     /// What every row of a snapshot holds in it, if it is one of ours.
-    pub fn snapshot_value(&self, stamp: Stamp) -> String {
+    pub fn snapshot_value(&self, stamp: ChangeMetadata) -> String {
         match self.fill {
             Fill::Order => stamp.order.to_string(),
-            Fill::Lsn => stamp.lsn.0.to_string(),
+            Fill::Lsn => stamp.position.0.to_string(),
             Fill::Time => stamp.time_ms.to_string(),
             Fill::LoadedAt => "now()".into(),
             Fill::Deleted => "false".into(),
@@ -148,9 +154,12 @@ impl Field {
     pub fn older_value(&self, table: &Table) -> Option<String> {
         let Fill::Data(position) = self.fill else { return (self.fill == Fill::Deleted).then(|| "false".into()) };
         let column = &table.columns[position];
-        let sent_as =
-            if column.kind == Kind::Other || column.kind == Kind::Text { "text" } else { &column.postgres_type };
-        Some(format!("{}::{sent_as}::{}", literal(column.missing.as_ref()?), self.sql_type))
+        let sent_as = if column.kind == ColumnKind::Other || column.kind == ColumnKind::Text {
+            "text"
+        } else {
+            &column.canonical_type
+        };
+        Some(format!("{}::{sent_as}::{}", literal(column.value_in_older_rows.as_ref()?), self.sql_type))
     }
 }
 

@@ -8,9 +8,9 @@ use super::{
     refill::Refill,
 };
 use crate::{
-    model::{Error, KeptRows, OnExistingTable, Reason, Result, Stamp, Table, TableName, metadata},
+    model::{ChangeMetadata, Error, KeptRows, OnExistingTable, Reason, Result, Table, TableName, metadata},
     postgres::{ident, qualified},
-    target::Place,
+    target::TableRole,
 };
 
 #[derive(PartialEq)]
@@ -56,11 +56,11 @@ impl Postgres {
         earlier: Option<&Table>,
         table: &Table,
         policy: OnExistingTable,
-        stamp: Stamp,
+        stamp: ChangeMetadata,
     ) -> Result<()> {
         let vacancy = self.vacancy(table, policy).await?;
         let converted = self.take_over(table).await?;
-        let aside = self.name(Place::Aside, table);
+        let aside = self.name(TableRole::Staging, table);
         if vacancy == Vacancy::Absent {
             return self.rename(&aside, table).await;
         }
@@ -74,7 +74,7 @@ impl Postgres {
         let kept = KeptRows::of(earlier, table, policy, vacancy == Vacancy::Adopt);
         let same_key = earlier.is_none_or(|earlier| table.has_key_of(earlier));
         // The rows that a foreign key points at are updated, so that it holds throughout.
-        let in_use = same_key && !table.appends() && !table.key.is_empty() && self.is_referenced(table).await?;
+        let in_use = same_key && !table.is_append_only() && !table.key.is_empty() && self.is_referenced(table).await?;
         let contents = if kept != KeptRows::Nothing || in_use { Contents::Kept } else { Contents::Empty };
 
         // TRUNCATE would be quicker, but shows an empty table to a reader whose transaction began earlier.
@@ -84,7 +84,7 @@ impl Postgres {
         }
         let mut required = Vec::new();
         if let Some(earlier) = earlier {
-            if !earlier.key.is_empty() && (!same_key || earlier.appends() != table.appends()) {
+            if !earlier.key.is_empty() && (!same_key || earlier.is_append_only() != table.is_append_only()) {
                 self.drop_key(earlier).await?;
             }
             if contents == Contents::Kept {
@@ -94,7 +94,7 @@ impl Postgres {
                 required = self.blank_retyped(earlier, table).await?;
             }
         }
-        self.alter_columns(&table.target, earlier, table, contents).await?;
+        self.apply_column_changes(&table.target, earlier, table, contents).await?;
         self.ensure_key(table).await?;
 
         self.forget_definitions();
@@ -122,7 +122,9 @@ impl Postgres {
         let not_null =
             "SELECT FROM pg_attribute WHERE attrelid = to_regclass($1) AND attname = $2::text AND attnotnull";
         for was in earlier.columns.iter().filter(|was| !earlier.key.contains(&was.id)) {
-            let Some(now) = table.counterpart(earlier, was).filter(|now| !now.holds_values_of(was)) else { continue };
+            let Some(now) = table.matching_column(earlier, was).filter(|now| !now.holds_values_of(was)) else {
+                continue;
+            };
             let column = ident(&was.target);
             if self.session.execute(not_null, &[&name, &was.target]).await.loading(table)? > 0 {
                 self.run(table, &format!("ALTER TABLE {name} ALTER {column} DROP NOT NULL")).await?;
@@ -149,7 +151,7 @@ impl Postgres {
         // A hash would not convert to the column's own type.
         let unhashed = earlier.columns.iter().filter(|was| {
             is_hashed(earlier, was.id)
-                && table.counterpart(earlier, was).is_some_and(|is| !is.is_dropped() && !is_hashed(table, is.id))
+                && table.matching_column(earlier, was).is_some_and(|is| !is.is_dropped() && !is_hashed(table, is.id))
         });
         let columns = table.newly_hidden(earlier).into_iter().chain(unhashed).map(|column| &column.target);
         let columns: Vec<_> = columns.collect();
@@ -179,7 +181,7 @@ impl Postgres {
         let mut renames = format!("ALTER TABLE {} RENAME TO {}", qualified(aside), ident(&table.target.name));
         let usual = TableName::new(
             &aside.schema,
-            format!("{}_{}", table.target.name, if table.appends() { "key" } else { "pkey" }),
+            format!("{}_{}", table.target.name, if table.is_append_only() { "key" } else { "pkey" }),
         );
         if let Some(index) = indexes.first().filter(|_| usual.name.len() < 64)
             && !self.exists(&usual, table).await?
@@ -213,7 +215,7 @@ impl Postgres {
 
     async fn ensure_key(&self, table: &Table) -> Result<()> {
         let mut columns: Vec<String> = table.key_columns().into_iter().map(|column| column.target).collect();
-        columns.extend(table.appends().then(|| metadata::TRANSACTION_ORDER.into()));
+        columns.extend(table.is_append_only().then(|| metadata::TRANSACTION_ORDER.into()));
         let indexes = "
             SELECT FROM pg_index, LATERAL (SELECT array_agg(attname::text) AS names FROM pg_attribute
                                            WHERE attrelid = indrelid AND attnum = ANY (indkey)) a
@@ -221,7 +223,7 @@ impl Postgres {
               AND names @> $2 AND names <@ $2";
         let name = qualified(&table.target);
         if table.key.is_empty()
-            || self.session.execute(indexes, &[&name, &columns, &table.appends()]).await.loading(table)? > 0
+            || self.session.execute(indexes, &[&name, &columns, &table.is_append_only()]).await.loading(table)? > 0
         {
             return Ok(());
         }
@@ -238,7 +240,7 @@ impl Postgres {
                 .run(table, &format!("CREATE INDEX ON {name} ({})", list(columns.iter().map(|name| ident(name)))))
                 .await;
         }
-        if !table.appends() && self.primary_key(table).await?.is_some() {
+        if !table.is_append_only() && self.primary_key(table).await?.is_some() {
             return self.run(table, &format!("CREATE UNIQUE INDEX ON {name} ({})", key_list(table))).await;
         }
         self.run(table, &ddl::add_key(&table.target, table)).await

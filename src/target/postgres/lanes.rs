@@ -8,9 +8,9 @@ use futures::future::try_join_all;
 
 use super::{Loading, Postgres, ddl, diverged, merge::Load};
 use crate::{
-    model::{Delta, Result, Table, Write, testing},
+    model::{ChangeSet, Result, Table, Write, testing},
     postgres::qualified,
-    target::Place,
+    target::TableRole,
 };
 
 /// Beside the main connection.
@@ -47,15 +47,15 @@ impl Lanes {
 }
 
 impl Postgres {
-    pub(super) async fn fill(&mut self, table: &Table, delta: &Delta) -> Result<()> {
+    pub(super) async fn fill(&mut self, table: &Table, delta: &ChangeSet) -> Result<()> {
         self.sweep_once(table).await?;
         if !delta.removals.is_empty() {
             self.go_alone(table).await?;
-            self.run(table, &ddl::index_for_now(&self.name(Place::Aside, table), table)).await?;
+            self.run(table, &ddl::index_for_now(&self.name(TableRole::Staging, table), table)).await?;
             Load::aside(self, table, delta).delete_keys().await?;
         }
         let writes: Vec<&Write> = delta.writes.iter().collect();
-        let is_large = writes.len() as u64 >= testing::knob("LANE_ROWS").unwrap_or(FEWEST_ROWS)
+        let is_large = writes.len() as u64 >= testing::setting("LANE_ROWS").unwrap_or(FEWEST_ROWS)
             || writes.len() * table.columns.len() >= FEWEST_CELLS;
         let lanes = if is_large { self.begin_lanes(table).await? } else { 0 };
         let shares: Vec<_> = writes.chunks(writes.len().div_ceil(lanes + 1).max(1)).collect();
@@ -119,7 +119,7 @@ impl Postgres {
         if self.lanes.way.is_some() {
             return Ok(());
         }
-        let (aside, receipts) = (qualified(&self.name(Place::Aside, table)), self.receipts(table));
+        let (aside, receipts) = (qualified(&self.name(TableRole::Staging, table)), self.receipts(table));
         let exists = self.session.query_one_scalar("SELECT to_regclass($1) IS NOT NULL", &[&receipts]).await;
         if !exists.loading(table)? {
             self.lanes.way = Some(Way::Unprepared);
@@ -139,6 +139,6 @@ impl Postgres {
     }
 
     fn receipts(&self, table: &Table) -> String {
-        qualified(&ddl::receipts(&self.name(Place::Aside, table)))
+        qualified(&ddl::receipts(&self.name(TableRole::Staging, table)))
     }
 }

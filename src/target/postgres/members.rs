@@ -104,7 +104,7 @@ fn leads(field: &Field, old: Option<&Table>, new: &Table) -> bool {
 
 fn earlier_name<'a>(field: &Field, old: &'a Table, new: &Table) -> Option<&'a String> {
     let Fill::Data(position) = field.fill else { return None };
-    old.counterpart(new, &new.columns[position]).map(|column| &column.target)
+    old.matching_column(new, &new.columns[position]).map(|column| &column.target)
 }
 
 /// A type that holds the values of both as they are.

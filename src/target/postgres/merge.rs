@@ -9,15 +9,15 @@ use super::{
     send::{Sent, row},
 };
 use crate::{
-    model::{Delta, Kind, MergeMethod, Op, Result, Start, Table, TableName, Value, Write, metadata},
+    model::{BackfillMode, ChangeSet, ColumnKind, MergeMethod, Op, Result, Table, TableName, Value, Write, metadata},
     postgres::qualified,
-    target::Place,
+    target::TableRole,
 };
 
 pub struct Load<'a> {
     pub target: &'a Postgres,
     pub table: &'a Table,
-    pub delta: &'a Delta,
+    pub delta: &'a ChangeSet,
     pub name: String,
     pub definition: Arc<Definition>,
     pub fields: Vec<Field>,
@@ -28,8 +28,8 @@ pub struct Load<'a> {
 }
 
 impl<'a> Load<'a> {
-    pub fn aside(target: &'a Postgres, table: &'a Table, delta: &'a Delta) -> Self {
-        let name = target.name(Place::Aside, table);
+    pub fn aside(target: &'a Postgres, table: &'a Table, delta: &'a ChangeSet) -> Self {
+        let name = target.name(TableRole::Staging, table);
         Self {
             target,
             table,
@@ -37,12 +37,12 @@ impl<'a> Load<'a> {
             name: qualified(&name),
             definition: Definition::plain(&name).into(),
             fields: while_filling(table),
-            key: table.key_positions(),
+            key: table.key_indexes(),
             is_shared: false,
         }
     }
 
-    pub async fn installed(target: &'a Postgres, table: &'a Table, delta: &'a Delta) -> Result<Self> {
+    pub async fn installed(target: &'a Postgres, table: &'a Table, delta: &'a ChangeSet) -> Result<Self> {
         Ok(Self {
             target,
             table,
@@ -50,21 +50,21 @@ impl<'a> Load<'a> {
             name: qualified(&table.target),
             definition: target.definition(table).await?,
             fields: fields(table),
-            key: table.key_positions(),
+            key: table.key_indexes(),
             is_shared: table.is_member(),
         })
     }
 
     /// A table that is made and dropped within the transaction. A temporary one would need one more right.
     fn scratch(&self, purpose: &str) -> String {
-        let aside = self.target.name(Place::Aside, self.table);
+        let aside = self.target.name(TableRole::Staging, self.table);
         qualified(&TableName::new(aside.schema, format!("{}_{purpose}", aside.name)))
     }
 
     pub async fn merge(&self, careful: bool) -> Result<()> {
         let (carrying, whole): (Vec<_>, Vec<_>) =
             self.delta.writes.iter().partition(|write| write.image.origin().is_some());
-        if self.table.appends() {
+        if self.table.is_append_only() {
             self.append_carrying(&carrying).await?;
             self.insert(&whole).await?;
             return self.unsay_deletes(&whole).await;
@@ -88,7 +88,7 @@ impl<'a> Load<'a> {
         let (stayed, moved): (Vec<_>, Vec<_>) =
             carrying.into_iter().partition(|write| updates && self.kept_its_key(write));
         let (new, others): (Vec<_>, Vec<_>) =
-            whole.into_iter().partition(|write| write.new && method.is_none() && !careful);
+            whole.into_iter().partition(|write| write.is_new_key && method.is_none() && !careful);
 
         self.set_aside(&moved).await?;
         self.truncate().await?;
@@ -177,9 +177,9 @@ impl<'a> Load<'a> {
 
     async fn truncate(&self) -> Result<()> {
         match self.delta.truncate {
-            Some(row) if self.table.deletes_softly() => {
+            Some(row) if self.table.has_soft_deletes() => {
                 self.target
-                    .run(self.table, &mark_all_deleted(self.table, &self.definition, self.delta.stamp(row)))
+                    .run(self.table, &mark_all_deleted(self.table, &self.definition, self.delta.metadata(row)))
                     .await
             }
             Some(_) => {
@@ -195,7 +195,7 @@ impl<'a> Load<'a> {
         if self.delta.removals.is_empty() {
             return Ok(());
         }
-        if !self.table.deletes_softly() {
+        if !self.table.has_soft_deletes() {
             return self.delete_keys().await;
         }
         let sent = self.send(&self.removals(), |number, field| self.key.contains(&number) || field.is_ours())?;
@@ -222,14 +222,14 @@ impl<'a> Load<'a> {
 
     /// Rows of a keyless table are matched by their text, since not every type can be compared.
     async fn remove_copies(&self) -> Result<()> {
-        let (name, soft) = (&self.definition.rows, self.table.deletes_softly());
+        let (name, soft) = (&self.definition.rows, self.table.has_soft_deletes());
         if self.delta.removals.is_empty() {
             return Ok(());
         }
         let mut sent = self.send(&self.removals(), |_, field| soft || field.is_data())?;
         sent.add(
             "copies".into(),
-            Kind::Int64,
+            ColumnKind::Int64,
             None,
             self.delta.removals.iter().map(|removal| Value::Int64(removal.copies.into())),
         )?;
@@ -254,7 +254,7 @@ impl<'a> Load<'a> {
                 &sent,
             )
             .await?;
-        if self.table.start == Start::Blank {
+        if self.table.start == BackfillMode::Skipped {
             return Ok(());
         }
         self.expect_found(removed, self.delta.removals.iter().map(|removal| removal.copies as usize).sum())
@@ -290,7 +290,7 @@ impl<'a> Load<'a> {
     /// In `AppendOnly`, a value that was not sent is in the key's last row before this delta.
     async fn append_carrying(&self, writes: &[&Write]) -> Result<()> {
         use metadata::{DELETED, TRANSACTION_ORDER as ORDER};
-        let Some(first) = self.delta.writes.first().map(|write| self.delta.stamp(write.stamp).order) else {
+        let Some(first) = self.delta.writes.first().map(|write| self.delta.metadata(write.metadata_row).order) else {
             return Ok(());
         };
         for run in self.runs(writes) {
@@ -311,7 +311,7 @@ impl<'a> Load<'a> {
     /// Any update that fails `where` may come as a delete. The history keeps only those of rows that it had.
     async fn unsay_deletes(&self, writes: &[&Write]) -> Result<()> {
         use metadata::{DELETED, TRANSACTION_ORDER as ORDER};
-        if self.table.shaping.filter.is_none() || self.key.is_empty() || self.table.start == Start::Blank {
+        if self.table.shaping.filter.is_none() || self.key.is_empty() || self.table.start == BackfillMode::Skipped {
             return Ok(());
         }
         let deletes: Vec<_> = writes.iter().filter(|write| write.op == Op::Delete).map(|write| row(write)).collect();
@@ -363,7 +363,7 @@ impl<'a> Load<'a> {
             .iter()
             .zip(values)
             .enumerate()
-            .filter(|(number, (field, _))| !self.key.contains(number) || field.kind == Kind::Other)
+            .filter(|(number, (field, _))| !self.key.contains(number) || field.kind == ColumnKind::Other)
             .filter(|(_, (field, _))| self.definition.can_update(&field.name));
         list(assigned.map(|(_, (field, value))| format!("{} = {value}", field.ident())))
     }

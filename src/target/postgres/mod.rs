@@ -28,12 +28,13 @@ pub use calculated::cast;
 pub use definition::Definition;
 use tokio_postgres::error::SqlState;
 
-use super::{Claim, Place, Record, Target};
+use super::{LoaderIdentity, TableCheckpoint, TableRole, Target};
 use crate::{
     model::{
-        BatchId, Connection, Delta, Error, Lsn, MergeMethod, OnExistingTable, Reason, Result, Stamp, Table, TableName,
+        BatchId, ChangeMetadata, ChangeSet, Connection, Error, MergeMethod, OnExistingTable, Position, Reason, Result,
+        Table, TableName,
     },
-    postgres::{Explain, Server, Session, Side, ident, qualified},
+    postgres::{Server, Session, Side, SqlContext, ident, qualified},
 };
 
 /// A lock on one table must not hold up all the others for long. This is enough to make an autovacuum step aside.
@@ -47,7 +48,7 @@ pub struct Postgres {
     /// Within that transaction, the planner is told to find rows by index.
     by_index: bool,
     connection: Connection,
-    claim: Option<Claim>,
+    claim: Option<LoaderIdentity>,
     lanes: lanes::Lanes,
     /// Quoted, for a statement that a person is to run.
     role: String,
@@ -72,7 +73,7 @@ impl Postgres {
             session.batch_execute(&settings),
             session.query_typed_one("SHOW session_replication_role", &[])
         );
-        let role: String = set.and(role).and_then(|row| row.try_get(0)).doing(Side::Target, "set up the session")?;
+        let role: String = set.and(role).and_then(|row| row.try_get(0)).context(Side::Target, "set up the session")?;
         Ok(Self {
             session,
             river: String::new(),
@@ -109,14 +110,14 @@ impl Postgres {
         self.session
     }
 
-    fn name(&self, place: Place, table: &Table) -> TableName {
+    fn name(&self, place: TableRole, table: &Table) -> TableName {
         match place {
-            Place::Installed => table.target.clone(),
+            TableRole::Live => table.target.clone(),
             // In the table's own schema, so that default privileges there apply to it.
-            Place::Aside => {
+            TableRole::Staging => {
                 let digest = ring::digest::digest(
                     &ring::digest::SHA256,
-                    format!("{} {}", self.river, table.record_name()).as_bytes(),
+                    format!("{} {}", self.river, table.checkpoint_name()).as_bytes(),
                 );
                 let short: String = digest.as_ref()[..10].iter().map(|byte| format!("{byte:02x}")).collect();
                 TableName::new(&table.target.schema, format!("_tailrace_{short}"))
@@ -135,14 +136,14 @@ impl Postgres {
             .session
             .execute("SELECT FROM pg_namespace WHERE nspname = $1::text", &[&schema])
             .await
-            .doing(Side::Target, &what)?
+            .context(Side::Target, &what)?
             == 0
         {
             let create = format!(
                 "SELECT pg_advisory_xact_lock(hashtext('tailrace')); CREATE SCHEMA IF NOT EXISTS {}",
                 ident(schema)
             );
-            self.session.batch_execute(&create).await.doing(Side::Target, &what)?;
+            self.session.batch_execute(&create).await.context(Side::Target, &what)?;
         }
         Ok(())
     }
@@ -159,7 +160,7 @@ impl<T> Loading<T> for Result<T, tokio_postgres::Error> {
         // What a user's trigger cannot find is not ours to mend.
         let (code, ours) =
             (refusal.map(|error| error.code().clone()), refusal.is_some_and(|error| error.where_().is_none()));
-        self.doing(Side::Target, &format!("load {}", table.target)).map_err(|error| match code {
+        self.context(Side::Target, &format!("load {}", table.target)).map_err(|error| match code {
             Some(SqlState::UNIQUE_VIOLATION | SqlState::EXCLUSION_VIOLATION) => Error::new(
                 Reason::TargetConflict,
                 error.cause,
@@ -183,7 +184,7 @@ fn diverged(cause: String) -> Error {
 
 #[async_trait]
 impl Target for Postgres {
-    async fn open(&mut self, claim: Claim) -> Result<Vec<Record>> {
+    async fn open(&mut self, claim: LoaderIdentity) -> Result<Vec<TableCheckpoint>> {
         self.river.clone_from(&claim.river);
         self.end_predecessors(&claim).await?;
         self.hold_claim(&claim).await?;
@@ -204,7 +205,7 @@ impl Target for Postgres {
         self.session
             .batch_execute(&probe)
             .await
-            .doing(Side::Target, &format!("create a table in {}", ident(schema)))?;
+            .context(Side::Target, &format!("create a table in {}", ident(schema)))?;
         self.rollback().await?;
         Ok(format!("PostgreSQL {}, writable", self.session.version()))
     }
@@ -230,7 +231,7 @@ impl Target for Postgres {
         let now = self.session.query_typed_one("SELECT (extract(epoch FROM now()) * 1000000)::int8", &[]);
         let begun =
             tokio::try_join!(biased; self.session.batch_execute("BEGIN"), now).and_then(|((), now)| now.try_get(0));
-        (self.now, self.by_index) = (begun.doing(Side::Target, "begin a load")?, false);
+        (self.now, self.by_index) = (begun.context(Side::Target, "begin a load")?, false);
         Ok(())
     }
 
@@ -248,7 +249,7 @@ impl Target for Postgres {
             .err()
             .and_then(|error| error.as_db_error())
             .and_then(|error| Some(TableName::new(error.schema()?, error.table()?)));
-        match (checked.doing(Side::Target, "satisfy a deferred constraint"), table) {
+        match (checked.context(Side::Target, "satisfy a deferred constraint"), table) {
             (Err(error), Some(table)) => Ok(Some((table.clone(), self.explain_failure(&table, error).await))),
             (checked, _) => checked.map(|()| None),
         }
@@ -256,7 +257,7 @@ impl Target for Postgres {
 
     async fn commit(&mut self) -> Result<()> {
         self.join_lanes().await?;
-        self.session.batch_execute("COMMIT").await.doing(Side::Target, "commit a load")
+        self.session.batch_execute("COMMIT").await.context(Side::Target, "commit a load")
     }
 
     async fn rollback(&mut self) -> Result<()> {
@@ -267,49 +268,49 @@ impl Target for Postgres {
             (self.session, self.is_replica) = (session, is_replica);
             return Ok(());
         }
-        self.session.batch_execute("ROLLBACK").await.doing(Side::Target, "roll back a load")
+        self.session.batch_execute("ROLLBACK").await.context(Side::Target, "roll back a load")
     }
 
-    async fn replace_record(&mut self, old: Option<&Record>, new: Option<&Record>) -> Result<()> {
+    async fn replace_checkpoint(&mut self, old: Option<&TableCheckpoint>, new: Option<&TableCheckpoint>) -> Result<()> {
         self.swap_record(old, new).await
     }
 
-    async fn advance(&mut self, records: &[&Record], batch: BatchId, lsn: Lsn) -> Result<()> {
+    async fn advance(&mut self, records: &[&TableCheckpoint], batch: BatchId, lsn: Position) -> Result<()> {
         self.move_records(records, batch, lsn).await
     }
 
-    async fn check_vacant(&mut self, table: &Table, policy: OnExistingTable) -> Result<()> {
+    async fn check_name_available(&mut self, table: &Table, policy: OnExistingTable) -> Result<()> {
         self.vacancy(table, policy).await.map(drop)
     }
 
-    async fn create_aside(&mut self, table: &Table) -> Result<()> {
+    async fn create_staging(&mut self, table: &Table) -> Result<()> {
         self.join_lanes().await?;
         self.vet(table).await?;
         self.ensure_schema(&table.target.schema).await?;
-        self.run(table, &ddl::create(&self.name(Place::Aside, table), table)).await
+        self.run(table, &ddl::create(&self.name(TableRole::Staging, table), table)).await
     }
 
-    async fn drop_aside(&mut self, table: &Table) -> Result<()> {
+    async fn drop_staging(&mut self, table: &Table) -> Result<()> {
         self.lanes.close();
-        self.run(table, &ddl::drop(&self.name(Place::Aside, table))).await
+        self.run(table, &ddl::drop(&self.name(TableRole::Staging, table))).await
     }
 
-    async fn fill_aside(&mut self, table: &Table, delta: &Delta) -> Result<()> {
+    async fn fill_staging(&mut self, table: &Table, delta: &ChangeSet) -> Result<()> {
         self.fill(table, delta).await
     }
 
-    async fn finish_aside(&mut self, table: &Table, stamp: Stamp) -> Result<()> {
+    async fn finish_staging(&mut self, table: &Table, stamp: ChangeMetadata) -> Result<()> {
         self.go_alone(table).await?;
         self.lanes.close();
-        self.run(table, &ddl::finish(&self.name(Place::Aside, table), table, stamp)).await
+        self.run(table, &ddl::finish(&self.name(TableRole::Staging, table), table, stamp)).await
     }
 
-    async fn install(
+    async fn reload(
         &mut self,
         earlier: Option<&Table>,
         table: &Table,
         policy: OnExistingTable,
-        stamp: Stamp,
+        stamp: ChangeMetadata,
     ) -> Result<()> {
         self.begin_table(table).await?;
         // It may be the child of a table whose definition is known.
@@ -318,23 +319,23 @@ impl Target for Postgres {
         self.end_table(table, outcome).await
     }
 
-    async fn reshape(&mut self, place: Place, old: &Table, new: &Table) -> Result<()> {
-        if place == Place::Aside {
+    async fn alter_columns(&mut self, place: TableRole, old: &Table, new: &Table) -> Result<()> {
+        if place == TableRole::Staging {
             self.go_alone(old).await?;
-            return self.alter_columns(&self.name(place, new), Some(old), new, columns::Contents::Current).await;
+            return self.apply_column_changes(&self.name(place, new), Some(old), new, columns::Contents::Current).await;
         }
         self.begin_table(new).await?;
-        let outcome = self.alter_columns(&new.target, Some(old), new, columns::Contents::Current).await;
+        let outcome = self.apply_column_changes(&new.target, Some(old), new, columns::Contents::Current).await;
         self.end_table(new, outcome).await
     }
 
-    async fn rewind(&mut self, table: &Table, lsn: Lsn) -> Result<()> {
+    async fn rewind(&mut self, table: &Table, lsn: Position) -> Result<()> {
         let (name, own) = (&self.definition(table).await?.rows, fields::own_rows(table));
         self.run(table, &format!("DELETE FROM {name} t WHERE {} >= {} AND {own}", crate::model::metadata::LSN, lsn.0))
             .await
     }
 
-    async fn merge(&mut self, table: &Table, delta: &Delta, careful: bool) -> Result<()> {
+    async fn merge(&mut self, table: &Table, delta: &ChangeSet, careful: bool) -> Result<()> {
         // Left to itself, the planner scans the whole table for each slice of a backlog.
         let by_index = !table.key.is_empty() && table.loading.merge_method != Some(MergeMethod::SwitchMerge);
         if std::mem::replace(&mut self.by_index, by_index) != by_index {

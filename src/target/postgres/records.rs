@@ -9,9 +9,9 @@ use tokio_postgres::types::Type;
 
 use super::Postgres;
 use crate::{
-    model::{BatchId, ColumnId, Error, Lsn, Reason, Result, Table, TableName},
-    postgres::{Explain, Side},
-    target::{Claim, Place, Record},
+    model::{BatchId, ColumnId, Error, Position, Reason, Result, Table, TableName},
+    postgres::{Side, SqlContext},
+    target::{LoaderIdentity, TableCheckpoint, TableRole},
 };
 
 pub const SCHEMA: &str = "_tailrace";
@@ -46,37 +46,37 @@ struct Shape {
 impl Postgres {
     /// A frozen worker may be inside a transaction. Each connection holds an advisory lock made of its zone, its place
     /// and its epoch, by which a successor finds and ends it.
-    pub(super) async fn end_predecessors(&self, claim: &Claim) -> Result<()> {
+    pub(super) async fn end_predecessors(&self, claim: &LoaderIdentity) -> Result<()> {
         let (family, epoch) = lock_of(claim);
         let end = "
             SELECT pg_terminate_backend(pid) FROM pg_locks
             WHERE locktype = 'advisory' AND classid = $1::int4::oid AND objid <= $2::int4::oid AND objsubid = 2
               AND pid <> pg_backend_pid()";
         let what = "end an earlier worker's session";
-        while self.session.execute(end, &[&family, &epoch]).await.doing(Side::Target, what)? > 0 {
+        while self.session.execute(end, &[&family, &epoch]).await.context(Side::Target, what)? > 0 {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
         Ok(())
     }
 
-    pub(super) async fn hold_claim(&self, claim: &Claim) -> Result<()> {
+    pub(super) async fn hold_claim(&self, claim: &LoaderIdentity) -> Result<()> {
         let (family, epoch) = lock_of(claim);
         let locked = self.session.execute("SELECT pg_advisory_lock_shared($1, $2)", &[&family, &epoch]).await;
-        locked.map(drop).doing(Side::Target, "mark the session")
+        locked.map(drop).context(Side::Target, "mark the session")
     }
 
     pub(super) async fn ensure_records(&self) -> Result<()> {
         self.ensure_schema(SCHEMA).await?;
         let missing = self.session.query_one_scalar("SELECT to_regclass('_tailrace.positions') IS NULL", &[]).await;
-        if missing.doing(Side::Target, WHAT)? {
-            self.session.batch_execute(CREATE).await.doing(Side::Target, WHAT)?;
+        if missing.context(Side::Target, WHAT)? {
+            self.session.batch_execute(CREATE).await.context(Side::Target, WHAT)?;
         }
         Ok(())
     }
 
-    pub(super) async fn records(&self) -> Result<Vec<Record>> {
+    pub(super) async fn records(&self) -> Result<Vec<TableCheckpoint>> {
         let newest = "SELECT coalesce(max(format), 0) FROM _tailrace.positions WHERE river = $1";
-        let format: i32 = self.session.query_one_scalar(newest, &[&self.river]).await.doing(Side::Target, WHAT)?;
+        let format: i32 = self.session.query_one_scalar(newest, &[&self.river]).await.context(Side::Target, WHAT)?;
         if format > FORMAT {
             let cause = format!(
                 "_tailrace.positions in the target has format {format}, and this Tailrace reads up to {FORMAT}"
@@ -94,18 +94,26 @@ impl Postgres {
                     row.try_get(4)?,
                 ))
             })();
-            let (aside, zone, batch, lsn, shape): (bool, String, i64, i64, &str) = columns.doing(Side::Target, WHAT)?;
+            let (aside, zone, batch, lsn, shape): (bool, String, i64, i64, &str) =
+                columns.context(Side::Target, WHAT)?;
             let Shape { table, ignored } = serde_json::from_str(shape).map_err(|error| {
                 let cause = format!("A row of _tailrace.positions in the target cannot be read: {error}");
                 Error::new(Reason::TargetConflict, cause, "Delete that row, and set target.onExistingTable to Replace.")
             })?;
-            let place = if aside { Place::Aside } else { Place::Installed };
-            Ok(Record { place, zone, table, ignored, batch: batch as u64, lsn: Lsn(lsn as u64) })
+            let place = if aside { TableRole::Staging } else { TableRole::Live };
+            Ok(TableCheckpoint {
+                role: place,
+                zone,
+                table,
+                ignored,
+                batch: batch as u64,
+                position: Position(lsn as u64),
+            })
         };
-        self.session.query(select, &[&self.river]).await.doing(Side::Target, WHAT)?.iter().map(record).collect()
+        self.session.query(select, &[&self.river]).await.context(Side::Target, WHAT)?.iter().map(record).collect()
     }
 
-    pub(super) async fn swap_record(&self, old: Option<&Record>, new: Option<&Record>) -> Result<()> {
+    pub(super) async fn swap_record(&self, old: Option<&TableCheckpoint>, new: Option<&TableCheckpoint>) -> Result<()> {
         let delete = "
             DELETE FROM _tailrace.positions
             WHERE (table_schema, table_name, river, aside, zone, generation, batch, lsn) = ($1, $2, $3, $4, $5, $6, $7, $8)";
@@ -113,15 +121,17 @@ impl Postgres {
             INSERT INTO _tailrace.positions (table_schema, table_name, river, aside, zone, generation, batch, lsn, shape, format)
             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) ON CONFLICT DO NOTHING";
         for (statement, record) in [(delete, old), (insert, new)] {
-            let Some(Record { place, zone, table, ignored, batch, lsn }) = record else { continue };
+            let Some(TableCheckpoint { role: place, zone, table, ignored, batch, position: lsn }) = record else {
+                continue;
+            };
             let shape = serde_json::to_string(&Shape { table: table.clone(), ignored: ignored.clone() })
                 .map_err(Error::internal)?;
-            let name = table.record_name();
+            let name = table.checkpoint_name();
             let parameters: [(&(dyn tokio_postgres::types::ToSql + Sync), _); _] = [
                 (&name.schema, Type::TEXT),
                 (&name.name, Type::TEXT),
                 (&self.river, Type::TEXT),
-                (&(*place == Place::Aside), Type::BOOL),
+                (&(*place == TableRole::Staging), Type::BOOL),
                 (zone, Type::TEXT),
                 (&table.generation.0, Type::INT8),
                 (&(*batch as i64), Type::INT8),
@@ -129,12 +139,12 @@ impl Postgres {
                 (&shape, Type::TEXT),
                 (&FORMAT, Type::INT4),
             ];
-            expect_rows(self.session.execute_typed(statement, &parameters).await.doing(Side::Target, WHAT)?, 1)?;
+            expect_rows(self.session.execute_typed(statement, &parameters).await.context(Side::Target, WHAT)?, 1)?;
         }
         Ok(())
     }
 
-    pub(super) async fn move_records(&self, records: &[&Record], batch: BatchId, lsn: Lsn) -> Result<()> {
+    pub(super) async fn move_records(&self, records: &[&TableCheckpoint], batch: BatchId, lsn: Position) -> Result<()> {
         if records.is_empty() {
             return Ok(());
         }
@@ -143,9 +153,9 @@ impl Postgres {
             FROM unnest($4, $5, $6, $7, $8, $9) was (table_schema, table_name, zone, generation, batch, lsn)
             WHERE (p.table_schema, p.table_name, p.river, p.aside, p.zone, p.generation, p.batch, p.lsn)
                 = (was.table_schema, was.table_name, $3, false, was.zone, was.generation, was.batch, was.lsn)";
-        let texts = |of: fn(&Record) -> &str| records.iter().map(|record| of(record)).collect::<Vec<_>>();
-        let numbers = |of: fn(&Record) -> i64| records.iter().map(|record| of(record)).collect::<Vec<_>>();
-        let names: Vec<_> = records.iter().map(|record| record.table.record_name().name).collect();
+        let texts = |of: fn(&TableCheckpoint) -> &str| records.iter().map(|record| of(record)).collect::<Vec<_>>();
+        let numbers = |of: fn(&TableCheckpoint) -> i64| records.iter().map(|record| of(record)).collect::<Vec<_>>();
+        let names: Vec<_> = records.iter().map(|record| record.table.checkpoint_name().name).collect();
         let moved = self
             .session
             .execute_typed(
@@ -159,18 +169,18 @@ impl Postgres {
                     (&texts(|record| &record.zone), Type::TEXT_ARRAY),
                     (&numbers(|record| record.table.generation.0), Type::INT8_ARRAY),
                     (&numbers(|record| record.batch as i64), Type::INT8_ARRAY),
-                    (&numbers(|record| record.lsn.0 as i64), Type::INT8_ARRAY),
+                    (&numbers(|record| record.position.0 as i64), Type::INT8_ARRAY),
                 ],
             )
             .await;
-        expect_rows(moved.doing(Side::Target, WHAT)?, records.len())
+        expect_rows(moved.context(Side::Target, WHAT)?, records.len())
     }
 
     /// The id of the River that loaded the table.
     pub(super) async fn loader_of(&self, table: &TableName) -> Result<Option<String>> {
         let select =
             "SELECT river FROM _tailrace.positions WHERE (table_schema, table_name, aside) = ($1, $2, false) LIMIT 1";
-        self.session.query_opt_scalar(select, &[&table.schema, &table.name]).await.doing(Side::Target, WHAT)
+        self.session.query_opt_scalar(select, &[&table.schema, &table.name]).await.context(Side::Target, WHAT)
     }
 
     /// Forgets other Rivers, and this one's records if the table is being merged into for the first time or no longer.
@@ -190,11 +200,11 @@ impl Postgres {
             .session
             .query_scalar(&delete, &[schema, name, &self.river, &is_member])
             .await
-            .doing(Side::Target, WHAT)?;
+            .context(Side::Target, WHAT)?;
         if !is_member {
             return Ok(ours.contains(&true));
         }
-        Ok(self.session.execute(mark, &[schema, name, &self.river, &FORMAT]).await.doing(Side::Target, WHAT)? > 0)
+        Ok(self.session.execute(mark, &[schema, name, &self.river, &FORMAT]).await.context(Side::Target, WHAT)? > 0)
     }
 
     /// Those that are still aside too.
@@ -202,9 +212,9 @@ impl Postgres {
         let select = format!(
             "SELECT shape FROM _tailrace.positions WHERE table_schema = $1 AND {OF_A_MEMBER} AND river = $3 AND table_name <> $4"
         );
-        let (TableName { schema, name }, own) = (&table.target, table.record_name().name);
+        let (TableName { schema, name }, own) = (&table.target, table.checkpoint_name().name);
         let shapes: Vec<String> =
-            self.session.query_scalar(&select, &[schema, name, &self.river, &own]).await.doing(Side::Target, WHAT)?;
+            self.session.query_scalar(&select, &[schema, name, &self.river, &own]).await.context(Side::Target, WHAT)?;
         Ok(shapes
             .iter()
             .filter_map(|shape| serde_json::from_str(shape).ok())
@@ -217,13 +227,13 @@ impl Postgres {
         let update = "UPDATE _tailrace.positions SET shape = $4 WHERE (table_schema, table_name, river, aside) = ($1, $2, $3, false)";
         let shape = serde_json::to_string(&Shape { table: table.clone().into(), ignored: Vec::new() })
             .map_err(Error::internal)?;
-        let TableName { schema, name } = table.record_name();
-        self.session.execute(update, &[&schema, &name, &self.river, &shape]).await.map(drop).doing(Side::Target, WHAT)
+        let TableName { schema, name } = table.checkpoint_name();
+        self.session.execute(update, &[&schema, &name, &self.river, &shape]).await.map(drop).context(Side::Target, WHAT)
     }
 }
 
-fn lock_of(claim: &Claim) -> (i32, i32) {
-    let family = crc32fast::hash(format!("{} {:?}", claim.zone, claim.place).as_bytes());
+fn lock_of(claim: &LoaderIdentity) -> (i32, i32) {
+    let family = crc32fast::hash(format!("{} {:?}", claim.zone, claim.role).as_bytes());
     (family as i32 & i32::MAX, (claim.epoch % i32::MAX as u64) as i32)
 }
 

@@ -6,7 +6,7 @@ use super::{
     fields::{Field, Fill, fields, key_list, list, own_rows},
 };
 use crate::{
-    model::{KeptRows, Stamp, Table, metadata::*},
+    model::{ChangeMetadata, KeptRows, Table, metadata::*},
     postgres::{ident, literal, qualified},
 };
 
@@ -16,7 +16,7 @@ pub struct Refill<'a> {
     /// The quoted name of the table that holds the snapshot.
     pub aside: String,
     /// Marks what the reload itself does to kept rows.
-    pub stamp: Stamp,
+    pub stamp: ChangeMetadata,
 }
 
 impl Refill<'_> {
@@ -69,10 +69,10 @@ impl Refill<'_> {
     }
 
     fn truncate_row(&self) -> String {
-        let Stamp { order, lsn, time_ms, .. } = self.stamp;
+        let ChangeMetadata { order, position: lsn, time_ms, .. } = self.stamp;
         let mut names = format!("{TRANSACTION_ORDER}, {LSN}, {TS_MS}, {LOADED_AT}, {DELETED}, {OP}");
         let mut values = format!("{order}, {}, {time_ms}, now(), true, 'truncate'", lsn.0);
-        if let Some(member) = self.table.member() {
+        if let Some(member) = self.table.member_name() {
             names += &format!(", {SOURCE}");
             values += &format!(", {}", literal(&member));
         }
@@ -87,8 +87,8 @@ pub fn on_conflict(table: &Table, fields: &[Field], definition: &Definition) -> 
 }
 
 /// The table is `t`, and the statement ends in a condition.
-pub fn mark_all_deleted(table: &Table, definition: &Definition, stamp: Stamp) -> String {
-    let Stamp { transaction, order, lsn, time_ms } = stamp;
+pub fn mark_all_deleted(table: &Table, definition: &Definition, stamp: ChangeMetadata) -> String {
+    let ChangeMetadata { transaction, order, position: lsn, time_ms } = stamp;
     let (name, own) = (&definition.rows, own_rows(table));
     let transaction = transaction.map_or("NULL".into(), |id| id.to_string());
     format!(

@@ -14,7 +14,7 @@ use super::{
     merge::Load,
 };
 use crate::{
-    model::{Error, Kind, Result, Value, Write},
+    model::{ColumnKind, Error, Result, Value, Write},
     postgres::binary::{self, Array, COPY_HEADER, COPY_TRAILER},
 };
 
@@ -39,7 +39,7 @@ impl Sent {
     pub fn add<'a>(
         &mut self,
         alias: String,
-        kind: Kind,
+        kind: ColumnKind,
         cast: Option<&str>,
         values: impl ExactSizeIterator<Item = Value<'a>>,
     ) -> Result<()> {
@@ -60,7 +60,7 @@ impl Sent {
 }
 
 pub fn row(write: &Write) -> Row<'_> {
-    Row { op: write.op, stamp: write.stamp, image: Some(&write.image) }
+    Row { op: write.op, stamp: write.metadata_row, image: Some(&write.image) }
 }
 
 impl Load<'_> {
@@ -154,7 +154,7 @@ impl Load<'_> {
 
     pub fn runs<'a, 'b>(&self, writes: &'a [&'b Write]) -> Vec<&'a [&'b Write]> {
         let size = |write: &Write| {
-            let carried = write.image.carried.iter().flat_map(|carried| &carried.cells);
+            let carried = write.image.unchanged_toast.iter().flat_map(|carried| &carried.cells);
             let sizes = carried.map(|(position, _)| match self.delta.cell(&write.image, *position) {
                 Value::Text(text) => text.len(),
                 Value::Bytes(bytes) => bytes.len(),
@@ -208,11 +208,12 @@ impl Load<'_> {
         }
         let mut expressions = Vec::new();
         for (number, field) in self.sent_fields() {
-            let is_held = |write: &&Write| field.fill == Fill::Data(number) && write.image.holder(number).is_none();
+            let is_held =
+                |write: &&Write| field.fill == Fill::Data(number) && write.image.row_holding(number).is_none();
             expressions.push(if writes.iter().any(is_held) {
                 sent.add(
                     format!("k{number}"),
-                    Kind::Bool,
+                    ColumnKind::Bool,
                     None,
                     writes.iter().map(|write| Value::Bool(is_held(write))),
                 )?;

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use super::Postgres;
 use crate::{
     model::{Error, Reason, Result, TableName},
-    postgres::{Explain, Side, qualified},
+    postgres::{Side, SqlContext, qualified},
 };
 
 /// By the number of its table in `$1`: each object that would act on a load, whether it can change rows, and the
@@ -60,7 +60,7 @@ impl Postgres {
             }
             Ok::<_, tokio_postgres::Error>(found)
         };
-        read.await.doing(Side::Target, "look for triggers")
+        read.await.context(Side::Target, "look for triggers")
     }
 
     fn grant_of_replica_role(&self) -> String {

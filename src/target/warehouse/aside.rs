@@ -9,7 +9,7 @@ use super::{
     stage::{Filling, Mark},
 };
 use crate::{
-    model::{Delta, Result, Table},
+    model::{ChangeSet, Result, Table},
     target::plain::Row,
 };
 
@@ -29,7 +29,7 @@ impl Aside {
         session: &Session,
         prefix: &str,
         table: &Table,
-        delta: &Delta,
+        delta: &ChangeSet,
         now: i64,
     ) -> Result<()> {
         if delta.writes.is_empty() && delta.removals.is_empty() {

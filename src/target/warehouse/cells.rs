@@ -3,43 +3,43 @@
 use arrow_array::{ArrayRef, cast::AsArray, types::*};
 use arrow_schema::DataType;
 
-use crate::model::{Kind, Value};
+use crate::model::{ColumnKind, Value};
 
 /// The kind of an SQL type. Names whose meaning differs between vendors are read as the standard has them.
-pub fn kind_of(sql_type: &str) -> Kind {
+pub fn kind_of(sql_type: &str) -> ColumnKind {
     let lower = sql_type.trim().to_lowercase();
     let (name, rest) = lower.split_once('(').unwrap_or((&lower, ""));
     let mut numbers = rest.split([',', ')']).map_while(|number| number.trim().parse::<u8>().ok());
     match name.trim() {
-        "bool" | "boolean" | "bit" => Kind::Bool,
-        "tinyint" | "smallint" | "int2" | "short" | "byte" => Kind::Int16,
-        "int" | "integer" | "int4" => Kind::Int32,
-        "bigint" | "int8" | "int64" | "long" => Kind::Int64,
-        "real" | "float4" => Kind::Float32,
-        "float" | "float8" | "float64" | "double" | "double precision" => Kind::Float64,
+        "bool" | "boolean" | "bit" => ColumnKind::Bool,
+        "tinyint" | "smallint" | "int2" | "short" | "byte" => ColumnKind::Int16,
+        "int" | "integer" | "int4" => ColumnKind::Int32,
+        "bigint" | "int8" | "int64" | "long" => ColumnKind::Int64,
+        "real" | "float4" => ColumnKind::Float32,
+        "float" | "float8" | "float64" | "double" | "double precision" => ColumnKind::Float64,
         "decimal" | "numeric" | "number" => match (numbers.next().unwrap_or(38), numbers.next().unwrap_or(0)) {
-            (precision @ 1..=38, scale) if scale <= precision => Kind::Decimal { precision, scale },
-            _ => Kind::Other,
+            (precision @ 1..=38, scale) if scale <= precision => ColumnKind::Decimal { precision, scale },
+            _ => ColumnKind::Other,
         },
-        "date" => Kind::Date,
-        "time" => Kind::Time,
-        "timestamp" if rest.contains("with time zone") => Kind::TimestampTz,
-        "timestamp" | "timestamp_ntz" | "timestampntz" | "datetime" | "datetime2" => Kind::Timestamp,
-        "timestamptz" | "timestamp_tz" | "timestamp_ltz" | "timestamp with time zone" => Kind::TimestampTz,
-        "binary" | "varbinary" | "varbyte" | "bytes" | "bytea" => Kind::Bytes,
-        "text" | "string" | "varchar" | "char" | "bpchar" | "nvarchar" => Kind::Text,
-        _ => Kind::Other,
+        "date" => ColumnKind::Date,
+        "time" => ColumnKind::Time,
+        "timestamp" if rest.contains("with time zone") => ColumnKind::TimestampTz,
+        "timestamp" | "timestamp_ntz" | "timestampntz" | "datetime" | "datetime2" => ColumnKind::Timestamp,
+        "timestamptz" | "timestamp_tz" | "timestamp_ltz" | "timestamp with time zone" => ColumnKind::TimestampTz,
+        "binary" | "varbinary" | "varbyte" | "bytes" | "bytea" => ColumnKind::Bytes,
+        "text" | "string" | "varchar" | "char" | "bpchar" | "nvarchar" => ColumnKind::Text,
+        _ => ColumnKind::Other,
     }
 }
 
 /// PostgreSQL's text form of a value that a warehouse has printed. What cannot be read as `kind` stays as it is.
-pub fn normal(kind: Kind, text: String) -> String {
+pub fn normal(kind: ColumnKind, text: String) -> String {
     let readable = match kind {
         _ if kind.is_text() => return text,
-        Kind::Bool => if ["t", "true", "1"].contains(&&*text.to_lowercase()) { "t" } else { "f" }.to_owned(),
-        Kind::Bytes => format!("\\x{}", text.trim_start_matches("\\x").replace(' ', "")),
-        Kind::Decimal { .. } => without_zeros(&text).to_owned(),
-        Kind::Time | Kind::Timestamp | Kind::TimestampTz => {
+        ColumnKind::Bool => if ["t", "true", "1"].contains(&&*text.to_lowercase()) { "t" } else { "f" }.to_owned(),
+        ColumnKind::Bytes => format!("\\x{}", text.trim_start_matches("\\x").replace(' ', "")),
+        ColumnKind::Decimal { .. } => without_zeros(&text).to_owned(),
+        ColumnKind::Time | ColumnKind::Timestamp | ColumnKind::TimestampTz => {
             let plain = ["Z", " UTC", "+00:00", "+00"].iter().fold(&*text, |text, zone| text.trim_end_matches(zone));
             without_zeros(plain).replace('T', " ")
         }
@@ -52,7 +52,7 @@ fn without_zeros(number: &str) -> &str {
     if number.contains('.') { number.trim_end_matches('0').trim_end_matches('.') } else { number }
 }
 
-pub fn print(kind: Kind, value: Value) -> Option<String> {
+pub fn print(kind: ColumnKind, value: Value) -> Option<String> {
     let mut text = String::new();
     value.print(kind, &mut text);
     (value != Value::Null).then_some(text)

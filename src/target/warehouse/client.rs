@@ -10,7 +10,7 @@ use futures::{
 };
 use uuid::Uuid;
 
-use crate::model::{Error, Kind, Reason, Result, TableName};
+use crate::model::{ColumnKind, Error, Reason, Result, TableName};
 
 pub const PAGE_BYTES: usize = 4 << 20;
 
@@ -21,7 +21,7 @@ pub type Cells = Vec<Option<String>>;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Heading {
     pub name: String,
-    pub kind: Kind,
+    pub kind: ColumnKind,
 }
 
 pub struct Answer {
@@ -79,7 +79,7 @@ pub trait Client: Send + Sync {
 }
 
 impl Heading {
-    pub fn new(name: impl Into<String>, kind: Kind) -> Self {
+    pub fn new(name: impl Into<String>, kind: ColumnKind) -> Self {
         Self { name: name.into(), kind }
     }
 }

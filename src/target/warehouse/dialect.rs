@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use super::{Heading, Stage, dml::Dml, journal::Step};
 use crate::{
-    model::{Kind, MergeMethod, TableName},
+    model::{ColumnKind, MergeMethod, TableName},
     target::plain::Limits,
 };
 
@@ -33,18 +33,18 @@ pub trait Dialect: Send + Sync {
     fn traits(&self) -> &Traits;
 
     /// For a kind that [`Dialect::stored`] gives.
-    fn type_name(&self, kind: Kind) -> String;
+    fn type_name(&self, kind: ColumnKind) -> String;
 
-    fn stored(&self, kind: Kind) -> Kind {
+    fn stored(&self, kind: ColumnKind) -> ColumnKind {
         textual(kind)
     }
 
     /// What a stored kind is sent as. Where that is text, [`Dialect::parse`] reads it.
-    fn staged(&self, kind: Kind) -> Kind {
+    fn staged(&self, kind: ColumnKind) -> ColumnKind {
         kind
     }
 
-    fn column_type(&self, kind: Kind, _is_key: bool) -> String {
+    fn column_type(&self, kind: ColumnKind, _is_key: bool) -> String {
         self.type_name(kind)
     }
 
@@ -80,12 +80,12 @@ pub trait Dialect: Send + Sync {
     }
 
     /// A value from PostgreSQL's text form.
-    fn literal(&self, kind: Kind, text: Option<&str>) -> String {
+    fn literal(&self, kind: ColumnKind, text: Option<&str>) -> String {
         match (self.stored(kind), text) {
             (kind, None) => self.cast("NULL", kind),
 
-            (Kind::Bool, Some(text)) => self.boolean(text == "t"),
-            (Kind::Bytes, Some(text)) => self.unhex(&self.string(text.trim_start_matches("\\x"))),
+            (ColumnKind::Bool, Some(text)) => self.boolean(text == "t"),
+            (ColumnKind::Bytes, Some(text)) => self.unhex(&self.string(text.trim_start_matches("\\x"))),
             (kind, Some(text)) => self.parse(&self.string(text), kind),
         }
     }
@@ -94,12 +94,12 @@ pub trait Dialect: Send + Sync {
         if value { "TRUE" } else { "FALSE" }.into()
     }
 
-    fn cast(&self, value: &str, kind: Kind) -> String {
+    fn cast(&self, value: &str, kind: ColumnKind) -> String {
         format!("CAST({value} AS {})", self.type_name(kind))
     }
 
     /// From text in PostgreSQL's form.
-    fn parse(&self, text: &str, kind: Kind) -> String {
+    fn parse(&self, text: &str, kind: ColumnKind) -> String {
         self.cast(text, kind)
     }
 
@@ -108,12 +108,12 @@ pub trait Dialect: Send + Sync {
     }
 
     /// The value in a form that can be grouped by, and that tells all different values apart. None if it is one.
-    fn comparable(&self, _value: &str, _kind: Kind) -> Option<String> {
+    fn comparable(&self, _value: &str, _kind: ColumnKind) -> Option<String> {
         None
     }
 
     /// The value in a form that a result carries without loss.
-    fn exactly(&self, value: &str, _kind: Kind) -> String {
+    fn exactly(&self, value: &str, _kind: ColumnKind) -> String {
         value.into()
     }
 
@@ -199,26 +199,26 @@ pub trait Dialect: Send + Sync {
 }
 
 /// UUIDs, JSON and all other types without a counterpart are text, which loses nothing.
-pub fn textual(kind: Kind) -> Kind {
-    if kind.is_text() || kind == Kind::Uuid { Kind::Text } else { kind }
+pub fn textual(kind: ColumnKind) -> ColumnKind {
+    if kind.is_text() || kind == ColumnKind::Uuid { ColumnKind::Text } else { kind }
 }
 
 /// The standard's names.
-pub fn standard_type(kind: Kind) -> String {
+pub fn standard_type(kind: ColumnKind) -> String {
     match kind {
-        Kind::Bool => "BOOLEAN",
-        Kind::Int16 => "SMALLINT",
-        Kind::Int32 => "INTEGER",
-        Kind::Int64 => "BIGINT",
-        Kind::Float32 => "REAL",
-        Kind::Float64 => "DOUBLE PRECISION",
-        Kind::Decimal { precision, scale } => return format!("DECIMAL({precision}, {scale})"),
-        Kind::Date => "DATE",
-        Kind::Time => "TIME",
-        Kind::Timestamp => "TIMESTAMP",
-        Kind::TimestampTz => "TIMESTAMPTZ",
-        Kind::Bytes => "VARBINARY",
-        Kind::Uuid | Kind::Text | Kind::Json | Kind::Jsonb | Kind::Other => "VARCHAR",
+        ColumnKind::Bool => "BOOLEAN",
+        ColumnKind::Int16 => "SMALLINT",
+        ColumnKind::Int32 => "INTEGER",
+        ColumnKind::Int64 => "BIGINT",
+        ColumnKind::Float32 => "REAL",
+        ColumnKind::Float64 => "DOUBLE PRECISION",
+        ColumnKind::Decimal { precision, scale } => return format!("DECIMAL({precision}, {scale})"),
+        ColumnKind::Date => "DATE",
+        ColumnKind::Time => "TIME",
+        ColumnKind::Timestamp => "TIMESTAMP",
+        ColumnKind::TimestampTz => "TIMESTAMPTZ",
+        ColumnKind::Bytes => "VARBINARY",
+        ColumnKind::Uuid | ColumnKind::Text | ColumnKind::Json | ColumnKind::Jsonb | ColumnKind::Other => "VARCHAR",
     }
     .into()
 }

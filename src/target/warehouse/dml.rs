@@ -3,7 +3,7 @@
 //! `rows` is a query with a column `c0`, `c1`, ... for each of the table's, and with [`GONE`] where keys are matched.
 
 use super::{Dialect, Heading, dialect::list};
-use crate::model::{Kind, MergeMethod, TableName};
+use crate::model::{ColumnKind, MergeMethod, TableName};
 
 /// 1 in a row that removes its key, and otherwise 0.
 pub const GONE: &str = "tr_gone";
@@ -112,11 +112,11 @@ impl Dml<'_> {
     }
 }
 
-pub fn all_equal(dialect: &dyn Dialect, pairs: impl Iterator<Item = (String, String, Kind)>) -> String {
-    let equal = |(left, right, kind): (String, String, Kind)| {
+pub fn all_equal(dialect: &dyn Dialect, pairs: impl Iterator<Item = (String, String, ColumnKind)>) -> String {
+    let equal = |(left, right, kind): (String, String, ColumnKind)| {
         match dialect.comparable(&left, kind).zip(dialect.comparable(&right, kind)) {
             // The plain comparison is for the index.
-            Some((exact, other)) if kind == Kind::Text => format!("{left} = {right} AND {exact} = {other}"),
+            Some((exact, other)) if kind == ColumnKind::Text => format!("{left} = {right} AND {exact} = {other}"),
             Some((exact, other)) => format!("{exact} = {other}"),
             None => format!("{left} = {right}"),
         }
@@ -124,6 +124,6 @@ pub fn all_equal(dialect: &dyn Dialect, pairs: impl Iterator<Item = (String, Str
     pairs.map(equal).collect::<Vec<_>>().join(" AND ")
 }
 
-pub fn groups(dialect: &dyn Dialect, values: impl Iterator<Item = (String, Kind)>) -> String {
+pub fn groups(dialect: &dyn Dialect, values: impl Iterator<Item = (String, ColumnKind)>) -> String {
     list(values.map(|(value, kind)| dialect.comparable(&value, kind).unwrap_or(value)))
 }

@@ -20,7 +20,7 @@ use super::{
     session::patiently,
     stage::Filling,
 };
-use crate::model::{Error, Kind, LoadingMode, MergeMethod, Reason, Result, TableName};
+use crate::model::{ColumnKind, Error, LoadingMode, MergeMethod, Reason, Result, TableName};
 
 const BYTES_A_FILE: usize = 8 << 20;
 /// Most warehouses bill for each statement, so old receipts go only now and then.
@@ -74,8 +74,12 @@ impl Errand {
 
     async fn create_receipts(&self) -> Result<()> {
         let (session, name) = (&self.session, &self.receipts());
-        let columns =
-            [("logic_river", Kind::Text), ("run", Kind::Int64), ("step", Kind::Text), ("row_count", Kind::Int64)];
+        let columns = [
+            ("logic_river", ColumnKind::Text),
+            ("run", ColumnKind::Int64),
+            ("step", ColumnKind::Text),
+            ("row_count", ColumnKind::Int64),
+        ];
         let columns = &columns.map(|(name, kind)| Heading::new(name, kind));
         let create = session.dialect.create(&Dml { dialect: &*session.dialect, name, columns, key: &[] });
         match session.create(name, &create).await {
@@ -162,7 +166,7 @@ impl Errand {
         ))
     }
 
-    pub fn sent_as(&self, kind: Kind) -> Kind {
+    pub fn sent_as(&self, kind: ColumnKind) -> ColumnKind {
         self.session.dialect.staged(self.session.dialect.stored(kind))
     }
 

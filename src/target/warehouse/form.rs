@@ -12,7 +12,7 @@ use super::{
     journal::Segment,
 };
 use crate::{
-    model::{Error, Kind, MergeMethod, Op, Reason, Result, Stamp, Table, Value},
+    model::{ChangeMetadata, ColumnKind, Error, MergeMethod, Op, Reason, Result, Table, Value},
     target::plain::{Field, Fill, Layout},
 };
 
@@ -39,11 +39,11 @@ impl Form {
         // Messages name a column as the River's rules do.
         layout.table = table.name.clone();
         layout.fields.iter_mut().zip(&table.columns).for_each(|(field, column)| field.name.clone_from(&column.name));
-        Self { dialect: dialect.clone(), columns, key: table.key_positions(), layout, table }
+        Self { dialect: dialect.clone(), columns, key: table.key_indexes(), layout, table }
     }
 
     pub fn dml(&self) -> Dml<'_> {
-        let key: &[usize] = if self.table.appends() { &[] } else { &self.key };
+        let key: &[usize] = if self.table.is_append_only() { &[] } else { &self.key };
         Dml { dialect: &*self.dialect, name: &self.table.target, columns: &self.columns, key }
     }
 
@@ -80,7 +80,7 @@ impl Form {
         let value = match field.fill {
             Fill::Deleted => Some(Value::Bool(false)),
             Fill::Data(position) => {
-                let text = self.table.columns[position].missing.as_ref();
+                let text = self.table.columns[position].value_in_older_rows.as_ref();
                 let parsed = text.map(|text| Value::parse(field.sent, text.as_bytes(), &mut scratch));
                 parsed.transpose().map_err(Error::internal)?
             }
@@ -92,9 +92,9 @@ impl Form {
     /// The position in `earlier` of the field at this one.
     pub fn origin(&self, earlier: &Self, position: usize) -> Option<usize> {
         match self.layout.fields.get(position)?.fill {
-            Fill::Data(position) => {
-                earlier.table.position(earlier.table.counterpart(&self.table, &self.table.columns[position])?.id)
-            }
+            Fill::Data(position) => earlier
+                .table
+                .column_index(earlier.table.matching_column(&self.table, &self.table.columns[position])?.id),
             fill => earlier.position(fill),
         }
     }
@@ -111,7 +111,7 @@ impl Form {
     }
 
     pub fn number(&self, number: i64) -> String {
-        self.dialect.cast(&number.to_string(), Kind::Int64)
+        self.dialect.cast(&number.to_string(), ColumnKind::Int64)
     }
 
     /// The rows that the table has now.
@@ -128,10 +128,10 @@ impl Form {
             let source = column(self.table.columns.len() - 1);
             all_equal(
                 &*self.dialect,
-                [(source, self.dialect.literal(Kind::Text, Some(&member)), Kind::Text)].into_iter(),
+                [(source, self.dialect.literal(ColumnKind::Text, Some(&member)), ColumnKind::Text)].into_iter(),
             )
         };
-        self.table.member().map_or("1 = 1".into(), same)
+        self.table.member_name().map_or("1 = 1".into(), same)
     }
 
     /// A field of the stage `q`.
@@ -164,8 +164,8 @@ impl Form {
     }
 
     /// Our own columns of a row that this operation has made, and NULL for the source's but `__source`.
-    pub fn marks(&self, op: Op, stamp: Stamp, now: i64) -> Result<Vec<String>> {
-        let (member, last) = (self.table.member(), Fill::Data(self.table.columns.len().saturating_sub(1)));
+    pub fn marks(&self, op: Op, stamp: ChangeMetadata, now: i64) -> Result<Vec<String>> {
+        let (member, last) = (self.table.member_name(), Fill::Data(self.table.columns.len().saturating_sub(1)));
         let value = |field: &Field| {
             member.as_deref().filter(|_| field.fill == last).map_or(field.fill.mark(op, stamp, now), Value::Text)
         };
@@ -174,7 +174,7 @@ impl Form {
 
     /// A condition on a row of `q`.
     pub fn is_deleted(&self, deleted: bool) -> String {
-        let value = self.dialect.literal(Kind::Bool, Some(if deleted { "t" } else { "f" }));
+        let value = self.dialect.literal(ColumnKind::Bool, Some(if deleted { "t" } else { "f" }));
         self.position(Fill::Deleted).map_or(format!("1 = {}", u8::from(!deleted)), |at| format!("q.c{at} = {value}"))
     }
 
@@ -218,7 +218,7 @@ impl Form {
                 None => sent,
             }
         };
-        let is_gone = match self.table.appends() {
+        let is_gone = match self.table.is_append_only() {
             true => format!("CASE WHEN {} THEN 1 ELSE 0 END", self.is_deleted(true)),
             false => format!("q.{GONE}"),
         };

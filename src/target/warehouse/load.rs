@@ -13,7 +13,7 @@ use super::{
     stage::{Extra, Filling, Mark},
 };
 use crate::{
-    model::{Delta, KeptRows, Lsn, MergeMethod, Op, Result, Stamp, Start, TableName, Value},
+    model::{BackfillMode, ChangeMetadata, ChangeSet, KeptRows, MergeMethod, Op, Position, Result, TableName, Value},
     target::plain::{Fill, Row},
 };
 
@@ -55,7 +55,7 @@ impl Load {
         }
     }
 
-    pub async fn install(&mut self, segments: &[Segment], keep: KeptRows, stamp: Stamp) -> Result<()> {
+    pub async fn install(&mut self, segments: &[Segment], keep: KeptRows, stamp: ChangeMetadata) -> Result<()> {
         match keep {
             KeptRows::Nothing => self.restart(None),
             KeptRows::SoftDeleted if self.form.key.is_empty() => self.keep_only(&self.form.is_deleted(true)).await?,
@@ -88,12 +88,12 @@ impl Load {
         Ok(())
     }
 
-    pub async fn merge(&mut self, delta: &Delta) -> Result<()> {
-        let (soft, keyless) = (self.form.table.deletes_softly(), self.form.key.is_empty());
+    pub async fn merge(&mut self, delta: &ChangeSet) -> Result<()> {
+        let (soft, keyless) = (self.form.table.has_soft_deletes(), self.form.key.is_empty());
         self.slice += 1;
         let completed = self.complete(delta, soft && !keyless).await?;
         match delta.truncate {
-            Some(row) if soft => self.mark_all_deleted(delta.stamp(row)).await?,
+            Some(row) if soft => self.mark_all_deleted(delta.metadata(row)).await?,
             Some(_) => self.restart(None),
             None => {}
         }
@@ -117,7 +117,7 @@ impl Load {
         }
     }
 
-    pub async fn rewind(&mut self, lsn: Lsn) -> Result<()> {
+    pub async fn rewind(&mut self, lsn: Position) -> Result<()> {
         let position = self.form.position(Fill::Lsn).unwrap_or_default();
         self.keep_only(&format!("coalesce(q.c{position}, 0) < {}", lsn.0)).await
     }
@@ -171,7 +171,7 @@ impl Load {
         })
     }
 
-    fn add(&mut self, delta: &Delta, rows: &[Row], gone: bool) -> Result<()> {
+    fn add(&mut self, delta: &ChangeSet, rows: &[Row], gone: bool) -> Result<()> {
         if rows.is_empty() {
             return Ok(());
         }
@@ -187,20 +187,22 @@ impl Load {
 
     /// A log of the rows that need values of their old rows: those with an unchanged large value, and with `marks`
     /// those that are deleted softly.
-    async fn complete(&mut self, delta: &Delta, marks: bool) -> Result<Option<String>> {
+    async fn complete(&mut self, delta: &ChangeSet, marks: bool) -> Result<Option<String>> {
         let writes: Vec<_> = delta.writes.iter().filter_map(|write| Some((write, write.image.origin()?))).collect();
         let removals = if marks { &delta.removals[..] } else { &[] };
         if writes.is_empty() && removals.is_empty() {
             return Ok(None);
         }
-        let cells = writes.iter().flat_map(|(write, _)| write.image.carried.iter().flat_map(|carried| &carried.cells));
+        let cells =
+            writes.iter().flat_map(|(write, _)| write.image.unchanged_toast.iter().flat_map(|carried| &carried.cells));
         let mut carried: BTreeSet<_> = cells.map(|cell| cell.0).collect();
         if !removals.is_empty() {
             carried.extend((0..self.form.table.columns.len()).filter(|at| !self.form.key.contains(at)));
         }
         let carried: Vec<_> = carried.into_iter().collect();
         let lacking = writes.iter().map(|&(write, origin)| {
-            let lacks = carried.iter().map(|&at| if write.image.holder(at).is_none() { 'y' } else { 'n' }).collect();
+            let lacks =
+                carried.iter().map(|&at| if write.image.row_holding(at).is_none() { 'y' } else { 'n' }).collect();
             (Row::from(write), Extra { origin, lacks, needed: true })
         });
         let marked = removals.iter().map(|removal| {
@@ -221,7 +223,7 @@ impl Load {
         Ok(Some(self.form.pass(&format!("FROM {completed} q"))))
     }
 
-    async fn mark_all_deleted(&mut self, stamp: Stamp) -> Result<()> {
+    async fn mark_all_deleted(&mut self, stamp: ChangeMetadata) -> Result<()> {
         let present = self.present().await?;
         let (form, marks) = (&self.form, self.form.marks(Op::Truncate, stamp, self.now)?);
         let value = |at: usize| match form.layout.fields[at].fill {
@@ -253,7 +255,7 @@ impl Load {
         let (form, history) = (&self.form, self.history());
         if self.cancels {
             // A table that began blank lacks the older rows.
-            if form.table.start != Start::Blank {
+            if form.table.start != BackfillMode::Skipped {
                 self.expect_all(self.session.number(&form.overdrawn(&history)).await?)?;
             }
             return Ok(form.uncancelled(&history));

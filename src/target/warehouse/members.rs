@@ -10,7 +10,7 @@ use super::{
     form::Form,
     journal::Step,
 };
-use crate::model::{Error, Kind, Reason, Result, Table, metadata};
+use crate::model::{ColumnKind, Error, Reason, Result, Table, metadata};
 
 impl Warehouse {
     /// A table that is not yet a merged one has no rows that its first member could keep.
@@ -139,7 +139,7 @@ fn conflict(form: &Form, fault: String) -> Error {
     Error::new(Reason::TargetConflict, format!("{} in the target {fault}", form.table.target), remedy)
 }
 
-fn disagreement(form: &Form, column: &Heading, found: Kind) -> Error {
+fn disagreement(form: &Form, column: &Heading, found: ColumnKind) -> Error {
     let (own, theirs) = (form.dialect.type_name(column.kind), form.dialect.type_name(found));
     Error::new(
         Reason::TargetConflict,

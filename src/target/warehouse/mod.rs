@@ -51,10 +51,10 @@ use self::{
     load::Load,
     stage::Filling,
 };
-use super::{Claim, Place, ReadBack, Record, Target};
+use super::{LoaderIdentity, ReadBack, TableCheckpoint, TableRole, Target};
 use crate::model::{
-    self, BatchId, Delta, Error, Kind, Lsn, OnExistingTable, Reason, Result, Stamp, Table, TableName, calendar::now_ms,
-    testing,
+    self, BatchId, ChangeMetadata, ChangeSet, ColumnKind, Error, OnExistingTable, Position, Reason, Result, Table,
+    TableName, calendar::now_ms, testing,
 };
 
 /// Rows wait in memory up to about this much, so that files are few.
@@ -64,7 +64,7 @@ pub struct Warehouse {
     session: Session,
     /// The River's id, fit for a table's name.
     river: String,
-    place: Place,
+    place: TableRole,
     /// Of this connection's staging tables.
     prefix: String,
     /// None until `open`.
@@ -75,7 +75,7 @@ pub struct Warehouse {
     building: BTreeMap<TableName, Aside>,
     loads: BTreeMap<TableName, Load>,
     drafts: BTreeMap<TableName, Option<Stored>>,
-    moves: BTreeMap<TableName, (BatchId, Lsn)>,
+    moves: BTreeMap<TableName, (BatchId, Position)>,
     /// Staging tables to drop, unless the journal needs them.
     litter: Vec<TableName>,
     /// The `__loaded_at` of the open transaction. It tells that transaction's rows from all others.
@@ -87,7 +87,7 @@ impl Warehouse {
         Ok(Self {
             session: Session::connect(warehouse).await?,
             river: String::new(),
-            place: Place::Installed,
+            place: TableRole::Live,
             prefix: "repair_".into(),
             journal: None,
             asides: State::default(),
@@ -104,18 +104,18 @@ impl Warehouse {
         self.journal.as_mut().ok_or_else(|| Error::internal("a target was used before it was opened"))
     }
 
-    fn journal_name(&self, place: Place) -> TableName {
-        let kind = if place == Place::Aside { "snapshots" } else { "positions" };
+    fn journal_name(&self, place: TableRole) -> TableName {
+        let kind = if place == TableRole::Staging { "snapshots" } else { "positions" };
         TableName::new(&self.session.home, format!("{kind}_{}", self.river))
     }
 
-    fn expect(&mut self, record: &Record) -> Result<()> {
-        let stored = self.journal()?.state.stored.get(&record.table.record_name());
+    fn expect(&mut self, record: &TableCheckpoint) -> Result<()> {
+        let stored = self.journal()?.state.stored.get(&record.table.checkpoint_name());
         if stored.is_some_and(|stored| stored.stands_at(record)) { Ok(()) } else { Err(moved()) }
     }
 
     fn aside_of(&mut self, table: &Table) -> Result<&mut Aside> {
-        let name = table.record_name();
+        let name = table.checkpoint_name();
         let stored =
             self.journal()?.state.stored.get(&name).filter(|stored| stored.table.generation == table.generation);
         let segments = stored.map(|stored| stored.segments.clone()).unwrap_or_default();
@@ -127,7 +127,7 @@ impl Warehouse {
         let loading = self.loads.values_mut().filter_map(|load| load.filling.as_mut());
         let fillings: Vec<_> =
             loading.chain(self.building.values_mut().filter_map(|aside| aside.filling.as_mut())).collect();
-        let most = testing::knob("UNSENT_BYTES").unwrap_or(UNSENT_BYTES);
+        let most = testing::setting("UNSENT_BYTES").unwrap_or(UNSENT_BYTES);
         if fillings.iter().map(|filling| filling.bytes() as u64).sum::<u64>() > most {
             // With several, the rows may be another table's than the one that would get the blame.
             let is_alone = fillings.iter().filter(|filling| filling.bytes() > 0).count() == 1;
@@ -164,13 +164,13 @@ fn explain(table: &Table) -> impl Fn(Error) -> Error {
 
 #[async_trait]
 impl Target for Warehouse {
-    async fn open(&mut self, claim: Claim) -> Result<Vec<Record>> {
+    async fn open(&mut self, claim: LoaderIdentity) -> Result<Vec<TableCheckpoint>> {
         let digest = ring::digest::digest(&ring::digest::SHA256, claim.river.as_bytes());
         let short: String = digest.as_ref()[..6].iter().map(|byte| format!("{byte:02x}")).collect();
         let plain = claim.river.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-        (self.river, self.place) = (format!("{plain:.48}_{short}"), claim.place);
-        self.prefix = format!("{}_{short}_", if claim.place == Place::Aside { "aside" } else { "stage" });
-        self.journal = Some(Journal::claim(&self.session, self.journal_name(claim.place)).await?);
+        (self.river, self.place) = (format!("{plain:.48}_{short}"), claim.role);
+        self.prefix = format!("{}_{short}_", if claim.role == TableRole::Staging { "aside" } else { "stage" });
+        self.journal = Some(Journal::claim(&self.session, self.journal_name(claim.role)).await?);
 
         for name in self.journal()?.state.pending.keys().cloned().collect::<Vec<_>>() {
             match self.finish(&name, true).await {
@@ -180,8 +180,8 @@ impl Target for Warehouse {
             }
         }
         let mut records = Vec::new();
-        if claim.place == Place::Aside {
-            let installed = Journal::peek(&self.session, &self.journal_name(Place::Installed)).await?.stored;
+        if claim.role == TableRole::Staging {
+            let installed = Journal::peek(&self.session, &self.journal_name(TableRole::Live)).await?.stored;
             // The connection that installs a snapshot writes only its own journal.
             let is_installed = |(name, aside): &(&TableName, &Stored)| {
                 installed
@@ -193,10 +193,10 @@ impl Target for Warehouse {
             if !gone.is_empty() {
                 self.journal()?.write(gone, Vec::new()).await?;
             }
-            records.extend(installed.values().map(|stored| stored.record(Place::Installed)));
+            records.extend(installed.values().map(|stored| stored.record(TableRole::Live)));
         }
         self.sweep().await?;
-        records.extend(self.journal()?.state.stored.values().map(|stored| stored.record(claim.place)));
+        records.extend(self.journal()?.state.stored.values().map(|stored| stored.record(claim.role)));
         Ok(records)
     }
 
@@ -206,7 +206,7 @@ impl Target for Warehouse {
         session.client.clone().check().await?;
         let mut filling = Filling::new(session.scratch("check_"));
         let mut made = vec![filling.stage.name.clone()];
-        filling.push(vec![(Heading::new("c0", Kind::Int64), Arc::new(Int64Array::from(vec![1])))])?;
+        filling.push(vec![(Heading::new("c0", ColumnKind::Int64), Arc::new(Int64Array::from(vec![1])))])?;
         let tried = async {
             filling.load(session).await?;
             let rows = format!("SELECT c0 FROM {}", session.dialect.table(&filling.stage.name));
@@ -296,79 +296,85 @@ impl Target for Warehouse {
         Ok(())
     }
 
-    async fn replace_record(&mut self, old: Option<&Record>, new: Option<&Record>) -> Result<()> {
-        if let Some(old) = old.filter(|old| old.place == self.place) {
+    async fn replace_checkpoint(&mut self, old: Option<&TableCheckpoint>, new: Option<&TableCheckpoint>) -> Result<()> {
+        if let Some(old) = old.filter(|old| old.role == self.place) {
             self.expect(old)?;
-            self.drafts.insert(old.table.record_name(), None);
+            self.drafts.insert(old.table.checkpoint_name(), None);
         }
         let Some(new) = new else { return Ok(()) };
         let (mut stored, session) = (Stored::new(new.clone()), self.session.clone());
-        if new.place == Place::Aside {
+        if new.role == TableRole::Staging {
             let aside = self.aside_of(&new.table)?;
             aside.load(&session).await.map_err(explain(&new.table))?;
             stored.segments.clone_from(&aside.segments);
         }
-        if new.lsn > Lsn(0) {
-            self.building.remove(&new.table.record_name());
+        if new.position > Position(0) {
+            self.building.remove(&new.table.checkpoint_name());
         }
-        self.drafts.insert(new.table.record_name(), Some(stored));
+        self.drafts.insert(new.table.checkpoint_name(), Some(stored));
         Ok(())
     }
 
-    async fn advance(&mut self, records: &[&Record], batch: BatchId, lsn: Lsn) -> Result<()> {
+    async fn advance(&mut self, records: &[&TableCheckpoint], batch: BatchId, lsn: Position) -> Result<()> {
         for record in records {
             self.expect(record)?;
-            self.moves.insert(record.table.record_name(), (batch, lsn));
+            self.moves.insert(record.table.checkpoint_name(), (batch, lsn));
         }
         Ok(())
     }
 
-    async fn check_vacant(&mut self, table: &Table, policy: OnExistingTable) -> Result<()> {
+    async fn check_name_available(&mut self, table: &Table, policy: OnExistingTable) -> Result<()> {
         Form::new(&self.session.dialect, Arc::new(table.clone())).method()?;
         self.adopts(table, policy).await.map(drop).map_err(explain(table))
     }
 
-    async fn create_aside(&mut self, table: &Table) -> Result<()> {
-        self.building.insert(table.record_name(), Aside::default());
+    async fn create_staging(&mut self, table: &Table) -> Result<()> {
+        self.building.insert(table.checkpoint_name(), Aside::default());
         Ok(())
     }
 
-    async fn drop_aside(&mut self, table: &Table) -> Result<()> {
+    async fn drop_staging(&mut self, table: &Table) -> Result<()> {
         let segments = std::mem::take(&mut self.aside_of(table)?.segments);
         self.litter.extend(segments.into_iter().map(|segment| segment.name));
-        self.building.remove(&table.record_name());
+        self.building.remove(&table.checkpoint_name());
         Ok(())
     }
 
-    async fn fill_aside(&mut self, table: &Table, delta: &Delta) -> Result<()> {
+    async fn fill_staging(&mut self, table: &Table, delta: &ChangeSet) -> Result<()> {
         let (session, prefix, now) = (self.session.clone(), self.prefix.clone(), self.now);
         self.aside_of(table)?.fill(&session, &prefix, table, delta, now).await.map_err(explain(table))?;
         self.relieve().await
     }
 
-    async fn finish_aside(&mut self, _: &Table, _: Stamp) -> Result<()> {
+    async fn finish_staging(&mut self, _: &Table, _: ChangeMetadata) -> Result<()> {
         Ok(())
     }
 
-    async fn install(&mut self, _: Option<&Table>, table: &Table, policy: OnExistingTable, stamp: Stamp) -> Result<()> {
+    async fn reload(
+        &mut self,
+        _: Option<&Table>,
+        table: &Table,
+        policy: OnExistingTable,
+        stamp: ChangeMetadata,
+    ) -> Result<()> {
         self.put_in_place(table, policy, stamp).await.map_err(explain(table))
     }
 
     /// Aside, each segment keeps the columns that it has.
-    async fn reshape(&mut self, place: Place, _: &Table, new: &Table) -> Result<()> {
-        if place == Place::Installed {
+    async fn alter_columns(&mut self, place: TableRole, _: &Table, new: &Table) -> Result<()> {
+        if place == TableRole::Live {
             self.catch_up(new).await.map_err(explain(new))?;
             self.align(new, Contents::Current).await.map_err(explain(new))?;
         }
         Ok(())
     }
 
-    async fn merge(&mut self, table: &Table, delta: &Delta, _: bool) -> Result<()> {
+    async fn merge(&mut self, table: &Table, delta: &ChangeSet, _: bool) -> Result<()> {
         async { self.load_of(table).await?.merge(delta).await }.await.map_err(explain(table))?;
         self.relieve().await
     }
 
-    async fn rewind(&mut self, table: &Table, lsn: Lsn) -> Result<()> {
+    async fn rewind(&mut self, table: &Table, lsn: Position) -> Result<()> {
         async { self.load_of(table).await?.rewind(lsn).await }.await.map_err(explain(table))
     }
 }

@@ -10,7 +10,7 @@ use super::{
     form::{Form, same},
 };
 use crate::{
-    model::{Kind, Op, Result},
+    model::{ColumnKind, Op, Result},
     target::{ReadBack, plain::Fill},
 };
 
@@ -27,7 +27,7 @@ pub async fn read_back(session: &Session, form: Form) -> Result<ReadBack> {
     let values = positions.iter().map(|&at| format!("{} AS v{at}", dialect.exactly(&same(at), form.columns[at].kind)));
     let select = format!("SELECT {} FROM ({log}) q WHERE {}", list(values), form.is_deleted(false));
     let read = move |page: Vec<Cells>| {
-        let text = |(cell, &kind): (Option<String>, &Kind)| Some(normal(kind, cell?));
+        let text = |(cell, &kind): (Option<String>, &ColumnKind)| Some(normal(kind, cell?));
         page.into_iter().map(|row| row.into_iter().zip(&kinds).map(text).collect()).collect()
     };
     Ok(ReadBack { pages: session.query(&select).await?.pages.map_ok(read).boxed(), layout: form.layout })
@@ -35,7 +35,7 @@ pub async fn read_back(session: &Session, form: Form) -> Result<ReadBack> {
 
 /// In the history of a keyless table, each delete cancels a row.
 fn balance(form: &Form, log: &str) -> String {
-    let live = form.dialect.literal(Kind::Bool, Some("f"));
+    let live = form.dialect.literal(ColumnKind::Bool, Some("f"));
     let value = |at| if Some(at) == form.position(Fill::Deleted) { live.clone() } else { same(at) };
     let gone = format!("CASE WHEN {} THEN 1 ELSE q.{GONE} END", form.is_deleted(true));
     form.uncancelled(&form.select(value, &form.number(0), &gone, &format!("FROM ({log}) q")))

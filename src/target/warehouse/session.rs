@@ -31,7 +31,7 @@ impl Session {
         let (dialect, client) = vendors::connect(warehouse).await?;
         let upper = warehouse.naming(NameCase::Native).case == NameCase::Upper;
         let home = if upper { "TAILRACE" } else { "tailrace" }.into();
-        Ok(Self { dialect, client, home, case_blind: warehouse.naming(NameCase::Preserve).case_blind })
+        Ok(Self { dialect, client, home, case_blind: warehouse.naming(NameCase::Preserve).case_insensitive })
     }
 
     pub async fn execute(&self, sql: &str) -> Result<()> {

@@ -11,7 +11,7 @@ use super::{
     session::patiently,
 };
 use crate::{
-    model::{Delta, Error, Kind, Reason, Result, RowRef, TableName},
+    model::{ChangeSet, ColumnKind, Error, Reason, Result, RowRef, TableName},
     target::plain::{Field, Row, named},
 };
 
@@ -46,7 +46,7 @@ impl Filling {
     }
 
     /// `extras` are none, or one for each row.
-    pub fn add(&mut self, form: &Form, delta: &Delta, rows: &[Row], mark: Mark, extras: &[Extra]) -> Result<()> {
+    pub fn add(&mut self, form: &Form, delta: &ChangeSet, rows: &[Row], mark: Mark, extras: &[Extra]) -> Result<()> {
         if rows.is_empty() {
             return Ok(());
         }
@@ -69,8 +69,8 @@ impl Filling {
             push(format!("c{position}"), kind, array);
         }
         let numbers = |of: &dyn Fn(usize) -> i64| Arc::new(Int64Array::from_iter_values((0..rows.len()).map(of)));
-        push(SLICE.into(), Kind::Int64, numbers(&|_| mark.slice));
-        push(GONE.into(), Kind::Int64, numbers(&|_| mark.gone.into()));
+        push(SLICE.into(), ColumnKind::Int64, numbers(&|_| mark.slice));
+        push(GONE.into(), ColumnKind::Int64, numbers(&|_| mark.gone.into()));
         if !extras.is_empty() {
             let origins: Vec<_> = extras.iter().map(|extra| Row::removed(extra.origin)).collect();
             for &position in &form.key {
@@ -78,9 +78,9 @@ impl Filling {
                 push(format!("o{position}"), kind, array);
             }
             let lacks = StringArray::from_iter_values(extras.iter().map(|extra| &extra.lacks));
-            push("tr_lacks".into(), Kind::Text, Arc::new(lacks));
-            push("tr_row".into(), Kind::Int64, numbers(&|row| row as i64));
-            push("tr_needed".into(), Kind::Int64, numbers(&|row| extras[row].needed.into()));
+            push("tr_lacks".into(), ColumnKind::Text, Arc::new(lacks));
+            push("tr_row".into(), ColumnKind::Int64, numbers(&|row| row as i64));
+            push("tr_needed".into(), ColumnKind::Int64, numbers(&|row| extras[row].needed.into()));
         }
         self.push(columns)
     }

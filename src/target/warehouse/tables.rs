@@ -11,8 +11,8 @@ use super::{
     load::Load,
 };
 use crate::{
-    model::{Error, KeptRows, OnExistingTable, Reason, Result, Stamp, Table, TableName},
-    target::Place,
+    model::{ChangeMetadata, Error, KeptRows, OnExistingTable, Reason, Result, Table, TableName},
+    target::TableRole,
 };
 
 impl Warehouse {
@@ -41,16 +41,23 @@ impl Warehouse {
 
     async fn is_ours(&mut self, target: &TableName) -> Result<bool> {
         Ok(match self.place {
-            Place::Installed => self.journal()?.state.knows(target),
-            Place::Aside => Journal::peek(&self.session, &self.journal_name(Place::Installed)).await?.knows(target),
+            TableRole::Live => self.journal()?.state.knows(target),
+            TableRole::Staging => {
+                Journal::peek(&self.session, &self.journal_name(TableRole::Live)).await?.knows(target)
+            }
         })
     }
 
-    pub(super) async fn put_in_place(&mut self, table: &Table, policy: OnExistingTable, stamp: Stamp) -> Result<()> {
-        let name = table.record_name();
-        let is_this = |stored: &&Stored| stored.table.generation == table.generation && stored.lsn == stamp.lsn;
+    pub(super) async fn put_in_place(
+        &mut self,
+        table: &Table,
+        policy: OnExistingTable,
+        stamp: ChangeMetadata,
+    ) -> Result<()> {
+        let name = table.checkpoint_name();
+        let is_this = |stored: &&Stored| stored.table.generation == table.generation && stored.lsn == stamp.position;
         if self.asides.stored.get(&name).filter(is_this).is_none() {
-            self.asides = Journal::peek(&self.session, &self.journal_name(Place::Aside)).await?;
+            self.asides = Journal::peek(&self.session, &self.journal_name(TableRole::Staging)).await?;
         }
         let segments = self.asides.stored.get(&name).filter(is_this).ok_or_else(moved)?.segments.clone();
         let adopts = self.adopts(table, policy).await?;
@@ -82,7 +89,7 @@ impl Warehouse {
 
     /// Gives the table its columns at once, since DDL cannot wait for the commit. Returns whether it was there.
     pub(super) async fn align(&mut self, table: &Table, contents: Contents) -> Result<bool> {
-        let (session, name) = (self.session.clone(), table.record_name());
+        let (session, name) = (self.session.clone(), table.checkpoint_name());
         let (dialect, new) = (&session.dialect, Form::new(&session.dialect, Arc::new(table.clone())));
         let stored = self.journal()?.state.stored.get(&name).cloned();
         let old = stored.as_ref().map(|stored| Form::new(dialect, stored.built().clone()));
@@ -128,7 +135,7 @@ impl Warehouse {
 
     /// Finishes what is pending for the table. If that has moved it, the loader must read the positions again.
     pub(super) async fn catch_up(&mut self, table: &Table) -> Result<()> {
-        let name = table.record_name();
+        let name = table.checkpoint_name();
         if self.journal.as_ref().is_none_or(|journal| !journal.state.pending.contains_key(&name)) {
             return Ok(());
         }
@@ -137,7 +144,7 @@ impl Warehouse {
     }
 
     pub(super) async fn load_of(&mut self, table: &Table) -> Result<&mut Load> {
-        let name = table.record_name();
+        let name = table.checkpoint_name();
         if !self.loads.contains_key(&name) {
             self.catch_up(table).await?;
             let stored = self.journal.as_ref().and_then(|journal| journal.state.stored.get(&name));

@@ -13,16 +13,17 @@ use super::{
     deeds::{Done, Turn},
 };
 use crate::{
-    load::Wish,
+    load::ControlGuard,
     model::{
-        Action, ActionPhase, Activity, Class, Deed, Error, Progress, Result, Severity, backoff, testing::crash_point,
+        Action, ActionPhase, ActionProgress, Activity, Error, ErrorClass, Operation, Result, Severity, backoff,
+        testing::crash_point,
     },
     source::Source,
     zone::ActionRecord,
 };
 
 #[derive(Clone, Default)]
-pub struct Agenda {
+pub struct ActionQueue {
     items: watch::Sender<Vec<Arc<Item>>>,
     /// Actions take effect in the order in which they came, and then wait for their loads side by side.
     turn: Arc<Mutex<()>>,
@@ -32,13 +33,14 @@ struct Item {
     action: Action,
     /// It is an object or a document, and nobody is waiting at a terminal.
     declared: bool,
-    progress: watch::Sender<Progress>,
+    progress: watch::Sender<ActionProgress>,
     withdrawn: CancellationToken,
 }
 
 impl Item {
     fn new(action: Action, declared: bool) -> Arc<Self> {
-        let progress = watch::Sender::new(Progress { message: "Waiting for its turn.".into(), ..Progress::default() });
+        let progress =
+            watch::Sender::new(ActionProgress { message: "Waiting for its turn.".into(), ..ActionProgress::default() });
         Arc::new(Self { action, declared, progress, withdrawn: CancellationToken::new() })
     }
 
@@ -51,7 +53,7 @@ impl Item {
     }
 }
 
-impl Agenda {
+impl ActionQueue {
     /// An action that is no longer among them stops where it is.
     pub fn declare(&self, actions: Vec<Action>) {
         self.items.send_if_modified(|items| {
@@ -66,7 +68,7 @@ impl Agenda {
     }
 
     /// For a command. The action goes on if the caller goes away.
-    pub async fn perform(&self, action: Action) -> Progress {
+    pub async fn perform(&self, action: Action) -> ActionProgress {
         let item = Item::new(action, false);
         self.items.send_modify(|items| {
             items.retain(|item| item.declared || !item.has_ended());
@@ -76,12 +78,12 @@ impl Agenda {
         item.progress.borrow().clone()
     }
 
-    pub fn progress(&self, action: &Action) -> Option<Progress> {
+    pub fn progress(&self, action: &Action) -> Option<ActionProgress> {
         self.items.borrow().iter().find(|item| item.is(action)).map(|item| item.progress.borrow().clone())
     }
 
     /// Each action's name and outcome, once all have ended.
-    pub(super) async fn finish(&self) -> Vec<(String, Progress)> {
+    pub(super) async fn finish(&self) -> Vec<(String, ActionProgress)> {
         let (items, mut outcomes) = (self.items.borrow().clone(), Vec::new());
         for item in items {
             let mut progress = item.progress.subscribe();
@@ -99,14 +101,15 @@ impl Engine {
     ///
     /// A change of position stops the loader before this returns, or that would load what is to be passed over.
     pub(super) fn attend<'a>(&'a self, source: &'a Source, patient: bool) -> impl Future<Output = Infallible> + 'a {
-        let (mut items, mut taken) = (self.agenda.items.subscribe(), Vec::<Arc<Item>>::new());
+        let (mut items, mut taken) = (self.actions.items.subscribe(), Vec::<Arc<Item>>::new());
         let mut take_up = move |items: &[Arc<Item>]| {
             taken.retain(|item| !item.has_ended() && !item.withdrawn.is_cancelled());
             let is_new = |item: &&Arc<Item>| !item.has_ended() && !taken.iter().any(|old| Arc::ptr_eq(old, item));
             let new: Vec<_> = items.iter().filter(is_new).cloned().collect();
             taken.extend(new.iter().cloned());
             let begin = |item: Arc<Item>| {
-                let rest = matches!(item.action.deed, Ok(Deed::ChangePosition(_))).then(|| self.gate.rest());
+                let rest = matches!(item.action.operation, Ok(Operation::ChangePosition(_)))
+                    .then(|| self.loader_control.pause());
                 async move {
                     let work = self.see_through(source, &item, rest, patient && item.declared);
                     item.withdrawn.run_until_cancelled(Box::pin(work)).await;
@@ -125,9 +128,9 @@ impl Engine {
         }
     }
 
-    async fn see_through(&self, source: &Source, item: &Item, mut rest: Option<Wish>, patient: bool) {
+    async fn see_through(&self, source: &Source, item: &Item, mut rest: Option<ControlGuard>, patient: bool) {
         for failures in 1.. {
-            let turn = Turn { _order: self.agenda.turn.clone().lock_owned().await, rest: rest.take() };
+            let turn = Turn { _order: self.actions.turn.clone().lock_owned().await, rest: rest.take() };
             match self.attempt(source, item, turn, patient).await {
                 Ok(progress) => return drop(item.progress.send_replace(progress)),
                 Err(error) if patient => item.progress.send_modify(|progress| progress.message = error.to_string()),
@@ -142,10 +145,10 @@ impl Engine {
     }
 
     /// An error is the River's and not the action's, which may be tried again.
-    async fn attempt(&self, source: &Source, item: &Item, turn: Turn, patient: bool) -> Result<Progress> {
+    async fn attempt(&self, source: &Source, item: &Item, turn: Turn, patient: bool) -> Result<ActionProgress> {
         let action = &item.action;
-        let refuse = |message| Ok(ended(Progress::default(), Done::failed(message)));
-        let (deed, earlier) = match (&action.deed, source.zone.action(&action.name).await?) {
+        let refuse = |message| Ok(ended(ActionProgress::default(), Done::failed(message)));
+        let (deed, earlier) = match (&action.operation, source.zone.action(&action.name).await?) {
             (Err(why), _) => return refuse(format!("{why}. Make another action, with a new name.")),
             (_, Some(earlier)) if earlier.digest != action.digest => {
                 return refuse(format!("The name {} was used for another action. Choose a new name.", action.name));
@@ -172,7 +175,7 @@ impl Engine {
         crash_point("action.done");
         record.progress = ended(record.progress, done);
         source.zone.record_action(&record).await?;
-        let Progress { phase, message, .. } = &record.progress;
+        let ActionProgress { phase, message, .. } = &record.progress;
         let severity = if *phase == ActionPhase::Failed { Severity::Critical } else { Severity::Low };
         self.log_action(action, Activity::new(severity, deed.name(), format!("{} {phase:?}: {message}", action.name)));
         Ok(record.progress)
@@ -181,17 +184,17 @@ impl Engine {
     /// What stops the River as a whole is mended some day, and the action can then go on.
     fn may_pass(&self, source: &Source, error: &Error) -> bool {
         let stops_a_stage = self.board.facts().errors.values().any(|(known, _)| known == error);
-        error.class() == Class::Retry || stops_a_stage || source.plan().suspend
+        error.class() == ErrorClass::Transient || stops_a_stage || source.plan().suspend
     }
 
-    async fn begin(&self, source: &Source, action: &Action, deed: &Deed) -> Result<ActionRecord> {
+    async fn begin(&self, source: &Source, action: &Action, deed: &Operation) -> Result<ActionRecord> {
         let message = format!("{} began: {deed}.", action.name);
         let (phase, started) = (ActionPhase::Running, Some(Utc::now().trunc_subsecs(3)));
-        let progress = Progress { phase, started, message: message.clone(), ..Progress::default() };
+        let progress = ActionProgress { phase, started, message: message.clone(), ..ActionProgress::default() };
         let tables = self.subjects(source, action, deed);
         let record = ActionRecord { name: action.name.clone(), digest: action.digest.clone(), progress, tables };
         source.zone.record_action(&record).await?;
-        let is_routine = matches!(deed, Deed::RunNow | Deed::Verify { repair: false });
+        let is_routine = matches!(deed, Operation::RunNow | Operation::Verify { repair: false });
         let severity = if is_routine { Severity::Low } else { Severity::Medium };
         self.log_action(action, Activity::new(severity, deed.name(), message));
         Ok(record)
@@ -205,7 +208,7 @@ impl Engine {
     }
 }
 
-fn ended(progress: Progress, Done { succeeded, message, details }: Done) -> Progress {
+fn ended(progress: ActionProgress, Done { succeeded, message, details }: Done) -> ActionProgress {
     let phase = if succeeded { ActionPhase::Succeeded } else { ActionPhase::Failed };
-    Progress { phase, message, details, finished: Some(Utc::now()), ..progress }
+    ActionProgress { phase, message, details, finished: Some(Utc::now()), ..progress }
 }

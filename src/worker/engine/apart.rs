@@ -2,7 +2,7 @@
 
 use crate::{
     model::{Error, Plan, Reason, Result},
-    postgres::{Explain, Server, Session, Side},
+    postgres::{Server, Session, Side, SqlContext},
     source::identify,
     zone::Zone,
 };
@@ -46,14 +46,14 @@ pub async fn check_apart(plan: &Plan, zone: Option<&Zone>) -> Result<()> {
 /// The database's name, and when its server started, which tells a copy of a server from the server itself.
 async fn describe(session: &Session, side: Side) -> Result<(String, String)> {
     let row = session.query_typed_one("SELECT current_database()::text, pg_postmaster_start_time()::text", &[]).await;
-    row.and_then(|row| Ok((row.try_get(0)?, row.try_get(1)?))).doing(side, "identify the database")
+    row.and_then(|row| Ok((row.try_get(0)?, row.try_get(1)?))).context(side, "identify the database")
 }
 
 /// Whether all that the zone holds comes from another database than the target. Loading then outlasts the source.
 async fn was_read_elsewhere(zone: Option<&Zone>, target: &Session) -> Result<bool> {
     let Some((zone, target)) = zone.zip(identify(target, Side::Target).await?) else { return Ok(false) };
     let state = zone.state();
-    let of_slot = state.origin.as_ref().map(|origin| origin.source());
-    let mut sources = state.tables.values().map(|log| log.table().source.as_ref().or(of_slot.as_ref()));
+    let of_slot = state.origin.as_ref().map(|origin| origin.database_identity());
+    let mut sources = state.tables.values().map(|log| log.table().source_database.as_ref().or(of_slot.as_ref()));
     Ok(!state.tables.is_empty() && sources.all(|source| source.is_some_and(|source| *source != target)))
 }

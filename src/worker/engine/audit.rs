@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Engine, catch_up::check_loading};
 use crate::{
-    model::{KeptRows, Reason, Result, Start, Table, TableName, TablePattern, TableState, counted},
+    model::{BackfillMode, KeptRows, Reason, Result, Table, TableName, TablePattern, TableState, counted},
     source::Source,
     verify::{Comparison, Key, Repaired, Suspects, Verifier},
-    zone::{Draft, Entry, Moved},
+    zone::{BatchDraft, Entry, Reposition},
 };
 
 /// Enough for a repair by keys, a reload, and a table that changes in between.
@@ -73,11 +73,11 @@ enum Repair {
 
 impl Engine {
     /// No patterns means all tables.
-    pub async fn audit(&self, tables: &[TablePattern], repair: bool) -> Result<Vec<Verdict>> {
+    pub async fn verify_tables(&self, tables: &[TablePattern], repair: bool) -> Result<Vec<Verdict>> {
         let source = self.wait_for(|_, _, _| true).await?;
         check_loading(&source.plan())?;
         let _steady = self.board.requests().borrow().steady.clone();
-        let verifier = Verifier { source: &source, gate: &self.gate };
+        let verifier = Verifier { source: &source, gate: &self.loader_control };
         let (mut settled, mut repairs) = (BTreeMap::new(), BTreeMap::new());
         self.bring_up_to_date(&source, tables).await?;
         if repair && self.reload_damaged(&source, &mut repairs) {
@@ -200,18 +200,18 @@ async fn forget_passed_over(source: &Source, verdicts: &[Verdict]) -> Result<()>
         verdicts.iter().filter(|verdict| matches!(verdict.outcome, Outcome::Equal { .. } | Outcome::Repaired { .. }));
     let mended = |Verdict { table, .. }: &Verdict| {
         let state = source.zone.state();
-        let log = state.tables.get(table).filter(|log| log.moved.passed_over.is_some())?;
-        let moved = Moved { passed_over: None, ..log.moved };
-        Some(Entry::Moved { table: table.clone(), generation: log.table().generation, moved })
+        let log = state.tables.get(table).filter(|log| log.reposition.skipped_range.is_some())?;
+        let moved = Reposition { skipped_range: None, ..log.reposition };
+        Some(Entry::Repositioned { table: table.clone(), generation: log.table().generation, reposition: moved })
     };
     let entries: Vec<_> = equal.filter_map(mended).collect();
-    if entries.is_empty() { Ok(()) } else { source.zone.commit(Draft::of(entries)).await.map(drop) }
+    if entries.is_empty() { Ok(()) } else { source.zone.commit(BatchDraft::of(entries)).await.map(drop) }
 }
 
 /// Whether the columns that were compared are still the table's.
 fn is_current(source: &Source, compared: &Arc<Table>) -> bool {
     let state = source.zone.state();
-    let log = state.log(&compared.name, compared.generation).filter(|log| log.followed.is_active());
+    let log = state.generation(&compared.name, compared.generation).filter(|log| log.tracked.is_active());
     log.is_some_and(|log| {
         compared.columns.iter().filter(|column| !column.is_dropped()).all(|column| log.table().columns.contains(column))
     })
@@ -257,12 +257,12 @@ fn differs(table: &Table, comparison: &Comparison) -> Outcome {
 }
 
 fn is_repaired_by_key(table: &Table, comparison: &Comparison, tried: Option<Repair>) -> bool {
-    comparison.complete && tried.is_none() && !table.appends() && table.has_plain_key()
+    comparison.complete && tried.is_none() && !table.is_append_only() && table.has_plain_key()
 }
 
 /// Whether a reload would leave alone the rows that only the target keeps.
 fn reload_keeps(source: &Source, table: &Table, comparison: &Comparison) -> bool {
-    let reloaded = Table { start: Start::Snapshot, ..table.clone() };
+    let reloaded = Table { start: BackfillMode::Snapshot, ..table.clone() };
     let kept = KeptRows::of(Some(table), &reloaded, source.plan().target.on_existing_table, false);
     comparison.kept == 0 || matches!(kept, KeptRows::Unreplaced | KeptRows::Adopted | KeptRows::History)
 }

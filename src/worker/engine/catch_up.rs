@@ -7,9 +7,9 @@ use futures::FutureExt;
 
 use super::{Engine, housekeeper};
 use crate::{
-    model::{ActionPhase, Class, Error, Facts, Lsn, Plan, Reason, Result, Stage, TablePattern},
+    model::{ActionPhase, Error, ErrorClass, Facts, Plan, Position, Reason, Result, Stage, TablePattern},
     source::{self, Source},
-    zone::{State, TableLog},
+    zone::{GenerationState, ZoneState},
 };
 
 /// A passing fault ends the wait once it has come this many times in a row.
@@ -17,14 +17,14 @@ const PATIENCE: u32 = 5;
 
 impl Engine {
     /// None for a suspended River, which leaves its source alone.
-    pub(super) async fn first_marker(&self, plan: &Plan) -> Result<Option<Lsn>> {
+    pub(super) async fn first_marker(&self, plan: &Plan) -> Result<Option<Position>> {
         if plan.suspend {
             return Ok(None);
         }
         source::mark(plan).await.map(Some).inspect_err(|error| self.board.fail(Stage::Capture, error.clone()))
     }
 
-    pub(super) async fn catch_up(&self, marker: Option<Lsn>) -> Result<()> {
+    pub(super) async fn catch_up(&self, marker: Option<Position>) -> Result<()> {
         let (began, source) = (Utc::now(), self.wait_for(|_, _, _| true).await?);
         let Some(marker) = marker else {
             tracing::info!("The River is suspended, so nothing is captured or loaded.");
@@ -33,7 +33,7 @@ impl Engine {
             }
             return Ok(());
         };
-        let actions = self.agenda.finish().await;
+        let actions = self.actions.finish().await;
         self.reach(marker, &[]).await?;
         // These only tidy up, and the next run does them too.
         let tidied = async {
@@ -50,7 +50,7 @@ impl Engine {
             .tables
             .into_iter()
             .filter_map(|table| table.error)
-            .filter(|error| error.class() == Class::NeedsPerson);
+            .filter(|error| error.class() == ErrorClass::NeedsFix);
         let mut failed_now =
             actions.iter().filter(|(_, it)| it.phase == ActionPhase::Failed && it.finished >= Some(began));
         let of_actions = failed_now.next().map_or(Ok(()), |(name, progress)| {
@@ -86,26 +86,26 @@ impl Engine {
         }
     }
 
-    fn ask_for(&self, marker: Lsn) {
+    fn ask_for(&self, marker: Position) {
         self.board.reach(marker);
         self.board.requests().send_modify(|requests| requests.survey = true);
     }
 
     /// Returns once each of the tables has passed the marker or has failed, whatever the schedule says.
-    async fn reach(&self, marker: Lsn, tables: &[TablePattern]) -> Result<()> {
+    async fn reach(&self, marker: Position, tables: &[TablePattern]) -> Result<()> {
         self.ask_for(marker);
         let source = self.wait_for(|state, facts, _| facts.surveyed.min(state.captured) >= Some(marker)).await?;
-        let _urged = self.gate.urge(tables);
+        let _urged = self.loader_control.force_load(tables);
         let named = (!tables.is_empty()).then(|| {
             source.zone.state().tables.keys().filter(|name| name.is_among(tables)).cloned().collect::<Vec<_>>()
         });
         self.unless_failing(source.poll_now(marker, named.as_deref()).map(Ok)).await?;
         self.wait_for(|state, facts, paused| {
-            let is_there = |log: &TableLog| {
-                is_loaded(log, facts, marker) || paused && (log.snapshot_done().is_some() || !log.followed.is_active())
+            let is_there = |log: &GenerationState| {
+                is_loaded(log, facts, marker) || paused && (log.snapshot_done().is_some() || !log.tracked.is_active())
             };
             let unpublished = facts.troubles.iter().any(|((name, stage), error)| {
-                *stage == Stage::Capture && error.class() == Class::Retry && name.is_among(tables)
+                *stage == Stage::Capture && error.class() == ErrorClass::Transient && name.is_among(tables)
             });
             let looked = !unpublished && (paused || facts.loaded_batch.is_some());
             looked && state.tables.values().filter(|log| log.table().name.is_among(tables)).all(is_there)
@@ -115,7 +115,7 @@ impl Engine {
     }
 
     /// Fails as soon as the River as a whole does.
-    pub(super) async fn wait_for(&self, done: impl Fn(&State, &Facts, bool) -> bool) -> Result<Source> {
+    pub(super) async fn wait_for(&self, done: impl Fn(&ZoneState, &Facts, bool) -> bool) -> Result<Source> {
         loop {
             let source = self.source.borrow().clone();
             let paused = source.as_ref().is_some_and(|source| source.plans.borrow().target.paused);
@@ -146,18 +146,18 @@ pub fn check_loading(plan: &Plan) -> Result<()> {
 }
 
 /// Or failed, in a way that waiting will not mend.
-pub fn is_loaded(log: &TableLog, facts: &Facts, position: Lsn) -> bool {
+pub fn is_loaded(log: &GenerationState, facts: &Facts, position: Position) -> bool {
     let table = log.table();
     let loaded = facts.loaded.get(&table.name).filter(|loaded| loaded.generation == table.generation);
-    facts.trouble(&table.name).is_some_and(|error| error.class() == Class::NeedsPerson)
+    facts.trouble(&table.name).is_some_and(|error| error.class() == ErrorClass::NeedsFix)
         || log.is_paused()
-        || log.followed.stopped
+        || log.tracked.loading_stopped
         || match loaded {
             _ if log.is_polled() && facts.polls.contains_key(&table.name) => facts.has_loaded_poll(table, position),
-            Some(loaded) if !table.is_streamed() => loaded.recorded >= log.last_change,
-            Some(loaded) if log.followed.is_active() => loaded.lsn >= position,
-            Some(loaded) => loaded.recorded >= log.last_change || loaded.lsn >= position,
-            None => !log.followed.is_active(),
+            Some(loaded) if !table.is_streamed() => loaded.checkpoint_batch >= log.last_change,
+            Some(loaded) if log.tracked.is_active() => loaded.position >= position,
+            Some(loaded) => loaded.checkpoint_batch >= log.last_change || loaded.position >= position,
+            None => !log.tracked.is_active(),
         }
 }
 
@@ -165,7 +165,7 @@ pub fn check_going(facts: &Facts, paused: bool) -> Result<()> {
     let matters = facts.errors.iter().filter(|(stage, _)| !stage.is_auxiliary());
     let mut lasting = matters
         .map(|(_, failure)| failure)
-        .filter(|(error, count)| error.class() == Class::NeedsPerson || *count >= PATIENCE);
+        .filter(|(error, count)| error.class() == ErrorClass::NeedsFix || *count >= PATIENCE);
     // With nothing loading, nothing will make room.
     let stuck = facts.warnings.values().find(|warning| paused && warning.reason == Reason::ZoneFull);
     lasting.next().map(|(error, _)| error).or(stuck).cloned().map_or(Ok(()), Err)

@@ -8,29 +8,29 @@ use super::{
 };
 use crate::{
     api::Problem,
-    load::{Gate, Loader},
+    load::{Loader, LoaderControl},
     model::{
         Activity, Board, Connector, DeletionPolicy, Error, Finding, Location, Plan, Reason, Result, Severity, ZonePlan,
     },
     source, storage, target,
     worker::{PlannedTable, preview},
-    zone::{ActivityLog, Draft, Entry, Zone},
+    zone::{ActivityLog, BatchDraft, Entry, Zone},
 };
 
 /// What `tailrace check` prints.
 #[derive(serde::Serialize, serde::Deserialize)]
-pub struct Checked {
+pub struct CheckReport {
     pub findings: Vec<(String, Result<String, Problem>)>,
     pub tables: Vec<PlannedTable>,
 }
 
-pub async fn checked(plan: &Plan, with_tables: bool) -> Checked {
+pub async fn check_river(plan: &Plan, with_tables: bool) -> CheckReport {
     // The check of the zone says why it cannot be read.
     let zone = view_zone(plan).await.ok().flatten();
     let findings = check(plan, zone.as_ref()).await;
     let (tables, refused) = preview(plan, zone.as_ref(), with_tables).await;
     let finding = |Finding { subject, outcome }| (subject, outcome.map_err(|error| (&error).into()));
-    Checked { findings: findings.into_iter().chain(refused).map(finding).collect(), tables }
+    CheckReport { findings: findings.into_iter().chain(refused).map(finding).collect(), tables }
 }
 
 /// The River's zone as it is now, if it has one. That fences no worker.
@@ -112,7 +112,7 @@ pub async fn teardown(plan: &Plan, policy: DeletionPolicy) -> Result<Vec<String>
     let zone = zone.ok().flatten();
     let left = source::remove(plan, zone.as_deref()).await?;
     if let Some(zone) = &zone {
-        zone.commit(Draft::of([Entry::Severed])).await?;
+        zone.commit(BatchDraft::of([Entry::StreamReset])).await?;
     }
     loaded?;
     if plan.zone.managed {
@@ -126,20 +126,20 @@ async fn last_load(plan: &Plan, zone: &Arc<Zone>, policy: DeletionPolicy) -> Res
         return Ok(());
     }
     check_apart(plan, Some(zone)).await?;
-    let loader = Loader::new(Arc::new(plan.clone()), zone.clone(), Board::default(), Gate::default());
-    let _whatever_the_schedule = loader.gate.urge(&[]);
+    let loader = Loader::new(Arc::new(plan.clone()), zone.clone(), Board::default(), LoaderControl::default());
+    let _whatever_the_schedule = loader.control.force_load(&[]);
     let drained = async {
         loop {
             {
                 let (state, facts) = (zone.state(), loader.board.facts());
                 let captured = state.captured.unwrap_or_default();
-                let can_load = |log: &&crate::zone::TableLog| {
+                let can_load = |log: &&crate::zone::GenerationState| {
                     let reloading = loader.board.requests().borrow().reloads.contains_key(&log.table().name);
                     !reloading
                         && log
                             .snapshot
                             .as_ref()
-                            .is_some_and(|snapshot| snapshot.done.is_some() && snapshot.point <= captured)
+                            .is_some_and(|snapshot| snapshot.done.is_some() && snapshot.position <= captured)
                 };
                 check_going(&facts, false)?;
                 if facts.loaded_batch >= Some(state.head)

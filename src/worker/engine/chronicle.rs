@@ -8,7 +8,7 @@ use tokio::{
 };
 
 use crate::{
-    model::{Activity, Counts, Edition, Error, Reason, Result, Severity, TableName, testing},
+    model::{Activity, ChangeCounts, Error, Reason, Result, Severity, SpecRevision, TableName, testing},
     source::Source,
     storage::Store,
     zone::ActivityLog,
@@ -18,27 +18,27 @@ const SUMMARY_EVERY: Duration = Duration::from_secs(3600);
 /// Beyond this, a summary is one entry for the River.
 const MOST_SUMMED_UP: usize = 50;
 
-pub struct Chronicle {
+pub struct ActivityWriter {
     source: Source,
     /// The spec at the start, which is compared with the one that the log last told of.
-    first: Edition,
+    first: SpecRevision,
     /// The newest spec whose changes are on the board.
-    seen: watch::Sender<Edition>,
+    seen: watch::Sender<SpecRevision>,
     pages: Mutex<Pages>,
 }
 
 struct Pages {
     log: ActivityLog,
     /// The spec that the log has told of. Unknown until the first write.
-    told: Option<Edition>,
+    told: Option<SpecRevision>,
     /// As of the last summary.
-    counts: HashMap<TableName, Counts>,
+    counts: HashMap<TableName, ChangeCounts>,
 }
 
-impl Chronicle {
+impl ActivityWriter {
     pub fn new(source: Source, store: Store) -> Self {
         let pages = Pages { log: ActivityLog::new(store), told: None, counts: counts(&source) };
-        let first = source.plan().edition.clone();
+        let first = source.plan().spec_revision.clone();
         Self { source, seen: watch::Sender::new(first.clone()), first, pages: Mutex::new(pages) }
     }
 
@@ -75,7 +75,7 @@ impl Chronicle {
 
     fn note_the_spec(&self) {
         self.seen.send_if_modified(|seen| {
-            let earlier = std::mem::replace(seen, self.source.plan().edition.clone());
+            let earlier = std::mem::replace(seen, self.source.plan().spec_revision.clone());
             seen.changes_since(&earlier).into_iter().for_each(|change| self.source.board.log(change));
             *seen != earlier
         });
@@ -107,7 +107,7 @@ impl Chronicle {
         }
         // A zone that was torn down must not come back.
         self.source.zone.check_claim().await?;
-        let earlier = if pages.told.is_some() { pages.told.clone() } else { pages.log.edition().await? };
+        let earlier = if pages.told.is_some() { pages.told.clone() } else { pages.log.spec_revision().await? };
         if pages.told.is_none() {
             let created =
                 || vec![Activity::new(Severity::High, "Created", "Created the River.").by(&self.first.author)];
@@ -119,13 +119,13 @@ impl Chronicle {
         pages.log.append(&entries).await?;
         board.unlogged().send_modify(|unlogged| drop(unlogged.drain(..taken)));
         pages.told = Some(edition.clone());
-        if earlier == pages.told { Ok(()) } else { pages.log.set_edition(&edition).await }
+        if earlier == pages.told { Ok(()) } else { pages.log.set_spec_revision(&edition).await }
     }
 
     async fn sum_up(&self) {
         let now = counts(&self.source);
         let before = std::mem::replace(&mut self.pages.lock().await.counts, now.clone());
-        let since = |(table, now): (TableName, Counts)| {
+        let since = |(table, now): (TableName, ChangeCounts)| {
             let before = before.get(&table).copied().unwrap_or_default();
             // A table that was forgotten and made again counts from zero.
             let more = [
@@ -149,6 +149,6 @@ impl Chronicle {
     }
 }
 
-fn counts(source: &Source) -> HashMap<TableName, Counts> {
+fn counts(source: &Source) -> HashMap<TableName, ChangeCounts> {
     source.zone.state().tables.iter().map(|(name, log)| (name.clone(), log.counts)).collect()
 }

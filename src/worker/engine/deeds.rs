@@ -6,9 +6,9 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::{Engine, catch_up::check_loading};
 use crate::{
-    load::Wish,
+    load::ControlGuard,
     model::{
-        Action, Deed, Error, Generation, Reason, Result, Table, TableName, TablePattern, TableState, check_known,
+        Action, Error, Generation, Operation, Reason, Result, Table, TableName, TablePattern, TableState, check_known,
         counted,
     },
     source::Source,
@@ -20,7 +20,7 @@ pub type Subjects = [(TableName, Option<Generation>)];
 /// Later actions wait until this is dropped.
 pub struct Turn {
     pub _order: OwnedMutexGuard<()>,
-    pub rest: Option<Wish>,
+    pub rest: Option<ControlGuard>,
 }
 
 pub struct Done {
@@ -44,7 +44,7 @@ impl Engine {
         &self,
         source: &Source,
         action: &Action,
-        deed: &Deed,
+        deed: &Operation,
         subjects: &Subjects,
         turn: Turn,
     ) -> Result<Done> {
@@ -53,21 +53,21 @@ impl Engine {
         // Only what changes a table keeps its turn.
         let turn = (!subjects.is_empty()).then_some(turn);
         match deed {
-            Deed::RestartHistoricalLoad { .. } | Deed::ChangePosition(_) | Deed::SetCursor(_)
+            Operation::RestartHistoricalLoad { .. } | Operation::ChangePosition(_) | Operation::SetCursor(_)
                 if subjects.is_empty() =>
             {
                 let remedy = "An LSN or a time is for streaming tables, and a cursor for polled ones. Name a skipped table in full.";
                 Err(Error::new(Reason::InvalidSpec, "The action suits none of these tables", remedy))
             }
-            Deed::RunNow => {
+            Operation::RunNow => {
                 check_loading(&source.plan())?;
                 self.load_now(source, tables, "All that was committed before is loaded.".into(), Vec::new()).await
             }
-            Deed::RestartHistoricalLoad { discard_history } => {
+            Operation::RestartHistoricalLoad { discard_history } => {
                 self.restart(source, subjects, *discard_history, turn).await
             }
-            Deed::ChangePosition(moment) => self.change_position(source, action, subjects, *moment, turn).await,
-            Deed::SetCursor(cursor) => {
+            Operation::ChangePosition(moment) => self.change_position(source, action, subjects, *moment, turn).await,
+            Operation::SetCursor(cursor) => {
                 for (table, _) in subjects {
                     self.unless_failing(source.set_cursor(table, cursor, &action.name)).await?;
                 }
@@ -75,8 +75,8 @@ impl Engine {
                 self.load_now(source, tables, format!("{} read on from the cursor.", count(subjects.len())), Vec::new())
                     .await
             }
-            Deed::Restore { moment, schema } => self.restore(source, action, *moment, schema).await,
-            Deed::Verify { repair } => self.verify(tables, *repair).await,
+            Operation::Restore { moment, schema } => self.restore(source, action, *moment, schema).await,
+            Operation::Verify { repair } => self.verify(tables, *repair).await,
         }
     }
 
@@ -85,20 +85,20 @@ impl Engine {
         &self,
         source: &Source,
         action: &Action,
-        deed: &Deed,
+        deed: &Operation,
     ) -> Vec<(TableName, Option<Generation>)> {
         let suits: fn(&Table) -> bool = match deed {
-            Deed::RestartHistoricalLoad { .. } => |_| true,
-            Deed::ChangePosition(_) => Table::is_streamed,
-            Deed::SetCursor(_) => |table| table.extract.is_incremental(),
-            Deed::RunNow | Deed::Restore { .. } | Deed::Verify { .. } => return Vec::new(),
+            Operation::RestartHistoricalLoad { .. } => |_| true,
+            Operation::ChangePosition(_) => Table::is_streamed,
+            Operation::SetCursor(_) => |table| table.extract.is_incremental(),
+            Operation::RunNow | Operation::Restore { .. } | Operation::Verify { .. } => return Vec::new(),
         };
         let names = self.known_tables(source).into_iter().filter(|name| name.is_among(&action.tables));
         let state = source.zone.state();
         let subject = |name: TableName| {
             let log = state.tables.get(&name);
             let is_suited =
-                log.is_some_and(|log| log.followed.is_active() && !log.followed.pace.once && suits(log.table()));
+                log.is_some_and(|log| log.tracked.is_active() && !log.tracked.options.load_once && suits(log.table()));
             (is_suited || is_named(&name, &action.tables)).then(|| (name, log.map(|log| log.table().generation)))
         };
         names.filter_map(subject).collect()
@@ -156,7 +156,7 @@ impl Engine {
     }
 
     async fn verify(&self, tables: &[TablePattern], repair: bool) -> Result<Done> {
-        let mut verdicts = self.audit(tables, repair).await?;
+        let mut verdicts = self.verify_tables(tables, repair).await?;
         verdicts.sort_by_key(|verdict| !verdict.is_bad());
         let bad = verdicts.iter().filter(|verdict| verdict.is_bad()).count();
         let message = match bad {

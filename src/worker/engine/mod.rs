@@ -13,10 +13,10 @@ mod travel;
 
 use std::sync::Arc;
 
-pub use agenda::Agenda;
+pub use agenda::ActionQueue;
 pub use audit::Verdict;
-pub use chores::{Checked, check_target, checked, teardown, view_zone};
-use chronicle::Chronicle;
+pub use chores::{CheckReport, check_river, check_target, teardown, view_zone};
+use chronicle::ActivityWriter;
 pub use supervise::Plans;
 use supervise::supervise;
 use tokio::{
@@ -26,8 +26,8 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    load::{Gate, Loader},
-    model::{Action, Board, Error, Notice, Plan, Progress, Report, Result, Stage},
+    load::{Loader, LoaderControl},
+    model::{Action, ActionProgress, Board, Error, Notice, Plan, Report, Result, Stage},
     source::{Source, protect_application},
     storage,
     zone::{Housekeeper, Zone},
@@ -45,11 +45,11 @@ pub enum Until {
 #[derive(Clone, Default)]
 pub struct Engine {
     board: Board,
-    gate: Gate,
-    pub agenda: Agenda,
+    loader_control: LoaderControl,
+    pub actions: ActionQueue,
     /// Once the zone is claimed.
     source: watch::Sender<Option<Source>>,
-    chronicle: watch::Sender<Option<Arc<Chronicle>>>,
+    activity_writer: watch::Sender<Option<Arc<ActivityWriter>>>,
 }
 
 impl Engine {
@@ -82,15 +82,15 @@ impl Engine {
 
     /// So that a reader of the log sees what has just happened.
     pub async fn write_activity(&self) {
-        let chronicle = self.chronicle.borrow().clone();
+        let chronicle = self.activity_writer.borrow().clone();
         if let Some(chronicle) = chronicle {
             chronicle.write().await.unwrap_or_else(|error| tracing::debug!("{error}"));
         }
     }
 
-    pub async fn perform(&self, action: Action) -> Result<Progress> {
+    pub async fn perform(&self, action: Action) -> Result<ActionProgress> {
         self.wait_for(|_, _, _| true).await?;
-        Ok(self.agenda.perform(action).await)
+        Ok(self.actions.perform(action).await)
     }
 
     /// Follows each new plan without a restart.
@@ -127,7 +127,7 @@ impl Engine {
             }
         };
         let outcome = stop.run_until_cancelled(guarded).await.unwrap_or(Ok(()));
-        let chronicle = self.chronicle.borrow().clone();
+        let chronicle = self.activity_writer.borrow().clone();
         if let Some(chronicle) = chronicle {
             chronicle.close().await;
         }
@@ -141,15 +141,15 @@ impl Engine {
         self.board.update(|facts| *facts = Default::default());
         let source =
             Source { plans: plans.clone(), zone: zone.clone(), board: self.board.clone(), reads: Default::default() };
-        let chronicle = Arc::new(Chronicle::new(source.clone(), store));
+        let chronicle = Arc::new(ActivityWriter::new(source.clone(), store));
         self.source.send_replace(Some(source.clone()));
-        self.chronicle.send_replace(Some(chronicle.clone()));
+        self.activity_writer.send_replace(Some(chronicle.clone()));
         let actions = self.attend(&source, until == Until::Stopped);
 
         let mut stages = JoinSet::new();
         macro_rules! start {
             ($stage:ident, $settings:expr, |$plan:pat_param, $source:ident, $gate:pat_param| $work:expr) => {
-                let (source, gate) = (source.clone(), self.gate.clone());
+                let (source, gate) = (source.clone(), self.loader_control.clone());
                 stages.spawn(supervise(
                     self.board.clone(),
                     Stage::$stage,
@@ -198,7 +198,7 @@ async fn halt_if_suspended(stage: Stage, plan: &Plan, board: &Board) {
     std::future::pending().await
 }
 
-async fn load(plan: Arc<Plan>, Source { zone, board, .. }: Source, gate: Gate) -> Result<()> {
+async fn load(plan: Arc<Plan>, Source { zone, board, .. }: Source, gate: LoaderControl) -> Result<()> {
     if plan.target.paused {
         board.recover(Stage::Load);
         return std::future::pending().await;

@@ -4,18 +4,19 @@ use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
     model::{
-        Class, Facts, Reason, Report, SnapshotProgress, Stage, TableName, TableReport, TableState, calendar::now_ms,
+        ErrorClass, Facts, Reason, Report, SnapshotProgress, Stage, TableName, TableReport, TableState,
+        calendar::now_ms,
     },
-    zone::{Snapshot, State, TableLog},
+    zone::{GenerationState, SnapshotState, ZoneState},
 };
 
-pub fn report(state: &State, facts: &Facts, paused: bool) -> Report {
+pub fn report(state: &ZoneState, facts: &Facts, paused: bool) -> Report {
     let mut tables = BTreeMap::new();
-    for (name, log) in state.tables.iter().filter(|(_, log)| log.followed.is_active() || log.followed.dropped) {
+    for (name, log) in state.tables.iter().filter(|(_, log)| log.tracked.is_active() || log.tracked.dropped) {
         tables.insert(name, followed(log, state, facts));
     }
     let unfit = facts.troubles.keys().filter(|(_, stage)| *stage == Stage::Capture).map(|(name, _)| name);
-    let is_captured = |name: &&TableName| state.tables.get(*name).is_some_and(|log| log.followed.stopped);
+    let is_captured = |name: &&TableName| state.tables.get(*name).is_some_and(|log| log.tracked.loading_stopped);
     for name in facts.skipped.iter().chain(unfit.filter(|name| !is_captured(name))) {
         tables.insert(name, left_out(name, state.tables.get(name), facts));
     }
@@ -55,24 +56,24 @@ pub fn report(state: &State, facts: &Facts, paused: bool) -> Report {
     }
 }
 
-fn followed(log: &TableLog, zone: &State, facts: &Facts) -> TableReport {
-    let (table, active) = (log.table(), log.followed.is_active());
+fn followed(log: &GenerationState, zone: &ZoneState, facts: &Facts) -> TableReport {
+    let (table, active) = (log.table(), log.tracked.is_active());
     let known = facts.loaded.get(&table.name);
     let loaded = known.filter(|loaded| loaded.generation == table.generation);
     // While the target is paused or away, the zone can tell: it lets go only of what is loaded.
     let unknown = !facts.target_was_read && log.snapshot_done().is_some();
     let installed =
-        loaded.is_some() || unknown && (log.installed || log.is_read_again() || log.began < zone.floor_of(log));
+        loaded.is_some() || unknown && (log.installed || log.is_repeated_full_load() || log.began < zone.floor_of(log));
     let blocked =
         || facts.warnings.values().find(|warning| warning.reason == Reason::SlotBlocked && log.snapshot.is_none());
     let error = facts.trouble(&table.name).or_else(blocked).filter(|_| active).cloned();
     let state = match &error {
         _ if !active => TableState::Skipped,
-        Some(error) if error.class() == Class::NeedsPerson => TableState::Failed,
+        Some(error) if error.class() == ErrorClass::NeedsFix => TableState::Failed,
         _ if log.is_paused() => TableState::SnapshotPaused,
-        _ if log.followed.pace.once && installed => TableState::Skipped,
+        _ if log.tracked.options.load_once && installed => TableState::Skipped,
         _ if installed && table.is_streamed() => TableState::Streaming,
-        _ if installed || log.is_polled() && log.is_read_again() && known.is_some() => TableState::Polling,
+        _ if installed || log.is_polled() && log.is_repeated_full_load() && known.is_some() => TableState::Polling,
         _ if log.snapshot.is_some() && !unknown => TableState::Snapshotting,
         _ => TableState::Waiting,
     };
@@ -88,23 +89,23 @@ fn followed(log: &TableLog, zone: &State, facts: &Facts) -> TableReport {
         target: Some(table.target.clone()),
         state,
         snapshot: log.snapshot.as_ref().filter(|_| active).map(|snapshot| progress(snapshot, installed)),
-        loaded: known.map(|loaded| loaded.lsn),
+        loaded: known.map(|loaded| loaded.position),
         lag: lag(log, state, zone, facts),
         counts: log.counts,
         error,
         note: if active {
-            log.moved.passed_over.map(differs).or_else(|| facts.notes.get(&table.name).cloned())
+            log.reposition.skipped_range.map(differs).or_else(|| facts.notes.get(&table.name).cloned())
         } else {
             Some(dropped())
         },
     }
 }
 
-fn left_out(name: &TableName, log: Option<&TableLog>, facts: &Facts) -> TableReport {
+fn left_out(name: &TableName, log: Option<&GenerationState>, facts: &Facts) -> TableReport {
     let error = facts.troubles.get(&(name.clone(), Stage::Capture)).cloned();
     let state = match error.as_ref().map(|error| error.class()) {
-        Some(Class::NeedsPerson) => TableState::Failed,
-        Some(Class::Retry) => TableState::Waiting,
+        Some(ErrorClass::NeedsFix) => TableState::Failed,
+        Some(ErrorClass::Transient) => TableState::Waiting,
         None => TableState::Skipped,
     };
     let (target, counts) = (log.map(|log| log.table().target.clone()), log.map(|log| log.counts).unwrap_or_default());
@@ -114,7 +115,7 @@ fn left_out(name: &TableName, log: Option<&TableLog>, facts: &Facts) -> TableRep
     TableReport { name: name.clone(), target, state, snapshot: None, loaded: None, lag, counts, error, note: None }
 }
 
-fn progress(snapshot: &Snapshot, done: bool) -> SnapshotProgress {
+fn progress(snapshot: &SnapshotState, done: bool) -> SnapshotProgress {
     // The catalog's figure may be far off, so the chunks that are read count for more and more.
     let unread = (snapshot.chunks() - snapshot.finished.len()) as u64;
     let read = snapshot.rows - snapshot.begun.values().sum::<u64>();
@@ -122,7 +123,7 @@ fn progress(snapshot: &Snapshot, done: bool) -> SnapshotProgress {
     SnapshotProgress { rows_copied: snapshot.rows, rows_estimated: expected.max(snapshot.rows), done }
 }
 
-fn lag(log: &TableLog, state: TableState, zone: &State, facts: &Facts) -> Duration {
+fn lag(log: &GenerationState, state: TableState, zone: &ZoneState, facts: &Facts) -> Duration {
     let table = log.table();
     let loaded = facts.loaded.get(&table.name).filter(|loaded| loaded.generation == table.generation);
     let batch = loaded.map_or(zone.floor_of(log).saturating_sub(1), |loaded| loaded.batch);

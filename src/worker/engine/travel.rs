@@ -12,9 +12,12 @@ use super::{
 use crate::{
     api::short_hash,
     load::{Loader, Move},
-    model::{Action, Class, Error, Loading, Lsn, Moment, Reason, Result, Start, Table, TableName, TablePattern},
+    model::{
+        Action, BackfillMode, Error, ErrorClass, Loading, PointInTime, Position, Reason, Result, Table, TableName,
+        TablePattern,
+    },
     source::Source,
-    zone::{Life, Past, State, TableLog},
+    zone::{GenerationHistory, GenerationState, HistoryView, ZoneState},
 };
 
 const MOST_NAMED: usize = 5;
@@ -25,31 +28,33 @@ impl Engine {
         source: &Source,
         action: &Action,
         subjects: &Subjects,
-        moment: Moment,
+        moment: PointInTime,
         turn: Option<Turn>,
     ) -> Result<Done> {
-        let rest = turn.as_ref().is_none_or(|turn| turn.rest.is_none()).then(|| self.gate.rest());
+        let rest = turn.as_ref().is_none_or(|turn| turn.rest.is_none()).then(|| self.loader_control.pause());
         let _kept = source.zone.keep_history().await;
         let past = look_back(source, moment).await?;
         let mut logs = movable(&source.zone.state(), subjects)?;
         // Moving again, after loading has gone on from there, would be going back.
         let by = crc32fast::hash(action.name.as_bytes());
-        logs.retain(|log| log.moved.by != Some(by));
-        let lacks = |log: &TableLog| {
+        logs.retain(|log| log.reposition.by != Some(by));
+        let lacks = |log: &GenerationState| {
             let table = log.table();
             // A snapshot's own rows carry its point, and going back must not take them out.
-            let point =
-                log.snapshot.as_ref().map_or(Lsn(0), |snapshot| Lsn(snapshot.point.0 + u64::from(table.appends())));
+            let point = log
+                .snapshot
+                .as_ref()
+                .map_or(Position(0), |snapshot| Position(snapshot.position.0 + u64::from(table.is_append_only())));
             let first = past.first_of(table.generation).max(point);
             (!(first..=past.end).contains(&past.position))
                 .then(|| format!("{} from {first} to {}", table.name, past.end))
         };
         check_reach(&past, moment, logs.iter().filter_map(lacks).collect())?;
 
-        let pen = self.gate.pen().await;
+        let pen = self.loader_control.write_lock().await;
         let moves = self.loader(source).reposition(&past, &logs, by).await?;
         let (mut details, mut reloads) = (Vec::new(), Vec::new());
-        for (table, how) in logs.iter().map(TableLog::table).zip(moves) {
+        for (table, how) in logs.iter().map(GenerationState::table).zip(moves) {
             let what = match how {
                 Move::Back => "its changes are loaded again".into(),
                 Move::Forward(None) => "it has no changes to pass over".into(),
@@ -69,7 +74,13 @@ impl Engine {
             .await
     }
 
-    pub(super) async fn restore(&self, source: &Source, action: &Action, moment: Moment, schema: &str) -> Result<Done> {
+    pub(super) async fn restore(
+        &self,
+        source: &Source,
+        action: &Action,
+        moment: PointInTime,
+        schema: &str,
+    ) -> Result<Done> {
         let mut plan = (*source.plan()).clone();
         if source.zone.state().tables.values().any(|log| log.table().target.schema.eq_ignore_ascii_case(schema)) {
             let cause = format!("The River loads into the schema {schema}");
@@ -84,12 +95,12 @@ impl Engine {
         let mut tables = restored(&lives, schema);
         for (table, _) in &mut tables {
             if let Some(now) = source.zone.state().tables.get(&table.name) {
-                Arc::make_mut(table).hide_like(now.table())?;
+                Arc::make_mut(table).apply_hiding_rules_of(now.table())?;
             }
         }
         let loader = self.loader(source).as_guest(short_hash(&format!("{} {}", plan.id, action.name)));
         if let Err(mut error) = loader.restore(&past, &tables).await {
-            if error.class() == Class::NeedsPerson {
+            if error.class() == ErrorClass::NeedsFix {
                 loader.abandon_snapshots().await?;
             }
             if error.reason == Reason::TableExists {
@@ -102,26 +113,26 @@ impl Engine {
     }
 
     pub(super) fn loader(&self, source: &Source) -> Loader {
-        Loader::new(source.plan(), source.zone.clone(), self.board.clone(), self.gate.clone())
+        Loader::new(source.plan(), source.zone.clone(), self.board.clone(), self.loader_control.clone())
     }
 }
 
-async fn look_back(source: &Source, moment: Moment) -> Result<Past> {
-    if matches!(moment, Moment::Time(time) if time > Utc::now()) {
+async fn look_back(source: &Source, moment: PointInTime) -> Result<HistoryView> {
+    if matches!(moment, PointInTime::Time(time) if time > Utc::now()) {
         return Err(Error::new(
             Reason::OutOfReach,
             format!("{moment} is in the future"),
             "Give a time that has passed.",
         ));
     }
-    source.zone.past(moment).await
+    source.zone.history_at(moment).await
 }
 
 /// A table whose generation is no longer the one that the action found has been copied again since, and is left alone.
-fn movable(state: &State, subjects: &Subjects) -> Result<Vec<TableLog>> {
+fn movable(state: &ZoneState, subjects: &Subjects) -> Result<Vec<GenerationState>> {
     let mut logs = Vec::new();
     for (name, generation) in subjects {
-        let log = state.tables.get(name).filter(|log| log.followed.is_active() && log.table().is_streamed());
+        let log = state.tables.get(name).filter(|log| log.tracked.is_active() && log.table().is_streamed());
         let remedy = "An LSN or a time is for tables in Log mode. A polled table takes a cursor.";
         let log = log.ok_or_else(|| Error::new(Reason::OutOfReach, format!("{name} is not streaming"), remedy))?;
         logs.extend((Some(log.table().generation) == *generation).then(|| log.clone()));
@@ -130,9 +141,14 @@ fn movable(state: &State, subjects: &Subjects) -> Result<Vec<TableLog>> {
 }
 
 /// For each table, the generation that stood at the position. A pattern takes only the tables that were streamed then.
-fn restorable<'a>(state: &State, past: &'a Past, patterns: &[TablePattern], moment: Moment) -> Result<Vec<&'a Life>> {
+fn restorable<'a>(
+    state: &ZoneState,
+    past: &'a HistoryView,
+    patterns: &[TablePattern],
+    moment: PointInTime,
+) -> Result<Vec<&'a GenerationHistory>> {
     let mut by_table = BTreeMap::<_, Vec<_>>::new();
-    for life in past.lives.values() {
+    for life in past.generations.values() {
         by_table.entry(&life.table.name).or_default().push(life);
     }
     let (mut found, mut lacking, mut absent) = (Vec::new(), Vec::new(), Vec::new());
@@ -146,7 +162,7 @@ fn restorable<'a>(state: &State, past: &'a Past, patterns: &[TablePattern], mome
         let was_out = match lives.iter().rfind(|life| life.began <= past.batch) {
             Some(life) => life.left && life.until < Some(past.position),
             None => {
-                past.later.contains(name) || !log.table().is_streamed() || !log.followed.is_active() && lives.is_empty()
+                past.later.contains(name) || !log.table().is_streamed() || !log.tracked.is_active() && lives.is_empty()
             }
         };
         let spans: Vec<_> = spans.iter().map(|(_, (first, last))| format!("from {first} to {last}")).collect();
@@ -162,15 +178,15 @@ fn restorable<'a>(state: &State, past: &'a Past, patterns: &[TablePattern], mome
 }
 
 /// Plain mirrors, whatever the River makes of them. Tables that would share a name get their schema as a prefix.
-fn restored<'a>(lives: &[&'a Life], schema: &str) -> Vec<(Arc<Table>, &'a Life)> {
-    let rename = |life: &&'a Life| {
+fn restored<'a>(lives: &[&'a GenerationHistory], schema: &str) -> Vec<(Arc<Table>, &'a GenerationHistory)> {
+    let rename = |life: &&'a GenerationHistory| {
         let own = &life.table.target;
         let clashes = lives.iter().any(|other| other.table.target.name == own.name && other.table.target != *own);
         let name = if clashes { format!("{}_{}", own.schema, own.name) } else { own.name.clone() };
         let table = Table {
             target: TableName::new(schema, name),
             loading: Loading::default(),
-            start: Start::Snapshot,
+            start: BackfillMode::Snapshot,
             ..(*life.table).clone()
         };
         (Arc::new(table), *life)
@@ -178,14 +194,14 @@ fn restored<'a>(lives: &[&'a Life], schema: &str) -> Vec<(Arc<Table>, &'a Life)>
     lives.iter().map(rename).collect()
 }
 
-fn check_reach(past: &Past, moment: Moment, lacking: Vec<String>) -> Result<()> {
+fn check_reach(past: &HistoryView, moment: PointInTime, lacking: Vec<String>) -> Result<()> {
     if lacking.is_empty() {
         return Ok(());
     }
     let more = lacking.len().checked_sub(MOST_NAMED + 1).map(|more| format!(", and {} more likewise", more + 1));
     let ranges = lacking[..lacking.len().min(MOST_NAMED)].join("; ") + &more.unwrap_or_default();
     let began = past.start.and_then(|(_, time)| DateTime::from_timestamp_millis(time));
-    let began = began.map(|time| format!(" Its oldest batch is of {}.", Moment::Time(time))).unwrap_or_default();
+    let began = began.map(|time| format!(" Its oldest batch is of {}.", PointInTime::Time(time))).unwrap_or_default();
     Err(Error::new(
         Reason::OutOfReach,
         format!("{moment} is out of reach. The File Zone has {ranges}.{began}"),

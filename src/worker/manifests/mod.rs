@@ -99,7 +99,7 @@ impl Manifests {
     }
 
     fn add_action(&mut self, action: RiverAction) -> Result<(), Vec<Violation>> {
-        action.resolve().deed.map_err(|why| violation("spec", why))?;
+        action.resolve().operation.map_err(|why| violation("spec", why))?;
         let key = |action: &RiverAction| (action.metadata.namespace.clone(), action.metadata.name.clone());
         self.actions.retain(|earlier| key(earlier) != key(&action));
         self.actions.push(action);

@@ -13,8 +13,8 @@ use super::{Engine, Receipt, Source, Syntax, TIME_TO_SETTLE, TableWrite, render:
 use crate::{
     api::short_hash,
     logic::spool::{Field, Spool, SpoolWriter},
-    model::{Connection, Error, Kind, Reason, Result},
-    postgres::{Explain, Server, Session, Side, ident, kind_of, literal},
+    model::{ColumnKind, Connection, Error, Reason, Result},
+    postgres::{Server, Session, Side, SqlContext, ident, kind_of, literal},
 };
 
 /// The user's SQL gets the role's own settings, but for those that fix how values are printed.
@@ -47,7 +47,7 @@ impl Syntax for Spelling {
         truth.to_string()
     }
 
-    fn moment(&self, kind: Kind, text: &str) -> String {
+    fn moment(&self, kind: ColumnKind, text: &str) -> String {
         format!("CAST({} AS {})", literal(text), write::type_name(kind))
     }
 }
@@ -133,7 +133,7 @@ async fn open(server: &Server, Receipt { logic_river, run, step }: &Receipt) -> 
          WHERE locktype = 'advisory' AND objsubid = 1 AND (classid::int8 << 32 | objid::int8) = {lock};
          SELECT pg_advisory_lock({lock}); {SETTINGS}"
     );
-    session.batch_execute(&claim).await.doing(Side::Target, "set up the session")?;
+    session.batch_execute(&claim).await.context(Side::Target, "set up the session")?;
     if session.version() >= 14 {
         let _ = session.batch_execute(WATCH_CLIENT).await;
     }
@@ -164,7 +164,11 @@ impl Engine for Postgres {
         self.run("BEGIN READ ONLY").await?;
         let field = |column: &tokio_postgres::Column| {
             let kind = kind_of((column.type_().oid(), column.type_modifier()));
-            Field { name: column.name().into(), kind, numeric: kind == Kind::Other && *column.type_() == Type::NUMERIC }
+            Field {
+                name: column.name().into(),
+                kind,
+                numeric: kind == ColumnKind::Other && *column.type_() == Type::NUMERIC,
+            }
         };
         let fields = self.session.prepare(sql).await.running()?.columns().iter().map(field).collect();
         let mut messages = pin!(self.session.simple_query_raw(sql).await.running()?);
@@ -200,7 +204,7 @@ trait Running<T> {
 /// The usual remedies promise that Tailrace tries again by itself, which a step does only if it is told to.
 impl<T> Running<T> for Result<T, tokio_postgres::Error> {
     fn running(self) -> Result<T> {
-        self.doing(Side::Target, "run the SQL").map_err(|error| match error.reason {
+        self.context(Side::Target, "run the SQL").map_err(|error| match error.reason {
             Reason::StatementFailed | Reason::Internal => {
                 crate::logic::failed(error.cause, "Mend that, and run again.")
             }

@@ -12,7 +12,7 @@ use crate::{
         spool::Spool,
         sql::{Source, TableWrite},
     },
-    model::{Kind, LoadingMode, Result},
+    model::{ColumnKind, LoadingMode, Result},
     postgres::{ident, literal, qualified},
 };
 
@@ -129,19 +129,19 @@ fn list(names: &[&str]) -> String {
     names.iter().map(|name| ident(name)).collect::<Vec<_>>().join(", ")
 }
 
-pub fn type_name(kind: Kind) -> &'static str {
+pub fn type_name(kind: ColumnKind) -> &'static str {
     match kind {
-        Kind::Bool => "boolean",
-        Kind::Int16 | Kind::Int32 | Kind::Int64 => "bigint",
-        Kind::Float32 | Kind::Float64 => "double precision",
-        Kind::Decimal { .. } => "numeric",
-        Kind::Date => "date",
-        Kind::Time => "time",
-        Kind::Timestamp => "timestamp",
-        Kind::TimestampTz => "timestamptz",
-        Kind::Uuid => "uuid",
-        Kind::Bytes => "bytea",
-        Kind::Json | Kind::Jsonb => "jsonb",
-        Kind::Text | Kind::Other => "text",
+        ColumnKind::Bool => "boolean",
+        ColumnKind::Int16 | ColumnKind::Int32 | ColumnKind::Int64 => "bigint",
+        ColumnKind::Float32 | ColumnKind::Float64 => "double precision",
+        ColumnKind::Decimal { .. } => "numeric",
+        ColumnKind::Date => "date",
+        ColumnKind::Time => "time",
+        ColumnKind::Timestamp => "timestamp",
+        ColumnKind::TimestampTz => "timestamptz",
+        ColumnKind::Uuid => "uuid",
+        ColumnKind::Bytes => "bytea",
+        ColumnKind::Json | ColumnKind::Jsonb => "jsonb",
+        ColumnKind::Text | ColumnKind::Other => "text",
     }
 }

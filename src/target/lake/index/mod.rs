@@ -15,7 +15,7 @@ use segment::Segment;
 use serde::{Deserialize, Serialize};
 
 use super::{Site, Stored, together, view};
-use crate::model::{Kind, Reason, Result, Value, testing};
+use crate::model::{ColumnKind, Reason, Result, Value, testing};
 
 const SEGMENT_ENTRIES: usize = 1 << 18;
 /// Fewer are kept only in memory, and read from their files again after a restart.
@@ -83,7 +83,7 @@ impl Index {
     /// False if the index was found damaged, and is now empty.
     pub async fn end_file(&mut self, file: u64, live: &HashSet<u64>) -> Result<bool> {
         self.recent_files.insert(file);
-        if self.is_saved && (self.recent.len() as u64) < testing::knob("INDEX_ROWS").unwrap_or(RECENT_ENTRIES) {
+        if self.is_saved && (self.recent.len() as u64) < testing::setting("INDEX_ROWS").unwrap_or(RECENT_ENTRIES) {
             return Ok(true);
         }
         self.spill().await?;
@@ -193,7 +193,7 @@ pub fn keys_of(columns: &[Stored], arrays: &[ArrayRef]) -> Result<Vec<u128>> {
         ([_], Value::Int16(value)) => number(value.into()),
         ([_], Value::Int32(value)) => number(value.into()),
         ([_], Value::Int64(value)) => number(value),
-        ([Stored { kind: Kind::Uuid, .. }], Value::Bytes(uuid)) => {
+        ([Stored { kind: ColumnKind::Uuid, .. }], Value::Bytes(uuid)) => {
             u128::from_be_bytes(uuid.try_into().unwrap_or_default())
         }
         _ => {

@@ -16,7 +16,7 @@ use flate2::{Compression, read::DeflateDecoder, write::DeflateEncoder};
 pub use state::{Change, Pending, Segment, State, Step, Stored};
 
 use super::{Heading, Session, dml::Dml};
-use crate::model::{Error, Kind, Reason, Result, TableName};
+use crate::model::{ColumnKind, Error, Reason, Result, TableName};
 
 const FORMAT: i64 = 1;
 /// The characters in one row. Redshift takes 65,535.
@@ -49,8 +49,8 @@ impl Journal {
         let before = match read(session, &name).await? {
             Some(reading) => reading,
             None => {
-                let numbers = NUMBERS.map(|name| Heading::new(name, Kind::Int64));
-                let columns = [&numbers[..], &[Heading::new("body", Kind::Text)]].concat();
+                let numbers = NUMBERS.map(|name| Heading::new(name, ColumnKind::Int64));
+                let columns = [&numbers[..], &[Heading::new("body", ColumnKind::Text)]].concat();
                 let table = Dml { dialect: &*session.dialect, name: &name, columns: &columns, key: &[] };
                 session.create(&name, &session.dialect.create(&table)).await.map(|()| Reading::default())?
             }
@@ -125,7 +125,7 @@ impl Journal {
         // No standard statement fails on a condition, but this cast does.
         let token = new_token();
         let checked = format!("CASE WHEN {serial} = {} THEN '{token}' ELSE {body} END", self.token);
-        let guard = self.set_token(&self.session.dialect.cast(&checked, Kind::Int64));
+        let guard = self.set_token(&self.session.dialect.cast(&checked, ColumnKind::Int64));
         match self.session.script(&[vec![guard], statements, inserts].concat()).await {
             Ok(()) => self.token = token,
             Err(error) if error.reason == Reason::Unreachable => return Err(error),

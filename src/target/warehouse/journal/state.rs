@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{BatchId, ColumnId, Lsn, Table, TableName},
-    target::{Place, Record},
+    model::{BatchId, ColumnId, Position, Table, TableName},
+    target::{TableCheckpoint, TableRole},
 };
 
 /// By [`Table::record_name`].
@@ -24,7 +24,7 @@ pub struct Stored {
     pub table: Arc<Table>,
     pub ignored: Vec<ColumnId>,
     pub batch: BatchId,
-    pub lsn: Lsn,
+    pub lsn: Position,
     /// The columns that the table has, where they are ahead of `table`: DDL cannot wait for the commit.
     pub built: Option<Arc<Table>>,
     /// Aside, the stages that hold the snapshot.
@@ -74,7 +74,7 @@ pub enum Change {
     Pend(Box<Pending>),
     /// The first pending step is done.
     Stepped(TableName),
-    Moved(Vec<TableName>, BatchId, Lsn),
+    Moved(Vec<TableName>, BatchId, Position),
     Clock(i64),
 }
 
@@ -123,18 +123,18 @@ impl State {
 }
 
 impl Stored {
-    pub fn new(Record { zone, table, ignored, batch, lsn, .. }: Record) -> Self {
+    pub fn new(TableCheckpoint { zone, table, ignored, batch, position: lsn, .. }: TableCheckpoint) -> Self {
         Self { zone, table, ignored, batch, lsn, built: None, segments: Vec::new() }
     }
 
-    pub fn record(&self, place: Place) -> Record {
+    pub fn record(&self, place: TableRole) -> TableCheckpoint {
         let Self { zone, table, ignored, batch, lsn, .. } = self.clone();
-        Record { place, zone, table, ignored, batch, lsn }
+        TableCheckpoint { role: place, zone, table, ignored, batch, position: lsn }
     }
 
-    pub fn stands_at(&self, record: &Record) -> bool {
+    pub fn stands_at(&self, record: &TableCheckpoint) -> bool {
         (&self.zone, self.table.generation, self.batch, self.lsn)
-            == (&record.zone, record.table.generation, record.batch, record.lsn)
+            == (&record.zone, record.table.generation, record.batch, record.position)
     }
 
     pub fn built(&self) -> &Arc<Table> {

@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::aws::{Aws, Service};
 use crate::{
-    model::{Kind, MergeMethod, Reason, Result, TableName, Warehouse, warehouse},
+    model::{ColumnKind, MergeMethod, Reason, Result, TableName, Warehouse, warehouse},
     target::{
         plain::Limits,
         warehouse::{
@@ -92,7 +92,7 @@ impl Athena {
         let page = self.aws.call("GetQueryResults", request).await?;
         let heading = |column: &Json| {
             let kind = match text(&column["Type"]) {
-                "float" => Kind::Float32,
+                "float" => ColumnKind::Float32,
                 "decimal" => kind_of(&format!("decimal({}, {})", text(&column["Precision"]), text(&column["Scale"]))),
                 other => kind_of(other),
             };
@@ -125,12 +125,12 @@ fn hive_table(table: &TableName) -> String {
 
 fn hive_column(Heading { name, kind }: &Heading) -> String {
     let sql_type = match kind {
-        Kind::Int32 => "INT".into(),
-        Kind::Float32 => "FLOAT".into(),
-        Kind::Float64 => "DOUBLE".into(),
-        Kind::TimestampTz => "TIMESTAMP".into(),
-        Kind::Bytes => "BINARY".into(),
-        Kind::Text => "STRING".into(),
+        ColumnKind::Int32 => "INT".into(),
+        ColumnKind::Float32 => "FLOAT".into(),
+        ColumnKind::Float64 => "DOUBLE".into(),
+        ColumnKind::TimestampTz => "TIMESTAMP".into(),
+        ColumnKind::Bytes => "BINARY".into(),
+        ColumnKind::Text => "STRING".into(),
         kind => standard_type(*kind),
     };
     format!("{} {sql_type}", hive_name(name))
@@ -173,29 +173,32 @@ impl Dialect for Athena {
         &TRAITS
     }
 
-    fn type_name(&self, kind: Kind) -> String {
+    fn type_name(&self, kind: ColumnKind) -> String {
         match kind {
-            Kind::Float64 => "DOUBLE".into(),
-            Kind::Timestamp | Kind::TimestampTz => "TIMESTAMP(6)".into(),
+            ColumnKind::Float64 => "DOUBLE".into(),
+            ColumnKind::Timestamp | ColumnKind::TimestampTz => "TIMESTAMP(6)".into(),
             kind => standard_type(kind),
         }
     }
 
-    fn stored(&self, kind: Kind) -> Kind {
+    fn stored(&self, kind: ColumnKind) -> ColumnKind {
         match kind {
-            Kind::Int16 => Kind::Int32,
-            Kind::Time => Kind::Text,
+            ColumnKind::Int16 => ColumnKind::Int32,
+            ColumnKind::Time => ColumnKind::Text,
             kind => textual(kind),
         }
     }
 
     /// An external table would round timestamps to milliseconds.
-    fn staged(&self, kind: Kind) -> Kind {
-        if matches!(kind, Kind::Timestamp | Kind::TimestampTz) { Kind::Text } else { kind }
+    fn staged(&self, kind: ColumnKind) -> ColumnKind {
+        if matches!(kind, ColumnKind::Timestamp | ColumnKind::TimestampTz) { ColumnKind::Text } else { kind }
     }
 
-    fn parse(&self, text: &str, kind: Kind) -> String {
-        self.cast(&if kind == Kind::TimestampTz { format!("replace({text}, '+00', '')") } else { text.into() }, kind)
+    fn parse(&self, text: &str, kind: ColumnKind) -> String {
+        self.cast(
+            &if kind == ColumnKind::TimestampTz { format!("replace({text}, '+00', '')") } else { text.into() },
+            kind,
+        )
     }
 
     fn create_schema(&self, schema: &str) -> String {

@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::{from_base64, no_login, script};
 use crate::{
-    model::{Kind, MergeMethod::*, Reason, Result, Secret, Value, Warehouse, warehouse},
+    model::{ColumnKind, MergeMethod::*, Reason, Result, Secret, Value, Warehouse, warehouse},
     target::{
         plain::Limits,
         warehouse::{
@@ -129,8 +129,8 @@ impl BigQuery {
         let columns: Vec<_> = items(&page["schema"]["fields"]).iter().map(heading).collect();
         let read = |(value, column): (&Json, &Heading)| {
             cell(&value["v"]).map(|text| match column.kind {
-                Kind::Bytes => from_base64(text),
-                Kind::TimestampTz => {
+                ColumnKind::Bytes => from_base64(text),
+                ColumnKind::TimestampTz => {
                     text.parse().ok().and_then(|micros| print(column.kind, Value::Int64(micros))).unwrap_or(text)
                 }
                 _ => text,
@@ -160,10 +160,10 @@ fn job_id(id: Uuid) -> String {
 
 fn heading(field: &Json) -> Heading {
     let kind = match text(&field["type"]) {
-        _ if field["mode"] == "REPEATED" => Kind::Other,
-        "INTEGER" => Kind::Int64,
-        "TIMESTAMP" => Kind::TimestampTz,
-        "NUMERIC" => Kind::Decimal { precision: 38, scale: 9 },
+        _ if field["mode"] == "REPEATED" => ColumnKind::Other,
+        "INTEGER" => ColumnKind::Int64,
+        "TIMESTAMP" => ColumnKind::TimestampTz,
+        "NUMERIC" => ColumnKind::Decimal { precision: 38, scale: 9 },
         other => kind_of(other),
     };
     Heading::new(text(&field["name"]), kind)
@@ -227,33 +227,33 @@ impl Dialect for BigQuery {
         &TRAITS
     }
 
-    fn type_name(&self, kind: Kind) -> String {
+    fn type_name(&self, kind: ColumnKind) -> String {
         match kind {
-            Kind::Bool => "BOOL",
-            Kind::Int16 | Kind::Int32 | Kind::Int64 => "INT64",
-            Kind::Float32 | Kind::Float64 => "FLOAT64",
-            Kind::Decimal { precision, scale } if scale <= 9 && precision - scale <= 29 => "NUMERIC",
-            Kind::Decimal { .. } => "BIGNUMERIC",
-            Kind::Date | Kind::Time => return standard_type(kind),
-            Kind::Timestamp => "DATETIME",
-            Kind::TimestampTz => "TIMESTAMP",
-            Kind::Bytes => "BYTES",
+            ColumnKind::Bool => "BOOL",
+            ColumnKind::Int16 | ColumnKind::Int32 | ColumnKind::Int64 => "INT64",
+            ColumnKind::Float32 | ColumnKind::Float64 => "FLOAT64",
+            ColumnKind::Decimal { precision, scale } if scale <= 9 && precision - scale <= 29 => "NUMERIC",
+            ColumnKind::Decimal { .. } => "BIGNUMERIC",
+            ColumnKind::Date | ColumnKind::Time => return standard_type(kind),
+            ColumnKind::Timestamp => "DATETIME",
+            ColumnKind::TimestampTz => "TIMESTAMP",
+            ColumnKind::Bytes => "BYTES",
             _ => "STRING",
         }
         .into()
     }
 
-    fn stored(&self, kind: Kind) -> Kind {
+    fn stored(&self, kind: ColumnKind) -> ColumnKind {
         match kind {
-            Kind::Int16 | Kind::Int32 => Kind::Int64,
-            Kind::Float32 => Kind::Float64,
+            ColumnKind::Int16 | ColumnKind::Int32 => ColumnKind::Int64,
+            ColumnKind::Float32 => ColumnKind::Float64,
             kind => textual(kind),
         }
     }
 
     /// Every timestamp in Parquet would be a TIMESTAMP.
-    fn staged(&self, kind: Kind) -> Kind {
-        if kind == Kind::Timestamp { Kind::Text } else { kind }
+    fn staged(&self, kind: ColumnKind) -> ColumnKind {
+        if kind == ColumnKind::Timestamp { ColumnKind::Text } else { kind }
     }
 
     fn column_name(&self, name: &str) -> String {
@@ -265,8 +265,8 @@ impl Dialect for BigQuery {
         format!("`{}`", name.replace('\\', "\\\\").replace('`', "\\`"))
     }
 
-    fn comparable(&self, value: &str, kind: Kind) -> Option<String> {
-        (kind == Kind::Float64).then(|| self.cast(value, Kind::Text))
+    fn comparable(&self, value: &str, kind: ColumnKind) -> Option<String> {
+        (kind == ColumnKind::Float64).then(|| self.cast(value, ColumnKind::Text))
     }
 
     fn list_tables(&self, schema: &str) -> String {

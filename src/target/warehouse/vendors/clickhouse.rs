@@ -9,7 +9,7 @@ use url::Url;
 use uuid::Uuid;
 
 use crate::{
-    model::{self, Error, Kind, MergeMethod, Reason, Result, TableName, Warehouse, metadata, warehouse},
+    model::{self, ColumnKind, Error, MergeMethod, Reason, Result, TableName, Warehouse, metadata, warehouse},
     target::{
         plain::Limits,
         warehouse::{
@@ -107,8 +107,9 @@ impl ClickHouse {
             return format!("{name} ({columns}) ENGINE = MergeTree ORDER BY tuple()");
         }
         // The version of a row cannot be Nullable.
-        let version = format!("{} {}", self.ident(metadata::LOADED_AT), self.type_name(Kind::TimestampTz));
-        let columns = columns.replace(&version, &format!("{} {}", metadata::LOADED_AT, plain_type(Kind::TimestampTz)));
+        let version = format!("{} {}", self.ident(metadata::LOADED_AT), self.type_name(ColumnKind::TimestampTz));
+        let columns =
+            columns.replace(&version, &format!("{} {}", metadata::LOADED_AT, plain_type(ColumnKind::TimestampTz)));
         format!(
             "{name} ({columns}, {TOMBSTONE} UInt8 DEFAULT 0) ENGINE = ReplacingMergeTree({}, {TOMBSTONE}) ORDER BY ({})",
             metadata::LOADED_AT,
@@ -117,28 +118,33 @@ impl ClickHouse {
     }
 }
 
-fn plain_type(kind: Kind) -> String {
+fn plain_type(kind: ColumnKind) -> String {
     match kind {
-        Kind::Bool | Kind::Int16 | Kind::Int32 | Kind::Int64 | Kind::Float32 | Kind::Float64 => format!("{kind:?}"),
-        Kind::Decimal { precision, scale } => format!("Decimal({precision}, {scale})"),
-        Kind::Date => "Date32".into(),
+        ColumnKind::Bool
+        | ColumnKind::Int16
+        | ColumnKind::Int32
+        | ColumnKind::Int64
+        | ColumnKind::Float32
+        | ColumnKind::Float64 => format!("{kind:?}"),
+        ColumnKind::Decimal { precision, scale } => format!("Decimal({precision}, {scale})"),
+        ColumnKind::Date => "Date32".into(),
         // With no zone, a value would be shown in the server's.
-        Kind::Timestamp | Kind::TimestampTz => "DateTime64(6, 'UTC')".into(),
+        ColumnKind::Timestamp | ColumnKind::TimestampTz => "DateTime64(6, 'UTC')".into(),
         _ => "String".into(),
     }
 }
 
-fn kind(sql_type: &str) -> Kind {
+fn kind(sql_type: &str) -> ColumnKind {
     let unwrap =
         |text, wrapper| str::strip_prefix(text, wrapper).and_then(|rest: &str| rest.strip_suffix(')')).unwrap_or(text);
     match unwrap(unwrap(sql_type, "LowCardinality("), "Nullable(") {
-        "Int8" | "UInt8" | "Int16" => Kind::Int16,
-        "UInt16" | "Int32" => Kind::Int32,
-        "UInt32" => Kind::Int64,
-        "UInt64" => Kind::Decimal { precision: 20, scale: 0 },
-        "Float32" => Kind::Float32,
-        "Date32" => Kind::Date,
-        other if other.starts_with("DateTime") => Kind::Timestamp,
+        "Int8" | "UInt8" | "Int16" => ColumnKind::Int16,
+        "UInt16" | "Int32" => ColumnKind::Int32,
+        "UInt32" => ColumnKind::Int64,
+        "UInt64" => ColumnKind::Decimal { precision: 20, scale: 0 },
+        "Float32" => ColumnKind::Float32,
+        "Date32" => ColumnKind::Date,
+        other if other.starts_with("DateTime") => ColumnKind::Timestamp,
         other => kind_of(other),
     }
 }
@@ -205,15 +211,15 @@ impl Dialect for ClickHouse {
         &TRAITS
     }
 
-    fn type_name(&self, kind: Kind) -> String {
+    fn type_name(&self, kind: ColumnKind) -> String {
         format!("Nullable({})", plain_type(kind))
     }
 
-    fn stored(&self, kind: Kind) -> Kind {
-        if kind == Kind::Time { Kind::Text } else { super::super::dialect::textual(kind) }
+    fn stored(&self, kind: ColumnKind) -> ColumnKind {
+        if kind == ColumnKind::Time { ColumnKind::Text } else { super::super::dialect::textual(kind) }
     }
 
-    fn column_type(&self, kind: Kind, is_key: bool) -> String {
+    fn column_type(&self, kind: ColumnKind, is_key: bool) -> String {
         if is_key { plain_type(kind) } else { self.type_name(kind) }
     }
 
@@ -226,16 +232,19 @@ impl Dialect for ClickHouse {
     }
 
     /// Older servers read no zone, and the type's is UTC.
-    fn parse(&self, text: &str, kind: Kind) -> String {
-        self.cast(&if kind == Kind::TimestampTz { format!("replaceOne({text}, '+00', '')") } else { text.into() }, kind)
+    fn parse(&self, text: &str, kind: ColumnKind) -> String {
+        self.cast(
+            &if kind == ColumnKind::TimestampTz { format!("replaceOne({text}, '+00', '')") } else { text.into() },
+            kind,
+        )
     }
 
     fn unhex(&self, text: &str) -> String {
         format!("unhex({text})")
     }
 
-    fn exactly(&self, value: &str, kind: Kind) -> String {
-        if kind == Kind::Bytes { format!("hex({value})") } else { value.into() }
+    fn exactly(&self, value: &str, kind: ColumnKind) -> String {
+        if kind == ColumnKind::Bytes { format!("hex({value})") } else { value.into() }
     }
 
     fn create_schema(&self, schema: &str) -> String {

@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::{from_base64, no_login};
 use crate::{
-    model::{Kind, MergeMethod::*, Result, TableName, Warehouse, warehouse},
+    model::{ColumnKind, MergeMethod::*, Result, TableName, Warehouse, warehouse},
     target::{
         plain::Limits,
         warehouse::{
@@ -118,7 +118,7 @@ impl Databricks {
         }
         let cells = all.iter_mut().flat_map(|row| row.iter_mut().zip(columns));
         cells
-            .filter(|(_, column)| column.kind == Kind::Bytes)
+            .filter(|(_, column)| column.kind == ColumnKind::Bytes)
             .for_each(|(cell, _)| *cell = cell.take().map(from_base64));
         Ok((all, next))
     }
@@ -142,8 +142,8 @@ impl Client for Databricks {
         };
         let heading = |column: &Json| {
             let kind = match &*text(&column["type_text"]).to_uppercase() {
-                "FLOAT" => Kind::Float32,
-                "TIMESTAMP" => Kind::TimestampTz,
+                "FLOAT" => ColumnKind::Float32,
+                "TIMESTAMP" => ColumnKind::TimestampTz,
                 other => kind_of(other),
             };
             Heading::new(text(&column["name"]), kind)
@@ -202,26 +202,30 @@ impl Dialect for Databricks {
         &TRAITS
     }
 
-    fn type_name(&self, kind: Kind) -> String {
+    fn type_name(&self, kind: ColumnKind) -> String {
         match kind {
-            Kind::Float32 => "FLOAT",
-            Kind::Float64 => "DOUBLE",
-            Kind::Timestamp => "TIMESTAMP_NTZ",
-            Kind::TimestampTz => "TIMESTAMP",
-            Kind::Bytes => "BINARY",
+            ColumnKind::Float32 => "FLOAT",
+            ColumnKind::Float64 => "DOUBLE",
+            ColumnKind::Timestamp => "TIMESTAMP_NTZ",
+            ColumnKind::TimestampTz => "TIMESTAMP",
+            ColumnKind::Bytes => "BINARY",
             kind if kind.is_text() => "STRING",
             kind => return standard_type(kind),
         }
         .into()
     }
 
-    fn stored(&self, kind: Kind) -> Kind {
-        if kind == Kind::Time { Kind::Text } else { textual(kind) }
+    fn stored(&self, kind: ColumnKind) -> ColumnKind {
+        if kind == ColumnKind::Time { ColumnKind::Text } else { textual(kind) }
     }
 
     /// Spark refuses old dates in Parquet, for fear of another calendar.
-    fn staged(&self, kind: Kind) -> Kind {
-        if matches!(kind, Kind::Date | Kind::Timestamp | Kind::TimestampTz) { Kind::Text } else { kind }
+    fn staged(&self, kind: ColumnKind) -> ColumnKind {
+        if matches!(kind, ColumnKind::Date | ColumnKind::Timestamp | ColumnKind::TimestampTz) {
+            ColumnKind::Text
+        } else {
+            kind
+        }
     }
 
     fn unhex(&self, text: &str) -> String {
@@ -229,10 +233,12 @@ impl Dialect for Databricks {
     }
 
     /// A result has milliseconds.
-    fn exactly(&self, value: &str, kind: Kind) -> String {
+    fn exactly(&self, value: &str, kind: ColumnKind) -> String {
         match kind {
-            Kind::Timestamp => self.cast(value, Kind::Text),
-            Kind::TimestampTz => self.cast(&format!("to_utc_timestamp({value}, current_timezone())"), Kind::Text),
+            ColumnKind::Timestamp => self.cast(value, ColumnKind::Text),
+            ColumnKind::TimestampTz => {
+                self.cast(&format!("to_utc_timestamp({value}, current_timezone())"), ColumnKind::Text)
+            }
             _ => value.into(),
         }
     }

@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::no_login;
 use crate::{
-    model::{Kind, MergeMethod::*, Reason, Result, TableName, Warehouse, warehouse},
+    model::{ColumnKind, MergeMethod::*, Reason, Result, TableName, Warehouse, warehouse},
     target::{
         plain::Limits,
         warehouse::{
@@ -148,7 +148,7 @@ impl Client for Firebolt {
         let start = messages.try_next().await?.ok_or_else(|| garbled(NAME, "columns"))?;
         let heading = |column: &Json| {
             let kind = match text(&column["type"]).trim_end_matches(" null") {
-                "float" => Kind::Float32,
+                "float" => ColumnKind::Float32,
                 other => kind_of(other),
             };
             Heading::new(text(&column["name"]), kind)
@@ -196,18 +196,18 @@ impl Dialect for Firebolt {
         &TRAITS
     }
 
-    fn type_name(&self, kind: Kind) -> String {
+    fn type_name(&self, kind: ColumnKind) -> String {
         match kind {
-            Kind::Bytes => "BYTEA".into(),
+            ColumnKind::Bytes => "BYTEA".into(),
             kind if kind.is_text() => "TEXT".into(),
             kind => standard_type(kind),
         }
     }
 
-    fn stored(&self, kind: Kind) -> Kind {
+    fn stored(&self, kind: ColumnKind) -> ColumnKind {
         match kind {
-            Kind::Int16 => Kind::Int32,
-            Kind::Time => Kind::Text,
+            ColumnKind::Int16 => ColumnKind::Int32,
+            ColumnKind::Time => ColumnKind::Text,
             kind => textual(kind),
         }
     }

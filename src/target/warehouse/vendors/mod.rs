@@ -16,7 +16,7 @@ use std::sync::Arc;
 use base64::{Engine, prelude::BASE64_STANDARD};
 
 use super::{Client, Dialect, cells::print, http::invalid};
-use crate::model::{Error, Kind, Result, Value, Warehouse, warehouse::Vendor};
+use crate::model::{ColumnKind, Error, Result, Value, Warehouse, warehouse::Vendor};
 
 type Both = (Arc<dyn Dialect>, Arc<dyn Client>);
 
@@ -51,5 +51,5 @@ fn script(first: &str, statements: &[String], last: &str) -> String {
 
 /// Bytes in PostgreSQL's form, from Base64.
 fn from_base64(text: String) -> String {
-    BASE64_STANDARD.decode(&text).ok().and_then(|bytes| print(Kind::Bytes, Value::Bytes(&bytes))).unwrap_or(text)
+    BASE64_STANDARD.decode(&text).ok().and_then(|bytes| print(ColumnKind::Bytes, Value::Bytes(&bytes))).unwrap_or(text)
 }

@@ -12,7 +12,7 @@ use super::{
     from_base64,
 };
 use crate::{
-    model::{Kind, MergeMethod::*, Result, TableName, Warehouse, warehouse},
+    model::{ColumnKind, MergeMethod::*, Result, TableName, Warehouse, warehouse},
     target::{
         plain::Limits,
         warehouse::{
@@ -133,25 +133,25 @@ impl Dialect for Redshift {
         &TRAITS
     }
 
-    fn type_name(&self, kind: Kind) -> String {
+    fn type_name(&self, kind: ColumnKind) -> String {
         match kind {
-            Kind::Bytes => "VARBYTE(65535)".into(),
+            ColumnKind::Bytes => "VARBYTE(65535)".into(),
             kind if kind.is_text() => "VARCHAR(65535)".into(),
             kind => standard_type(kind),
         }
     }
 
     /// COPY takes no time from Parquet.
-    fn staged(&self, kind: Kind) -> Kind {
-        if kind == Kind::Time { Kind::Text } else { kind }
+    fn staged(&self, kind: ColumnKind) -> ColumnKind {
+        if kind == ColumnKind::Time { ColumnKind::Text } else { kind }
     }
 
     /// Trailing blanks would not count.
-    fn comparable(&self, value: &str, kind: Kind) -> Option<String> {
-        (kind == Kind::Text).then(|| format!("({value} || '.')"))
+    fn comparable(&self, value: &str, kind: ColumnKind) -> Option<String> {
+        (kind == ColumnKind::Text).then(|| format!("({value} || '.')"))
     }
 
-    fn exactly(&self, value: &str, kind: Kind) -> String {
-        if kind == Kind::Bytes { format!("TO_HEX({value})") } else { value.into() }
+    fn exactly(&self, value: &str, kind: ColumnKind) -> String {
+        if kind == ColumnKind::Bytes { format!("TO_HEX({value})") } else { value.into() }
     }
 }

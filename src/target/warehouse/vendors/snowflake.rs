@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::{no_login, script};
 use crate::{
-    model::{Kind, MergeMethod::*, Result, Secret, TableName, Value, Warehouse, metadata, warehouse},
+    model::{ColumnKind, MergeMethod::*, Result, Secret, TableName, Value, Warehouse, metadata, warehouse},
     target::{
         plain::Limits,
         warehouse::{
@@ -120,7 +120,7 @@ impl Snowflake {
 fn heading(column: &Json) -> Heading {
     let kind = match text(&column["type"]).to_lowercase().as_str() {
         "fixed" => kind_of(&format!("number({}, {})", text(&column["precision"]), text(&column["scale"]))),
-        "real" => Kind::Float64,
+        "real" => ColumnKind::Float64,
         other => kind_of(other),
     };
     Heading::new(text(&column["name"]), kind)
@@ -128,12 +128,12 @@ fn heading(column: &Json) -> Heading {
 
 /// Dates come as days, and times as seconds that a zone may follow.
 fn page(json: &Json, columns: &[Heading]) -> Vec<Cells> {
-    let read = |cell: &str, kind: Kind| match kind {
-        Kind::Date => print(kind, Value::Int32(cell.parse().ok()?)),
-        Kind::Time | Kind::Timestamp | Kind::TimestampTz => {
+    let read = |cell: &str, kind: ColumnKind| match kind {
+        ColumnKind::Date => print(kind, Value::Int32(cell.parse().ok()?)),
+        ColumnKind::Time | ColumnKind::Timestamp | ColumnKind::TimestampTz => {
             let (seconds, mut scratch) = (cell.split(' ').next()?.as_bytes(), Vec::new());
             let Ok(Value::Decimal(nanos)) =
-                Value::parse(Kind::Decimal { precision: 38, scale: 9 }, seconds, &mut scratch)
+                Value::parse(ColumnKind::Decimal { precision: 38, scale: 9 }, seconds, &mut scratch)
             else {
                 return None;
             };
@@ -193,18 +193,18 @@ impl Dialect for Snowflake {
         &TRAITS
     }
 
-    fn type_name(&self, kind: Kind) -> String {
+    fn type_name(&self, kind: ColumnKind) -> String {
         match kind {
-            Kind::Timestamp => "TIMESTAMP_NTZ".into(),
-            Kind::TimestampTz => "TIMESTAMP_TZ".into(),
+            ColumnKind::Timestamp => "TIMESTAMP_NTZ".into(),
+            ColumnKind::TimestampTz => "TIMESTAMP_TZ".into(),
             kind => standard_type(kind),
         }
     }
 
-    fn stored(&self, kind: Kind) -> Kind {
+    fn stored(&self, kind: ColumnKind) -> ColumnKind {
         match kind {
-            Kind::Int16 | Kind::Int32 => Kind::Int64,
-            Kind::Float32 => Kind::Float64,
+            ColumnKind::Int16 | ColumnKind::Int32 => ColumnKind::Int64,
+            ColumnKind::Float32 => ColumnKind::Float64,
             kind => textual(kind),
         }
     }
@@ -219,8 +219,8 @@ impl Dialect for Snowflake {
     }
 
     /// A result has a float's first ten digits.
-    fn exactly(&self, value: &str, kind: Kind) -> String {
-        if kind == Kind::Float64 {
+    fn exactly(&self, value: &str, kind: ColumnKind) -> String {
+        if kind == ColumnKind::Float64 {
             format!("TRIM(TO_VARCHAR({value}, 'S9.9999999999999999EEEEE'))")
         } else {
             value.into()

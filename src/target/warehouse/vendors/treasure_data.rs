@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::no_login;
 use crate::{
-    model::{Error, Kind, MergeMethod, Reason, Result, TableName, Value, Warehouse, calendar::now_ms, warehouse},
+    model::{ColumnKind, Error, MergeMethod, Reason, Result, TableName, Value, Warehouse, calendar::now_ms, warehouse},
     target::{
         plain::Limits,
         warehouse::{
@@ -208,15 +208,15 @@ impl Dialect for TreasureData {
         &TRAITS
     }
 
-    fn type_name(&self, kind: Kind) -> String {
-        if kind == Kind::Float64 { "DOUBLE".into() } else { standard_type(kind) }
+    fn type_name(&self, kind: ColumnKind) -> String {
+        if kind == ColumnKind::Float64 { "DOUBLE".into() } else { standard_type(kind) }
     }
 
-    fn stored(&self, kind: Kind) -> Kind {
+    fn stored(&self, kind: ColumnKind) -> ColumnKind {
         match kind {
-            Kind::Int16 | Kind::Int32 | Kind::Int64 => Kind::Int64,
-            Kind::Float32 | Kind::Float64 => Kind::Float64,
-            _ => Kind::Text,
+            ColumnKind::Int16 | ColumnKind::Int32 | ColumnKind::Int64 => ColumnKind::Int64,
+            ColumnKind::Float32 | ColumnKind::Float64 => ColumnKind::Float64,
+            _ => ColumnKind::Text,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::SqlServer;
 use crate::{
-    model::{Kind, TableName},
+    model::{ColumnKind, TableName},
     target::warehouse::{
         Dialect, Heading,
         dialect::{Traits, standard_type},
@@ -27,14 +27,14 @@ impl Dialect for SqlServer {
         &self.traits
     }
 
-    fn type_name(&self, kind: Kind) -> String {
+    fn type_name(&self, kind: ColumnKind) -> String {
         match kind {
-            Kind::Bool => "BIT",
-            Kind::Float64 => "FLOAT",
-            Kind::Time => "TIME(6)",
-            Kind::Timestamp => "DATETIME2(6)",
-            Kind::TimestampTz => "DATETIMEOFFSET(6)",
-            Kind::Bytes => "VARBINARY(MAX)",
+            ColumnKind::Bool => "BIT",
+            ColumnKind::Float64 => "FLOAT",
+            ColumnKind::Time => "TIME(6)",
+            ColumnKind::Timestamp => "DATETIME2(6)",
+            ColumnKind::TimestampTz => "DATETIMEOFFSET(6)",
+            ColumnKind::Bytes => "VARBINARY(MAX)",
             kind if kind.is_text() => "NVARCHAR(MAX)",
             kind => return standard_type(kind),
         }
@@ -42,16 +42,20 @@ impl Dialect for SqlServer {
     }
 
     /// Synapse's COPY takes neither from Parquet.
-    fn staged(&self, kind: Kind) -> Kind {
-        if self.staging.is_some() && matches!(kind, Kind::Time | Kind::TimestampTz) { Kind::Text } else { kind }
+    fn staged(&self, kind: ColumnKind) -> ColumnKind {
+        if self.staging.is_some() && matches!(kind, ColumnKind::Time | ColumnKind::TimestampTz) {
+            ColumnKind::Text
+        } else {
+            kind
+        }
     }
 
     /// An index takes no `(max)` type.
-    fn column_type(&self, kind: Kind, is_key: bool) -> String {
+    fn column_type(&self, kind: ColumnKind, is_key: bool) -> String {
         match (kind, is_key && self.staging.is_none()) {
-            (Kind::Text, true) => format!("NVARCHAR(450) {COLLATION}"),
-            (Kind::Text, false) => format!("NVARCHAR(MAX) {COLLATION}"),
-            (Kind::Bytes, true) => "VARBINARY(900)".into(),
+            (ColumnKind::Text, true) => format!("NVARCHAR(450) {COLLATION}"),
+            (ColumnKind::Text, false) => format!("NVARCHAR(MAX) {COLLATION}"),
+            (ColumnKind::Bytes, true) => "VARBINARY(900)".into(),
             (kind, _) => self.type_name(kind),
         }
     }
@@ -66,14 +70,14 @@ impl Dialect for SqlServer {
         format!("CAST({} AS BIT)", u8::from(value))
     }
 
-    fn cast(&self, value: &str, kind: Kind) -> String {
+    fn cast(&self, value: &str, kind: ColumnKind) -> String {
         let cast = format!("CAST({value} AS {})", self.type_name(kind));
-        if kind == Kind::Text { format!("{cast} {COLLATION}") } else { cast }
+        if kind == ColumnKind::Text { format!("{cast} {COLLATION}") } else { cast }
     }
 
-    fn parse(&self, text: &str, kind: Kind) -> String {
+    fn parse(&self, text: &str, kind: ColumnKind) -> String {
         self.cast(
-            &if kind == Kind::TimestampTz { format!("REPLACE({text}, '+00', '+00:00')") } else { text.into() },
+            &if kind == ColumnKind::TimestampTz { format!("REPLACE({text}, '+00', '+00:00')") } else { text.into() },
             kind,
         )
     }
@@ -83,10 +87,10 @@ impl Dialect for SqlServer {
     }
 
     /// Trailing blanks and zero bytes would not count.
-    fn comparable(&self, value: &str, kind: Kind) -> Option<String> {
+    fn comparable(&self, value: &str, kind: ColumnKind) -> Option<String> {
         match kind {
-            Kind::Text => Some(format!("({value} + N'.')")),
-            Kind::Bytes => Some(format!("({value} + 0x01)")),
+            ColumnKind::Text => Some(format!("({value} + N'.')")),
+            ColumnKind::Bytes => Some(format!("({value} + 0x01)")),
             _ => None,
         }
     }

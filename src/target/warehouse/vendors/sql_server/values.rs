@@ -7,7 +7,7 @@ use tiberius::{
 };
 
 use crate::{
-    model::{Kind, Value, calendar::MICROS_A_DAY},
+    model::{ColumnKind, Value, calendar::MICROS_PER_DAY},
     target::warehouse::cells::print,
 };
 
@@ -26,32 +26,32 @@ pub fn fits_bulk(value: Value) -> bool {
     }
 }
 
-pub fn to_tds(kind: Kind, value: Value<'_>) -> ColumnData<'_> {
+pub fn to_tds(kind: ColumnKind, value: Value<'_>) -> ColumnData<'_> {
     macro_rules! take {
         ($variant:ident) => {
             if let Value::$variant(value) = value { Some(value) } else { None }
         };
     }
     let date = |days: i64| Date::new((days + EPOCH_DAYS) as u32);
-    let time = |micros: i64| Time::new(micros.rem_euclid(MICROS_A_DAY) as u64, 6);
-    let moment = |micros: i64| DateTime2::new(date(micros.div_euclid(MICROS_A_DAY)), time(micros));
+    let time = |micros: i64| Time::new(micros.rem_euclid(MICROS_PER_DAY) as u64, 6);
+    let moment = |micros: i64| DateTime2::new(date(micros.div_euclid(MICROS_PER_DAY)), time(micros));
     match kind {
-        Kind::Bool => ColumnData::Bit(take!(Bool)),
-        Kind::Int16 => ColumnData::I16(take!(Int16)),
-        Kind::Int32 => ColumnData::I32(take!(Int32)),
-        Kind::Int64 => ColumnData::I64(take!(Int64)),
-        Kind::Float32 => ColumnData::F32(take!(Float32)),
-        Kind::Float64 => ColumnData::F64(take!(Float64)),
-        Kind::Decimal { scale, .. } => {
+        ColumnKind::Bool => ColumnData::Bit(take!(Bool)),
+        ColumnKind::Int16 => ColumnData::I16(take!(Int16)),
+        ColumnKind::Int32 => ColumnData::I32(take!(Int32)),
+        ColumnKind::Int64 => ColumnData::I64(take!(Int64)),
+        ColumnKind::Float32 => ColumnData::F32(take!(Float32)),
+        ColumnKind::Float64 => ColumnData::F64(take!(Float64)),
+        ColumnKind::Decimal { scale, .. } => {
             ColumnData::Numeric(take!(Decimal).map(|digits| Numeric::new_with_scale(digits, scale)))
         }
-        Kind::Date => ColumnData::Date(take!(Int32).map(|days| date(days.into()))),
-        Kind::Time => ColumnData::Time(take!(Int64).map(time)),
-        Kind::Timestamp => ColumnData::DateTime2(take!(Int64).map(moment)),
-        Kind::TimestampTz => {
+        ColumnKind::Date => ColumnData::Date(take!(Int32).map(|days| date(days.into()))),
+        ColumnKind::Time => ColumnData::Time(take!(Int64).map(time)),
+        ColumnKind::Timestamp => ColumnData::DateTime2(take!(Int64).map(moment)),
+        ColumnKind::TimestampTz => {
             ColumnData::DateTimeOffset(take!(Int64).map(|micros| DateTimeOffset::new(moment(micros), 0)))
         }
-        Kind::Bytes => ColumnData::Binary(take!(Bytes).map(Into::into)),
+        ColumnKind::Bytes => ColumnData::Binary(take!(Bytes).map(Into::into)),
         _ => ColumnData::String(take!(Text).map(Into::into)),
     }
 }
@@ -61,28 +61,29 @@ pub fn to_text(data: &ColumnData) -> Option<String> {
     let time =
         |time: Time| (i128::from(time.increments()) * 1_000_000 / 10_i128.pow(time.scale().min(9).into())) as i64;
     let days = |date: Date| i64::from(date.days()) - EPOCH_DAYS;
-    let moment = |moment: DateTime2| Value::Int64(days(moment.date()) * MICROS_A_DAY + time(moment.time()));
-    let old =
-        |days: i64, micros: i64| print(Kind::Timestamp, Value::Int64((days - OLD_EPOCH_DAYS) * MICROS_A_DAY + micros));
+    let moment = |moment: DateTime2| Value::Int64(days(moment.date()) * MICROS_PER_DAY + time(moment.time()));
+    let old = |days: i64, micros: i64| {
+        print(ColumnKind::Timestamp, Value::Int64((days - OLD_EPOCH_DAYS) * MICROS_PER_DAY + micros))
+    };
     match data {
-        ColumnData::Bit(value) => print(Kind::Bool, Value::Bool((*value)?)),
+        ColumnData::Bit(value) => print(ColumnKind::Bool, Value::Bool((*value)?)),
         ColumnData::U8(value) => value.map(|value| value.to_string()),
         ColumnData::I16(value) => value.map(|value| value.to_string()),
         ColumnData::I32(value) => value.map(|value| value.to_string()),
         ColumnData::I64(value) => value.map(|value| value.to_string()),
-        ColumnData::F32(value) => print(Kind::Float32, Value::Float32((*value)?)),
-        ColumnData::F64(value) => print(Kind::Float64, Value::Float64((*value)?)),
+        ColumnData::F32(value) => print(ColumnKind::Float32, Value::Float32((*value)?)),
+        ColumnData::F64(value) => print(ColumnKind::Float64, Value::Float64((*value)?)),
         ColumnData::Numeric(value) => {
-            print(Kind::Decimal { precision: 38, scale: (*value)?.scale() }, Value::Decimal((*value)?.value()))
+            print(ColumnKind::Decimal { precision: 38, scale: (*value)?.scale() }, Value::Decimal((*value)?.value()))
         }
         ColumnData::String(value) => value.as_deref().map(Into::into),
         ColumnData::Guid(value) => value.map(|value| value.to_string()),
         ColumnData::Xml(value) => value.as_ref().map(|value| value.to_string()),
-        ColumnData::Binary(value) => print(Kind::Bytes, Value::Bytes(value.as_deref()?)),
-        ColumnData::Date(value) => print(Kind::Date, Value::Int32(days((*value)?) as i32)),
-        ColumnData::Time(value) => print(Kind::Time, Value::Int64(time((*value)?))),
-        ColumnData::DateTime2(value) => print(Kind::Timestamp, moment((*value)?)),
-        ColumnData::DateTimeOffset(value) => print(Kind::TimestampTz, moment((*value)?.datetime2())),
+        ColumnData::Binary(value) => print(ColumnKind::Bytes, Value::Bytes(value.as_deref()?)),
+        ColumnData::Date(value) => print(ColumnKind::Date, Value::Int32(days((*value)?) as i32)),
+        ColumnData::Time(value) => print(ColumnKind::Time, Value::Int64(time((*value)?))),
+        ColumnData::DateTime2(value) => print(ColumnKind::Timestamp, moment((*value)?)),
+        ColumnData::DateTimeOffset(value) => print(ColumnKind::TimestampTz, moment((*value)?.datetime2())),
         ColumnData::DateTime(value) => {
             old((*value)?.days().into(), i64::from((*value)?.seconds_fragments()) * 10_000 / 3)
         }
@@ -93,22 +94,22 @@ pub fn to_text(data: &ColumnData) -> Option<String> {
 }
 
 /// The client does not tell a decimal column's scale, but each of its values shows it, so also the `first`.
-pub fn kind(column: ColumnType, first: Option<&str>) -> Kind {
+pub fn kind(column: ColumnType, first: Option<&str>) -> ColumnKind {
     use ColumnType::*;
     let scale = first.map(|text| text.split_once('.').map_or(0, |(_, fraction)| fraction.len() as u8));
     match column {
-        Bit | Bitn => Kind::Bool,
-        Int1 | Int2 => Kind::Int16,
-        Int4 => Kind::Int32,
-        Int8 | Intn => Kind::Int64,
-        Float4 => Kind::Float32,
-        Float8 | Floatn | Money | Money4 => Kind::Float64,
-        Decimaln | Numericn => scale.map_or(Kind::Other, |scale| Kind::Decimal { precision: 38, scale }),
-        Daten => Kind::Date,
-        Timen => Kind::Time,
-        Datetime4 | Datetime | Datetimen | Datetime2 => Kind::Timestamp,
-        DatetimeOffsetn => Kind::TimestampTz,
-        BigVarBin | BigBinary | Image => Kind::Bytes,
-        _ => Kind::Text,
+        Bit | Bitn => ColumnKind::Bool,
+        Int1 | Int2 => ColumnKind::Int16,
+        Int4 => ColumnKind::Int32,
+        Int8 | Intn => ColumnKind::Int64,
+        Float4 => ColumnKind::Float32,
+        Float8 | Floatn | Money | Money4 => ColumnKind::Float64,
+        Decimaln | Numericn => scale.map_or(ColumnKind::Other, |scale| ColumnKind::Decimal { precision: 38, scale }),
+        Daten => ColumnKind::Date,
+        Timen => ColumnKind::Time,
+        Datetime4 | Datetime | Datetimen | Datetime2 => ColumnKind::Timestamp,
+        DatetimeOffsetn => ColumnKind::TimestampTz,
+        BigVarBin | BigBinary | Image => ColumnKind::Bytes,
+        _ => ColumnKind::Text,
     }
 }
