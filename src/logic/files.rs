@@ -1,4 +1,4 @@
-//! A result as a file that other programs read.
+//! Writes a spooled result as a Parquet, CSV or JSON Lines file.
 
 use std::{
     fs::File,
@@ -14,7 +14,7 @@ use parquet::{
 };
 use tokio::task::coop::consume_budget;
 
-use super::{failed, scratch_failed, spool::Spool, variable::Variable};
+use super::{scratch_failed, spool::Spool, step_failed, variable::Variable};
 use crate::{
     api::logic::FileFormat,
     model::{CellsBuilder, ColumnKind, Error, Result, Value},
@@ -24,7 +24,7 @@ const BATCH_BYTES: usize = 1 << 20;
 const ROW_GROUP_BYTES: usize = 8 << 20;
 
 pub async fn write(spool: &Spool, format: FileFormat, path: &Path) -> Result<()> {
-    spool.expect_distinct_names()?;
+    spool.check_distinct_names()?;
     let mut file = BufWriter::new(File::create(path).map_err(scratch_failed)?);
     match format {
         FileFormat::Parquet => parquet(spool, &mut file).await?,
@@ -39,7 +39,7 @@ pub async fn write(spool: &Spool, format: FileFormat, path: &Path) -> Result<()>
     file.flush().map_err(scratch_failed)
 }
 
-/// Text is always in quotes, so that an empty one differs from NULL.
+/// Always quotes text, so that an empty string differs from NULL.
 async fn csv(spool: &Spool, file: &mut impl Write) -> Result<()> {
     let cell = |value: Variable| match value {
         Variable::Null => String::new(),
@@ -49,7 +49,7 @@ async fn csv(spool: &Spool, file: &mut impl Write) -> Result<()> {
     let mut line = |cells: Vec<String>| writeln!(file, "{}", cells.join(",")).map_err(scratch_failed);
     line(spool.fields.iter().map(|field| cell(Variable::Text(field.name.clone()))).collect())?;
     for row in spool.read()? {
-        line(spool.fields.iter().zip(row?).map(|(field, text)| cell(Variable::of_cell(field, text))).collect())?;
+        line(spool.fields.iter().zip(row?).map(|(field, text)| cell(Variable::from_cell(field, text))).collect())?;
         consume_budget().await;
     }
     Ok(())
@@ -57,12 +57,12 @@ async fn csv(spool: &Spool, file: &mut impl Write) -> Result<()> {
 
 async fn parquet(spool: &Spool, file: &mut (impl Write + Send)) -> Result<()> {
     if spool.fields.is_empty() {
-        return Err(failed(
-            "The result has no columns, and Parquet needs one",
-            "Name them, also when there is no row.",
+        return Err(step_failed(
+            "The result has no columns, and a Parquet file needs at least one",
+            "Name the columns even when there are no rows.",
         ));
     }
-    let kinds = spool.fixed_kinds()?;
+    let kinds = spool.fixed_scale_kinds()?;
     let batch = |arrays: Vec<ArrayRef>| {
         let columns = spool.fields.iter().zip(arrays).map(|(field, array)| (&field.name, array, true));
         RecordBatch::try_from_iter_with_nullable(columns).map_err(Error::internal)
@@ -80,27 +80,33 @@ async fn parquet(spool: &Spool, file: &mut (impl Write + Send)) -> Result<()> {
     writer.close().map(drop).map_err(scratch_failed)
 }
 
-/// The rows as Arrow of these kinds, a few at a time.
+/// Converts the rows to Arrow arrays of the given kinds, about `BATCH_BYTES` at a time.
 pub fn batches(spool: &Spool, kinds: &[ColumnKind]) -> Result<impl Iterator<Item = Result<Vec<ArrayRef>>>> {
-    let (mut rows, mut scratch) = (spool.read()?.peekable(), Vec::new());
+    let mut rows = spool.read()?.peekable();
+    let mut scratch = Vec::new();
     let mut next = move || {
         if rows.peek().is_none() {
             return Ok(None);
         }
-        let (mut builders, mut bytes) = (kinds.iter().map(|&kind| CellsBuilder::new(kind)).collect::<Vec<_>>(), 0);
+        let mut builders: Vec<_> = kinds.iter().map(|&kind| CellsBuilder::new(kind)).collect();
+        let mut bytes = 0;
         while let Some(row) = rows.next_if(|_| bytes < BATCH_BYTES) {
             for (((cell, cells), &kind), field) in row?.iter().zip(&mut builders).zip(kinds).zip(&spool.fields) {
                 bytes += cell.as_ref().map_or(0, String::len) + 8;
                 let value =
                     cell.as_ref().map_or(Ok(Value::Null), |text| Value::parse(kind, text.as_bytes(), &mut scratch));
-                let held = value.ok().filter(|value| !matches!(value, Value::OutOfRange(_)));
-                held.and_then(|value| cells.push(value).ok()).ok_or_else(|| {
-                    let cause = format!("The column {} has a value that its Parquet type cannot hold", field.name);
-                    failed(cause, "Cast the column to text, or leave out values such as infinity and NaN.")
-                })?;
+                let in_range = value.ok().filter(|value| !matches!(value, Value::OutOfRange(_)));
+                in_range
+                    .ok_or_else(|| out_of_range(&field.name))
+                    .and_then(|value| cells.push(value).map_err(|_| out_of_range(&field.name)))?;
             }
         }
         Ok(Some(builders.iter_mut().map(CellsBuilder::finish).collect()))
     };
     Ok(std::iter::from_fn(move || next().transpose()))
+}
+
+fn out_of_range(column: &str) -> Error {
+    let cause = format!("The column {column} has a value that its Parquet type cannot hold");
+    step_failed(cause, "Cast the column to text, or leave out values such as infinity and NaN.")
 }

@@ -1,27 +1,31 @@
-//! One run of a LogicRiver.
+//! Executes one run of a LogicRiver.
 //!
-//! A run that is cut off is taken up again by walking its steps from the start: each task that finished has a record
-//! in the File Zone, which gives back the variables that it set, so loops and conditions decide as they did before.
-//! A crash between a task's commit and that record is covered by a receipt that commits with the task's rows.
+//! A task (a step that holds no other steps) must write its rows only once in a run, even if the process dies. Loops
+//! and conditions depend on variables, so remembering the last finished step would not be enough to resume. Instead,
+//! each finished task stores its result in the File Zone, with the variables that it set. An interrupted run starts
+//! again from the first step and replays those results, so loops and conditions decide as they did before.
+//!
+//! A crash can fall between a task's commit in the target and the write of its result. Each task therefore commits a
+//! receipt together with its rows, and the next attempt writes nothing if it finds that receipt.
 
 mod compare;
 mod files;
-mod journal;
+mod interpreter;
+mod progress;
 mod python;
 mod run;
+mod run_store;
 mod spool;
 mod sql;
 mod task;
-mod tree;
 mod variable;
-mod walk;
 
 use std::{collections::BTreeMap, path::Path};
 
 use async_trait::async_trait;
-pub use journal::Journal;
 pub use python::Channel;
-pub use run::answer;
+pub use run::run_request;
+pub use run_store::RunStore;
 use serde_json::Value;
 pub use sql::check;
 
@@ -32,39 +36,40 @@ use crate::{
 };
 
 /// A LogicRiver with its Target and Secrets resolved.
-pub struct Plan {
-    /// Its folder's name, which also names it in the target.
+pub struct RunPlan {
+    /// The name of the LogicRiver's folder, which also identifies it in the target's receipts.
     pub id: String,
+    /// A hash of the target, variables and steps.
     pub edition: String,
     pub author: String,
     pub program: Program,
     pub connector: Connector,
-    /// Its folder in the File Zone.
+    /// The LogicRiver's folder in the File Zone.
     pub store: Store,
-    /// The target's settings as Python steps get them.
+    /// The Target's settings, as Python steps see them in `tailrace.target`.
     pub target: Value,
-    /// For each Python step.
+    /// The environment variables of each Python step, by step name.
     pub environments: BTreeMap<String, BTreeMap<String, Secret>>,
-    /// What is blanked in their output.
+    /// The values to mask in the output of Python steps.
     pub secrets: Vec<Secret>,
 }
 
-/// What differs between a cluster and a terminal.
+/// The parts of a run that differ between a pod and a local process.
 #[async_trait(?Send)]
 pub trait Host {
-    /// A folder for what one run spools, which Python steps see too. It is emptied before and after.
+    /// A folder for the run's temporary files, which Python steps can see too. It is emptied before and after a run.
     fn scratch(&self) -> &Path;
-    /// Returns once all that the River's source had committed is loaded.
+    /// Makes the River load everything that its source has committed, and waits until it has.
     async fn load_river(&self, name: &str) -> Result<()>;
-    /// Starts the Python file `program` where this step is to run.
+    /// Starts the Python file `program` in the interpreter or container that this step uses.
     async fn start_python(&self, step: &Python, program: &Path) -> Result<Channel>;
 }
 
-pub fn failed(cause: impl Into<String>, remedy: impl Into<String>) -> Error {
+pub fn step_failed(cause: impl Into<String>, remedy: impl Into<String>) -> Error {
     Error::new(Reason::StepFailed, cause, remedy)
 }
 
 fn scratch_failed(error: impl std::fmt::Display) -> Error {
-    let remedy = "A result passes through the local disk: see that it has room.";
-    failed(format!("Could not use a temporary file: {error}"), remedy)
+    let remedy = "Results pass through the local disk. Check that it has free space.";
+    step_failed(format!("Could not use a temporary file: {error}"), remedy)
 }

@@ -1,7 +1,7 @@
-//! Rows on the local disk, so that a result of any size takes the memory of one row.
+//! Spools a result to the local disk, so that a result of any size needs only the memory of one row.
 //!
-//! A row is its number of cells, then each cell's length and its text as PostgreSQL prints it. The numbers are 32 bits,
-//! big-endian. Python steps write the same.
+//! Each row is written as its number of cells, followed by each cell's length and its text as PostgreSQL prints it.
+//! Counts and lengths are 32-bit big-endian integers. `tailrace.py` writes the same format.
 
 use std::{
     fs::File,
@@ -12,12 +12,12 @@ use std::{
 use serde::Deserialize;
 
 use super::{
-    failed, scratch_failed,
-    variable::{LARGEST, Variable, too_large},
+    scratch_failed, step_failed,
+    variable::{MAX_VARIABLE_BYTES, Variable, too_large},
 };
 use crate::model::{ColumnKind, Result};
 
-/// In place of a length.
+/// The length that marks a NULL cell.
 const NULL: u32 = u32::MAX;
 
 pub type Row = Vec<Option<String>>;
@@ -26,8 +26,7 @@ pub type Row = Vec<Option<String>>;
 pub struct Field {
     pub name: String,
     pub kind: ColumnKind,
-    /// A decimal with no fixed scale. Its kind is `Other`.
-    #[serde(default)]
+    /// Whether this is a decimal with no fixed scale. The kind of such a column is `Other`.
     pub numeric: bool,
 }
 
@@ -48,7 +47,7 @@ pub struct SpoolWriter {
     file: BufWriter<File>,
     spool: Spool,
     bytes: u64,
-    /// The variable that the rows are for, which has a limit.
+    /// The variable that will hold the rows, if any. Its size limit is enforced while the rows arrive.
     variable: Option<String>,
 }
 
@@ -62,7 +61,9 @@ impl SpoolWriter {
     pub fn push(&mut self, cells: &[Option<&str>]) -> Result<()> {
         self.spool.rows += 1;
         self.bytes += cells.iter().map(|cell| cell.map_or(0, str::len) as u64 + 1).sum::<u64>();
-        if let Some(variable) = self.variable.as_ref().filter(|_| self.bytes > LARGEST) {
+        if let Some(variable) = &self.variable
+            && self.bytes > MAX_VARIABLE_BYTES
+        {
             return Err(too_large(variable));
         }
         let mut put = |number: u32, text: &str| {
@@ -82,9 +83,10 @@ impl SpoolWriter {
 }
 
 impl Spool {
-    /// A row that ends early has NULL in the other columns.
+    /// Reads the rows back. A row with too few cells is padded with NULL.
     pub fn read(&self) -> Result<impl Iterator<Item = Result<Row>> + use<>> {
-        let (mut file, width) = (BufReader::new(File::open(&self.path).map_err(scratch_failed)?), self.fields.len());
+        let mut file = BufReader::new(File::open(&self.path).map_err(scratch_failed)?);
+        let width = self.fields.len();
         Ok((0..self.rows).map(move |_| {
             let mut row = read_row(&mut file).map_err(scratch_failed)?;
             row.resize(width, None);
@@ -92,37 +94,46 @@ impl Spool {
         }))
     }
 
-    pub fn expect_distinct_names(&self) -> Result<()> {
+    pub fn check_distinct_names(&self) -> Result<()> {
         let mut names = std::collections::BTreeSet::new();
-        match self.fields.iter().find(|field| !names.insert(&field.name)) {
-            Some(field) => Err(failed(format!("Two columns are named {}", field.name), "Rename one with AS.")),
-            None => Ok(()),
+        for Field { name, .. } in &self.fields {
+            if !names.insert(name) {
+                return Err(step_failed(format!("Two columns are named {name}"), "Rename one of them with AS."));
+            }
         }
+        Ok(())
     }
 
     pub fn named(&self, row: Row) -> Vec<(String, Variable)> {
-        self.fields.iter().zip(row).map(|(field, cell)| (field.name.clone(), Variable::of_cell(field, cell))).collect()
+        self.fields
+            .iter()
+            .zip(row)
+            .map(|(field, cell)| (field.name.clone(), Variable::from_cell(field, cell)))
+            .collect()
     }
 
-    pub fn variable(&self, name: &str, always_list: bool) -> Result<Variable> {
-        self.expect_distinct_names()?;
-        let (mut items, mut bytes) = (Vec::new(), 0);
+    /// Returns the rows as the items of the variable `name`. A row with one column becomes a plain value.
+    pub fn variable_items(&self, name: &str) -> Result<Vec<Variable>> {
+        self.check_distinct_names()?;
+        let mut items = Vec::new();
+        let mut bytes = 0;
         for row in self.read()? {
             let item = match <[_; 1]>::try_from(self.named(row?)) {
                 Ok([(_, only)]) => only,
                 Err(cells) => Variable::Row(cells),
             };
             bytes += item.json().len() as u64 + 1;
-            if bytes > LARGEST {
+            if bytes > MAX_VARIABLE_BYTES {
                 return Err(too_large(name));
             }
             items.push(item);
         }
-        Ok(if items.len() == 1 && !always_list { items.remove(0) } else { Variable::List(items) })
+        Ok(items)
     }
 
-    /// For stores whose decimals have a fixed scale: the one that holds every value, or else text.
-    pub fn fixed_kinds(&self) -> Result<Vec<ColumnKind>> {
+    /// Returns the column kinds for a format whose decimals need a fixed scale. A decimal without one gets the smallest
+    /// scale that holds all of its values, and stays text if there is none. A UUID becomes text.
+    pub fn fixed_scale_kinds(&self) -> Result<Vec<ColumnKind>> {
         const DIGITS: usize = 38;
         let mut widths: Vec<_> = self.fields.iter().map(|field| field.numeric.then_some((0, 0))).collect();
         if widths.iter().any(Option::is_some) {

@@ -1,75 +1,83 @@
-//! One try at a step that holds no others.
+//! Makes one attempt at a task (a SQL, Python or River step) and stores its rows where `into` says.
 
 use std::{collections::BTreeMap, fs, path::PathBuf};
 
 use super::{
-    Host, Plan, failed, files,
-    journal::Finished,
-    python::{self, Output},
+    Host, RunPlan, files,
+    interpreter::Deadline,
+    python::{self, ScriptOutput},
+    run_store::TaskResult,
     scratch_failed,
     spool::{Spool, SpoolWriter},
-    sql::{self, Engine, Receipt, Source, TableWrite},
-    variable::{Kept, Scope},
-    walk::Deadline,
+    sql::{self, Receipt, RowSource, SqlEngine, TableWrite},
+    step_failed,
+    variable::{ResultLocation, Scope, Variable},
 };
 use crate::{
-    api::logic::{Destination, FileFormat, Python, Task, is_plain_path, template},
+    api::logic::{Destination, FileFormat, Python, Task, is_safe_path, template},
     model::Result,
 };
 
-pub struct Try<'a> {
-    plan: &'a Plan,
+pub struct TaskAttempt<'a> {
+    plan: &'a RunPlan,
     host: &'a dyn Host,
     step: &'a str,
     receipt: Receipt,
     scope: &'a Scope,
     folder: PathBuf,
-    engine: Option<Box<dyn Engine>>,
-    output: Option<Output<'a>>,
-    finished: Finished,
+    engine: Option<Box<dyn SqlEngine>>,
+    output: Option<ScriptOutput<'a>>,
+    result: TaskResult,
 }
 
-impl<'a> Try<'a> {
-    pub fn new(plan: &'a Plan, host: &'a dyn Host, step: &'a str, receipt: Receipt, scope: &'a Scope) -> Self {
+impl<'a> TaskAttempt<'a> {
+    pub fn new(plan: &'a RunPlan, host: &'a dyn Host, step: &'a str, receipt: Receipt, scope: &'a Scope) -> Self {
         let folder = host.scratch().join(format!("{step}-{:08x}", fastrand::u32(..)));
-        Self { plan, host, step, receipt, scope, folder, engine: None, output: None, finished: Finished::default() }
+        Self { plan, host, step, receipt, scope, folder, engine: None, output: None, result: TaskResult::default() }
     }
 
-    /// Also returns what a Python step printed, however it ended.
-    pub async fn run(mut self, task: &Task, deadline: Option<Deadline>) -> (Result<Finished>, Option<String>) {
+    /// Returns the result, and the output of a Python step whether or not it succeeded.
+    pub async fn run(mut self, task: &Task, deadline: Option<Deadline>) -> (Result<TaskResult>, Option<String>) {
         let mut outcome = match deadline {
             Some(deadline) if deadline.at <= tokio::time::Instant::now() => Err(deadline.missed()),
-            Some(it) => tokio::time::timeout_at(it.at, self.work(task)).await.unwrap_or_else(|_| Err(it.missed())),
-            None => self.work(task).await,
+            Some(deadline) => {
+                let in_time = tokio::time::timeout_at(deadline.at, self.execute(task)).await;
+                in_time.unwrap_or_else(|_| Err(deadline.missed()))
+            }
+            None => self.execute(task).await,
         };
-        // What looks like a failure may be a commit whose answer was lost, or a statement that still runs.
-        if let Some(engine) = self.engine.as_mut().filter(|_| outcome.is_err())
+        // After an error, a commit may have succeeded although its reply was lost, or a statement may still be running.
+        if outcome.is_err()
+            && let Some(engine) = &mut self.engine
             && let Ok(Some(rows)) = engine.settle().await
         {
-            (self.finished.rows, outcome) = (Some(rows), Ok(()));
+            self.result.rows = Some(rows);
+            outcome = Ok(());
         }
         let _ = fs::remove_dir_all(&self.folder);
-        (outcome.map(|()| self.finished), self.output.map(Output::into_text))
+        (outcome.map(|()| self.result), self.output.map(ScriptOutput::into_text))
     }
 
-    async fn work(&mut self, task: &Task) -> Result<()> {
+    async fn execute(&mut self, task: &Task) -> Result<()> {
         fs::create_dir_all(&self.folder).map_err(scratch_failed)?;
         match task {
             Task::River(name) => self.host.load_river(name).await,
             Task::Python(script, into) => self.python(script, into.as_ref()).await,
             Task::Sql(text, into) => {
-                let (lexer, scope) = (sql::lexer(&self.plan.connector)?, self.scope);
+                let lexer = sql::lexer(&self.plan.connector)?;
+                let scope = self.scope;
                 let text = sql::render(text, lexer, self.engine().await?.syntax(), Some(scope))?;
                 let Some(into) = into else {
-                    self.finished.rows = self.engine().await?.script(&text).await?;
+                    self.result.rows = self.engine().await?.script(&text).await?;
                     return Ok(());
                 };
-                self.deliver(Source::Query(sql::sole_statement(&text, lexer)?), into).await
+                self.store_rows(RowSource::Query(sql::sole_statement(&text, lexer)?), into).await
             }
         }
     }
 
-    async fn engine(&mut self) -> Result<&mut Box<dyn Engine>> {
+    /// Connects to the target on first use.
+    async fn engine(&mut self) -> Result<&mut Box<dyn SqlEngine>> {
         let engine = match self.engine.take() {
             Some(engine) => engine,
             None => sql::connect(&self.plan.connector, self.receipt.clone()).await?,
@@ -80,32 +88,43 @@ impl<'a> Try<'a> {
     async fn python(&mut self, script: &Python, into: Option<&Destination>) -> Result<()> {
         let mut inputs = BTreeMap::new();
         for step in script.inputs.iter().flatten() {
-            inputs.insert(step.as_str(), self.fetch(step).await?);
+            inputs.insert(step.as_str(), self.fetch_input(step).await?);
         }
-        let call = python::Call { plan: self.plan, step: self.step, script, folder: &self.folder, inputs };
-        let output = self.output.insert(Output::new(self.step, &self.plan.secrets));
+        let call = python::PythonCall { plan: self.plan, step: self.step, script, folder: &self.folder, inputs };
+        let output = self.output.insert(ScriptOutput::new(self.step, &self.plan.secrets));
         let (changes, rows) = call.run(self.host, self.scope, output).await?;
-        self.finished.changes.variables = changes;
+        self.result.changes.variables = changes;
         match (rows, into) {
-            (Some(rows), Some(into)) => self.deliver(Source::Rows(&rows), into).await,
+            (Some(rows), Some(into)) => self.store_rows(RowSource::Rows(&rows), into).await,
             (None, None) => Ok(()),
-            (None, _) => Err(failed("The script returned no table", "Call tailrace.return_table(rows), or drop into.")),
-            (_, None) => Err(failed("The script returned a table, which has nowhere to go", "Give the step an into.")),
+            (None, _) => Err(step_failed(
+                "The step has `into`, but the script returned no table",
+                "Call tailrace.return_table(rows), or remove `into`.",
+            )),
+            (_, None) => Err(step_failed(
+                "The script returned a table, but the step has no `into`",
+                "Add `into` to say where to store the rows.",
+            )),
         }
     }
 
-    /// An earlier step's result as a local file.
-    async fn fetch(&mut self, step: &str) -> Result<PathBuf> {
-        let never_ran = || failed(format!("Step {step} has not run"), "Read it only in the branch that writes it.");
-        let (scope, folder) = (self.scope, self.folder.clone());
+    /// Copies the result of an earlier step to a local file, and returns its path.
+    async fn fetch_input(&mut self, step: &str) -> Result<PathBuf> {
+        let never_ran = || {
+            let remedy = "Use it as an input only in the branch that runs it.";
+            step_failed(format!("Step {step} is an input of this script, but has not run"), remedy)
+        };
+        let scope = self.scope;
+        let folder = self.folder.clone();
         match scope.results.get(step).ok_or_else(never_ran)? {
-            Kept::File(key) => {
+            ResultLocation::File(key) => {
                 let path = folder.join(format!("{step}.input.{}", key.rsplit('.').next().unwrap_or_default()));
                 self.plan.store.download(key, &path).await.map(|()| path)
             }
-            Kept::Table(table) => {
+            ResultLocation::Table(table) => {
                 let query = format!("SELECT * FROM {}", self.engine().await?.syntax().table(table));
-                let (spool, path) = (self.query(&query, None).await?, folder.join(format!("{step}.input.parquet")));
+                let spool = self.query(&query, None).await?;
+                let path = folder.join(format!("{step}.input.parquet"));
                 files::write(&spool, FileFormat::Parquet, &path).await.map(|()| path)
             }
         }
@@ -116,52 +135,59 @@ impl<'a> Try<'a> {
         self.engine().await?.query(query, writer).await
     }
 
-    async fn deliver(&mut self, source: Source<'_>, into: &Destination) -> Result<()> {
-        // A script may set the variables that name its table.
+    async fn store_rows(&mut self, source: RowSource<'_>, into: &Destination) -> Result<()> {
+        // A script may have set variables that the name of its own table or file uses.
         let mut scope = self.scope.clone();
-        scope.extend(self.finished.changes.clone());
+        scope.extend(self.result.changes.clone());
         let queried;
         let spool = match (into, source) {
             (Destination::Table { name, mode, key }, source) => {
-                let table = template::table_name(name, |slot| scope.text(slot))?;
-                let table =
-                    table.ok_or_else(|| failed(format!("{name} is not schema.table"), "Correct into.table."))?;
-                self.keep(Kept::Table(table.clone()));
+                let table = template::table_name(name, |placeholder| scope.text(placeholder))?;
+                let table = table.ok_or_else(|| {
+                    step_failed(format!("The table name {name} is not valid"), "Write into.table as schema.table.")
+                })?;
+                self.set_result_location(ResultLocation::Table(table.clone()));
                 let rows = self.engine().await?.write(source, &TableWrite { table, mode: *mode, key }).await?;
-                self.finished.rows = Some(rows);
+                self.result.rows = Some(rows);
                 return Ok(());
             }
-            (_, Source::Rows(spool)) => spool,
-            (_, Source::Query(query)) => {
+            (_, RowSource::Rows(spool)) => spool,
+            (_, RowSource::Query(query)) => {
                 let variable = if let Destination::Variable { name, .. } = into { Some(name.as_str()) } else { None };
                 queried = self.query(query, variable).await?;
                 &queried
             }
         };
-        self.finished.rows = Some(spool.rows);
+        self.result.rows = Some(spool.rows);
         if let Destination::Variable { name, always_list } = into {
-            self.finished.changes.set(name, spool.variable(name, *always_list)?);
+            let mut items = spool.variable_items(name)?;
+            let value = if items.len() == 1 && !always_list { items.remove(0) } else { Variable::List(items) };
+            self.result.changes.set(name, value);
         }
         if let Destination::File(path, format) = into {
-            let (key, local) = (file_key(path, &scope)?, self.folder.join("result"));
+            let key = file_key(path, &scope)?;
+            let local = self.folder.join("result");
             files::write(spool, *format, &local).await?;
             self.plan.store.upload(&key, &local).await?;
-            self.keep(Kept::File(key));
+            self.set_result_location(ResultLocation::File(key));
         }
         Ok(())
     }
 
-    fn keep(&mut self, result: Kept) {
-        self.finished.changes.results.insert(self.step.to_owned(), result);
+    fn set_result_location(&mut self, result: ResultLocation) {
+        self.result.changes.results.insert(self.step.to_owned(), result);
     }
 }
 
-/// A value stays within one part of the path.
+/// Fills in the variables of a file's path. Slashes in a value are escaped, so that it stays within one path segment.
 fn file_key(path: &str, scope: &Scope) -> Result<String> {
     let escape = |text: String| text.replace('%', "%25").replace('/', "%2F").replace('\\', "%5C");
-    let filled = template::fill(path, |slot| scope.text(slot).map(escape))?;
-    is_plain_path(&filled).then(|| format!("files/{filled}")).ok_or_else(|| {
-        let cause = format!("With its variables, a part of {path} is empty, too long, or begins with a dot");
-        failed(cause, "Put a prefix before the variable, or give it another value.")
-    })
+    let filled = template::fill(path, |placeholder| scope.text(placeholder).map(escape))?;
+    if !is_safe_path(&filled) {
+        let cause = format!(
+            "With its variables filled in, a segment of the path {path} is empty, too long, or begins with a dot"
+        );
+        return Err(step_failed(cause, "Put a prefix before the variable, or give it another value."));
+    }
+    Ok(format!("files/{filled}"))
 }

@@ -5,26 +5,27 @@ use std::{collections::BTreeMap, rc::Rc};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{compare::Number, failed, spool::Field};
+use super::{compare::Number, spool::Field, step_failed};
 use crate::{
-    api::logic::template::{self, Slot},
+    api::logic::template::{self, Placeholder},
     model::{ColumnKind, Error, Result, TableName},
 };
 
-/// For one variable, as JSON.
-pub const LARGEST: u64 = 1 << 20;
+/// The limit on the size of one variable, measured as JSON.
+pub const MAX_VARIABLE_BYTES: u64 = 1 << 20;
 
-/// Stored in the File Zone, and passed to and from Python, in this form.
+/// A variable's value. Its serialized form is stored in the File Zone, and is exchanged with Python steps.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Variable {
     Null,
     Bool(bool),
-    /// As text, so that no digit is lost.
+    /// Kept as text, so that no digit is lost.
     Number(String),
     Text(String),
-    /// A date, a timestamp, or one in UTC, as PostgreSQL prints it.
-    Moment(ColumnKind, String),
+    /// A date, a timestamp without a zone, or a timestamp in UTC, as PostgreSQL prints it.
+    #[serde(rename = "moment")]
+    Temporal(ColumnKind, String),
     List(Vec<Variable>),
     Row(Vec<(String, Variable)>),
 }
@@ -33,7 +34,7 @@ impl From<&Value> for Variable {
     fn from(value: &Value) -> Self {
         match value {
             Value::Null => Self::Null,
-            Value::Bool(truth) => Self::Bool(*truth),
+            Value::Bool(boolean) => Self::Bool(*boolean),
             Value::Number(number) => Self::Number(number.to_string()),
             Value::String(text) => Self::Text(text.clone()),
             Value::Array(items) => Self::List(items.iter().map(Self::from).collect()),
@@ -43,26 +44,26 @@ impl From<&Value> for Variable {
 }
 
 impl Variable {
-    pub fn of_cell(field: &Field, cell: Option<String>) -> Self {
+    pub fn from_cell(field: &Field, cell: Option<String>) -> Self {
         match (cell, field.kind) {
             (None, _) => Self::Null,
             (Some(text), ColumnKind::Bool) => Self::Bool(text == "t"),
             (Some(text), ColumnKind::Date | ColumnKind::Timestamp | ColumnKind::TimestampTz) => {
-                Self::Moment(field.kind, text)
+                Self::Temporal(field.kind, text)
             }
             (Some(text), _) if field.is_number() => Self::Number(text),
             (Some(text), _) => Self::Text(text),
         }
     }
 
-    /// Anything but a list is a list of itself.
+    /// Returns the items of a list. Any other value counts as a list of one item.
     pub fn items(&self) -> &[Self] {
         if let Self::List(items) = self { items } else { std::slice::from_ref(self) }
     }
 
     pub fn text(&self) -> String {
         match self {
-            Self::Number(text) | Self::Text(text) | Self::Moment(_, text) => text.clone(),
+            Self::Number(text) | Self::Text(text) | Self::Temporal(_, text) => text.clone(),
             _ => self.json(),
         }
     }
@@ -71,9 +72,9 @@ impl Variable {
         let quoted = |text: &str| Value::from(text).to_string();
         match self {
             Self::Null => "null".into(),
-            Self::Bool(truth) => truth.to_string(),
+            Self::Bool(boolean) => boolean.to_string(),
             Self::Number(text) if Number::parse(text).is_some() => text.clone(),
-            Self::Number(text) | Self::Text(text) | Self::Moment(_, text) => quoted(text),
+            Self::Number(text) | Self::Text(text) | Self::Temporal(_, text) => quoted(text),
             Self::List(items) => format!("[{}]", items.iter().map(Self::json).collect::<Vec<_>>().join(",")),
             Self::Row(fields) => {
                 let fields: Vec<_> =
@@ -83,13 +84,15 @@ impl Variable {
         }
     }
 
-    /// Of a list of rows, the list of that column. Case counts only between equals, since some warehouses shout.
+    /// Returns a column of a row, or the list of that column's values in a list of rows. An exact match of the name
+    /// wins. Otherwise case is ignored, because some warehouses return names in upper case.
     fn field(&self, wanted: &str) -> Option<Self> {
         match self {
             Self::List(rows) => rows.iter().map(|row| row.field(wanted)).collect::<Option<_>>().map(Self::List),
             Self::Row(fields) => {
-                let like = || fields.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted));
-                fields.iter().find(|(name, _)| name == wanted).or_else(like).map(|(_, value)| value.clone())
+                let exact = fields.iter().find(|(name, _)| name == wanted);
+                let ignoring_case = || fields.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted));
+                exact.or_else(ignoring_case).map(|(_, value)| value.clone())
             }
             _ => None,
         }
@@ -97,23 +100,24 @@ impl Variable {
 }
 
 pub fn too_large(name: &str) -> Error {
-    let cause = format!("The value for the variable {name} is larger than {} MiB", LARGEST >> 20);
-    failed(cause, "Put it into a table or a file, or select fewer rows.")
+    let cause = format!("The value for the variable {name} is larger than {} MiB", MAX_VARIABLE_BYTES >> 20);
+    step_failed(cause, "Store the result in a table or a file, or select fewer rows.")
 }
 
-/// Where a step left its rows.
+/// Where a step stored its rows.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Kept {
+pub enum ResultLocation {
     Table(TableName),
     File(String),
 }
 
+/// The variables and earlier results that a step can see.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Scope {
     pub variables: BTreeMap<String, Rc<Variable>>,
-    /// By the name of the step.
-    pub results: BTreeMap<String, Kept>,
+    /// Where each earlier step stored its rows, by step name.
+    pub results: BTreeMap<String, ResultLocation>,
 }
 
 impl Scope {
@@ -128,38 +132,44 @@ impl Scope {
 
     pub fn changes_since(mut self, before: &Self) -> Self {
         self.variables.retain(|name, value| before.variables.get(name) != Some(value));
-        self.results.retain(|name, kept| before.results.get(name) != Some(kept));
+        self.results.retain(|name, location| before.results.get(name) != Some(location));
         self
     }
 
-    pub fn get(&self, Slot { variable, field, .. }: &Slot) -> Result<Variable> {
+    pub fn get(&self, Placeholder { variable, field, .. }: &Placeholder) -> Result<Variable> {
         let value = self.variables.get(variable).ok_or_else(|| {
-            failed(format!("No step has set the variable {variable}"), "Give it a first value in spec.variables.")
+            step_failed(
+                format!("No step has set the variable {variable}"),
+                "Give it an initial value in spec.variables.",
+            )
         })?;
         let Some(field) = field else { return Ok(Variable::clone(value)) };
         value.field(field).ok_or_else(|| {
-            let remedy = "Name one of its columns. A query with one column gives plain values, which have none.";
-            failed(format!("The variable {variable} has no field {field}"), remedy)
+            let remedy = "Use the name of one of its columns. The result of a query with one column has no fields.";
+            step_failed(format!("The variable {variable} has no field {field}"), remedy)
         })
     }
 
-    /// For a part of a name or of a longer text.
-    pub fn text(&self, slot: &Slot) -> Result<String> {
-        match self.get(slot)?.items() {
+    /// Returns the value as text, for use within a name or a longer string. It must be a single value that is not NULL.
+    pub fn text(&self, placeholder: &Placeholder) -> Result<String> {
+        match self.get(placeholder)?.items() {
             [only] if *only != Variable::Null => Ok(only.text()),
-            _ => Err(failed(
-                format!("The variable {} is NULL or a list, so it cannot be part of a name or a text", slot.variable),
-                "Give it one value, or loop over it.",
+            _ => Err(step_failed(
+                format!(
+                    "The variable {} is NULL or a list, so it cannot be part of a name or a string",
+                    placeholder.variable
+                ),
+                "Set it to a single value, or loop over it.",
             )),
         }
     }
 
-    /// A side of a comparison.
+    /// Evaluates one side of a comparison. A string that is exactly one placeholder keeps the type of its variable.
     pub fn evaluate(&self, written: &Value) -> Result<Variable> {
         let Value::String(text) = written else { return Ok(written.into()) };
-        match template::sole_slot(text) {
-            Some(slot) => self.get(&slot),
-            None => template::fill(text, |slot| self.text(slot)).map(Variable::Text),
+        match template::sole_placeholder(text) {
+            Some(placeholder) => self.get(&placeholder),
+            None => template::fill(text, |placeholder| self.text(placeholder)).map(Variable::Text),
         }
     }
 }

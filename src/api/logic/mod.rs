@@ -1,12 +1,12 @@
 //! The LogicRiver kind.
 //!
-//! A CRD's schema cannot refer to itself, so steps within steps are kept as they were written, and [`Program`] holds
-//! them to the schema of the outer ones.
+//! A CRD's schema cannot be recursive, so the API server stores nested steps without validating them.
+//! [`LogicRiverSpec::compile`] validates them against the schema of the top-level steps.
 
 mod compile;
-mod known;
 mod program;
 mod status;
+mod symbols;
 pub mod template;
 
 use std::collections::BTreeMap;
@@ -30,7 +30,7 @@ use crate::model::LoadingMode;
 const VARIABLE: &str = r"^[A-Za-z_][-A-Za-z0-9_]{0,62}$";
 const DEFAULT_IMAGE: &str = "python:3.13-slim";
 
-/// What to run, against which Target, and when.
+/// The steps to run, the Target to run them against, and when to run them.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "tailrace.dev",
@@ -52,25 +52,25 @@ const DEFAULT_IMAGE: &str = "python:3.13-slim";
 )]
 #[serde(rename_all = "camelCase")]
 pub struct LogicRiverSpec {
-    /// The Target in which the SQL runs.
+    /// The Target that the steps run against. It must be in the same namespace.
     pub target: Named,
-    /// When to run: cron, such as "0 2 * * *", or "@every 5m".
+    /// When to run, as a cron expression such as "0 2 * * *" or an interval such as "@every 5m".
     #[schemars(length(max = 256))]
     pub schedule: Option<String>,
     /// The schedule's time zone, such as Europe/Berlin. The default is UTC.
     #[schemars(length(max = 64))]
     pub time_zone: Option<String>,
-    /// Run whenever this River has loaded rows.
+    /// Starts a run whenever this River has loaded rows.
     pub after_river: Option<Named>,
-    /// True starts no more runs. One that is under way goes on to its end.
+    /// Set to true to stop new runs from starting. A run that is already in progress continues.
     pub suspend: Option<bool>,
-    /// The values with which each run begins: text, numbers, booleans, lists and mappings.
-    #[schemars(with = "Option<BTreeMap<String, Anything>>")]
+    /// The initial variables of each run. A value can be a string, a number, a boolean, a list or a mapping.
+    #[schemars(with = "Option<BTreeMap<String, AnyJson>>")]
     pub variables: Option<BTreeMap<String, Value>>,
-    /// What to run, one after another. At most 200 in all, nested at most 8 deep.
+    /// The steps to run, in order. There can be at most 200 steps in total, nested at most 8 levels deep.
     #[schemars(length(min = 1, max = 200))]
     pub steps: Vec<StepSpec>,
-    /// The pod of a run. Ignored outside a cluster.
+    /// Settings for the pod that executes each run. Ignored outside a cluster.
     pub worker: Option<Worker>,
 }
 
@@ -82,17 +82,18 @@ pub struct LogicRiverSpec {
     "message": ONE_KIND,
 }]))]
 pub struct StepSpec {
-    /// Unique in the LogicRiver: at most 63 letters, digits, '-' and '_'.
+    /// The step's name, which must be unique in the LogicRiver. Use at most 63 letters, digits, '-' and '_'.
     #[schemars(regex(pattern = r"^[A-Za-z0-9][-A-Za-z0-9_]{0,62}$"))]
     pub name: String,
-    /// One query if there is `into`, else a script. {{x}} is the variable x as a value, and {{x | name}} as a name.
+    /// SQL to run in the Target: a single query if the step has `into`, and otherwise any number of statements.
+    /// Write {{x}} to use the variable x as a value, and {{x | name}} to use it as an identifier.
     #[schemars(length(min = 1))]
     pub sql: Option<String>,
-    /// A Python script.
+    /// A Python script to run.
     pub python: Option<Python>,
-    /// Where the rows of the query, or those that the script returns, go.
+    /// Where to store the rows that the query or the Python script returns: in a table, a variable or a file.
     pub into: Option<IntoSpec>,
-    /// Loads this River now, and waits until that is done.
+    /// Makes this River load everything that its source has committed so far, and waits until it has finished.
     pub river: Option<Named>,
     /// Steps that run one after another.
     pub sequence: Option<Sequence>,
@@ -100,140 +101,141 @@ pub struct StepSpec {
     pub parallel: Option<Parallel>,
     /// Steps that run once for each item of a list.
     #[serde(rename = "loop")]
-    pub each: Option<Loop>,
-    /// Steps that run only if a comparison holds.
+    pub for_each: Option<Loop>,
+    /// Steps that run only if a comparison is true.
     pub condition: Option<ConditionSpec>,
-    /// How long one try may take, as a duration such as 30m. The default is no limit.
+    /// The time limit for each attempt, as a duration such as 30m. The default is no limit.
     #[schemars(regex(pattern = DURATION))]
     pub timeout: Option<String>,
-    /// How many times to try again after a failure. The default is 0.
+    /// How many times to retry the step after a failure. The default is 0.
     #[schemars(range(min = 0, max = 100))]
     pub retries: Option<i32>,
-    /// The wait before each new try, as a duration. The default is 5s.
+    /// How long to wait before each retry, as a duration. The default is 5s.
     #[schemars(regex(pattern = DURATION))]
     pub retry_delay: Option<String>,
 }
 
-const ONE_KIND: &str = "give exactly one of sql, python, river, sequence, parallel, loop and condition";
+const ONE_KIND: &str = "set exactly one of sql, python, river, sequence, parallel, loop and condition";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct IntoSpec {
-    /// A table of the Target, as schema.table. It is made if need be.
+    /// A table in the Target, written as schema.table. It is created if it does not exist.
     pub table: Option<String>,
-    /// How the rows enter the table. The default is UpsertMerge with a key, and Overwrite without.
+    /// How the rows are written to the table. The default is UpsertMerge if `key` is set, and Overwrite otherwise.
     pub loading_mode: Option<LoadingMode>,
-    /// The columns by which UpsertMerge finds a row.
+    /// The columns that UpsertMerge uses to match existing rows.
     #[schemars(length(min = 1))]
     pub key: Option<Vec<String>>,
-    /// A variable, named with letters, digits, '-' and '_'. It gets the one row, or else the list of all rows.
+    /// The variable to store the result in, named with letters, digits, '-' and '_'. A result with one row is stored as
+    /// that row, and any other result as a list of rows.
     #[schemars(regex(pattern = VARIABLE))]
     pub variable: Option<String>,
-    /// True makes the variable a list even if there is exactly one row.
+    /// Set to true to store a list in the variable even if the result has exactly one row.
     pub list: Option<bool>,
-    /// A path in the LogicRiver's folder of the File Zone, ending in .parquet, .csv or .jsonl.
+    /// A file to write in the LogicRiver's folder of the File Zone. The path must end in .parquet, .csv or .jsonl.
     pub file: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Python {
-    /// The source. The module `tailrace` holds the variables, the target's connection and the inputs.
+    /// The script's source code. The module `tailrace` gives it the variables, the Target's settings and the inputs.
     #[schemars(length(min = 1))]
     pub script: String,
-    /// An image that has python3. The default is python:3.13-slim. Ignored outside a cluster.
+    /// The container image, which must provide python3. The default is python:3.13-slim. Ignored outside a cluster.
     #[schemars(length(min = 1))]
     pub image: Option<String>,
     /// Secrets whose keys become environment variables.
     pub env_from: Option<Vec<EnvFrom>>,
     /// The names of earlier steps whose table or file the script reads.
     pub inputs: Option<Vec<String>>,
-    /// CPU and memory. The default is that of the run's pod.
+    /// The CPU and memory of the script's container. The default is the same as for the run's pod.
     pub resources: Option<ResourceRequirements>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EnvFrom {
-    /// The Secret.
+    /// The Secret whose keys become environment variables.
     pub secret_ref: SecretName,
-    /// Put before each key.
+    /// A prefix to add to the name of each environment variable.
     pub prefix: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Sequence {
-    /// Steps, written as in spec.steps.
-    #[schemars(with = "Vec<Anything>", length(min = 1))]
+    /// The steps to run in order. They have the same fields as those in spec.steps.
+    #[schemars(with = "Vec<AnyJson>", length(min = 1))]
     pub steps: Vec<Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Parallel {
-    /// Steps, written as in spec.steps.
-    #[schemars(with = "Vec<Anything>", length(min = 1))]
+    /// The steps to run concurrently. They have the same fields as those in spec.steps.
+    #[schemars(with = "Vec<AnyJson>", length(min = 1))]
     pub steps: Vec<Value>,
-    /// How many run at a time. The default is 4.
+    /// The maximum number of these steps that run at the same time. The default is 4.
     #[schemars(range(min = 1, max = 16))]
     pub max_parallel: Option<i32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Loop {
-    /// The variable that holds the list.
+    /// The name of the variable that holds the list to loop over.
     pub over: String,
-    /// The variable that holds each item in turn, named with letters, digits, '-' and '_'.
+    /// The variable that holds the current item, named with letters, digits, '-' and '_'.
     #[serde(rename = "as")]
     #[schemars(regex(pattern = VARIABLE))]
     pub item: String,
-    /// Steps, written as in spec.steps.
-    #[schemars(with = "Vec<Anything>", length(min = 1))]
+    /// The steps to run for each item. They have the same fields as those in spec.steps.
+    #[schemars(with = "Vec<AnyJson>", length(min = 1))]
     pub steps: Vec<Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ConditionSpec {
-    /// The first whose comparison holds is taken.
+    /// The branches to test, in order. Only the first one whose comparison is true is taken.
     #[schemars(length(min = 1))]
     pub branches: Vec<BranchSpec>,
-    /// What to do if none holds. The default is to go on.
+    /// What to do if no branch matches. The default is to continue with the next step.
     #[serde(rename = "else")]
-    pub otherwise: Option<Consequence>,
+    pub otherwise: Option<BranchBody>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct BranchSpec {
-    /// The comparison.
+    /// The comparison that must be true for this branch to be taken.
     pub when: Comparison,
     #[serde(flatten)]
-    pub then: Consequence,
+    pub then: BranchBody,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Consequence {
-    /// Steps, written as in spec.steps.
-    #[schemars(with = "Option<Vec<Anything>>")]
+pub struct BranchBody {
+    /// The steps to run if this branch is taken. They have the same fields as those in spec.steps.
+    #[schemars(with = "Option<Vec<AnyJson>>")]
     pub steps: Option<Vec<Value>>,
-    /// After any steps: Stop ends the run as a success, and Fail as a failure.
-    pub action: Option<Ending>,
+    /// Ends the run after this branch's steps. Stop ends it as a success, and Fail ends it as a failure.
+    pub action: Option<BranchAction>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Ending {
+pub enum BranchAction {
     Stop,
     Fail,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Comparison {
-    /// A value, or text with variables in it, such as "{{count}}".
-    #[schemars(with = "Anything")]
+    /// The left side of the comparison: a value, or a string with variables in it, such as "{{count}}".
+    #[schemars(with = "AnyJson")]
     pub left: Value,
-    /// Numbers compare as numbers, times as times, and all else as text.
+    /// How to compare the two sides. Numbers are compared as numbers, times as times, and all other values as text.
     pub operator: Operator,
-    /// The other side. IsEmpty and IsNotEmpty have none.
-    #[schemars(with = "Option<Anything>")]
+    /// The right side of the comparison, in the same form as `left`. Omit it for IsEmpty and IsNotEmpty.
+    #[schemars(with = "Option<AnyJson>")]
     pub right: Option<Value>,
 }
 
@@ -249,12 +251,12 @@ pub enum Operator {
     IsNotEmpty,
 }
 
-/// The schema of a value that the API server keeps as it was written.
-struct Anything;
+/// The schema of a value that the API server stores without validating or pruning it.
+struct AnyJson;
 
-impl JsonSchema for Anything {
+impl JsonSchema for AnyJson {
     fn schema_name() -> std::borrow::Cow<'static, str> {
-        "Anything".into()
+        "AnyJson".into()
     }
 
     fn inline_schema() -> bool {
@@ -267,7 +269,7 @@ impl JsonSchema for Anything {
 }
 
 impl LogicRiver {
-    /// Its folder in a File Zone or a state folder. No River's id has a dot.
+    /// The name of its folder in a File Zone or a state folder. It cannot collide with a River's id, which has no dot.
     pub fn folder(&self) -> String {
         format!("logic.{}", default_id(self.metadata.namespace.as_deref().unwrap_or("default"), &self.name_any()))
     }
@@ -276,7 +278,7 @@ impl LogicRiver {
         self.spec.suspend.unwrap_or_default()
     }
 
-    /// Changes with what a run would do.
+    /// A hash of the parts of the spec that determine what a run does.
     pub fn edition(&self) -> String {
         short_hash(&serde_json::json!([self.spec.target, self.spec.variables, self.spec.steps]).to_string())
     }
@@ -287,12 +289,12 @@ impl Python {
         self.image.as_deref().unwrap_or(DEFAULT_IMAGE)
     }
 
-    /// The name of the container that runs it, which steps with the same needs share.
+    /// The name of the container that runs the script. Steps with the same image and resources share a container.
     pub fn container(&self) -> String {
         format!("python-{}", short_hash(&serde_json::json!([self.image(), self.resources]).to_string()))
     }
 
-    /// Where that container listens.
+    /// The path of the socket on which that container listens.
     pub fn socket(&self) -> String {
         format!("/tmp/{}.sock", self.container())
     }

@@ -1,16 +1,16 @@
-//! A LogicRiver's steps once they have been checked.
+//! A LogicRiver's steps in their validated form, ready to run.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::Value;
 
-use super::{Comparison, Ending, Python, template::Slot};
+use super::{BranchAction, Comparison, Python, template::Placeholder};
 use crate::model::{LoadingMode, Schedule};
 
-/// For a loop, times the sizes of the loops around it.
-pub const MOST_TURNS: usize = 10_000;
-/// The variable that describes the run, and its fields.
-pub const RUN: &str = "run";
+/// The limit on a loop's iterations, multiplied by those of the loops around it.
+pub const MAX_ITERATIONS: usize = 10_000;
+/// The name of the built-in variable that describes the run.
+pub const RUN_VARIABLE: &str = "run";
 pub const RUN_FIELDS: [&str; 3] = ["start", "lastSuccess", "number"];
 
 #[derive(Clone, Debug)]
@@ -23,22 +23,22 @@ pub struct Program {
 #[derive(Clone, Debug)]
 pub struct Step {
     pub name: String,
-    pub work: Work,
+    pub body: StepBody,
     pub timeout: Option<Duration>,
     pub retries: u32,
     pub retry_delay: Duration,
 }
 
 #[derive(Clone, Debug)]
-pub enum Work {
+pub enum StepBody {
     Task(Box<Task>),
     Sequence(Vec<Step>),
-    Parallel { steps: Vec<Step>, at_once: usize },
-    Loop { over: Slot, item: String, steps: Vec<Step> },
+    Parallel { steps: Vec<Step>, max_parallel: usize },
+    Loop { over: Placeholder, item: String, steps: Vec<Step> },
     Condition(Vec<Branch>),
 }
 
-/// A step that holds no others.
+/// A step that contains no other steps.
 #[derive(Clone, Debug)]
 pub enum Task {
     Sql(String, Option<Destination>),
@@ -46,7 +46,7 @@ pub enum Task {
     River(String),
 }
 
-/// Tables and files are still templates.
+/// Where a step stores its rows. The names of tables and files may still contain placeholders.
 #[derive(Clone, Debug)]
 pub enum Destination {
     Table { name: String, mode: LoadingMode, key: Vec<String> },
@@ -63,14 +63,14 @@ pub enum FileFormat {
 
 #[derive(Clone, Debug)]
 pub struct Branch {
-    /// None for the else.
+    /// `None` for the `else` branch.
     pub when: Option<Comparison>,
     pub steps: Vec<Step>,
-    pub ending: Option<Ending>,
+    pub action: Option<BranchAction>,
 }
 
 impl Program {
-    /// Every step with its depth, parents first.
+    /// Returns every step with its depth, each container before the steps inside it.
     pub fn all_steps(&self) -> Vec<(usize, &Step)> {
         let mut all = Vec::new();
         let mut waiting: Vec<_> = self.steps.iter().rev().map(|step| (0, step)).collect();
@@ -82,8 +82,8 @@ impl Program {
     }
 
     pub fn tasks(&self) -> impl Iterator<Item = (&str, &Task)> {
-        self.all_steps().into_iter().filter_map(|(_, step)| match &step.work {
-            Work::Task(task) => Some((step.name.as_str(), &**task)),
+        self.all_steps().into_iter().filter_map(|(_, step)| match &step.body {
+            StepBody::Task(task) => Some((step.name.as_str(), &**task)),
             _ => None,
         })
     }
@@ -99,30 +99,32 @@ impl Program {
 
 impl Step {
     pub fn kind(&self) -> &'static str {
-        match &self.work {
-            Work::Task(task) => match **task {
+        match &self.body {
+            StepBody::Task(task) => match **task {
                 Task::Sql(..) => "sql",
                 Task::Python(..) => "python",
                 Task::River(_) => "river",
             },
-            Work::Sequence(_) => "sequence",
-            Work::Parallel { .. } => "parallel",
-            Work::Loop { .. } => "loop",
-            Work::Condition(_) => "condition",
+            StepBody::Sequence(_) => "sequence",
+            StepBody::Parallel { .. } => "parallel",
+            StepBody::Loop { .. } => "loop",
+            StepBody::Condition(_) => "condition",
         }
     }
 
     fn children(&self) -> Vec<&Self> {
-        match &self.work {
-            Work::Task(_) => Vec::new(),
-            Work::Sequence(steps) | Work::Parallel { steps, .. } | Work::Loop { steps, .. } => steps.iter().collect(),
-            Work::Condition(branches) => branches.iter().flat_map(|branch| &branch.steps).collect(),
+        match &self.body {
+            StepBody::Task(_) => Vec::new(),
+            StepBody::Sequence(steps) | StepBody::Parallel { steps, .. } | StepBody::Loop { steps, .. } => {
+                steps.iter().collect()
+            }
+            StepBody::Condition(branches) => branches.iter().flat_map(|branch| &branch.steps).collect(),
         }
     }
 }
 
-/// Whether the path stays in its folder, and means the same in every store.
-pub fn is_plain_path(path: &str) -> bool {
+/// Whether the path stays inside its folder, and means the same in every object store.
+pub fn is_safe_path(path: &str) -> bool {
     let is_plain = |part: &str| !part.is_empty() && part.len() <= 200 && !part.starts_with('.');
     path.split('/').all(is_plain) && !path.contains(|c: char| c.is_control() || c == '\\')
 }

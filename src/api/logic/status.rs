@@ -1,4 +1,4 @@
-//! A LogicRiver's status. A run writes the [`Record`], and whoever starts runs writes the rest.
+//! A LogicRiver's status. The run writes the [`Record`], and the operator or `tailrace run` writes the other fields.
 
 use chrono::{DateTime, Utc};
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
@@ -12,28 +12,29 @@ use crate::{
     model::{ActionPhase, ActionProgress, Activity, SYSTEM_AUTHOR, Severity},
 };
 
-/// The present run, the last ones, and the next.
+/// The state of the current run, the results of recent runs, and the time of the next one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct LogicRiverStatus {
     /// The generation of the spec that this status describes.
     pub observed_generation: i64,
-    /// The conditions and the last run in one word.
+    /// A one-word summary of the conditions and the last run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<LogicPhase>,
-    /// Ready: it can run, and its last run with these steps did not fail. Reconciling and Stalled appear while true.
+    /// Ready is true if the LogicRiver can run and its last run with the current steps did not fail. Reconciling and
+    /// Stalled are present only while they are true.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
-    /// When the schedule is next due.
+    /// When the next scheduled run is due.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_run_at: Option<Time>,
-    /// The schedule and time zone that gave nextRunAt.
+    /// The schedule and time zone from which nextRunAt was calculated.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scheduled_by: Option<String>,
-    /// The load of afterRiver that last began a run.
+    /// The time of the last load by the River in spec.afterRiver that triggered a run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub river_load: Option<String>,
-    /// The run that is asked for, until it has ended.
+    /// The request for the run that is waiting or in progress. It is removed when that run ends.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<Request>,
     #[serde(flatten)]
@@ -50,17 +51,17 @@ pub enum LogicPhase {
     Suspended,
 }
 
-/// These types are also stored in the File Zone.
+/// The part of the status that runs write. It is also stored in the File Zone.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
-    /// The present run, or else the last.
+    /// The run in progress, or the last run if none is in progress.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub run: Option<Run>,
-    /// The last 10 runs that have ended, newest first.
+    /// The last 10 finished runs, newest first.
     #[serde(default)]
     pub history: Vec<Run>,
-    /// The run that answered the last request. For a RiverAction that is applied again, it is an old one.
+    /// The finished run for the most recent request. If a RiverAction is applied again, this is its original run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub answer: Option<Run>,
     /// When the last successful run ended.
@@ -76,13 +77,13 @@ pub struct Record {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Request {
-    /// Tells it from every other request. For a RiverAction, it is that action's name.
+    /// The unique id of the request. For a RiverAction, this is the action's name.
     pub id: String,
-    /// What asked for the run.
+    /// What triggered the run.
     pub trigger: Trigger,
-    /// Who asked for it.
+    /// Who requested the run.
     pub author: String,
-    /// When.
+    /// When the run was requested.
     pub time: Time,
 }
 
@@ -97,24 +98,24 @@ pub enum Trigger {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Run {
-    /// Counts the runs, from 1.
+    /// The number of the run, starting at 1.
     pub number: i64,
-    /// Why it ran.
+    /// The request that started the run.
     pub request: Request,
-    /// A digest of the target, variables and steps that it ran with.
+    /// A hash of the target, variables and steps that the run used.
     pub edition: String,
-    /// Running, Succeeded or Failed.
+    /// The state of the run: Running, Succeeded or Failed.
     pub phase: ActionPhase,
-    /// How it ended. After a failure, the step and its error.
+    /// The outcome of the run. After a failure, it names the step and gives its error.
     pub message: String,
-    /// When it began.
+    /// When the run started.
     pub started_at: Time,
-    /// When it ended.
+    /// When the run ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Time>,
-    /// Steps that have succeeded, out of all, such as 3/4.
+    /// How many steps have succeeded out of the total, such as 3/4.
     pub steps_done: String,
-    /// Every step, each container before what it holds. Only the present or last run lists them.
+    /// The status of every step, with each container step before the steps inside it. Only status.run lists them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<StepStatus>,
 }
@@ -123,25 +124,25 @@ pub struct Run {
 pub struct StepStatus {
     /// The step's name.
     pub name: String,
-    /// The field that says what it does, such as sql or loop.
+    /// The kind of step, such as sql or loop.
     pub kind: String,
-    /// How many containers are around it.
+    /// How deeply the step is nested. A top-level step has depth 0.
     pub depth: i64,
-    /// In a loop, the state of its last turn.
+    /// The state of the step. Inside a loop, this is the state of the latest iteration.
     pub state: StepState,
-    /// How many times it has succeeded, which in a loop is once for each item.
+    /// How many times the step has succeeded. Inside a loop, it succeeds once for each item.
     pub times: i64,
-    /// How many times it was tried again.
+    /// How many times the step was retried.
     pub retries: i64,
-    /// How long it took, over all turns.
+    /// How long the step took in seconds, summed over all iterations.
     pub seconds: f64,
-    /// The rows that it wrote or read, over all turns.
+    /// How many rows the step wrote or read, summed over all iterations.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rows: Option<i64>,
-    /// Its error, or the branch that it took.
+    /// The step's error, or the branch that a condition took.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,
-    /// The end of what a Python step printed. More is in the File Zone.
+    /// The end of a Python step's output. The log in the File Zone has more of it.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub output: String,
 }
@@ -158,7 +159,7 @@ pub enum StepState {
 
 impl Request {
     pub fn new(trigger: Trigger) -> Self {
-        // No RiverAction's name has a colon.
+        // The colon keeps this id distinct from the name of any RiverAction.
         Self { id: format!("run:{}", uuid::Uuid::new_v4()), trigger, author: SYSTEM_AUTHOR.into(), time: now() }
     }
 
@@ -169,7 +170,8 @@ impl Request {
 
 impl Run {
     pub fn progress(&self) -> ActionProgress {
-        let (started, finished) = (Some(utc(&self.started_at)), self.finished_at.as_ref().map(utc));
+        let started = Some(utc(&self.started_at));
+        let finished = self.finished_at.as_ref().map(utc);
         ActionProgress {
             phase: self.phase,
             message: self.message.clone(),
@@ -183,7 +185,7 @@ impl Run {
         Some(self.finished_at.as_ref()?.0.as_second() - self.started_at.0.as_second())
     }
 
-    /// For a run that has ended.
+    /// Returns the activity log's entry for a finished run.
     pub fn activity(&self) -> Activity {
         let (severity, action) = match self.phase {
             ActionPhase::Failed => (Severity::Critical, "RunFailed"),
@@ -194,15 +196,18 @@ impl Run {
 }
 
 impl LogicRiverStatus {
-    /// Takes up what is due. All that falls due while a run is asked for makes one more run, after it.
+    /// Returns the trigger that is due, if any, and marks it as handled. All triggers that occur while a request is
+    /// pending are combined into one run after it.
     pub fn take_due(&mut self, logic: &LogicRiver, program: &Program, river: Option<&RiverStatus>) -> Option<Trigger> {
-        let (spec, now) = (&logic.spec, Utc::now());
+        let spec = &logic.spec;
+        let now = Utc::now();
         let schedule = program.schedule.as_ref().filter(|_| !logic.is_suspended());
         let next = schedule.and_then(|schedule| Timestamp::from_second(schedule.next_after(now)?.timestamp()).ok());
         let zone = spec.time_zone.as_deref().unwrap_or("UTC");
         let scheduled_by = schedule.and(spec.schedule.as_ref()).map(|schedule| format!("{schedule} {zone}"));
         if self.scheduled_by != scheduled_by {
-            (self.scheduled_by, self.next_run_at) = (scheduled_by, next.map(Time));
+            self.scheduled_by = scheduled_by;
+            self.next_run_at = next.map(Time);
         }
         if self.request.is_some() || logic.is_suspended() {
             return None;
@@ -213,31 +218,34 @@ impl LogicRiverStatus {
         self.river_load = load.or(self.river_load.take());
         if is_time {
             self.next_run_at = next.map(Time);
+            return Some(Trigger::Schedule);
         }
-        is_time.then_some(Trigger::Schedule).or(has_loaded.then_some(Trigger::RiverLoad))
+        has_loaded.then_some(Trigger::RiverLoad)
     }
 
-    /// Sets phase and conditions. `problem` is what keeps it from running.
+    /// Sets the phase and the conditions. `problem` is whatever prevents the LogicRiver from running.
     pub fn conclude(&mut self, logic: &LogicRiver, is_running: bool, problem: Option<&Problem>) {
         let generation = logic.metadata.generation.unwrap_or(1);
         let last = self.record.history.first();
         let failure = last.filter(|run| run.phase == ActionPhase::Failed);
-        // A correction must not wait for the next run before it counts as deployed.
-        let lasting = failure.filter(|run| run.edition == logic.edition() && !is_running && !logic.is_suspended());
+        // A failed run stops counting once the spec changes, so that a fix shows as Ready before the next run.
+        let current_failure =
+            failure.filter(|run| run.edition == logic.edition() && !is_running && !logic.is_suspended());
         let (phase, message) = match (last, problem) {
             (_, Some(problem)) => (if problem.stalled { LogicPhase::Failed } else { LogicPhase::Pending }, ""),
-            _ if is_running => (LogicPhase::Running, "A run is under way."),
-            _ if logic.is_suspended() => (LogicPhase::Suspended, "No run begins while spec.suspend is true."),
+            _ if is_running => (LogicPhase::Running, "A run is in progress."),
+            _ if logic.is_suspended() => (LogicPhase::Suspended, "No new runs start while spec.suspend is true."),
             _ if failure.is_some() => (LogicPhase::Failed, "The spec has changed since the last run, which failed."),
             (Some(run), _) => (LogicPhase::Succeeded, run.message.as_str()),
-            (None, _) => (LogicPhase::Idle, "It has not run yet."),
+            (None, _) => (LogicPhase::Idle, "The LogicRiver has not run yet."),
         };
-        match problem.cloned().or(lasting.map(|run| Problem::stalled("RunFailed", &run.message))) {
+        match problem.cloned().or(current_failure.map(|run| Problem::stalled("RunFailed", &run.message))) {
             Some(problem) => self.conditions.set_not_ready(generation, Truth::False, &problem),
             None if phase == LogicPhase::Failed => self.conditions.set_ready(generation, "Changed", message),
             None => self.conditions.set_ready(generation, &format!("{phase:?}"), message),
         }
-        (self.observed_generation, self.phase) = (generation, Some(phase));
+        self.observed_generation = generation;
+        self.phase = Some(phase);
     }
 }
 

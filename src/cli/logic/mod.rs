@@ -1,7 +1,7 @@
-//! What the commands do when they are about a LogicRiver.
+//! Implements the commands `status`, `run-now`, `suspend`, `resume`, `activity` and `check` for a LogicRiver.
 
 mod run;
-mod tree;
+mod status;
 
 use kube::{
     ResourceExt,
@@ -30,7 +30,7 @@ use crate::{
     zone::ActivityLog,
 };
 
-/// Picks the LogicRiver where a River has the same name.
+/// A name with this prefix selects the LogicRiver even if a River has the same name.
 const PREFIX: &str = "logicriver/";
 
 pub enum Logic {
@@ -39,7 +39,7 @@ pub enum Logic {
 }
 
 impl Which {
-    /// The LogicRivers that are meant, and whether Rivers are too.
+    /// Returns the LogicRivers that the arguments select, and whether they may also select Rivers.
     pub async fn logic_rivers(&self) -> Result<(Vec<Logic>, bool), Failure> {
         let chosen = self.river.as_deref().and_then(|name| name.strip_prefix(PREFIX));
         let only = chosen.map(String::from).or(self.river.clone());
@@ -53,10 +53,10 @@ impl Which {
         let is_logic = chosen.is_some()
             || matches!(remote.api::<LogicRiver>().get_metadata_opt(&name).await, Ok(Some(_)))
                 && !matches!(remote.api::<River>().get_metadata_opt(&name).await, Ok(Some(_)));
-        Ok((is_logic.then(|| Logic::Cluster(remote.into())).into_iter().collect(), !is_logic))
+        if is_logic { Ok((vec![Logic::Cluster(remote.into())], false)) } else { Ok((Vec::new(), true)) }
     }
 
-    /// For a command that acts on one object: the LogicRiver, unless a River may be meant.
+    /// Returns the LogicRiver for a command that acts on one object, or `None` if the arguments may select a River.
     pub async fn logic_river(&self) -> Result<Option<Logic>, Failure> {
         match self.logic_rivers().await? {
             (_, true) => Ok(None),
@@ -64,7 +64,7 @@ impl Which {
             (found, _) => {
                 let names: Vec<_> = found.iter().map(Logic::name).collect();
                 Err(Failure::WrongCall(format!(
-                    "The files hold several LogicRivers. Name one of {}.",
+                    "The files contain several LogicRivers. Name one of them: {}.",
                     names.join(", ")
                 )))
             }
@@ -90,14 +90,15 @@ impl Logic {
     pub async fn status(&self, output: Output, on_one_line: bool) -> Result<String, Failure> {
         let status = self.object().await?.status.unwrap_or_default();
         Ok(match output {
-            Output::Text => tree::describe(&self.name(), &status),
+            Output::Text => status::describe(&self.name(), &status),
             Output::Json if on_one_line => json!(status).to_string(),
             Output::Json => format!("{:#}", json!(status)),
         })
     }
 
     pub async fn run_now(&self, mut action: RiverAction, manner: &Manner) -> Outcome {
-        let (logic, name) = (self.object().await?, action.name_any());
+        let logic = self.object().await?;
+        let name = action.name_any();
         if manner.is_dry() {
             return manner.show(Kind::RiverAction, &name, namespace(&logic), json!(action.spec));
         }
@@ -107,12 +108,12 @@ impl Logic {
         let (phase, message) = match self {
             Self::Local(local) => {
                 action.annotations_mut().insert(AUTHOR.into(), user());
-                let run = local.answer(&local.plan()?, &Request::of(&action), &local.lock().await?).await?;
+                let run = local.run_request(&local.plan()?, &Request::of(&action), &local.lock().await?).await?;
                 (run.phase, run.message)
             }
             Self::Cluster(remote) if manner.no_wait => {
                 remote.submit(action).await?;
-                (ActionPhase::Succeeded, format!("RiverAction {name} is made."))
+                (ActionPhase::Succeeded, format!("Created RiverAction {name}."))
             }
             Self::Cluster(remote) => {
                 remote.submit(action).await?;
@@ -128,13 +129,16 @@ impl Logic {
     }
 
     pub async fn suspend(&self, suspend: bool, manner: &Manner) -> Outcome {
-        let (mut logic, name) = (self.object().await?, self.name());
+        let mut logic = self.object().await?;
+        let name = self.name();
         if manner.is_dry() {
             logic.spec.suspend = Some(suspend);
             return manner.show(Kind::LogicRiver, &name, namespace(&logic), without_nulls(&json!(logic.spec)));
         }
         if let Some(keeper) = keeper(&logic) {
-            tracing::warn!("{keeper} manages this LogicRiver, and will undo the change. --dry-run prints it for Git.");
+            tracing::warn!(
+                "{keeper} manages this LogicRiver, and will undo the change. Use --dry-run to print it for Git."
+            );
         }
         match self {
             Self::Local(local) => local.set_suspended(suspend).map_err(Error::internal)?,
@@ -150,12 +154,13 @@ impl Logic {
             }
         }
         let is_running = suspend && logic.status.is_some_and(|status| status.phase == Some(LogicPhase::Running));
-        let note = if is_running { " The run that is under way goes on to its end." } else { "" };
+        let note = if is_running { " The run that is in progress will continue until it finishes." } else { "" };
         print(format_args!("LogicRiver {name} is {}.{note}", if suspend { "suspended" } else { "resumed" }));
         Ok(())
     }
 
-    /// Between runs no pod has the File Zone, so in a cluster this is what the status remembers.
+    /// Prints the activity log. In a cluster it prints the runs in the status instead, because no pod has the File Zone
+    /// open between runs.
     pub async fn activity(&self, filter: &ActivityFilter, output: Output) -> Outcome {
         let Self::Local(local) = self else {
             let history = self.object().await?.status.unwrap_or_default().record.history;
@@ -164,7 +169,8 @@ impl Logic {
             activity::show(&entries.collect::<Vec<_>>(), output);
             return Ok(());
         };
-        let (log, mut after) = (ActivityLog::new(local.plan()?.store), None);
+        let log = ActivityLog::new(local.plan()?.store);
+        let mut after = None;
         loop {
             let page = log.read(filter, after.as_deref()).await?;
             let is_read = activity::show(&page.entries, output);
@@ -175,7 +181,8 @@ impl Logic {
         }
     }
 
-    /// Returns the reason of what is wrong. In a cluster, the operator has checked already.
+    /// Prints the result of the check, and returns the reason if it failed. In a cluster, this is the operator's
+    /// result.
     pub async fn check(&self) -> Result<Option<String>, Failure> {
         let problem = match self {
             Self::Local(local) => {

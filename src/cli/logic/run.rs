@@ -1,25 +1,35 @@
-//! The LogicRivers of `tailrace run`.
+//! Runs the LogicRivers in the files that are given to `tailrace run`.
 
 use futures::future::join_all;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::{
-    logic::Plan,
+    logic::RunPlan,
     model::{ActionPhase, Error, Reason},
     worker::{Invalid, LocalLogic, Workspace},
 };
 
-pub struct Runs(Vec<(LocalLogic, Plan)>, Workspace);
+pub struct Runs {
+    planned: Vec<(LocalLogic, RunPlan)>,
+    workspace: Workspace,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Start {
+    Immediately,
+    /// This process runs the Rivers too, so the LogicRivers wait for them to come up.
+    AfterRivers,
+}
 
 impl Runs {
-    /// A wrong manifest stops the command before anything runs.
+    /// Plans every LogicRiver first, so that an invalid manifest stops the command before anything runs.
     pub fn new(workspace: Workspace) -> Result<Self, Invalid> {
         let planned = workspace.logic_rivers()?.into_iter().map(|local| local.plan().map(|plan| (local, plan)));
-        Ok(Self(planned.collect::<Result<_, _>>()?, workspace))
+        Ok(Self { planned: planned.collect::<Result<_, _>>()?, workspace })
     }
 
-    /// `rivers` runs the Rivers of the same files, if there are any, and gives their errors.
+    /// Runs the LogicRivers and returns the errors. `rivers` runs the Rivers in the same files, if there are any.
     pub async fn beside(
         self,
         rivers: Option<impl Future<Output = Vec<Error>>>,
@@ -31,38 +41,47 @@ impl Runs {
                 errors if errors.is_empty() => self.once(stop).await,
                 errors => errors,
             },
-            Some(rivers) => tokio::select! { errors = rivers => errors, errors = self.follow(true) => errors },
-            None if once || !self.0.iter().any(|(local, _)| local.has_triggers()) => self.once(stop).await,
-            None => stop.run_until_cancelled(self.follow(false)).await.unwrap_or_default(),
+            Some(rivers) => {
+                let start = if self.workspace.only.is_none() { Start::AfterRivers } else { Start::Immediately };
+                tokio::select! { errors = rivers => errors, errors = self.run_on_triggers(start) => errors }
+            }
+            None if once || !self.planned.iter().any(|(local, _)| local.has_triggers()) => self.once(stop).await,
+            None => stop.run_until_cancelled(self.run_on_triggers(Start::Immediately)).await.unwrap_or_default(),
         }
     }
 
     async fn once(self, stop: &CancellationToken) -> Vec<Error> {
-        let once = async |(local, plan): &(LocalLogic, Plan)| {
+        let once = async |(local, plan): &(LocalLogic, RunPlan)| {
             let name = local.name();
-            let failed = |message: &str| Error::new(Reason::StepFailed, format!("LogicRiver {name}"), message);
+            let run_failed = |message: &str| Error::new(Reason::StepFailed, format!("LogicRiver {name}"), message);
             let runs = local.once(plan).instrument(tracing::info_span!("logic", name));
             match stop.run_until_cancelled(runs).await {
-                None => vec![failed("Its run was cut off. The next `tailrace run` goes on after its finished steps.")],
+                None => vec![run_failed(
+                    "The run was interrupted. The next `tailrace run` resumes it after its finished steps.",
+                )],
                 Some(Err(error)) => vec![Error { cause: format!("LogicRiver {name}: {}", error.cause), ..error }],
                 Some(Ok(runs)) => {
-                    let (good, bad): (Vec<_>, Vec<_>) =
-                        runs.iter().partition(|run| run.phase == ActionPhase::Succeeded);
-                    good.iter().for_each(|run| tracing::info!("LogicRiver {name}: {}", run.message));
-                    bad.iter().map(|run| failed(&run.message)).collect()
+                    let mut errors = Vec::new();
+                    for run in runs {
+                        match run.phase {
+                            ActionPhase::Succeeded => tracing::info!("LogicRiver {name}: {}", run.message),
+                            _ => errors.push(run_failed(&run.message)),
+                        }
+                    }
+                    errors
                 }
             }
         };
-        join_all(self.0.iter().map(once)).await.concat()
+        join_all(self.planned.iter().map(once)).await.concat()
     }
 
-    async fn follow(self, beside_rivers: bool) -> Vec<Error> {
-        let Self(all, workspace) = self;
-        let follow = |(local, plan): (LocalLogic, Plan)| {
+    async fn run_on_triggers(self, start: Start) -> Vec<Error> {
+        let Self { planned, workspace } = self;
+        let run = |(local, plan): (LocalLogic, RunPlan)| {
             let span = tracing::info_span!("logic", name = local.name());
-            local.follow(plan, &workspace, beside_rivers && workspace.only.is_none()).instrument(span)
+            local.run_on_triggers(plan, &workspace, start == Start::AfterRivers).instrument(span)
         };
-        join_all(all.into_iter().map(follow)).await;
+        join_all(planned.into_iter().map(run)).await;
         std::future::pending().await
     }
 }

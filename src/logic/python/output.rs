@@ -1,25 +1,25 @@
-//! What a script prints: logged line by line, without its secrets, and kept up to a limit.
+//! Captures a script's output: masks its secrets, logs it line by line, and keeps the end of it.
 
 use crate::model::Secret;
 
-/// The end is what is kept.
-const KEPT_BYTES: usize = 1 << 20;
-const LONGEST_LINE: usize = 64 << 10;
-/// A shorter value, such as a port, would blank half of the output.
-const SHORTEST_SECRET: usize = 6;
+/// How much of the end of the output is kept.
+const MAX_OUTPUT_BYTES: usize = 1 << 20;
+const MAX_LINE_BYTES: usize = 64 << 10;
+/// Shorter values are not masked, because one such as a port number would hide much unrelated output.
+const MIN_SECRET_BYTES: usize = 6;
 
-pub struct Output<'a> {
+pub struct ScriptOutput<'a> {
     step: &'a str,
-    /// Their lines, longest first.
+    /// The lines of all secrets, longest first, so that a secret that contains another is masked whole.
     secrets: Vec<&'a str>,
     line: Vec<u8>,
     text: String,
 }
 
-impl<'a> Output<'a> {
+impl<'a> ScriptOutput<'a> {
     pub fn new(step: &'a str, secrets: &'a [Secret]) -> Self {
         let lines = secrets.iter().flat_map(|secret| secret.expose().lines());
-        let mut secrets: Vec<_> = lines.filter(|line| line.len() >= SHORTEST_SECRET).collect();
+        let mut secrets: Vec<_> = lines.filter(|line| line.len() >= MIN_SECRET_BYTES).collect();
         secrets.sort_by_key(|line| std::cmp::Reverse(line.len()));
         Self { step, secrets, line: Vec::new(), text: String::new() }
     }
@@ -27,7 +27,7 @@ impl<'a> Output<'a> {
     pub fn push(&mut self, bytes: &[u8]) {
         for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
             self.line.extend(piece);
-            if piece.ends_with(b"\n") || self.line.len() >= LONGEST_LINE {
+            if piece.ends_with(b"\n") || self.line.len() >= MAX_LINE_BYTES {
                 self.end_line();
             }
         }
@@ -40,7 +40,7 @@ impl<'a> Output<'a> {
 
     pub fn into_text(mut self) -> String {
         self.end_line();
-        self.cut();
+        self.drop_oldest();
         self.text
     }
 
@@ -52,12 +52,26 @@ impl<'a> Output<'a> {
         let line = self.secrets.iter().fold(line, |line, secret| line.replace(secret, "<secret>"));
         tracing::info!("{}| {}", self.step, line.trim_end());
         self.text += &line;
-        if self.text.len() > 2 * KEPT_BYTES {
-            self.cut();
+        if self.text.len() > 2 * MAX_OUTPUT_BYTES {
+            self.drop_oldest();
         }
     }
 
-    fn cut(&mut self) {
-        self.text.drain(..self.text.ceil_char_boundary(self.text.len().saturating_sub(KEPT_BYTES)));
+    fn drop_oldest(&mut self) {
+        self.text.drain(..self.text.ceil_char_boundary(self.text.len().saturating_sub(MAX_OUTPUT_BYTES)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn masks_a_secret_that_arrives_in_two_pieces() {
+        let secrets = [Secret::new("hunter2"), Secret::new("hunter2-long"), Secret::new("5432")];
+        let mut output = ScriptOutput::new("step", &secrets);
+        output.push(b"port 5432, password hun");
+        output.push(b"ter2-long\nlast hunter2");
+        assert_eq!(output.into_text(), "port 5432, password <secret>\nlast <secret>");
     }
 }

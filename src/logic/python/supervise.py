@@ -1,4 +1,4 @@
-"""Runs the step in this folder, and kills all that it started once it ends or the input closes."""
+"""Runs the step in this folder. Kills all of the step's processes when it exits or when standard input closes."""
 
 import contextlib
 import json
@@ -30,15 +30,15 @@ def main() -> None:
         with contextlib.suppress(OSError):
             os.killpg(step.pid, signal.SIGKILL)
 
-    def watch() -> None:
+    def kill_when_input_closes() -> None:
         with contextlib.suppress(OSError):
             os.read(0, 1)
         kill()
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=kill_when_input_closes, daemon=True).start()
     step.communicate(request)
     kill()
-    with contextlib.suppress(FileNotFoundError):  # The folder goes with a step that was given up.
+    with contextlib.suppress(FileNotFoundError):  # The folder is already deleted if the step was cancelled.
         (folder / "status").write_text(str(step.returncode))
 
 

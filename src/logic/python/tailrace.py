@@ -1,4 +1,4 @@
-"""What a LogicRiver's Python step can use. It needs only the standard library, of Python 3.8 or later."""
+"""The API for a LogicRiver's Python steps. It needs Python 3.8 or later, and only the standard library."""
 
 from __future__ import annotations
 
@@ -27,24 +27,25 @@ inputs: dict[str, str] = {}
 _folder = Path(__file__).parent
 _table: dict[str, Any] | None = None
 _NUMBERS = ["Int64", "Numeric", "Float64"]
-_MOMENT = re.compile(r"(\d{4})-(\d\d)-(\d\d)(?: (\d\d):(\d\d):(\d\d)(?:\.(\d{1,6}))?(\+00)?)?")
+_TEMPORAL = re.compile(r"(\d{4})-(\d\d)-(\d\d)(?: (\d\d):(\d\d):(\d\d)(?:\.(\d{1,6}))?(\+00)?)?")
 
 
 def return_table(rows: Any, columns: Sequence[str] = ()) -> None:
-    """Gives the rows for the step's `into`, one at a time, so they need not fit in memory.
+    """Returns rows for the step's `into`. They are written one at a time, so they need not fit in memory.
 
-    They are dicts, or sequences in the order of `columns`, or a table of pyarrow, pandas or Polars.
+    `rows` can be dicts, sequences in the order of `columns`, or a pyarrow, pandas or Polars table.
     """
     global _table
-    rows, named = _rows(rows)
-    kinds: dict[str, str | None] = dict.fromkeys(columns or named)
-    names, count = list(kinds), 0
+    rows, table_columns = _rows_and_columns(rows)
+    kinds: dict[str, str | None] = dict.fromkeys(columns or table_columns)
+    names = list(kinds)
+    count = 0
     with open(_folder / "table.rows", "wb") as file:
         for row in rows:
             if not isinstance(row, Mapping):
                 if len(row) != len(names):
-                    raise ValueError(f"a row has {len(row)} values, and columns names {len(names)}")
-                row = {name: row[at] for at, name in enumerate(names)}
+                    raise ValueError(f"a row has {len(row)} values, but `columns` has {len(names)} names")
+                row = {name: row[index] for index, name in enumerate(names)}
             texts = {}
             for name, value in row.items():
                 kind, texts[name] = _cell(value)
@@ -65,7 +66,7 @@ def _framed(text: str | None) -> bytes:
     return len(encoded).to_bytes(4, "big") + encoded
 
 
-def _rows(table: Any) -> tuple[Iterable[Any], Sequence[str]]:
+def _rows_and_columns(table: Any) -> tuple[Iterable[Any], Sequence[str]]:
     if hasattr(table, "iter_rows"):
         return table.iter_rows(), table.columns
     if hasattr(table, "itertuples"):
@@ -91,7 +92,7 @@ def _widen(column: str, seen: str | None, kind: str | None) -> str | None:
 
 
 def _cell(value: Any) -> tuple[str | None, str | None]:
-    """A value's kind, and its text as PostgreSQL prints it."""
+    """Returns a value's kind, and its text as PostgreSQL prints it."""
     if type(value).__module__ == "numpy":
         value = value.tolist()
     if value is None:
@@ -121,7 +122,7 @@ def _cell(value: Any) -> tuple[str | None, str | None]:
         return "Uuid", str(value)
     if isinstance(value, (Mapping, list, tuple)):
         return "Jsonb", json.dumps(value, default=str)
-    raise TypeError(f"Tailrace cannot carry a {type(value).__name__}: convert it to text or a number")
+    raise TypeError(f"Tailrace does not support the type {type(value).__name__}: convert the value to text or a number")
 
 
 def _encode(value: Any) -> Any:
@@ -149,20 +150,20 @@ def _decode(encoded: Any) -> Any:
         return [_decode(item) for item in value]
     if tag == "number":
         return _number(value)
-    return _moment(value[1]) if tag == "moment" else value
+    return _temporal(value[1]) if tag == "moment" else value
 
 
 def _number(text: str) -> int | float | decimal.Decimal:
-    """A Decimal only where a float would lose digits."""
+    """Returns a Decimal only if a float would lose digits."""
     if text.lstrip("-").isdigit():
         return int(text)
     exact = decimal.Decimal(text)
     return float(text) if not exact.is_finite() or decimal.Decimal(repr(float(text))) == exact else exact
 
 
-def _moment(text: str) -> datetime.date | str:
-    """Text for what Python's calendar lacks, such as infinity."""
-    parts = _MOMENT.fullmatch(text)
+def _temporal(text: str) -> datetime.date | str:
+    """Keeps a value as text if Python's datetime cannot hold it, such as infinity."""
+    parts = _TEMPORAL.fullmatch(text)
     if not parts:
         return text
     *numbers, fraction, utc = parts.groups()
@@ -183,7 +184,7 @@ def _run() -> None:
     except SystemExit as ending:
         if ending.code:
             raise
-    except Exception as error:  # noqa: BLE001 (shown without our own frames)
+    except Exception as error:  # noqa: BLE001 (printed without this module's stack frames)
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != "step.py":
             frames = frames.tb_next

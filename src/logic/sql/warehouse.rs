@@ -1,23 +1,24 @@
-//! SQL steps on the warehouses.
+//! Runs SQL steps on a warehouse.
 
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use sqlparser::dialect::{self as lexers, Dialect};
 
-use super::{Engine, Receipt, Source, Syntax, TIME_TO_SETTLE, TableWrite, render::statements};
+use super::{Receipt, RowSource, SETTLE_TIMEOUT, SqlEngine, Syntax, TableWrite, render::statements};
 use crate::{
     logic::{
-        failed, files,
+        files,
         spool::{Field, Spool, SpoolWriter},
+        step_failed,
     },
     model::{self, ColumnKind, Error, LoadingMode, NameCase, Reason, Result, TableName, warehouse::Vendor},
     target::warehouse::{Answer, BadKey, Errand, Heading, Session},
 };
 
-/// What every warehouse with transactions takes in one.
-const CHANGES_ROWS: [&str; 4] = ["INSERT", "UPDATE", "DELETE", "MERGE"];
-/// A script with one of these is a program, whose statements cannot be sent one by one.
-const PROCEDURAL: [&str; 3] = ["BEGIN", "DECLARE", "END"];
+/// The statements that every warehouse with transactions accepts inside one.
+const DML_KEYWORDS: [&str; 4] = ["INSERT", "UPDATE", "DELETE", "MERGE"];
+/// A script with a statement that starts with one of these words is procedural, and must be sent in one piece.
+const PROCEDURAL_KEYWORDS: [&str; 3] = ["BEGIN", "DECLARE", "END"];
 
 pub fn lexer(warehouse: &model::Warehouse) -> &'static dyn Dialect {
     match warehouse.vendor {
@@ -32,19 +33,19 @@ pub fn lexer(warehouse: &model::Warehouse) -> &'static dyn Dialect {
     }
 }
 
-pub struct Warehouse {
-    errand: Errand,
+pub struct WarehouseEngine {
+    step_runner: Errand,
     lexer: &'static dyn Dialect,
     case: NameCase,
 }
 
-impl Warehouse {
+impl WarehouseEngine {
     pub async fn connect(warehouse: &model::Warehouse, Receipt { logic_river, run, step }: Receipt) -> Result<Self> {
-        let errand = Errand::new(Session::connect(warehouse).await?, &logic_river, run, &step);
-        Ok(Self { errand, lexer: lexer(warehouse), case: warehouse.naming(NameCase::Native).case })
+        let step_runner = Errand::new(Session::connect(warehouse).await?, &logic_river, run, &step);
+        Ok(Self { step_runner, lexer: lexer(warehouse), case: warehouse.naming(NameCase::Native).case })
     }
 
-    /// As a River would name it there.
+    /// Gives a name the case that a River would give it in this warehouse.
     fn cased(&self, name: &str) -> String {
         match self.case {
             NameCase::Upper => name.to_uppercase(),
@@ -53,7 +54,7 @@ impl Warehouse {
         }
     }
 
-    fn own(&self, table: &TableName) -> TableName {
+    fn cased_table(&self, table: &TableName) -> TableName {
         TableName::new(self.cased(&table.schema), self.cased(&table.name))
     }
 
@@ -63,122 +64,124 @@ impl Warehouse {
             let first = statement.split(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
             words.iter().any(|word| word.eq_ignore_ascii_case(first))
         };
-        let fits = self.errand.session.dialect.traits().transaction.is_some_and(|most| statements.len() < most);
-        if statements.iter().any(|statement| begins_with(statement, &PROCEDURAL)) {
-            self.errand.execute(sql).await?;
-        } else if fits && statements.iter().all(|statement| begins_with(statement, &CHANGES_ROWS)) {
-            let end = |statement: &&str| self.ended(statement);
-            return self.errand.commit(statements.iter().map(end).collect(), 0).await;
+        let transaction_limit = self.step_runner.session.dialect.traits().transaction;
+        let fits = transaction_limit.is_some_and(|limit| statements.len() < limit);
+        if statements.iter().any(|statement| begins_with(statement, &PROCEDURAL_KEYWORDS)) {
+            self.step_runner.execute(sql).await?;
+        } else if fits && statements.iter().all(|statement| begins_with(statement, &DML_KEYWORDS)) {
+            let end = |statement: &&str| self.terminated(statement);
+            return self.step_runner.commit(statements.iter().map(end).collect(), 0).await;
         } else {
             for statement in statements {
-                self.errand.execute(&self.ended(statement)).await?;
+                self.step_runner.execute(&self.terminated(statement)).await?;
             }
         }
-        self.errand.commit(Vec::new(), 0).await
+        self.step_runner.commit(Vec::new(), 0).await
     }
 
-    fn ended(&self, statement: &str) -> String {
-        format!("{statement}{}", self.errand.session.dialect.terminator())
+    fn terminated(&self, statement: &str) -> String {
+        format!("{statement}{}", self.step_runner.session.dialect.terminator())
     }
 
-    async fn staged(&self, spool: &Spool) -> Result<String> {
-        let heading = |(field, kind): (&Field, ColumnKind)| Heading::new(self.cased(&field.name), kind);
-        let columns: Vec<_> = spool.fields.iter().zip(spool.fixed_kinds()?).map(heading).collect();
-        let kinds: Vec<_> = columns.iter().map(|column| self.errand.sent_as(column.kind)).collect();
-        self.errand.stage(&columns, files::batches(spool, &kinds)?).await
+    /// Uploads the rows to a staging table, and returns a query that reads them.
+    async fn stage_rows(&self, spool: &Spool) -> Result<String> {
+        let column = |(field, kind): (&Field, ColumnKind)| Heading::new(self.cased(&field.name), kind);
+        let columns: Vec<_> = spool.fields.iter().zip(spool.fixed_scale_kinds()?).map(column).collect();
+        let kinds: Vec<_> = columns.iter().map(|column| self.step_runner.sent_as(column.kind)).collect();
+        self.step_runner.stage(&columns, files::batches(spool, &kinds)?).await
     }
 
-    async fn load(&mut self, source: Source<'_>, into: &TableWrite<'_>) -> Result<u64> {
-        let table = self.own(&into.table);
+    async fn load(&mut self, source: RowSource<'_>, into: &TableWrite<'_>) -> Result<u64> {
+        let table = self.cased_table(&into.table);
         let query = match source {
-            Source::Query(query) => query.to_owned(),
-            Source::Rows(spool) if !spool.fields.is_empty() => self.staged(spool).await?,
-            Source::Rows(_) if self.errand.columns(&table).await?.is_none() => return Ok(0),
-            Source::Rows(_) => format!("SELECT * FROM {} WHERE 1 = 0", self.table(&into.table)),
+            RowSource::Query(query) => query.to_owned(),
+            RowSource::Rows(spool) if !spool.fields.is_empty() => self.stage_rows(spool).await?,
+            RowSource::Rows(_) if self.step_runner.columns(&table).await?.is_none() => return Ok(0),
+            RowSource::Rows(_) => format!("SELECT * FROM {} WHERE 1 = 0", self.table(&into.table)),
         };
-        let columns = self.errand.build(&query).await?;
+        let columns = self.step_runner.build(&query).await?;
         let mut key = Vec::new();
         if into.mode == LoadingMode::UpsertMerge {
             let names = into.resolve_key(&columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>())?;
             key = columns.iter().filter(|column| names.contains(&column.name.as_str())).collect();
-            match self.errand.check_key(&key).await? {
-                Some(BadKey::Repeated) => return Err(into.repeated_key()),
+            match self.step_runner.check_key(&key).await? {
+                Some(BadKey::Repeated) => return Err(into.duplicate_key_error()),
                 Some(BadKey::Null) => {
                     let cause = format!("A row for {table} has NULL in its key, which a warehouse cannot match");
-                    return Err(failed(cause, "Replace it with COALESCE, or leave the row out."));
+                    return Err(step_failed(cause, "Replace the NULL with COALESCE, or filter the row out."));
                 }
                 None => {}
             }
         }
-        self.errand.put(&columns, &table, into.mode, &key).await
+        self.step_runner.put(&columns, &table, into.mode, &key).await
     }
 }
 
-impl Syntax for Warehouse {
+impl Syntax for WarehouseEngine {
     fn name(&self, name: &str) -> String {
-        self.errand.session.dialect.ident(name)
+        self.step_runner.session.dialect.ident(name)
     }
 
     fn text(&self, text: &str) -> String {
-        self.errand.session.dialect.string(text)
+        self.step_runner.session.dialect.string(text)
     }
 
-    fn truth(&self, truth: bool) -> String {
-        self.errand.session.dialect.boolean(truth)
+    fn boolean(&self, boolean: bool) -> String {
+        self.step_runner.session.dialect.boolean(boolean)
     }
 
-    fn moment(&self, kind: ColumnKind, text: &str) -> String {
-        self.errand.session.dialect.literal(kind, Some(text))
+    fn temporal(&self, kind: ColumnKind, text: &str) -> String {
+        self.step_runner.session.dialect.literal(kind, Some(text))
     }
 
     fn table(&self, table: &TableName) -> String {
-        self.errand.session.dialect.table(&self.own(table))
+        self.step_runner.session.dialect.table(&self.cased_table(table))
     }
 }
 
 #[async_trait(?Send)]
-impl Engine for Warehouse {
+impl SqlEngine for WarehouseEngine {
     fn syntax(&self) -> &dyn Syntax {
         self
     }
 
     async fn script(&mut self, sql: &str) -> Result<Option<u64>> {
-        if self.errand.recall().await?.is_none() {
-            self.run(sql).await.map_err(for_a_step)?;
+        if self.step_runner.recall().await?.is_none() {
+            self.run(sql).await.map_err(with_step_remedy)?;
         }
         Ok(None)
     }
 
     async fn query(&mut self, sql: &str, mut rows: SpoolWriter) -> Result<Spool> {
-        let Answer { columns, mut pages } = self.errand.session.query(sql).await.map_err(for_a_step)?;
-        while let Some(page) = pages.try_next().await.map_err(for_a_step)? {
+        let Answer { columns, mut pages } = self.step_runner.session.query(sql).await.map_err(with_step_remedy)?;
+        while let Some(page) = pages.try_next().await.map_err(with_step_remedy)? {
             page.iter().try_for_each(|row| rows.push(&row.iter().map(Option::as_deref).collect::<Vec<_>>()))?;
         }
         rows.finish(columns.into_iter().map(|Heading { name, kind }| Field { name, kind, numeric: false }).collect())
     }
 
-    async fn write(&mut self, source: Source<'_>, into: &TableWrite<'_>) -> Result<u64> {
-        let done = self.errand.recall().await?;
-        // A try that was cut off has left its tables.
-        self.errand.discard().await;
+    async fn write(&mut self, source: RowSource<'_>, into: &TableWrite<'_>) -> Result<u64> {
+        let done = self.step_runner.recall().await?;
+        // An interrupted attempt may have left its staging tables behind.
+        self.step_runner.discard().await;
         if let Some(rows) = done {
             return Ok(rows);
         }
-        let rows = self.load(source, into).await.map_err(for_a_step)?;
-        self.errand.discard().await;
+        let rows = self.load(source, into).await.map_err(with_step_remedy)?;
+        self.step_runner.discard().await;
         Ok(rows)
     }
 
     async fn settle(&mut self) -> Result<Option<u64>> {
-        self.errand.settle(TIME_TO_SETTLE).await
+        self.step_runner.settle(SETTLE_TIMEOUT).await
     }
 }
 
-/// The usual remedy promises that Tailrace tries again by itself, which a step does only if it is told to.
-fn for_a_step(error: Error) -> Error {
+/// Replaces the usual remedy, which promises an automatic retry. A step is retried only if it has `retries`.
+fn with_step_remedy(error: Error) -> Error {
     match error.reason {
         Reason::ServerBusy | Reason::Unreachable => {
-            Error { remedy: "Run again, or give the step retries.".into(), ..error }
+            Error { remedy: "Run the LogicRiver again, or set `retries` on the step.".into(), ..error }
         }
         _ => error,
     }

@@ -1,11 +1,11 @@
-//! LogicRivers that come from files and keep their state in a folder.
+//! Runs LogicRivers without a cluster. They are read from files, and keep their state in a folder.
 //!
 //! ```text
 //! <state>/zone/logic.<id>/          the managed File Zone
 //! <state>/logic.<id>/lock           held during a run
-//! <state>/logic.<id>/record.json    the runs, as the holder of the lock reports them
-//! <state>/logic.<id>/agenda.json    what is due, as `tailrace run` last saw it
-//! <state>/logic.<id>/suspend.json   what `tailrace suspend` or `resume` said, and what the files said then
+//! <state>/logic.<id>/record.json    the runs, written by the process that holds the lock
+//! <state>/logic.<id>/agenda.json    the next scheduled run and the pending request, written by `tailrace run`
+//! <state>/logic.<id>/suspend.json   the value set by `tailrace suspend` or `resume`, and the files' value at that time
 //! ```
 
 use std::{
@@ -22,13 +22,13 @@ use kube::ResourceExt;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{process::Command, sync::watch};
 
-use super::{Resolver, load_now, loaded, schedule::Agenda};
+use super::{Resolver, load_outcome, run_now_action, schedule::SchedulerState};
 use crate::{
     api::{
         AUTHOR, Binding, Problem, RiverAction, TargetSpec, Zone,
         logic::{LogicRiver, LogicRiverStatus, Python, Record, Request, Run},
     },
-    logic::{self, Channel, Host, Plan, failed},
+    logic::{self, Channel, Host, RunPlan, step_failed},
     model::{ActionPhase, Error, Location, Reason, Result},
     storage,
     worker::{
@@ -39,12 +39,12 @@ use crate::{
 
 const RECORD: &str = "record.json";
 const SUSPEND: &str = "suspend.json";
-pub(super) const AGENDA: &str = "agenda.json";
+pub(super) const SCHEDULER_STATE: &str = "agenda.json";
 
 pub struct LocalLogic {
     pub logic: LogicRiver,
     pub(super) actions: Vec<RiverAction>,
-    /// Those of its namespace.
+    /// The Rivers in the same namespace.
     pub(super) rivers: Vec<LocalRiver>,
     target: Option<TargetSpec>,
     secrets: Secrets,
@@ -53,7 +53,7 @@ pub struct LocalLogic {
     suspended_in_files: bool,
 }
 
-/// The right to run.
+/// Proves that this process is the only one that runs the LogicRiver. Dropping it releases the lock.
 pub struct Lock {
     _file: fs::File,
 }
@@ -63,7 +63,7 @@ impl Workspace {
         self.logic_rivers_in(&self.files.read()?)
     }
 
-    /// Whether a command is left with no River to act on, and need not complain of that.
+    /// Whether the selection contains a LogicRiver and no River, in which case the lack of Rivers is not an error.
     pub fn is_only_logic(&self) -> Result<bool, Invalid> {
         let Manifests { rivers, logic_rivers, .. } = Manifests::parse(&self.files.read()?)?;
         let is_chosen = |(_, name): &(String, String)| self.only.as_ref().is_none_or(|only| only == name);
@@ -108,17 +108,20 @@ impl LocalLogic {
         self.logic.name_any()
     }
 
-    pub fn plan(&self) -> Result<Plan, Invalid> {
+    pub fn plan(&self) -> Result<RunPlan, Invalid> {
         let invalid = |message: &str| Invalid(format!("LogicRiver {}: {message}", self.name()));
-        let missing = |kind, name| invalid(&format!("{kind} {name} is not in the files, in its namespace. Add it."));
-        let (spec, name) = (&self.logic.spec, self.logic.spec.target.name.as_str());
-        let binding =
-            Binding::new(name, self.target.as_ref().ok_or_else(|| missing("Target", name))?, Zone::Local, None);
+        let missing =
+            |kind, name| invalid(&format!("{kind} {name} is not in the files. Add it in the same namespace."));
+        let spec = &self.logic.spec;
+        let name = spec.target.name.as_str();
+        let target = self.target.as_ref().ok_or_else(|| missing("Target", name))?;
+        let binding = Binding::new(name, target, Zone::Local, None);
         let resolver = Resolver { secrets: &self.secrets, local_zone: &self.state_dir.join("zone"), in_pod: false };
         let plan = resolver.logic_plan(&self.logic, &binding).map_err(|problem| invalid(&problem.message))?;
-        let named = plan.program.rivers().chain(spec.after_river.iter().map(|river| river.name.as_str()));
-        if let Some(name) = { named }.find(|name| self.river(name).is_none()) {
-            return Err(missing("River", name));
+        for name in plan.program.rivers().chain(spec.after_river.iter().map(|river| river.name.as_str())) {
+            if self.river(name).is_none() {
+                return Err(missing("River", name));
+            }
         }
         Ok(plan)
     }
@@ -128,37 +131,38 @@ impl LocalLogic {
     }
 
     pub fn status(&self) -> LogicRiverStatus {
-        let Agenda { mut status, mut problem } = self.read(AGENDA).unwrap_or_default();
-        // A shared lock, so that two who ask do not take each other for a run.
+        let SchedulerState { mut status, mut problem } = self.read(SCHEDULER_STATE).unwrap_or_default();
+        // The probe takes a shared lock, so that two status commands do not mistake each other for a run.
         let is_locked = fs::File::open(self.file("lock")).is_ok_and(|lock| lock.try_lock_shared().is_err());
         status.record = self.read(RECORD).unwrap_or_default();
         let unfinished = status.record.run.as_ref().filter(|run| run.phase == ActionPhase::Running);
         if let Some(Run { number, .. }) = unfinished.filter(|_| !is_locked) {
-            let message = format!("Run {number} was cut off. `tailrace run` goes on after its finished steps.");
+            let message = format!("Run {number} was interrupted. `tailrace run` resumes it after its finished steps.");
             problem = problem.or(Some(Problem::passing("CutOff", message)));
         }
         status.conclude(&self.logic, unfinished.is_some(), problem.as_ref());
         status
     }
 
-    /// Counts until the files say otherwise than they do now.
+    /// Overrides `spec.suspend` until that field changes in the files.
     pub fn set_suspended(&self, suspended: bool) -> io::Result<()> {
         self.write(SUSPEND, &(suspended, self.suspended_in_files))
     }
 
     pub(super) fn read_suspension(&mut self) {
-        let said = self.read::<(bool, bool)>(SUSPEND);
-        let standing = said.filter(|&(_, in_files)| in_files == self.suspended_in_files);
-        if said != standing {
+        self.logic.spec.suspend = Some(self.suspended_in_files);
+        let Some((suspended, in_files_then)) = self.read::<(bool, bool)>(SUSPEND) else { return };
+        if in_files_then == self.suspended_in_files {
+            self.logic.spec.suspend = Some(suspended);
+        } else {
             let _ = fs::remove_file(self.file(SUSPEND));
         }
-        self.logic.spec.suspend = Some(standing.map_or(self.suspended_in_files, |(suspended, _)| suspended));
     }
 
-    /// Waits while another process runs it.
+    /// Takes the run lock, and waits for it if another process is running the LogicRiver.
     pub async fn lock(&self) -> Result<Lock> {
         let refused = |error: io::Error| {
-            let cause = format!("cannot lock {}: {error}", self.file("lock").display());
+            let cause = format!("Could not lock {}: {error}", self.file("lock").display());
             Error::new(Reason::ZoneRefused, cause, "Give --state-dir a folder that you can write to.")
         };
         fs::create_dir_all(self.file("")).map_err(refused)?;
@@ -167,7 +171,7 @@ impl LocalLogic {
             match file.try_lock() {
                 Ok(()) => break,
                 Err(TryLockError::Error(error)) => return Err(refused(error)),
-                Err(TryLockError::WouldBlock) if tries == 2 => tracing::info!("waiting for another run to end"),
+                Err(TryLockError::WouldBlock) if tries == 2 => tracing::info!("Waiting for another run to end."),
                 Err(TryLockError::WouldBlock) => {}
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -175,11 +179,12 @@ impl LocalLogic {
         Ok(Lock { _file: file })
     }
 
-    pub async fn answer(&self, plan: &Plan, request: &Request, _: &Lock) -> Result<Run> {
+    pub async fn run_request(&self, plan: &RunPlan, request: &Request, _: &Lock) -> Result<Run> {
         let records = watch::Sender::<Record>::default();
         let report = || {
-            let written = self.write(RECORD, &Record { answer: None, ..records.borrow().clone() });
-            written.unwrap_or_else(|error| tracing::warn!("cannot write the status: {error}"));
+            if let Err(error) = self.write(RECORD, &Record { answer: None, ..records.borrow().clone() }) {
+                tracing::warn!("Could not write the status: {error}");
+            }
         };
         let mut changes = records.subscribe();
         let keep_reporting = async {
@@ -189,13 +194,13 @@ impl LocalLogic {
             }
         };
         let outcome = tokio::select! {
-            outcome = logic::answer(plan, self, request, &records) => outcome,
-            () = keep_reporting => Err(Error::internal("a run's reports ended before it did")),
+            outcome = logic::run_request(plan, self, request, &records) => outcome,
+            () = keep_reporting => Err(Error::internal("status reporting stopped before the run ended")),
         };
         outcome.inspect(|_| report())
     }
 
-    /// Removes its managed File Zone and its state, once no run is under way.
+    /// Waits until no run is in progress, and then deletes the LogicRiver's managed File Zone and its state.
     pub async fn forget(&self) -> Result<()> {
         let _lock = self.lock().await?;
         for folder in [self.state_dir.join("zone"), self.state_dir.clone()] {
@@ -224,15 +229,15 @@ impl Host for LocalLogic {
     }
 
     async fn load_river(&self, name: &str) -> Result<()> {
-        // With no worker running, each load starts one, and two would fence each other.
+        // If no worker is running, each load starts one, and two workers would fence each other.
         static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-        let _turn = ONE_AT_A_TIME.lock().await;
+        let _guard = ONE_AT_A_TIME.lock().await;
         let river = self.river(name).ok_or_else(|| Error::internal(format!("River {name} is not in the files")))?;
-        let mut action = load_now(&self.logic, name);
+        let mut action = run_now_action(&self.logic, name);
         action.annotations_mut().insert(AUTHOR.into(), format!("LogicRiver {}", self.name()));
         match river.perform(action).await {
-            Ok(progress) => loaded(name, progress.phase, &progress.message),
-            Err(problem) => loaded(name, ActionPhase::Failed, &problem.message),
+            Ok(progress) => load_outcome(name, progress.phase, &progress.message),
+            Err(problem) => load_outcome(name, ActionPhase::Failed, &problem.message),
         }
     }
 
@@ -241,13 +246,14 @@ impl Host for LocalLogic {
         let start = || {
             let (ours, theirs) = UnixStream::pair()?;
             let end = || theirs.try_clone().map(OwnedFd::from);
-            // In a group of its own, or Ctrl-C would end the supervisor and leave the script running.
+            // The supervisor needs its own process group, or Ctrl-C would kill it and leave the script running.
             Command::new(&python).arg(program).stdin(end()?).stdout(end()?).stderr(end()?).process_group(0).spawn()?;
             ours.set_nonblocking(true)?;
             Channel::from_std(ours)
         };
         start().map_err(|error| {
-            failed(format!("Could not start {python}: {error}"), "Install it, or name another in TAILRACE_PYTHON.")
+            let remedy = "Install it, or set TAILRACE_PYTHON to another interpreter.";
+            step_failed(format!("Could not start {python}: {error}"), remedy)
         })
     }
 }

@@ -1,4 +1,4 @@
-//! A LogicRiver at run time: its plan from the spec, and the two places where it runs.
+//! Resolves a LogicRiver's spec into a plan, and runs it in a pod or in a local process.
 
 mod local;
 mod pod;
@@ -17,13 +17,13 @@ use crate::{
         Binding, Named, Problem, RiverAction, RiverActionSpec, RunNow, SecretKey, TargetSpec, author_of,
         logic::{LogicRiver, Python},
     },
-    logic::{self, Plan, failed},
+    logic::{self, RunPlan, step_failed},
     model::{ActionPhase, Result, Secret},
     storage,
 };
 
 impl Resolver<'_> {
-    fn logic_plan(&self, logic: &LogicRiver, binding: &Binding) -> Result<Plan, Problem> {
+    fn logic_plan(&self, logic: &LogicRiver, binding: &Binding) -> Result<RunPlan, Problem> {
         let program = logic.spec.compile()?;
         let connector = self.connector(&binding.spec)?;
         logic::check(&program, &connector).map_err(|error| Problem::from(&error))?;
@@ -31,7 +31,7 @@ impl Resolver<'_> {
         let environment = |(step, script): (&str, &Python)| Ok((step.to_owned(), self.environment(script)?));
         let environments: BTreeMap<_, _> = program.scripts().map(environment).collect::<Result<_, Problem>>()?;
         let mut secrets = environments.values().flat_map(BTreeMap::values).cloned().collect();
-        Ok(Plan {
+        Ok(RunPlan {
             id: logic.folder(),
             edition: logic.edition(),
             author: author_of(logic),
@@ -54,19 +54,20 @@ impl Resolver<'_> {
         Ok(environment)
     }
 
+    /// Returns the Target's settings for `tailrace.target`, and adds every secret in them to `secrets`.
     fn settings(&self, target: &TargetSpec, secrets: &mut Vec<Secret>) -> Result<Value, Problem> {
         let connector = target.connector().map(|chosen| chosen.name).unwrap_or_default();
-        let mut settings = self.revealed(json!(target)[connector].take(), secrets)?;
+        let mut settings = self.resolve_secrets(json!(target)[connector].take(), secrets)?;
         let url = settings["url"].as_str().and_then(|url| url::Url::parse(url).ok());
         secrets.extend(url.as_ref().and_then(url::Url::password).map(Secret::new));
         settings["connector"] = json!(connector);
         Ok(settings)
     }
 
-    /// Each `xFrom` becomes `x`, with what its Secret holds.
-    fn revealed(&self, settings: Value, secrets: &mut Vec<Secret>) -> Result<Value, Problem> {
+    /// Replaces each field `xFrom` with a field `x` that holds the Secret's value.
+    fn resolve_secrets(&self, settings: Value, secrets: &mut Vec<Secret>) -> Result<Value, Problem> {
         let Value::Object(fields) = settings else { return Ok(settings) };
-        let mut revealed = json!({});
+        let mut resolved = json!({});
         for (name, value) in fields.into_iter().filter(|(_, value)| !value.is_null()) {
             let mut reveal = |secret: Secret| {
                 secrets.push(secret.clone());
@@ -74,28 +75,31 @@ impl Resolver<'_> {
             };
             match (name.strip_suffix("From"), value["name"].as_str(), value["key"].as_str()) {
                 (Some(plain), Some(name), Some(key)) => {
-                    revealed[plain] = reveal(self.secrets.key(&SecretKey { name: name.into(), key: key.into() })?);
+                    resolved[plain] = reveal(self.secrets.key(&SecretKey { name: name.into(), key: key.into() })?);
                 }
                 (Some(plain), Some(name), None) => {
-                    revealed[plain] = self.secrets.all_keys(name)?.into_iter().map(|(k, v)| (k, reveal(v))).collect();
+                    resolved[plain] = self.secrets.all_keys(name)?.into_iter().map(|(k, v)| (k, reveal(v))).collect();
                 }
-                _ => revealed[&name] = self.revealed(value, secrets)?,
+                _ => resolved[&name] = self.resolve_secrets(value, secrets)?,
             }
         }
-        Ok(revealed)
+        Ok(resolved)
     }
 }
 
-/// Each try has a name of its own, since a name is carried out only once.
-fn load_now(logic: &LogicRiver, river: &str) -> RiverAction {
+/// Builds the RiverAction for a `river` step. Each attempt needs a new name, because an action name runs only once.
+fn run_now_action(logic: &LogicRiver, river: &str) -> RiverAction {
     let name = format!("{:.40}-{}", logic.name_any().replace('.', "-"), uuid::Uuid::new_v4().simple());
-    let (river, run_now) = (Some(Named { name: river.into() }), Some(RunNow {}));
-    RiverAction::new(&name, RiverActionSpec { river, run_now, ..RiverActionSpec::default() })
+    let river = Some(Named { name: river.into() });
+    RiverAction::new(&name, RiverActionSpec { river, run_now: Some(RunNow {}), ..RiverActionSpec::default() })
 }
 
-fn loaded(river: &str, phase: ActionPhase, message: &str) -> Result<()> {
+fn load_outcome(river: &str, phase: ActionPhase, message: &str) -> Result<()> {
     match phase {
         ActionPhase::Succeeded => Ok(()),
-        _ => Err(failed(format!("River {river} was not loaded: {message}"), "Mend the River, and run again.")),
+        _ => Err(step_failed(
+            format!("River {river} was not loaded: {message}"),
+            "Fix the River, and run the LogicRiver again.",
+        )),
     }
 }

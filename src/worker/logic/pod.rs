@@ -1,4 +1,5 @@
-//! One run in its Job. Python steps run in other containers of the pod, which share `/tmp` but have no API token.
+//! Executes one run in the pod of its Job. Python steps run in other containers of the pod, which share `/tmp` with
+//! this one but have no API token.
 
 use std::{convert::Infallible, env, path::Path, time::Duration};
 
@@ -15,28 +16,28 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{Resolver, load_now, loaded};
+use super::{Resolver, load_outcome, run_now_action};
 use crate::{
     api::{
         Binding, Problem, RiverAction,
         logic::{LogicRiver, Python, Record, Request},
         pod::{POD_NAME, POD_UID},
     },
-    logic::{self, Channel, Host, failed},
+    logic::{self, Channel, Host, step_failed},
     model::{Error, Result},
 };
 
-const QUIET_TIME: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(10);
-/// A container that ran out of memory comes back after the kubelet's back-off.
-const PYTHON_EXPECTED_WITHIN: Duration = Duration::from_secs(330);
+const REPORT_INTERVAL: Duration = Duration::from_secs(2);
+const API_TIMEOUT: Duration = Duration::from_secs(10);
+/// A container that ran out of memory restarts only after the kubelet's back-off, which can reach five minutes.
+const PYTHON_START_TIMEOUT: Duration = Duration::from_secs(330);
 
 struct Pod<'a> {
     client: Client,
     logic: &'a LogicRiver,
 }
 
-/// A run that fails is reported, and is no problem of the Job's.
+/// A failed run is reported in the status and returns `Ok`, because the Job itself must not be retried for it.
 pub async fn run_in_pod(
     resolver: &Resolver<'_>,
     logic: &LogicRiver,
@@ -49,7 +50,7 @@ pub async fn run_in_pod(
     let plan = resolver.logic_plan(logic, binding)?;
     let records = watch::Sender::default();
     tokio::select! {
-        run = logic::answer(&plan, &pod, request, &records) => tracing::info!("{}", run.map_err(problem)?.message),
+        run = logic::run_request(&plan, &pod, request, &records) => tracing::info!("{}", run.map_err(problem)?.message),
         never = pod.keep_reporting(records.subscribe()) => match never {},
     }
     let last = records.borrow().clone();
@@ -64,25 +65,26 @@ impl Pod<'_> {
             let _ = records.changed().await;
             let record = records.borrow_and_update().clone();
             if let Err(why) = self.report(&record).await {
-                tracing::warn!("cannot write the status: {why}");
+                tracing::warn!("Could not write the status: {why}");
                 records.mark_changed();
             }
-            sleep(QUIET_TIME).await;
+            sleep(REPORT_INTERVAL).await;
         }
     }
 
-    /// Leaves the operator's fields alone.
+    /// Patches only the fields of the status that a run owns, and leaves the operator's fields alone.
     async fn report(&self, record: &Record) -> Result<(), String> {
-        // A LogicRiver of the same name that was made since is not ours.
-        let mut steps = vec![json!({"op": "test", "path": "/metadata/uid", "value": self.logic.uid()})];
+        // The test keeps this run from writing to a newer LogicRiver of the same name.
+        let mut operations = vec![json!({"op": "test", "path": "/metadata/uid", "value": self.logic.uid()})];
         for (field, value) in json!(record).as_object().into_iter().flatten() {
-            steps.push(json!({"op": "add", "path": format!("/status/{field}"), "value": value}));
+            operations.push(json!({"op": "add", "path": format!("/status/{field}"), "value": value}));
         }
-        let patch = Patch::<()>::Json(serde_json::from_value(steps.into()).map_err(|error| error.to_string())?);
-        let (api, name) = (Api::<LogicRiver>::default_namespaced(self.client.clone()), self.logic.name_any());
-        match timeout(PATIENCE, api.patch_status(&name, &PatchParams::default(), &patch)).await {
+        let patch = Patch::<()>::Json(serde_json::from_value(operations.into()).map_err(|error| error.to_string())?);
+        let api = Api::<LogicRiver>::default_namespaced(self.client.clone());
+        let name = self.logic.name_any();
+        match timeout(API_TIMEOUT, api.patch_status(&name, &PatchParams::default(), &patch)).await {
             Ok(answer) => answer.map(drop).map_err(|error| error.to_string()),
-            Err(_) => Err("the API server does not answer".into()),
+            Err(_) => Err("the API server did not respond in time".into()),
         }
     }
 }
@@ -95,8 +97,8 @@ impl Host for Pod<'_> {
 
     async fn load_river(&self, river: &str) -> Result<()> {
         let api = Api::<RiverAction>::default_namespaced(self.client.clone());
-        let mut action = load_now(self.logic, river);
-        // So that these do not pile up.
+        let mut action = run_now_action(self.logic, river);
+        // The pod owns the action, so that Kubernetes deletes it with the pod.
         action.owner_references_mut().push(OwnerReference {
             api_version: "v1".into(),
             kind: "Pod".into(),
@@ -106,18 +108,24 @@ impl Host for Pod<'_> {
         });
         let name = action.name_any();
         action = api.create(&PostParams::default(), &action).await.map_err(|error| {
-            failed(format!("Could not create RiverAction {name}: {error}"), "Mend that, or give the step retries.")
+            step_failed(
+                format!("Could not create RiverAction {name}: {error}"),
+                "Fix the error, or set `retries` on the step.",
+            )
         })?;
         while !action.has_ended() {
             sleep(Duration::from_secs(1)).await;
             match api.get_opt(&name).await {
                 Ok(Some(newer)) => action = newer,
-                Ok(None) => return Err(failed(format!("RiverAction {name} was deleted"), "Run again.")),
-                Err(error) => tracing::warn!("cannot read RiverAction {name}: {error}"),
+                Ok(None) => {
+                    let cause = format!("RiverAction {name} was deleted before it finished");
+                    return Err(step_failed(cause, "Run the LogicRiver again."));
+                }
+                Err(error) => tracing::warn!("Could not read RiverAction {name}: {error}"),
             }
         }
         let status = action.status.unwrap_or_default();
-        loaded(river, status.phase.unwrap_or_default(), &status.message.unwrap_or_default())
+        load_outcome(river, status.phase.unwrap_or_default(), &status.message.unwrap_or_default())
     }
 
     async fn start_python(&self, step: &Python, program: &Path) -> Result<Channel> {
@@ -129,10 +137,10 @@ impl Host for Pod<'_> {
         loop {
             match start().await {
                 Ok(channel) => return Ok(channel),
-                Err(_) if began.elapsed() < PYTHON_EXPECTED_WITHIN => sleep(Duration::from_millis(200)).await,
+                Err(_) if began.elapsed() < PYTHON_START_TIMEOUT => sleep(Duration::from_millis(200)).await,
                 Err(error) => {
-                    let cause = format!("Container {} does not answer: {error}", step.container());
-                    return Err(failed(cause, format!("See that the image {} has python3.", step.image())));
+                    let cause = format!("Could not connect to container {}: {error}", step.container());
+                    return Err(step_failed(cause, format!("Check that the image {} has python3.", step.image())));
                 }
             }
         }

@@ -1,27 +1,27 @@
-//! When a LogicRiver runs outside a cluster.
+//! Decides when a LogicRiver runs without a cluster: once, or whenever one of its triggers is due.
 
 use std::{collections::HashSet, time::Duration};
 
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
-use super::local::{AGENDA, LocalLogic};
+use super::local::{LocalLogic, SCHEDULER_STATE};
 use crate::{
     api::{
         Problem, elapsed,
         logic::{LogicRiverStatus, Request, Run, Trigger},
     },
-    logic::{Journal, Plan},
+    logic::{RunPlan, RunStore},
     model::Result,
     worker::{Invalid, Workspace, manifests::File},
 };
 
 const TICK: Duration = Duration::from_millis(250);
-const AFTER_TROUBLE: Duration = Duration::from_secs(5);
+const RETRY_DELAY: Duration = Duration::from_secs(5);
 
-/// The part of the status that no run writes.
+/// The part of the status that the scheduler writes. Runs write the rest.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Agenda {
+pub struct SchedulerState {
     pub status: LogicRiverStatus,
     pub problem: Option<Problem>,
 }
@@ -31,90 +31,113 @@ impl LocalLogic {
         self.logic.spec.schedule.is_some() || self.logic.spec.after_river.is_some()
     }
 
-    /// Finishes a run that was cut off, and carries out the actions that wait. With neither, it runs once.
-    pub async fn once(&self, plan: &Plan) -> Result<Vec<Run>> {
+    /// Finishes an interrupted run, and then runs each pending RiverAction. If there is neither, it starts one new run.
+    pub async fn once(&self, plan: &RunPlan) -> Result<Vec<Run>> {
         if self.logic.is_suspended() {
-            tracing::info!("not running, since it is suspended");
+            tracing::info!("Not running, because the LogicRiver is suspended.");
             return Ok(Vec::new());
         }
-        let (lock, mut answered, mut runs) = (self.lock().await?, HashSet::new(), Vec::new());
-        let mut owed = Journal::new(plan.store.clone()).state().await?.unfinished.map(|run| run.request);
-        loop {
-            if owed.is_none() {
-                owed = self.open_action(plan, &mut answered).await?;
-            }
-            match owed.take().or_else(|| runs.is_empty().then(|| Request::new(Trigger::Command))) {
-                Some(request) => runs.push(self.answer(plan, &request, &lock).await?),
-                None => return Ok(runs),
-            }
+        let lock = self.lock().await?;
+        let mut done_actions = HashSet::new();
+        let mut runs = Vec::new();
+        if let Some(interrupted) = RunStore::new(plan.store.clone()).state().await?.unfinished {
+            runs.push(self.run_request(plan, &interrupted.request, &lock).await?);
         }
+        while let Some(request) = self.pending_action(plan, &mut done_actions).await? {
+            runs.push(self.run_request(plan, &request, &lock).await?);
+        }
+        if runs.is_empty() {
+            runs.push(self.run_request(plan, &Request::new(Trigger::Command), &lock).await?);
+        }
+        Ok(runs)
     }
 
-    /// Runs whenever it is due, and follows changes to the files. A wrong edit is reported, and the last good plan
-    /// runs on. With `beside_rivers`, this process runs the Rivers too.
-    pub async fn follow(
+    /// Runs the LogicRiver whenever it is due, and picks up changes to the files. An invalid edit is reported, and the
+    /// last valid plan stays in use. Set `wait_for_rivers` if this process runs the Rivers too.
+    pub async fn run_on_triggers(
         mut self,
-        mut plan: Plan,
+        mut plan: RunPlan,
         workspace: &Workspace,
-        beside_rivers: bool,
+        wait_for_rivers: bool,
     ) -> std::convert::Infallible {
-        let mut agenda: Agenda = self.read(AGENDA).unwrap_or_default();
-        // The files may have changed since the plan was made, so the first round takes them up again.
-        let (mut files, mut answered, mut wrong_edit) = (Ok(Vec::new()), HashSet::new(), None);
-        if beside_rivers {
+        let mut scheduler: SchedulerState = self.read(SCHEDULER_STATE).unwrap_or_default();
+        // The files may have changed since the plan was built, so starting with none makes the first pass reread them.
+        let mut files = Ok(Vec::new());
+        let mut done_actions = HashSet::new();
+        let mut invalid_edit = None;
+        if wait_for_rivers {
             self.await_rivers().await;
         }
-        if let Ok(state) = Journal::new(plan.store.clone()).state().await {
+        if let Ok(state) = RunStore::new(plan.store.clone()).state().await {
             let at_start = (!self.has_triggers() && self.actions.is_empty()).then(|| Request::new(Trigger::Command));
-            agenda.status.request = agenda.status.request.or(state.unfinished.map(|run| run.request)).or(at_start);
+            scheduler.status.request =
+                scheduler.status.request.or(state.unfinished.map(|run| run.request)).or(at_start);
         }
         loop {
-            let present = workspace.files.read();
-            if present != files {
-                files = present;
-                wrong_edit = self.adopt(workspace, &files).map(|newer| (self, plan) = newer).err().map(|invalid| {
-                    tracing::error!("{invalid}");
-                    Problem::stalled("InvalidSpec", invalid.0)
-                });
+            let current = workspace.files.read();
+            if current != files {
+                files = current;
+                match self.replan(workspace, &files) {
+                    Ok(newer) => {
+                        (self, plan) = newer;
+                        invalid_edit = None;
+                    }
+                    Err(invalid) => {
+                        tracing::error!("{invalid}");
+                        invalid_edit = Some(Problem::stalled("InvalidSpec", invalid.0));
+                    }
+                }
             }
             self.read_suspension();
-            let trouble = self.attend(&plan, &mut agenda, &mut answered).await.err().map(|it| Problem::from(&it));
-            trouble.iter().for_each(|trouble| tracing::error!("{trouble}"));
-            agenda.problem = trouble.clone().or(wrong_edit.clone());
-            self.save(&agenda);
-            tokio::time::sleep(if trouble.is_some() { AFTER_TROUBLE } else { TICK }).await;
+            let outcome = self.run_if_due(&plan, &mut scheduler, &mut done_actions).await;
+            let problem = outcome.err().map(|error| Problem::from(&error));
+            if let Some(problem) = &problem {
+                tracing::error!("{problem}");
+            }
+            scheduler.problem = problem.clone().or(invalid_edit.clone());
+            self.save(&scheduler);
+            tokio::time::sleep(if problem.is_some() { RETRY_DELAY } else { TICK }).await;
         }
     }
 
-    async fn attend(&self, plan: &Plan, agenda: &mut Agenda, answered: &mut HashSet<String>) -> Result<()> {
-        let (status, is_held) = (&mut agenda.status, self.logic.is_suspended());
-        if status.request.is_none() && !is_held {
-            status.request = self.open_action(plan, answered).await?;
+    async fn run_if_due(
+        &self,
+        plan: &RunPlan,
+        scheduler: &mut SchedulerState,
+        done_actions: &mut HashSet<String>,
+    ) -> Result<()> {
+        let status = &mut scheduler.status;
+        let is_suspended = self.logic.is_suspended();
+        if status.request.is_none() && !is_suspended {
+            status.request = self.pending_action(plan, done_actions).await?;
         }
         let river = self.logic.spec.after_river.as_ref().and_then(|river| self.river(&river.name)?.status());
         let due = status.take_due(&self.logic, &plan.program, river.as_ref()).map(Request::new);
         status.request = status.request.take().or(due);
-        let Some(request) = status.request.clone().filter(|_| !is_held) else { return Ok(()) };
-        agenda.problem.take_if(|problem| problem.reason != "InvalidSpec");
-        self.save(agenda);
-        tracing::info!("{}", self.answer(plan, &request, &self.lock().await?).await?.message);
-        agenda.status.request = None;
+        let Some(request) = status.request.clone().filter(|_| !is_suspended) else { return Ok(()) };
+        scheduler.problem.take_if(|problem| problem.reason != "InvalidSpec");
+        self.save(scheduler);
+        tracing::info!("{}", self.run_request(plan, &request, &self.lock().await?).await?.message);
+        scheduler.status.request = None;
         Ok(())
     }
 
-    /// `answered` spares the File Zone the same questions.
-    async fn open_action(&self, plan: &Plan, answered: &mut HashSet<String>) -> Result<Option<Request>> {
-        let journal = Journal::new(plan.store.clone());
+    /// Returns the first RiverAction that has not run. `done_actions` caches those that have, to save reads of the
+    /// zone.
+    async fn pending_action(&self, plan: &RunPlan, done_actions: &mut HashSet<String>) -> Result<Option<Request>> {
+        let run_store = RunStore::new(plan.store.clone());
         for action in &self.actions {
-            if !answered.contains(&action.name_any()) && journal.answer(&action.name_any()).await?.is_none() {
+            if !done_actions.contains(&action.name_any()) && run_store.action_run(&action.name_any()).await?.is_none() {
                 return Ok(Some(Request::of(action)));
             }
-            answered.insert(action.name_any());
+            done_actions.insert(action.name_any());
         }
         Ok(None)
     }
 
-    /// Until each has reported from this process, and is not in the middle of copying its tables.
+    /// Waits until every River is running. A LogicRiver without triggers also waits until the Rivers that load its
+    /// Target have reported from this process that they are synced or stalled, so that it does not run during a
+    /// backfill.
     async fn await_rivers(&self) {
         let began = std::time::Instant::now();
         for river in &self.rivers {
@@ -132,17 +155,22 @@ impl LocalLogic {
         }
     }
 
-    fn adopt(&self, workspace: &Workspace, files: &Result<Vec<File>, Invalid>) -> Result<(Self, Plan), Invalid> {
+    fn replan(&self, workspace: &Workspace, files: &Result<Vec<File>, Invalid>) -> Result<(Self, RunPlan), Invalid> {
         let all = workspace.logic_rivers_in(files.as_ref().map_err(Clone::clone)?)?;
         let newer = all.into_iter().find(|newer| newer.logic.folder() == self.logic.folder()).ok_or_else(|| {
-            Invalid(format!("The files no longer hold LogicRiver {}. Put it back, or restart.", self.name()))
+            Invalid(format!(
+                "LogicRiver {} was removed from the files. Add it back, or restart `tailrace run`.",
+                self.name()
+            ))
         })?;
         newer.plan().map(|plan| (newer, plan))
     }
 
-    fn save(&self, agenda: &Agenda) {
-        if self.read(AGENDA).as_ref() != Some(agenda) {
-            self.write(AGENDA, agenda).unwrap_or_else(|error| tracing::warn!("cannot write the status: {error}"));
+    fn save(&self, scheduler: &SchedulerState) {
+        if self.read(SCHEDULER_STATE).as_ref() != Some(scheduler)
+            && let Err(error) = self.write(SCHEDULER_STATE, scheduler)
+        {
+            tracing::warn!("Could not write the status: {error}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! SQL steps on PostgreSQL. A step is one transaction, with its receipt in `_tailrace.logic_steps`.
+//! Runs SQL steps on PostgreSQL. Each step is one transaction, which includes its receipt in `_tailrace.logic_steps`.
 
 mod write;
 
@@ -9,7 +9,7 @@ use futures::TryStreamExt;
 use sqlparser::dialect::PostgreSqlDialect;
 use tokio_postgres::{SimpleQueryMessage, error::SqlState, types::Type};
 
-use super::{Engine, Receipt, Source, Syntax, TIME_TO_SETTLE, TableWrite, render::statements};
+use super::{Receipt, RowSource, SETTLE_TIMEOUT, SqlEngine, Syntax, TableWrite, render::statements};
 use crate::{
     api::short_hash,
     logic::spool::{Field, Spool, SpoolWriter},
@@ -17,10 +17,10 @@ use crate::{
     postgres::{Server, Session, Side, SqlContext, ident, kind_of, literal},
 };
 
-/// The user's SQL gets the role's own settings, but for those that fix how values are printed.
+/// The user's SQL runs with the role's own settings, except for those that control how values are printed.
 const SETTINGS: &str = "RESET search_path; RESET row_security; RESET jit; RESET statement_timeout; RESET lock_timeout";
 
-/// Makes the server notice a client that is gone while a statement runs. Not every platform has it.
+/// Makes the server notice a disconnected client while a statement runs. Some platforms do not support it.
 const WATCH_CLIENT: &str = "SET client_connection_check_interval = '2s'";
 
 const CREATE_RECEIPTS: &str = "
@@ -32,9 +32,9 @@ const CREATE_RECEIPTS: &str = "
         PRIMARY KEY (logic_river, run, step)
     )";
 
-pub struct Spelling;
+pub struct PostgresSyntax;
 
-impl Syntax for Spelling {
+impl Syntax for PostgresSyntax {
     fn name(&self, name: &str) -> String {
         ident(name)
     }
@@ -43,71 +43,74 @@ impl Syntax for Spelling {
         literal(text)
     }
 
-    fn truth(&self, truth: bool) -> String {
-        truth.to_string()
+    fn boolean(&self, boolean: bool) -> String {
+        boolean.to_string()
     }
 
-    fn moment(&self, kind: ColumnKind, text: &str) -> String {
+    fn temporal(&self, kind: ColumnKind, text: &str) -> String {
         format!("CAST({} AS {})", literal(text), write::type_name(kind))
     }
 }
 
-pub struct Postgres {
+pub struct PostgresEngine {
     server: Server,
     session: Session,
     receipt: Receipt,
 }
 
-impl Postgres {
+impl PostgresEngine {
     pub async fn connect(connection: &Connection, receipt: Receipt) -> Result<Self> {
         let server = Server::new(connection, Side::Target)?;
         Ok(Self { session: open(&server, &receipt).await?, server, receipt })
     }
 
     async fn run(&self, statements: &str) -> Result<()> {
-        self.session.batch_execute(statements).await.running()
+        self.session.batch_execute(statements).await.or_step_error()
     }
 
-    async fn holds(&self, condition: &str) -> Result<bool> {
-        self.session.query_one_scalar(&format!("SELECT {condition}"), &[]).await.running()
+    async fn is_true(&self, condition: &str) -> Result<bool> {
+        self.session.query_one_scalar(&format!("SELECT {condition}"), &[]).await.or_step_error()
     }
 
-    /// In a transaction. IF NOT EXISTS alone would ask for the right to create one even where it exists.
+    /// Must run in a transaction. Checks first, because IF NOT EXISTS needs the CREATE privilege even if the schema
+    /// exists.
     async fn ensure_schema(&self, schema: &str) -> Result<()> {
-        if self.holds(&format!("to_regnamespace({}) IS NULL", literal(&ident(schema)))).await? {
+        if self.is_true(&format!("to_regnamespace({}) IS NULL", literal(&ident(schema)))).await? {
             let lock = "SELECT pg_advisory_xact_lock(hashtext('tailrace'))";
             self.run(&format!("{lock}; CREATE SCHEMA IF NOT EXISTS {}", ident(schema))).await?;
         }
         Ok(())
     }
 
-    async fn recall(&self) -> Result<Option<u64>> {
-        if self.holds("to_regclass('_tailrace.logic_steps') IS NULL").await? {
+    /// Returns the row count from the step's receipt, if there is one.
+    async fn read_receipt(&self) -> Result<Option<u64>> {
+        if self.is_true("to_regclass('_tailrace.logic_steps') IS NULL").await? {
             return Ok(None);
         }
         let Receipt { logic_river, run, step } = &self.receipt;
         let query = "SELECT row_count FROM _tailrace.logic_steps WHERE (logic_river, run, step) = ($1, $2, $3)";
-        let rows: Option<i64> = self.session.query_opt_scalar(query, &[logic_river, run, step]).await.running()?;
+        let rows: Option<i64> =
+            self.session.query_opt_scalar(query, &[logic_river, run, step]).await.or_step_error()?;
         Ok(rows.map(i64::unsigned_abs))
     }
 
-    /// Opens the step's transaction, unless the step has been done. Then it returns its rows.
+    /// Opens the step's transaction. If the step has already committed, returns its row count instead.
     async fn begin(&self) -> Result<Option<u64>> {
-        if self.holds("to_regclass('_tailrace.logic_steps') IS NULL").await? {
+        if self.is_true("to_regclass('_tailrace.logic_steps') IS NULL").await? {
             self.run("BEGIN; SELECT pg_advisory_xact_lock(hashtext('tailrace'))").await?;
             self.ensure_schema("_tailrace").await?;
             self.run(&format!("{CREATE_RECEIPTS}; COMMIT")).await?;
         }
-        let forget = "DELETE FROM _tailrace.logic_steps WHERE logic_river = $1 AND run < $2";
-        self.session.execute(forget, &[&self.receipt.logic_river, &self.receipt.run]).await.running()?;
-        let done = self.recall().await?;
+        let delete_old = "DELETE FROM _tailrace.logic_steps WHERE logic_river = $1 AND run < $2";
+        self.session.execute(delete_old, &[&self.receipt.logic_river, &self.receipt.run]).await.or_step_error()?;
+        let done = self.read_receipt().await?;
         if done.is_none() {
             self.run("BEGIN").await?;
         }
         Ok(done)
     }
 
-    /// The receipt comes last, so that a script with a COMMIT of its own does not pass for finished halfway.
+    /// Writes the receipt last, so that a script with its own COMMIT is not taken as finished when it is only halfway.
     async fn commit(&self, rows: u64) -> Result<u64> {
         let Receipt { logic_river, run, step } = &self.receipt;
         let values = format!("{}, {run}, {}, {rows}", literal(logic_river), literal(step));
@@ -115,7 +118,7 @@ impl Postgres {
         Ok(rows)
     }
 
-    /// Rows that a script selects are passed over as they come.
+    /// Runs a script and adds up the row counts of its statements. Selected rows are discarded as they arrive.
     async fn count(&self, sql: &str) -> Result<u64, tokio_postgres::Error> {
         let add = |sum, message| async move {
             Ok(if let SimpleQueryMessage::CommandComplete(rows) = message { sum + rows } else { sum })
@@ -124,7 +127,8 @@ impl Postgres {
     }
 }
 
-/// Each session holds a lock made of its step, by which the next try finds it, ends it, and waits until it is gone.
+/// Connects and takes an advisory lock that is derived from the receipt. If an earlier attempt's session still holds
+/// that lock, this terminates the session and waits until it is gone.
 async fn open(server: &Server, Receipt { logic_river, run, step }: &Receipt) -> Result<Session> {
     let session = server.connect("tailrace logic").await?;
     let lock = i64::from_str_radix(&short_hash(&format!("{logic_river}/{run}/{step}")), 16).map_err(Error::internal)?;
@@ -141,9 +145,9 @@ async fn open(server: &Server, Receipt { logic_river, run, step }: &Receipt) -> 
 }
 
 #[async_trait(?Send)]
-impl Engine for Postgres {
+impl SqlEngine for PostgresEngine {
     fn syntax(&self) -> &dyn Syntax {
-        &Spelling
+        &PostgresSyntax
     }
     async fn script(&mut self, sql: &str) -> Result<Option<u64>> {
         if let Some(rows) = self.begin().await? {
@@ -152,12 +156,13 @@ impl Engine for Postgres {
         let mut outcome = self.count(sql).await;
         let refusals = [SqlState::ACTIVE_SQL_TRANSACTION, SqlState::INVALID_TRANSACTION_TERMINATION];
         let code = outcome.as_ref().err().and_then(|error| error.code());
-        // Such as VACUUM, or a procedure that commits.
+        // A single statement that cannot run in a transaction, such as VACUUM or a procedure that commits, runs outside
+        // one.
         if code.is_some_and(|code| refusals.contains(code)) && statements(sql, &PostgreSqlDialect {}).len() == 1 {
             self.run("ROLLBACK").await?;
             outcome = self.count(sql).await;
         }
-        self.commit(outcome.running()?).await.map(Some)
+        self.commit(outcome.or_step_error()?).await.map(Some)
     }
 
     async fn query(&mut self, sql: &str, mut rows: SpoolWriter) -> Result<Spool> {
@@ -170,18 +175,18 @@ impl Engine for Postgres {
                 numeric: kind == ColumnKind::Other && *column.type_() == Type::NUMERIC,
             }
         };
-        let fields = self.session.prepare(sql).await.running()?.columns().iter().map(field).collect();
-        let mut messages = pin!(self.session.simple_query_raw(sql).await.running()?);
-        while let Some(message) = messages.try_next().await.running()? {
+        let fields = self.session.prepare(sql).await.or_step_error()?.columns().iter().map(field).collect();
+        let mut messages = pin!(self.session.simple_query_raw(sql).await.or_step_error()?);
+        while let Some(message) = messages.try_next().await.or_step_error()? {
             if let SimpleQueryMessage::Row(row) = message {
-                rows.push(&(0..row.len()).map(|at| row.try_get(at)).collect::<Result<Vec<_>, _>>().running()?)?;
+                rows.push(&(0..row.len()).map(|at| row.try_get(at)).collect::<Result<Vec<_>, _>>().or_step_error()?)?;
             }
         }
         self.run("COMMIT").await?;
         rows.finish(fields)
     }
 
-    async fn write(&mut self, source: Source<'_>, into: &TableWrite<'_>) -> Result<u64> {
+    async fn write(&mut self, source: RowSource<'_>, into: &TableWrite<'_>) -> Result<u64> {
         match self.begin().await? {
             Some(rows) => Ok(rows),
             None => self.commit(self.load(source, into).await?).await,
@@ -191,24 +196,26 @@ impl Engine for Postgres {
     async fn settle(&mut self) -> Result<Option<u64>> {
         let settle = async {
             self.session = open(&self.server, &self.receipt).await?;
-            self.recall().await
+            self.read_receipt().await
         };
-        tokio::time::timeout(TIME_TO_SETTLE, settle).await.unwrap_or(Ok(None))
+        tokio::time::timeout(SETTLE_TIMEOUT, settle).await.unwrap_or(Ok(None))
     }
 }
 
-trait Running<T> {
-    fn running(self) -> Result<T>;
+trait StepErrorContext<T> {
+    fn or_step_error(self) -> Result<T>;
 }
 
-/// The usual remedies promise that Tailrace tries again by itself, which a step does only if it is told to.
-impl<T> Running<T> for Result<T, tokio_postgres::Error> {
-    fn running(self) -> Result<T> {
+/// Replaces the usual remedies, which promise an automatic retry. A step is retried only if it has `retries`.
+impl<T> StepErrorContext<T> for Result<T, tokio_postgres::Error> {
+    fn or_step_error(self) -> Result<T> {
         self.context(Side::Target, "run the SQL").map_err(|error| match error.reason {
             Reason::StatementFailed | Reason::Internal => {
-                crate::logic::failed(error.cause, "Mend that, and run again.")
+                crate::logic::step_failed(error.cause, "Fix the error, and run the LogicRiver again.")
             }
-            Reason::ServerBusy => Error { remedy: "Run again, or give the step retries.".into(), ..error },
+            Reason::ServerBusy => {
+                Error { remedy: "Run the LogicRiver again, or set `retries` on the step.".into(), ..error }
+            }
             _ => error,
         })
     }

@@ -1,4 +1,4 @@
-//! Which variables and results a step can count on.
+//! Tracks which variables and results each step can use, and validates the references to them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,32 +10,37 @@ use sqlparser::{dialect::PostgreSqlDialect, tokenizer::Token};
 
 use super::{
     compile::{Checked, refuse},
-    template::{Slot, is_name, slots, table_name, tokens},
+    template::{Placeholder, is_name, placeholders, table_name, tokens},
     *,
 };
 use crate::api::did_you_mean;
 
-/// What earlier steps may have left for one step.
+/// The variables and results that earlier steps may have set.
 #[derive(Clone, Default)]
-pub struct Known {
-    /// With its length, while it is still the list that the spec gave.
+pub struct Symbols {
+    /// Each variable's name, with its length if it still holds a list from `spec.variables`.
     pub variables: BTreeMap<String, Option<usize>>,
-    /// A script may set any variable that it mentions.
+    /// Every word in an earlier Python script, because a script may set any variable that it mentions.
     mentioned: BTreeSet<String>,
     /// The steps that write a table or a file.
     results: BTreeSet<String>,
 }
 
-impl Known {
+impl Symbols {
     pub fn set(&mut self, name: &str, at: &str) -> Checked<()> {
-        if name == RUN || !is_name(name) {
-            return refuse(at, format!("a variable's name is letters, digits, '-' and '_', and is not {RUN}"));
+        if name == RUN_VARIABLE || !is_name(name) {
+            return refuse(
+                at,
+                format!("a variable's name must consist of letters, digits, '-' and '_', and cannot be {RUN_VARIABLE}"),
+            );
         }
         self.variables.insert(name.to_owned(), None);
         Ok(())
     }
 
-    pub fn join(&mut self, other: Self) {
+    /// Adds what a branch, a loop or a parallel step may have set. A list's length stays known only if both agree on
+    /// it.
+    pub fn merge(&mut self, other: Self) {
         for (name, length) in other.variables {
             let own = self.variables.entry(name).or_insert(length);
             *own = own.filter(|&own| Some(own) == length);
@@ -44,20 +49,26 @@ impl Known {
         self.results.extend(other.results);
     }
 
-    pub fn expect_all(&self, slots: &[Slot], at: &str) -> Checked<()> {
-        slots.iter().try_for_each(|slot| self.expect(slot, at))
+    pub fn check_references(&self, placeholders: &[Placeholder], at: &str) -> Checked<()> {
+        placeholders.iter().try_for_each(|placeholder| self.check_reference(placeholder, at))
     }
 
-    pub fn expect(&self, Slot { variable, field, filter, .. }: &Slot, at: &str) -> Checked<()> {
+    pub fn check_reference(&self, Placeholder { variable, field, filter, .. }: &Placeholder, at: &str) -> Checked<()> {
         if let Some(filter) = filter.as_ref().filter(|filter| *filter != "name") {
-            return refuse(at, format!("| {filter} is not known. The only word after | is name."));
+            return refuse(at, format!("unknown filter | {filter}. The only filter is | name."));
         }
-        if variable == RUN {
+        if variable == RUN_VARIABLE {
             let is_known = field.as_ref().is_some_and(|field| RUN_FIELDS.contains(&field.as_str()));
             return if is_known {
                 Ok(())
             } else {
-                refuse(at, format!("the fields of {RUN} are {}", RUN_FIELDS.join(", ")))
+                refuse(
+                    at,
+                    format!(
+                        "the variable {RUN_VARIABLE} must be used with one of its fields: {}",
+                        RUN_FIELDS.join(", ")
+                    ),
+                )
             };
         }
         if self.variables.contains_key(variable) || self.mentioned.contains(variable) {
@@ -69,16 +80,19 @@ impl Known {
 
     pub fn comparison(&self, when: &Comparison, at: &str) -> Checked<()> {
         if when.right.is_some() == matches!(when.operator, Operator::IsEmpty | Operator::IsNotEmpty) {
-            return refuse(at, "IsEmpty and IsNotEmpty take no right, and every other operator needs one");
+            return refuse(at, "omit `right` for IsEmpty and IsNotEmpty, and set it for every other operator");
         }
         let mut sides = [&when.left].into_iter().chain(&when.right).filter_map(Value::as_str);
-        sides.try_for_each(|side| self.expect_all(&slots(side), at))
+        sides.try_for_each(|side| self.check_references(&placeholders(side), at))
     }
 
     pub fn script(&mut self, python: &Python, at: &str) -> Checked<()> {
         if let Some(input) = python.inputs.iter().flatten().find(|input| !self.results.contains(*input)) {
             let guess = did_you_mean(input, self.results.iter().map(String::as_str));
-            return refuse(format!("{at}.inputs"), format!("no earlier step {input} writes a table or a file.{guess}"));
+            return refuse(
+                format!("{at}.inputs"),
+                format!("no earlier step named {input} writes a table or a file.{guess}"),
+            );
         }
         for word in python.script.split(|c: char| !c.is_alphanumeric() && !matches!(c, '_' | '-')) {
             self.variables.entry(word.to_owned()).and_modify(|length| *length = None);
@@ -89,9 +103,9 @@ impl Known {
 
     pub fn destination(&mut self, step: &str, into: &IntoSpec, at: &str) -> Checked<Destination> {
         let IntoSpec { table, loading_mode, key, variable, list, file } = into;
-        let sample = |_: &Slot| Ok::<_, Infallible>("x".to_owned());
+        let sample = |_: &Placeholder| Ok::<_, Infallible>("x".to_owned());
         if table.is_none() && (loading_mode.is_some() || key.is_some()) || variable.is_none() && list.is_some() {
-            return refuse(at, "loadingMode and key go with table, and list goes with variable");
+            return refuse(at, "loadingMode and key can be used only with table, and list only with variable");
         }
         let (template, destination) = match (table, variable, file) {
             (None, Some(name), None) => {
@@ -99,40 +113,45 @@ impl Known {
                 return Ok(Destination::Variable { name: name.clone(), always_list: list.unwrap_or_default() });
             }
             (Some(name), None, None) => {
-                let usual = if key.is_some() { LoadingMode::UpsertMerge } else { LoadingMode::Overwrite };
-                let (mode, key) = (loading_mode.unwrap_or(usual), key.clone().unwrap_or_default());
+                let default_mode = if key.is_some() { LoadingMode::UpsertMerge } else { LoadingMode::Overwrite };
+                let mode = loading_mode.unwrap_or(default_mode);
+                let key = key.clone().unwrap_or_default();
                 if table_name(name, sample) == Ok(None) {
                     return refuse(format!("{at}.table"), "must be schema.table, such as mart.totals");
                 }
                 if mode == LoadingMode::UpsertMerge && key.is_empty() {
-                    return refuse(at, "UpsertMerge needs key: the columns by which it finds a row");
+                    return refuse(at, "UpsertMerge needs key. Set it to the columns that identify a row.");
                 }
                 (name, Destination::Table { name: name.clone(), mode, key })
             }
             (None, None, Some(path)) => {
-                let is_plain = template::fill(path, sample).is_ok_and(|path| is_plain_path(&path));
+                let is_plain = template::fill(path, sample).is_ok_and(|path| is_safe_path(&path));
                 let format = match path.rsplit('.').next().filter(|_| is_plain) {
                     Some("parquet") => FileFormat::Parquet,
                     Some("csv") => FileFormat::Csv,
                     Some("jsonl") => FileFormat::JsonLines,
                     _ => {
-                        let rule = "must be a relative path with no .., that ends in .parquet, .csv or .jsonl";
+                        let rule = "must be a relative path that ends in .parquet, .csv or .jsonl and has no '..'";
                         return refuse(format!("{at}.file"), rule);
                     }
                 };
                 (path, Destination::File(path.clone(), format))
             }
-            _ => return refuse(at, "give exactly one of table, variable and file"),
+            _ => return refuse(at, "set exactly one of table, variable and file"),
         };
-        self.expect_all(&slots(template), at)?;
+        self.check_references(&placeholders(template), at)?;
         self.results.insert(step.to_owned());
         Ok(destination)
     }
 }
 
-/// The Target is not known here, but comments look the same in all of them.
-pub fn outside_comments(sql: &str) -> Vec<Slot> {
+/// Returns the placeholders that are not in SQL comments. The Target's dialect is not known here, but all dialects
+/// write comments alike.
+pub fn placeholders_outside_comments(sql: &str) -> Vec<Placeholder> {
     let tokens = tokens(sql, &PostgreSqlDialect {}).unwrap_or_default();
     let blanks: Vec<_> = tokens.into_iter().filter(|(token, _)| matches!(token, Token::Whitespace(_))).collect();
-    slots(sql).into_iter().filter(|slot| !blanks.iter().any(|(_, blank)| blank.contains(&slot.at.start))).collect()
+    placeholders(sql)
+        .into_iter()
+        .filter(|placeholder| !blanks.iter().any(|(_, blank)| blank.contains(&placeholder.at.start)))
+        .collect()
 }

@@ -1,4 +1,4 @@
-//! A LogicRiver's status for a person, with its steps as a tree.
+//! Formats a LogicRiver's status for the terminal, with its steps as a tree.
 
 use indicatif::HumanCount;
 
@@ -8,16 +8,17 @@ use crate::{
 };
 
 pub fn describe(name: &str, status: &LogicRiverStatus) -> String {
-    let (record, run) = (&status.record, status.record.run.as_ref());
+    let record = &status.record;
+    let run = record.run.as_ref();
     let phase = status.phase.map(|phase| format!("{phase:?}"));
     let headline = phase.into_iter().chain(run.map(|run| format!("run {}, {} steps", run.number, run.steps_done)));
-    let facts = [
+    let details = [
         ("Not ready", status.conditions.problem().map(|problem| format!("{}: {problem}", problem.reason))),
         ("Last success", record.last_success_at.as_ref().map(|time| time.0.to_string())),
         ("Next run", status.next_run_at.as_ref().map(|time| time.0.to_string())),
     ];
     let mut lines = vec![format!("LogicRiver {name}: {}", headline.collect::<Vec<_>>().join(", "))];
-    lines.extend(facts.into_iter().filter_map(|(name, fact)| Some(format!("  {name:13} {}", printable(&fact?)))));
+    lines.extend(details.into_iter().filter_map(|(name, value)| Some(format!("  {name:13} {}", printable(&value?)))));
     if let Some(Run { steps, .. }) = run {
         let rows = steps.iter().enumerate().map(|(at, step)| step_row(step, &steps[at + 1..]));
         lines.push(table(&["STEP", "KIND", "STATE", "TIME", "ROWS", "NOTE"], rows));
@@ -38,8 +39,9 @@ fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
 }
 
 fn step_row(step: &StepStatus, later: &[StepStatus]) -> Vec<String> {
-    let goes_on = |depth| later.iter().find(|next| next.depth <= depth).is_some_and(|next| next.depth == depth);
-    let branch = |depth| match (depth == step.depth, goes_on(depth)) {
+    let has_sibling_below =
+        |depth| later.iter().find(|next| next.depth <= depth).is_some_and(|next| next.depth == depth);
+    let branch = |depth| match (depth == step.depth, has_sibling_below(depth)) {
         (true, true) => "├─ ",
         (true, false) => "└─ ",
         (false, true) => "│  ",
