@@ -1,6 +1,6 @@
-//! How the source's columns differ between two forms of a table, in words.
+//! Describes in words how the source's columns differ between two versions of a table.
 
-use super::{Column, Table};
+use super::{Column, SchemaDiff, Table};
 
 impl Table {
     /// Each is a clause, such as "the column note was added". What the spec's rules change is left out.
@@ -8,9 +8,10 @@ impl Table {
         let is_of_source = |column: &&Column| {
             !column.is_dropped() && !self.has_column_rule(column.id) && !earlier.has_column_rule(column.id)
         };
+        let diff = SchemaDiff::between(earlier, self);
         let mut changes = Vec::new();
         for column in self.columns.iter().filter(is_of_source) {
-            let Some(old) = earlier.matching_column(self, column) else {
+            let Some(old) = diff.predecessor(column) else {
                 changes.push(format!("the column {} was added", column.name));
                 continue;
             };
@@ -22,7 +23,7 @@ impl Table {
             }
         }
         for old in earlier.columns.iter().filter(is_of_source) {
-            if self.matching_column(earlier, old).is_none_or(Column::is_dropped) {
+            if diff.successor(old).is_none_or(Column::is_dropped) {
                 changes.push(format!("the column {} was dropped", old.name));
             }
         }

@@ -3,7 +3,7 @@
 //! A kept column stays in [`Table::columns`], marked as dropped. So a connector needs no rule of its own: it sees a
 //! column that is NULL in every new row, and that may have been renamed.
 
-use super::{Column, ColumnId, ColumnKind, DroppedColumn, DroppedColumns, PARTITION_COLUMN, Table};
+use super::{ColumnId, DroppedColumn, DroppedColumns, PARTITION_COLUMN, SchemaDiff, Table, TypeChange};
 
 /// PostgreSQL gives a table's columns no higher number.
 const LAST_SOURCE_ID: ColumnId = 1600;
@@ -32,7 +32,7 @@ impl Table {
             if is_wanted
                 && is_from_source
                 && !is_taken_over
-                && self.matching_column(earlier, column).is_none()
+                && SchemaDiff::between(earlier, self).successor(column).is_none()
                 && !self.hides(earlier, column)
             {
                 self.keep(earlier, position, false);
@@ -43,8 +43,9 @@ impl Table {
     /// For a reload that keeps rows: a column whose new type cannot hold the old values gets a kept one beside it.
     pub fn keep_retyped_columns(&mut self, earlier: &Table) {
         for (position, column) in earlier.columns.iter().enumerate() {
-            let is_retyped = self.matching_column(earlier, column).is_some_and(|now| !now.holds_values_of(column));
-            // A reload blanks these.
+            let pair = SchemaDiff::between(earlier, self).pair(column);
+            let is_retyped = pair.is_some_and(|pair| pair.type_change() == TypeChange::Retyped);
+            // A reload clears these columns, so there is nothing to keep.
             let is_hidden = self.hides(earlier, column) || earlier.shaping.hashing(column.id).is_some();
             if is_retyped && !is_hidden && !self.is_member() {
                 self.keep(earlier, position, true);
@@ -89,66 +90,10 @@ impl Table {
     }
 }
 
-impl Column {
-    /// Whether every value of `earlier` converts to this column's type with nothing lost.
-    pub fn holds_values_of(&self, earlier: &Column) -> bool {
-        if (self.kind, &self.canonical_type) == (earlier.kind, &earlier.canonical_type) {
-            return true;
-        }
-        match (self.kind, earlier.kind) {
-            (ColumnKind::Text, ColumnKind::Text) if self.canonical_type.starts_with("character varying(") => {
-                earlier.modifier().is_some() && self.modifier() >= earlier.modifier()
-            }
-            (ColumnKind::Text | ColumnKind::Other, _)
-                if ["text", "character varying"].contains(&&*self.canonical_type) =>
-            {
-                true
-            }
-            (ColumnKind::Other, narrow) if self.canonical_type == "numeric" => narrow.digits().is_some(),
-            (ColumnKind::TimestampTz, ColumnKind::Timestamp) => self.modifier().is_none(),
-            (wide, narrow) if wide == narrow => {
-                matches!(wide, ColumnKind::Time | ColumnKind::Timestamp | ColumnKind::TimestampTz)
-                    && self.modifier().is_none()
-            }
-            (wide, narrow) => wide.holds(narrow),
-        }
-    }
-
-    /// The 3 of `character varying(3)`.
-    fn modifier(&self) -> Option<u32> {
-        self.canonical_type.split(['(', ')']).nth(1)?.parse().ok()
-    }
-}
-
-impl ColumnKind {
-    /// Whether it is the same kind, or a wider kind of number.
-    pub fn holds(self, narrow: ColumnKind) -> bool {
-        match (self.digits(), narrow.digits()) {
-            _ if self == narrow => true,
-            (Some(wide), Some(narrow)) if matches!(self, ColumnKind::Decimal { .. }) => {
-                wide.0 >= narrow.0 && wide.1 >= narrow.1
-            }
-            (Some((wide, _)), Some((narrow, fraction))) => wide > narrow && fraction == 0,
-            _ => (self, narrow) == (ColumnKind::Float64, ColumnKind::Float32),
-        }
-    }
-
-    /// Of an exact number: how many digits it can have before its decimal point, and how many after.
-    pub fn digits(self) -> Option<(u8, u8)> {
-        match self {
-            ColumnKind::Int16 => Some((5, 0)),
-            ColumnKind::Int32 => Some((10, 0)),
-            ColumnKind::Int64 => Some((19, 0)),
-            ColumnKind::Decimal { precision, scale } => Some((precision.saturating_sub(scale), scale)),
-            _ => None,
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Generation, LoadingMode};
+    use crate::model::{Column, ColumnKind, Generation, LoadingMode};
 
     fn history(generation: i64) -> Table {
         let mut table = Table::sample(&[ColumnKind::Int32, ColumnKind::Bool, ColumnKind::Text], 1);
@@ -200,31 +145,5 @@ mod tests {
         second.shaping.hidden_and_absent.push("c3".into());
         second.keep_dropped_columns(&first);
         assert_eq!(names(&second), ["c1", "c2"]);
-    }
-
-    #[test]
-    fn only_a_type_that_loses_nothing_holds_the_old_values() {
-        let column =
-            |(kind, name): (ColumnKind, &str)| Column { kind, canonical_type: name.into(), ..Column::text(1, "") };
-        let decimal = |precision, scale| ColumnKind::Decimal { precision, scale };
-        let ladders = [
-            [(ColumnKind::Int32, "integer"), (decimal(12, 2), "numeric(12,2)"), (ColumnKind::Other, "numeric")],
-            [
-                (ColumnKind::Text, "character varying(3)"),
-                (ColumnKind::Text, "character varying(10)"),
-                (ColumnKind::Text, "text"),
-            ],
-            [(decimal(6, 2), "numeric(6,2)"), (decimal(8, 4), "numeric(8,4)"), (ColumnKind::Text, "text")],
-            [
-                (ColumnKind::Time, "time(0) without time zone"),
-                (ColumnKind::Time, "time without time zone"),
-                (ColumnKind::Text, "text"),
-            ],
-        ];
-        for ladder in ladders.map(|ladder| ladder.map(column)) {
-            for (wide, narrow) in (0..3).flat_map(|wide| (0..3).map(move |narrow| (wide, narrow))) {
-                assert_eq!(ladder[wide].holds_values_of(&ladder[narrow]), wide >= narrow, "{ladder:?} {wide} {narrow}");
-            }
-        }
     }
 }

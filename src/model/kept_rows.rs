@@ -2,7 +2,7 @@
 //!
 //! History, soft-deleted rows and adopted rows exist only in the target, so a reload that lost them could not be undone.
 
-use super::{BackfillMode, Error, LoadingMode, OnExistingTable, Reason, Table, TableName, Truncates};
+use super::{BackfillMode, Error, LoadingMode, OnExistingTable, Reason, SchemaDiff, Table, TableName, Truncates};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum KeptRows {
@@ -66,7 +66,8 @@ impl Table {
 
     /// Whether the rows of `earlier` can be found by this table's key. Its columns may have been renamed.
     pub fn has_key_of(&self, earlier: &Table) -> bool {
-        let key_now = earlier.key_columns().into_iter().map(|column| Some(self.matching_column(earlier, &column)?.id));
+        let diff = SchemaDiff::between(earlier, self);
+        let key_now = earlier.key_columns().into_iter().map(|column| Some(diff.successor(&column)?.id));
         key_now.eq(self.key.iter().copied().map(Some)) && self.derives_key_like(earlier)
     }
 

@@ -7,6 +7,7 @@ mod lake;
 mod plain;
 mod postgres;
 mod read_back;
+mod reload_plan;
 pub mod warehouse;
 
 use std::sync::Arc;

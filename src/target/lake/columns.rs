@@ -2,7 +2,7 @@
 
 use super::{Schema, Stored, Traits};
 use crate::{
-    model::{ColumnKind, Table, metadata},
+    model::{ColumnKind, SchemaDiff, Table, metadata},
     target::plain::{Field, Fill, Layout},
 };
 
@@ -31,7 +31,7 @@ impl Evolution {
         // Members go by name. Any other table follows a column through its renames.
         let former_name = |field: &Field| match (field.fill, old) {
             (Fill::Data(position), Some(old)) if others.is_empty() => {
-                old.matching_column(new, &new.columns[position]).map(|column| column.target.clone())
+                SchemaDiff::between(old, new).predecessor(&new.columns[position]).map(|column| column.target.clone())
             }
             _ => Some(field.name.clone()),
         };
@@ -45,7 +45,8 @@ impl Evolution {
             let namesake = (is_reload && !followed.contains(&Some(field.name.clone()))).then_some(&field.name);
             let from = former.as_ref().or(namesake).and_then(|name| schema.position(name));
             let kind = match from.filter(|_| shared.contains(&field.name)) {
-                Some(from) => wider(schema.columns[from].kind, field.stored),
+                // Where the members' kinds have nothing in common, the column holds each value's text.
+                Some(from) => schema.columns[from].kind.common_kind(field.stored).unwrap_or(ColumnKind::Text),
                 None => field.stored,
             };
             let id = from.map(|from| &schema.columns[from]).filter(|from| from.kind == kind).map(|from| from.id);
@@ -102,22 +103,5 @@ fn older_value(table: &Table, field: &Field) -> Source {
             .map_or(Source::Null, |text| Source::Constant(field.sent, text)),
         Fill::Deleted => Source::Constant(ColumnKind::Bool, "f".into()),
         _ => Source::Null,
-    }
-}
-
-/// A kind that holds the values of both.
-fn wider(one: ColumnKind, other: ColumnKind) -> ColumnKind {
-    match (one, other, one.digits().zip(other.digits())) {
-        _ if one == other => one,
-        (ColumnKind::Float32 | ColumnKind::Float64, ColumnKind::Float32 | ColumnKind::Float64, _) => {
-            ColumnKind::Float64
-        }
-        (ColumnKind::Decimal { .. }, _, Some((left, right))) | (_, ColumnKind::Decimal { .. }, Some((left, right))) => {
-            let (whole, scale) = (left.0.max(right.0), left.1.max(right.1));
-            if whole + scale <= 38 { ColumnKind::Decimal { precision: whole + scale, scale } } else { ColumnKind::Text }
-        }
-        (_, _, Some((left, right))) if left > right => one,
-        (_, _, Some(_)) => other,
-        _ => ColumnKind::Text,
     }
 }

@@ -4,20 +4,20 @@
 //! table's, together with its position. A crash before that step leaves only files for the sweep. Each table has its
 //! own step, so a crash between two leaves them at different positions, from which each goes on.
 
+mod alter_columns;
 mod arrays;
 mod columns;
 mod draft;
 mod fitted;
 mod format;
 mod index;
-mod install;
 mod locate;
 mod merge;
 mod mirror;
 mod present;
 mod reader;
 mod records;
-mod reshape;
+mod reload;
 mod session;
 mod site;
 mod upkeep;
@@ -29,12 +29,12 @@ pub use arrays::view;
 use async_trait::async_trait;
 use draft::Draft;
 pub use format::*;
-use install::Install;
 use merge::Load;
 use mirror::Mirror;
 pub use reader::{Chunk, Reader, count_rows};
 use records::{Idle, record_key};
 pub use records::{Loaded, Mark, own_folder};
+use reload::Reload;
 pub use session::Lake;
 pub use site::{Numbered, Site, decode, encode, segment, table_folder, together};
 pub use writer::{FILE_BYTES, Writer};
@@ -129,7 +129,7 @@ impl Target for Lake {
     }
 
     async fn check_name_available(&mut self, table: &Table, policy: OnExistingTable) -> Result<()> {
-        self.look_at(&table.target).await?.is_foreign(&self.shelf.river, policy).map(drop)
+        self.look_at(&table.target).await?.owner(&self.shelf.river)?.check_policy(table, policy)
     }
 
     async fn create_staging(&mut self, table: &Table) -> Result<()> {
@@ -169,7 +169,7 @@ impl Target for Lake {
             self.shelf.register(&table.target).await?;
         }
         let (mirror, aside) = self.both(table).await?;
-        mirror.install(aside, Install { river: &river, earlier, table, policy, stamp, now }).await?;
+        mirror.reload(aside, Reload { river: &river, earlier, table, policy, stamp, now }).await?;
         self.bound_writers().await
     }
 
@@ -183,7 +183,7 @@ impl Target for Lake {
             TableRole::Staging => Vec::new(),
         };
         let others: Vec<_> = others.iter().map(|other| &**other).collect();
-        self.load(place, old).await?.reshape(new, &others).await?;
+        self.load(place, old).await?.alter_columns(new, &others).await?;
         self.bound_writers().await
     }
 

@@ -5,7 +5,7 @@ use super::{
     fields::{fields, list, own_rows},
 };
 use crate::{
-    model::{CalculatedColumn, Error, Reason, Result, Table, TableName, USE_A_LOGIC_RIVER},
+    model::{CalculatedColumn, Error, Reason, Result, SchemaDiff, Table, TableName, USE_A_LOGIC_RIVER},
     postgres::{Side, SqlContext, ident, qualified},
 };
 
@@ -65,7 +65,7 @@ impl Postgres {
     pub(super) async fn recalculate(&self, name: &TableName, old: Option<&Table>, new: &Table) -> Result<()> {
         let same_inputs = old.filter(|old| {
             (&old.shaping.derived, &old.shaping.hidden) == (&new.shaping.derived, &new.shaping.hidden)
-                && old.columns.iter().all(|was| new.matching_column(old, was).is_none_or(|is| is == was))
+                && SchemaDiff::between(old, new).common().all(|pair| pair.earlier == pair.later)
         });
         let outdated =
             |column: &&CalculatedColumn| same_inputs.is_none_or(|old| !old.shaping.calculated.contains(column));

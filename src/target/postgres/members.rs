@@ -4,12 +4,12 @@ use std::collections::{HashMap, HashSet};
 
 use super::{
     Loading, Postgres,
-    columns::Contents,
     fields::{Field, Fill, fields, list, own_rows},
 };
 use crate::{
-    model::{Error, Reason, Result, Table},
+    model::{Error, Reason, Result, SchemaDiff, Table, common_canonical_type},
     postgres::{ident, qualified},
+    target::reload_plan::ExistingRows,
 };
 
 impl Postgres {
@@ -19,7 +19,7 @@ impl Postgres {
         mut actual: HashMap<String, String>,
         old: Option<&Table>,
         new: &Table,
-        contents: Contents,
+        existing_rows: ExistingRows,
     ) -> Result<Vec<String>> {
         let (name, wanted, earlier) = (qualified(&new.target), fields(new), old.map(fields).unwrap_or_default());
         let (mut steps, mut assignments) = (Vec::new(), Vec::new());
@@ -39,7 +39,7 @@ impl Postgres {
             }
             match actual.get(&field.name) {
                 None => alter(format!("ADD {column} {sql_type}")),
-                Some(has) => match wider(has, sql_type) {
+                Some(has) => match common_canonical_type(has, sql_type) {
                     Some(both) if both == has => {}
                     Some(both) => alter(format!("ALTER {column} TYPE {both}")),
                     None if !leads(field, old, new) && self.others_fill(new, field).await? => {
@@ -50,7 +50,7 @@ impl Postgres {
             }
             let value = match was {
                 Some(was) => (*was != field.name).then(|| format!("{}::text::{sql_type}", ident(was))),
-                None if is_key(field, new) || contents != Contents::Current => None,
+                None if is_key(field, new) || existing_rows != ExistingRows::Current => None,
                 None if field.is_data() => field
                     .older_value(new)
                     .or_else(|| earlier.iter().any(|was| was.name == field.name).then(|| "NULL".into())),
@@ -72,18 +72,6 @@ impl Postgres {
         Ok(steps)
     }
 
-    pub(super) async fn check_adoptable(&self, table: &Table) -> Result<()> {
-        let source = "SELECT FROM pg_attribute WHERE attrelid = to_regclass($1) AND attname = '__source'";
-        if self.session.execute(source, &[&qualified(&table.target)]).await.loading(table)? > 0 {
-            return Ok(());
-        }
-        Err(Error::new(
-            Reason::TableExists,
-            format!("{} in the target has no column __source, so its rows are of no member", table.target),
-            "Add and fill that text column, or set target.onExistingTable to Replace.",
-        ))
-    }
-
     async fn others_fill(&self, table: &Table, field: &Field) -> Result<bool> {
         let (name, column) = (qualified(&table.target), field.ident());
         let filled = format!("SELECT FROM {name} t WHERE NOT ({}) AND {column} IS NOT NULL LIMIT 1", own_rows(table));
@@ -98,30 +86,12 @@ fn is_key(field: &Field, table: &Table) -> bool {
 /// Whether the spec has just changed the column's type. One entry does that for all members, and one must be first.
 fn leads(field: &Field, old: Option<&Table>, new: &Table) -> bool {
     let (Some(old), Fill::Data(position)) = (old, field.fill) else { return old.is_some() };
-    let id = new.columns[position].id;
-    old.shaping.derived.get(&id) != new.shaping.derived.get(&id)
+    SchemaDiff::between(old, new).changes_derivation_of(&new.columns[position])
 }
 
-fn earlier_name<'a>(field: &Field, old: &'a Table, new: &Table) -> Option<&'a String> {
+fn earlier_name<'a>(field: &Field, old: &'a Table, new: &'a Table) -> Option<&'a String> {
     let Fill::Data(position) = field.fill else { return None };
-    old.matching_column(new, &new.columns[position]).map(|column| &column.target)
-}
-
-/// A type that holds the values of both as they are.
-fn wider<'a>(one: &'a str, other: &'a str) -> Option<&'a str> {
-    const NUMBERS: [&str; 4] = ["smallint", "integer", "bigint", "numeric"];
-    const FLOATS: [&str; 2] = ["real", "double precision"];
-    const TEXTS: [&str; 2] = ["character varying", "text"];
-    if one == other {
-        return Some(one);
-    }
-    [&NUMBERS[..], &FLOATS, &TEXTS].into_iter().find_map(|family| {
-        let rank = |sql_type: &str| {
-            let plain = sql_type.split('(').next().filter(|_| !sql_type.ends_with(']'))?;
-            family.iter().position(|member| *member == plain)
-        };
-        Some(family[rank(one)?.max(rank(other)?)])
-    })
+    SchemaDiff::between(old, new).predecessor(&new.columns[position]).map(|column| &column.target)
 }
 
 fn disagreement(table: &Table, field: &Field, has: &str) -> Error {
@@ -134,18 +104,4 @@ fn disagreement(table: &Table, field: &Field, has: &str) -> Error {
              ALTER TABLE {target} ALTER {column} TYPE {sql_type} USING {column}::text::{sql_type};"
         ),
     )
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_wider_type_changes_no_value() {
-        assert_eq!(wider("bigint", "smallint"), Some("bigint"));
-        assert_eq!(wider("numeric(10,2)", "numeric(12,4)"), Some("numeric"));
-        assert_eq!(wider("character varying(3)", "character varying(9)"), Some("character varying"));
-        assert_eq!(wider("integer", "text"), None);
-        assert_eq!(wider("numeric(3,1)[]", "numeric"), None);
-    }
 }

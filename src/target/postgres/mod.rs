@@ -1,17 +1,17 @@
 //! PostgreSQL as a target.
 
+mod alter_columns;
 mod calculated;
-mod columns;
 mod ddl;
 mod definition;
 mod failures;
 mod fields;
-mod install;
 mod lanes;
 mod members;
 mod merge;
 mod records;
 mod refill;
+mod reload;
 mod send;
 mod triggers;
 
@@ -28,7 +28,7 @@ pub use calculated::cast;
 pub use definition::Definition;
 use tokio_postgres::error::SqlState;
 
-use super::{LoaderIdentity, TableCheckpoint, TableRole, Target};
+use super::{LoaderIdentity, TableCheckpoint, TableRole, Target, reload_plan::ExistingRows};
 use crate::{
     model::{
         BatchId, ChangeMetadata, ChangeSet, Connection, Error, MergeMethod, OnExistingTable, Position, Reason, Result,
@@ -280,7 +280,7 @@ impl Target for Postgres {
     }
 
     async fn check_name_available(&mut self, table: &Table, policy: OnExistingTable) -> Result<()> {
-        self.vacancy(table, policy).await.map(drop)
+        self.owner_of(table).await?.check_policy(table, policy)
     }
 
     async fn create_staging(&mut self, table: &Table) -> Result<()> {
@@ -315,17 +315,17 @@ impl Target for Postgres {
         self.begin_table(table).await?;
         // It may be the child of a table whose definition is known.
         self.forget_definitions();
-        let outcome = self.put_in_place(earlier, table, policy, stamp).await;
+        let outcome = self.reload_table(earlier, table, policy, stamp).await;
         self.end_table(table, outcome).await
     }
 
     async fn alter_columns(&mut self, place: TableRole, old: &Table, new: &Table) -> Result<()> {
         if place == TableRole::Staging {
             self.go_alone(old).await?;
-            return self.apply_column_changes(&self.name(place, new), Some(old), new, columns::Contents::Current).await;
+            return self.apply_column_changes(&self.name(place, new), Some(old), new, ExistingRows::Current).await;
         }
         self.begin_table(new).await?;
-        let outcome = self.apply_column_changes(&new.target, Some(old), new, columns::Contents::Current).await;
+        let outcome = self.apply_column_changes(&new.target, Some(old), new, ExistingRows::Current).await;
         self.end_table(new, outcome).await
     }
 

@@ -2,12 +2,12 @@
 
 use super::{
     Definition,
-    columns::Contents,
     fields::{Field, Fill, fields, key_list, list, own_rows},
 };
 use crate::{
-    model::{ChangeMetadata, KeptRows, Table, metadata::*},
+    model::{ChangeMetadata, Table, metadata::*},
     postgres::{ident, literal, qualified},
+    target::reload_plan::{Merge, Strategy},
 };
 
 pub struct Refill<'a> {
@@ -20,29 +20,48 @@ pub struct Refill<'a> {
 }
 
 impl Refill<'_> {
-    pub fn statements(&self, kept: KeptRows, contents: Contents) -> String {
-        let (table, insert) = (self.table, self.insert());
-        let delete = format!("DELETE FROM {} t WHERE {}", self.definition.rows, own_rows(table));
-        match kept {
-            KeptRows::Untouched => return String::new(),
-            KeptRows::History => return format!("{}; {insert}", self.truncate_row()),
-            KeptRows::SoftDeleted if table.key.is_empty() => return format!("{delete} AND NOT {DELETED}; {insert}"),
-            _ if contents == Contents::Empty || table.key.is_empty() => return insert,
-            _ => {}
+    /// Returns the statements that bring in the snapshot. A strategy that keeps no row has emptied the table before.
+    pub fn statements(&self, strategy: Strategy) -> String {
+        let insert = self.insert();
+        let delete = self.delete();
+        let is_missing = format!("NOT EXISTS ({})", self.row_in_snapshot());
+        match strategy {
+            Strategy::Create | Strategy::Convert | Strategy::Empty | Strategy::Merge(Merge::Append) => insert,
+            Strategy::UpdateInPlace => format!("{delete} AND {is_missing}; {}", self.upsert()),
+            Strategy::Merge(Merge::Skip) => String::new(),
+            Strategy::Merge(Merge::AppendToHistory) => format!("{}; {insert}", self.truncate_row()),
+            Strategy::Merge(Merge::ReplaceLiveRows) => format!("{delete} AND NOT {DELETED}; {insert}"),
+            Strategy::Merge(Merge::KeepMissing) => self.upsert(),
+            Strategy::Merge(Merge::SoftDeleteMissing) => {
+                let mark_deleted = mark_all_deleted(self.table, self.definition, self.stamp);
+                format!("{mark_deleted} AND {is_missing}; {}", self.upsert())
+            }
+            Strategy::Merge(Merge::KeepAdopted) => {
+                format!("{delete} AND {TRANSACTION_ORDER} IS NOT NULL AND {is_missing}; {}", self.upsert())
+            }
         }
-        let same_key = table.key_columns().into_iter().map(|column| format!("s.{0} = t.{0}", ident(&column.target)));
-        let in_snapshot = format!("SELECT FROM {} s WHERE {}", self.aside, same_key.collect::<Vec<_>>().join(" AND "));
-        let gone = format!("NOT EXISTS ({in_snapshot})");
-        let mut statements = match kept {
-            KeptRows::Unreplaced => String::new(),
-            KeptRows::SoftDeleted => format!("{} AND {gone};", mark_all_deleted(table, self.definition, self.stamp)),
-            KeptRows::Adopted => format!("{delete} AND {TRANSACTION_ORDER} IS NOT NULL AND {gone};"),
-            _ => format!("{delete} AND {gone};"),
-        };
-        for column in self.definition.unkeyed_identity(table) {
-            statements += &format!("{delete} AND EXISTS ({in_snapshot} AND s.{0} <> t.{0});", ident(column));
+    }
+
+    fn upsert(&self) -> String {
+        let mut statements = String::new();
+        // An identity column cannot be updated, so a row whose value there differs is deleted and inserted again.
+        for column in self.definition.unkeyed_identity(self.table) {
+            let differs = format!("s.{0} <> t.{0}", ident(column));
+            statements += &format!("{} AND EXISTS ({} AND {differs});", self.delete(), self.row_in_snapshot());
         }
-        format!("{statements} {insert} {}", on_conflict(table, &fields(table), self.definition))
+        format!("{statements} {} {}", self.insert(), on_conflict(self.table, &fields(self.table), self.definition))
+    }
+
+    /// Returns a statement that deletes the table's own rows. It calls the table `t`, and ends in a condition.
+    fn delete(&self) -> String {
+        format!("DELETE FROM {} t WHERE {}", self.definition.rows, own_rows(self.table))
+    }
+
+    /// Returns a query for the snapshot's row `s` that has the key of the row `t`. It ends in a condition.
+    fn row_in_snapshot(&self) -> String {
+        let key = self.table.key_columns();
+        let same_key: Vec<_> = key.iter().map(|column| format!("s.{0} = t.{0}", ident(&column.target))).collect();
+        format!("SELECT FROM {} s WHERE {}", self.aside, same_key.join(" AND "))
     }
 
     /// A query with a row if the target has computed a value that the snapshot does not have.

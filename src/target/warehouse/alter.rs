@@ -7,17 +7,25 @@ use super::{
     form::Form,
     journal::Step,
 };
-use crate::model::{Error, Reason, Result};
+use crate::{
+    model::{Column, Error, Reason, Result, SchemaDiff},
+    target::reload_plan::{ClearedColumns, ExistingRows},
+};
 
-/// What the table's rows are worth when a column changes its type.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Contents {
-    /// They are the source's, and the change is one that kept their values.
-    Current,
-    /// They are history, to be converted as well as can be.
-    Kept,
-    /// They are about to be replaced.
-    Doomed,
+/// Returns the columns of `old` whose values must not reach `new`.
+///
+/// DDL is not rolled back, so a reload that failed may have left the table with other columns than its checkpoint has.
+/// That is why this starts from the columns that the table was last given, and not from the plan's earlier table.
+pub fn cleared_columns<'a>(old: &'a Form, new: &'a Form, existing_rows: ExistingRows) -> Vec<&'a Column> {
+    let mut cleared = ClearedColumns::between(&old.table, &new.table);
+    let diff = SchemaDiff::between(&old.table, &new.table);
+    let stays_text = |column: &Column| {
+        let index = diff.successor(column).and_then(|later| new.table.column_index(later.id));
+        index.is_some_and(|index| new.columns[index].kind.is_text())
+    };
+    // Clearing a column can mean rebuilding the table, so old hashes stay wherever they need no conversion.
+    cleared.unhashed.retain(|column| existing_rows == ExistingRows::Kept && !stays_text(column));
+    cleared.all()
 }
 
 /// Where a column's values come from.
@@ -33,7 +41,7 @@ pub struct Alter<'a> {
     sources: Vec<Source>,
     dropped: Vec<String>,
     users: Vec<String>,
-    contents: Contents,
+    existing_rows: ExistingRows,
     touches_key: bool,
     recalculates: bool,
 }
@@ -45,11 +53,11 @@ impl<'a> Alter<'a> {
         actual: &[Heading],
         old: Option<&Form>,
         new: &'a Form,
-        contents: Contents,
+        existing_rows: ExistingRows,
     ) -> Result<Self> {
         let (dialect, key) = (&*session.dialect, new.dml().key);
         let find = |name: &str| actual.iter().find(|column| session.same_name(&column.name, name));
-        let hidden: Vec<_> = old.iter().flat_map(|old| new.table.newly_hidden(&old.table)).collect();
+        let cleared = old.map(|old| cleared_columns(old, new, existing_rows)).unwrap_or_default();
         let mut sources = Vec::new();
         for (position, column) in new.columns.iter().enumerate() {
             let (field, sql_type) =
@@ -58,10 +66,10 @@ impl<'a> Alter<'a> {
                 Some(old) => {
                     let calculated =
                         || (old.layout.fields.len()..old.columns.len()).find(|&at| old.columns[at] == *column);
-                    let is_shown = |at: &usize| old.table.columns.get(*at).is_none_or(|was| !hidden.contains(&was));
+                    let is_shown = |at: &usize| old.table.columns.get(*at).is_none_or(|was| !cleared.contains(&was));
                     let at = if field.is_some() { new.origin(old, position).filter(is_shown) } else { calculated() };
                     match at.map(|at| (at, find(&old.columns[at].name))) {
-                        Some((at, None)) if contents == Contents::Current => {
+                        Some((at, None)) if existing_rows == ExistingRows::Current => {
                             let (table, name) = (&new.table.target, &old.columns[at].name);
                             return Err(diverged(format!("{table} in the target lacks the column {name}")));
                         }
@@ -79,10 +87,10 @@ impl<'a> Alter<'a> {
                 }),
             };
             sources.push(match found {
-                Some((from, cast)) if !cast || column.kind.holds(from.kind) || contents == Contents::Kept => {
+                Some((from, cast)) if !cast || column.kind.holds(from.kind) || existing_rows == ExistingRows::Kept => {
                     Source::Column { from, cast }
                 }
-                Some(_) if contents == Contents::Current => {
+                Some(_) if existing_rows == ExistingRows::Current => {
                     return Err(diverged(format!("The column {} of {} changed its type", column.name, new.table.name)));
                 }
                 _ => Source::Value(field.map(|field| new.older_value(field)).transpose()?.flatten()),
@@ -99,10 +107,11 @@ impl<'a> Alter<'a> {
         let (dropped, users) = unread.partition(is_ours);
         let same_key = old.is_some_and(|old| old.dml().key_names() == new.dml().key_names());
         let recalculates = old.is_none_or(|old| old.table.shaping.calculated != new.table.shaping.calculated);
-        let mut alter = Self { session, new, sources, dropped, users, contents, touches_key: !same_key, recalculates };
+        let mut alter =
+            Self { session, new, sources, dropped, users, existing_rows, touches_key: !same_key, recalculates };
         alter.touches_key |= key.iter().any(|&at| !alter.stays(at));
         alter.recalculates |= !(0..new.columns.len()).all(|at| alter.stays(at));
-        alter.recalculates &= contents != Contents::Doomed && !new.table.shaping.calculated.is_empty();
+        alter.recalculates &= existing_rows != ExistingRows::Discarded && !new.table.shaping.calculated.is_empty();
         Ok(alter)
     }
 
@@ -183,7 +192,7 @@ impl<'a> Alter<'a> {
                 Source::Column { from, .. } => steps.push(rename(from, &column.name)),
                 Source::Value(value) => {
                     later.push(add(column, at));
-                    let value = value.as_ref().filter(|_| self.contents != Contents::Doomed);
+                    let value = value.as_ref().filter(|_| self.existing_rows != ExistingRows::Discarded);
                     values.extend(value.map(|value| format!("{} = {value}", table.column(at))));
                 }
             }

@@ -12,7 +12,7 @@ use super::{
     journal::Segment,
 };
 use crate::{
-    model::{ChangeMetadata, ColumnKind, Error, MergeMethod, Op, Reason, Result, Table, Value},
+    model::{ChangeMetadata, ColumnKind, Error, MergeMethod, Op, Reason, Result, SchemaDiff, Table, Value},
     target::plain::{Field, Fill, Layout},
 };
 
@@ -92,9 +92,10 @@ impl Form {
     /// The position in `earlier` of the field at this one.
     pub fn origin(&self, earlier: &Self, position: usize) -> Option<usize> {
         match self.layout.fields.get(position)?.fill {
-            Fill::Data(position) => earlier
-                .table
-                .column_index(earlier.table.matching_column(&self.table, &self.table.columns[position])?.id),
+            Fill::Data(position) => {
+                let diff = SchemaDiff::between(&earlier.table, &self.table);
+                earlier.table.column_index(diff.predecessor(&self.table.columns[position])?.id)
+            }
             fill => earlier.position(fill),
         }
     }

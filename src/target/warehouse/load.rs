@@ -13,8 +13,11 @@ use super::{
     stage::{Extra, Filling, Mark},
 };
 use crate::{
-    model::{BackfillMode, ChangeMetadata, ChangeSet, KeptRows, MergeMethod, Op, Position, Result, TableName, Value},
-    target::plain::{Fill, Row},
+    model::{BackfillMode, ChangeMetadata, ChangeSet, MergeMethod, Op, Position, Result, TableName, Value},
+    target::{
+        plain::{Fill, Row},
+        reload_plan::{Merge, Strategy},
+    },
 };
 
 pub struct Load {
@@ -55,20 +58,20 @@ impl Load {
         }
     }
 
-    pub async fn install(&mut self, segments: &[Segment], keep: KeptRows, stamp: ChangeMetadata) -> Result<()> {
-        match keep {
-            KeptRows::Nothing => self.restart(None),
-            KeptRows::SoftDeleted if self.form.key.is_empty() => self.keep_only(&self.form.is_deleted(true)).await?,
-            KeptRows::SoftDeleted => self.mark_all_deleted(stamp).await?,
-            KeptRows::History => {
+    pub async fn reload(&mut self, segments: &[Segment], strategy: Strategy, stamp: ChangeMetadata) -> Result<()> {
+        match strategy {
+            Strategy::Create | Strategy::Convert | Strategy::Empty | Strategy::UpdateInPlace => self.restart(None),
+            Strategy::Merge(Merge::ReplaceLiveRows) => self.keep_only(&self.form.is_deleted(true)).await?,
+            Strategy::Merge(Merge::SoftDeleteMissing) => self.mark_all_deleted(stamp).await?,
+            Strategy::Merge(Merge::AppendToHistory) => {
                 let (marks, zero) = (self.form.marks(Op::Truncate, stamp, self.now)?, self.form.number(0));
                 self.logs.push(self.form.select(|at| marks[at].clone(), &zero, &zero, ""));
             }
-            KeptRows::Adopted => {
+            Strategy::Merge(Merge::KeepAdopted) => {
                 let order = self.form.position(Fill::Order).unwrap_or_default();
                 self.keep_only(&format!("{} IS NULL", same(order))).await?;
             }
-            KeptRows::Untouched | KeptRows::Unreplaced => {}
+            Strategy::Merge(Merge::Skip | Merge::Append | Merge::KeepMissing) => {}
         }
         if segments.is_empty() {
             return Ok(());

@@ -4,36 +4,24 @@ use std::sync::Arc;
 
 use super::{
     Heading, Warehouse,
-    alter::Contents,
+    alter::cleared_columns,
     dialect::{Alteration, list},
     diverged,
     form::Form,
     journal::Step,
 };
-use crate::model::{ColumnKind, Error, Reason, Result, Table, metadata};
+use crate::{
+    model::{ColumnKind, Error, Reason, Result, SchemaDiff, Table},
+    target::reload_plan::ExistingRows,
+};
 
 impl Warehouse {
-    /// A table that is not yet a merged one has no rows that its first member could keep.
-    pub(super) async fn clear_for_members(&mut self, table: &Table, adopts: bool) -> Result<()> {
-        let (session, target) = (&self.session, &table.target);
-        let (columns, source) = (session.columns(target).await?, session.dialect.column_name(metadata::SOURCE));
-        if columns.is_none_or(|columns| columns.iter().any(|column| session.same_name(&column.name, &source))) {
-            return Ok(());
-        }
-        if adopts {
-            let cause = format!("{target} in the target has no column __source, so its rows are of no member");
-            let remedy = "Add and fill that text column, or set target.onExistingTable to Replace.";
-            return Err(Error::new(Reason::TableExists, cause, remedy));
-        }
-        session.execute(&session.dialect.drop_table(target)).await
-    }
-
     pub(super) async fn member_steps(
         &mut self,
         actual: &[Heading],
         old: Option<&Form>,
         new: &Form,
-        contents: Contents,
+        existing_rows: ExistingRows,
     ) -> Result<Vec<Step>> {
         let others = self.other_members(&new.table)?;
         let (session, table) = (&self.session, new.dml());
@@ -57,7 +45,7 @@ impl Warehouse {
             return Err(conflict(new, "cannot change its key or its loadingMode while its members have rows".into()));
         }
 
-        let hidden: Vec<_> = old.iter().flat_map(|old| new.table.newly_hidden(&old.table)).collect();
+        let cleared = old.map(|old| cleared_columns(old, new, existing_rows)).unwrap_or_default();
         let (mut steps, mut values) = (Vec::new(), Vec::new());
         for (at, column) in new.columns.iter().enumerate() {
             let (is_key, was) = (table.key.contains(&at), old.and_then(|old| Some((old, new.origin(old, at)?))));
@@ -83,17 +71,19 @@ impl Warehouse {
                 }
                 Some(found) => return Err(disagreement(new, column, found.kind)),
             }
-            let Some((old, field)) = old.zip(new.layout.fields.get(at)).filter(|_| contents != Contents::Doomed) else {
+            let Some((old, field)) =
+                old.zip(new.layout.fields.get(at)).filter(|_| existing_rows != ExistingRows::Discarded)
+            else {
                 continue;
             };
             let null = || dialect.literal(column.kind, None);
             let value = match was.map(|(_, from)| (from, &old.columns[from].name)) {
-                Some((from, _)) if old.table.columns.get(from).is_some_and(|was| hidden.contains(&was)) => {
+                Some((from, _)) if old.table.columns.get(from).is_some_and(|was| cleared.contains(&was)) => {
                     (!is_key).then(null)
                 }
                 Some((_, name)) if *name == column.name => None,
                 // A step must be safe to repeat, which one that reads a column that it writes is not.
-                Some((_, name)) if has(new, name) && contents == Contents::Current => {
+                Some((_, name)) if has(new, name) && existing_rows == ExistingRows::Current => {
                     return Err(diverged(format!("Columns of {} traded their names", new.table.name)));
                 }
                 Some((_, name)) if !has(new, name) && find(name).is_some() => {
@@ -106,8 +96,8 @@ impl Warehouse {
         }
         let is_changed = old.is_none_or(|old| old.table.shaping != new.table.shaping) || !values.is_empty();
         steps.extend(update(values));
-        let calculated =
-            (new.layout.fields.len()..new.columns.len()).filter(|_| is_changed && contents != Contents::Doomed);
+        let calculated = (new.layout.fields.len()..new.columns.len())
+            .filter(|_| is_changed && existing_rows != ExistingRows::Discarded);
         steps.extend(update(calculated.map(|at| set(&new.columns[at].name, &new.expression(at))).collect()));
 
         let left = old.iter().flat_map(|old| &old.columns).filter(|column| !has(new, &column.name));
@@ -128,10 +118,12 @@ impl Warehouse {
     }
 }
 
-fn is_retyped(old: Option<&Form>, new: &Form, position: usize) -> bool {
-    let derived =
-        |form: &Form| new.table.columns.get(position).map(|column| form.table.shaping.derived.get(&column.id).cloned());
-    old.is_some_and(|old| position >= new.layout.fields.len() || derived(old) != derived(new))
+/// Whether the spec has just changed the type of the column at `index`, or the column is a calculated one.
+fn is_retyped(old: Option<&Form>, new: &Form, index: usize) -> bool {
+    let Some(old) = old else { return false };
+    let diff = SchemaDiff::between(&old.table, &new.table);
+    index >= new.layout.fields.len()
+        || new.table.columns.get(index).is_some_and(|column| diff.changes_derivation_of(column))
 }
 
 fn conflict(form: &Form, fault: String) -> Error {

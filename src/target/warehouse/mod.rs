@@ -10,6 +10,7 @@
 //! table.
 
 mod alter;
+mod alter_columns;
 mod aside;
 
 pub(super) mod auth;
@@ -26,6 +27,7 @@ mod journal;
 mod load;
 mod members;
 mod read_back;
+mod reload;
 mod session;
 mod stage;
 mod tables;
@@ -43,7 +45,6 @@ pub use errand::{BadKey, Errand};
 pub use session::Session;
 
 use self::{
-    alter::Contents,
     aside::Aside,
     commit::is_refusal,
     form::Form,
@@ -51,7 +52,7 @@ use self::{
     load::Load,
     stage::Filling,
 };
-use super::{LoaderIdentity, ReadBack, TableCheckpoint, TableRole, Target};
+use super::{LoaderIdentity, ReadBack, TableCheckpoint, TableRole, Target, reload_plan::ExistingRows};
 use crate::model::{
     self, BatchId, ChangeMetadata, ChangeSet, ColumnKind, Error, OnExistingTable, Position, Reason, Result, Table,
     TableName, calendar::now_ms, testing,
@@ -325,7 +326,7 @@ impl Target for Warehouse {
 
     async fn check_name_available(&mut self, table: &Table, policy: OnExistingTable) -> Result<()> {
         Form::new(&self.session.dialect, Arc::new(table.clone())).method()?;
-        self.adopts(table, policy).await.map(drop).map_err(explain(table))
+        self.owner_of(table).await.and_then(|owner| owner.check_policy(table, policy)).map_err(explain(table))
     }
 
     async fn create_staging(&mut self, table: &Table) -> Result<()> {
@@ -357,14 +358,14 @@ impl Target for Warehouse {
         policy: OnExistingTable,
         stamp: ChangeMetadata,
     ) -> Result<()> {
-        self.put_in_place(table, policy, stamp).await.map_err(explain(table))
+        self.reload_table(table, policy, stamp).await.map_err(explain(table))
     }
 
     /// Aside, each segment keeps the columns that it has.
     async fn alter_columns(&mut self, place: TableRole, _: &Table, new: &Table) -> Result<()> {
         if place == TableRole::Live {
             self.catch_up(new).await.map_err(explain(new))?;
-            self.align(new, Contents::Current).await.map_err(explain(new))?;
+            self.apply_column_changes(new, ExistingRows::Current).await.map_err(explain(new))?;
         }
         Ok(())
     }

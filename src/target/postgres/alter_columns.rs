@@ -7,19 +7,10 @@ use super::{
     fields::{Field, Fill, fields, while_filling},
 };
 use crate::{
-    model::{Error, Reason, Result, Table, TableName, metadata},
+    model::{Error, Reason, Result, SchemaDiff, Table, TableName, metadata},
     postgres::{ident, qualified},
+    target::reload_plan::ExistingRows,
 };
-
-/// What the table's rows are worth when a column changes its type.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Contents {
-    /// They are the source's, and the change is one that kept their values.
-    Current,
-    /// They are history, to be converted as well as can be.
-    Kept,
-    Empty,
-}
 
 impl Postgres {
     pub(super) async fn apply_column_changes(
@@ -27,7 +18,7 @@ impl Postgres {
         name: &TableName,
         old: Option<&Table>,
         new: &Table,
-        contents: Contents,
+        existing_rows: ExistingRows,
     ) -> Result<()> {
         let columns = "
             SELECT attname::text, format_type(atttypid, atttypmod), attinhcount > 0 FROM pg_attribute
@@ -40,11 +31,11 @@ impl Postgres {
         self.forget_definitions();
         self.vet(new).await?;
         let statements = if new.is_member() && *name == new.target {
-            self.member_steps(actual, old, new, contents).await?
+            self.member_steps(actual, old, new, existing_rows).await?
         } else {
             let is_filling = *name != new.target && !actual.contains_key(metadata::LSN);
             let wanted = if is_filling { while_filling(new) } else { fields(new) };
-            let alterations = alterations(actual, &inherited, &wanted, old, new, contents).into_iter();
+            let alterations = alterations(actual, &inherited, &wanted, old, new, existing_rows).into_iter();
             alterations.map(|alteration| format!("ALTER TABLE {} {alteration}", qualified(name))).collect()
         };
         for statement in statements {
@@ -72,11 +63,13 @@ fn alterations(
     wanted: &[Field],
     old: Option<&Table>,
     new: &Table,
-    contents: Contents,
+    existing_rows: ExistingRows,
 ) -> Vec<String> {
     let (mut steps, mut renames) = (Vec::new(), Vec::new());
     let successor = |old: &Table, field: &Field| match field.fill {
-        Fill::Data(position) => new.matching_column(old, &old.columns[position]).map(|column| column.target.clone()),
+        Fill::Data(position) => {
+            SchemaDiff::between(old, new).successor(&old.columns[position]).map(|column| column.target.clone())
+        }
         _ => wanted.iter().any(|same| same.name == field.name).then(|| field.name.clone()),
     };
     let earlier: Vec<_> =
@@ -84,7 +77,7 @@ fn alterations(
     for (successor, name) in &earlier {
         // On a reload a new column may take over a dropped one of its name, which spares the views on it.
         let taken_over = || {
-            contents != Contents::Current
+            existing_rows != ExistingRows::Current
                 && wanted.iter().any(|field| field.name == *name)
                 && !earlier.iter().any(|other| other.0.as_ref() == Some(name))
         };
@@ -106,7 +99,7 @@ fn alterations(
     }
     for field in wanted {
         let (column, sql_type) = (field.ident(), &field.sql_type);
-        let is_new = contents == Contents::Current
+        let is_new = existing_rows == ExistingRows::Current
             && !inherited.contains(&field.name)
             && !earlier.iter().any(|(successor, _)| successor.as_ref() == Some(&field.name));
         match (actual.get(&field.name), field.older_value(new)) {
@@ -118,7 +111,7 @@ fn alterations(
             (Some(_), _) if field.fill == Fill::Calculated => {
                 steps.push(format!("ALTER {column} TYPE {sql_type} USING NULL"))
             }
-            (Some(_), _) if contents == Contents::Current => {
+            (Some(_), _) if existing_rows == ExistingRows::Current => {
                 steps.push(format!("ALTER {column} TYPE {sql_type} USING {column}::{sql_type}"))
             }
             (Some(_), _) => steps.push(format!("ALTER {column} TYPE {sql_type} USING {column}::text::{sql_type}")),
@@ -128,7 +121,7 @@ fn alterations(
         }
     }
     for column in new.columns.iter().filter(|column| column.is_dropped()) {
-        if old.and_then(|old| old.matching_column(new, column)).is_some_and(|was| !was.is_dropped()) {
+        if old.and_then(|old| SchemaDiff::between(old, new).predecessor(column)).is_some_and(|was| !was.is_dropped()) {
             steps.push(format!("ALTER {} DROP NOT NULL", ident(&column.target)));
         }
     }
@@ -148,7 +141,7 @@ mod tests {
         new.columns[1].target = "c2".into();
         let actual =
             fields(&old).into_iter().map(|field| (field.name, field.sql_type)).chain([("mine".into(), "text".into())]);
-        let steps = alterations(actual.collect(), &[], &fields(&new), Some(&old), &new, Contents::Current);
+        let steps = alterations(actual.collect(), &[], &fields(&new), Some(&old), &new, ExistingRows::Current);
         assert_eq!(steps, [r#"DROP "c2""#, r#"RENAME "c3" TO _tailrace_0"#, r#"RENAME _tailrace_0 TO "c2""#]);
     }
 }

@@ -11,7 +11,7 @@ use super::{
     reader::convert,
 };
 use crate::{
-    model::{Column, Error, Result, Table, Value},
+    model::{Column, Error, Result, SchemaDiff, Table, Value},
     target::plain::{Field, Fill, Layout},
 };
 
@@ -37,7 +37,7 @@ impl Draft {
 
 impl Load<'_> {
     /// From this load's table to `new`, beside the `others` that are merged into the same table.
-    pub async fn reshape(&mut self, new: &Table, others: &[&Table]) -> Result<()> {
+    pub async fn alter_columns(&mut self, new: &Table, others: &[&Table]) -> Result<()> {
         let (old, schema, traits) = (self.table, self.draft.schema.clone(), self.draft.traits.clone());
         let together = Evolution::new(&schema, Some(old), new, others, &traits);
         if others.is_empty() || keeps_names(old, new) {
@@ -72,12 +72,12 @@ impl Load<'_> {
     }
 }
 
-/// No column is dropped or renamed, and a new one is NULL in the rows that are there.
+/// Whether no column is dropped or renamed, and every added column is NULL in the existing rows.
 fn keeps_names(old: &Table, new: &Table) -> bool {
-    let stays = |column: &Column| new.matching_column(old, column).is_some_and(|now| now.target == column.target);
-    let needs_filling =
-        |column: &Column| column.value_in_older_rows.is_some() && old.matching_column(new, column).is_none();
-    old.columns.iter().all(stays) && !new.columns.iter().any(needs_filling)
+    let diff = SchemaDiff::between(old, new);
+    diff.dropped().next().is_none()
+        && diff.renamed().next().is_none()
+        && diff.added().all(|column| column.value_in_older_rows.is_none())
 }
 
 fn evolved(converter: &Layout, evolution: &Evolution, chunk: &Chunk) -> Result<Vec<ArrayRef>> {

@@ -1,0 +1,248 @@
+//! Executes a [`ReloadPlan`] in PostgreSQL, inside the load's transaction.
+//!
+//! A view follows its table through a rename, so swapping in the staging table would leave views on the old rows.
+//! A table that exists is therefore refilled, and never replaced.
+
+use super::{
+    Definition, Loading, Postgres, ddl,
+    fields::{key_list, list, own_rows},
+    refill::Refill,
+};
+use crate::{
+    model::{ChangeMetadata, ColumnPair, Error, OnExistingTable, Reason, Result, Table, TableName, metadata},
+    postgres::{ident, qualified},
+    target::{
+        TableRole,
+        reload_plan::{ExistingTable, Merge, Owner, ReloadPlan, Strategy, may_adopt_on_joining},
+    },
+};
+
+impl Postgres {
+    pub(super) async fn owner_of(&self, table: &Table) -> Result<Owner> {
+        let target = &table.target;
+        if !self.exists(target, table).await? {
+            return Ok(Owner::NoTable);
+        }
+        let rows = Definition::read(&self.session, target).await.loading(table)?.rows;
+        let mut river = self.loader_of(target).await?;
+        if river.is_none() {
+            if self.session.execute(&format!("SELECT FROM {rows} LIMIT 1"), &[]).await.loading(table)? == 0 {
+                return Ok(Owner::Nobody);
+            }
+            // The rows may be those of a member whose reload has committed since the first query.
+            river = self.loader_of(target).await?;
+        }
+        Ok(match river {
+            Some(river) if river == self.river => Owner::ThisRiver,
+            Some(river) => Owner::OtherRiver(river),
+            None => Owner::Unknown,
+        })
+    }
+
+    pub(super) async fn reload_table(
+        &self,
+        earlier: Option<&Table>,
+        table: &Table,
+        policy: OnExistingTable,
+        stamp: ChangeMetadata,
+    ) -> Result<()> {
+        let owner = self.owner_of(table).await?;
+        // Checked here too, since `take_over` deletes the checkpoints of other Rivers.
+        owner.check_policy(table, policy)?;
+        let changes_merging = self.take_over(table).await?;
+        let lacks_source_column = table.is_member() && !self.has_source_column(table).await?;
+        let has_rows_to_adopt =
+            may_adopt_on_joining(earlier, table, policy, &owner) && self.has_rows_to_adopt(table).await?;
+        let is_referenced = owner != Owner::NoTable && self.is_referenced(table).await?;
+        let existing = ExistingTable { owner, changes_merging, lacks_source_column, has_rows_to_adopt, is_referenced };
+        let plan = ReloadPlan::new(earlier, table, policy, &existing)?;
+
+        let staging = self.name(TableRole::Staging, table);
+        match plan.strategy {
+            Strategy::Create => return self.rename(&staging, table).await,
+            Strategy::Convert => self.convert(table).await?,
+            Strategy::Empty => {
+                // TRUNCATE would be faster, but it shows an empty table to a reader whose transaction began earlier.
+                let rows = &self.definition(table).await?.rows;
+                self.run(table, &format!("DELETE FROM {rows} t WHERE {}", own_rows(table))).await?;
+            }
+            Strategy::UpdateInPlace | Strategy::Merge(_) => {}
+        }
+        if plan.drops_key {
+            self.drop_key(table).await?;
+        }
+        self.clear_columns(&plan, table).await?;
+        let not_null_columns = self.clear_retyped_columns(&plan.retyped, table).await?;
+        self.apply_column_changes(&table.target, plan.earlier, table, plan.existing_rows()).await?;
+        self.ensure_key(table).await?;
+        self.refill(table, &staging, plan.strategy, stamp).await?;
+
+        let set_not_null = |column| format!("ALTER TABLE {} ALTER {column} SET NOT NULL;", qualified(&table.target));
+        let constraints: String = not_null_columns.iter().map(set_not_null).collect();
+        self.run(table, &(constraints + &ddl::drop(&staging))).await
+    }
+
+    /// Copies the staging table's rows into the table, and checks the columns that the target generates itself.
+    async fn refill(
+        &self,
+        table: &Table,
+        staging: &TableName,
+        strategy: Strategy,
+        stamp: ChangeMetadata,
+    ) -> Result<()> {
+        self.forget_definitions();
+        let definition = self.definition(table).await?;
+        let refill = Refill { table, definition: &definition, aside: qualified(staging), stamp };
+        self.run(table, &refill.statements(strategy)).await?;
+        if strategy != Strategy::Merge(Merge::Skip)
+            && let Some(differing) = refill.differing_generated_values()
+            && self.session.execute(&differing, &[]).await.loading(table)? > 0
+        {
+            let columns = definition.generated.join(", ");
+            let cause =
+                format!("{} in the target generates other values than the source has in {columns}", table.target);
+            let remedy =
+                "Give those columns the source's expressions, or run ALTER COLUMN ... DROP EXPRESSION on them.";
+            return Err(Error::new(Reason::TargetConflict, cause, remedy));
+        }
+        Ok(())
+    }
+
+    /// Sets the plan's cleared columns to NULL, and the calculated columns too, since they may be derived from those.
+    async fn clear_columns(&self, plan: &ReloadPlan<'_>, table: &Table) -> Result<()> {
+        let cleared = plan.cleared.all();
+        let Some(earlier) = plan.earlier.filter(|_| !cleared.is_empty()) else { return Ok(()) };
+        let calculated = earlier.shaping.calculated.iter().map(|column| &column.target);
+        let names = cleared.iter().map(|column| &column.target).chain(calculated);
+        let assignments = list(names.map(|name| format!("{} = NULL", ident(name))));
+        let rows = &self.definition(table).await?.rows;
+        self.run(table, &format!("UPDATE {rows} t SET {assignments} WHERE {}", own_rows(table))).await
+    }
+
+    /// Sets these columns to NULL. Returns the new, quoted names of those that had to lose a NOT NULL constraint for it.
+    async fn clear_retyped_columns(&self, retyped: &[ColumnPair<'_>], table: &Table) -> Result<Vec<String>> {
+        let is_not_null =
+            "SELECT FROM pg_attribute WHERE attrelid = to_regclass($1) AND attname = $2::text AND attnotnull";
+        let name = qualified(&table.target);
+        let mut not_null_columns = Vec::new();
+        for pair in retyped {
+            let column = ident(&pair.earlier.target);
+            if self.session.execute(is_not_null, &[&name, &pair.earlier.target]).await.loading(table)? > 0 {
+                self.run(table, &format!("ALTER TABLE {name} ALTER {column} DROP NOT NULL")).await?;
+                not_null_columns.push(ident(&pair.later.target));
+            }
+            let rows = &self.definition(table).await?.rows;
+            self.run(table, &format!("UPDATE {rows} t SET {column} = NULL WHERE {}", own_rows(table))).await?;
+        }
+        Ok(not_null_columns)
+    }
+
+    /// Executes [`Strategy::Convert`]: deletes all rows, drops the key, and adds or drops `__source`.
+    async fn convert(&self, table: &Table) -> Result<()> {
+        self.run(table, &format!("DELETE FROM {}", self.definition(table).await?.rows)).await?;
+        self.drop_key(table).await?;
+        let change = if table.is_member() {
+            format!("ADD IF NOT EXISTS {} text", metadata::SOURCE)
+        } else {
+            format!("DROP IF EXISTS {}", metadata::SOURCE)
+        };
+        self.run(table, &format!("ALTER TABLE {} {change}", qualified(&table.target))).await
+    }
+
+    async fn has_source_column(&self, table: &Table) -> Result<bool> {
+        let column = "SELECT FROM pg_attribute WHERE attrelid = to_regclass($1) AND attname = '__source'";
+        Ok(self.session.execute(column, &[&qualified(&table.target)]).await.loading(table)? > 0)
+    }
+
+    /// See [`ExistingTable::has_rows_to_adopt`].
+    async fn has_rows_to_adopt(&self, table: &Table) -> Result<bool> {
+        let condition = if self.has_source_column(table).await? {
+            own_rows(table)
+        } else {
+            format!("{} IS NULL", metadata::TRANSACTION_ORDER)
+        };
+        let any_row = format!("SELECT FROM {} t WHERE {condition} LIMIT 1", self.definition(table).await?.rows);
+        Ok(self.session.execute(&any_row, &[]).await.loading(table)? > 0)
+    }
+
+    /// Whether a foreign key points at the table.
+    pub(super) async fn is_referenced(&self, table: &Table) -> Result<bool> {
+        let keys = "SELECT FROM pg_constraint WHERE confrelid = to_regclass($1) LIMIT 1";
+        Ok(self.session.execute(keys, &[&qualified(&table.target)]).await.loading(table)? > 0)
+    }
+
+    pub(super) async fn exists(&self, name: &TableName, table: &Table) -> Result<bool> {
+        self.session.query_one_scalar("SELECT to_regclass($1) IS NOT NULL", &[&qualified(name)]).await.loading(table)
+    }
+
+    async fn rename(&self, staging: &TableName, table: &Table) -> Result<()> {
+        let indexes = "SELECT relname::text FROM pg_index JOIN pg_class c ON c.oid = indexrelid WHERE indrelid = $1::text::regclass";
+        let indexes: Vec<String> = self.session.query_scalar(indexes, &[&qualified(staging)]).await.loading(table)?;
+        let mut renames = format!("ALTER TABLE {} RENAME TO {}", qualified(staging), ident(&table.target.name));
+        let usual = TableName::new(
+            &staging.schema,
+            format!("{}_{}", table.target.name, if table.is_append_only() { "key" } else { "pkey" }),
+        );
+        if let Some(index) = indexes.first().filter(|_| usual.name.len() < 64)
+            && !self.exists(&usual, table).await?
+        {
+            renames += &format!(
+                "; ALTER INDEX {} RENAME TO {}",
+                qualified(&TableName::new(&staging.schema, index)),
+                ident(&usual.name)
+            );
+        }
+        self.run(table, &renames).await
+    }
+
+    async fn primary_key(&self, table: &Table) -> Result<Option<String>> {
+        let key = "SELECT conname::text FROM pg_constraint WHERE conrelid = to_regclass($1) AND contype = 'p'";
+        self.session.query_opt_scalar(key, &[&qualified(&table.target)]).await.loading(table)
+    }
+
+    /// Drops the primary key that the catalog shows, since another member of a `mergeInto` may have changed it already.
+    async fn drop_key(&self, table: &Table) -> Result<()> {
+        let drops = "
+            SELECT format('ALTER TABLE %1$s DROP CONSTRAINT %2$I; ALTER TABLE %1$s %3$s', $1::text, conname,
+                          string_agg(format('ALTER %I DROP NOT NULL', attname), ', '))
+            FROM pg_constraint JOIN pg_attribute ON attrelid = conrelid AND attnum = ANY (conkey)
+            WHERE conrelid = to_regclass($1) AND contype = 'p' GROUP BY conname";
+        let drops: Option<String> =
+            self.session.query_opt_scalar(drops, &[&qualified(&table.target)]).await.loading(table)?;
+        self.forget_definitions();
+        self.run(table, &drops.unwrap_or_default()).await
+    }
+
+    async fn ensure_key(&self, table: &Table) -> Result<()> {
+        let mut columns: Vec<String> = table.key_columns().into_iter().map(|column| column.target).collect();
+        columns.extend(table.is_append_only().then(|| metadata::TRANSACTION_ORDER.into()));
+        let indexes = "
+            SELECT FROM pg_index, LATERAL (SELECT array_agg(attname::text) AS names FROM pg_attribute
+                                           WHERE attrelid = indrelid AND attnum = ANY (indkey)) a
+            WHERE indrelid = to_regclass($1) AND indpred IS NULL AND indexprs IS NULL AND (indisunique OR $3)
+              AND names @> $2 AND names <@ $2";
+        let name = qualified(&table.target);
+        if table.key.is_empty()
+            || self.session.execute(indexes, &[&name, &columns, &table.is_append_only()]).await.loading(table)? > 0
+        {
+            return Ok(());
+        }
+        // PostgreSQL allows no unique index that leaves out a column by which the table is partitioned.
+        let can_be_unique = "
+            SELECT NOT EXISTS (SELECT FROM pg_partitioned_table, unnest(partattrs::int2[]) number
+                               LEFT JOIN pg_attribute ON attrelid = to_regclass($1) AND attnum = number
+                               WHERE partrelid = to_regclass($1) AND (attname::text = ANY ($2)) IS NOT TRUE)";
+        if !self.session.query_one_scalar(can_be_unique, &[&name, &columns]).await.loading(table)? {
+            if self.session.execute(indexes, &[&name, &columns, &true]).await.loading(table)? > 0 {
+                return Ok(());
+            }
+            return self
+                .run(table, &format!("CREATE INDEX ON {name} ({})", list(columns.iter().map(|name| ident(name)))))
+                .await;
+        }
+        if !table.is_append_only() && self.primary_key(table).await?.is_some() {
+            return self.run(table, &format!("CREATE UNIQUE INDEX ON {name} ({})", key_list(table))).await;
+        }
+        self.run(table, &ddl::add_key(&table.target, table)).await
+    }
+}

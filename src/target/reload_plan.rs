@@ -1,0 +1,394 @@
+//! Decides what a reload does to a target table. No I/O.
+//!
+//! A reload must not lose rows that exist only in the target (history, soft-deleted rows and adopted rows), and the
+//! rows that it keeps must not show a value that the table's rules hide. Every target follows the same plan, so that
+//! both hold everywhere. A target reports what it finds as an [`ExistingTable`], and its `reload.rs` executes the plan.
+
+use crate::model::{Column, ColumnPair, Error, KeptRows, OnExistingTable, Reason, Result, SchemaDiff, Table};
+
+/// Who the table under the target name belongs to.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Owner {
+    /// There is no such table. A lake reports [`Owner::Nobody`] instead, because any commit can create its table.
+    NoTable,
+    /// The table is empty, and no River has a checkpoint for it.
+    Nobody,
+    ThisRiver,
+    /// The River with this id has a checkpoint for it. A warehouse cannot see those, and reports [`Owner::Unknown`].
+    OtherRiver(String),
+    /// The table has rows, and no checkpoint says where they came from.
+    Unknown,
+}
+
+/// What a target found under the table's name, before the reload changed any row or column.
+#[derive(Clone, Debug)]
+pub struct ExistingTable {
+    pub owner: Owner,
+    /// The table is about to become a `mergeInto`, or to stop being one.
+    pub changes_merging: bool,
+    /// The table has no `__source` column. Plain files never report this, because their old rows are not read again.
+    pub lacks_source_column: bool,
+    /// A member that joins the table would replace adopted rows: those that name it in `__source`, or without that
+    /// column, those that Tailrace never wrote. It matters only if [`may_adopt_on_joining`], and a target that cannot
+    /// find out cheaply says true.
+    pub has_rows_to_adopt: bool,
+    /// A foreign key points at the table, so rows that stay must never be deleted in between. Only PostgreSQL has those.
+    pub is_referenced: bool,
+}
+
+/// What a reload does to one target table.
+///
+/// An executor works in this order, and the result must take effect together with the table's checkpoint:
+///
+/// 1. It removes the rows that `strategy` does not keep, and the old primary key if `drops_key`.
+/// 2. It sets `cleared` and `retyped` to NULL. Those are columns of `earlier`, so this comes before any rename.
+/// 3. It changes the columns from those of `earlier` to those of the new table.
+/// 4. It brings in the snapshot's rows as `strategy` says.
+///
+/// In a `mergeInto`, each step but [`Strategy::Convert`] touches only the member's own rows.
+///
+/// Whether history may be discarded at all is not decided here: the loader's `reload_guard` checks that beforehand.
+#[derive(Debug)]
+pub struct ReloadPlan<'a> {
+    pub strategy: Strategy,
+    /// The version of the table that the existing rows were loaded as, or `None` if this River did not load them so.
+    pub earlier: Option<&'a Table>,
+    /// The unique key of `earlier` does not suit the new table.
+    pub drops_key: bool,
+    /// The table may hold adopted rows that belong to no current member, so even its only member must not empty it.
+    pub may_hold_other_rows: bool,
+    /// Empty unless rows stay.
+    pub cleared: ClearedColumns<'a>,
+    /// The columns whose old values may not convert to their new type. Empty unless the strategy is
+    /// [`Strategy::UpdateInPlace`], which overwrites those values anyway.
+    pub retyped: Vec<ColumnPair<'a>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Strategy {
+    /// Create the table from the snapshot.
+    Create,
+    /// Remove all rows and the key, and insert the snapshot. The table becomes a `mergeInto`, or stops being one.
+    Convert,
+    /// Delete the rows, and insert the snapshot.
+    Empty,
+    /// Reach the result of `Empty` by updating the rows whose keys the snapshot has, and deleting the others.
+    UpdateInPlace,
+    /// Keep rows that exist only in the target.
+    Merge(Merge),
+}
+
+/// How a snapshot joins the rows that stay. A row is *missing* if the snapshot does not have its key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Merge {
+    /// The snapshot was skipped, so no row changes.
+    Skip,
+    /// Append a `truncate` row, and then the snapshot.
+    AppendToHistory,
+    /// Append the snapshot. The table has no key to match rows by.
+    Append,
+    /// Delete the rows that are not soft-deleted, and append the snapshot. The table has no key to match rows by.
+    ReplaceLiveRows,
+    /// Upsert the snapshot, and leave the missing rows as they are.
+    KeepMissing,
+    /// Upsert the snapshot, and mark the missing rows as deleted.
+    SoftDeleteMissing,
+    /// Upsert the snapshot, and delete the missing rows but for the adopted ones, which have no `__transaction_order`.
+    KeepAdopted,
+}
+
+/// What the existing rows are worth while a table's columns change.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ExistingRows {
+    /// This is no reload. The rows equal the source's, and the change kept their values there.
+    Current,
+    /// The rows stay through a reload, so their values are converted as well as possible.
+    Kept,
+    /// The rows are deleted by this reload.
+    Discarded,
+}
+
+/// The columns of the earlier table that must be NULL in the rows that a reload keeps.
+///
+/// If there are any, a target that calculates columns must clear or recalculate those too.
+#[derive(Debug, Default)]
+pub struct ClearedColumns<'a> {
+    /// They hold plain values that the new table hides.
+    pub hidden: Vec<&'a Column>,
+    /// They hold hashes, and the new table has plain values there. A hash would not convert to the column's own type.
+    pub unhashed: Vec<&'a Column>,
+}
+
+impl Owner {
+    /// Fails with `TableExists` if the table is someone else's and `policy` does not allow taking it over.
+    pub fn check_policy(&self, table: &Table, policy: OnExistingTable) -> Result<()> {
+        let problem = match self {
+            Self::NoTable | Self::Nobody | Self::ThisRiver => return Ok(()),
+            _ if policy != OnExistingTable::Fail => return Ok(()),
+            Self::OtherRiver(river) => format!("was loaded by another River, whose id is {river}"),
+            Self::Unknown => "has rows that this River did not load".into(),
+        };
+        Err(Error::new(
+            Reason::TableExists,
+            format!("Cannot load {}: {} in the target {problem}", table.name, table.target),
+            "Set target.onExistingTable to Adopt or Replace, choose another target.schema or targetName, or drop that table.",
+        ))
+    }
+
+    fn is_someone_else(&self) -> bool {
+        matches!(self, Self::OtherRiver(_) | Self::Unknown)
+    }
+}
+
+/// Whether `table` is a new member of a table that this River already loads, and is to keep adopted rows there.
+///
+/// The first member takes the table over for the River, but the rows of the other members are still to be adopted.
+pub fn may_adopt_on_joining(earlier: Option<&Table>, table: &Table, policy: OnExistingTable, owner: &Owner) -> bool {
+    policy == OnExistingTable::Adopt && *owner == Owner::ThisRiver && table.is_member() && earlier.is_none()
+}
+
+impl<'a> ReloadPlan<'a> {
+    /// Plans the reload of `table`. `earlier` is the version in this River's checkpoint, if there is one.
+    ///
+    /// Fails with `TableExists` if `policy` does not allow taking the table over, or if a member is to adopt rows that
+    /// do not say which member they belong to.
+    pub fn new(
+        earlier: Option<&'a Table>,
+        table: &'a Table,
+        policy: OnExistingTable,
+        existing: &ExistingTable,
+    ) -> Result<Self> {
+        let strategy = choose_strategy(earlier, table, policy, existing)?;
+        let earlier = earlier.filter(|_| !existing.changes_merging && strategy != Strategy::Create);
+        let mut plan = Self {
+            strategy,
+            earlier,
+            drops_key: false,
+            may_hold_other_rows: false,
+            cleared: ClearedColumns::default(),
+            retyped: Vec::new(),
+        };
+        let Some(earlier) = earlier else { return Ok(plan) };
+
+        let has_same_key = table.has_key_of(earlier) && earlier.is_append_only() == table.is_append_only();
+        plan.drops_key = !earlier.key.is_empty() && !has_same_key;
+        plan.may_hold_other_rows = table.is_member() && policy == OnExistingTable::Adopt;
+        if plan.existing_rows() == ExistingRows::Kept {
+            plan.cleared = ClearedColumns::between(earlier, table);
+        }
+        if strategy == Strategy::UpdateInPlace {
+            let retyped = SchemaDiff::between(earlier, table).retyped();
+            plan.retyped = retyped.filter(|pair| !earlier.key.contains(&pair.earlier.id)).collect();
+        }
+        Ok(plan)
+    }
+
+    pub fn existing_rows(&self) -> ExistingRows {
+        match self.strategy {
+            Strategy::Create | Strategy::Convert | Strategy::Empty => ExistingRows::Discarded,
+            Strategy::UpdateInPlace | Strategy::Merge(_) => ExistingRows::Kept,
+        }
+    }
+}
+
+fn choose_strategy(
+    earlier: Option<&Table>,
+    table: &Table,
+    policy: OnExistingTable,
+    existing: &ExistingTable,
+) -> Result<Strategy> {
+    let owner = &existing.owner;
+    owner.check_policy(table, policy)?;
+    if *owner == Owner::NoTable {
+        return Ok(Strategy::Create);
+    }
+    let adopts = (policy == OnExistingTable::Adopt && owner.is_someone_else())
+        || (may_adopt_on_joining(earlier, table, policy, owner) && existing.has_rows_to_adopt);
+    if adopts && table.is_member() && existing.lacks_source_column {
+        return Err(Error::new(
+            Reason::TableExists,
+            format!("{} in the target has no column __source to say which member each row belongs to", table.target),
+            "Add and fill that text column, or set target.onExistingTable to Replace.",
+        ));
+    }
+    if existing.changes_merging && !adopts {
+        return Ok(Strategy::Convert);
+    }
+
+    let earlier = earlier.filter(|_| !existing.changes_merging);
+    let has_key = !table.key.is_empty();
+    let can_update = has_key && !table.is_append_only() && earlier.is_none_or(|earlier| table.has_key_of(earlier));
+    Ok(match KeptRows::of(earlier, table, policy, adopts) {
+        KeptRows::Nothing if existing.is_referenced && can_update => Strategy::UpdateInPlace,
+        KeptRows::Nothing => Strategy::Empty,
+        KeptRows::Untouched => Strategy::Merge(Merge::Skip),
+        KeptRows::History => Strategy::Merge(Merge::AppendToHistory),
+        KeptRows::SoftDeleted if has_key => Strategy::Merge(Merge::SoftDeleteMissing),
+        KeptRows::SoftDeleted => Strategy::Merge(Merge::ReplaceLiveRows),
+        KeptRows::Unreplaced if has_key => Strategy::Merge(Merge::KeepMissing),
+        KeptRows::Unreplaced => Strategy::Merge(Merge::Append),
+        KeptRows::Adopted => Strategy::Merge(Merge::KeepAdopted),
+    })
+}
+
+impl<'a> ClearedColumns<'a> {
+    pub fn between(earlier: &'a Table, table: &'a Table) -> Self {
+        let diff = SchemaDiff::between(earlier, table);
+        let mut hidden = table.newly_hidden(earlier);
+        // On a reload, a new column can take over the values of a dropped column that has its name.
+        hidden.extend(diff.dropped().filter(|column| {
+            let has_namesake = table.columns.iter().any(|new| new.target == column.target);
+            column.is_dropped() && has_namesake && table.hides(earlier, column)
+        }));
+        let unhashed = diff.common().filter(|pair| {
+            let was_hashed = earlier.shaping.hashing(pair.earlier.id).is_some();
+            was_hashed && !pair.later.is_dropped() && table.shaping.hashing(pair.later.id).is_none()
+        });
+        Self { hidden, unhashed: unhashed.map(|pair| pair.earlier).collect() }
+    }
+
+    pub fn all(&self) -> Vec<&'a Column> {
+        self.hidden.iter().chain(&self.unhashed).copied().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{
+        BackfillMode, ColumnKind, Deletes, Derivation, DroppedColumn, Generation, Hashing, LoadingMode,
+        OnExistingTable::{Adopt, Fail, Replace},
+        SOURCE_COLUMN, Truncates,
+    };
+
+    /// Builds a table with the key `c1` and the columns `c2` and `c3`, changed as each of the words says.
+    fn table(generation: i64, words: &str) -> Table {
+        let mut table = Table::sample(&[ColumnKind::Int32, ColumnKind::Text, ColumnKind::Int32], 1);
+        table.generation = Generation(generation);
+        for word in words.split_whitespace() {
+            match word {
+                "history" => table.loading.mode = LoadingMode::AppendOnly,
+                "soft" => table.loading.deletes = Deletes::Soft,
+                "ignores-truncates" => table.loading.truncates = Truncates::Ignore,
+                "keyless" => table.key.clear(),
+                "rekeyed" => table.key = vec![2],
+                "skipped" => table.start = BackfillMode::Skipped,
+                "discard" => table.start = BackfillMode::DiscardHistory,
+                "member" => table.columns.push(Column::text(SOURCE_COLUMN, "__source")),
+                "c3-narrowed" => table.columns[2].kind = ColumnKind::Int16,
+                "c2-dropped" => {
+                    table.columns[1].id = 28_000;
+                    table.columns[1].dropped = Some(DroppedColumn { generation: Generation(0), id: 9, retyped: false });
+                }
+                "c2-hashed" => {
+                    table.shaping.hidden.insert(2, "c2".into());
+                    table.shaping.derived.insert(2, Derivation { hash: Some(Hashing::Plain), ..Derivation::default() });
+                }
+                _ => panic!("unknown word {word}"),
+            }
+        }
+        table
+    }
+
+    fn existing(words: &str) -> ExistingTable {
+        let has = |word| words.split_whitespace().any(|own| own == word);
+        let owner = match words.split_whitespace().next() {
+            Some("absent") => Owner::NoTable,
+            Some("empty") => Owner::Nobody,
+            Some("ours") => Owner::ThisRiver,
+            Some("theirs") => Owner::OtherRiver("other".into()),
+            Some("unknown") => Owner::Unknown,
+            _ => panic!("no owner in {words}"),
+        };
+        ExistingTable {
+            owner,
+            changes_merging: has("converts"),
+            lacks_source_column: has("no-source"),
+            has_rows_to_adopt: has("adopted"),
+            is_referenced: has("referenced"),
+        }
+    }
+
+    #[test]
+    fn the_strategy_keeps_what_only_the_target_has() {
+        use super::Merge::*;
+        use Strategy::{Convert, Create, Empty, Merge, UpdateInPlace};
+        let cases = [
+            (Some("history"), "history", Fail, "absent", Create),
+            (None, "", Fail, "empty", Empty),
+            (None, "", Adopt, "empty", Empty),
+            (None, "", Replace, "theirs", Empty),
+            (None, "", Adopt, "theirs", Merge(KeepMissing)),
+            (None, "keyless", Adopt, "unknown", Merge(Append)),
+            (None, "history", Adopt, "unknown", Merge(AppendToHistory)),
+            (None, "skipped", Adopt, "unknown", Merge(Skip)),
+            (None, "skipped", Replace, "unknown", Empty),
+            (Some(""), "", Fail, "ours", Empty),
+            (Some(""), "", Adopt, "ours", Merge(KeepAdopted)),
+            (Some(""), "", Fail, "ours referenced", UpdateInPlace),
+            (Some(""), "rekeyed", Fail, "ours referenced", Empty),
+            (Some("soft"), "soft", Fail, "ours referenced", Merge(SoftDeleteMissing)),
+            (Some("soft keyless"), "soft keyless", Fail, "ours", Merge(ReplaceLiveRows)),
+            (Some("ignores-truncates"), "ignores-truncates", Fail, "ours", Merge(KeepMissing)),
+            (Some("history"), "history", Fail, "ours", Merge(AppendToHistory)),
+            (Some("history"), "history discard", Fail, "ours", Empty),
+            (None, "member", Fail, "ours converts no-source", Convert),
+            (None, "member", Adopt, "ours converts no-source", Convert),
+            (None, "member", Replace, "unknown converts no-source", Convert),
+            (None, "member", Adopt, "unknown converts", Merge(KeepMissing)),
+            (None, "member", Adopt, "ours adopted", Merge(KeepMissing)),
+            (None, "member history", Adopt, "ours", Empty),
+            (None, "member", Replace, "ours adopted", Empty),
+        ];
+        for (before, after, policy, found, expected) in cases {
+            let earlier = before.map(|words| table(1, words));
+            let later = table(3, after);
+            let plan = ReloadPlan::new(earlier.as_ref(), &later, policy, &existing(found)).unwrap();
+            assert_eq!(plan.strategy, expected, "{before:?} to {after:?} under {policy:?}, on {found}");
+        }
+    }
+
+    #[test]
+    fn rows_that_cannot_be_taken_over_refuse_the_reload() {
+        let cases = [
+            ("", Fail, "unknown", "has rows that this River did not load"),
+            ("", Fail, "theirs", "another River, whose id is other"),
+            ("member", Adopt, "unknown converts no-source", "no column __source"),
+            ("member", Adopt, "ours converts no-source adopted", "no column __source"),
+        ];
+        for (after, policy, found, expected) in cases {
+            let error = ReloadPlan::new(None, &table(3, after), policy, &existing(found)).unwrap_err();
+            assert_eq!(error.reason, Reason::TableExists);
+            assert!(error.cause.contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn rows_that_stay_are_prepared_for_the_new_table() {
+        let cases = [
+            ("soft", "soft", "ours", ""),
+            ("soft", "soft c2-hashed", "ours", "hidden c2"),
+            ("soft c2-hashed", "soft c2-hashed", "ours", ""),
+            ("soft c2-hashed", "soft", "ours", "unhashed c2"),
+            ("soft c2-dropped", "soft c2-hashed", "ours", "hidden c2"),
+            ("", "c2-hashed c3-narrowed", "ours", ""),
+            ("", "c2-hashed c3-narrowed", "ours referenced", "hidden c2, retyped c3"),
+            ("", "rekeyed", "ours", "key"),
+            ("", "history", "ours", "key"),
+            ("keyless", "", "ours", ""),
+        ];
+        for (before, after, found, expected) in cases {
+            let earlier = table(1, before);
+            let later = table(3, after);
+            let plan = ReloadPlan::new(Some(&earlier), &later, Fail, &existing(found)).unwrap();
+            let mut steps: Vec<_> =
+                plan.cleared.hidden.iter().map(|column| format!("hidden {}", column.target)).collect();
+            steps.extend(plan.cleared.unhashed.iter().map(|column| format!("unhashed {}", column.target)));
+            steps.extend(plan.retyped.iter().map(|pair| format!("retyped {}", pair.earlier.target)));
+            if plan.drops_key {
+                steps.push("key".into());
+            }
+            assert_eq!(steps.join(", "), expected, "{before:?} to {after:?}, on {found}");
+        }
+    }
+}
