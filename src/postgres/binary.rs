@@ -1,4 +1,4 @@
-//! PostgreSQL's binary forms of values, as COPY and parameters carry them.
+//! Encodes and decodes PostgreSQL's binary format for values, which COPY and statement parameters use.
 
 use std::str;
 
@@ -17,11 +17,13 @@ const NEGATIVE: u16 = 0x4000;
 const NOT_A_NUMBER: u16 = 0xC000;
 const JSONB_VERSION: u8 = 1;
 
-/// The text that a type's output function gives. A cast differs: it trims `char(n)` and adds a mask to `inet`.
+/// Returns SQL for the text that the type's output function produces. A cast to `text` is not the same: it trims
+/// `char(n)` and adds a netmask to `inet`.
 pub fn text_form(expression: &str) -> String {
     format!("CASE WHEN num_nulls({expression}) = 0 THEN concat({expression}) END")
 }
 
+/// Decodes one field that is not NULL. `scratch` holds the text of a timestamp that is out of range.
 #[inline(always)]
 pub fn decode<'a>(kind: ColumnKind, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -> Result<Value<'a>, BadValue> {
     fn fixed<const N: usize>(bytes: &[u8]) -> Result<[u8; N], BadValue> {
@@ -61,7 +63,7 @@ pub fn decode<'a>(kind: ColumnKind, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -
     })
 }
 
-/// Appends one field with its length. An unchanged value is written as NULL.
+/// Appends one field with its length. An unchanged TOAST value is written as NULL.
 #[inline(always)]
 pub fn encode(kind: ColumnKind, value: Value, out: &mut Vec<u8>) -> Result<(), BadValue> {
     #[inline]
@@ -89,13 +91,13 @@ pub fn encode(kind: ColumnKind, value: Value, out: &mut Vec<u8>) -> Result<(), B
         (_, Value::Float64(value)) => field(out, &value.to_be_bytes()),
         (_, Value::Bytes(bytes)) => field(out, bytes),
         (_, Value::Text(text)) => field(out, text.as_bytes()),
-        (_, Value::OutOfRange(text)) => field(out, &encode_beside(kind, text).ok_or(BadValue::Malformed)?),
+        (_, Value::OutOfRange(text)) => field(out, &encode_out_of_range(kind, text).ok_or(BadValue::Malformed)?),
         (_, Value::Decimal(_)) => return Err(BadValue::Malformed),
     }
     Ok(())
 }
 
-fn encode_beside(kind: ColumnKind, text: &str) -> Option<Vec<u8>> {
+fn encode_out_of_range(kind: ColumnKind, text: &str) -> Option<Vec<u8>> {
     let wide = match (kind, text) {
         (ColumnKind::Date, "infinity") => return Some(i32::MAX.to_be_bytes().into()),
         (ColumnKind::Date, "-infinity") => return Some(i32::MIN.to_be_bytes().into()),
@@ -108,7 +110,7 @@ fn encode_beside(kind: ColumnKind, text: &str) -> Option<Vec<u8>> {
     Some(wide.to_be_bytes().into())
 }
 
-/// A numeric is a count, the weight of its first group, a sign, a scale, and groups of four decimal digits.
+/// A numeric consists of a count, the weight of its first group, a sign, a scale, and groups of four decimal digits.
 fn decode_decimal(bytes: &[u8], scale: u8) -> Option<Value<'static>> {
     let ([_, weight, sign, _, groups @ ..], []) = bytes.as_chunks::<2>() else { return None };
     let sign = u16::from_be_bytes(*sign);
@@ -119,18 +121,19 @@ fn decode_decimal(bytes: &[u8], scale: u8) -> Option<Value<'static>> {
     let mut unscaled = 0_i128;
     for &group in groups {
         let group = u16::from_be_bytes(group);
-        let worth = match u32::try_from(exponent) {
+        let group_value = match u32::try_from(exponent) {
             Ok(exponent) => POWERS_OF_TEN.get(exponent as usize)?.checked_mul(group.into())?,
             Err(_) => (group / 10_u16.checked_pow(exponent.unsigned_abs())?).into(),
         };
-        unscaled = unscaled.checked_add(worth)?;
+        unscaled = unscaled.checked_add(group_value)?;
         exponent -= 4;
     }
     Some(Value::Decimal(if sign == NEGATIVE { -unscaled } else { unscaled }))
 }
 
 const POWERS_OF_TEN: [i128; 39] = {
-    let (mut powers, mut exponent) = ([1; 39], 1);
+    let mut powers = [1; 39];
+    let mut exponent = 1;
     while exponent < powers.len() {
         powers[exponent] = powers[exponent - 1] * 10;
         exponent += 1;
@@ -139,21 +142,28 @@ const POWERS_OF_TEN: [i128; 39] = {
 };
 
 fn encode_decimal(unscaled: i128, scale: u8, out: &mut Vec<u8>) {
-    // Least significant first. The first group takes the digits beyond the last whole group of the fraction.
-    let (mut groups, mut count, mut rest) = ([0_u16; 12], 0, unscaled.unsigned_abs());
+    // Groups are computed from the least significant. If the scale is not a multiple of four, the first one holds the
+    // remaining digits of the fraction, padded with zeros.
+    let mut groups = [0_u16; 12];
+    let mut count = 0;
+    let mut rest = unscaled.unsigned_abs();
     let mut divisor = [10_000, 10, 100, 1000][usize::from(scale % 4)];
     while rest > 0 {
-        // Dividing 128 bits is several times slower, and seldom needed.
+        // 128-bit division is several times slower than 64-bit division, and is seldom needed.
         let quotient = u64::try_from(rest).map_or_else(|_| rest / u128::from(divisor), |rest| (rest / divisor).into());
         groups[count] = ((rest - quotient * u128::from(divisor)) as u64 * (10_000 / divisor)) as u16;
-        (rest, divisor, count) = (quotient, 10_000, count + 1);
+        count += 1;
+        rest = quotient;
+        divisor = 10_000;
     }
     out.put_i32(8 + 2 * count as i32);
     out.put_i16(count as i16);
     out.put_i16(count as i16 - 1 - i16::from(scale.div_ceil(4)));
     out.put_u16(if unscaled < 0 { NEGATIVE } else { 0 });
     out.put_u16(scale.into());
-    groups[..count].iter().rev().for_each(|&group| out.put_u16(group));
+    for &group in groups[..count].iter().rev() {
+        out.put_u16(group);
+    }
 }
 
 /// A column of values as one array parameter, which `unnest` turns back into rows.
@@ -218,7 +228,7 @@ mod tests {
     use super::*;
     use crate::model::testing::seeded;
 
-    fn assert_survives(kind: ColumnKind, value: Value) {
+    fn assert_round_trip(kind: ColumnKind, value: Value) {
         let mut field = Vec::new();
         encode(kind, value, &mut field).unwrap();
         assert_eq!(decode(kind, &field[4..], &mut Vec::new()), Ok(value));
@@ -233,20 +243,20 @@ mod tests {
     }
 
     #[test]
-    fn values_beside_their_column_survive() {
-        assert_survives(ColumnKind::Decimal { precision: 5, scale: 2 }, Value::OutOfRange("NaN"));
-        assert_survives(ColumnKind::Date, Value::OutOfRange("-infinity"));
-        assert_survives(ColumnKind::Time, Value::OutOfRange("24:00:00"));
-        assert_survives(ColumnKind::Timestamp, Value::OutOfRange("294276-12-31 23:59:50"));
-        assert_survives(ColumnKind::TimestampTz, Value::OutOfRange("294270-02-28 00:00:00.25+00"));
+    fn out_of_range_values_round_trip() {
+        assert_round_trip(ColumnKind::Decimal { precision: 5, scale: 2 }, Value::OutOfRange("NaN"));
+        assert_round_trip(ColumnKind::Date, Value::OutOfRange("-infinity"));
+        assert_round_trip(ColumnKind::Time, Value::OutOfRange("24:00:00"));
+        assert_round_trip(ColumnKind::Timestamp, Value::OutOfRange("294276-12-31 23:59:50"));
+        assert_round_trip(ColumnKind::TimestampTz, Value::OutOfRange("294270-02-28 00:00:00.25+00"));
     }
 
     proptest! {
         #![proptest_config(seeded())]
 
         #[test]
-        fn decimals_survive(digits in 0..=38_usize, random: i128, scale in 0..=38_u8) {
-            assert_survives(ColumnKind::Decimal { precision: 38, scale }, Value::Decimal(random % POWERS_OF_TEN[digits]));
+        fn decimals_round_trip(digits in 0..=38_usize, random: i128, scale in 0..=38_u8) {
+            assert_round_trip(ColumnKind::Decimal { precision: 38, scale }, Value::Decimal(random % POWERS_OF_TEN[digits]));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A socket to the server, with TLS where that was agreed. SQL sessions and replication both run over it.
+//! A socket to the server, with TLS if that was negotiated. SQL sessions and replication connections both use it.
 
 use std::{
     convert::Infallible,
@@ -21,10 +21,10 @@ use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
 use tokio_rustls::TlsConnector;
 
 use super::{
-    explain::Failure,
-    settings::{Address, Settings},
+    errors::PgError,
+    options::{Address, ConnectOptions},
     tls,
-    watchdog::Pulse,
+    watchdog::ChannelMonitor,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,70 +41,72 @@ impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Transport for T {}
 pub struct Channel {
     transport: Box<dyn Transport>,
     pub encrypted: bool,
-    /// The hash of the server's certificate, which ties a SCRAM exchange to this channel.
+    /// The hash of the server's certificate, for SCRAM channel binding.
     pub binding: Option<Vec<u8>>,
-    pub pulse: Arc<Pulse>,
+    pub monitor: Arc<ChannelMonitor>,
 }
 
 impl Channel {
     pub async fn open(
         address: &Address,
         encryption: Encryption,
-        settings: &Settings,
+        options: &ConnectOptions,
         tls: &TlsConnector,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, PgError> {
         let (name, mut socket) = match address {
             Address::Unix(path) => return Ok(Self::plain(UnixStream::connect(path).await?)),
             Address::Tcp { name, host, port } => (name, TcpStream::connect((host.as_str(), *port)).await?),
         };
-        tune(&socket, settings)?;
+        set_tcp_options(&socket, options)?;
         if encryption == Encryption::Off {
             return Ok(Self::plain(socket));
         }
-        if !settings.direct_tls && !offers_tls(&mut socket).await? {
+        if !options.direct_tls && !offers_tls(&mut socket).await? {
             return match encryption {
-                Encryption::Required => Err(Failure::Tls("the server does not offer TLS".into())),
+                Encryption::Required => Err(PgError::Tls("the server does not offer TLS".into())),
                 _ => Ok(Self::plain(socket)),
             };
         }
-        let name = ServerName::try_from(name.clone()).map_err(|error| Failure::Tls(error.to_string()))?;
+        let name = ServerName::try_from(name.clone()).map_err(|error| PgError::Tls(error.to_string()))?;
         let stream = tls.connect(name, socket).await?;
-        let binding = stream.get_ref().1.peer_certificates().and_then(|chain| tls::end_point(chain.first()?));
+        let binding =
+            stream.get_ref().1.peer_certificates().and_then(|chain| tls::channel_binding_hash(chain.first()?));
         Ok(Self { encrypted: true, binding, ..Self::plain(stream) })
     }
 
     pub fn plain(transport: impl Transport + 'static) -> Self {
-        Self { transport: Box::new(transport), encrypted: false, binding: None, pulse: Pulse::new() }
+        Self { transport: Box::new(transport), encrypted: false, binding: None, monitor: ChannelMonitor::new() }
     }
 }
 
-fn tune(socket: &TcpStream, settings: &Settings) -> io::Result<()> {
+fn set_tcp_options(socket: &TcpStream, options: &ConnectOptions) -> io::Result<()> {
     socket.set_nodelay(true)?;
     let socket = SockRef::from(socket);
     #[cfg(target_os = "linux")]
-    socket.set_tcp_user_timeout(Some(settings.tcp_user_timeout))?;
-    settings.keepalive.map_or(Ok(()), |probes| {
+    socket.set_tcp_user_timeout(Some(options.tcp_user_timeout))?;
+    options.keepalive.map_or(Ok(()), |probes| {
         let keepalive = TcpKeepalive::new().with_time(probes.idle).with_interval(probes.interval);
         socket.set_tcp_keepalive(&keepalive.with_retries(probes.count))
     })
 }
 
-/// Reads one byte and no more: whatever came with it was not encrypted, and must not pass for part of the session.
-async fn offers_tls(socket: &mut TcpStream) -> Result<bool, Failure> {
+/// Asks the server for TLS, and reads exactly one byte of its reply. Any bytes that follow it were not encrypted, so
+/// buffering them would let an attacker inject data into the session.
+async fn offers_tls(socket: &mut TcpStream) -> Result<bool, PgError> {
     let mut request = BytesMut::new();
     frontend::ssl_request(&mut request);
     socket.write_all(&request).await?;
     match socket.read_u8().await? {
         b'S' => Ok(true),
         b'N' => Ok(false),
-        _ => Err(Failure::garbled("an answer to the request for TLS that is neither yes nor no")),
+        _ => Err(PgError::protocol("an invalid reply to the request for TLS")),
     }
 }
 
-/// Hands tokio-postgres a channel on which TLS is already settled.
-pub struct Settled;
+/// A TLS connector for tokio-postgres that does nothing, because [`Channel::open`] has already negotiated TLS.
+pub struct AlreadyNegotiated;
 
-impl TlsConnect<Channel> for Settled {
+impl TlsConnect<Channel> for AlreadyNegotiated {
     type Stream = Channel;
     type Error = Infallible;
     type Future = Ready<Result<Channel, Infallible>>;
@@ -122,12 +124,12 @@ impl TlsStream for Channel {
 
 impl AsyncRead for Channel {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        std::task::ready!(self.pulse.poll_admit(cx))?;
+        std::task::ready!(self.monitor.poll_admit(cx))?;
         let before = into.filled().len();
         let read = Pin::new(&mut self.transport).poll_read(cx, into)?;
         match read {
-            Poll::Ready(()) => self.pulse.received(&into.filled()[before..]),
-            Poll::Pending => self.pulse.wait(cx.waker())?,
+            Poll::Ready(()) => self.monitor.received(&into.filled()[before..]),
+            Poll::Pending => self.monitor.register_reader(cx.waker())?,
         }
         read.map(Ok)
     }
@@ -136,7 +138,7 @@ impl AsyncRead for Channel {
 impl AsyncWrite for Channel {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.transport).poll_write(cx, bytes).map_ok(|count| {
-            self.pulse.sent(&bytes[..count]);
+            self.monitor.sent(&bytes[..count]);
             count
         })
     }

@@ -1,6 +1,6 @@
-//! libpq's two ways to write a connection, read into keywords and values.
+//! Parses libpq's two kinds of connection string, the URL and `keyword=value` pairs, into keywords and values.
 //!
-//! A complaint never quotes the text: where that is malformed, any part of it may be the password.
+//! An error never quotes the input, because any part of a malformed string may be the password.
 
 use std::{collections::BTreeMap, iter::Peekable, str::Chars};
 
@@ -8,6 +8,7 @@ use percent_encoding::percent_decode_str;
 
 pub type Keywords = BTreeMap<String, String>;
 
+/// An error completes the sentence "The connection string …".
 pub fn parse(text: &str) -> Result<Keywords, &'static str> {
     let text = text.trim();
     let mut keywords = match ["postgresql://", "postgres://"].iter().find_map(|scheme| text.strip_prefix(scheme)) {
@@ -15,7 +16,7 @@ pub fn parse(text: &str) -> Result<Keywords, &'static str> {
         None => keyword_string(text)?,
     };
     if keywords.values().any(|value| value.contains('\0')) {
-        return Err("holds a zero byte");
+        return Err("contains a NUL byte");
     }
     keywords.retain(|_, value| !value.is_empty());
     Ok(keywords)
@@ -41,7 +42,7 @@ fn url(text: &str) -> Result<Keywords, &'static str> {
     let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
     let (addresses, database) = rest.split_once('/').unwrap_or((rest, ""));
     if database.contains('@') {
-        return Err("has an @ after a /, which in a password must be written %2F");
+        return Err("has an @ after a /. In a password, write / as %2F");
     }
     let (hosts, ports): (Vec<_>, Vec<_>) = addresses.split(',').map(host_and_port).collect::<Result<_, _>>()?;
     set("host", &hosts.join(","))?;
@@ -56,7 +57,7 @@ fn url(text: &str) -> Result<Keywords, &'static str> {
     Ok(keywords)
 }
 
-/// Tells `host?user=me@corp` from `me:why?@host`.
+/// Whether an `@` after this text is in the query, as in `host?user=me@corp`, or ends a password, as in `me:why?@host`.
 fn is_in_query(before: &str) -> bool {
     before.split_once('?').is_some_and(|(_, query)| query.starts_with("user=") || query.contains("&user="))
 }

@@ -1,6 +1,6 @@
-//! RDS IAM logins: the password is a request that is signed with the process's AWS identity.
+//! IAM authentication for Amazon RDS. The password is a token, signed with the AWS credentials of this process.
 //!
-//! A token counts only while a login begins, and for 15 minutes, so each connection gets a new one.
+//! A token is valid for 15 minutes and is checked only at login, so each connection gets a new one.
 
 use chrono::{DateTime, Utc};
 use object_store::aws::{AmazonS3Builder, AwsCredential, AwsCredentialProvider};
@@ -19,28 +19,28 @@ pub struct Iam {
 
 impl Iam {
     pub fn new(region: &str) -> Result<Self> {
-        // Only for the builder's search for credentials, which it caches and renews. No bucket is asked.
+        // The S3 client is built only for its credential provider, which caches and renews. No bucket is accessed.
         let store = AmazonS3Builder::from_env().with_region(region).with_bucket_name("unused").build();
-        Ok(Self { region: region.to_owned(), credentials: store.map_err(no_identity)?.credentials().clone() })
+        Ok(Self { region: region.to_owned(), credentials: store.map_err(no_credentials)?.credentials().clone() })
     }
 
     pub async fn token(&self, host: &str, port: u16, user: &str) -> Result<Secret> {
-        let credential = self.credentials.get_credential().await.map_err(no_identity)?;
+        let credential = self.credentials.get_credential().await.map_err(no_credentials)?;
         Ok(Secret::new(sign(&credential, &self.region, &format!("{host}:{port}"), user, Utc::now())))
     }
 }
 
-fn no_identity(error: object_store::Error) -> Error {
-    let remedy = "Give the ServiceAccount an IAM role that allows rds-db:connect, or set the usual AWS variables.";
-    Error::new(Reason::AuthenticationFailed, format!("awsIam found no AWS identity: {error}"), remedy)
+fn no_credentials(error: object_store::Error) -> Error {
+    let remedy = "Give the ServiceAccount an IAM role that allows rds-db:connect, or set the standard AWS environment variables.";
+    Error::new(Reason::AuthenticationFailed, format!("Could not find AWS credentials for awsIam: {error}"), remedy)
 }
 
-/// Signature Version 4, in the query.
+/// Returns a presigned request, with AWS Signature Version 4 in its query string.
 fn sign(credential: &AwsCredential, region: &str, endpoint: &str, user: &str, now: DateTime<Utc>) -> String {
     let time = now.format("%Y%m%dT%H%M%SZ").to_string();
     let scope = format!("{}/{region}/rds-db/aws4_request", now.format("%Y%m%d"));
     let signer = format!("{}/{scope}", credential.key_id);
-    // In the order of their names, as the signature needs them.
+    // The signature requires the parameters to be sorted by name.
     let parameters = [
         ("Action", Some("connect")),
         ("DBUser", Some(user)),

@@ -1,4 +1,4 @@
-//! Start-up and authentication of the replication connection.
+//! The startup and authentication of a replication connection. For SQL sessions, tokio-postgres does this.
 
 use bytes::{Buf, Bytes};
 use postgres_protocol::{
@@ -11,10 +11,10 @@ use postgres_protocol::{
 use tokio_postgres::config::ChannelBinding;
 
 use super::{
-    explain::Failure,
-    pinned::Greeting,
-    settings::Settings,
-    wire::{Inbox, Outbox, cut_short, strings},
+    errors::PgError,
+    options::ConnectOptions,
+    session_settings::ServerParameters,
+    wire::{MessageReader, MessageWriter, strings, truncated},
 };
 
 const ACCEPTED: u32 = 0;
@@ -25,43 +25,45 @@ const SASL_CONTINUE: u32 = 11;
 const SASL_FINAL: u32 = 12;
 
 pub struct Login<'a> {
-    pub inbox: &'a mut Inbox,
-    pub outbox: &'a mut Outbox,
-    pub settings: &'a Settings,
+    pub reader: &'a mut MessageReader,
+    pub writer: &'a mut MessageWriter,
+    pub options: &'a ConnectOptions,
     pub binding: Option<Vec<u8>>,
 }
 
 impl Login<'_> {
-    pub async fn run(mut self, application_name: &str) -> Result<Greeting, Failure> {
-        let settings = self.settings;
+    pub async fn run(mut self, application_name: &str) -> Result<ServerParameters, PgError> {
+        let options = self.options;
         let mut parameters = vec![
-            ("user", settings.user.as_str()),
-            ("database", &settings.database),
+            ("user", options.user.as_str()),
+            ("database", &options.database),
             ("replication", "database"),
             ("application_name", application_name),
             ("client_encoding", "UTF8"),
         ];
-        parameters.extend(settings.options.as_deref().map(|options| ("options", options)));
-        self.outbox.send(|out| frontend::startup_message(parameters, out)).await?;
+        if let Some(server_options) = &options.server_options {
+            parameters.push(("options", server_options));
+        }
+        self.writer.send(|out| frontend::startup_message(parameters, out)).await?;
         self.authenticate().await?;
-        self.greeting().await
+        self.read_parameters().await
     }
 
-    async fn authenticate(&mut self) -> Result<(), Failure> {
-        let (method, mut body) = self.request().await?;
+    async fn authenticate(&mut self) -> Result<(), PgError> {
+        let (method, mut body) = self.read_request().await?;
         if method != SASL {
-            self.allow_unbound()?;
+            self.check_binding_is_optional()?;
         }
         match method {
             ACCEPTED => return Ok(()),
             CLEARTEXT => {
-                let password = password(self.settings)?;
-                self.outbox.send(|out| frontend::password_message(password, out)).await?;
+                let password = password(self.options)?;
+                self.writer.send(|out| frontend::password_message(password, out)).await?;
             }
             MD5 => {
-                let salt = body.try_get_u32().map_err(cut_short)?.to_be_bytes();
-                let hash = md5_hash(self.settings.user.as_bytes(), password(self.settings)?, salt);
-                self.outbox.send(|out| frontend::password_message(hash.as_bytes(), out)).await?;
+                let salt = body.try_get_u32().map_err(truncated)?.to_be_bytes();
+                let hash = md5_hash(self.options.user.as_bytes(), password(self.options)?, salt);
+                self.writer.send(|out| frontend::password_message(hash.as_bytes(), out)).await?;
             }
             SASL => self.scram(strings(&body).collect()).await?,
             _ => return Err(unsupported()),
@@ -69,75 +71,77 @@ impl Login<'_> {
         self.expect(ACCEPTED).await.map(drop)
     }
 
-    async fn scram(&mut self, offered: Vec<String>) -> Result<(), Failure> {
+    async fn scram(&mut self, offered: Vec<String>) -> Result<(), PgError> {
         let offers = |mechanism| offered.iter().any(|name| name == mechanism);
-        let binding = self.binding.take().filter(|_| self.settings.channel_binding != ChannelBinding::Disable);
+        let binding = self.binding.take().filter(|_| self.options.channel_binding != ChannelBinding::Disable);
         let (mechanism, binding) = match binding {
             Some(hash) if offers(SCRAM_SHA_256_PLUS) => {
                 (SCRAM_SHA_256_PLUS, sasl::ChannelBinding::tls_server_end_point(hash))
             }
             _ if !offers(SCRAM_SHA_256) => return Err(unsupported()),
-            // Saying that we could have bound lets the server notice an offer that was tampered with.
+            // Announcing support for channel binding lets the server detect that its offer was removed in transit.
             Some(_) => (SCRAM_SHA_256, sasl::ChannelBinding::unrequested()),
             None => (SCRAM_SHA_256, sasl::ChannelBinding::unsupported()),
         };
         if mechanism != SCRAM_SHA_256_PLUS {
-            self.allow_unbound()?;
+            self.check_binding_is_optional()?;
         }
-        let failed = |error| Failure::Login(format!("the SCRAM exchange failed: {error}"));
-        let mut scram = ScramSha256::new(password(self.settings)?, binding);
-        self.outbox.send(|out| frontend::sasl_initial_response(mechanism, scram.message(), out)).await?;
+        let failed = |error| PgError::Login(format!("the SCRAM exchange failed: {error}"));
+        let mut scram = ScramSha256::new(password(self.options)?, binding);
+        self.writer.send(|out| frontend::sasl_initial_response(mechanism, scram.message(), out)).await?;
         scram.update(&self.expect(SASL_CONTINUE).await?).map_err(failed)?;
-        self.outbox.send(|out| frontend::sasl_response(scram.message(), out)).await?;
+        self.writer.send(|out| frontend::sasl_response(scram.message(), out)).await?;
         scram.finish(&self.expect(SASL_FINAL).await?).map_err(failed)
     }
 
-    fn allow_unbound(&self) -> Result<(), Failure> {
-        match self.settings.channel_binding {
-            ChannelBinding::Require => Err(Failure::Login("the server did not use channel binding".into())),
+    fn check_binding_is_optional(&self) -> Result<(), PgError> {
+        match self.options.channel_binding {
+            ChannelBinding::Require => {
+                Err(PgError::Login("channel_binding is require, but the server did not use channel binding".into()))
+            }
             _ => Ok(()),
         }
     }
 
-    async fn request(&mut self) -> Result<(u32, Bytes), Failure> {
-        let mut frame = self.inbox.next().await?;
+    async fn read_request(&mut self) -> Result<(u32, Bytes), PgError> {
+        let mut frame = self.reader.next().await?;
         match frame.tag {
-            b'R' => Ok((frame.body.try_get_u32().map_err(cut_short)?, frame.body)),
+            b'R' => Ok((frame.body.try_get_u32().map_err(truncated)?, frame.body)),
             _ => Err(frame.unexpected()),
         }
     }
 
-    async fn expect(&mut self, wanted: u32) -> Result<Bytes, Failure> {
-        let (step, body) = self.request().await?;
-        if step == wanted { Ok(body) } else { Err(Failure::garbled("a step of the login out of order")) }
+    async fn expect(&mut self, wanted: u32) -> Result<Bytes, PgError> {
+        let (step, body) = self.read_request().await?;
+        if step == wanted { Ok(body) } else { Err(PgError::protocol("an authentication message out of order")) }
     }
 
-    async fn greeting(&mut self) -> Result<Greeting, Failure> {
-        let mut greeting = Greeting::default();
+    async fn read_parameters(&mut self) -> Result<ServerParameters, PgError> {
+        let mut parameters = ServerParameters::default();
         loop {
-            let frame = self.inbox.next().await?;
+            let frame = self.reader.next().await?;
             match frame.tag {
                 b'S' => {
                     let mut parts = strings(&frame.body);
                     match (parts.next().as_deref(), parts.next()) {
-                        (Some("server_version"), Some(value)) => greeting.server_version = value,
-                        (Some("server_encoding"), Some(value)) => greeting.server_encoding = value,
+                        (Some("server_version"), Some(value)) => parameters.server_version = value,
+                        (Some("server_encoding"), Some(value)) => parameters.server_encoding = value,
                         _ => {}
                     }
                 }
                 b'K' => {}
-                b'Z' => return Ok(greeting),
+                b'Z' => return Ok(parameters),
                 _ => return Err(frame.unexpected()),
             }
         }
     }
 }
 
-fn password(settings: &Settings) -> Result<&[u8], Failure> {
-    let password = settings.password.as_ref().map(|password| password.expose().as_bytes());
-    password.ok_or_else(|| Failure::Login("the server asks for a password, and none is given".into()))
+fn password(options: &ConnectOptions) -> Result<&[u8], PgError> {
+    let password = options.password.as_ref().map(|password| password.expose().as_bytes());
+    password.ok_or_else(|| PgError::Login("the server requires a password, but the connection has none".into()))
 }
 
-fn unsupported() -> Failure {
-    Failure::Login("the server asks for a method other than SCRAM, MD5, a password or a certificate".into())
+fn unsupported() -> PgError {
+    PgError::Login("the server requires an authentication method other than SCRAM, MD5, password or certificate".into())
 }

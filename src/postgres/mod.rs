@@ -1,28 +1,29 @@
-//! Connections to PostgreSQL, for both ends: addresses, TLS, pinned sessions, replication, quoting and errors.
+//! Connections to PostgreSQL, for sources and targets alike: connection strings, TLS, SQL sessions, the replication
+//! protocol, quoting and errors. Start at [`Server`].
 
 pub mod binary;
 mod channel;
 mod conninfo;
-mod explain;
+mod errors;
 mod iam;
-mod kinds;
 mod login;
-mod pinned;
+mod options;
 mod quote;
 mod replication;
-mod row_gate;
+mod row_limiter;
 mod server;
 mod session;
-mod settings;
+mod session_settings;
 mod tls;
 mod traffic;
+mod types;
 mod watchdog;
 mod wire;
 
-pub use explain::{Side, SqlContext};
-pub use kinds::kind_of;
+pub use errors::{Side, SqlContext};
 pub use quote::{ident, literal, qualified};
 pub use replication::{Replication, WalMessage, WalReader, WalWriter};
 pub use server::Server;
 pub use session::Session;
+pub use types::kind_of;
 pub use watchdog::silence_timeout;

@@ -1,4 +1,4 @@
-//! Names and text as SQL, so that what a user wrote stays text.
+//! Quotes identifiers and literals, so that a user's text is never interpreted as SQL.
 
 use crate::model::TableName;
 
@@ -6,7 +6,7 @@ pub fn ident(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-/// Relies on `standard_conforming_strings`, which every session pins. Replication commands read it the same way.
+/// Relies on `standard_conforming_strings`, which every session turns on. Replication commands use the same quoting.
 pub fn literal(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
 }

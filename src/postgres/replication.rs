@@ -1,4 +1,4 @@
-//! The replication connection, which tokio-postgres does not have.
+//! A connection that speaks the streaming replication protocol, which tokio-postgres does not support.
 
 use bytes::{Buf, BufMut, Bytes};
 use postgres_protocol::message::frontend;
@@ -6,40 +6,40 @@ use postgres_protocol::message::frontend;
 use super::{
     Side, SqlContext,
     channel::Channel,
-    explain::Failure,
+    errors::PgError,
     login::Login,
-    pinned::Backend,
-    settings::Settings,
-    wire::{self, Frame, Inbox, Outbox, cut_short},
+    options::ConnectOptions,
+    session_settings::BackendProcess,
+    wire::{self, Frame, MessageReader, MessageWriter, truncated},
 };
 use crate::model::{Error, Position, Reason, Result, large_rows};
 
-/// From 1970 to 2000, where PostgreSQL's clock starts.
+/// PostgreSQL's epoch, the start of the year 2000, as Unix time.
 const EPOCH_MICROS: i64 = 946_684_800_000_000;
 
 type Rows = Vec<Vec<Option<String>>>;
 
-/// Dropping it closes the socket, which ends its temporary slots and its exported snapshot.
+/// Dropping this closes the socket, which drops the connection's temporary slots and its exported snapshot.
 pub struct Replication {
-    inbox: Inbox,
-    outbox: Outbox,
+    reader: MessageReader,
+    writer: MessageWriter,
     pid: i32,
 }
 
 impl Replication {
     pub(super) async fn open(
         mut channel: Channel,
-        settings: &Settings,
+        options: &ConnectOptions,
         application_name: &str,
-    ) -> Result<(Self, Backend), Failure> {
+    ) -> Result<(Self, BackendProcess), PgError> {
         let binding = channel.binding.take();
-        let (mut inbox, mut outbox) = wire::split(channel);
-        let greeting =
-            Login { inbox: &mut inbox, outbox: &mut outbox, settings, binding }.run(application_name).await?;
-        let mut replication = Self { inbox, outbox, pid: 0 };
-        let rows = replication.rows(&greeting.pinning_query(Side::Source)?).await?;
+        let (mut reader, mut writer) = wire::split(channel);
+        let parameters =
+            Login { reader: &mut reader, writer: &mut writer, options, binding }.run(application_name).await?;
+        let mut replication = Self { reader, writer, pid: 0 };
+        let rows = replication.rows(&parameters.setup_query(Side::Source)?).await?;
         let column = |index: usize| rows.first()?.get(index)?.as_deref();
-        let backend = Backend::from_row(column(0), column(1))?;
+        let backend = BackendProcess::from_row(column(0), column(1))?;
         replication.pid = backend.pid;
         Ok((replication, backend))
     }
@@ -49,38 +49,39 @@ impl Replication {
         self.pid
     }
 
-    /// Runs a replication command or SQL. The connection outlives an error that the server sends.
+    /// Runs a replication command or a SQL statement. The connection stays usable after an error from the server.
     pub async fn query(&mut self, command: &str) -> Result<Rows> {
         let verb = command.split_whitespace().next().unwrap_or_default();
         self.rows(command).await.context(Side::Source, &format!("run {verb}"))
     }
 
-    async fn rows(&mut self, command: &str) -> Result<Rows, Failure> {
-        self.outbox.send(|out| frontend::query(command, out)).await?;
-        let (mut rows, mut refused) = (Vec::new(), None);
+    async fn rows(&mut self, command: &str) -> Result<Rows, PgError> {
+        self.writer.send(|out| frontend::query(command, out)).await?;
+        let mut rows = Vec::new();
+        let mut server_error = None;
         loop {
-            match self.inbox.next().await {
+            match self.reader.next().await {
                 Ok(Frame { tag: b'D', body }) => rows.push(wire::data_row(body)?),
                 Ok(Frame { tag: b'T' | b'C' | b'I' | b'S', .. }) => {}
-                Ok(Frame { tag: b'Z', .. }) => return refused.map_or(Ok(rows), Err),
+                Ok(Frame { tag: b'Z', .. }) => return server_error.map_or(Ok(rows), Err),
                 Ok(frame) => return Err(frame.unexpected()),
-                Err(failure @ Failure::Refused(_)) if refused.is_none() => refused = Some(failure),
-                Err(failure) => return Err(refused.unwrap_or(failure)),
+                Err(failure @ PgError::Server(_)) if server_error.is_none() => server_error = Some(failure),
+                Err(failure) => return Err(server_error.unwrap_or(failure)),
             }
         }
     }
 
-    /// Sends `START_REPLICATION …` and waits until the server streams.
+    /// Sends a `START_REPLICATION` command and waits until the server starts streaming.
     pub async fn start(mut self, command: &str) -> Result<(WalReader, WalWriter)> {
         self.enter_stream(command).await.context(Side::Source, "start replication")?;
-        self.inbox.size_limit = large_rows::row_limit();
-        Ok((WalReader(self.inbox), WalWriter(self.outbox)))
+        self.reader.size_limit = large_rows::row_limit();
+        Ok((WalReader(self.reader), WalWriter(self.writer)))
     }
 
-    async fn enter_stream(&mut self, command: &str) -> Result<(), Failure> {
-        self.outbox.send(|out| frontend::query(command, out)).await?;
+    async fn enter_stream(&mut self, command: &str) -> Result<(), PgError> {
+        self.writer.send(|out| frontend::query(command, out)).await?;
         loop {
-            match self.inbox.next().await? {
+            match self.reader.next().await? {
                 Frame { tag: b'W', .. } => return Ok(()),
                 Frame { tag: b'S', .. } => {}
                 frame => return Err(frame.unexpected()),
@@ -91,18 +92,18 @@ impl Replication {
 
 #[derive(Debug, PartialEq)]
 pub enum WalMessage {
-    /// One message of the output plug-in.
+    /// One message from the output plugin.
     Data(Bytes),
-    /// The first bytes of one that is too large to hold.
+    /// The first bytes of a message that is too large to buffer.
     Oversized(Bytes),
     /// The server has sent every commit before `end`.
     Keepalive { end: Position, reply: bool },
 }
 
 impl WalMessage {
-    fn parse(mut body: Bytes) -> Result<Self, Failure> {
+    fn parse(mut body: Bytes) -> Result<Self, PgError> {
         const POSITIONS_AND_CLOCK: usize = 24;
-        match body.try_get_u8().map_err(cut_short)? {
+        match body.try_get_u8().map_err(truncated)? {
             b'w' if body.len() >= POSITIONS_AND_CLOCK => {
                 body.advance(POSITIONS_AND_CLOCK);
                 Ok(Self::Data(body))
@@ -111,58 +112,62 @@ impl WalMessage {
                 let (end, _clock, reply) = (body.get_u64(), body.get_i64(), body.get_u8());
                 Ok(Self::Keepalive { end: Position(end), reply: reply != 0 })
             }
-            _ => Err(Failure::garbled("a malformed replication message")),
+            _ => Err(PgError::protocol("a malformed replication message")),
         }
     }
 }
 
-pub struct WalReader(Inbox);
+pub struct WalReader(MessageReader);
 
 impl WalReader {
-    /// The next whole message that has arrived, without a copy. `InvalidValue` says that the server cannot send a row.
+    /// Returns the next complete message in the buffer, without copying it.
+    ///
+    /// An error with the reason `InvalidValue` means that the server cannot send a row.
     pub fn buffered(&mut self) -> Result<Option<WalMessage>> {
         let next = self.next_buffered();
-        let is_about_a_row = matches!(&next, Err(Failure::Refused(refusal)) if refusal.is_about_data());
+        let is_about_a_row = matches!(&next, Err(PgError::Server(response)) if response.is_about_data());
         next.context(Side::Source, "read changes").map_err(|error| match error.reason {
             Reason::StatementFailed if is_about_a_row => Error { reason: Reason::InvalidValue, ..error },
             _ => error,
         })
     }
 
-    fn next_buffered(&mut self) -> Result<Option<WalMessage>, Failure> {
+    fn next_buffered(&mut self) -> Result<Option<WalMessage>, PgError> {
         while let Some(frame) = self.0.buffered()? {
             match frame.tag {
                 b'd' => return WalMessage::parse(frame.body).map(Some),
                 wire::OVERSIZED => match WalMessage::parse(frame.body)? {
                     WalMessage::Data(head) => return Ok(Some(WalMessage::Oversized(head))),
-                    _ => return Err(Failure::garbled("a malformed replication message")),
+                    _ => return Err(PgError::protocol("a malformed replication message")),
                 },
                 b'S' => {}
-                b'c' | b'C' => return Err(Failure::Lost("the server ended the stream".into())),
+                b'c' | b'C' => return Err(PgError::Unreachable("the server ended the stream".into())),
                 _ => return Err(frame.unexpected()),
             }
         }
         Ok(None)
     }
 
-    /// Waits for more bytes, and says how many came. Safe to cancel.
+    /// Waits for more bytes, and returns how many arrived. This is cancel safe.
     pub async fn fill(&mut self) -> Result<usize> {
         self.0.fill().await.context(Side::Source, "read changes")
     }
 }
 
-pub struct WalWriter(Outbox);
+pub struct WalWriter(MessageWriter);
 
 impl WalWriter {
-    /// Says how far the stream is durable, and asks for a keepalive. The server forgets everything before `flushed`.
+    /// Sends a standby status update and requests a keepalive. The server may discard all WAL before `flushed`.
     pub async fn report(&mut self, written: Position, flushed: Option<Position>) -> Result<()> {
-        let (mut update, flushed) = (vec![b'r'], flushed.unwrap_or_default());
+        let mut update = vec![b'r'];
+        let flushed = flushed.unwrap_or_default();
         let applied = flushed;
         for position in [written, flushed, applied] {
             update.put_u64(position.0);
         }
         update.put_i64(chrono::Utc::now().timestamp_micros() - EPOCH_MICROS);
-        update.put_u8(true.into());
+        let reply_requested = true;
+        update.put_u8(reply_requested.into());
         let sent = self.0.send(|out| frontend::CopyData::new(&update[..]).map(|message| message.write(out))).await;
         sent.context(Side::Source, "confirm the slot's position")
     }

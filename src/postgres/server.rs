@@ -1,4 +1,4 @@
-//! A PostgreSQL server as a manifest describes it, and the order in which its addresses are tried.
+//! Opens connections to a PostgreSQL server, trying its addresses and TLS modes in the same order as libpq.
 
 use std::sync::Arc;
 
@@ -8,10 +8,10 @@ use tokio_rustls::TlsConnector;
 use super::{
     Replication, Session, Side,
     channel::{Channel, Encryption},
-    explain::Failure,
+    errors::PgError,
     iam::Iam,
-    pinned::Backend,
-    settings::{Address, Settings, SslMode},
+    options::{Address, ConnectOptions, SslMode},
+    session_settings::BackendProcess,
     tls,
     watchdog::Watchdog,
 };
@@ -20,31 +20,35 @@ use crate::model::{Connection, Error, Reason, Result};
 #[derive(Clone)]
 pub struct Server {
     side: Side,
-    settings: Arc<Settings>,
+    options: Arc<ConnectOptions>,
     tls: TlsConnector,
     iam: Option<Iam>,
 }
 
 impl Server {
     pub fn new(connection: &Connection, side: Side) -> Result<Self> {
-        let settings = Settings::read(connection).map_err(|complaint| {
+        let options = ConnectOptions::read(connection).map_err(|problem| {
             let remedy = "Write it as postgres://user:password@host:5432/database, with punctuation in the password \
                           percent-encoded.";
-            Error::new(Reason::InvalidSpec, format!("The connection string of {side} {complaint}"), remedy)
+            Error::new(Reason::InvalidSpec, format!("The connection string of {side} {problem}"), remedy)
         })?;
-        let tls = tls::configure(connection, &settings).map_err(|complaint| {
-            Error::new(Reason::InvalidSpec, format!("For {side}, {complaint}"), "Correct the Secret that it names.")
+        let tls = tls::configure(connection, &options).map_err(|problem| {
+            Error::new(
+                Reason::InvalidSpec,
+                format!("The TLS settings of {side} are invalid: {problem}"),
+                "Correct that field or the Secret that it names.",
+            )
         })?;
         let iam = connection.aws_iam_region.as_deref().map(Iam::new).transpose()?;
-        Ok(Self { side, settings: Arc::new(settings), tls: Arc::new(tls).into(), iam })
+        Ok(Self { side, options: Arc::new(options), tls: Arc::new(tls).into(), iam })
     }
 
     pub fn user(&self) -> &str {
-        &self.settings.user
+        &self.options.user
     }
 
     pub fn database(&self) -> &str {
-        &self.settings.database
+        &self.options.database
     }
 
     pub(super) fn side(&self) -> Side {
@@ -52,7 +56,7 @@ impl Server {
     }
 
     pub async fn connect(&self, application_name: &str) -> Result<Session> {
-        self.open_session(application_name).await.map(watched)
+        self.open_session(application_name).await.map(start_watchdog)
     }
 
     pub(super) async fn connect_unwatched(&self, application_name: &str) -> Result<Session> {
@@ -60,73 +64,77 @@ impl Server {
     }
 
     async fn open_session(&self, application_name: &str) -> Result<(Session, Watchdog)> {
-        self.reach("connect to", application_name, |channel, settings| async move {
-            Session::open(channel, &settings, self.side, application_name).await
+        self.try_addresses("connect to", application_name, |channel, options| async move {
+            Session::open(channel, &options, self.side, application_name).await
         })
         .await
     }
 
     pub async fn replicate(&self, application_name: &str) -> Result<Replication> {
-        self.reach("replicate from", application_name, |channel, settings| async move {
-            Replication::open(channel, &settings, application_name).await
+        self.try_addresses("replicate from", application_name, |channel, options| async move {
+            Replication::open(channel, &options, application_name).await
         })
         .await
-        .map(watched)
+        .map(start_watchdog)
     }
 
-    /// Like libpq, passes over an address that is down or of the wrong kind, but not one that refuses the login.
-    async fn reach<T, F>(
+    /// Tries each address in turn. Like libpq, it skips an address that is down or is an unwanted standby, but stops at
+    /// one that refuses the login.
+    async fn try_addresses<T, F>(
         &self,
         verb: &str,
         application_name: &str,
-        log_in: impl Fn(Channel, Arc<Settings>) -> F,
+        log_in: impl Fn(Channel, Arc<ConnectOptions>) -> F,
     ) -> Result<(T, Watchdog)>
     where
-        F: Future<Output = Result<(T, Backend), Failure>>,
+        F: Future<Output = Result<(T, BackendProcess), PgError>>,
     {
-        let mut last = Error::internal("a connection has no address");
-        for address in &self.settings.addresses {
-            let settings = self.settings_for(address).await?;
+        let mut last_error = Error::internal("a connection has no address");
+        for address in &self.options.addresses {
+            let options = self.options_for(address).await?;
             let log_in = |channel: Channel| {
-                let pulse = Arc::downgrade(&channel.pulse);
-                log_in(channel, settings.clone()).map_ok(|(connection, backend)| (connection, backend, pulse))
+                let monitor = Arc::downgrade(&channel.monitor);
+                log_in(channel, options.clone()).map_ok(|(connection, backend)| (connection, backend, monitor))
             };
-            let patience = self.settings.connect_timeout;
-            let failure = match tokio::time::timeout(patience, self.negotiate(address, &log_in)).await {
-                Ok(Ok((_, backend, _))) if backend.standby && self.settings.needs_primary => {
-                    Failure::Lost("it is a standby, and target_session_attrs asks for a primary".into())
+            let connect_timeout = self.options.connect_timeout;
+            let failure = match tokio::time::timeout(connect_timeout, self.negotiate(address, &log_in)).await {
+                Ok(Ok((_, backend, _))) if backend.standby && self.options.needs_primary => {
+                    PgError::Unreachable("it is a standby, but target_session_attrs requires a primary".into())
                 }
-                Ok(Ok((connection, Backend { pid, .. }, pulse))) => {
-                    let (server, application_name) = (self.clone(), application_name.into());
-                    return Ok((connection, Watchdog { server, application_name, pid, pulse }));
+                Ok(Ok((connection, BackendProcess { pid, .. }, monitor))) => {
+                    let server = self.clone();
+                    let application_name = application_name.into();
+                    return Ok((connection, Watchdog { server, application_name, pid, monitor }));
                 }
                 Ok(Err(failure)) => failure,
-                Err(_) => Failure::Lost(format!("no answer in {} s", patience.as_secs())),
+                Err(_) => {
+                    PgError::Unreachable(format!("the server did not respond within {} s", connect_timeout.as_secs()))
+                }
             };
-            last = failure.explain(self.side, &format!("{verb} {} at {address}", self.side), Some(self.user()));
-            if last.reason != Reason::Unreachable {
+            last_error = failure.explain(self.side, &format!("{verb} {} at {address}", self.side), Some(self.user()));
+            if last_error.reason != Reason::Unreachable {
                 break;
             }
         }
-        Err(last)
+        Err(last_error)
     }
 
-    /// With IAM, the password depends on the address and the time.
-    async fn settings_for(&self, address: &Address) -> Result<Arc<Settings>> {
+    /// Returns the options for one attempt. With IAM, the password depends on the address and on the time.
+    async fn options_for(&self, address: &Address) -> Result<Arc<ConnectOptions>> {
         let (Some(iam), Address::Tcp { name, port, .. }) = (&self.iam, address) else {
-            return Ok(self.settings.clone());
+            return Ok(self.options.clone());
         };
         let password = Some(iam.token(name, *port, self.user()).await?);
-        Ok(Arc::new(Settings { password, ..Settings::clone(&self.settings) }))
+        Ok(Arc::new(ConnectOptions { password, ..ConnectOptions::clone(&self.options) }))
     }
 
-    /// `allow` and `prefer` try the other way when the server turns down their first.
-    async fn negotiate<T, F>(&self, address: &Address, log_in: &impl Fn(Channel) -> F) -> Result<T, Failure>
+    /// Connects and logs in. If the server rejects the first attempt, `allow` retries with TLS and `prefer` without it.
+    async fn negotiate<T, F>(&self, address: &Address, log_in: &impl Fn(Channel) -> F) -> Result<T, PgError>
     where
-        F: Future<Output = Result<T, Failure>>,
+        F: Future<Output = Result<T, PgError>>,
     {
-        let open = |encryption| Channel::open(address, encryption, &self.settings, &self.tls);
-        let (first, second) = match self.settings.ssl_mode {
+        let open = |encryption| Channel::open(address, encryption, &self.options, &self.tls);
+        let (first, second) = match self.options.ssl_mode {
             SslMode::Disable => (Encryption::Off, None),
             SslMode::Allow => (Encryption::Off, Some(Encryption::Required)),
             SslMode::Prefer => (Encryption::IfOffered, Some(Encryption::Off)),
@@ -149,12 +157,12 @@ impl Server {
     }
 }
 
-fn watched<T>((connection, watchdog): (T, Watchdog)) -> T {
+fn start_watchdog<T>((connection, watchdog): (T, Watchdog)) -> T {
     watchdog.start();
     connection
 }
 
-/// 28000 is what pg_hba.conf answers when it has no line for this kind of connection.
-fn is_about_encryption(failure: &Failure) -> bool {
-    matches!(failure, Failure::Tls(_)) || matches!(failure, Failure::Refused(refusal) if refusal.code == "28000")
+/// The server sends SQLSTATE 28000 if pg_hba.conf has no line for this kind of connection.
+fn is_about_encryption(failure: &PgError) -> bool {
+    matches!(failure, PgError::Tls(_)) || matches!(failure, PgError::Server(response) if response.code == "28000")
 }

@@ -1,4 +1,4 @@
-//! A pinned SQL session.
+//! A SQL session with Tailrace's session settings applied.
 
 use std::{
     ops::{Deref, DerefMut},
@@ -14,72 +14,73 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Side,
-    channel::{Channel, Settled},
-    explain::Failure,
-    pinned::{Backend, Greeting},
-    settings::Settings,
-    watchdog::Pulse,
+    channel::{AlreadyNegotiated, Channel},
+    errors::PgError,
+    options::ConnectOptions,
+    session_settings::{BackendProcess, ServerParameters},
+    watchdog::ChannelMonitor,
 };
 
-/// Dropping it closes the socket, also in the middle of a statement.
+/// Dropping this closes the socket, even in the middle of a statement.
 pub struct Session {
     client: Client,
     version: u32,
     pid: i32,
-    pulse: Weak<Pulse>,
+    monitor: Weak<ChannelMonitor>,
     _connection: AbortOnDropHandle<()>,
 }
 
 impl Session {
     pub(super) async fn open(
         channel: Channel,
-        settings: &Settings,
+        options: &ConnectOptions,
         side: Side,
         application_name: &str,
-    ) -> Result<(Self, Backend), Failure> {
-        let pulse = Arc::downgrade(&channel.pulse);
-        let (client, connection) = config(settings, application_name).connect_raw(channel, Settled).await?;
+    ) -> Result<(Self, BackendProcess), PgError> {
+        let monitor = Arc::downgrade(&channel.monitor);
+        let (client, connection) = config(options, application_name).connect_raw(channel, AlreadyNegotiated).await?;
         let [server_version, server_encoding] =
             ["server_version", "server_encoding"].map(|name| connection.parameter(name).unwrap_or_default().to_owned());
-        let greeting = Greeting { server_version, server_encoding };
-        // However the connection ends, the client's next call reports it.
+        let parameters = ServerParameters { server_version, server_encoding };
+        // The result is ignored, because the client's next call reports that the connection has ended.
         let connection = AbortOnDropHandle::new(tokio::spawn(async { drop(connection.await) }));
 
-        let answer = client.simple_query(&greeting.pinning_query(side)?).await?;
+        let messages = client.simple_query(&parameters.setup_query(side)?).await?;
         let column = |index: usize| {
-            answer.iter().find_map(|message| match message {
+            messages.iter().find_map(|message| match message {
                 SimpleQueryMessage::Row(row) => row.try_get(index).ok().flatten(),
                 _ => None,
             })
         };
-        let backend = Backend::from_row(column(0), column(1))?;
-        // A pooler makes up the process id that it gives at login, since it has not yet chosen a backend.
+        let backend = BackendProcess::from_row(column(0), column(1))?;
+        // Detect a pooler. It has not chosen a backend at login, so the process id that it reports there is invented.
         if side == Side::Source && pid_given_at_login(&client).await? != backend.pid {
-            return Err(Failure::Pooler);
+            return Err(PgError::Pooler);
         }
         Ok((
-            Self { client, version: greeting.major_version()?, pid: backend.pid, pulse, _connection: connection },
+            Self { client, version: parameters.major_version()?, pid: backend.pid, monitor, _connection: connection },
             backend,
         ))
     }
 
-    /// Runs work in which a user's SQL finds functions and operators as it does in the role's own sessions.
+    /// Runs `work` with the role's default `search_path`, so that a user's SQL finds its functions and operators.
     pub async fn on_usual_path<T>(&self, work: impl Future<Output = T>) -> T {
-        // If either fails, the connection is lost or the transaction will be rolled back, and the work says so.
+        // If either SET fails, the connection is lost or the transaction is aborted, and `work` reports that.
         self.batch_execute("SET search_path TO DEFAULT").await.ok();
         let outcome = work.await;
         self.batch_execute("SET search_path = pg_catalog").await.ok();
         outcome
     }
 
-    /// From now on a large row waits for its turn, and one beyond the limit closes the connection and sets the flag.
+    /// Limits the rows that this session reads from here on. A large row waits for a permit. A row over the limit
+    /// closes the connection and sets the returned flag.
     pub fn gate_rows(&self) -> Arc<AtomicBool> {
-        self.pulse.upgrade().map(|pulse| pulse.gate_rows()).unwrap_or_default()
+        self.monitor.upgrade().map(|monitor| monitor.gate_rows()).unwrap_or_default()
     }
 
-    /// If so, it must be dropped soon: other sessions' large rows wait until then.
+    /// If this is true, drop the session soon: it holds a permit that other sessions need to read large rows.
     pub fn has_read_large_row(&self) -> bool {
-        self.pulse.upgrade().is_some_and(|pulse| pulse.has_read_large_row())
+        self.monitor.upgrade().is_some_and(|monitor| monitor.has_read_large_row())
     }
 
     pub fn pid(&self) -> i32 {
@@ -92,25 +93,25 @@ impl Session {
     }
 }
 
-fn config(settings: &Settings, application_name: &str) -> Config {
+fn config(options: &ConnectOptions, application_name: &str) -> Config {
     let mut config = Config::new();
-    config.user(&settings.user).dbname(&settings.database).application_name(application_name);
-    // These two make the library take the channel as it is, through `Settled`.
+    config.user(&options.user).dbname(&options.database).application_name(application_name);
+    // These two settings make tokio-postgres skip its own negotiation and call `AlreadyNegotiated`.
     config.ssl_mode(SslMode::Require).ssl_negotiation(SslNegotiation::Direct);
-    config.channel_binding(settings.channel_binding);
-    if let Some(password) = &settings.password {
+    config.channel_binding(options.channel_binding);
+    if let Some(password) = &options.password {
         config.password(password.expose());
     }
-    if let Some(options) = &settings.options {
-        config.options(options);
+    if let Some(server_options) = &options.server_options {
+        config.options(server_options);
     }
     config
 }
 
-/// The library shows this id only in a cancel request, so have it write one into memory.
-async fn pid_given_at_login(client: &Client) -> Result<i32, Failure> {
+/// tokio-postgres exposes this id only in a cancel request, so this writes such a request to memory and parses it.
+async fn pid_given_at_login(client: &Client) -> Result<i32, PgError> {
     let (written, mut request) = tokio::io::duplex(1024);
-    client.cancel_token().cancel_query_raw(Channel::plain(written), Settled).await?;
+    client.cancel_token().cancel_query_raw(Channel::plain(written), AlreadyNegotiated).await?;
     let _length_and_code = request.read_u64().await?;
     Ok(request.read_i32().await?)
 }

@@ -1,4 +1,4 @@
-//! libpq's `sslmode` as a rustls configuration.
+//! Builds a rustls configuration that verifies certificates as libpq does for each `sslmode`.
 
 use std::sync::Arc;
 
@@ -22,24 +22,24 @@ use x509_cert::{
     ext::pkix::SubjectAltName,
 };
 
-use super::settings::{Settings, SslMode};
+use super::options::{ConnectOptions, SslMode};
 use crate::model::{Connection, Secret};
 
-/// An error says which field is wrong.
-pub fn configure(connection: &Connection, settings: &Settings) -> Result<ClientConfig, String> {
+/// An error names the field that is wrong.
+pub fn configure(connection: &Connection, options: &ConnectOptions) -> Result<ClientConfig, String> {
     #[allow(deprecated, reason = "ring is our one provider, though it has no post-quantum key exchange")]
     let provider = Arc::new(crypto::ring::default_provider());
     let authorities = match &connection.ca {
         Some(pem) => Some(certificates(pem, "tls.caFrom")?),
-        None if settings.ssl_mode == SslMode::VerifyFull => Some(rustls_native_certs::load_native_certs().certs),
+        None if options.ssl_mode == SslMode::VerifyFull => Some(rustls_native_certs::load_native_certs().certs),
         None => None,
     };
     let verifier = Verifier {
         trust: authorities.map(Trust::new),
-        check_name: settings.ssl_mode == SslMode::VerifyFull,
+        check_name: options.ssl_mode == SslMode::VerifyFull,
         algorithms: provider.signature_verification_algorithms,
     };
-    let versions = if settings.only_tls_1_3 { &[&rustls::version::TLS13][..] } else { rustls::ALL_VERSIONS };
+    let versions = if options.only_tls_1_3 { &[&rustls::version::TLS13][..] } else { rustls::ALL_VERSIONS };
     let builder = ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(versions)
         .map_err(|error| error.to_string())?
@@ -49,25 +49,25 @@ pub fn configure(connection: &Connection, settings: &Settings) -> Result<ClientC
         (None, None) => builder.with_no_client_auth(),
         (Some(chain), Some(key)) => {
             let key = PrivateKeyDer::from_pem_slice(key.expose().as_bytes())
-                .map_err(|_| "tls.keyFrom holds no unencrypted PEM private key")?;
+                .map_err(|_| "tls.keyFrom does not contain an unencrypted PEM private key")?;
             builder
                 .with_client_auth_cert(certificates(chain, "tls.certFrom")?, key)
                 .map_err(|error| format!("tls.certFrom and tls.keyFrom are not a usable pair: {error}"))?
         }
         _ => return Err("tls.certFrom and tls.keyFrom must be given together".into()),
     };
-    config.enable_sni = settings.send_server_name;
+    config.enable_sni = options.send_server_name;
     config.alpn_protocols = vec![b"postgresql".to_vec()];
     Ok(config)
 }
 
 fn certificates(pem: &Secret, field: &str) -> Result<Vec<CertificateDer<'static>>, String> {
     let parsed: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.expose().as_bytes()).collect();
-    parsed.ok().filter(|all| !all.is_empty()).ok_or_else(|| format!("{field} holds no PEM certificate"))
+    parsed.ok().filter(|all| !all.is_empty()).ok_or_else(|| format!("{field} does not contain a PEM certificate"))
 }
 
-/// The `tls-server-end-point` of RFC 5929. Not every kind of signature has one.
-pub fn end_point(certificate: &CertificateDer<'_>) -> Option<Vec<u8>> {
+/// Returns the `tls-server-end-point` channel binding of RFC 5929. Some signature algorithms do not have one.
+pub fn channel_binding_hash(certificate: &CertificateDer<'_>) -> Option<Vec<u8>> {
     let hash = match decode(certificate).ok()?.signature_algorithm.oid {
         rfc5912::SHA_1_WITH_RSA_ENCRYPTION | rfc5912::SHA_256_WITH_RSA_ENCRYPTION | rfc5912::ECDSA_WITH_SHA_256 => {
             &digest::SHA256
@@ -95,7 +95,7 @@ impl Trust {
 
 #[derive(Debug)]
 struct Verifier {
-    /// None takes any certificate, as libpq does when it has no CA.
+    /// With `None`, any certificate is accepted, as in libpq without a CA.
     trust: Option<Trust>,
     check_name: bool,
     algorithms: WebPkiSupportedAlgorithms,
@@ -112,7 +112,7 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, Error> {
         let Some(trust) = &self.trust else { return Ok(ServerCertVerified::assertion()) };
         let parsed = ParsedCertificate::try_from(presented)?;
-        // A self-signed certificate may be its own CA for libpq, but not for the rules of the web.
+        // libpq accepts a self-signed certificate as its own CA, but webpki does not.
         if trust.certificates.contains(presented) {
             check_validity(&decode(presented)?, now)?;
         } else {
@@ -133,7 +133,8 @@ impl ServerCertVerifier for Verifier {
         crypto::verify_tls12_signature(message, presented, signature, &self.algorithms)
     }
 
-    /// By the bare key, so that `sslmode=require` takes the version 1 certificates that many servers have.
+    /// Verifies with the raw public key, so that `sslmode=require` accepts the X.509 version 1 certificates that many
+    /// servers have.
     fn verify_tls13_signature(
         &self,
         message: &[u8],

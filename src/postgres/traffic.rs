@@ -1,4 +1,4 @@
-//! Follows the messages on a connection, to know whether the server owes an answer.
+//! Tracks the messages on a connection, to know whether the client is waiting for a response.
 
 use super::wire::HEADER;
 
@@ -16,58 +16,60 @@ pub struct Traffic {
 
 impl Traffic {
     pub fn new() -> Self {
-        // The startup message has no tag, and is answered like a query.
+        // The startup message has no tag. It ends in ReadyForQuery, so it is counted as a query.
         let sent = Framing { header: [QUERY; HEADER], seen: 1 };
         Self { sent, received: Framing::default(), unanswered: 0, bytes: 0 }
     }
 
     pub fn sent(&mut self, bytes: &[u8]) {
         self.bytes += bytes.len() as u64;
-        self.sent.pass(bytes, |tag| self.unanswered += u32::from(matches!(tag, QUERY | SYNC)));
+        self.sent.advance(bytes, |tag| self.unanswered += u32::from(matches!(tag, QUERY | SYNC)));
     }
 
     pub fn received(&mut self, bytes: &[u8]) {
         self.bytes += bytes.len() as u64;
-        // When a COPY asks for rows it is our turn again, and the Sync that came with it is never answered.
+        // CopyInResponse counts as a response: the server then waits for rows, and ignores the Sync sent with the COPY.
         let answers = |tag| u32::from(matches!(tag, READY | COPY_IN));
-        self.received.pass(bytes, |tag| self.unanswered = self.unanswered.saturating_sub(answers(tag)));
+        self.received.advance(bytes, |tag| self.unanswered = self.unanswered.saturating_sub(answers(tag)));
     }
 
-    /// The size of the message that is arriving, as far as it is known.
+    /// Returns the size of the incoming message, or only that of a header while its header is incomplete.
     pub fn incoming_size(&self) -> usize {
         self.received.size()
     }
 
-    /// How many bytes have passed, if an answer is owed.
-    pub fn owed_at(&self) -> Option<u64> {
+    /// If a response is outstanding, returns the total number of bytes sent and received.
+    pub fn bytes_if_waiting(&self) -> Option<u64> {
         (self.unanswered > 0).then_some(self.bytes)
     }
 }
 
-/// Finds the ends of messages, however the bytes are cut.
+/// Finds the boundaries of messages in a stream that arrives in arbitrary chunks.
 #[derive(Default)]
 struct Framing {
     header: [u8; HEADER],
-    /// Of the present message.
+    /// How many bytes of the current message have passed.
     seen: usize,
 }
 
 impl Framing {
-    fn pass(&mut self, mut bytes: &[u8], mut ended: impl FnMut(u8)) {
+    /// Calls `on_message` with the tag of each message that ends in these bytes.
+    fn advance(&mut self, mut bytes: &[u8], mut on_message: impl FnMut(u8)) {
         while !bytes.is_empty() {
             let (part, rest) = bytes.split_at(bytes.len().min(self.size() - self.seen));
             if self.seen < HEADER {
                 self.header[self.seen..][..part.len()].copy_from_slice(part);
             }
-            (self.seen, bytes) = (self.seen + part.len(), rest);
+            self.seen += part.len();
+            bytes = rest;
             if self.seen == self.size() {
-                ended(self.header[0]);
+                on_message(self.header[0]);
                 self.seen = 0;
             }
         }
     }
 
-    /// As far as it is known.
+    /// Returns the size of the current message, or only that of a header while its header is incomplete.
     fn size(&self) -> usize {
         let [_, length @ ..] = self.header;
         if self.seen < HEADER { HEADER } else { HEADER.max(1 + u32::from_be_bytes(length) as usize) }
@@ -82,10 +84,10 @@ mod tests {
     use crate::model::testing::seeded;
 
     #[test]
-    fn an_answer_is_owed_until_every_request_has_had_one() {
+    fn the_client_waits_until_every_request_has_a_response() {
         let mut traffic = Traffic::new();
         traffic.sent(&framed(0, b"startup")[1..]);
-        assert_eq!(traffic.owed_at(), Some(11));
+        assert_eq!(traffic.bytes_if_waiting(), Some(11));
         let steps = [
             ("p", "RSK", true),
             ("", "Z", false),
@@ -96,10 +98,10 @@ mod tests {
             ("", "Z", false),
             ("Q", "EZ", false),
         ];
-        for (sent, received, is_owed) in steps {
+        for (sent, received, is_waiting) in steps {
             sent.bytes().for_each(|tag| traffic.sent(&framed(tag, b"")));
             received.bytes().for_each(|tag| traffic.received(&framed(tag, b"Z")));
-            assert_eq!(traffic.owed_at().is_some(), is_owed, "after {sent} and {received}");
+            assert_eq!(traffic.bytes_if_waiting().is_some(), is_waiting, "after {sent} and {received}");
         }
     }
 
@@ -110,7 +112,7 @@ mod tests {
         fn messages_are_found_however_the_bytes_are_cut(messages: Vec<(u8, Vec<u8>)>, cut in 1..40usize) {
             let bytes: Vec<_> = messages.iter().flat_map(|(tag, body)| framed(*tag, body)).collect();
             let (mut framing, mut tags) = (Framing::default(), Vec::new());
-            bytes.chunks(cut).for_each(|part| framing.pass(part, |tag| tags.push(tag)));
+            bytes.chunks(cut).for_each(|part| framing.advance(part, |tag| tags.push(tag)));
             prop_assert!(tags.iter().eq(messages.iter().map(|(tag, _)| tag)));
         }
     }

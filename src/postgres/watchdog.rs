@@ -1,7 +1,8 @@
-//! Tells a statement that takes long from a connection that has died without a word.
+//! Detects a connection that has died silently, without interrupting a statement that is merely slow.
 //!
-//! TCP's keepalives cannot, where a proxy answers them. Nor can a deadline, since a statement may rightly take hours.
-//! So the server is asked, over another connection, whether it is still working for this one.
+//! TCP keepalives cannot do this, because a proxy may answer them. A deadline cannot either, because a statement may
+//! legitimately take hours. So after a period of silence, the watchdog opens a second connection and asks the server
+//! whether the backend is still working.
 
 use std::{
     io,
@@ -13,81 +14,90 @@ use std::{
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Server, Session, row_gate::RowGate, traffic::Traffic};
+use super::{Server, Session, row_limiter::RowLimiter, traffic::Traffic};
 use crate::model::testing;
 
-/// How long a server may say nothing before its connection is in doubt.
+/// Returns how long a server may be silent before its connection is suspected to be dead.
 pub fn silence_timeout() -> Duration {
     testing::interval("SILENCE_MS", Duration::from_secs(90))
 }
 
-/// What a channel shares with its watchdog.
-pub struct Pulse(Mutex<Signs>);
+/// The state that a channel shares with its watchdog.
+pub struct ChannelMonitor(Mutex<MonitorState>);
 
-struct Signs {
+struct MonitorState {
     traffic: Traffic,
-    /// Whoever waits for bytes. With nobody, the silence is our own.
+    /// The task that is waiting for bytes. If there is none, the client is not reading, and silence is expected.
     reader: Option<Waker>,
     is_dead: bool,
     watchdog: Option<AbortOnDropHandle<()>>,
-    gate: Option<RowGate>,
+    row_limiter: Option<RowLimiter>,
 }
 
-impl Pulse {
+impl ChannelMonitor {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Signs {
+        Arc::new(Self(Mutex::new(MonitorState {
             traffic: Traffic::new(),
             reader: None,
             is_dead: false,
             watchdog: None,
-            gate: None,
+            row_limiter: None,
         })))
     }
 
     pub fn sent(&self, bytes: &[u8]) {
-        self.signs().traffic.sent(bytes);
+        self.state().traffic.sent(bytes);
     }
 
     pub fn received(&self, bytes: &[u8]) {
-        let mut signs = self.signs();
-        signs.traffic.received(bytes);
-        signs.reader = None;
+        let mut state = self.state();
+        state.traffic.received(bytes);
+        state.reader = None;
     }
 
-    /// Returns the flag of [`RowGate::refused`].
+    /// Starts limiting large rows, and returns [`RowLimiter::limit_exceeded`].
     pub fn gate_rows(&self) -> Arc<AtomicBool> {
-        self.signs().gate.get_or_insert_with(RowGate::new).refused.clone()
+        self.state().row_limiter.get_or_insert_with(RowLimiter::new).limit_exceeded.clone()
     }
 
     pub fn has_read_large_row(&self) -> bool {
-        self.signs().gate.as_ref().is_some_and(RowGate::has_turn)
+        self.state().row_limiter.as_ref().is_some_and(RowLimiter::holds_permit)
     }
 
     /// Ready if more bytes may be read.
     pub fn poll_admit(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Signs { gate, traffic, .. } = &mut *self.signs();
-        gate.as_mut().map_or(Poll::Ready(Ok(())), |gate| gate.poll_admit(traffic.incoming_size(), cx))
+        let MonitorState { row_limiter, traffic, .. } = &mut *self.state();
+        row_limiter
+            .as_mut()
+            .map_or(Poll::Ready(Ok(())), |row_limiter| row_limiter.poll_admit(traffic.incoming_size(), cx))
     }
 
-    /// Fails if there is no more use in waiting.
-    pub fn wait(&self, reader: &Waker) -> io::Result<()> {
-        let mut signs = self.signs();
-        signs.reader = Some(reader.clone());
-        if signs.is_dead { Err(io::Error::new(io::ErrorKind::TimedOut, "the connection fell silent")) } else { Ok(()) }
+    /// Records that `reader` is waiting for bytes. Fails if the watchdog has declared the connection dead.
+    pub fn register_reader(&self, reader: &Waker) -> io::Result<()> {
+        let mut state = self.state();
+        state.reader = Some(reader.clone());
+        if state.is_dead {
+            Err(io::Error::new(io::ErrorKind::TimedOut, "the server stopped responding"))
+        } else {
+            Ok(())
+        }
     }
 
-    fn waits_at(&self) -> Option<u64> {
-        let signs = self.signs();
-        signs.reader.as_ref().and(signs.traffic.owed_at())
+    /// If a reader is waiting for a response, returns a byte count that changes with any traffic.
+    fn bytes_if_waiting(&self) -> Option<u64> {
+        let state = self.state();
+        state.reader.as_ref().and(state.traffic.bytes_if_waiting())
     }
 
-    fn stop(&self) {
-        let mut signs = self.signs();
-        signs.is_dead = true;
-        signs.reader.take().into_iter().for_each(Waker::wake);
+    fn mark_dead(&self) {
+        let mut state = self.state();
+        state.is_dead = true;
+        if let Some(reader) = state.reader.take() {
+            reader.wake();
+        }
     }
 
-    fn signs(&self) -> MutexGuard<'_, Signs> {
+    fn state(&self) -> MutexGuard<'_, MonitorState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -96,55 +106,58 @@ pub struct Watchdog {
     pub server: Server,
     pub application_name: String,
     pub pid: i32,
-    pub pulse: Weak<Pulse>,
+    pub monitor: Weak<ChannelMonitor>,
 }
 
 impl Watchdog {
-    /// It ends with its channel.
+    /// Spawns the watchdog's task, which is aborted when the channel is dropped.
     pub fn start(self) {
-        if let Some(pulse) = self.pulse.upgrade() {
+        if let Some(monitor) = self.monitor.upgrade() {
             let task = AbortOnDropHandle::new(tokio::spawn(self.run()));
-            pulse.signs().watchdog = Some(task);
+            monitor.state().watchdog = Some(task);
         }
     }
 
     async fn run(self) {
         loop {
-            let before = self.waits_at();
-            let is_stalled = || before.is_some() && self.waits_at() == before;
+            let before = self.bytes_if_waiting();
+            let is_stalled = || before.is_some() && self.bytes_if_waiting() == before;
             sleep(silence_timeout()).await;
             if !is_stalled() {
                 continue;
             }
-            let Ok(Some(session)) = timeout(silence_timeout(), self.ask()).await else { continue };
-            // The statement may have ended just now, with its answer on the way.
+            let Ok(Some(session)) = timeout(silence_timeout(), self.confirm_backend_is_idle()).await else { continue };
+            // The statement may have just finished, so give its response time to arrive.
             sleep(silence_timeout() / 4).await;
             if is_stalled() {
-                return self.give_up(&session).await;
+                return self.close_connection(&session).await;
             }
         }
     }
 
-    fn waits_at(&self) -> Option<u64> {
-        self.pulse.upgrade()?.waits_at()
+    fn bytes_if_waiting(&self) -> Option<u64> {
+        self.monitor.upgrade()?.bytes_if_waiting()
     }
 
-    /// The session that has found our backend gone, or waiting for us. If the server cannot be asked, we wait on.
-    async fn ask(&self) -> Option<Session> {
-        let works = "
+    /// Opens a second session, and returns it if the watched backend is gone or is waiting for the client.
+    /// Returns `None` if the backend is working or the server cannot be reached, so that the wait continues.
+    async fn confirm_backend_is_idle(&self) -> Option<Session> {
+        let is_working = "
             SELECT FROM pg_stat_activity
             WHERE pid = $1 AND pid <> pg_backend_pid() AND coalesce(wait_event, '') NOT IN ('ClientRead', 'ClientWrite')";
         let session = self.server.connect_unwatched(&self.application_name).await.ok()?;
-        session.query(works, &[&self.pid]).await.ok()?.is_empty().then_some(session)
+        session.query(is_working, &[&self.pid]).await.ok()?.is_empty().then_some(session)
     }
 
-    /// The backend is ended too, or it would hold its locks against the next connection.
-    async fn give_up(&self, session: &Session) {
-        tracing::warn!("A connection to {} fell silent. Tailrace closes it.", self.server.side());
-        let end = "
+    /// Fails the connection. Its backend is terminated too, because its locks would block the next connection.
+    async fn close_connection(&self, session: &Session) {
+        tracing::warn!("A connection to {} stopped responding, so Tailrace is closing it.", self.server.side());
+        let terminate = "
             SELECT pg_terminate_backend(pid) FROM pg_stat_activity
             WHERE pid = $1 AND usename = session_user AND application_name = current_setting('application_name')";
-        timeout(silence_timeout(), session.execute(end, &[&self.pid])).await.ok();
-        self.pulse.upgrade().inspect(|pulse| pulse.stop());
+        timeout(silence_timeout(), session.execute(terminate, &[&self.pid])).await.ok();
+        if let Some(monitor) = self.monitor.upgrade() {
+            monitor.mark_dead();
+        }
     }
 }

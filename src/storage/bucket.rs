@@ -1,4 +1,4 @@
-//! A store in a cloud's bucket.
+//! The backend for a bucket in S3, Azure Blob Storage or GCS.
 
 use std::{error::Error as _, fmt, io, ops::Range, sync::Arc};
 
@@ -14,16 +14,15 @@ use crate::model::{Credentials, Error, Reason, Result, Secret};
 pub struct Bucket {
     pub(super) objects: Arc<dyn ObjectStore>,
     name: String,
-    /// A store's answer may quote the request, so these are taken out of every error.
+    /// These are redacted from every error, because a store's response may quote the request.
     secrets: Vec<Secret>,
 }
 
 impl Bucket {
     pub fn open(url: &str, endpoint: Option<&str>, credentials: &Credentials, folder: &str) -> Result<Self> {
         let invalid = || {
-            let remedy =
-                "Write it as s3://bucket/path, gs://bucket/path or az://container/path, with keys in a Secret.";
-            Error::new(Reason::InvalidSpec, "A store's URL is not a bucket and a path", remedy)
+            let remedy = "Write it as s3://bucket/path, gs://bucket/path or az://container/path, and put credentials in a Secret.";
+            Error::new(Reason::InvalidSpec, "The object store's URL is invalid", remedy)
         };
         let url = Url::parse(url).ok().filter(|url| url.password().is_none() && url.query().is_none());
         let url = url.filter(Url::has_host).ok_or_else(invalid)?;
@@ -37,7 +36,7 @@ impl Bucket {
         })
     }
 
-    pub(super) fn failure(&self, error: object_store::Error) -> io::Error {
+    pub(super) fn io_error(&self, error: object_store::Error) -> io::Error {
         use object_store::Error::*;
         let mut text = error.to_string();
         if let Some(root) = std::iter::successors(error.source(), |&cause| cause.source()).last()
@@ -45,13 +44,13 @@ impl Bucket {
         {
             text = format!("{text}: {root}");
         }
-        let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
+        let mentions = |words: &[&str]| words.iter().any(|word| text.contains(word));
         let kind = match error {
-            _ if says(&["507 Insufficient Storage", "QuotaExceeded"]) => io::ErrorKind::StorageFull,
+            _ if mentions(&["507 Insufficient Storage", "QuotaExceeded"]) => io::ErrorKind::StorageFull,
             PermissionDenied { .. } | Unauthenticated { .. } | NotFound { .. } => io::ErrorKind::PermissionDenied,
             NotSupported { .. } | NotImplemented { .. } | InvalidPath { .. } => io::ErrorKind::Unsupported,
             // Listings and bulk deletes report every status as a generic error.
-            _ if says(&["401 Unauthorized", "403 Forbidden", "404 Not Found", "501 Not Implemented"]) => {
+            _ if mentions(&["401 Unauthorized", "403 Forbidden", "404 Not Found", "501 Not Implemented"]) => {
                 io::ErrorKind::PermissionDenied
             }
             _ => io::ErrorKind::Other,
@@ -59,15 +58,15 @@ impl Bucket {
         io::Error::new(kind, redact(&text, &self.secrets))
     }
 
-    fn if_there<T>(&self, outcome: object_store::Result<T>) -> io::Result<Option<T>> {
+    fn none_if_missing<T>(&self, outcome: object_store::Result<T>) -> io::Result<Option<T>> {
         match outcome {
             Err(object_store::Error::NotFound { .. }) => Ok(None),
-            outcome => outcome.map(Some).map_err(|error| self.failure(error)),
+            outcome => outcome.map(Some).map_err(|error| self.io_error(error)),
         }
     }
 }
 
-/// One short line, without the secrets and without query strings, which can hold a signature.
+/// Shortens text to one line, and removes the secrets and all query strings, which can contain a signature.
 pub fn redact(text: &str, secrets: &[Secret]) -> String {
     let text = secrets.iter().fold(text.to_owned(), |text, secret| text.replace(secret.expose(), "<secret>"));
     let words = text.split_whitespace().map(|word| match word.split_once('?') {
@@ -87,37 +86,37 @@ impl Backend for Bucket {
         match self.objects.put_opts(&path(key)?, content.into(), PutMode::Create.into()).await {
             Ok(_) => Ok(true),
             Err(object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. }) => Ok(false),
-            Err(error) => Err(self.failure(error)),
+            Err(error) => Err(self.io_error(error)),
         }
     }
 
     async fn put(&self, key: &str, content: Bytes) -> io::Result<()> {
-        self.objects.put(&path(key)?, content.into()).await.map(drop).map_err(|error| self.failure(error))
+        self.objects.put(&path(key)?, content.into()).await.map(drop).map_err(|error| self.io_error(error))
     }
 
     async fn get(&self, key: &str) -> io::Result<Option<Bytes>> {
         let path = path(key)?;
-        self.if_there(async { self.objects.get(&path).await?.bytes().await }.await)
+        self.none_if_missing(async { self.objects.get(&path).await?.bytes().await }.await)
     }
 
     async fn upload(&self, key: &str, file: &std::path::Path) -> io::Result<()> {
-        self.send(key, file).await
+        self.upload_file(key, file).await
     }
 
     async fn download(&self, key: &str, file: &std::path::Path) -> io::Result<()> {
-        self.fetch(key, file).await
+        self.download_file(key, file).await
     }
 
     async fn get_ranges(&self, key: &str, ranges: &[Range<u64>]) -> io::Result<Option<Vec<Bytes>>> {
-        self.if_there(self.objects.get_ranges(&path(key)?, ranges).await)
+        self.none_if_missing(self.objects.get_ranges(&path(key)?, ranges).await)
     }
 
     async fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        self.if_there(self.objects.rename(&path(from)?, &path(to)?).await).map(drop)
+        self.none_if_missing(self.objects.rename(&path(from)?, &path(to)?).await).map(drop)
     }
 
     async fn exists(&self, key: &str) -> io::Result<bool> {
-        Ok(self.if_there(self.objects.head(&path(key)?).await)?.is_some())
+        Ok(self.none_if_missing(self.objects.head(&path(key)?).await)?.is_some())
     }
 
     async fn list(&self, folder: &str, after: Option<&str>) -> io::Result<Vec<Object>> {
@@ -128,14 +127,14 @@ impl Backend for Bucket {
         };
         let objects =
             listing.map_ok(|meta| Object { key: meta.location.into(), bytes: meta.size, modified: meta.last_modified });
-        objects.try_collect().await.map_err(|error| self.failure(error))
+        objects.try_collect().await.map_err(|error| self.io_error(error))
     }
 
     async fn delete(&self, keys: Vec<String>) -> io::Result<()> {
         let paths = keys.iter().map(|key| path(key)).collect::<io::Result<Vec<_>>>()?;
         let mut outcomes = self.objects.delete_stream(stream::iter(paths).map(Ok).boxed());
         while let Some(outcome) = outcomes.next().await {
-            self.if_there(outcome)?;
+            self.none_if_missing(outcome)?;
         }
         Ok(())
     }

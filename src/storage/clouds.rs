@@ -1,7 +1,8 @@
-//! A client for each cloud.
+//! Builds the client for each cloud's object store.
 //!
-//! A client that is given no credentials asks its cloud's metadata service for some. So with keys from a Secret a
-//! complete set is required here, and only the keys listed below are passed on: others could name a file to read.
+//! Credentials from a Secret must be the only ones that a client uses. A client with incomplete credentials falls back
+//! to its cloud's metadata service, so a complete set is required here. Only the keys listed below are passed on,
+//! because other keys could name a file to read.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -16,10 +17,10 @@ use url::Url;
 use super::bucket::redact;
 use crate::model::{Credentials, Error, Reason, Result, Secret};
 
-/// The variables that a cloud's Secret may hold, and the sets of them that are enough to log in.
+/// The variables that a cloud's Secret may contain, and the combinations of them that are sufficient to log in.
 struct Variables<K: 'static> {
     known: &'static [(&'static str, K)],
-    enough: &'static [&'static [&'static str]],
+    sufficient: &'static [&'static [&'static str]],
 }
 
 const S3_VARIABLES: Variables<S3> = Variables {
@@ -30,7 +31,7 @@ const S3_VARIABLES: Variables<S3> = Variables {
         ("AWS_DEFAULT_REGION", S3::Region),
         ("AWS_REGION", S3::Region),
     ],
-    enough: &[&["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]],
+    sufficient: &[&["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]],
 };
 
 const AZURE_VARIABLES: Variables<Azure> = Variables {
@@ -44,7 +45,7 @@ const AZURE_VARIABLES: Variables<Azure> = Variables {
         ("AZURE_CLIENT_SECRET", Azure::ClientSecret),
         ("AZURE_TENANT_ID", Azure::AuthorityId),
     ],
-    enough: &[
+    sufficient: &[
         &["AZURE_STORAGE_ACCOUNT_KEY"],
         &["AZURE_STORAGE_KEY"],
         &["AZURE_STORAGE_SAS_TOKEN"],
@@ -54,18 +55,18 @@ const AZURE_VARIABLES: Variables<Azure> = Variables {
 
 const GOOGLE_VARIABLES: Variables<Google> = Variables {
     known: &[("GOOGLE_SERVICE_ACCOUNT_KEY", Google::ServiceAccountKey)],
-    enough: &[&["GOOGLE_SERVICE_ACCOUNT_KEY"]],
+    sufficient: &[&["GOOGLE_SERVICE_ACCOUNT_KEY"]],
 };
 
 impl<K: Copy> Variables<K> {
     fn read<'a>(&self, keys: &'a BTreeMap<String, Secret>) -> Result<Vec<(K, &'a str)>> {
         let value = |name: &str| keys.get(name).map(|value| value.expose().trim()).filter(|value| !value.is_empty());
-        if !self.enough.iter().any(|set| set.iter().all(|name| value(name).is_some())) {
-            let sets: Vec<_> = self.enough.iter().map(|set| set.join(" and ")).collect();
+        if !self.sufficient.iter().any(|set| set.iter().all(|name| value(name).is_some())) {
+            let sets: Vec<_> = self.sufficient.iter().map(|set| set.join(" and ")).collect();
             return Err(Error::new(
                 Reason::InvalidSpec,
-                "The Secret in a store's credentialsFrom lacks a key",
-                format!("Give it {}, or set ambientCredentials to use the pod's identity.", sets.join(", or ")),
+                "The Secret in the object store's credentialsFrom is missing a required key",
+                format!("Add {}, or set ambientCredentials to use the pod's identity.", sets.join(", or ")),
             ));
         }
         Ok(self.known.iter().filter_map(|&(name, key)| Some((key, value(name)?))).collect())
@@ -82,8 +83,9 @@ macro_rules! build {
         settings.push(($key::Client(ClientConfigKey::Timeout), "2m"));
         if let Some(endpoint) = $endpoint {
             settings.push(($key::$endpoint_key, endpoint.trim_end_matches('/')));
-            settings
-                .extend(endpoint.starts_with("http://").then_some(($key::Client(ClientConfigKey::AllowHttp), "true")));
+            if endpoint.starts_with("http://") {
+                settings.push(($key::Client(ClientConfigKey::AllowHttp), "true"));
+            }
         }
         for (key, value) in settings {
             builder = builder.with_config(key, value);
@@ -95,19 +97,26 @@ macro_rules! build {
 pub fn client(url: &Url, endpoint: Option<&str>, credentials: &Credentials) -> Result<Arc<dyn ObjectStore>> {
     let invalid = |cause: String| Error::new(Reason::InvalidSpec, cause, "Correct the Target or its Secret.");
     if endpoint.is_some_and(|endpoint| !is_plain_address(endpoint)) {
-        return Err(invalid("A store's endpoint is not an http:// or https:// address without a login".into()));
+        return Err(invalid(
+            "The object store's endpoint must be an http:// or https:// URL with no login or query".into(),
+        ));
     }
-    // The HTTP client panics without a provider. This fails only if there is one already.
+    // The HTTP client panics without a crypto provider. Installing one fails only if one is already installed.
     #[allow(deprecated, reason = "ring is our one provider, though it has no post-quantum key exchange")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let client = match url.scheme() {
         "s3" => build!(AmazonS3Builder, S3::Endpoint, S3_VARIABLES, url, endpoint, credentials),
         "az" => build!(MicrosoftAzureBuilder, Azure::Endpoint, AZURE_VARIABLES, url, endpoint, credentials),
         "gs" => build!(GoogleCloudStorageBuilder, Google::BaseUrl, GOOGLE_VARIABLES, url, endpoint, credentials),
-        other => return Err(invalid(format!("A store's URL starts with s3, gs, az or file, not {other}"))),
+        other => {
+            return Err(invalid(format!("The object store's URL must start with s3, gs, az or file, not {other}")));
+        }
     };
     client.map_err(|error| {
-        invalid(format!("A store's settings are unusable: {}", redact(&error.to_string(), &secrets(credentials))))
+        invalid(format!(
+            "The object store's settings are invalid: {}",
+            redact(&error.to_string(), &secrets(credentials))
+        ))
     })
 }
 
@@ -117,12 +126,12 @@ fn is_plain_address(endpoint: &str) -> bool {
     })
 }
 
-/// Enough for a hiccup. A longer outage is the worker's to retry, for it shows the error meanwhile.
+/// These retries cover only a short failure. The worker retries a longer outage, because it can report the error.
 fn brief_retries() -> RetryConfig {
     RetryConfig { backoff: BackoffConfig::default(), max_retries: 4, retry_timeout: Duration::from_secs(20) }
 }
 
-/// The values that no message may show.
+/// Returns the values that must never appear in a message.
 pub fn secrets(credentials: &Credentials) -> Vec<Secret> {
     let Credentials::Keys(keys) = credentials else { return Vec::new() };
     keys.iter()

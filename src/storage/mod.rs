@@ -1,7 +1,7 @@
-//! Object stores from their URLs: a folder, S3, Azure Blob or GCS, behind one small interface.
+//! One small interface to a local folder, S3, Azure Blob Storage and GCS.
 //!
-//! The File Zone rests on one guarantee: of all who `create` a key, exactly one is told that it did, and what it
-//! wrote is then whole and durable.
+//! The File Zone depends on one guarantee: when several writers `create` the same key, exactly one succeeds, and its
+//! content is then complete and durable. Some S3-compatible stores ignore the condition, so [`Store::probe`] tests it.
 
 mod bucket;
 mod clouds;
@@ -37,10 +37,10 @@ pub struct Space {
     pub total: u64,
 }
 
-/// Keys are paths with `/`, relative to the store's root.
+/// Keys are paths separated by `/`, relative to the store's root. See [`Store`] for the contract of each method.
 #[async_trait]
 trait Backend: fmt::Display + Send + Sync {
-    /// False if the key is taken, even if by an earlier try of this very call.
+    /// Returns false if the key exists, even if an earlier attempt of this same call created it.
     async fn create(&self, key: &str, content: Bytes) -> io::Result<bool>;
     async fn put(&self, key: &str, content: Bytes) -> io::Result<()>;
     async fn get(&self, key: &str) -> io::Result<Option<Bytes>>;
@@ -49,7 +49,7 @@ trait Backend: fmt::Display + Send + Sync {
     async fn exists(&self, key: &str) -> io::Result<bool>;
     async fn upload(&self, key: &str, file: &std::path::Path) -> io::Result<()>;
     async fn download(&self, key: &str, file: &std::path::Path) -> io::Result<()>;
-    /// In any order.
+    /// Returns the objects in any order.
     async fn list(&self, folder: &str, after: Option<&str>) -> io::Result<Vec<Object>>;
     async fn delete(&self, keys: Vec<String>) -> io::Result<()>;
     async fn remove_all(&self) -> io::Result<()>;
@@ -63,14 +63,14 @@ trait Backend: fmt::Display + Send + Sync {
     }
 }
 
-/// A folder of a File Zone. Touches nothing yet.
+/// Opens a folder of a File Zone. This does no I/O.
 pub fn open(location: &Location, folder: &str) -> Result<Store> {
-    Ok(Store(backend(location, folder)?, Role::Zone))
+    Ok(Store { backend: backend(location, folder)?, purpose: Purpose::Zone })
 }
 
-/// The same for a lake or a warehouse's stage, whose errors are the target's.
+/// Opens a folder of a lake or of a warehouse's stage. Its errors are reported as the target's.
 pub fn open_target(location: &Location, folder: &str) -> Result<Store> {
-    Ok(Store(backend(location, folder)?, Role::Target))
+    Ok(Store { backend: backend(location, folder)?, purpose: Purpose::Target })
 }
 
 fn backend(location: &Location, folder: &str) -> Result<Arc<dyn Backend>> {
@@ -82,13 +82,14 @@ fn backend(location: &Location, folder: &str) -> Result<Arc<dyn Backend>> {
     })
 }
 
+/// What a store is used for, which decides the reasons and the wording of its errors.
 #[derive(Clone, Copy)]
-enum Role {
+enum Purpose {
     Zone,
     Target,
 }
 
-impl Role {
+impl Purpose {
     fn name(self) -> &'static str {
         match self {
             Self::Zone => "File Zone",
@@ -112,112 +113,117 @@ impl Role {
 }
 
 #[derive(Clone)]
-pub struct Store(Arc<dyn Backend>, Role);
+pub struct Store {
+    backend: Arc<dyn Backend>,
+    purpose: Purpose,
+}
 
 impl Store {
-    /// Writes only if the key is free. False if other content is there; the same content counts as our own write,
-    /// whose answer was lost.
+    /// Writes only if the key does not exist. Returns false if it exists with different content. Identical content
+    /// counts as success, because it is an earlier attempt whose response was lost.
     pub async fn create(&self, key: &str, content: Bytes) -> Result<bool> {
-        let created = self.0.create(key, content.clone()).await.map_err(self.explain("write", key))?;
+        let created = self.backend.create(key, content.clone()).await.map_err(self.to_error("write", key))?;
         Ok(created || self.get(key).await? == Some(content))
     }
 
-    /// A reader sees the old content or the new, never a part.
+    /// Writes atomically: a reader sees either the old content or the new.
     pub async fn put(&self, key: &str, content: Bytes) -> Result<()> {
-        self.0.put(key, content).await.map_err(self.explain("write", key))
+        self.backend.put(key, content).await.map_err(self.to_error("write", key))
     }
 
     pub async fn get(&self, key: &str) -> Result<Option<Bytes>> {
-        self.0.get(key).await.map_err(self.explain("read", key))
+        self.backend.get(key).await.map_err(self.to_error("read", key))
     }
 
     pub async fn get_ranges(&self, key: &str, ranges: &[Range<u64>]) -> Result<Option<Vec<Bytes>>> {
-        self.0.get_ranges(key, ranges).await.map_err(self.explain("read", key))
+        self.backend.get_ranges(key, ranges).await.map_err(self.to_error("read", key))
     }
 
-    /// The file appears whole. It is no error if `from` is gone, so this can be repeated after a crash.
+    /// The file appears atomically at `to`. A missing `from` is not an error, so this can be repeated after a crash.
     pub async fn rename(&self, from: &str, to: &str) -> Result<()> {
-        self.0.rename(from, to).await.map_err(self.explain("write", to))
+        self.backend.rename(from, to).await.map_err(self.to_error("write", to))
     }
 
     pub async fn exists(&self, key: &str) -> Result<bool> {
-        self.0.exists(key).await.map_err(self.explain("look for", key))
+        self.backend.exists(key).await.map_err(self.to_error("look for", key))
     }
 
-    /// Everything below the folder `prefix` whose key sorts after `after`, in order. "" is the whole store.
+    /// Lists the objects below the folder `prefix` whose keys sort after `after`, in order. An empty prefix lists all.
     pub async fn list(&self, prefix: &str, after: Option<&str>) -> Result<Vec<Object>> {
-        let listed = self.0.list(prefix.trim_end_matches('/'), after).await;
-        let mut objects = listed.map_err(self.explain("list", if prefix.is_empty() { "files" } else { prefix }))?;
-        // Not every store honours the offset.
+        let listed = self.backend.list(prefix.trim_end_matches('/'), after).await;
+        let mut objects = listed.map_err(self.to_error("list", if prefix.is_empty() { "files" } else { prefix }))?;
+        // Some stores ignore the offset.
         objects.retain(|object| Some(object.key.as_str()) > after);
         objects.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         Ok(objects)
     }
 
-    /// A key that is not there is no error.
+    /// A key that does not exist is not an error.
     pub async fn delete(&self, keys: Vec<String>) -> Result<()> {
-        self.0.delete(keys).await.map_err(self.explain("delete", "files"))
+        self.backend.delete(keys).await.map_err(self.to_error("delete", "files"))
     }
 
     pub async fn remove_all(&self) -> Result<()> {
-        self.0.remove_all().await.map_err(self.explain("delete", "everything"))
+        self.backend.remove_all().await.map_err(self.to_error("delete", "everything"))
     }
 
-    /// Removes what a crash left half-written. No listing shows these files.
+    /// Removes the partial files that a crash left behind. Listings do not show these files.
     pub async fn sweep_temporaries(&self, older_than: Duration) -> Result<()> {
-        self.0.sweep_temporaries(older_than).await.map_err(self.explain("delete", "temporary files"))
+        self.backend.sweep_temporaries(older_than).await.map_err(self.to_error("delete", "temporary files"))
     }
 
-    /// Refuses a store that lets a second writer create the same key, for there nothing would fence a worker.
+    /// Fails if the store lets a second writer create the same key, because such a store cannot fence a worker.
     pub async fn probe(&self) -> Result<()> {
         let key = format!("probe-{:016x}", fastrand::u64(..));
-        let sound = async {
+        let is_exclusive = async {
             let (first, second) = (Bytes::from_static(b"first"), Bytes::from_static(b"second"));
             Ok(self.create(&key, first.clone()).await?
                 && !self.create(&key, second).await?
                 && self.get(&key).await? == Some(first))
         };
-        let sound: Result<bool> = sound.await;
-        if sound.as_ref().is_err_and(|error| error.reason == self.1.unavailable()) {
-            return sound.map(drop);
+        let is_exclusive: Result<bool> = is_exclusive.await;
+        if is_exclusive.as_ref().is_err_and(|error| error.reason == self.purpose.unavailable()) {
+            return is_exclusive.map(drop);
         }
         let removed = self.delete(vec![key]).await;
-        if !sound? {
+        if !is_exclusive? {
             return Err(Error::new(
-                self.1.refused(),
-                format!("The store at {self} let a create-only write replace a file"),
-                "Use a store that honours conditional writes, such as S3, MinIO, Azure Blob, GCS or a volume.",
+                self.purpose.refused(),
+                format!("The object store at {self} let a create-only write replace an existing file"),
+                "Use a store that supports conditional writes, such as S3, MinIO, Azure Blob, GCS or a volume.",
             ));
         }
         removed
     }
 
-    /// Known only for a folder.
+    /// Returns the size and free space of the volume. A bucket has none.
     pub fn space(&self) -> Option<Space> {
-        self.0.space()
+        self.backend.space()
     }
 
-    fn explain(&self, verb: &str, object: &str) -> impl FnOnce(io::Error) -> Error {
+    fn to_error(&self, verb: &str, object: &str) -> impl FnOnce(io::Error) -> Error {
         use io::ErrorKind::*;
         move |error| {
-            let (role, name) = (self.1, self.1.name());
-            let (reason, remedy) = match (error.kind(), role) {
-                (StorageFull | QuotaExceeded, Role::Zone) => {
-                    (Reason::ZoneFull, "The File Zone is full: give it more room, or shorten its retention.".into())
+            let purpose = self.purpose;
+            let name = purpose.name();
+            let (reason, remedy) = match (error.kind(), purpose) {
+                (StorageFull | QuotaExceeded, Purpose::Zone) => {
+                    (Reason::ZoneFull, "The File Zone is full. Give it more space, or shorten its retention.".into())
                 }
-                (StorageFull | QuotaExceeded, Role::Target) => {
-                    (Reason::ServerBusy, "The store is full: give it more room.".into())
+                (StorageFull | QuotaExceeded, Purpose::Target) => {
+                    (Reason::ServerBusy, "The store is full. Give it more space.".into())
                 }
                 (PermissionDenied | ReadOnlyFilesystem | NotADirectory | InvalidInput | Unsupported, _) => (
-                    role.refused(),
+                    purpose.refused(),
                     format!(
-                        "Check that the {name}'s bucket or folder exists, and that its credentials may read, write, \
+                        "Check that the {name}'s bucket or folder exists, and that its credentials can read, write, \
                          list and delete there."
                     ),
                 ),
-                _ => {
-                    (role.unavailable(), "Check that the store is running and reachable. Tailrace tries again.".into())
-                }
+                _ => (
+                    purpose.unavailable(),
+                    "Check that the store is running and reachable. Tailrace will retry.".into(),
+                ),
             };
             Error::new(reason, format!("Could not {verb} {object} in the {name} at {self}: {error}"), remedy)
         }
@@ -226,7 +232,7 @@ impl Store {
 
 impl fmt::Display for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.backend.fmt(f)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Parquet as other programs expect it.
+//! Writes Parquet files with standard logical types and without Arrow's metadata, for other programs to read.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ pub fn parquet_writer(schema: SchemaRef, properties: WriterProperties) -> Result
     ArrowWriter::try_new_with_options(Vec::new(), schema, options)
 }
 
-/// Arrow has no UUID, so other readers would otherwise see 16 bytes.
+/// Marks 16-byte columns as UUIDs. Arrow has no UUID type, so other readers would otherwise see plain bytes.
 fn with_uuids(schema: &Schema) -> Result<SchemaDescriptor> {
     let plain = ArrowSchemaConverter::new().convert(schema)?;
     let columns = plain.root_schema().get_fields().iter().zip(schema.fields()).map(|(column, field)| {

@@ -20,8 +20,8 @@ fn bucket(url: &str, endpoint: &str, keys: &[(&str, &str)]) -> Result<Store> {
     open(&Location::Bucket { url: url.into(), endpoint: Some(endpoint.into()), credentials }, "river")
 }
 
-/// Gives every request the same answer, and keeps the requests' heads.
-async fn answering(status: &'static str, body: &'static str) -> (String, Arc<Mutex<String>>) {
+/// Starts a server that sends the same response to every request, and records the requests' headers.
+async fn mock_server(status: &'static str, body: &'static str) -> (String, Arc<Mutex<String>>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let (endpoint, heads) = (format!("http://{}", listener.local_addr().unwrap()), Arc::<Mutex<String>>::default());
     let seen = heads.clone();
@@ -84,7 +84,7 @@ async fn a_key_cannot_leave_the_folder() {
 
 #[tokio::test]
 async fn keys_that_are_not_enough_are_refused_before_any_request() {
-    let (endpoint, heads) = answering("200 OK", "").await;
+    let (endpoint, heads) = mock_server("200 OK", "").await;
     let keys = [("AWS_REGION", "here"), ("AZURE_STORAGE_ACCOUNT_NAME", "me"), ("AZURE_CLIENT_ID", "me")];
     for (url, wanted) in [("s3://b", "AWS_ACCESS_KEY_ID"), ("az://b", "AZURE_STORAGE_KEY"), ("gs://b", "GOOGLE")] {
         assert!(bucket(url, &endpoint, &keys).err().unwrap().remedy.contains(wanted));
@@ -94,7 +94,7 @@ async fn keys_that_are_not_enough_are_refused_before_any_request() {
 
 #[tokio::test]
 async fn a_store_that_takes_a_second_create_is_refused() {
-    let (endpoint, _) = answering("200 OK", "").await;
+    let (endpoint, _) = mock_server("200 OK", "").await;
     let error = bucket("s3://lake/zone", &endpoint, S3_KEYS).unwrap().probe().await.unwrap_err();
     assert_eq!(error.reason, Reason::ZoneRefused);
     assert!(error.cause.contains("s3://lake/zone/river let a create-only write"), "{error}");
@@ -102,16 +102,16 @@ async fn a_store_that_takes_a_second_create_is_refused() {
 
 #[tokio::test]
 async fn an_answer_that_quotes_a_key_is_redacted() {
-    let (endpoint, _) = answering("403 Forbidden", "hunter2 is wrong").await;
+    let (endpoint, _) = mock_server("403 Forbidden", "hunter2 is wrong").await;
     let error = bucket("s3://lake", &endpoint, S3_KEYS).unwrap().list("", None).await.unwrap_err();
     assert_eq!(error.reason, Reason::ZoneRefused);
     assert!(error.cause.contains("<secret> is wrong"), "{error}");
 }
 
-/// No emulator of GCS honours the condition, so this checks the request itself.
+/// No GCS emulator honours the condition, so this checks the request itself.
 #[tokio::test]
 async fn a_create_on_gcs_asks_for_generation_zero() {
-    let (endpoint, heads) = answering("200 OK", "").await;
+    let (endpoint, heads) = mock_server("200 OK", "").await;
     let account = r#"{"private_key": "", "private_key_id": "", "client_email": "", "disable_oauth": true}"#;
     let store = bucket("gs://lake/zone", &endpoint, &[("GOOGLE_SERVICE_ACCOUNT_KEY", account)]).unwrap();
     assert!(store.create("1", "x".into()).await.unwrap());

@@ -1,8 +1,8 @@
-//! The settings that every session of ours has, whatever the server, the database or the role say.
+//! The settings that Tailrace sets in every session, overriding the defaults of the server, the database and the role.
 
-use super::{Side, explain::Failure};
+use super::{Side, errors::PgError};
 
-/// Name, value, and the first major version that has the setting.
+/// Each entry has the name, the value, and the first major version that has the setting.
 const SETTINGS: &[(&str, &str, u32)] = &[
     ("statement_timeout", "0", 0),
     ("lock_timeout", "0", 0),
@@ -26,24 +26,24 @@ const SETTINGS: &[(&str, &str, u32)] = &[
     ("row_security", "off", 10),
 ];
 
-/// What a server says about itself at login.
+/// The parameters that the server reports at login.
 #[derive(Default)]
-pub struct Greeting {
+pub struct ServerParameters {
     pub server_version: String,
     pub server_encoding: String,
 }
 
-impl Greeting {
-    pub fn major_version(&self) -> Result<u32, Failure> {
+impl ServerParameters {
+    pub fn major_version(&self) -> Result<u32, PgError> {
         let digits = self.server_version.split(|c: char| !c.is_ascii_digit()).next().unwrap_or_default();
-        digits.parse().map_err(|_| Failure::garbled("no version"))
+        digits.parse().map_err(|_| PgError::protocol("no version"))
     }
 
-    /// One statement, since old walsenders take no more. Its row starts with the backend's process id and whether
-    /// the server is a standby.
-    pub fn pinning_query(&self, side: Side) -> Result<String, Failure> {
+    /// Returns the query that applies the settings. It is a single statement, because old walsenders accept only one.
+    /// Its row starts with the backend's process id and whether the server is a standby.
+    pub fn setup_query(&self, side: Side) -> Result<String, PgError> {
         let version = self.major_version()?;
-        // Asked for UTF-8, such a server fails on a bad byte without saying where it is.
+        // If asked for UTF-8, a SQL_ASCII server fails on an invalid byte without saying where it is.
         let raw = side == Side::Source && self.server_encoding == "SQL_ASCII";
         let encoding = ("client_encoding", if raw { "SQL_ASCII" } else { "UTF8" }, 0);
         let mut query = String::from("SELECT pg_catalog.pg_backend_pid(), pg_catalog.pg_is_in_recovery()");
@@ -54,15 +54,15 @@ impl Greeting {
     }
 }
 
-/// The process that answered the pinning query.
-pub struct Backend {
+/// The server process that ran the setup query.
+pub struct BackendProcess {
     pub pid: i32,
     pub standby: bool,
 }
 
-impl Backend {
-    pub fn from_row(pid: Option<&str>, standby: Option<&str>) -> Result<Self, Failure> {
-        let pid = pid.and_then(|pid| pid.parse().ok()).ok_or_else(|| Failure::garbled("no process id"))?;
+impl BackendProcess {
+    pub fn from_row(pid: Option<&str>, standby: Option<&str>) -> Result<Self, PgError> {
+        let pid = pid.and_then(|pid| pid.parse().ok()).ok_or_else(|| PgError::protocol("no process id"))?;
         Ok(Self { pid, standby: standby == Some("t") })
     }
 }

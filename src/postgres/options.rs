@@ -1,4 +1,4 @@
-//! What the keywords of a connection mean. One that cannot be honoured is refused, never ignored.
+//! Interprets the keywords of a connection string. An unsupported keyword is an error, and is never ignored.
 
 use std::{fmt, path::PathBuf, str::FromStr, time::Duration};
 
@@ -8,19 +8,20 @@ use super::conninfo::{self, Keywords};
 use crate::model::{Connection, Secret};
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct ConnectOptions {
     pub addresses: Vec<Address>,
     pub user: String,
     pub database: String,
     pub password: Option<Secret>,
-    pub options: Option<String>,
+    /// The keyword `options`, which is passed on to the server.
+    pub server_options: Option<String>,
     pub ssl_mode: SslMode,
-    /// Start TLS at once, without asking the server first.
+    /// Start the TLS handshake immediately, without asking the server first.
     pub direct_tls: bool,
     pub send_server_name: bool,
     pub only_tls_1_3: bool,
     pub channel_binding: ChannelBinding,
-    /// Pass over an address whose server is a standby.
+    /// Skip an address whose server is a standby.
     pub needs_primary: bool,
     pub connect_timeout: Duration,
     pub keepalive: Option<Keepalive>,
@@ -29,7 +30,7 @@ pub struct Settings {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Address {
-    /// `name` is what the certificate must show, and `host` where to connect.
+    /// `name` is the name that the certificate must have, and `host` is where to connect.
     Tcp {
         name: String,
         host: String,
@@ -70,14 +71,14 @@ const SSL_MODES: &[(&str, SslMode)] = &[
 const CHANNEL_BINDINGS: &[(&str, ChannelBinding)] =
     &[("disable", ChannelBinding::Disable), ("prefer", ChannelBinding::Prefer), ("require", ChannelBinding::Require)];
 
-const SWITCH: &[(&str, bool)] = &[("0", false), ("1", true)];
+const BOOLEANS: &[(&str, bool)] = &[("0", false), ("1", true)];
 
-/// Tailrace names its own sessions and pins their encoding.
+/// These keywords are accepted but have no effect, because Tailrace sets the name and encoding of its sessions.
 const OVERRIDDEN: &[&str] = &["application_name", "fallback_application_name", "client_encoding"];
 
-/// Keywords that name a file, each with the field that takes its place. Whoever may write a River must not be
-/// able to make a worker read its own files.
-const FILES: &[(&str, &str)] = &[
+/// Keywords that name a file, each with the field to use instead. They are refused, because permission to write a River
+/// must not let anyone read the worker's files.
+const FILE_KEYWORDS: &[(&str, &str)] = &[
     ("sslrootcert", "tls.caFrom"),
     ("sslcert", "tls.certFrom"),
     ("sslkey", "tls.keyFrom"),
@@ -91,21 +92,21 @@ pub struct Keepalive {
     pub count: u32,
 }
 
-impl Settings {
+impl ConnectOptions {
     /// An error completes the sentence "The connection string …".
     pub fn read(connection: &Connection) -> Result<Self, String> {
-        let mut unread = Unread(conninfo::parse(connection.url.expose())?);
-        let system_roots = unread.0.get("sslrootcert").is_some_and(|roots| roots == "system");
+        let mut keywords = Remaining(conninfo::parse(connection.url.expose())?);
+        let system_roots = keywords.0.get("sslrootcert").is_some_and(|roots| roots == "system");
         if system_roots {
-            unread.text("sslrootcert");
+            keywords.text("sslrootcert");
         }
         let has_roots = system_roots || connection.ca.is_some();
         let given_user = connection.user.as_ref().map(|user| user.expose().to_owned());
-        let user = given_user.or(unread.text("user")).ok_or("names no user, and there is no userFrom")?;
+        let user = given_user.or(keywords.text("user")).ok_or("has no user, and userFrom is not set")?;
         let keepalive = Keepalive {
-            idle: Duration::from_secs(unread.positive("keepalives_idle")?.unwrap_or(30)),
-            interval: Duration::from_secs(unread.positive("keepalives_interval")?.unwrap_or(10)),
-            count: unread.positive("keepalives_count")?.unwrap_or(3),
+            idle: Duration::from_secs(keywords.positive("keepalives_idle")?.unwrap_or(30)),
+            interval: Duration::from_secs(keywords.positive("keepalives_interval")?.unwrap_or(10)),
+            count: keywords.positive("keepalives_count")?.unwrap_or(3),
         };
         let sends_token = connection.aws_iam_region.is_some();
         let default_mode = match (has_roots, sends_token) {
@@ -114,54 +115,54 @@ impl Settings {
             (false, false) => SslMode::Prefer,
         };
         let attributes = [("any", false), ("read-write", true), ("primary", true)];
-        let settings = Self {
-            addresses: unread.addresses()?,
-            database: unread.text("dbname").unwrap_or_else(|| user.clone()),
+        let options = Self {
+            addresses: keywords.addresses()?,
+            database: keywords.text("dbname").unwrap_or_else(|| user.clone()),
             user,
-            password: connection.password.clone().or(unread.text("password").map(Secret::new)),
-            options: unread.text("options"),
-            ssl_mode: unread.choice("sslmode", SSL_MODES)?.unwrap_or(default_mode),
-            direct_tls: unread.choice("sslnegotiation", &[("postgres", false), ("direct", true)])?.unwrap_or(false),
-            send_server_name: unread.choice("sslsni", SWITCH)?.unwrap_or(true),
-            only_tls_1_3: unread
+            password: connection.password.clone().or(keywords.text("password").map(Secret::new)),
+            server_options: keywords.text("options"),
+            ssl_mode: keywords.choice("sslmode", SSL_MODES)?.unwrap_or(default_mode),
+            direct_tls: keywords.choice("sslnegotiation", &[("postgres", false), ("direct", true)])?.unwrap_or(false),
+            send_server_name: keywords.choice("sslsni", BOOLEANS)?.unwrap_or(true),
+            only_tls_1_3: keywords
                 .choice("ssl_min_protocol_version", &[("TLSv1.2", false), ("TLSv1.3", true)])?
                 .unwrap_or(false),
-            channel_binding: unread.choice("channel_binding", CHANNEL_BINDINGS)?.unwrap_or(ChannelBinding::Prefer),
-            needs_primary: unread.choice("target_session_attrs", &attributes)?.unwrap_or(false),
-            connect_timeout: Duration::from_secs(unread.positive("connect_timeout")?.unwrap_or(15)),
-            keepalive: unread.choice("keepalives", SWITCH)?.unwrap_or(true).then_some(keepalive),
-            tcp_user_timeout: Duration::from_millis(unread.positive("tcp_user_timeout")?.unwrap_or(300_000)),
+            channel_binding: keywords.choice("channel_binding", CHANNEL_BINDINGS)?.unwrap_or(ChannelBinding::Prefer),
+            needs_primary: keywords.choice("target_session_attrs", &attributes)?.unwrap_or(false),
+            connect_timeout: Duration::from_secs(keywords.positive("connect_timeout")?.unwrap_or(15)),
+            keepalive: keywords.choice("keepalives", BOOLEANS)?.unwrap_or(true).then_some(keepalive),
+            tcp_user_timeout: Duration::from_millis(keywords.positive("tcp_user_timeout")?.unwrap_or(300_000)),
         };
-        unread.choice("gssencmode", &[("disable", ()), ("prefer", ())])?;
-        unread.choice("load_balance_hosts", &[("disable", ())])?;
-        unread.choice("sslcompression", &[("0", ())])?;
-        unread.refuse_the_rest()?;
+        keywords.choice("gssencmode", &[("disable", ()), ("prefer", ())])?;
+        keywords.choice("load_balance_hosts", &[("disable", ())])?;
+        keywords.choice("sslcompression", &[("0", ())])?;
+        keywords.reject_unknown()?;
 
-        if system_roots && settings.ssl_mode != SslMode::VerifyFull {
+        if system_roots && options.ssl_mode != SslMode::VerifyFull {
             return Err("has sslrootcert=system, which needs sslmode=verify-full".into());
         }
-        if settings.ssl_mode == SslMode::VerifyCa && !has_roots {
+        if options.ssl_mode == SslMode::VerifyCa && !has_roots {
             return Err("has sslmode=verify-ca, which needs tls.caFrom".into());
         }
-        if sends_token && settings.ssl_mode < SslMode::Require {
-            return Err("would send an awsIam token in the clear: it needs sslmode=require or stricter".into());
+        if sends_token && options.ssl_mode < SslMode::Require {
+            return Err("needs sslmode=require or stricter, so that the awsIam token is not sent unencrypted".into());
         }
-        if settings.direct_tls && settings.ssl_mode < SslMode::Require {
+        if options.direct_tls && options.ssl_mode < SslMode::Require {
             return Err("has sslnegotiation=direct, which needs sslmode=require or stricter".into());
         }
-        Ok(settings)
+        Ok(options)
     }
 }
 
-/// The keywords that nothing has taken yet.
-struct Unread(Keywords);
+/// The keywords that have not been interpreted yet. Each method removes the keyword that it reads.
+struct Remaining(Keywords);
 
-impl Unread {
+impl Remaining {
     fn text(&mut self, keyword: &str) -> Option<String> {
         self.0.remove(keyword)
     }
 
-    /// Zero asks for the default.
+    /// Returns `None` for zero, which selects the default.
     fn positive<T: FromStr + Default + PartialEq>(&mut self, keyword: &str) -> Result<Option<T>, String> {
         let number = self.text(keyword).map(|text| text.parse()).transpose();
         Ok(number.map_err(|_| format!("has a {keyword} that is not a whole number"))?.filter(|n| *n != T::default()))
@@ -180,17 +181,19 @@ impl Unread {
     }
 
     fn addresses(&mut self) -> Result<Vec<Address>, String> {
-        let (names, numeric, ports) = (self.list("host"), self.list("hostaddr"), self.list("port"));
+        let names = self.list("host");
+        let numeric = self.list("hostaddr");
+        let ports = self.list("port");
         let names = if names.is_empty() { numeric.clone() } else { names };
         if names.is_empty() || names.iter().any(String::is_empty) {
-            return Err("names no host".into());
+            return Err("has no host".into());
         }
         if ![0, names.len()].contains(&numeric.len()) || ![0, 1, names.len()].contains(&ports.len()) {
-            return Err("has lists of hosts and ports that differ in length".into());
+            return Err("has lists of hosts and ports with different lengths".into());
         }
         let address = |(index, name): (usize, String)| {
             let port = match ports.get(index).or(ports.first()).filter(|port| !port.is_empty()) {
-                Some(port) => port.parse().map_err(|_| "has a port that is not a number up to 65535")?,
+                Some(port) => port.parse().map_err(|_| "has a port that is not a number from 0 to 65535")?,
                 None => 5432,
             };
             Ok(match numeric.get(index).filter(|host| !host.is_empty()) {
@@ -201,16 +204,18 @@ impl Unread {
         names.into_iter().enumerate().map(address).collect()
     }
 
-    fn refuse_the_rest(self) -> Result<(), String> {
+    fn reject_unknown(self) -> Result<(), String> {
         let Some(keyword) = self.0.keys().find(|keyword| !OVERRIDDEN.contains(&keyword.as_str())) else {
             return Ok(());
         };
-        Err(match FILES.iter().find(|(file, _)| file == keyword) {
-            Some((_, field)) => format!("has {keyword}, but Tailrace reads no file that a URL names: use {field}"),
+        Err(match FILE_KEYWORDS.iter().find(|(file, _)| file == keyword) {
+            Some((_, field)) => format!(
+                "has {keyword}, but Tailrace does not read files that a connection string names. Use {field} instead"
+            ),
             None if keyword.chars().all(|c| c == '_' || c.is_ascii_lowercase()) => {
                 format!("has the parameter {keyword}, which Tailrace does not support")
             }
-            None => "has a parameter that is not one of libpq's".into(),
+            None => "has an unknown parameter".into(),
         })
     }
 }
@@ -234,24 +239,25 @@ mod tests {
     #[test]
     fn a_ca_makes_verify_full_the_default() {
         let mut connection = connection("postgres://me@db");
-        assert_eq!(Settings::read(&connection).unwrap().ssl_mode, SslMode::Prefer);
+        assert_eq!(ConnectOptions::read(&connection).unwrap().ssl_mode, SslMode::Prefer);
         connection.ca = Some(Secret::new("pem"));
-        assert_eq!(Settings::read(&connection).unwrap().ssl_mode, SslMode::VerifyFull);
+        assert_eq!(ConnectOptions::read(&connection).unwrap().ssl_mode, SslMode::VerifyFull);
     }
 
     #[test]
     fn secrets_win_over_the_url() {
         let mut connection = connection("postgres://me:old@db");
-        (connection.user, connection.password) = (Some(Secret::new("you")), Some(Secret::new("new")));
-        let settings = Settings::read(&connection).unwrap();
-        assert_eq!((settings.user.as_str(), settings.database.as_str()), ("you", "you"));
-        assert_eq!(settings.password, Some(Secret::new("new")));
+        connection.user = Some(Secret::new("you"));
+        connection.password = Some(Secret::new("new"));
+        let options = ConnectOptions::read(&connection).unwrap();
+        assert_eq!((options.user.as_str(), options.database.as_str()), ("you", "you"));
+        assert_eq!(options.password, Some(Secret::new("new")));
     }
 
     #[test]
     fn pairs_hosts_with_ports() {
-        let settings = Settings::read(&connection("user=me host=a,/run,::1 port=1,,3")).unwrap();
-        let addresses: Vec<_> = settings.addresses.iter().map(Address::to_string).collect();
+        let options = ConnectOptions::read(&connection("user=me host=a,/run,::1 port=1,,3")).unwrap();
+        let addresses: Vec<_> = options.addresses.iter().map(Address::to_string).collect();
         assert_eq!(addresses, ["a:1", "/run/.s.PGSQL.5432", "[::1]:3"]);
     }
 
@@ -266,8 +272,9 @@ mod tests {
             ("port=hunter2", "port"),
             ("hunter2=x", "parameter"),
         ] {
-            let complaint = Settings::read(&connection(&format!("postgres://me:hunter2@db?{parameter}"))).unwrap_err();
-            assert!(complaint.contains(named) && !complaint.contains("hunter2"), "{complaint}");
+            let problem =
+                ConnectOptions::read(&connection(&format!("postgres://me:hunter2@db?{parameter}"))).unwrap_err();
+            assert!(problem.contains(named) && !problem.contains("hunter2"), "{problem}");
         }
     }
 }

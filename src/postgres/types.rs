@@ -1,4 +1,4 @@
-//! How the values of a built-in type travel.
+//! Maps PostgreSQL's built-in types to column kinds.
 
 use tokio_postgres::types::Type;
 
@@ -26,7 +26,8 @@ pub fn kind_of((oid, modifier): (u32, i32)) -> ColumnKind {
     }
 }
 
-/// None for a numeric with no precision, with more digits than 128 bits hold, or with a scale outside its digits.
+/// Returns `None` if the numeric has no precision, has more digits than fit in 128 bits, or has a scale that is
+/// negative or greater than its precision.
 fn decimal(modifier: i32) -> Option<ColumnKind> {
     let packed = u32::try_from(modifier - 4).ok()?;
     let (precision, scale) = (u8::try_from(packed >> 16).ok()?, u8::try_from(packed & 0xffff).ok()?);
