@@ -1,3 +1,5 @@
+//! Publishes Kubernetes Events.
+
 use std::time::Duration;
 
 use k8s_openapi::{
@@ -7,11 +9,11 @@ use k8s_openapi::{
 };
 use kube::{Api, Client, Resource, ResourceExt, api::PostParams};
 
-/// The API server's limit.
-const LONGEST_NOTE: usize = 1024;
-const PATIENCE: Duration = Duration::from_secs(5);
+/// The API server rejects an Event whose note is longer than this.
+const MAX_NOTE_BYTES: usize = 1024;
+const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Only creates Events, so that nobody needs the right to change one.
+/// Creates Events and never updates one, so that no pod needs the permission to patch them.
 #[derive(Clone)]
 pub struct Events {
     client: Client,
@@ -23,7 +25,7 @@ impl Events {
         Self { client, component }
     }
 
-    /// An Event is a courtesy: one that cannot be written stops nothing.
+    /// Creates an Event about an object. This is best effort: a failure is only logged.
     pub async fn publish(&self, about: &impl Resource<DynamicType = ()>, warning: bool, reason: &str, message: &str) {
         let event = Event {
             metadata: ObjectMeta { generate_name: Some("tailrace-".into()), ..ObjectMeta::default() },
@@ -31,15 +33,15 @@ impl Events {
             type_: Some(if warning { "Warning" } else { "Normal" }.into()),
             reason: Some(reason.into()),
             action: Some(reason.into()),
-            note: Some(message[..message.floor_char_boundary(LONGEST_NOTE)].into()),
+            note: Some(message[..message.floor_char_boundary(MAX_NOTE_BYTES)].into()),
             event_time: Some(MicroTime(Timestamp::now())),
             reporting_controller: Some(format!("tailrace.dev/{}", self.component)),
             reporting_instance: Some(self.component.into()),
             ..Event::default()
         };
         let api = Api::namespaced(self.client.clone(), &about.namespace().unwrap_or_default());
-        if let Ok(Err(error)) = tokio::time::timeout(PATIENCE, api.create(&PostParams::default(), &event)).await {
-            tracing::debug!("cannot write an Event: {error}");
+        if let Ok(Err(error)) = tokio::time::timeout(WRITE_TIMEOUT, api.create(&PostParams::default(), &event)).await {
+            tracing::debug!("Could not create the Event {reason}: {error}");
         }
     }
 }

@@ -1,29 +1,116 @@
-//! Prometheus' text format. Label values are object names or fixed words, so none needs escaping.
+//! Prometheus metrics.
+//!
+//! Every scrape builds a new registry from the current state. A long-lived registry would keep the series of a deleted
+//! River until something removed them; this way they disappear with it.
 
-use std::fmt::Display;
+use std::{
+    fmt,
+    sync::atomic::{AtomicI64, AtomicU64},
+};
 
-#[derive(Default)]
-pub struct Metrics {
-    text: String,
-    family: &'static str,
+pub use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
+use prometheus_client::{
+    encoding::prometheus_text,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::{Atomic, Gauge},
+    },
+    registry::{Metric, Registry},
+};
+
+type Labels = Vec<(&'static str, String)>;
+
+/// The metrics of one response to `/metrics`.
+///
+/// Each name gets the prefix `tailrace_`, and each help text gets a final period. A metric with no series is left out.
+pub struct Scrape(Registry);
+
+impl Default for Scrape {
+    fn default() -> Self {
+        Self(Registry::with_prefix("tailrace"))
+    }
 }
 
-impl Metrics {
-    /// Begins a family. One whose name ends in `_total` is a counter.
-    pub fn family(&mut self, name: &'static str, help: &str) -> &mut Self {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        self.text += &format!("# HELP tailrace_{name} {help}\n# TYPE tailrace_{name} {kind}\n");
-        self.family = name;
-        self
+impl Scrape {
+    pub fn gauge(&mut self, name: &str, help: &str) -> MetricFamily<Gauge<i64, AtomicI64>> {
+        self.register(name, help)
     }
 
-    pub fn sample(&mut self, labels: &[(&str, &str)], value: impl Display) -> &mut Self {
-        let labels: Vec<_> = labels.iter().map(|(name, value)| format!("{name}=\"{value}\"")).collect();
-        self.text += &format!("tailrace_{}{{{}}} {value}\n", self.family, labels.join(","));
-        self
+    pub fn float_gauge(&mut self, name: &str, help: &str) -> MetricFamily<Gauge<f64, AtomicU64>> {
+        self.register(name, help)
     }
 
-    pub fn into_text(self) -> String {
-        self.text
+    /// Pass the name without `_total`, which the encoder appends.
+    pub fn counter(&mut self, name: &str, help: &str) -> MetricFamily<Counter> {
+        self.register(name, help)
+    }
+
+    fn register<M: Default>(&mut self, name: &str, help: &str) -> MetricFamily<M>
+    where
+        Family<Labels, M>: Metric,
+    {
+        let family = Family::<Labels, M>::default();
+        self.0.register(name, help, family.clone());
+        MetricFamily(family)
+    }
+
+    /// Returns the response body, in the format that [`CONTENT_TYPE`] names.
+    pub fn encode(&self) -> Result<String, fmt::Error> {
+        let mut text = String::new();
+        prometheus_text::encode(&mut text, &self.0)?;
+        Ok(text)
+    }
+}
+
+/// All series of one metric.
+pub struct MetricFamily<M>(Family<Labels, M>);
+
+impl<N, A: Atomic<N> + Default> MetricFamily<Gauge<N, A>> {
+    pub fn set(&self, labels: &[(&'static str, &str)], value: N) {
+        self.0.get_or_create(&to_owned(labels)).set(value);
+    }
+}
+
+impl MetricFamily<Counter> {
+    /// Every series starts at zero in each scrape, so pass the running total.
+    pub fn add(&self, labels: &[(&'static str, &str)], total: u64) {
+        self.0.get_or_create(&to_owned(labels)).inc_by(total);
+    }
+}
+
+fn to_owned(labels: &[(&'static str, &str)]) -> Labels {
+    labels.iter().map(|&(name, value)| (name, value.to_owned())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_and_types_are_in_the_prometheus_text_format() {
+        let mut scrape = Scrape::default();
+        scrape.counter("rows", "Rows").add(&[("river", "shop")], 7);
+        scrape.gauge("leader", "Leader").set(&[], 1);
+        scrape.float_gauge("lag_seconds", "Lag").set(&[], 0.5);
+        let expected = [
+            "# HELP tailrace_rows_total Rows.",
+            "# TYPE tailrace_rows_total counter",
+            r#"tailrace_rows_total{river="shop"} 7"#,
+            "# HELP tailrace_leader Leader.",
+            "# TYPE tailrace_leader gauge",
+            "tailrace_leader 1",
+            "# HELP tailrace_lag_seconds Lag.",
+            "# TYPE tailrace_lag_seconds gauge",
+            "tailrace_lag_seconds 0.5",
+        ];
+        assert_eq!(scrape.encode().unwrap().lines().collect::<Vec<_>>(), expected);
+    }
+
+    #[test]
+    fn label_values_are_escaped() {
+        let mut scrape = Scrape::default();
+        scrape.gauge("rows", "Rows").set(&[("table", "a\"b\\c\nd")], 1);
+        assert_eq!(scrape.encode().unwrap().lines().last(), Some(r#"tailrace_rows{table="a\"b\\c\nd"} 1"#));
     }
 }

@@ -1,9 +1,9 @@
-//! What the operator and the worker both need as pods: Events, probes and metrics.
+//! What the operator and the workers both need to run as pods: Events, health probes and metrics.
 
 mod events;
 mod metrics;
 mod serve;
 
 pub use events::Events;
-pub use metrics::Metrics;
-pub use serve::{Observed, Pulse, serve};
+pub use metrics::Scrape;
+pub use serve::{Heartbeat, Monitored, serve};

@@ -1,4 +1,4 @@
-//! `/healthz`, `/readyz` and `/metrics`. None of them shows a row or the name of a table.
+//! Serves `/healthz`, `/readyz` and `/metrics`. No response contains a row or the name of a table.
 
 use std::{
     io,
@@ -12,48 +12,54 @@ use tokio::{
     net::{TcpListener, TcpStream},
 };
 
-use super::Metrics;
+use super::{Scrape, metrics::CONTENT_TYPE};
 use crate::api::pod::PORT;
 
-const LONGEST_REQUEST: u64 = 16 << 10;
-const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_REQUEST_BYTES: u64 = 16 << 10;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub trait Observed: Send + Sync + 'static {
-    /// False asks for a restart.
+/// A process that has health probes and metrics.
+pub trait Monitored: Send + Sync + 'static {
+    /// Answers the liveness probe. Kubernetes restarts the container if this stays false.
     fn is_alive(&self) -> bool;
+    /// Answers the readiness probe.
     fn is_ready(&self) -> bool;
-    fn measure(&self, metrics: &mut Metrics);
+    /// Adds the current value of every metric to the scrape.
+    fn collect(&self, scrape: &mut Scrape);
 }
 
-/// When a loop last came round.
-pub struct Pulse(Mutex<Instant>);
+/// Records when something last happened, so that a probe can detect a stuck loop.
+pub struct Heartbeat(Mutex<Instant>);
 
-impl Default for Pulse {
+impl Default for Heartbeat {
     fn default() -> Self {
         Self(Mutex::new(Instant::now()))
     }
 }
 
-impl Pulse {
+impl Heartbeat {
     pub fn beat(&self) {
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
     }
 
-    pub fn silence(&self) -> Duration {
+    /// Returns the time since the last beat.
+    pub fn elapsed(&self) -> Duration {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).elapsed()
     }
 }
 
-/// Listens, and answers in the background for as long as the process lives.
-pub async fn serve(observed: Arc<impl Observed>) -> io::Result<()> {
+/// Binds the port, then serves requests in the background until the process exits.
+pub async fn serve(process: Arc<impl Monitored>) -> io::Result<()> {
     let listener = match TcpListener::bind((Ipv6Addr::UNSPECIFIED, PORT)).await {
-        Ok(both_families) => both_families,
+        Ok(dual_stack) => dual_stack,
         Err(_) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT)).await?,
     };
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(tokio::time::timeout(PATIENCE, answer(stream, observed.clone())))),
+                Ok((stream, _)) => {
+                    tokio::spawn(tokio::time::timeout(REQUEST_TIMEOUT, respond(stream, process.clone())));
+                }
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             }
         }
@@ -61,22 +67,22 @@ pub async fn serve(observed: Arc<impl Observed>) -> io::Result<()> {
     Ok(())
 }
 
-async fn answer(mut stream: TcpStream, observed: Arc<impl Observed>) -> io::Result<()> {
-    let mut lines = BufReader::new((&mut stream).take(LONGEST_REQUEST)).lines();
+async fn respond(mut stream: TcpStream, process: Arc<impl Monitored>) -> io::Result<()> {
+    let mut lines = BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).lines();
     let request = lines.next_line().await?.unwrap_or_default();
     while lines.next_line().await?.is_some_and(|header| !header.is_empty()) {}
 
     let probe = |passes| (if passes { "200 OK" } else { "503 Service Unavailable" }, String::new());
     let (status, body) = match request.split([' ', '?']).nth(1) {
-        Some("/healthz") => probe(observed.is_alive()),
-        Some("/readyz") => probe(observed.is_ready()),
+        Some("/healthz") => probe(process.is_alive()),
+        Some("/readyz") => probe(process.is_ready()),
         Some("/metrics") => {
-            let mut metrics = Metrics::default();
-            observed.measure(&mut metrics);
-            ("200 OK", metrics.into_text())
+            let mut scrape = Scrape::default();
+            process.collect(&mut scrape);
+            ("200 OK", scrape.encode().map_err(io::Error::other)?)
         }
         _ => ("404 Not Found", String::new()),
     };
-    let headers = format!("Content-Type: text/plain; version=0.0.4\r\nContent-Length: {}", body.len());
+    let headers = format!("Content-Type: {CONTENT_TYPE}\r\nContent-Length: {}", body.len());
     stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\nConnection: close\r\n\r\n{body}").as_bytes()).await
 }

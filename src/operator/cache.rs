@@ -1,4 +1,6 @@
-//! Watches that keep only what the operator decides by, so that its memory does not grow with Rivers' tables.
+//! The operator's watch caches.
+//!
+//! They keep only the fields that the reconcilers read, so that memory does not grow with the number of tables.
 
 use std::{fmt::Debug, hash::Hash, sync::Arc};
 
@@ -18,21 +20,21 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::objects::{ChildKind, MANAGED_BY};
+use super::component::{ChildKind, MANAGED_BY};
 use crate::api::{AUTHOR, AUTHOR_GENERATION, River, RiverAction, Target, author_of, logic::LogicRiver};
 
-/// A listing is held in memory a page at a time.
+/// A list request is paged, so that only this many complete objects are in memory at a time.
 const PAGE_SIZE: u32 = 20;
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
-/// Something that a watch saw.
+/// An object that was created, updated or deleted.
 pub enum Change {
     River(ObjectRef<River>),
     Target(ObjectRef<Target>),
     Action(Box<RiverAction>),
     Logic(ObjectRef<LogicRiver>),
     Child(Box<kube::api::ObjectMeta>),
-    /// Whatever was deleted while a watch was broken is known only by its absence.
+    /// A watch has listed its objects again. Deletions while it was down have no event, so anything may have changed.
     Relisted,
 }
 
@@ -46,31 +48,38 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// Returns once everything has been listed.
+    /// Starts the watches, and returns once each has listed its objects.
     pub async fn start(client: &Client, namespace: Option<&str>, changes: &mpsc::UnboundedSender<Change>) -> Self {
         let all = watcher::Config::default().page_size(PAGE_SIZE);
-        let ours = all.clone().labels(&format!("{}={}", MANAGED_BY.0, MANAGED_BY.1));
+        let managed = all.clone().labels(&format!("{}={}", MANAGED_BY.0, MANAGED_BY.1));
         let children = ChildKind::ALL.map(|kind| {
             let resource = kind.resource();
             let api = match namespace {
                 Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
                 None => Api::all_with(client.clone(), &resource),
             };
-            (kind, keep(api, ours.clone(), resource, slim_child, child_change, changes.clone()))
+            (kind, start_watch(api, managed.clone(), resource, slim_child, child_change, changes.clone()))
         });
         let river_change = |river: &River| Change::River(ObjectRef::from_obj(river));
         let target_change = |target: &Target| Change::Target(ObjectRef::from_obj(target));
         let action_change = |action: &RiverAction| Change::Action(Box::new(action.clone()));
         let logic_change = |logic: &LogicRiver| Change::Logic(ObjectRef::from_obj(logic));
         let cache = Self {
-            logic_rivers: keep(api(client, namespace), all.clone(), (), slim_logic, logic_change, changes.clone()),
-            rivers: keep(api(client, namespace), all.clone(), (), slim_river, river_change, changes.clone()),
-            actions: keep(api(client, namespace), all.clone(), (), slim_action, action_change, changes.clone()),
-            targets: keep(api(client, namespace), all, (), readable, target_change, changes.clone()),
-            pods: keep(api(client, namespace), ours, (), slim_pod, child_change, changes.clone()),
+            logic_rivers: start_watch(
+                api(client, namespace),
+                all.clone(),
+                (),
+                slim_logic,
+                logic_change,
+                changes.clone(),
+            ),
+            rivers: start_watch(api(client, namespace), all.clone(), (), slim_river, river_change, changes.clone()),
+            actions: start_watch(api(client, namespace), all.clone(), (), slim_action, action_change, changes.clone()),
+            targets: start_watch(api(client, namespace), all, (), skip_invalid, target_change, changes.clone()),
+            pods: start_watch(api(client, namespace), managed, (), slim_pod, child_change, changes.clone()),
             children: children.into(),
         };
-        // These fail only if a watch has ended, which none does.
+        // These fail only if a watch has ended, and the watches retry forever.
         let _ = tokio::join!(
             cache.rivers.wait_until_ready(),
             cache.targets.wait_until_ready(),
@@ -89,7 +98,7 @@ impl Cache {
         store.get(&ObjectRef::new_with(name, kind.resource()).within(namespace))
     }
 
-    /// The newest pod that has these labels.
+    /// Returns the newest pod with these labels, preferring one that is not being deleted.
     pub fn pod(&self, namespace: &str, labels: &[(&str, &str)]) -> Option<Arc<Pod>> {
         let pods = self.pods.state_filter(|pod| {
             let has = |(name, value): &(&str, &str)| pod.labels().get(*name).is_some_and(|label| label == value);
@@ -98,10 +107,11 @@ impl Cache {
         pods.into_iter().max_by_key(|pod| (pod.metadata.deletion_timestamp.is_none(), pod.creation_timestamp()))
     }
 
-    /// The names of the River's actions that have not ended, in order.
+    /// Returns the sorted names of the River's unfinished actions.
     pub fn open_actions(&self, river: &River) -> Vec<String> {
         let is_open = |action: &RiverAction| {
-            (&action.metadata.namespace, action.river()) == (&river.metadata.namespace, river.metadata.name.as_deref())
+            action.metadata.namespace == river.metadata.namespace
+                && action.river() == river.metadata.name.as_deref()
                 && !action.has_ended()
         };
         let mut names: Vec<_> = self.actions.state_filter(is_open).iter().map(|action| action.name_any()).collect();
@@ -121,8 +131,8 @@ where
     namespace.map_or_else(|| Api::all(client.clone()), |namespace| Api::namespaced(client.clone(), namespace))
 }
 
-/// Watches objects as `Wire`, and stores them as `K`.
-fn keep<Wire, K>(
+/// Starts a watch that deserializes each object as `Wire`, reduces it with `slim` and stores it as `K`.
+fn start_watch<Wire, K>(
     api: Api<Wire>,
     config: watcher::Config,
     kind: K::DynamicType,
@@ -151,7 +161,7 @@ where
             Ok(Event::Init) => Some(Event::Init),
             Ok(Event::InitDone) => Some(Event::InitDone),
             Err(error) => {
-                tracing::warn!("cannot watch {plural}: {error}");
+                tracing::warn!("Could not watch {plural}, and will retry: {error}");
                 None
             }
         };
@@ -172,18 +182,23 @@ fn child_change(child: &impl Resource) -> Change {
     Change::Child(Box::new(child.meta().clone()))
 }
 
-/// One object that cannot be read must not stop the watch of all others.
-fn readable<K>(guard: DeserializeGuard<K>) -> Option<K> {
-    let unreadable = |invalid: &kube::core::error_boundary::InvalidObject| {
+/// Skips an object that cannot be deserialized, so that it does not stop the watch for all other objects.
+fn skip_invalid<K>(guard: DeserializeGuard<K>) -> Option<K> {
+    let warn = |invalid: &kube::core::error_boundary::InvalidObject| {
         let (namespace, name) = (&invalid.metadata.namespace, &invalid.metadata.name);
-        tracing::warn!(namespace, name, "ignoring an object that this release cannot read: {}", invalid.error);
+        tracing::warn!(
+            namespace,
+            name,
+            "Ignoring an object that this version of Tailrace cannot read: {}",
+            invalid.error
+        );
     };
-    guard.0.inspect_err(unreadable).ok()
+    guard.0.inspect_err(warn).ok()
 }
 
 fn slim_river(guard: DeserializeGuard<River>) -> Option<River> {
-    let mut river = readable(guard)?;
-    // Only a teardown needs all the tables. A worker's pod needs their Secrets.
+    let mut river = skip_invalid(guard)?;
+    // Only a teardown needs every table. To build the worker's pod, the tables that name a Secret are enough.
     if river.metadata.deletion_timestamp.is_none() {
         river.spec.tables.retain(|table| table.shaping.secret_names().next().is_some());
         river.spec.tables.shrink_to_fit();
@@ -195,29 +210,36 @@ fn slim_river(guard: DeserializeGuard<River>) -> Option<River> {
 }
 
 fn slim_action(guard: DeserializeGuard<RiverAction>) -> Option<RiverAction> {
-    let mut action = signed(readable(guard)?);
+    let mut action = with_author(skip_invalid(guard)?);
     if let Some(status) = action.status.as_mut().filter(|status| status.finished_at.is_some()) {
-        (status.details, status.message, status.conditions) = Default::default();
+        status.details = Default::default();
+        status.message = None;
+        status.conditions = Default::default();
     }
     Some(action)
 }
 
 fn slim_logic(guard: DeserializeGuard<LogicRiver>) -> Option<LogicRiver> {
-    let mut logic = signed(readable(guard)?);
+    let mut logic = with_author(skip_invalid(guard)?);
     let steps = logic.status.iter_mut().flat_map(|status| &mut status.record.run).flat_map(|run| &mut run.steps);
-    steps.for_each(|step| (step.message, step.output) = Default::default());
+    for step in steps {
+        step.message = Default::default();
+        step.output = Default::default();
+    }
     Some(logic)
 }
 
-/// The managed fields, which may be all that names the author, are not kept.
-fn signed<K: Resource>(mut object: K) -> K {
-    let (author, generation) = (author_of(&object), object.meta().generation.unwrap_or(1).to_string());
+/// Copies the author into annotations. The cache drops `managedFields`, which may be the only record of the author.
+fn with_author<K: Resource>(mut object: K) -> K {
+    let author = author_of(&object);
+    let generation = object.meta().generation.unwrap_or(1).to_string();
     object.annotations_mut().extend([(AUTHOR.into(), author), (AUTHOR_GENERATION.into(), generation)]);
     object
 }
 
 fn slim_pod(mut pod: Pod) -> Option<Pod> {
-    (pod.spec, pod.metadata.annotations) = (None, None);
+    pod.spec = None;
+    pod.metadata.annotations = None;
     Some(pod)
 }
 

@@ -1,4 +1,4 @@
-//! Writes to children, each made only when the caches show that it is needed.
+//! Applies and deletes child objects. A request is sent only if the cache shows that it is needed.
 
 use std::sync::PoisonError;
 
@@ -8,8 +8,8 @@ use kube::{
 };
 
 use super::{
-    controller::Context,
-    objects::{Child, ChildKind, Part},
+    component::{Child, ChildKind, Component},
+    context::{Applied, Context},
 };
 use crate::api::short_hash;
 
@@ -20,25 +20,29 @@ impl Context {
         Api::namespaced_with(self.client.clone(), namespace, &kind.resource())
     }
 
-    /// Applies a child unless it is as this process last left it. So an edited or deleted one is repaired.
+    /// Applies a child, unless both it and its desired state are unchanged since this process last applied it.
+    /// This repairs a child that someone edited or deleted.
     pub async fn apply(&self, child: &Child) -> kube::Result<()> {
         let Child { kind, namespace, name, object } = child;
-        let (key, wanted) = ((*kind, format!("{namespace}/{name}")), short_hash(&object.to_string()));
+        let key = (*kind, format!("{namespace}/{name}"));
+        let desired_hash = short_hash(&object.to_string());
         let applied = || self.applied.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(cached) = self.cache.child(*kind, namespace, name)
-            && applied().get(&key) == Some(&(wanted.clone(), edition(&cached)))
+            && applied()
+                .get(&key)
+                .is_some_and(|last| last.desired_hash == desired_hash && last.version == version(&cached))
         {
             return Ok(());
         }
         let params = PatchParams::apply(FIELD_MANAGER).force();
         let stored = self.children(*kind, namespace).patch(name, &params, &Patch::Apply(object)).await?;
-        applied().insert(key, (wanted, edition(&stored)));
+        applied().insert(key, Applied { desired_hash, version: version(&stored) });
         Ok(())
     }
 
-    /// For children that the garbage collector removes.
-    pub fn forget_children(&self, part: &Part) {
-        let gone = format!("{}/{}", part.namespace, part.name());
+    /// Forgets what was applied to children that Kubernetes' garbage collector is about to delete.
+    pub fn forget_children(&self, component: &Component) {
+        let gone = format!("{}/{}", component.namespace, component.name());
         self.applied.lock().unwrap_or_else(PoisonError::into_inner).retain(|(_, child), _| *child != gone);
     }
 
@@ -53,8 +57,9 @@ impl Context {
     }
 }
 
-/// Changes when someone edits the object. A generation, where there is one, ignores changes of status.
-fn edition(object: &DynamicObject) -> String {
+/// Returns a value that changes when someone edits or recreates the object. It uses the generation if the object has
+/// one, because status updates do not change that.
+fn version(object: &DynamicObject) -> String {
     let version = object.metadata.generation.map(|generation| generation.to_string()).or(object.resource_version());
     format!("{}/{}", object.uid().unwrap_or_default(), version.unwrap_or_default())
 }

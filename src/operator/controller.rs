@@ -1,4 +1,4 @@
-//! Feeds changes to the reconcilers, and decides when a failed one runs again.
+//! Routes watch events to the reconcilers, and decides when a failed reconciliation is retried.
 
 use std::{
     collections::HashMap,
@@ -7,7 +7,11 @@ use std::{
     time::Duration,
 };
 
-use futures::{FutureExt, StreamExt, channel::mpsc::UnboundedReceiver, future::ready};
+use futures::{
+    FutureExt, StreamExt,
+    channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded},
+    future::ready,
+};
 use kube::{
     Client, Resource, ResourceExt,
     runtime::{
@@ -19,73 +23,68 @@ use kube::{
 use super::{
     action,
     cache::{Cache, Change},
+    component::{RIVER, TARGET, label_value},
+    context::Context,
+    diagnose::api_refusal,
     logic,
-    objects::{ChildKind, RIVER, TARGET, label_value},
+    metrics::OperatorMetrics,
     river,
     settings::Settings,
     target,
-    vitals::Vitals,
 };
-use crate::{
-    api::{Problem, River, RiverAction, Target},
-    cluster::Events,
-};
+use crate::api::{River, RiverAction, Target};
 
-const AT_ONCE: u16 = 8;
-const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+/// How many objects of one kind are reconciled at a time.
+const CONCURRENCY: u16 = 8;
+/// This delay lets the operator's own write arrive through the watch before the object is reconciled again.
+const DEBOUNCE: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
-pub struct Context {
-    pub client: Client,
-    pub cache: Cache,
-    pub settings: Arc<Settings>,
-    pub events: Events,
-    /// For each child, a hash of what was applied, and the edition that this gave.
-    pub applied: Mutex<HashMap<(ChildKind, String), (String, String)>>,
-    /// Failures in a row, by uid.
+struct Controller {
+    context: Arc<Context>,
+    metrics: Arc<OperatorMetrics>,
+    /// The number of consecutive failures of each object, by uid.
     failures: Mutex<HashMap<Option<String>, u32>>,
-    vitals: Arc<Vitals>,
 }
 
-pub async fn control(client: Client, namespace: Option<String>, settings: Arc<Settings>, vitals: Arc<Vitals>) {
+/// Reconciles the objects of one namespace, or of all namespaces if none is given.
+pub async fn run(client: Client, namespace: Option<String>, settings: Arc<Settings>, metrics: Arc<OperatorMetrics>) {
     let (sender, mut changes) = tokio::sync::mpsc::unbounded_channel();
     let cache = Cache::start(&client, namespace.as_deref(), &sender).await;
-    vitals.include(&cache);
-    let events = Events::new(client.clone(), "operator");
-    let context = Arc::new(Context {
-        client,
-        cache,
-        settings,
-        events,
-        applied: Mutex::default(),
-        failures: Mutex::default(),
-        vitals,
-    });
+    metrics.add_cache(&cache);
+    let context = Arc::new(Context::new(client, cache, settings));
+    let controller = Arc::new(Controller { context, metrics, failures: Mutex::default() });
+    let cache = &controller.context.cache;
 
-    let (rivers, river_queue) = futures::channel::mpsc::unbounded();
-    let (targets, target_queue) = futures::channel::mpsc::unbounded();
-    let (actions, action_queue) = futures::channel::mpsc::unbounded();
-    let (logic_rivers, logic_queue) = futures::channel::mpsc::unbounded();
+    let (rivers, river_queue) = unbounded();
+    let (targets, target_queue) = unbounded();
+    let (actions, action_queue) = unbounded();
+    let (logic_rivers, logic_queue) = unbounded();
     let route = async {
         while let Some(change) = changes.recv().await {
-            let logic = logic::concerned(&context.cache, &change);
-            logic.iter().for_each(|logic| drop(logic_rivers.unbounded_send(ObjectRef::from_obj(&**logic))));
-            let waiting = waiting_actions(&context.cache, &change);
-            waiting.iter().for_each(|action| drop(actions.unbounded_send(ObjectRef::from_obj(&**action))));
-            let concerned = concerned(&context.cache, change);
-            concerned.0.iter().for_each(|river| drop(rivers.unbounded_send(ObjectRef::from_obj(&**river))));
-            concerned.1.iter().for_each(|target| drop(targets.unbounded_send(ObjectRef::from_obj(&**target))));
+            enqueue(&logic_rivers, logic::affected_by(cache, &change));
+            enqueue(&actions, affected_actions(cache, &change));
+            enqueue(&rivers, affected_rivers(cache, &change));
+            enqueue(&targets, affected_targets(cache, &change));
         }
     };
     tokio::join!(
         route,
-        drive(&context, context.cache.rivers.clone(), river_queue, river::reconcile),
-        drive(&context, context.cache.targets.clone(), target_queue, target::reconcile),
-        drive(&context, context.cache.actions.clone(), action_queue, action::reconcile),
-        drive(&context, context.cache.logic_rivers.clone(), logic_queue, logic::reconcile),
+        reconcile_queue(&controller, cache.rivers.clone(), river_queue, river::reconcile),
+        reconcile_queue(&controller, cache.targets.clone(), target_queue, target::reconcile),
+        reconcile_queue(&controller, cache.actions.clone(), action_queue, action::reconcile),
+        reconcile_queue(&controller, cache.logic_rivers.clone(), logic_queue, logic::reconcile),
     );
 }
 
-fn waiting_actions(cache: &Cache, change: &Change) -> Vec<Arc<RiverAction>> {
+fn enqueue<K: Resource<DynamicType = ()>>(queue: &UnboundedSender<ObjectRef<K>>, objects: Vec<Arc<K>>) {
+    for object in objects {
+        // Sending fails only once the queue's reconciler has stopped.
+        let _ = queue.unbounded_send(ObjectRef::from_obj(&*object));
+    }
+}
+
+fn affected_actions(cache: &Cache, change: &Change) -> Vec<Arc<RiverAction>> {
     match change {
         Change::Relisted => cache.actions.state_filter(|action| !action.has_ended()),
         Change::Action(action) => cache.actions.get(&ObjectRef::from_obj(action)).into_iter().collect(),
@@ -93,40 +92,45 @@ fn waiting_actions(cache: &Cache, change: &Change) -> Vec<Arc<RiverAction>> {
             !action.has_ended() && action.metadata.namespace == river.namespace && action.river() == Some(&river.name)
         }),
         Change::Logic(logic) => {
-            cache.actions.state_filter(|it| !it.has_ended() && it.logic_river() == Some(&logic.name))
+            cache.actions.state_filter(|action| !action.has_ended() && action.logic_river() == Some(&logic.name))
         }
-        _ => Vec::new(),
+        Change::Target(_) | Change::Child(_) => Vec::new(),
     }
 }
 
-fn concerned(cache: &Cache, change: Change) -> (Vec<Arc<River>>, Vec<Arc<Target>>) {
+fn affected_rivers(cache: &Cache, change: &Change) -> Vec<Arc<River>> {
     match change {
-        Change::Relisted => (cache.rivers.state(), cache.targets.state()),
-        Change::River(river) => (cache.rivers.get(&river).into_iter().collect(), Vec::new()),
-        Change::Target(target) => (
-            cache.rivers_in(target.namespace.as_deref(), |river| river.spec.target.name == target.name),
-            cache.targets.get(&target).into_iter().collect(),
-        ),
-        Change::Action(action) => {
-            let is_named = |river: &River| river.metadata.name.as_deref() == action.river();
-            (cache.rivers_in(action.metadata.namespace.as_deref(), is_named), Vec::new())
+        Change::Relisted => cache.rivers.state(),
+        Change::River(river) => cache.rivers.get(river).into_iter().collect(),
+        Change::Target(target) => {
+            cache.rivers_in(target.namespace.as_deref(), |river| river.spec.target.name == target.name)
         }
-        Change::Logic(_) => (Vec::new(), Vec::new()),
-        Change::Child(child) => {
-            let labels = child.labels.unwrap_or_default();
-            let names = |label, name: String| labels.get(label).is_some_and(|value| *value == label_value(&name));
-            (
-                cache.rivers_in(child.namespace.as_deref(), |river| names(RIVER, river.name_any())),
-                cache
-                    .targets
-                    .state_filter(|it| it.metadata.namespace == child.namespace && names(TARGET, it.name_any())),
-            )
-        }
+        Change::Action(action) => cache
+            .rivers_in(action.metadata.namespace.as_deref(), |river| river.metadata.name.as_deref() == action.river()),
+        Change::Child(child) => cache.rivers_in(child.namespace.as_deref(), |river| is_child_of(child, RIVER, river)),
+        Change::Logic(_) => Vec::new(),
     }
 }
 
-async fn drive<K, F>(
-    context: &Arc<Context>,
+fn affected_targets(cache: &Cache, change: &Change) -> Vec<Arc<Target>> {
+    match change {
+        Change::Relisted => cache.targets.state(),
+        Change::Target(target) => cache.targets.get(target).into_iter().collect(),
+        Change::Child(child) => cache
+            .targets
+            .state_filter(|target| target.metadata.namespace == child.namespace && is_child_of(child, TARGET, target)),
+        Change::River(_) | Change::Action(_) | Change::Logic(_) => Vec::new(),
+    }
+}
+
+/// Whether the child's `label` names this parent.
+fn is_child_of(child: &kube::api::ObjectMeta, label: &str, parent: &impl Resource) -> bool {
+    let value = child.labels.as_ref().and_then(|labels| labels.get(label));
+    value.is_some_and(|value| *value == label_value(&parent.name_any()))
+}
+
+async fn reconcile_queue<K, F>(
+    controller: &Arc<Controller>,
     store: Store<K>,
     queue: UnboundedReceiver<ObjectRef<K>>,
     reconcile: fn(Arc<K>, Arc<Context>) -> F,
@@ -134,38 +138,31 @@ async fn drive<K, F>(
     K: Resource<DynamicType = ()> + Clone + 'static,
     F: Future<Output = kube::Result<Action>>,
 {
-    let attempt = |object: Arc<K>, context: Arc<Context>| {
-        Box::pin(reconcile(object.clone(), context.clone()).inspect(move |outcome| {
+    let attempt = |object: Arc<K>, controller: Arc<Controller>| {
+        Box::pin(reconcile(object.clone(), controller.context.clone()).inspect(move |outcome| {
             if outcome.is_ok() {
-                context.vitals.reconciled.fetch_add(1, Relaxed);
-                context.failures.lock().unwrap_or_else(PoisonError::into_inner).remove(&object.uid());
+                controller.metrics.reconciles_succeeded.fetch_add(1, Relaxed);
+                controller.failures.lock().unwrap_or_else(PoisonError::into_inner).remove(&object.uid());
             }
         }))
     };
-    // The pause lets a write of ours come back through the watch before the object is looked at again.
-    let config = Config::default().concurrency(AT_ONCE).debounce(Duration::from_millis(100));
-    applier(attempt, back_off, context.clone(), store, queue.map(Ok::<_, Infallible>), config)
+    let config = Config::default().concurrency(CONCURRENCY).debounce(DEBOUNCE);
+    applier(attempt, back_off, controller.clone(), store, queue.map(Ok::<_, Infallible>), config)
         .for_each(|_| ready(()))
         .await;
 }
 
-fn back_off<K: Resource<DynamicType = ()>>(object: Arc<K>, error: &kube::Error, context: Arc<Context>) -> Action {
-    // The cache was behind, and is about to catch up.
+/// Schedules the retry of a failed reconciliation. The delay doubles with each consecutive failure.
+fn back_off<K: Resource<DynamicType = ()>>(object: Arc<K>, error: &kube::Error, controller: Arc<Controller>) -> Action {
+    // Not Found and Conflict mean that the cache was out of date. It catches up soon, so this is not a failure.
     if matches!(error, kube::Error::Api(status) if matches!(status.code, 404 | 409)) {
         return Action::requeue(Duration::from_secs(1));
     }
-    context.vitals.failed.fetch_add(1, Relaxed);
+    controller.metrics.reconciles_failed.fetch_add(1, Relaxed);
     tracing::warn!(kind = %K::kind(&()), namespace = object.namespace(), name = object.name_any(), "{error}");
-    let mut failures = context.failures.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut failures = controller.failures.lock().unwrap_or_else(PoisonError::into_inner);
     let count = failures.entry(object.uid()).or_default();
     *count = count.saturating_add(1);
-    let first_wait = Duration::from_secs(if refusal(error).is_some() { 5 } else { 1 });
-    Action::requeue((first_wait * (1 << (*count - 1).min(6))).min(LONGEST_BACKOFF))
-}
-
-/// An answer of the API server that trying again will not change.
-pub fn refusal(error: &kube::Error) -> Option<Problem> {
-    let kube::Error::Api(status) = error else { return None };
-    let message = format!("Kubernetes refused what Tailrace needs: {}. Mend that, or change the spec.", status.message);
-    matches!(status.code, 400 | 403 | 422).then(|| Problem::stalled("ChildRefused", message))
+    let first_delay = Duration::from_secs(if api_refusal(error).is_some() { 5 } else { 1 });
+    Action::requeue((first_delay * (1 << (*count - 1).min(6))).min(MAX_BACKOFF))
 }

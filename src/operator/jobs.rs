@@ -1,4 +1,4 @@
-//! Runs an errand in a Job, and runs it again after a failure.
+//! Runs a one-off task (a Target check, a teardown or a LogicRiver run) in a Job, and retries it after a failure.
 
 use std::time::Duration;
 
@@ -7,21 +7,21 @@ use kube::{ResourceExt, api::PostParams};
 use serde_json::{Value, json};
 
 use super::{
-    controller::Context,
-    diagnose::{STARTING, diagnose, ending},
-    objects::{Child, ChildKind, Part},
-    pod::Template,
+    component::{Child, ChildKind, Component},
+    context::Context,
+    diagnose::{STARTING, diagnose, last_termination},
+    pod::PodTemplate,
     settings::Settings,
 };
 use crate::api::{Problem, elapsed, short_hash};
 
 const FINGERPRINT: &str = "tailrace.dev/fingerprint";
-/// After this long with no pod, something refuses it.
+/// If a Job has no pod after this long, Kubernetes is refusing to create one.
 const POD_EXPECTED_WITHIN: Duration = Duration::from_secs(30);
 
-pub enum Progress {
+pub enum JobState {
     Running,
-    /// Its pod cannot start.
+    /// The Job's pod cannot start.
     Stuck(Problem),
     Failed {
         problem: Problem,
@@ -30,60 +30,72 @@ pub enum Progress {
     Succeeded,
 }
 
-/// `occasion` tells this run from earlier ones with the same errand.
-pub fn job(part: &Part, template: &Template, account: Option<&str>, occasion: &str, settings: &Settings) -> Child {
-    let mut template = template.render(part, &["errand"], settings);
+/// Builds a Job. `run_key` distinguishes it from earlier Jobs with the same task: a change in it replaces the Job.
+pub fn job(
+    component: &Component,
+    template: &PodTemplate,
+    account: Option<&str>,
+    run_key: &str,
+    settings: &Settings,
+) -> Child {
+    let mut template = template.render(component, &["errand"], settings);
     template["spec"]["restartPolicy"] = json!("Never");
     template["spec"]["serviceAccountName"] = json!(account);
     template["spec"]["automountServiceAccountToken"] = json!(false);
     let object = json!({
-        "metadata": {"annotations": {FINGERPRINT: short_hash(&format!("{occasion}{template}"))}},
-        // The operator retries, and deletes the Job. The time to live is for when it dies in between.
+        "metadata": {"annotations": {FINGERPRINT: short_hash(&format!("{run_key}{template}"))}},
+        // The operator retries and deletes the Job itself. The time to live cleans up if the operator dies first.
         "spec": {"backoffLimit": 0, "ttlSecondsAfterFinished": 3600, "template": template},
     });
-    part.child(ChildKind::Job, part.name(), object)
+    component.child(ChildKind::Job, component.name(), object)
 }
 
-/// Half as long as the trouble has lasted, so that tries thin out with no count to keep.
-pub fn retry_delay(problem: &Problem, troubled_since: Option<&Time>) -> Duration {
-    let longest = Duration::from_secs(if problem.stalled { 120 } else { 60 });
-    (troubled_since.map(elapsed).unwrap_or_default() / 2).clamp(Duration::from_secs(3), longest)
+/// Returns half of the time that the problem has lasted, within limits. This backs off without storing a retry count.
+pub fn retry_delay(problem: &Problem, failing_since: Option<&Time>) -> Duration {
+    let max_delay = Duration::from_secs(if problem.stalled { 120 } else { 60 });
+    (failing_since.map(elapsed).unwrap_or_default() / 2).clamp(Duration::from_secs(3), max_delay)
 }
 
 impl Context {
-    /// None if the Job has yet to be made.
-    pub async fn progress(&self, job: &Child) -> kube::Result<Option<Progress>> {
+    /// Returns the state of the Job, or `None` if it does not exist yet.
+    ///
+    /// A Job of this name with another fingerprint is out of date. It is deleted, and counts as running meanwhile.
+    pub async fn job_state(&self, job: &Child) -> kube::Result<Option<JobState>> {
         let Child { namespace, name, object, .. } = job;
-        let Some(made) = self.cache.child(ChildKind::Job, namespace, name) else { return Ok(None) };
-        if made.annotations().get(FINGERPRINT).map(String::as_str)
-            != object["metadata"]["annotations"][FINGERPRINT].as_str()
-        {
+        let Some(existing) = self.cache.child(ChildKind::Job, namespace, name) else { return Ok(None) };
+        let fingerprint = object["metadata"]["annotations"][FINGERPRINT].as_str();
+        if existing.annotations().get(FINGERPRINT).map(String::as_str) != fingerprint {
             self.delete(ChildKind::Job, namespace, name).await?;
-            return Ok(Some(Progress::Running));
+            return Ok(Some(JobState::Running));
         }
 
-        let pod = self.cache.pod(namespace, &[("batch.kubernetes.io/controller-uid", &made.uid().unwrap_or_default())]);
-        let (status, ending) = (&made.data["status"], pod.as_deref().and_then(ending));
-        let progress = if ending.is_some_and(|ending| ending.exit_code == 0) || status["succeeded"] == 1 {
-            Progress::Succeeded
-        } else if let Some(ending) = ending {
-            let told = ending.message.as_deref().and_then(|message| serde_json::from_str(message).ok());
-            let problem = told.or_else(|| diagnose(pod.as_deref())).unwrap_or_else(|| lost(name));
-            Progress::Failed { problem, ago: ending.finished_at.as_ref().map_or(Duration::MAX, elapsed) }
-        } else if let Some(ago) = failed_since(status) {
-            Progress::Failed { problem: lost(name), ago }
-        } else if pod.is_none() && made.creation_timestamp().is_some_and(|made| elapsed(&made) > POD_EXPECTED_WITHIN) {
-            let remedy = "Its Events name the quota, the policy or the missing ServiceAccount";
-            Progress::Stuck(Problem::stalled("PodRefused", format!("Job {name} has no pod. {remedy}.")))
+        let uid = existing.uid().unwrap_or_default();
+        let pod = self.cache.pod(namespace, &[("batch.kubernetes.io/controller-uid", &uid)]);
+        let status = &existing.data["status"];
+        let exit = pod.as_deref().and_then(last_termination);
+        let is_pod_overdue =
+            existing.creation_timestamp().is_some_and(|created| elapsed(&created) > POD_EXPECTED_WITHIN);
+        let state = if exit.is_some_and(|exit| exit.exit_code == 0) || status["succeeded"] == 1 {
+            JobState::Succeeded
+        } else if let Some(exit) = exit {
+            // A task that fails writes its problem as JSON to the termination message.
+            let reported = exit.message.as_deref().and_then(|message| serde_json::from_str(message).ok());
+            let problem = reported.or_else(|| diagnose(pod.as_deref())).unwrap_or_else(|| pod_lost(name));
+            JobState::Failed { problem, ago: exit.finished_at.as_ref().map_or(Duration::MAX, elapsed) }
+        } else if let Some(ago) = time_since_failure(status) {
+            JobState::Failed { problem: pod_lost(name), ago }
+        } else if pod.is_none() && is_pod_overdue {
+            let fix = "Check the Job's Events for a quota, a policy or a missing ServiceAccount.";
+            JobState::Stuck(Problem::stalled("PodRefused", format!("Job {name} has no pod. {fix}")))
         } else {
             diagnose(pod.as_deref())
                 .filter(|problem| problem.reason != STARTING)
-                .map_or(Progress::Running, Progress::Stuck)
+                .map_or(JobState::Running, JobState::Stuck)
         };
-        Ok(Some(progress))
+        Ok(Some(state))
     }
 
-    pub async fn start(&self, job: &Child) -> kube::Result<()> {
+    pub async fn create_job(&self, job: &Child) -> kube::Result<()> {
         let object = serde_json::from_value(job.object.clone()).map_err(kube::Error::SerdeError)?;
         match self.children(ChildKind::Job, &job.namespace).create(&PostParams::default(), &object).await {
             Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
@@ -91,8 +103,8 @@ impl Context {
         }
     }
 
-    /// Deletes a failed Job once the time has come, so that it is made again. Returns the time that is left.
-    pub async fn retry(&self, job: &Child, failed_ago: Duration, delay: Duration) -> kube::Result<Duration> {
+    /// Deletes a failed Job once `delay` has passed, so that it is created again. Returns when to reconcile next.
+    pub async fn retry_job(&self, job: &Child, failed_ago: Duration, delay: Duration) -> kube::Result<Duration> {
         if failed_ago < delay {
             return Ok(delay - failed_ago);
         }
@@ -100,11 +112,33 @@ impl Context {
     }
 }
 
-fn failed_since(status: &Value) -> Option<Duration> {
-    let failed = status["conditions"].as_array()?.iter().find(|it| it["type"] == "Failed" && it["status"] == "True")?;
+fn time_since_failure(status: &Value) -> Option<Duration> {
+    let failed = status["conditions"]
+        .as_array()?
+        .iter()
+        .find(|condition| condition["type"] == "Failed" && condition["status"] == "True")?;
     Some(serde_json::from_value(failed["lastTransitionTime"].clone()).map_or(Duration::MAX, |time| elapsed(&time)))
 }
 
-fn lost(job: &str) -> Problem {
-    Problem::passing("PodCrashed", format!("Job {job} lost its pod, and will run again."))
+fn pod_lost(job: &str) -> Problem {
+    Problem::passing("PodCrashed", format!("Job {job} lost its pod. Tailrace will run the Job again."))
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::jiff::Timestamp;
+
+    use super::*;
+
+    #[test]
+    fn the_retry_delay_grows_with_the_age_of_the_problem() {
+        let delay = |problem: &Problem, age: u64| {
+            retry_delay(problem, Some(&Time(Timestamp::now() - Duration::from_secs(age)))).as_secs()
+        };
+        let transient = Problem::passing("Unreachable", "");
+        assert_eq!(delay(&transient, 0), 3);
+        assert!((20..30).contains(&delay(&transient, 41)));
+        assert_eq!(delay(&transient, 3600), 60);
+        assert_eq!(delay(&Problem::stalled("PodRefused", ""), 3600), 120);
+    }
 }

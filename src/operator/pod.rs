@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{objects::Part, settings::Settings};
+use super::{component::Component, settings::Settings};
 use crate::{
     api::{
         Binding, River, TargetSpec, Worker,
@@ -14,47 +14,50 @@ use crate::{
 };
 
 const USER: u32 = 65532;
-const ERRAND: &str = "tailrace.dev/errand";
+/// Holds a Job's task as JSON. The downward API mounts it as a file in the pod.
+const TASK_ANNOTATION: &str = "tailrace.dev/errand";
 
-pub struct Template<'a> {
+pub struct PodTemplate<'a> {
     worker: Worker,
     secrets: BTreeSet<&'a str>,
     claim: Option<String>,
-    errand: Option<&'a Errand>,
+    task: Option<&'a Errand>,
 }
 
-impl<'a> Template<'a> {
+impl<'a> PodTemplate<'a> {
     pub fn new(worker: Worker, secrets: BTreeSet<&'a str>, claim: Option<String>) -> Self {
-        Self { worker, secrets, claim, errand: None }
+        Self { worker, secrets, claim, task: None }
     }
 
     pub fn for_river(river: &'a River, binding: &'a Binding, claim: Option<String>) -> Self {
         let secrets = river.secret_names().chain(binding.secret_names()).collect();
-        Self { worker: river.spec.worker.clone().unwrap_or_default(), secrets, claim, errand: None }
+        Self { worker: river.spec.worker.clone().unwrap_or_default(), secrets, claim, task: None }
     }
 
     pub fn for_target(target: &'a TargetSpec, settings: &Settings) -> Self {
-        Self { worker: settings.placement.clone(), secrets: target.secret_names().collect(), claim: None, errand: None }
+        Self { worker: settings.placement.clone(), secrets: target.secret_names().collect(), claim: None, task: None }
     }
 
-    pub fn with_errand(self, errand: &'a Errand) -> Self {
-        Self { errand: Some(errand), ..self }
+    pub fn with_task(self, task: &'a Errand) -> Self {
+        Self { task: Some(task), ..self }
     }
 
-    pub fn render(&self, part: &Part, arguments: &[&str], settings: &Settings) -> Value {
+    pub fn render(&self, component: &Component, arguments: &[&str], settings: &Settings) -> Value {
         let Self { worker, .. } = self;
         let metadata = worker.pod_metadata.clone().unwrap_or_default();
-        let (mut labels, mut annotations) =
-            (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
-        labels.extend(part.selector().map(|(name, value)| (name.to_owned(), value.to_owned())));
-        annotations.extend(self.errand.map(|errand| (ERRAND.to_owned(), json!(errand).to_string())));
+        let mut labels = metadata.labels.unwrap_or_default();
+        labels.extend(component.selector().map(|(name, value)| (name.to_owned(), value.to_owned())));
+        let mut annotations = metadata.annotations.unwrap_or_default();
+        if let Some(task) = self.task {
+            annotations.insert(TASK_ANNOTATION.to_owned(), json!(task).to_string());
+        }
         let memory_limit = json!({"resource": "limits.memory", "divisor": "1Mi"});
         let (volumes, mounts): (Vec<_>, Vec<_>) = self.volumes().into_iter().unzip();
         json!({
             "metadata": {"labels": labels, "annotations": annotations},
             "spec": {
                 "containers": [{
-                    "name": part.component,
+                    "name": component.role,
                     "image": worker.image.as_ref().unwrap_or(&settings.image),
                     "imagePullPolicy": settings.pull_policy,
                     "args": arguments,
@@ -89,7 +92,7 @@ impl<'a> Template<'a> {
         })
     }
 
-    /// Each volume with its mount.
+    /// Returns each volume together with its mount.
     fn volumes(&self) -> Vec<(Value, Value)> {
         let mount = |name: &str, folder: &str, mut volume: Value| {
             volume["name"] = json!(name);
@@ -101,13 +104,13 @@ impl<'a> Template<'a> {
         };
         let mut volumes = vec![mount("zone", ZONE_FOLDER, zone), mount("tmp", "/tmp", json!({"emptyDir": {}}))];
         for (index, name) in self.secrets.iter().enumerate() {
-            // Optional, so that the pod starts and can say which Secret it waits for.
+            // The Secret is optional, so that the pod starts without it and can report which one is missing.
             let secret = json!({"secret": {"secretName": name, "optional": true}});
             volumes.push(mount(&format!("secret-{index}"), &format!("{SECRETS_FOLDER}/{name}"), secret));
         }
-        if self.errand.is_some() {
-            let item =
-                json!({"path": ERRAND_FILE, "fieldRef": {"fieldPath": format!("metadata.annotations['{ERRAND}']")}});
+        if self.task.is_some() {
+            let field = format!("metadata.annotations['{TASK_ANNOTATION}']");
+            let item = json!({"path": ERRAND_FILE, "fieldRef": {"fieldPath": field}});
             volumes.push(mount("errand", ERRAND_FOLDER, json!({"downwardAPI": {"items": [item]}})));
         }
         volumes

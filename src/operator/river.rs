@@ -1,167 +1,135 @@
-//! Gives a River its worker. A running worker writes the status; whenever none runs, the operator says why.
+//! Reconciles a River: creates its worker and what the worker needs.
+//!
+//! While a worker is running, it owns the River's status. While none is running, the operator writes the reason there.
 
 use std::{sync::Arc, time::Duration};
 
 use kube::{
-    Api, ResourceExt,
-    api::{Patch, PatchParams},
+    ResourceExt,
     runtime::{controller::Action, reflector::ObjectRef},
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
-    controller::{Context, refusal},
-    diagnose::{self, STARTING},
-    objects::{self, ChildKind, Part, RELEASE},
+    component::{ChildKind, Component, RELEASE},
+    context::Context,
+    diagnose::{api_refusal, deployment_failure, diagnose},
+    objects,
+    river_state::{
+        FINALIZER, UNSTARTED, has_finalizer, never_reached_source, other_owner_of_id, patch_metadata, update_status,
+    },
     target, teardown,
 };
 use crate::api::{Binding, Problem, River, RiverStatus, Zone};
 
-/// A River has this from just before its first worker, and so whenever it may have a slot.
-pub const FINALIZER: &str = "tailrace.dev/teardown";
-
-/// Holds the River's own uid from before its first worker until a worker has reported a position. A River that was
-/// restored from a backup has another uid, and may have a slot though it has no status.
-const UNSTARTED: &str = "tailrace.dev/unstarted";
-/// For what no watch announces: another River's end, or a turn to restart.
-const SOON: Duration = Duration::from_secs(3);
-/// For a status that grows old.
-const LATER: Duration = Duration::from_secs(30);
+/// How often to check for what no watch event announces: that another River is gone, or that this worker may restart.
+const WAIT_INTERVAL: Duration = Duration::from_secs(3);
+/// How often to check whether the worker has stopped updating the status.
+const STALE_STATUS_INTERVAL: Duration = Duration::from_secs(30);
 
 pub async fn reconcile(river: Arc<River>, context: Arc<Context>) -> kube::Result<Action> {
     if river.metadata.deletion_timestamp.is_some() {
         return teardown::reconcile(&river, &context).await;
     }
-    let binding = match admit(&river, &context) {
+    let binding = match bind_target(&river, &context) {
         Ok(binding) => binding,
-        Err(problem) => return explain(&river, &context, &problem).await.map(|()| Action::requeue(SOON)),
+        Err(problem) => {
+            report_problem(&river, &context, &problem).await?;
+            return Ok(Action::requeue(WAIT_INTERVAL));
+        }
     };
     let has_just_started = river.annotations().contains_key(UNSTARTED) && !never_reached_source(&river);
-    if !has_begun(&river) || has_just_started || Binding::of(&river).as_ref() != Some(&binding) {
-        let mut finalizers = river.finalizers().to_vec();
-        finalizers.extend((!has_begun(&river)).then(|| FINALIZER.to_owned()));
-        // One that was bound before may have run before.
-        let is_new = !has_begun(&river) && Binding::of(&river).is_none();
-        let unstarted = river.uid().filter(|_| is_new || never_reached_source(&river));
-        let annotations = json!({Binding::ANNOTATION: json!(binding).to_string(), UNSTARTED: unstarted});
-        patch_metadata(&river, &context, json!({"finalizers": finalizers, "annotations": annotations})).await?;
+    if !has_finalizer(&river) || has_just_started || Binding::of(&river).as_ref() != Some(&binding) {
+        store_binding(&river, &binding, &context).await?;
         return Ok(Action::await_change());
     }
 
-    let provided = provide(&river, &binding, &context).await;
-    match (worker_problem(&river, &context), provided.as_ref().err().and_then(refusal)) {
-        (Some(_), Some(problem)) | (Some(problem), None) => explain(&river, &context, &problem).await?,
-        // The worker that still runs owns the status.
+    let applied = apply_children(&river, &binding, &context).await;
+    match (worker_problem(&river, &context), applied.as_ref().err().and_then(api_refusal)) {
+        (Some(_), Some(problem)) | (Some(problem), None) => report_problem(&river, &context, &problem).await?,
+        // The worker is still running and owns the status, so the refusal is only an Event.
         (None, Some(refused)) => context.events.publish(&*river, true, &refused.reason, &refused.message).await,
-        (None, None) => amend(&river, &context, RiverStatus::expire_if_stale).await?,
+        (None, None) => update_status(&river, &context, RiverStatus::expire_if_stale).await?,
     }
-    provided
+    applied
 }
 
-pub fn has_begun(river: &River) -> bool {
-    river.finalizers().iter().any(|finalizer| finalizer == FINALIZER)
-}
-
-pub fn never_reached_source(river: &River) -> bool {
-    let has_position = river.status.as_ref().is_some_and(|status| status.position.is_some());
-    !has_position && river.annotations().get(UNSTARTED).is_some_and(|uid| river.uid().as_ref() == Some(uid))
-}
-
-/// The Target to run with, or what the River waits for. One that has begun runs on whatever happens to its Target.
-fn admit(river: &River, context: &Context) -> Result<Binding, Problem> {
-    if let Some(holder) = holder_of_id(river, context) {
-        let remedy =
-            "Give this River another spec.id, or delete that one with deletionPolicy: Retain to take its place.";
-        return Err(Problem::stalled("IdTaken", format!("River {holder} has id {} too. {remedy}", river.id())));
+/// Stores the binding in the River's metadata, adds the finalizer, and sets or removes [`UNSTARTED`].
+async fn store_binding(river: &River, binding: &Binding, context: &Context) -> kube::Result<()> {
+    let mut finalizers = river.finalizers().to_vec();
+    if !has_finalizer(river) {
+        finalizers.push(FINALIZER.to_owned());
     }
-    let (namespace, name) = (river.namespace().unwrap_or_default(), &river.spec.target.name);
+    // A River that already has a binding may have run before, even if it has no finalizer.
+    let is_new = !has_finalizer(river) && Binding::of(river).is_none();
+    let unstarted = river.uid().filter(|_| is_new || never_reached_source(river));
+    let annotations = json!({Binding::ANNOTATION: json!(binding).to_string(), UNSTARTED: unstarted});
+    patch_metadata(river, context, json!({"finalizers": finalizers, "annotations": annotations})).await
+}
+
+/// Returns the Target to run with, or what the River is waiting for.
+///
+/// A River that has started keeps running even if its Target is deleted or stops being ready.
+fn bind_target(river: &River, context: &Context) -> Result<Binding, Problem> {
+    if let Some(owner) = other_owner_of_id(river, context) {
+        let message = format!(
+            "River {owner} already has the id {}. Give this River another spec.id. To replace that River instead, \
+             delete it with deletionPolicy: Retain.",
+            river.id()
+        );
+        return Err(Problem::stalled("IdTaken", message));
+    }
+    let namespace = river.namespace().unwrap_or_default();
+    let name = &river.spec.target.name;
     let earlier = Binding::of(river);
     match context.cache.targets.get(&ObjectRef::new(name).within(&namespace)) {
-        Some(target) if has_begun(river) || target::is_ready(&target) => {
+        Some(target) if has_finalizer(river) || target::is_ready(&target) => {
             let managed = context.settings.managed_zone(&namespace);
             Ok(Binding::new(name, &target.spec, managed, earlier.map(|earlier| earlier.zone)))
         }
         Some(target) => Err(target::not_ready(&target)),
-        None => match earlier.filter(|_| has_begun(river)) {
+        None => match earlier.filter(|_| has_finalizer(river)) {
             Some(earlier) => Ok(Binding { missing: true, ..earlier }),
             None => Err(Problem::target_not_found(name)),
         },
     }
 }
 
-/// An id belongs to the River that has begun with it, else to the oldest.
-pub fn holder_of_id(river: &River, context: &Context) -> Option<String> {
-    let rank = |river: &River| (!has_begun(river), river.creation_timestamp(), river.name_any());
-    let claim = river.claim();
-    let others = |other: &River| other.metadata.name != river.metadata.name && other.claim() == claim;
-    let rivals = context.cache.rivers_in(river.metadata.namespace.as_deref(), others);
-    rivals.iter().map(|rival| rank(rival)).filter(|rival| *rival < rank(river)).min().map(|(.., name)| name)
-}
-
-async fn provide(river: &River, binding: &Binding, context: &Context) -> kube::Result<Action> {
-    let (part, settings, uid) = (Part::worker(river), &context.settings, river.uid().unwrap_or_default());
-    for child in objects::access(river, binding, &context.cache.open_actions(river)) {
+async fn apply_children(river: &River, binding: &Binding, context: &Context) -> kube::Result<Action> {
+    let worker = Component::worker(river);
+    let settings = &context.settings;
+    for child in objects::rbac(river, binding, &context.cache.open_actions(river)) {
         context.apply(&child).await?;
     }
     if binding.zone == Zone::Local {
-        let made = context.cache.child(ChildKind::Claim, &part.namespace, &objects::claim_name(river));
-        context.apply(&objects::claim(river, settings, made.as_ref().map(|made| &made.data["spec"]))).await?;
+        let existing = context.cache.child(ChildKind::Claim, &worker.namespace, &objects::claim_name(river));
+        context.apply(&objects::claim(river, settings, existing.as_ref().map(|claim| &claim.data["spec"]))).await?;
     }
-    // A worker that is down has nothing to lose, and needs no turn.
-    if let Some(running) = context.cache.child(ChildKind::Deployment, &part.namespace, &part.name())
+    // Only an available worker waits for its turn in a rolling upgrade. Restarting one that is down interrupts nothing.
+    if let Some(running) = context.cache.child(ChildKind::Deployment, &worker.namespace, &worker.name())
         && running.data["status"]["observedGeneration"].as_i64() == running.metadata.generation
         && running.data["status"]["updatedReplicas"] == 1
         && running.data["status"]["availableReplicas"] == 1
     {
+        let uid = river.uid().unwrap_or_default();
         if running.annotations().get(RELEASE) == Some(&settings.release()) {
-            settings.end_turn(&uid);
-        } else if !settings.take_turn(&uid) {
-            return Ok(Action::requeue(SOON));
+            settings.finish_upgrade(&uid);
+        } else if !settings.try_start_upgrade(&uid) {
+            return Ok(Action::requeue(WAIT_INTERVAL));
         }
     }
     context.apply(&objects::deployment(river, binding, settings)).await?;
-    Ok(Action::requeue(LATER))
+    Ok(Action::requeue(STALE_STATUS_INTERVAL))
 }
 
+/// Returns why the worker is not running, or `None` if it is running.
 fn worker_problem(river: &River, context: &Context) -> Option<Problem> {
-    let part = Part::worker(river);
-    let problem = diagnose::diagnose(context.cache.pod(&part.namespace, &part.selector()).as_deref())?;
-    let deployment = context.cache.child(ChildKind::Deployment, &part.namespace, &part.name());
-    Some(deployment.and_then(|deployment| diagnose::refusal(&deployment.data["status"])).unwrap_or(problem))
+    let worker = Component::worker(river);
+    let problem = diagnose(context.cache.pod(&worker.namespace, &worker.selector()).as_deref())?;
+    let deployment = context.cache.child(ChildKind::Deployment, &worker.namespace, &worker.name());
+    Some(deployment.and_then(|deployment| deployment_failure(&deployment.data["status"])).unwrap_or(problem))
 }
 
-async fn explain(river: &River, context: &Context, problem: &Problem) -> kube::Result<()> {
-    amend(river, context, |status, generation| status.without_worker(generation, problem)).await
-}
-
-/// Writes phase and conditions if `change` alters them, and leaves the worker's figures alone.
-pub async fn amend(river: &River, context: &Context, change: impl FnOnce(&mut RiverStatus, i64)) -> kube::Result<()> {
-    let earlier = river.status.clone().unwrap_or_default();
-    let mut status = earlier.clone();
-    change(&mut status, river.metadata.generation.unwrap_or_default());
-    if status == earlier {
-        return Ok(());
-    }
-    let RiverStatus { observed_generation, phase, conditions, .. } = &status;
-    let patch = json!({
-        // Fails if the worker has reported meanwhile.
-        "metadata": {"resourceVersion": river.resource_version()},
-        "status": {"observedGeneration": observed_generation, "id": river.id(), "phase": phase, "conditions": conditions},
-    });
-    api(river, context).patch_status(&river.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
-    if let Some(problem) = conditions.problem().filter(|_| !conditions.same_state(&earlier.conditions)) {
-        let routine = [STARTING, "TargetNotReady", teardown::UNDER_WAY].contains(&problem.reason.as_str());
-        context.events.publish(river, problem.stalled || !routine, &problem.reason, &problem.message).await;
-    }
-    Ok(())
-}
-
-pub async fn patch_metadata(river: &River, context: &Context, mut metadata: Value) -> kube::Result<()> {
-    metadata["resourceVersion"] = json!(river.resource_version());
-    let patch = Patch::Merge(json!({"metadata": metadata}));
-    api(river, context).patch_metadata(&river.name_any(), &PatchParams::default(), &patch).await.map(drop)
-}
-
-pub fn api(river: &River, context: &Context) -> Api<River> {
-    Api::namespaced(context.client.clone(), &river.namespace().unwrap_or_default())
+async fn report_problem(river: &River, context: &Context, problem: &Problem) -> kube::Result<()> {
+    update_status(river, context, |status, generation| status.without_worker(generation, problem)).await
 }

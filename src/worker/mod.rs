@@ -12,6 +12,7 @@ mod local;
 mod local_worker;
 mod logic;
 mod manifests;
+mod metrics;
 mod pod_actions;
 mod pod_worker;
 mod preview;
@@ -21,7 +22,6 @@ mod sample;
 mod secrets;
 mod shape_rules;
 mod status;
-mod vitals;
 
 pub use control::Line;
 pub use desk::{Answer, Question};

@@ -15,11 +15,11 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use super::{
     Engine, Secrets, Until, control,
     desk::Desk,
+    metrics::WorkerMetrics,
     pod_actions,
     reporter::Reporter,
     resolve::Resolver,
     status::{Setting, status_of},
-    vitals::Vitals,
 };
 use crate::{
     api::{
@@ -34,8 +34,8 @@ use crate::{
 const TICK: Duration = Duration::from_secs(1);
 
 pub async fn run_in_pod(client: Client, name: String, stop: CancellationToken) -> Result<()> {
-    let vitals = Arc::new(Vitals::new(&name));
-    serve(vitals.clone()).await.map_err(Error::internal)?;
+    let metrics = Arc::new(WorkerMetrics::new(&name));
+    serve(metrics.clone()).await.map_err(Error::internal)?;
     let (engine, (plans, mut first_plan)) = (Engine::new(), watch::channel(None));
     let ((listed, actions), (statuses, latest)) = (oneshot::channel(), watch::channel(RiverStatus::default()));
     tokio::spawn(pod_actions::follow(client.clone(), name.clone(), engine.actions.clone(), listed));
@@ -46,7 +46,7 @@ pub async fn run_in_pod(client: Client, name: String, stop: CancellationToken) -
         rivers: follow(Api::default_namespaced(client.clone()), name),
         reporter: Reporter::new(client, engine.notices()),
         engine: engine.clone(),
-        vitals,
+        metrics,
         plans: None,
         first_plan: plans,
         resolved: None,
@@ -94,7 +94,7 @@ struct Attendant {
     rivers: watch::Receiver<Option<Arc<River>>>,
     reporter: Reporter,
     engine: Engine,
-    vitals: Arc<Vitals>,
+    metrics: Arc<WorkerMetrics>,
     /// With every table.
     statuses: watch::Sender<RiverStatus>,
     problems: watch::Sender<Option<Problem>>,
@@ -111,14 +111,14 @@ struct Attendant {
 impl Attendant {
     async fn attend(mut self) {
         loop {
-            self.vitals.came_round();
+            self.metrics.heartbeat();
             let river = self.rivers.borrow().clone();
             // The operator speaks for a River that is being deleted.
             if let Some(river) = river.filter(|river| river.metadata.deletion_timestamp.is_none()) {
                 self.resolve(&river);
                 let report = self.engine.report();
                 let status = status_of(&report, &self.setting, self.reporter.earlier(&river));
-                self.vitals.observe(report, status.clone());
+                self.metrics.observe(report, status.clone());
                 self.statuses.send_replace(RiverStatus {
                     reported_at: river.status.as_ref().and_then(|status| status.reported_at.clone()),
                     ..status.clone()

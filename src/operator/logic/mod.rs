@@ -1,13 +1,14 @@
-//! Decides when a LogicRiver runs, and gives each run a Job.
+//! Reconciles a LogicRiver: decides when it runs, and creates a Job for each run.
 //!
-//! A run begins as `status.request`, so it outlives the operator. There is one request at a time, and one Job of a
-//! fixed name, so runs do not overlap. The Job is made again until its pod writes `status.answer`.
+//! Runs must not overlap, and a restart of the operator must not lose one. So a run is first stored as
+//! `status.request`, there is at most one request at a time, and its Job has a fixed name. The Job is recreated until
+//! its pod writes the result to `status.answer`.
 
 mod job;
 mod metrics;
 mod objects;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use chrono::Utc;
 use kube::{
@@ -15,18 +16,19 @@ use kube::{
     api::{Patch, PatchParams},
     runtime::{controller::Action, reflector::ObjectRef},
 };
-pub use metrics::measure;
+pub use metrics::collect_metrics;
 use serde_json::json;
 
 use self::{
-    job::{attend, has_running_pod},
-    objects::{Admitted, LOGIC_RIVER, part},
+    job::{JobCheck, RECHECK_INTERVAL, has_running_pod, reconcile_job},
+    objects::{LOGIC_RIVER, Runnable, run_component},
 };
 use super::{
     action,
     cache::{Cache, Change},
-    controller::{Context, refusal},
-    objects::label_value,
+    component::label_value,
+    context::Context,
+    diagnose::api_refusal,
     target,
 };
 use crate::{
@@ -37,9 +39,8 @@ use crate::{
     model::{ActionPhase, ActionProgress},
 };
 
-const LOOK_AGAIN: Duration = Duration::from_secs(15);
-
-pub fn concerned(cache: &Cache, change: &Change) -> Vec<Arc<LogicRiver>> {
+/// Returns the LogicRivers to reconcile after this change.
+pub fn affected_by(cache: &Cache, change: &Change) -> Vec<Arc<LogicRiver>> {
     let within = |namespace: &Option<String>, wanted: &dyn Fn(&LogicRiver) -> bool| {
         cache.logic_rivers.state_filter(|logic| logic.metadata.namespace == *namespace && wanted(logic))
     };
@@ -52,8 +53,8 @@ pub fn concerned(cache: &Cache, change: &Change) -> Vec<Arc<LogicRiver>> {
             logic.spec.after_river.as_ref().is_some_and(|after| after.name == river.name)
                 || problem.is_some_and(|problem| problem.reason == "RiverNotFound")
         }),
-        Change::Action(it) => {
-            within(&it.metadata.namespace, &|logic| logic.metadata.name.as_deref() == it.logic_river())
+        Change::Action(action) => {
+            within(&action.metadata.namespace, &|logic| logic.metadata.name.as_deref() == action.logic_river())
         }
         Change::Child(child) => {
             let label = child.labels.as_ref().and_then(|labels| labels.get(LOGIC_RIVER));
@@ -64,48 +65,61 @@ pub fn concerned(cache: &Cache, change: &Change) -> Vec<Arc<LogicRiver>> {
 
 pub async fn reconcile(logic: Arc<LogicRiver>, context: Arc<Context>) -> kube::Result<Action> {
     if logic.metadata.deletion_timestamp.is_some() {
-        context.forget_children(&part(&logic));
+        context.forget_children(&run_component(&logic));
         return Ok(Action::await_change());
     }
     let mut status = logic.status.clone().unwrap_or_default();
-    let (actions, admitted) = (open_actions(&logic, &context.cache), admit(&logic, &context));
-    let mut problem = admitted.as_ref().err().cloned();
-    let answers = |run: &Run| status.request.as_ref().is_some_and(|request| request.id == run.request.id);
-    let answer = status.record.answer.clone().filter(answers);
-    let mut again = LOOK_AGAIN;
-    match (&status.request, &admitted) {
-        _ if answer.is_some() => status.request = None,
-        (Some(request), Ok(admitted)) => match attend(admitted, request, &context).await {
-            Ok(found) => (problem, again) = found,
-            Err(error) => problem = Some(refusal(&error).ok_or(error)?),
-        },
-        (None, Ok(_)) if !logic.is_suspended() => status.request = actions.first().map(|action| Request::of(action)),
-        _ => {}
-    }
-    if let Some(admitted) = admitted.as_ref().ok().filter(|_| answer.is_none()) {
+    let actions = open_actions(&logic, &context.cache);
+    let runnable = check_runnable(&logic, &context);
+    let mut problem = runnable.as_ref().err().cloned();
+    let is_for_request = |run: &Run| status.request.as_ref().is_some_and(|request| request.id == run.request.id);
+    let finished_run = status.record.answer.clone().filter(is_for_request);
+    let mut recheck_after = RECHECK_INTERVAL;
+
+    if finished_run.is_some() {
+        status.request = None;
+    } else if let Ok(runnable) = &runnable {
+        match &status.request {
+            Some(request) => match reconcile_job(runnable, request, &context).await {
+                Ok(JobCheck { problem: job_problem, recheck_after: delay }) => {
+                    problem = job_problem;
+                    recheck_after = delay;
+                }
+                Err(error) => problem = Some(api_refusal(&error).ok_or(error)?),
+            },
+            None if !logic.is_suspended() => status.request = actions.first().map(|action| Request::of(action)),
+            None => {}
+        }
         let river = logic.spec.after_river.as_ref().map(|river| ObjectRef::new(&river.name));
-        let river = river.and_then(|river| context.cache.rivers.get(&river.within(&part(&logic).namespace)));
-        let due = status.take_due(&logic, &admitted.program, river.as_ref().and_then(|river| river.status.as_ref()));
-        status.request = status.request.take().or(due.map(Request::new));
+        let river = river.and_then(|river| context.cache.rivers.get(&river.within(&run_component(&logic).namespace)));
+        let due = status.take_due(&logic, &runnable.program, river.as_ref().and_then(|river| river.status.as_ref()));
+        if status.request.is_none() {
+            status.request = due.map(Request::new);
+        }
     }
     let is_running = status.request.is_some() && (!logic.is_suspended() || has_running_pod(&logic, &context));
     status.conclude(&logic, is_running, problem.as_ref());
 
-    // Before the request is let go, or a crash in between would ask for it again.
+    // Update the actions before clearing the request. In the other order, a crash in between would repeat the run.
     for open in &actions {
-        action::report(open, &progress(open, &logic, &status, answer.as_ref()), &context).await?;
+        action::report(open, &action_progress(open, &logic, &status, finished_run.as_ref()), &context).await?;
     }
-    write(&logic, &status, &context).await?;
-    if let Some(run) = answer {
+    write_status(&logic, &status, &context).await?;
+    if let Some(run) = finished_run {
         let entry = run.activity();
         context.events.publish(&*logic, run.phase == ActionPhase::Failed, &entry.action, &entry.message).await;
     }
-    let until_due = status.next_run_at.as_ref().map(|due| (utc(due) - Utc::now()).to_std().unwrap_or(LOOK_AGAIN));
-    Ok(if status.request.is_some() { Some(again) } else { until_due }.map_or(Action::await_change(), Action::requeue))
+    Ok(match &status.next_run_at {
+        _ if status.request.is_some() => Action::requeue(recheck_after),
+        Some(due) => Action::requeue((utc(due) - Utc::now()).to_std().unwrap_or(RECHECK_INTERVAL)),
+        None => Action::await_change(),
+    })
 }
 
-fn admit<'a>(logic: &'a LogicRiver, context: &Context) -> Result<Admitted<'a>, Problem> {
-    let (program, namespace) = (logic.spec.compile()?, logic.namespace().unwrap_or_default());
+/// Checks that the spec compiles, that the Target is ready and that every River that the spec names exists.
+fn check_runnable<'a>(logic: &'a LogicRiver, context: &Context) -> Result<Runnable<'a>, Problem> {
+    let program = logic.spec.compile()?;
+    let namespace = logic.namespace().unwrap_or_default();
     let name = &logic.spec.target.name;
     let target = context.cache.targets.get(&ObjectRef::new(name).within(&namespace));
     let target = target.ok_or_else(|| Problem::target_not_found(name))?;
@@ -117,45 +131,47 @@ fn admit<'a>(logic: &'a LogicRiver, context: &Context) -> Result<Admitted<'a>, P
     if let Some(river) = { named }.find(is_missing) {
         return Err(Problem::passing(
             "RiverNotFound",
-            format!("Waiting for River {river}. Create it, or correct the name."),
+            format!("Waiting for River {river}, which does not exist. Create it, or correct the name."),
         ));
     }
     let binding = Binding::new(name, &target.spec, context.settings.managed_zone(&namespace), None);
-    Ok(Admitted { logic, program, binding })
+    Ok(Runnable { logic, program, binding })
 }
 
-/// Oldest first.
+/// Returns the LogicRiver's unfinished actions, oldest first.
 fn open_actions(logic: &LogicRiver, cache: &Cache) -> Vec<Arc<RiverAction>> {
     let mut actions = cache.actions.state_filter(|action| {
-        (&action.metadata.namespace, action.logic_river())
-            == (&logic.metadata.namespace, logic.metadata.name.as_deref())
+        action.metadata.namespace == logic.metadata.namespace
+            && action.logic_river() == logic.metadata.name.as_deref()
             && !action.has_ended()
     });
     actions.sort_by_key(|action| (action.creation_timestamp(), action.name_any()));
     actions
 }
 
-fn progress(
+fn action_progress(
     action: &RiverAction,
     logic: &LogicRiver,
     status: &LogicRiverStatus,
-    answer: Option<&Run>,
+    finished_run: Option<&Run>,
 ) -> ActionProgress {
-    let is_for_it = |run: &&Run| Some(&run.request.id) == action.metadata.name.as_ref();
-    let under_way = status.record.run.as_ref().filter(|run| run.phase == ActionPhase::Running);
-    if let Some(run) = answer.filter(is_for_it).or(under_way.filter(is_for_it)) {
+    let is_for_action = |run: &&Run| Some(&run.request.id) == action.metadata.name.as_ref();
+    let current_run = status.record.run.as_ref().filter(|run| run.phase == ActionPhase::Running);
+    if let Some(run) = finished_run.filter(is_for_action).or(current_run.filter(is_for_action)) {
         return run.progress();
     }
-    let (name, problem) = (logic.name_any(), status.conditions.problem().filter(|it| it.reason != "RunFailed"));
+    let name = logic.name_any();
+    let problem = status.conditions.problem().filter(|problem| problem.reason != "RunFailed");
     let message = match problem {
         Some(problem) => format!("Waiting for LogicRiver {name}. {problem}"),
         None if logic.is_suspended() => format!("Waiting for LogicRiver {name}, which is suspended. Resume it."),
-        None => format!("Waiting for LogicRiver {name} to take it up."),
+        None => format!("Waiting for LogicRiver {name} to start this action."),
     };
     ActionProgress { message, ..ActionProgress::default() }
 }
 
-async fn write(logic: &LogicRiver, status: &LogicRiverStatus, context: &Context) -> kube::Result<()> {
+/// Writes the status fields that the operator owns. The run's pod owns the others.
+async fn write_status(logic: &LogicRiver, status: &LogicRiverStatus, context: &Context) -> kube::Result<()> {
     let earlier = logic.status.clone().unwrap_or_default();
     if *status == earlier {
         return Ok(());
@@ -167,8 +183,10 @@ async fn write(logic: &LogicRiver, status: &LogicRiverStatus, context: &Context)
     }});
     let api = Api::<LogicRiver>::namespaced(context.client.clone(), &logic.namespace().unwrap_or_default());
     api.patch_status(&logic.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await?;
-    let problem = status.conditions.problem().filter(|problem| problem.reason != "RunFailed");
-    if let Some(problem) = problem.filter(|_| !status.conditions.same_state(&earlier.conditions)) {
+    if let Some(problem) = status.conditions.problem()
+        && problem.reason != "RunFailed"
+        && !status.conditions.same_state(&earlier.conditions)
+    {
         context.events.publish(logic, problem.stalled, &problem.reason, &problem.message).await;
     }
     Ok(())
