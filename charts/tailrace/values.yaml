@@ -4,14 +4,14 @@ image:
   # The default is the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
-# As [{name: ...}]. Each namespace with a River needs a Secret of that name too.
+# A list of {name: ...}. Each namespace that has a River also needs a Secret with that name.
 imagePullSecrets: []
 
-# One replica leads, and any other stands by.
+# One replica is the leader, and the others are standbys.
 replicas: 2
-# Empty watches all namespaces. Otherwise the operator gets rights in these alone.
+# The namespaces to watch. The operator gets permissions only in these. Leave it empty to watch all namespaces.
 watchNamespaces: []
-# text or json, for the operator and its pods.
+# The log format of the operator and the pods that it starts: text or json.
 logFormat: text
 
 resources:
@@ -25,24 +25,24 @@ affinity: {}
 priorityClassName: ""
 
 worker:
-  # For a River that sets no spec.worker.resources, and for the Jobs that check Targets.
+  # The resources of a worker whose River does not set spec.worker.resources, and of the Jobs that check Targets.
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 1Gi}
   # How many workers an upgrade restarts at a time.
   rolling: 3
 
-# The File Zone of Rivers whose Target has none. A River keeps the zone that it began with.
+# The File Zone for Rivers whose Target does not set one. Changing this does not move an existing River's zone.
 managedZone:
   size: 10Gi
   storageClassName: ""
-  # A bucket for all Rivers in place of volume claims, with the fields of a Target's fileZone. For example:
+  # One bucket for all Rivers instead of a volume claim each. It takes the fields of a Target's fileZone, for example:
   #   {url: s3://lake/tailrace, ambientCredentials: true}
-  # credentialsFrom names a Secret that each River's namespace must have.
+  # If you use credentialsFrom, that Secret must exist in each River's namespace.
   bucket: {}
 
 crds:
-  # Installs and upgrades the CRDs, unless something else installed them. Uninstalling leaves them.
+  # Installs and upgrades the CRDs, unless something else installed them. Uninstalling the chart does not delete them.
   install: true
 
 rbac:
@@ -50,24 +50,25 @@ rbac:
   aggregate: true
 
 authorPolicy:
-  # Refuses a tailrace.dev/author annotation that names another user. It needs Kubernetes 1.30.
+  # Rejects a tailrace.dev/author annotation that names anyone but the user who writes it. Requires Kubernetes 1.30.
   enabled: true
 
 monitoring:
-  # For the objects below, so that Prometheus selects them.
+  # Labels to add to the objects below, so that Prometheus selects them.
   labels: {}
-  # A ServiceMonitor for the operator, and a PodMonitor for the workers.
+  # Creates a ServiceMonitor for the operator and a PodMonitor for the workers.
   serviceMonitor: false
+  # Creates a PrometheusRule with the alerts.
   prometheusRule: false
-  # A ConfigMap for Grafana's sidecar.
+  # Creates a ConfigMap with a dashboard, for Grafana's sidecar to load.
   dashboard: false
   alerts:
     lagSeconds: 900
     retainedWalBytes: 21474836480
 
 networkPolicy:
-  # Lets the operator reach only the API server's ports, and be reached only for its metrics.
+  # Allows the operator to connect only to the API server's ports, and to accept connections only for its metrics.
   enabled: false
   apiServerPorts: [443, 6443]
-  # Who may read the metrics, as NetworkPolicy peers. Empty is anyone.
+  # The NetworkPolicy peers that may read the metrics. Leave it empty to allow all.
   metricsFrom: []

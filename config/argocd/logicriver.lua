@@ -1,5 +1,5 @@
--- Argo CD's health check for a LogicRiver. One that waits for its time, or is running, holds up no sync wave.
-local health = { status = "Progressing", message = "Waiting for the operator to see this spec" }
+-- Argo CD's health check for a LogicRiver. One that is scheduled or running does not block a sync wave.
+local health = { status = "Progressing", message = "Waiting for the operator to observe this spec" }
 if obj.status and obj.status.observedGeneration == obj.metadata.generation then
   for _, condition in ipairs(obj.status.conditions or {}) do
     if condition.status == "True" then

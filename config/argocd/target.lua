@@ -1,5 +1,5 @@
 -- Argo CD's health check for a Target.
-local health = { status = "Progressing", message = "Waiting for a check of this spec" }
+local health = { status = "Progressing", message = "Waiting for the operator to check this spec" }
 if obj.status and obj.status.observedGeneration == obj.metadata.generation then
   for _, condition in ipairs(obj.status.conditions or {}) do
     if condition.status == "True" then

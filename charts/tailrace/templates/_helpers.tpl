@@ -20,7 +20,7 @@ labels:
   {{- with .Values.monitoring.labels }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}
 
-{{/* Releases of one name in two namespaces must not share a cluster-wide object. */}}
+{{/* Includes the namespace, so that releases with the same name in two namespaces do not share a cluster-wide object. */}}
 {{- define "tailrace.clusterName" -}}
 {{ .Release.Namespace }}:{{ .Release.Name }}
 {{- end }}

@@ -14,8 +14,8 @@ spec:
           for: 5m
           labels: {severity: critical}
           annotations:
-            summary: {{ $river }} needs a person.
-            description: Its slot may be holding WAL meanwhile. For the cause and the remedy, run {{ $describe }}
+            summary: {{ $river }} has an error that you need to fix.
+            description: Its slot may retain WAL until then. To see the cause and the fix, run {{ $describe }}
         - alert: TailraceRiverNotReady
           expr: >-
             max by (namespace, river) (tailrace_river_condition{condition=~"Ready|Stalled"}) == 0
@@ -23,7 +23,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: {{ $river }} has been retrying for 15 minutes.
-            description: To see what it waits for, run {{ $describe }}
+            description: To see what it is waiting for, run {{ $describe }}
         - alert: TailraceRiverLagging
           expr: >-
             max by (namespace, river) (tailrace_river_condition{condition="Lagging"}) == 1
@@ -31,19 +31,19 @@ spec:
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: {{ $river }} is behind.
+            summary: {{ $river }} is lagging behind its source.
             description: >-
-              If tailrace_capture_lag_seconds is high too, give the worker more CPU. If not, see whether the target is
+              If tailrace_capture_lag_seconds is also high, give the worker more CPU. If not, check whether the target is
               paused, locked or slow.
         - alert: TailraceSlotHoldsWal
           expr: max by (namespace, river) (tailrace_retained_wal_bytes) > {{ int64 .Values.monitoring.alerts.retainedWalBytes }}
           for: 5m
           labels: {severity: critical}
           annotations:
-            summary: {{ $river }} holds WAL that can fill the source's disk.
+            summary: The slot of {{ $river }} retains WAL that can fill the source's disk.
             description: >-
-              Look for a long transaction on the source, and run {{ $describe }}. To save the disk at the price of a new
-              snapshot, set walBudget with action DropSlot.
+              Look for a long transaction on the source, and run {{ $describe }}. To protect the disk at the cost of a
+              resync, set walBudget with action DropSlot.
         - alert: TailraceLogicRiverFailed
           expr: max by (namespace, logic_river) (tailrace_logic_river_condition{condition="Stalled"}) == 1
           for: 5m
@@ -51,15 +51,16 @@ spec:
           annotations:
             summary: LogicRiver {{ "{{ $labels.namespace }}/{{ $labels.logic_river }}" }} has failed.
             description: >-
-              Its last run failed, or it cannot run. For the step and its error, run tailrace status
+              Its last run failed, or it cannot run. To see the step and its error, run tailrace status
               {{ "logicriver/{{ $labels.logic_river }} -n {{ $labels.namespace }}" }}
         - alert: TailraceOperatorDown
           expr: absent(tailrace_operator_leader == 1)
           for: 10m
           labels: {severity: warning}
           annotations:
-            summary: No Tailrace operator leads.
+            summary: The Tailrace operator has no leader.
             description: >-
-              Workers carry on, but no River is started, deleted or alerted on. Run kubectl describe pods
+              Workers keep running, but Rivers cannot be started or deleted, and their condition alerts do not fire.
+              Run kubectl describe pods
               -n {{ .Release.Namespace }} -l app.kubernetes.io/name=tailrace
 {{- end }}

@@ -1,6 +1,6 @@
 {{- if and .Values.authorPolicy.enabled (semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version) }}
 {{- $name := printf "%s.%s.authors.tailrace.dev" .Release.Name .Release.Namespace -}}
-# The activity log believes the annotation tailrace.dev/author, so only the user that it names may write it.
+# The activity log trusts the annotation tailrace.dev/author, so only the user that it names may write it.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

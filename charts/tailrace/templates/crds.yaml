@@ -1,4 +1,4 @@
-{{- /* Templates, because Helm never upgrades what is in a chart's crds folder. */}}
+{{- /* The CRDs are templates, because Helm never upgrades the files in a chart's crds folder. */}}
 {{- if .Values.crds.install }}
 {{- range list "rivers" "targets" "riveractions" "logicrivers" }}
 {{- $crd := $.Files.Get (printf "definitions/%s.yaml" .) | fromYaml }}

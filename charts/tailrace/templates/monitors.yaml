@@ -19,7 +19,7 @@ spec:
     matchLabels:
       {{- include "tailrace.selector" . | nindent 6 }}
   endpoints:
-    # The label `namespace` is the River's, and not the operator's.
+    # Keep the label `namespace` as the River's namespace, instead of replacing it with the operator's.
     - {port: metrics, honorLabels: true}
 ---
 apiVersion: monitoring.coreos.com/v1

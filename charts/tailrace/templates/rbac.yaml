@@ -5,7 +5,7 @@ kind: ServiceAccount
 metadata:
   {{- include "tailrace.metadata" . | nindent 2 }}
 ---
-# No rule names Secrets.
+# The operator has no access to Secrets.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -13,7 +13,7 @@ metadata:
 rules:
   - {apiGroups: [tailrace.dev], resources: [rivers], verbs: [get, list, watch, patch]}
   - {apiGroups: [tailrace.dev], resources: [targets, riveractions, logicrivers], verbs: [list, watch]}
-  # Only to grant it to the run of a LogicRiver that has River steps.
+  # The operator needs this only to grant it to the run of a LogicRiver that has River steps.
   - {apiGroups: [tailrace.dev], resources: [riveractions], verbs: [get, create]}
   - apiGroups: [tailrace.dev]
     resources: [rivers/status, targets/status, riveractions/status, logicrivers/status]
@@ -39,7 +39,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "{{ $clu
 {{ include "tailrace.subjects" $ }}
 {{- end }}
 ---
-# For leader election, and to learn its own image.
+# The operator needs this for leader election, and to read its own pod's image.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
