@@ -26,6 +26,10 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:
@@ -35,22 +39,24 @@ spec:
             description: Where to load, and through which File Zone.
             properties:
               athena:
-                description: Iceberg tables in AWS Glue, through Amazon Athena. A schema is a database.
+                description: >-
+                  Iceberg tables in AWS Glue, loaded through Amazon Athena. Each schema becomes a
+                  database.
                 nullable: true
                 properties:
                   endpoint:
-                    description: The API's address, where it is not the region's own.
+                    description: The API's URL. The default is the region's endpoint.
                     nullable: true
                     pattern: ^https?://
                     type: string
                   location:
-                    description: Where the tables keep their files, such as s3://lake/tables.
+                    description: Where the tables' files are stored, such as s3://lake/tables.
                     pattern: ^s3://[^/]
                     type: string
                   outputLocation:
                     description: >-
-                      Where Athena writes the results of queries. Leave it out if the workgroup says
-                      so.
+                      The s3:// location for query results. You can leave it out if the workgroup
+                      sets one.
                     nullable: true
                     pattern: ^s3://[^/]
                     type: string
@@ -59,14 +65,18 @@ spec:
                     pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
                     type: string
                   staging:
-                    description: Where files wait to be loaded, in S3. Its credentials also call Athena.
+                    description: >-
+                      The S3 location where files are staged for loading. Its credentials are also
+                      used for the Athena API.
                     properties:
                       ambientCredentials:
-                        description: True uses the pod's cloud identity.
+                        description: If true, uses the pod's cloud identity.
                         nullable: true
                         type: boolean
                       credentialsFrom:
-                        description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                        description: >-
+                          A Secret whose keys are the cloud provider's usual environment variables, such
+                          as AWS_ACCESS_KEY_ID.
                         nullable: true
                         properties:
                           name:
@@ -78,12 +88,14 @@ spec:
                         - name
                         type: object
                       endpoint:
-                        description: "The store's address, where it is not the cloud's own: http:// or https://."
+                        description: An http:// or https:// URL to use instead of the cloud provider's endpoint.
                         nullable: true
                         pattern: ^https?://
                         type: string
                       url:
-                        description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                        description: >-
+                          A bucket with an optional folder, starting with s3://, gs:// or az://. Outside
+                          a cluster, you can also use file:///absolute/path.
                         maxLength: 2048
                         pattern: ^((s3|gs|az)://[^/]|file:///)
                         type: string
@@ -105,25 +117,27 @@ spec:
                 - staging
                 type: object
                 x-kubernetes-validations:
-                - message: staging must be a location in s3://
+                - message: staging.url must start with s3://
                   rule: self.staging.url.startsWith('s3://')
               azureSql:
                 description: An Azure SQL database.
                 nullable: true
                 properties:
                   ambientCredentials:
-                    description: True uses the pod's Microsoft Entra workload identity.
+                    description: If true, uses the pod's Microsoft Entra workload identity.
                     nullable: true
                     type: boolean
                   authorityHost:
-                    description: Where it logs in, if that is not https://login.microsoftonline.com.
+                    description: >-
+                      The URL of the Microsoft Entra login service. The default is
+                      https://login.microsoftonline.com.
                     nullable: true
                     pattern: ^https?://
                     type: string
                   caFrom:
                     description: >-
-                      The Secret key that holds the certificates to trust, as PEM. Leave it out for
-                      the public ones.
+                      The Secret key that holds the certificates to trust, as PEM. By default, the
+                      public CAs are trusted.
                     nullable: true
                     properties:
                       key:
@@ -141,7 +155,7 @@ spec:
                     - name
                     type: object
                   clientId:
-                    description: The application id of that service principal.
+                    description: The application ID of the service principal.
                     nullable: true
                     type: string
                   clientSecretFrom:
@@ -184,7 +198,7 @@ spec:
                     - name
                     type: object
                   port:
-                    description: The default is 1433.
+                    description: The TCP port. The default is 1433.
                     format: int32
                     maximum: 65535.0
                     minimum: 1.0
@@ -196,12 +210,12 @@ spec:
                     type: string
                   tenantId:
                     description: >-
-                      The Microsoft Entra tenant of a service principal, with clientId and
-                      clientSecretFrom.
+                      The Microsoft Entra tenant of a service principal. Set it together with
+                      clientId and clientSecretFrom.
                     nullable: true
                     type: string
                   user:
-                    description: A SQL login, with passwordFrom.
+                    description: The name of a SQL login. Set it together with passwordFrom.
                     nullable: true
                     type: string
                 required:
@@ -209,24 +223,24 @@ spec:
                 - server
                 type: object
                 x-kubernetes-validations:
-                - message: "give exactly one of passwordFrom, clientSecretFrom and ambientCredentials: true"
+                - message: "set exactly one of passwordFrom, clientSecretFrom and ambientCredentials: true"
                   rule: "(has(self.passwordFrom) ? 1 : 0) + (has(self.clientSecretFrom) ? 1 : 0) + ((has(self.ambientCredentials) && self.ambientCredentials) ? 1 : 0) == 1"
-                - message: give user and passwordFrom together
+                - message: set user and passwordFrom together
                   rule: has(self.user) == has(self.passwordFrom)
-                - message: give clientId and clientSecretFrom together
+                - message: set clientId and clientSecretFrom together
                   rule: has(self.clientId) == has(self.clientSecretFrom)
-                - message: give tenantId and clientId together
+                - message: set tenantId and clientId together
                   rule: has(self.tenantId) == has(self.clientId)
               bigquery:
-                description: A BigQuery project. A schema is a dataset.
+                description: A BigQuery project. Each schema becomes a dataset.
                 nullable: true
                 properties:
                   ambientCredentials:
-                    description: True uses the pod's Google identity.
+                    description: If true, uses the pod's Google identity.
                     nullable: true
                     type: boolean
                   endpoint:
-                    description: The API's address, where it is not https://bigquery.googleapis.com.
+                    description: The API's URL. The default is https://bigquery.googleapis.com.
                     nullable: true
                     pattern: ^https?://
                     type: string
@@ -249,7 +263,7 @@ spec:
                     - name
                     type: object
                   location:
-                    description: Where the datasets are, such as US or europe-west1.
+                    description: The location of the datasets, such as US or europe-west1.
                     type: string
                   project:
                     description: The project that holds the datasets and runs the jobs.
@@ -259,16 +273,16 @@ spec:
                 - project
                 type: object
                 x-kubernetes-validations:
-                - message: "give exactly one of keyFrom and ambientCredentials: true"
+                - message: "set exactly one of keyFrom and ambientCredentials: true"
                   rule: has(self.keyFrom) != (has(self.ambientCredentials) && self.ambientCredentials)
               clickhouse:
-                description: A ClickHouse server. A schema is a database.
+                description: A ClickHouse server. Each schema becomes a database.
                 nullable: true
                 properties:
                   caFrom:
                     description: >-
-                      The Secret key that holds the certificates to trust, as PEM. Leave it out for
-                      the public ones.
+                      The Secret key that holds the certificates to trust, as PEM. By default, the
+                      public CAs are trusted.
                     nullable: true
                     properties:
                       key:
@@ -304,25 +318,25 @@ spec:
                     - name
                     type: object
                   url:
-                    description: The address of the HTTP interface, such as https://clickhouse:8443.
+                    description: The URL of the HTTP interface, such as https://clickhouse:8443.
                     pattern: ^https?://
                     type: string
                   user:
-                    description: The default is the user named default.
+                    description: The user name. The default is the user named default.
                     nullable: true
                     type: string
                 required:
                 - url
                 type: object
               databricks:
-                description: A catalog of Databricks, through a SQL warehouse.
+                description: A Databricks catalog, loaded through a SQL warehouse.
                 nullable: true
                 properties:
                   catalog:
-                    description: A catalog of Unity Catalog.
+                    description: The name of a catalog in Unity Catalog.
                     type: string
                   clientId:
-                    description: The application id of a service principal.
+                    description: The application ID of a service principal.
                     nullable: true
                     type: string
                   clientSecretFrom:
@@ -344,7 +358,7 @@ spec:
                     - name
                     type: object
                   host:
-                    description: The workspace's address, such as https://dbc-a1b2c3.cloud.databricks.com.
+                    description: The workspace's URL, such as https://dbc-a1b2c3.cloud.databricks.com.
                     pattern: ^https?://
                     type: string
                   tokenFrom:
@@ -366,7 +380,7 @@ spec:
                     - name
                     type: object
                   warehouseId:
-                    description: "The id of a SQL warehouse: the last part of its HTTP path."
+                    description: The ID of a SQL warehouse, which is the last part of its HTTP path.
                     type: string
                 required:
                 - catalog
@@ -374,20 +388,22 @@ spec:
                 - warehouseId
                 type: object
                 x-kubernetes-validations:
-                - message: give exactly one of clientSecretFrom and tokenFrom
+                - message: set exactly one of clientSecretFrom and tokenFrom
                   rule: has(self.clientSecretFrom) != has(self.tokenFrom)
-                - message: give clientId and clientSecretFrom together
+                - message: set clientId and clientSecretFrom together
                   rule: has(self.clientId) == has(self.clientSecretFrom)
               delta:
                 description: Delta Lake tables in a bucket or a folder.
                 nullable: true
                 properties:
                   ambientCredentials:
-                    description: True uses the pod's cloud identity.
+                    description: If true, uses the pod's cloud identity.
                     nullable: true
                     type: boolean
                   credentialsFrom:
-                    description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                    description: >-
+                      A Secret whose keys are the cloud provider's usual environment variables, such
+                      as AWS_ACCESS_KEY_ID.
                     nullable: true
                     properties:
                       name:
@@ -400,22 +416,26 @@ spec:
                     type: object
                   deletionVectors:
                     description: >-
-                      False rewrites a file that loses rows, for readers that know no deletion
-                      vectors. Loads then cost much more.
+                      Set to false for readers that do not support deletion vectors. Every file with
+                      a removed row is then rewritten, which makes loads much more expensive.
                     nullable: true
                     type: boolean
                   endpoint:
-                    description: "The store's address, where it is not the cloud's own: http:// or https://."
+                    description: An http:// or https:// URL to use instead of the cloud provider's endpoint.
                     nullable: true
                     pattern: ^https?://
                     type: string
                   retention:
-                    description: "How long a version can be read after another has replaced it: 1h by default, and at least 10m."
+                    description: >-
+                      How long a replaced table version stays readable. The default is 1h, and the
+                      minimum is 10m.
                     nullable: true
                     pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
                     type: string
                   url:
-                    description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                    description: >-
+                      A bucket with an optional folder, starting with s3://, gs:// or az://. Outside
+                      a cluster, you can also use file:///absolute/path.
                     maxLength: 2048
                     pattern: ^((s3|gs|az)://[^/]|file:///)
                     type: string
@@ -428,17 +448,17 @@ spec:
                     self.url.startsWith('file://') || has(self.credentialsFrom) !=
                     (has(self.ambientCredentials) && self.ambientCredentials)
               fileZone:
-                description: >-
-                  A File Zone of your own. Leave it out for the managed one. A River keeps the
-                  zone that it began with.
+                description: "Your own location for the File Zone. By default, the managed File Zone is used. Changing the location affects only new Rivers: a River keeps the zone that it started with."
                 nullable: true
                 properties:
                   ambientCredentials:
-                    description: True uses the pod's cloud identity.
+                    description: If true, uses the pod's cloud identity.
                     nullable: true
                     type: boolean
                   credentialsFrom:
-                    description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                    description: >-
+                      A Secret whose keys are the cloud provider's usual environment variables, such
+                      as AWS_ACCESS_KEY_ID.
                     nullable: true
                     properties:
                       name:
@@ -450,17 +470,19 @@ spec:
                     - name
                     type: object
                   endpoint:
-                    description: "The store's address, where it is not the cloud's own: http:// or https://."
+                    description: An http:// or https:// URL to use instead of the cloud provider's endpoint.
                     nullable: true
                     pattern: ^https?://
                     type: string
                   retention:
-                    description: "How long loaded changes are kept: a duration such as 48h (the default) or 7d, or Forever. What is not yet loaded never expires."
+                    description: "How long loaded changes are kept: a duration such as 48h (the default) or 7d, or Forever. Changes that are not loaded yet never expire."
                     nullable: true
                     pattern: ^Forever$|^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
                     type: string
                   url:
-                    description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                    description: >-
+                      A bucket with an optional folder, starting with s3://, gs:// or az://. Outside
+                      a cluster, you can also use file:///absolute/path.
                     maxLength: 2048
                     pattern: ^((s3|gs|az)://[^/]|file:///)
                     type: string
@@ -477,21 +499,23 @@ spec:
                 nullable: true
                 properties:
                   ambientCredentials:
-                    description: True uses the pod's cloud identity.
+                    description: If true, uses the pod's cloud identity.
                     nullable: true
                     type: boolean
                   compression:
-                    description: "For Parquet: Snappy (the default), Zstd or None. For Csv and JsonLines: Gzip (the default), Zstd or None."
-                    enum:
-                    - Snappy
-                    - Gzip
-                    - Zstd
-                    - None
-                    - null
+                    anyOf:
+                    - enum:
+                      - Snappy
+                      - Gzip
+                      - Zstd
+                      - None
+                    description: "For Parquet: Snappy (the default), Zstd or None. For Csv and JsonLines: Gzip (the default), Zstd or None. Allowed values: Snappy, Gzip, Zstd, None."
                     nullable: true
                     type: string
                   credentialsFrom:
-                    description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                    description: >-
+                      A Secret whose keys are the cloud provider's usual environment variables, such
+                      as AWS_ACCESS_KEY_ID.
                     nullable: true
                     properties:
                       name:
@@ -503,25 +527,29 @@ spec:
                     - name
                     type: object
                   endpoint:
-                    description: "The store's address, where it is not the cloud's own: http:// or https://."
+                    description: An http:// or https:// URL to use instead of the cloud provider's endpoint.
                     nullable: true
                     pattern: ^https?://
                     type: string
                   escapeFormulas:
-                    description: "For Csv: true puts ' before text that a spreadsheet would run as a formula."
+                    description: >-
+                      For Csv only. If true, adds ' before text that a spreadsheet would run as a
+                      formula.
                     nullable: true
                     type: boolean
                   format:
-                    description: Parquet (the default), Csv or JsonLines.
-                    enum:
-                    - Parquet
-                    - Csv
-                    - JsonLines
-                    - null
+                    anyOf:
+                    - enum:
+                      - Parquet
+                      - Csv
+                      - JsonLines
+                    description: "The file format. The default is Parquet. Allowed values: Parquet, Csv, JsonLines."
                     nullable: true
                     type: string
                   url:
-                    description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                    description: >-
+                      A bucket with an optional folder, starting with s3://, gs:// or az://. Outside
+                      a cluster, you can also use file:///absolute/path.
                     maxLength: 2048
                     pattern: ^((s3|gs|az)://[^/]|file:///)
                     type: string
@@ -538,15 +566,15 @@ spec:
                 nullable: true
                 properties:
                   accountName:
-                    description: The account.
+                    description: The name of the Firebolt account.
                     type: string
                   authEndpoint:
-                    description: Where the service account logs in, if that is not https://id.app.firebolt.io.
+                    description: The URL of the login service. The default is https://id.app.firebolt.io.
                     nullable: true
                     pattern: ^https?://
                     type: string
                   clientId:
-                    description: The id of a service account.
+                    description: The ID of a service account.
                     type: string
                   clientSecretFrom:
                     description: The Secret key that holds the service account's secret.
@@ -569,7 +597,7 @@ spec:
                     description: The database.
                     type: string
                   endpoint:
-                    description: The API's address, where it is not https://api.app.firebolt.io.
+                    description: The API's URL. The default is https://api.app.firebolt.io.
                     nullable: true
                     pattern: ^https?://
                     type: string
@@ -577,17 +605,19 @@ spec:
                     description: The engine that runs the statements.
                     type: string
                   location:
-                    description: The name of a LOCATION object whose URL is that of staging.
+                    description: The name of a LOCATION object that points to staging.url.
                     type: string
                   staging:
-                    description: Where files wait to be loaded, in S3.
+                    description: The S3 location where files are staged for loading.
                     properties:
                       ambientCredentials:
-                        description: True uses the pod's cloud identity.
+                        description: If true, uses the pod's cloud identity.
                         nullable: true
                         type: boolean
                       credentialsFrom:
-                        description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                        description: >-
+                          A Secret whose keys are the cloud provider's usual environment variables, such
+                          as AWS_ACCESS_KEY_ID.
                         nullable: true
                         properties:
                           name:
@@ -599,12 +629,14 @@ spec:
                         - name
                         type: object
                       endpoint:
-                        description: "The store's address, where it is not the cloud's own: http:// or https://."
+                        description: An http:// or https:// URL to use instead of the cloud provider's endpoint.
                         nullable: true
                         pattern: ^https?://
                         type: string
                       url:
-                        description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                        description: >-
+                          A bucket with an optional folder, starting with s3://, gs:// or az://. Outside
+                          a cluster, you can also use file:///absolute/path.
                         maxLength: 2048
                         pattern: ^((s3|gs|az)://[^/]|file:///)
                         type: string
@@ -626,30 +658,34 @@ spec:
                 - staging
                 type: object
                 x-kubernetes-validations:
-                - message: staging must be a location in s3://
+                - message: staging.url must start with s3://
                   rule: self.staging.url.startsWith('s3://')
               iceberg:
                 description: Apache Iceberg tables in a bucket or a folder.
                 nullable: true
                 properties:
                   ambientCredentials:
-                    description: True uses the pod's cloud identity.
+                    description: If true, uses the pod's cloud identity.
                     nullable: true
                     type: boolean
                   catalog:
-                    description: Where the tables are registered. With none, readers find them by their folders.
+                    description: >-
+                      The catalog to register the tables in. Without one, readers open each table by
+                      its folder.
                     nullable: true
                     properties:
                       glue:
-                        description: The AWS Glue Data Catalog, reached with the bucket's credentials.
+                        description: The AWS Glue Data Catalog. It is accessed with the bucket's credentials.
                         nullable: true
                         properties:
                           catalogId:
-                            description: The account whose catalog it is, if not that of the credentials.
+                            description: >-
+                              The ID of the AWS account that owns the catalog. The default is the account of
+                              the credentials.
                             nullable: true
                             type: string
                           endpoint:
-                            description: "Glue's address, where it is not the region's own: http:// or https://."
+                            description: An http:// or https:// URL to use instead of the region's Glue endpoint.
                             nullable: true
                             pattern: ^https?://
                             type: string
@@ -684,7 +720,7 @@ spec:
                             - name
                             type: object
                           credentialFrom:
-                            description: The Secret key that holds an OAuth client, as id:secret.
+                            description: The Secret key that holds OAuth client credentials, as id:secret.
                             nullable: true
                             properties:
                               key:
@@ -702,16 +738,18 @@ spec:
                             - name
                             type: object
                           oauth2ServerUri:
-                            description: "Where that client gets its tokens, if not from the catalog: http:// or https://."
+                            description: >-
+                              The http:// or https:// URL of the OAuth token endpoint, if the catalog does
+                              not issue tokens itself.
                             nullable: true
                             pattern: ^https?://
                             type: string
                           prefix:
-                            description: What follows /v1 in its paths, where the catalog does not say so itself.
+                            description: The path prefix after /v1, if the catalog does not report one itself.
                             nullable: true
                             type: string
                           scope:
-                            description: The scope that the client asks for. The default is catalog.
+                            description: The OAuth scope to request. The default is catalog.
                             nullable: true
                             type: string
                           tokenFrom:
@@ -733,25 +771,27 @@ spec:
                             - name
                             type: object
                           uri:
-                            description: "The catalog's address, without /v1: http:// or https://."
+                            description: The catalog's http:// or https:// URL, without /v1.
                             pattern: ^https?://
                             type: string
                           warehouse:
-                            description: The warehouse, where the catalog has several.
+                            description: The warehouse to use, if the catalog has several.
                             nullable: true
                             type: string
                         required:
                         - uri
                         type: object
                         x-kubernetes-validations:
-                        - message: give at most one of tokenFrom and credentialFrom
+                        - message: set at most one of tokenFrom and credentialFrom
                           rule: "!(has(self.tokenFrom) && has(self.credentialFrom))"
                     type: object
                     x-kubernetes-validations:
-                    - message: give exactly one of rest and glue
+                    - message: set exactly one of rest and glue
                       rule: has(self.rest) != has(self.glue)
                   credentialsFrom:
-                    description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                    description: >-
+                      A Secret whose keys are the cloud provider's usual environment variables, such
+                      as AWS_ACCESS_KEY_ID.
                     nullable: true
                     properties:
                       name:
@@ -763,17 +803,21 @@ spec:
                     - name
                     type: object
                   endpoint:
-                    description: "The store's address, where it is not the cloud's own: http:// or https://."
+                    description: An http:// or https:// URL to use instead of the cloud provider's endpoint.
                     nullable: true
                     pattern: ^https?://
                     type: string
                   retention:
-                    description: "How long a version can be read after another has replaced it: 1h by default, and at least 10m."
+                    description: >-
+                      How long a replaced table version stays readable. The default is 1h, and the
+                      minimum is 10m.
                     nullable: true
                     pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
                     type: string
                   url:
-                    description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                    description: >-
+                      A bucket with an optional folder, starting with s3://, gs:// or az://. Outside
+                      a cluster, you can also use file:///absolute/path.
                     maxLength: 2048
                     pattern: ^((s3|gs|az)://[^/]|file:///)
                     type: string
@@ -791,8 +835,8 @@ spec:
                 properties:
                   awsIam:
                     description: >-
-                      Log in to RDS or Aurora with a new IAM token for each connection, signed with
-                      the pod's AWS identity.
+                      IAM authentication for RDS or Aurora. Each connection gets a new token, signed
+                      with the pod's AWS identity.
                     nullable: true
                     properties:
                       region:
@@ -804,7 +848,7 @@ spec:
                     - region
                     type: object
                   passwordFrom:
-                    description: The Secret key that holds the password. It replaces the one in the URL.
+                    description: The Secret key that holds the password. It overrides the one in the URL.
                     nullable: true
                     properties:
                       key:
@@ -822,7 +866,9 @@ spec:
                     - name
                     type: object
                   tls:
-                    description: Certificates. With a CA and no sslmode in the URL, the mode is verify-full.
+                    description: >-
+                      TLS certificates. If you set a CA and the URL has no sslmode, verify-full is
+                      used.
                     nullable: true
                     properties:
                       caFrom:
@@ -881,17 +927,17 @@ spec:
                         type: object
                     type: object
                     x-kubernetes-validations:
-                    - message: give certFrom and keyFrom together
+                    - message: set certFrom and keyFrom together
                       rule: has(self.certFrom) == has(self.keyFrom)
                   url:
                     description: >-
-                      A libpq URL or keyword string. Whoever can read Rivers can read it, so keep
-                      passwords in a Secret.
+                      A libpq URL or keyword/value string. Anyone who can read this object can see
+                      it, so keep passwords in a Secret.
                     minLength: 1
                     nullable: true
                     type: string
                   urlFrom:
-                    description: The Secret key that holds the libpq URL or keyword string.
+                    description: The Secret key that holds the libpq URL or keyword/value string.
                     nullable: true
                     properties:
                       key:
@@ -909,7 +955,7 @@ spec:
                     - name
                     type: object
                   userFrom:
-                    description: The Secret key that holds the user name. It replaces the one in the URL.
+                    description: The Secret key that holds the user name. It overrides the one in the URL.
                     nullable: true
                     properties:
                       key:
@@ -928,16 +974,16 @@ spec:
                     type: object
                 type: object
                 x-kubernetes-validations:
-                - message: give exactly one of url and urlFrom
+                - message: set exactly one of url and urlFrom
                   rule: has(self.url) != has(self.urlFrom)
-                - message: give at most one of passwordFrom and awsIam
+                - message: set at most one of passwordFrom and awsIam
                   rule: "!(has(self.passwordFrom) && has(self.awsIam))"
               redshift:
                 description: An Amazon Redshift database.
                 nullable: true
                 properties:
                   clusterIdentifier:
-                    description: A provisioned cluster.
+                    description: The identifier of a provisioned cluster.
                     nullable: true
                     type: string
                   database:
@@ -945,19 +991,19 @@ spec:
                     type: string
                   dbUser:
                     description: >-
-                      On a cluster, the database user to get temporary credentials for. Leave it out
-                      to log in as the IAM identity.
+                      For a provisioned cluster, the database user to get temporary credentials for.
+                      By default, Tailrace logs in as the IAM identity.
                     nullable: true
                     type: string
                   endpoint:
-                    description: The Data API's address, where it is not the region's own.
+                    description: The Data API's URL. The default is the region's endpoint.
                     nullable: true
                     pattern: ^https?://
                     type: string
                   iamRole:
                     description: >-
-                      The ARN of the role with which Redshift reads the staging bucket. Leave it out
-                      for its default role.
+                      The ARN of the role that Redshift uses to read the staging bucket. Defaults to
+                      Redshift's default IAM role.
                     nullable: true
                     type: string
                   region:
@@ -965,18 +1011,24 @@ spec:
                     pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
                     type: string
                   secretArn:
-                    description: A secret of AWS Secrets Manager that holds a database user and its password.
+                    description: >-
+                      The ARN of an AWS Secrets Manager secret that holds a database user and
+                      password.
                     nullable: true
                     type: string
                   staging:
-                    description: Where files wait to be loaded, in S3. Its credentials also call the Data API.
+                    description: >-
+                      The S3 location where files are staged for loading. Its credentials are also
+                      used for the Data API.
                     properties:
                       ambientCredentials:
-                        description: True uses the pod's cloud identity.
+                        description: If true, uses the pod's cloud identity.
                         nullable: true
                         type: boolean
                       credentialsFrom:
-                        description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                        description: >-
+                          A Secret whose keys are the cloud provider's usual environment variables, such
+                          as AWS_ACCESS_KEY_ID.
                         nullable: true
                         properties:
                           name:
@@ -988,12 +1040,14 @@ spec:
                         - name
                         type: object
                       endpoint:
-                        description: "The store's address, where it is not the cloud's own: http:// or https://."
+                        description: An http:// or https:// URL to use instead of the cloud provider's endpoint.
                         nullable: true
                         pattern: ^https?://
                         type: string
                       url:
-                        description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                        description: >-
+                          A bucket with an optional folder, starting with s3://, gs:// or az://. Outside
+                          a cluster, you can also use file:///absolute/path.
                         maxLength: 2048
                         pattern: ^((s3|gs|az)://[^/]|file:///)
                         type: string
@@ -1006,7 +1060,7 @@ spec:
                         self.url.startsWith('file://') || has(self.credentialsFrom) !=
                         (has(self.ambientCredentials) && self.ambientCredentials)
                   workgroupName:
-                    description: A Redshift Serverless workgroup.
+                    description: The name of a Redshift Serverless workgroup.
                     nullable: true
                     type: string
                 required:
@@ -1015,14 +1069,14 @@ spec:
                 - staging
                 type: object
                 x-kubernetes-validations:
-                - message: give exactly one of workgroupName and clusterIdentifier
+                - message: set exactly one of workgroupName and clusterIdentifier
                   rule: has(self.workgroupName) != has(self.clusterIdentifier)
-                - message: staging must be a location in s3://
+                - message: staging.url must start with s3://
                   rule: self.staging.url.startsWith('s3://')
               serviceAccountName:
                 description: >-
-                  The ServiceAccount that gives this Target's checks, and by default its Rivers'
-                  workers, a cloud identity.
+                  A ServiceAccount with a cloud identity. It is used to check this Target, and is
+                  the default for the workers of Rivers that load into it.
                 maxLength: 253
                 nullable: true
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
@@ -1036,10 +1090,10 @@ spec:
                     pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
                     type: string
                   database:
-                    description: The database, in the case that SHOW DATABASES prints, as are the next two.
+                    description: The database, in the letter case that SHOW DATABASES prints.
                     type: string
                   endpoint:
-                    description: The API's address, where it is not https://ACCOUNT.snowflakecomputing.com.
+                    description: The API's URL. The default is https://ACCOUNT.snowflakecomputing.com.
                     nullable: true
                     pattern: ^https?://
                     type: string
@@ -1062,22 +1116,28 @@ spec:
                     - name
                     type: object
                   role:
-                    description: The role. Leave it out for the user's default.
+                    description: >-
+                      The role, in the letter case that SHOW ROLES prints. Defaults to the user's
+                      default.
                     nullable: true
                     type: string
                   stage:
-                    description: An external stage whose URL is that of staging, as DATABASE.SCHEMA.STAGE.
+                    description: An external stage that points to staging.url, written as DATABASE.SCHEMA.STAGE.
                     pattern: ^[A-Za-z_][A-Za-z0-9_$]*(\.[A-Za-z_][A-Za-z0-9_$]*){1,2}$
                     type: string
                   staging:
-                    description: Where files wait to be loaded. Snowflake's SQL API takes no upload.
+                    description: >-
+                      Where files are staged for loading. It is required because Snowflake's SQL API
+                      does not accept uploads.
                     properties:
                       ambientCredentials:
-                        description: True uses the pod's cloud identity.
+                        description: If true, uses the pod's cloud identity.
                         nullable: true
                         type: boolean
                       credentialsFrom:
-                        description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                        description: >-
+                          A Secret whose keys are the cloud provider's usual environment variables, such
+                          as AWS_ACCESS_KEY_ID.
                         nullable: true
                         properties:
                           name:
@@ -1089,12 +1149,14 @@ spec:
                         - name
                         type: object
                       endpoint:
-                        description: "The store's address, where it is not the cloud's own: http:// or https://."
+                        description: An http:// or https:// URL to use instead of the cloud provider's endpoint.
                         nullable: true
                         pattern: ^https?://
                         type: string
                       url:
-                        description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                        description: >-
+                          A bucket with an optional folder, starting with s3://, gs:// or az://. Outside
+                          a cluster, you can also use file:///absolute/path.
                         maxLength: 2048
                         pattern: ^((s3|gs|az)://[^/]|file:///)
                         type: string
@@ -1128,7 +1190,9 @@ spec:
                     description: The user's login name.
                     type: string
                   warehouse:
-                    description: The virtual warehouse. Leave it out for the user's default.
+                    description: >-
+                      The virtual warehouse, in the letter case that SHOW WAREHOUSES prints. Defaults
+                      to the user's default.
                     nullable: true
                     type: string
                 required:
@@ -1139,25 +1203,27 @@ spec:
                 - user
                 type: object
                 x-kubernetes-validations:
-                - message: give exactly one of privateKeyFrom and tokenFrom
+                - message: set exactly one of privateKeyFrom and tokenFrom
                   rule: has(self.privateKeyFrom) != has(self.tokenFrom)
               synapse:
-                description: A dedicated SQL pool of Azure Synapse.
+                description: An Azure Synapse dedicated SQL pool.
                 nullable: true
                 properties:
                   ambientCredentials:
-                    description: True uses the pod's Microsoft Entra workload identity.
+                    description: If true, uses the pod's Microsoft Entra workload identity.
                     nullable: true
                     type: boolean
                   authorityHost:
-                    description: Where it logs in, if that is not https://login.microsoftonline.com.
+                    description: >-
+                      The URL of the Microsoft Entra login service. The default is
+                      https://login.microsoftonline.com.
                     nullable: true
                     pattern: ^https?://
                     type: string
                   caFrom:
                     description: >-
-                      The Secret key that holds the certificates to trust, as PEM. Leave it out for
-                      the public ones.
+                      The Secret key that holds the certificates to trust, as PEM. By default, the
+                      public CAs are trusted.
                     nullable: true
                     properties:
                       key:
@@ -1175,7 +1241,7 @@ spec:
                     - name
                     type: object
                   clientId:
-                    description: The application id of that service principal.
+                    description: The application ID of the service principal.
                     nullable: true
                     type: string
                   clientSecretFrom:
@@ -1218,7 +1284,7 @@ spec:
                     - name
                     type: object
                   port:
-                    description: The default is 1433.
+                    description: The TCP port. The default is 1433.
                     format: int32
                     maximum: 65535.0
                     minimum: 1.0
@@ -1230,15 +1296,17 @@ spec:
                     type: string
                   staging:
                     description: >-
-                      Where files wait to be loaded, in Azure Storage. The workspace reads it with
-                      its managed identity.
+                      The Azure Storage location where files are staged for loading. The Synapse
+                      workspace reads it with its managed identity.
                     properties:
                       ambientCredentials:
-                        description: True uses the pod's cloud identity.
+                        description: If true, uses the pod's cloud identity.
                         nullable: true
                         type: boolean
                       credentialsFrom:
-                        description: A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+                        description: >-
+                          A Secret whose keys are the cloud provider's usual environment variables, such
+                          as AWS_ACCESS_KEY_ID.
                         nullable: true
                         properties:
                           name:
@@ -1250,12 +1318,14 @@ spec:
                         - name
                         type: object
                       endpoint:
-                        description: "The store's address, where it is not the cloud's own: http:// or https://."
+                        description: An http:// or https:// URL to use instead of the cloud provider's endpoint.
                         nullable: true
                         pattern: ^https?://
                         type: string
                       url:
-                        description: "A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path."
+                        description: >-
+                          A bucket with an optional folder, starting with s3://, gs:// or az://. Outside
+                          a cluster, you can also use file:///absolute/path.
                         maxLength: 2048
                         pattern: ^((s3|gs|az)://[^/]|file:///)
                         type: string
@@ -1269,12 +1339,12 @@ spec:
                         (has(self.ambientCredentials) && self.ambientCredentials)
                   tenantId:
                     description: >-
-                      The Microsoft Entra tenant of a service principal, with clientId and
-                      clientSecretFrom.
+                      The Microsoft Entra tenant of a service principal. Set it together with
+                      clientId and clientSecretFrom.
                     nullable: true
                     type: string
                   user:
-                    description: A SQL login, with passwordFrom.
+                    description: The name of a SQL login. Set it together with passwordFrom.
                     nullable: true
                     type: string
                 required:
@@ -1283,18 +1353,18 @@ spec:
                 - staging
                 type: object
                 x-kubernetes-validations:
-                - message: "give exactly one of passwordFrom, clientSecretFrom and ambientCredentials: true"
+                - message: "set exactly one of passwordFrom, clientSecretFrom and ambientCredentials: true"
                   rule: "(has(self.passwordFrom) ? 1 : 0) + (has(self.clientSecretFrom) ? 1 : 0) + ((has(self.ambientCredentials) && self.ambientCredentials) ? 1 : 0) == 1"
-                - message: give user and passwordFrom together
+                - message: set user and passwordFrom together
                   rule: has(self.user) == has(self.passwordFrom)
-                - message: give clientId and clientSecretFrom together
+                - message: set clientId and clientSecretFrom together
                   rule: has(self.clientId) == has(self.clientSecretFrom)
-                - message: give tenantId and clientId together
+                - message: set tenantId and clientId together
                   rule: has(self.tenantId) == has(self.clientId)
-                - message: staging must be a location in az://
+                - message: staging.url must start with az://
                   rule: self.staging.url.startsWith('az://')
               treasureData:
-                description: A Treasure Data account. A schema is a database.
+                description: A Treasure Data account. Each schema becomes a database.
                 nullable: true
                 properties:
                   apiKeyFrom:
@@ -1315,7 +1385,7 @@ spec:
                     - name
                     type: object
                   endpoint:
-                    description: The API's address in your region. The default is https://api.treasuredata.com.
+                    description: The API's URL in your region. The default is https://api.treasuredata.com.
                     nullable: true
                     pattern: ^https?://
                     type: string
@@ -1324,18 +1394,18 @@ spec:
                 type: object
             type: object
             x-kubernetes-validations:
-            - message: "give exactly one connector: postgres, snowflake, bigquery, redshift, databricks, athena, azureSql, synapse, treasureData, firebolt, clickhouse, files, iceberg, delta"
+            - message: "set exactly one connector: postgres, snowflake, bigquery, redshift, databricks, athena, azureSql, synapse, treasureData, firebolt, clickhouse, files, iceberg, delta"
               rule: "(has(self.postgres) ? 1 : 0) + (has(self.snowflake) ? 1 : 0) + (has(self.bigquery) ? 1 : 0) + (has(self.redshift) ? 1 : 0) + (has(self.databricks) ? 1 : 0) + (has(self.athena) ? 1 : 0) + (has(self.azureSql) ? 1 : 0) + (has(self.synapse) ? 1 : 0) + (has(self.treasureData) ? 1 : 0) + (has(self.firebolt) ? 1 : 0) + (has(self.clickhouse) ? 1 : 0) + (has(self.files) ? 1 : 0) + (has(self.iceberg) ? 1 : 0) + (has(self.delta) ? 1 : 0) == 1"
           status:
             default:
               observedGeneration: -1
-            description: What the last check of the Target found.
+            description: The result of the last check of the Target.
             nullable: true
             properties:
               conditions:
                 description: >-
-                  Ready is true once a real login and write check have passed. Reconciling and
-                  Stalled appear while true.
+                  Ready is true once a login and a write check have succeeded. Reconciling and
+                  Stalled are listed only while they are true.
                 items:
                   properties:
                     lastTransitionTime:
@@ -1343,24 +1413,24 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause and, where something is wrong, the remedy.
+                      description: The cause in words and, if something is wrong, how to fix it.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that it describes.
+                      description: The generation of the spec that this condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: A fixed word for why.
+                      description: A stable CamelCase identifier for the cause.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition is true.
                       enum:
                       - "True"
                       - "False"
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's name, such as Ready.
                       type: string
                   required:
                   - lastTransitionTime

@@ -39,4 +39,5 @@ mod tutorial;
 mod types;
 mod verify;
 mod warehouses;
+mod wording;
 mod zones;

@@ -1,3 +1,5 @@
+//! The RiverAction resource: an operation on a River that runs once.
+
 use std::collections::BTreeMap;
 
 use chrono::{DateTime, Utc};
@@ -16,9 +18,9 @@ use crate::model::{Action, ActionPhase, ActionProgress, Operation, PointInTime, 
 
 const LSN: &str = r"^([0-9A-Fa-f]{1,8}/[0-9A-Fa-f]{1,8}|[0-9]{1,19})$";
 const TIME: &str = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9:.]{8,18}(Z|[-+][0-9]{2}(:?[0-9]{2})?)$";
-const MOST_DETAILS: usize = 50;
+const MAX_DETAILS: usize = 50;
 
-/// What to do, and to which River. It cannot change.
+/// The action, and the River to run it on. The spec is immutable.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "tailrace.dev",
@@ -27,7 +29,7 @@ const MOST_DETAILS: usize = 50;
     namespaced,
     category = "tailrace",
     status = "RiverActionStatus",
-    doc = "Does one thing to a River, once for each name, even if it is deleted and applied again.",
+    doc = "Runs one action on a River. Each name runs only once, even if you delete the object and apply it again.",
     printcolumn(name = "River", type_ = "string", json_path = ".spec.*.name"),
     printcolumn(name = "Action", type_ = "string", json_path = ".status.action"),
     printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
@@ -36,20 +38,20 @@ const MOST_DETAILS: usize = 50;
 )]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
-    {"rule": "self == oldSelf", "message": "an action cannot change: make another, with a new name"},
-    {"rule": "has(self.river) != has(self.logicRiver)", "message": "give exactly one of river and logicRiver"},
+    {"rule": "self == oldSelf", "message": "a RiverAction cannot change: create another one with a new name"},
+    {"rule": "has(self.river) != has(self.logicRiver)", "message": "set exactly one of river and logicRiver"},
     {
         "rule": "[has(self.runNow), has(self.restartHistoricalLoad), has(self.changePosition), has(self.restore), \
                  has(self.verify)].exists_one(given, given)",
-        "message": "give exactly one action: runNow, restartHistoricalLoad, changePosition, restore or verify",
+        "message": "set exactly one action: runNow, restartHistoricalLoad, changePosition, restore or verify",
     },
     {
         "rule": "has(self.tables) || !has(self.restartHistoricalLoad) && !has(self.changePosition)",
-        "message": "this action changes tables, so it needs tables: \"*.*\" is all",
+        "message": "this action needs tables: list them, or use \"*.*\" for all tables",
     },
     {
         "rule": "!has(self.logicRiver) || has(self.runNow) && !has(self.tables)",
-        "message": "a logicRiver takes only runNow, with no tables",
+        "message": "the only action for a logicRiver is runNow, with no tables",
     },
 ]))]
 pub struct RiverActionSpec {
@@ -59,20 +61,21 @@ pub struct RiverActionSpec {
     /// The LogicRiver to run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub logic_river: Option<Named>,
-    /// Source tables or patterns, such as public.orders or *.* for all. The default, where allowed, is all.
+    /// Source tables or patterns, such as public.orders, or *.* for all tables. Required for restartHistoricalLoad and
+    /// changePosition. The other actions default to all tables.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 1000), inner(length(max = 512), regex(pattern = TABLE_PATTERN)))]
     pub tables: Option<Vec<String>>,
-    /// Loads all that was committed before, whatever the schedule says, and does not shift it.
+    /// Loads everything committed so far without waiting for the schedule. The next scheduled load keeps its time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub run_now: Option<RunNow>,
-    /// Copies the tables' rows again. A skipped table is loaded once, and stays skipped.
+    /// Resyncs the tables: snapshots their rows again. A skipped table is loaded once and stays skipped.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restart_historical_load: Option<Restart>,
-    /// Loads again from an earlier position that the File Zone still holds, or passes over changes up to a later one.
+    /// Replays changes from an earlier position that the File Zone still holds, or skips ahead to a later position.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub change_position: Option<ChangePosition>,
-    /// Makes the tables as they once were, in another schema of the target, while the River goes on.
+    /// Restores the tables as of an earlier point in time, into another schema of the target. The River keeps running.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restore: Option<Restore>,
     /// Compares the target with the source, value by value.
@@ -82,7 +85,7 @@ pub struct RiverActionSpec {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Named {
-    /// Its name, in this namespace.
+    /// The object's name. It must be in the same namespace.
     #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
     pub name: String,
 }
@@ -93,7 +96,7 @@ pub struct RunNow {}
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Restart {
-    /// True also removes AppendOnly history and soft-deleted rows.
+    /// If true, also removes AppendOnly history and soft-deleted rows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub discard_history: Option<bool>,
 }
@@ -101,12 +104,12 @@ pub struct Restart {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "[has(self.lsn), has(self.time), has(self.cursor)].exists_one(given, given)",
-    "message": "give exactly one of lsn, time and cursor",
+    "message": "set exactly one of lsn, time and cursor",
 }]))]
 pub struct ChangePosition {
     #[serde(flatten)]
-    pub at: At,
-    /// For a polled table: a value for each of its cursor's columns, from which to read on.
+    pub at: LsnOrTime,
+    /// For a polled table, where to continue reading: a value for each cursor column.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(extend("additionalProperties" = {"x-kubernetes-int-or-string": true}, "maxProperties" = 32))]
     pub cursor: Option<BTreeMap<String, Value>>,
@@ -114,23 +117,25 @@ pub struct ChangePosition {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = [
-    {"rule": "has(self.lsn) != has(self.time)", "message": "give exactly one of lsn and time"},
+    {"rule": "has(self.lsn) != has(self.time)", "message": "set exactly one of lsn and time"},
 ]))]
 pub struct Restore {
     #[serde(flatten)]
-    pub at: At,
-    /// The schema in the target that gets the tables.
+    pub at: LsnOrTime,
+    /// The target schema to restore the tables into.
     #[schemars(length(min = 1, max = 63))]
     pub schema: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct At {
-    /// A WAL position, such as 0/16B3700, or the number in a row's __lsn. It stands after every commit before it.
+pub struct LsnOrTime {
+    /// A WAL position, such as 0/16B3700, or the number in a row's __lsn column. It means the point just after the
+    /// last commit before this position.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(extend("x-kubernetes-int-or-string" = true, "maxLength" = 19, "pattern" = LSN))]
     pub lsn: Option<Value>,
-    /// A time with its zone, such as 2030-01-31T12:00:00Z. It stands after every commit up to then.
+    /// A time with its UTC offset, such as 2030-01-31T12:00:00Z. It means the point just after the last commit at or
+    /// before this time.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 40), regex(pattern = TIME))]
     pub time: Option<String>,
@@ -138,31 +143,31 @@ pub struct At {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Verify {
-    /// True reads the rows that differ again, and compares once more.
+    /// If true, reads the rows that differ from the source again, then compares once more.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub repair: Option<bool>,
 }
 
-/// How far the action has come.
+/// The action's progress and result.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RiverActionStatus {
     /// The generation of the spec that this status describes.
     pub observed_generation: i64,
-    /// Which action this is.
+    /// The kind of action.
     pub action: Option<String>,
-    /// Succeeded and Failed are final.
+    /// The action's state. Succeeded and Failed are final.
     pub phase: Option<ActionPhase>,
-    /// What it waits for, what it did, or the cause and the remedy.
+    /// What the action is waiting for, what it did, or why it failed and how to fix that.
     pub message: Option<String>,
-    /// A line for each table that there is something to say about, up to 50.
+    /// Results for individual tables, one line each, at most 50.
     #[serde(default)]
     pub details: Vec<String>,
-    /// When it first began.
+    /// When the action first started.
     pub started_at: Option<Time>,
-    /// When it ended.
+    /// When the action finished.
     pub finished_at: Option<Time>,
-    /// Ready is true once it has succeeded. Until then it is Reconciling, and if it fails, Stalled.
+    /// Ready is true once the action has succeeded. Reconciling is true until it finishes, and Stalled if it fails.
     #[serde(default)]
     pub conditions: Conditions,
 }
@@ -187,19 +192,13 @@ impl RiverAction {
     pub fn resolve(&self) -> Action {
         let tables: Result<Vec<_>, _> =
             self.spec.tables.iter().flatten().map(|table| TablePattern::parse_argument(table)).collect();
-        // A River that is renamed keeps its zone, and so what was done to it.
+        // The digest leaves out the River's name, because a renamed River keeps its zone and its record of actions.
         let digest = short_hash(&json!(RiverActionSpec { river: None, ..self.spec.clone() }).to_string());
-        let deed = tables.clone().and_then(|_| self.spec.deed());
-        Action {
-            name: self.name_any(),
-            author: author_of(self),
-            digest,
-            tables: tables.unwrap_or_default(),
-            operation: deed,
-        }
+        let operation = tables.clone().and_then(|_| self.spec.operation());
+        Action { name: self.name_any(), author: author_of(self), digest, tables: tables.unwrap_or_default(), operation }
     }
 
-    /// The status that follows on from the present one.
+    /// The status for this progress. Conditions that have not changed keep their transition times.
     pub fn status_at(&self, progress: &ActionProgress) -> RiverActionStatus {
         let generation = self.metadata.generation.unwrap_or_default();
         let mut conditions = self.status.clone().unwrap_or_default().conditions;
@@ -212,10 +211,10 @@ impl RiverAction {
             }
         }
         let time = |time: DateTime<Utc>| time_of(time.timestamp_millis());
-        let details = progress.details.iter().take(MOST_DETAILS).map(|line| Problem::passing("", line).message);
+        let details = progress.details.iter().take(MAX_DETAILS).map(|line| Problem::passing("", line).message);
         RiverActionStatus {
             observed_generation: generation,
-            action: self.spec.deed().ok().map(|deed| deed.name().into()),
+            action: self.spec.operation().ok().map(|operation| operation.name().into()),
             phase: Some(progress.phase),
             message: Some(problem.message),
             details: details.collect(),
@@ -227,7 +226,7 @@ impl RiverAction {
 }
 
 impl RiverActionSpec {
-    pub fn deed(&self) -> Result<Operation, String> {
+    fn operation(&self) -> Result<Operation, String> {
         Ok(match self {
             Self { restart_historical_load: Some(restart), .. } => {
                 Operation::RestartHistoricalLoad { discard_history: restart.discard_history.unwrap_or_default() }
@@ -235,19 +234,19 @@ impl RiverActionSpec {
             Self { change_position: Some(ChangePosition { cursor: Some(cursor), .. }), .. } => {
                 Operation::SetCursor(cursor.iter().map(|(column, value)| (column.clone(), text(value))).collect())
             }
-            Self { change_position: Some(change), .. } => Operation::ChangePosition(change.at.moment()?),
+            Self { change_position: Some(change), .. } => Operation::ChangePosition(change.at.point_in_time()?),
             Self { restore: Some(Restore { at, schema }), .. } => {
-                Operation::Restore { moment: at.moment()?, schema: schema.clone() }
+                Operation::Restore { moment: at.point_in_time()?, schema: schema.clone() }
             }
             Self { verify: Some(verify), .. } => Operation::Verify { repair: verify.repair.unwrap_or_default() },
             Self { run_now: Some(_), .. } => Operation::RunNow,
-            _ => return Err("It names no action that this release knows".into()),
+            _ => return Err("The spec has no action that this version of Tailrace supports".into()),
         })
     }
 }
 
-impl At {
-    fn moment(&self) -> Result<PointInTime, String> {
+impl LsnOrTime {
+    fn point_in_time(&self) -> Result<PointInTime, String> {
         if let Some(lsn) = &self.lsn {
             return text(lsn).parse().map(PointInTime::Position);
         }
@@ -255,11 +254,11 @@ impl At {
         // The second form is how PostgreSQL prints a time.
         let time = given.parse().or_else(|_| DateTime::parse_from_str(given, "%F %T%.f%#z").map(|time| time.to_utc()));
         time.map(PointInTime::Time)
-            .map_err(|_| format!("{given:?} is not a time with its zone, such as 2030-01-31T12:00:00Z"))
+            .map_err(|_| format!("{given:?} is not a time with a UTC offset. Write it as 2030-01-31T12:00:00Z"))
     }
 }
 
-/// Of a field that may be written as a number or as text.
+/// The text of a field that may be written as a number or as a string.
 fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }

@@ -1,11 +1,11 @@
-//! The changes of a River's spec that commands make.
+//! The edits that commands such as `skip` and `suspend` make to a River's spec.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::model::TablePattern;
 
-/// Gives one field a value: the River's own, or that of some tables.
+/// Sets one field: on the entries for `tables`, or on the River itself if that is `None`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Amendment {
     pub tables: Option<TablePattern>,
@@ -14,26 +14,29 @@ pub struct Amendment {
 }
 
 impl Amendment {
-    /// A later entry of `tables` refines an earlier one, so the value goes where none overrides it.
+    /// Later entries of `tables` override earlier ones, so the value goes into an entry that nothing overrides.
     pub fn apply(&self, spec: &mut Value) {
         let Self { tables, field, value } = self;
-        let Some(tables) = tables else { return spec[field] = value.clone() };
+        let Some(tables) = tables else {
+            spec[field] = value.clone();
+            return;
+        };
         let Some(entries) = spec["tables"].as_array_mut() else { return };
         let is_own = |entry: &Value| pattern_of(entry).is_some_and(|pattern| pattern.is_same(tables));
-        let last_word = entries.iter().rposition(|entry| is_own(entry) || self.is_set_by(entry));
-        match last_word.filter(|&at| is_own(&entries[at])) {
-            Some(at) => entries[at][field] = value.clone(),
+        let last_relevant = entries.iter().rposition(|entry| is_own(entry) || self.is_set_by(entry));
+        match last_relevant.filter(|&index| is_own(&entries[index])) {
+            Some(index) => entries[index][field] = value.clone(),
             None => {
-                // Otherwise skipping and including by turns would make the list grow without end.
-                entries.retain(|entry| {
-                    !(is_own(entry) && entry.as_object().is_some_and(|set| set.len() == 2) && self.is_set_by(entry))
-                });
+                // Drop entries that hold only the name and this field. Otherwise alternating `skip` and `include`
+                // would grow the list forever.
+                let has_two_fields = |entry: &Value| entry.as_object().is_some_and(|fields| fields.len() == 2);
+                entries.retain(|entry| !(is_own(entry) && has_two_fields(entry) && self.is_set_by(entry)));
                 entries.push(json!({"name": tables, field: value}));
             }
         }
     }
 
-    /// What a spec says about the same field.
+    /// The values that `spec` gives to the field that this amendment sets.
     pub fn counterpart(&self, spec: &Value) -> Value {
         if self.tables.is_none() {
             return spec[&self.field].clone();
@@ -42,6 +45,7 @@ impl Amendment {
         entries.map(|entry| json!([entry["name"], entry[&self.field]])).collect()
     }
 
+    /// Whether `entry` sets the same field for tables that may include this amendment's.
     fn is_set_by(&self, entry: &Value) -> bool {
         let may_share = |(own, other): (&TablePattern, TablePattern)| {
             own.overlaps(&other) || own.exact().is_none() && other.exact().is_none()

@@ -2,15 +2,16 @@
 
 use kube::{Resource, ResourceExt};
 
-/// The chart's admission policy lets only the user of this name write it.
+/// Names the author. The chart's admission policy lets users write only their own name here.
 pub const AUTHOR: &str = "tailrace.dev/author";
-/// The generation that the author made, for the annotation outlasts the next person's edit. The default is 1.
+/// The generation that the author wrote, 1 by default. It is needed because [`AUTHOR`] survives other users' edits.
 pub const AUTHOR_GENERATION: &str = "tailrace.dev/author-generation";
 
 pub fn author_of(object: &impl Resource) -> String {
     let annotations = object.annotations();
-    let signed = annotations.get(AUTHOR_GENERATION).map_or(Some(1), |number| number.parse().ok());
-    if let Some(author) = annotations.get(AUTHOR).filter(|_| signed == object.meta().generation.or(signed)) {
+    let authored_generation = annotations.get(AUTHOR_GENERATION).map_or(Some(1), |number| number.parse().ok());
+    let is_current = object.meta().generation.is_none_or(|generation| authored_generation == Some(generation));
+    if is_current && let Some(author) = annotations.get(AUTHOR) {
         return author.clone();
     }
     let writers = object.managed_fields().iter().filter(|entry| {
@@ -19,7 +20,7 @@ pub fn author_of(object: &impl Resource) -> String {
     });
     match writers.max_by_key(|entry| entry.time.clone()).and_then(|entry| entry.manager.as_ref()) {
         Some(manager) => format!("{manager} (field manager)"),
-        // Only an API server gives a generation.
+        // Only an API server sets a generation.
         None if object.meta().generation.is_none() => "manifest (file)".into(),
         None => "unknown".into(),
     }

@@ -1,7 +1,7 @@
-//! What a River remembers of its Target.
+//! A River's stored copy of its Target.
 //!
-//! The operator copies the Target's spec into an annotation of the River. So a worker reads one object, a River
-//! keeps the zone that it began with, and its last load works although the Target was deleted first.
+//! The operator copies the Target's spec into an annotation on the River. That way a worker reads only one object, a
+//! River keeps the zone that it started with, and the final load works even if the Target was deleted first.
 
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
@@ -11,12 +11,12 @@ use super::{FileZone, River, TargetSpec};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Binding {
     pub name: String,
-    /// Without its `fileZone`, which `zone` replaces.
+    /// The Target's spec without its `fileZone`, which `zone` replaces.
     pub spec: TargetSpec,
     pub zone: Zone,
-    /// The Target that the River names does not exist, and this is the last one seen.
+    /// True if the Target that the River names does not exist. The binding then holds the last Target seen.
     pub missing: bool,
-    /// Describes the zone that the Target names now, where that is not `zone`.
+    /// Describes the zone that the Target currently names, if that differs from `zone`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ignored_zone: Option<String>,
 }
@@ -34,14 +34,14 @@ pub enum Zone {
 impl Binding {
     pub const ANNOTATION: &str = "tailrace.dev/target";
 
-    /// `managed` is the zone for a Target that has none of its own.
-    pub fn new(name: &str, spec: &TargetSpec, managed: Zone, began_with: Option<Zone>) -> Self {
+    /// `managed` is used if the Target has no `fileZone`. `original` is the zone that the River started with.
+    pub fn new(name: &str, spec: &TargetSpec, managed: Zone, original: Option<Zone>) -> Self {
         let mut spec = spec.clone();
         let wanted = spec.file_zone.take().map_or(managed, Zone::Custom);
-        // The same place may get new credentials or another retention.
-        let kept = began_with.filter(|first| first.url() != wanted.url());
-        // A change of the operator's managed zone is for new Rivers alone, and no edit of this one's Target.
-        let is_edit = |first: &&Zone| matches!(first, Zone::Custom(_)) || matches!(wanted, Zone::Custom(_));
+        // At the same URL, new credentials or a new retention do take effect.
+        let kept = original.filter(|original| original.url() != wanted.url());
+        // A change from one managed zone to another is the operator's, not an edit of the Target, so it is not reported.
+        let is_edit = |kept: &&Zone| matches!(kept, Zone::Custom(_)) || matches!(wanted, Zone::Custom(_));
         let ignored_zone = kept.as_ref().filter(is_edit).map(|_| wanted.description());
         Self { name: name.to_owned(), spec, zone: kept.unwrap_or(wanted), missing: false, ignored_zone }
     }
@@ -84,8 +84,8 @@ mod tests {
         FileZone { location, retention: Some(retention.into()) }
     }
 
-    fn zone_for(file_zone: Option<FileZone>, began_with: Option<Zone>) -> Zone {
-        Binding::new("t", &TargetSpec { file_zone, ..TargetSpec::default() }, Zone::Local, began_with).zone
+    fn zone_for(file_zone: Option<FileZone>, original: Option<Zone>) -> Zone {
+        Binding::new("t", &TargetSpec { file_zone, ..TargetSpec::default() }, Zone::Local, original).zone
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Conditions as kstatus reads them: whatever is not Ready is either Reconciling or Stalled.
+//! Status conditions that follow the kstatus convention: an object that is not Ready is either Reconciling or Stalled.
 
 use std::fmt;
 
@@ -8,24 +8,24 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{Error, ErrorClass};
 
-/// Well within what a pod's termination message holds.
-const LONGEST_MESSAGE: usize = 3000;
+/// Fits well within a pod's termination message.
+const MAX_MESSAGE_BYTES: usize = 3000;
 
 /// Why something is not Ready.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Problem {
     pub reason: String,
     pub message: String,
-    /// It lasts until someone acts.
+    /// True if the problem needs a fix from the user, false if it is transient.
     pub stalled: bool,
 }
 
 impl Problem {
     pub fn passing(reason: &str, message: impl Into<String>) -> Self {
         let mut message = message.into();
-        if message.len() > LONGEST_MESSAGE {
-            // The remedy comes last, so cut from the middle.
-            let half = LONGEST_MESSAGE / 2;
+        if message.len() > MAX_MESSAGE_BYTES {
+            // The cause comes first and the fix last, so cut from the middle.
+            let half = MAX_MESSAGE_BYTES / 2;
             let middle = message.floor_char_boundary(half)..message.ceil_char_boundary(message.len() - half + 5);
             message.replace_range(middle, " ... ");
         }
@@ -37,8 +37,9 @@ impl Problem {
     }
 
     pub fn not_understood(error: impl fmt::Display) -> Self {
-        let message =
-            format!("The command and the worker do not understand each other: {error}. Use one version for both.");
+        let message = format!(
+            "This command and the worker do not understand each other: {error}. Use the same Tailrace version for both."
+        );
         Self::stalled("VersionsDiffer", message)
     }
 
@@ -72,16 +73,16 @@ pub enum Truth {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Condition {
-    /// What the condition is about.
+    /// The condition's name, such as Ready.
     #[serde(rename = "type")]
     pub kind: String,
-    /// Whether it holds.
+    /// Whether the condition is true.
     pub status: Truth,
-    /// A fixed word for why.
+    /// A stable CamelCase identifier for the cause.
     pub reason: String,
-    /// The cause and, where something is wrong, the remedy.
+    /// The cause in words and, if something is wrong, how to fix it.
     pub message: String,
-    /// The generation of the spec that it describes.
+    /// The generation of the spec that this condition describes.
     pub observed_generation: i64,
     /// When the status last changed.
     pub last_transition_time: Time,
@@ -109,7 +110,7 @@ impl Conditions {
         Some(Problem { reason: ready.reason.clone(), message: ready.message.clone(), stalled: self.holds("Stalled") })
     }
 
-    /// Equal but for messages and times.
+    /// Whether both have the same conditions, ignoring messages and times.
     pub fn same_state(&self, other: &Self) -> bool {
         let same = |ours: &Condition| {
             other.get(&ours.kind).is_some_and(|theirs| (theirs.status, &theirs.reason) == (ours.status, &ours.reason))
@@ -144,14 +145,14 @@ impl Conditions {
     }
 
     pub fn set_not_ready(&mut self, generation: i64, ready: Truth, problem: &Problem) {
-        let (holds, gone) = if problem.stalled { ("Stalled", "Reconciling") } else { ("Reconciling", "Stalled") };
+        let (present, absent) = if problem.stalled { ("Stalled", "Reconciling") } else { ("Reconciling", "Stalled") };
         self.set(generation, "Ready", ready, &problem.reason, &problem.message);
-        self.set(generation, holds, Truth::True, &problem.reason, &problem.message);
-        self.remove(gone);
+        self.set(generation, present, Truth::True, &problem.reason, &problem.message);
+        self.remove(absent);
     }
 }
 
-/// In whole seconds, as Kubernetes stores it.
+/// The current time in whole seconds, as Kubernetes stores it.
 pub fn now() -> Time {
     Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default())
 }
@@ -190,6 +191,6 @@ mod tests {
     #[test]
     fn a_long_message_keeps_its_cause_and_its_remedy() {
         let message = Problem::passing("A", format!("Cause {} Remedy.", "é".repeat(9000))).message;
-        assert!(message.len() <= LONGEST_MESSAGE && message.starts_with("Cause") && message.ends_with("Remedy."));
+        assert!(message.len() <= MAX_MESSAGE_BYTES && message.starts_with("Cause") && message.ends_with("Remedy."));
     }
 }

@@ -1,3 +1,5 @@
+//! PostgreSQL connection settings, and references to Secrets.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -6,29 +8,29 @@ use super::names::OBJECT_NAME;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
-    {"rule": "has(self.url) != has(self.urlFrom)", "message": "give exactly one of url and urlFrom"},
-    {"rule": "!(has(self.passwordFrom) && has(self.awsIam))", "message": "give at most one of passwordFrom and awsIam"},
+    {"rule": "has(self.url) != has(self.urlFrom)", "message": "set exactly one of url and urlFrom"},
+    {"rule": "!(has(self.passwordFrom) && has(self.awsIam))", "message": "set at most one of passwordFrom and awsIam"},
 ]))]
 pub struct Postgres {
-    /// A libpq URL or keyword string. Whoever can read Rivers can read it, so keep passwords in a Secret.
+    /// A libpq URL or keyword/value string. Anyone who can read this object can see it, so keep passwords in a Secret.
     #[schemars(length(min = 1))]
     pub url: Option<String>,
-    /// The Secret key that holds the libpq URL or keyword string.
+    /// The Secret key that holds the libpq URL or keyword/value string.
     pub url_from: Option<SecretKey>,
-    /// The Secret key that holds the user name. It replaces the one in the URL.
+    /// The Secret key that holds the user name. It overrides the one in the URL.
     pub user_from: Option<SecretKey>,
-    /// The Secret key that holds the password. It replaces the one in the URL.
+    /// The Secret key that holds the password. It overrides the one in the URL.
     pub password_from: Option<SecretKey>,
-    /// Log in to RDS or Aurora with a new IAM token for each connection, signed with the pod's AWS identity.
+    /// IAM authentication for RDS or Aurora. Each connection gets a new token, signed with the pod's AWS identity.
     pub aws_iam: Option<AwsIam>,
-    /// Certificates. With a CA and no sslmode in the URL, the mode is verify-full.
+    /// TLS certificates. If you set a CA and the URL has no sslmode, verify-full is used.
     pub tls: Option<Tls>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
-    {"rule": "has(self.certFrom) == has(self.keyFrom)", "message": "give certFrom and keyFrom together"},
+    {"rule": "has(self.certFrom) == has(self.keyFrom)", "message": "set certFrom and keyFrom together"},
 ]))]
 pub struct Tls {
     /// The Secret key that holds the certificates to trust, as PEM.

@@ -1,3 +1,5 @@
+//! Builds the CustomResourceDefinitions from the Rust types.
+
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
@@ -36,9 +38,10 @@ impl Kind {
             Self::LogicRiver => LogicRiver::crd(),
         });
         if let Some(schema) = crd.pointer_mut(SCHEMA) {
-            // Without this, kstatus takes an object that nobody has looked at yet for a healthy one.
+            // Without this default, kstatus reports an object as healthy before any controller has seen it.
             schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
             unwrap_descriptions(schema);
+            rewrite_optional_enums(schema);
         }
         crd
     }
@@ -47,7 +50,7 @@ impl Kind {
         self.crd().pointer_mut(SCHEMA).map(Value::take).unwrap_or_default()
     }
 
-    /// As `make generate` stored it. Deriving it would be most of what a short command does.
+    /// The schema that `make generate` stored. Deriving it at run time would dominate the time of a short command.
     pub fn schema(self) -> Value {
         let stored = match self {
             Self::River => include_str!("schemas/rivers.json"),
@@ -59,8 +62,8 @@ impl Kind {
     }
 }
 
-/// Ours come from doc comments, whose line breaks `kubectl explain` would keep beside its own. Those with paragraphs
-/// are Kubernetes', and are laid out on purpose.
+/// Removes the line breaks of our doc comments, which `kubectl explain` would keep in addition to its own wrapping.
+/// Descriptions with paragraphs come from Kubernetes' types, and keep their layout.
 fn unwrap_descriptions(schema: &mut Value) {
     if let Some(Value::String(text)) = schema.get_mut("description")
         && !text.contains("\n\n")
@@ -68,6 +71,32 @@ fn unwrap_descriptions(schema: &mut Value) {
         *text = text.replace('\n', " ");
     }
     schema.as_object_mut().into_iter().flat_map(|fields| fields.values_mut()).for_each(unwrap_descriptions);
+}
+
+/// Lets an optional enum accept an explicit null, which Helm templates produce, without listing null as a value.
+///
+/// The derived schema has null in `enum`. The API server prints that as `"null"`, `kubectl explain` prints it as
+/// `<no value>`, and a null is refused all the same, because no `enum` ever matches one. Dropping `nullable` makes the
+/// server prune nulls, but not in a server-side apply. The server does skip `anyOf` for a null, so the values go there.
+/// `kubectl explain` does not show `anyOf`, so the description lists them too.
+fn rewrite_optional_enums(schema: &mut Value) {
+    let Some(fields) = schema.as_object_mut() else { return };
+    if fields.get("nullable") == Some(&Value::Bool(true))
+        && let Some(Value::Array(values)) = fields.remove("enum")
+    {
+        let values: Vec<_> = values.iter().filter_map(Value::as_str).collect();
+        if let Some(Value::String(description)) = fields.get_mut("description") {
+            description.push_str(&format!(" Allowed values: {}.", values.join(", ")));
+        }
+        fields.insert("anyOf".into(), json!([{"enum": values}]));
+    }
+    fields.values_mut().for_each(rewrite_optional_enums);
+}
+
+/// The values that a field's schema allows. Empty if the field is not an enum.
+pub(super) fn enum_values(schema: &Value) -> Vec<&str> {
+    let values = schema.get("enum").or(schema.pointer("/anyOf/0/enum")).and_then(Value::as_array);
+    values.into_iter().flatten().filter_map(Value::as_str).collect()
 }
 
 #[cfg(test)]
@@ -80,7 +109,9 @@ mod tests {
         for (name, field) in fields {
             let path = format!("{path}.{name}");
             found.extend(undescribed(field, &path));
-            found.extend(field["description"].as_str().is_none_or(str::is_empty).then_some(path));
+            if field["description"].as_str().is_none_or(str::is_empty) {
+                found.push(path);
+            }
         }
         found
     }

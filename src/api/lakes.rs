@@ -11,11 +11,11 @@ use crate::model::{Compression, FileFormat};
 pub struct Files {
     #[serde(flatten)]
     pub location: Location,
-    /// Parquet (the default), Csv or JsonLines.
+    /// The file format. The default is Parquet.
     pub format: Option<FileFormat>,
     /// For Parquet: Snappy (the default), Zstd or None. For Csv and JsonLines: Gzip (the default), Zstd or None.
     pub compression: Option<Compression>,
-    /// For Csv: true puts ' before text that a spreadsheet would run as a formula.
+    /// For Csv only. If true, adds ' before text that a spreadsheet would run as a formula.
     pub escape_formulas: Option<bool>,
 }
 
@@ -24,9 +24,9 @@ pub struct Files {
 pub struct Iceberg {
     #[serde(flatten)]
     pub location: Location,
-    /// Where the tables are registered. With none, readers find them by their folders.
+    /// The catalog to register the tables in. Without one, readers open each table by its folder.
     pub catalog: Option<Catalog>,
-    /// How long a version can be read after another has replaced it: 1h by default, and at least 10m.
+    /// How long a replaced table version stays readable. The default is 1h, and the minimum is 10m.
     #[schemars(regex(pattern = DURATION))]
     pub retention: Option<String>,
 }
@@ -36,45 +36,46 @@ pub struct Iceberg {
 pub struct Delta {
     #[serde(flatten)]
     pub location: Location,
-    /// False rewrites a file that loses rows, for readers that know no deletion vectors. Loads then cost much more.
+    /// Set to false for readers that do not support deletion vectors. Every file with a removed row is then
+    /// rewritten, which makes loads much more expensive.
     pub deletion_vectors: Option<bool>,
-    /// How long a version can be read after another has replaced it: 1h by default, and at least 10m.
+    /// How long a replaced table version stays readable. The default is 1h, and the minimum is 10m.
     #[schemars(regex(pattern = DURATION))]
     pub retention: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = [
-    {"rule": "has(self.rest) != has(self.glue)", "message": "give exactly one of rest and glue"},
+    {"rule": "has(self.rest) != has(self.glue)", "message": "set exactly one of rest and glue"},
 ]))]
 pub struct Catalog {
     /// An Iceberg REST catalog.
     pub rest: Option<RestCatalog>,
-    /// The AWS Glue Data Catalog, reached with the bucket's credentials.
+    /// The AWS Glue Data Catalog. It is accessed with the bucket's credentials.
     pub glue: Option<GlueCatalog>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
-    {"rule": "!(has(self.tokenFrom) && has(self.credentialFrom))", "message": "give at most one of tokenFrom and credentialFrom"},
+    {"rule": "!(has(self.tokenFrom) && has(self.credentialFrom))", "message": "set at most one of tokenFrom and credentialFrom"},
 ]))]
 pub struct RestCatalog {
-    /// The catalog's address, without /v1: http:// or https://.
+    /// The catalog's http:// or https:// URL, without /v1.
     #[schemars(regex(pattern = r"^https?://"))]
     pub uri: String,
-    /// The warehouse, where the catalog has several.
+    /// The warehouse to use, if the catalog has several.
     pub warehouse: Option<String>,
-    /// What follows /v1 in its paths, where the catalog does not say so itself.
+    /// The path prefix after /v1, if the catalog does not report one itself.
     pub prefix: Option<String>,
     /// The Secret key that holds a bearer token.
     pub token_from: Option<SecretKey>,
-    /// The Secret key that holds an OAuth client, as id:secret.
+    /// The Secret key that holds OAuth client credentials, as id:secret.
     pub credential_from: Option<SecretKey>,
-    /// Where that client gets its tokens, if not from the catalog: http:// or https://.
+    /// The http:// or https:// URL of the OAuth token endpoint, if the catalog does not issue tokens itself.
     #[schemars(regex(pattern = r"^https?://"))]
     pub oauth2_server_uri: Option<String>,
-    /// The scope that the client asks for. The default is catalog.
+    /// The OAuth scope to request. The default is catalog.
     pub scope: Option<String>,
     /// The Secret key that holds the certificates to trust, as PEM.
     pub ca_from: Option<SecretKey>,
@@ -86,9 +87,9 @@ pub struct GlueCatalog {
     /// The catalog's region, such as eu-west-1.
     #[schemars(length(max = 32), regex(pattern = r"^[a-z]+(-[a-z0-9]+)+$"))]
     pub region: String,
-    /// The account whose catalog it is, if not that of the credentials.
+    /// The ID of the AWS account that owns the catalog. The default is the account of the credentials.
     pub catalog_id: Option<String>,
-    /// Glue's address, where it is not the region's own: http:// or https://.
+    /// An http:// or https:// URL to use instead of the region's Glue endpoint.
     #[schemars(regex(pattern = r"^https?://"))]
     pub endpoint: Option<String>,
 }

@@ -1,3 +1,5 @@
+//! A bucket or a folder, and the credentials for it.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -11,15 +13,16 @@ use super::connection::SecretName;
     "message": "a cloud URL needs exactly one of credentialsFrom and ambientCredentials: true",
 }]))]
 pub struct Location {
-    /// A bucket and an optional folder: s3://, gs:// or az://. Outside a cluster also file:///absolute/path.
+    /// A bucket with an optional folder, starting with s3://, gs:// or az://. Outside a cluster, you can also use
+    /// file:///absolute/path.
     #[schemars(length(max = 2048), regex(pattern = r"^((s3|gs|az)://[^/]|file:///)"))]
     pub url: String,
-    /// The store's address, where it is not the cloud's own: http:// or https://.
+    /// An http:// or https:// URL to use instead of the cloud provider's endpoint.
     #[schemars(regex(pattern = r"^https?://"))]
     pub endpoint: Option<String>,
-    /// A Secret whose keys are that cloud's usual variables, such as AWS_ACCESS_KEY_ID.
+    /// A Secret whose keys are the cloud provider's usual environment variables, such as AWS_ACCESS_KEY_ID.
     pub credentials_from: Option<SecretName>,
-    /// True uses the pod's cloud identity.
+    /// If true, uses the pod's cloud identity.
     pub ambient_credentials: Option<bool>,
 }
 

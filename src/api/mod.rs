@@ -1,7 +1,7 @@
-//! The custom resources and their rules. No I/O.
+//! The custom resources and their validation. This module does no I/O.
 //!
-//! A doc comment on a field is its description in the CRD. The CRDs fill in no defaults, so that what is stored
-//! equals what is in Git.
+//! A doc comment on a field becomes its description in the CRD. The CRDs fill in no defaults in a spec, so the stored
+//! object stays equal to the one in Git.
 
 #![allow(clippy::duplicated_attributes, reason = "printer columns repeat their type")]
 

@@ -1,4 +1,4 @@
-//! Patterns for what users type, and the names made from it.
+//! Patterns that validate what users type, and the IDs derived from names.
 
 use ring::digest::{SHA256, digest};
 
@@ -7,20 +7,20 @@ pub const DURATION: &str = r"^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$";
 pub const TABLE_PATTERN: &str = r#"^([^."]|"[^"]+")+(\.([^."]|"[^"]+")+)?$"#;
 pub const SIZE: &str = r"^[0-9]{1,18}(\.[0-9]{1,3})?(Ki|Mi|Gi|Ti|k|M|G|T)?$";
 
-const LONGEST_ID: usize = 48;
+const MAX_ID_LENGTH: usize = 48;
 
-/// Ten hex digits that never change between releases: slots and volumes are named by them.
+/// Ten hex digits. The result must never change between releases, because slot and volume names contain it.
 pub fn short_hash(text: &str) -> String {
     digest(&SHA256, text.as_bytes()).as_ref()[..5].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Distinct Rivers get distinct ids, also once `-` has become `_` in the name of a slot.
+/// Different Rivers get different IDs, even after `-` is replaced with `_` in a slot name.
 pub fn default_id(namespace: &str, name: &str) -> String {
     let plain = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric());
-    if plain(namespace) && plain(name) && namespace.len() + name.len() < LONGEST_ID {
+    if plain(namespace) && plain(name) && namespace.len() + name.len() < MAX_ID_LENGTH {
         return format!("{namespace}-{name}");
     }
-    // With two dashes or more, this can never equal the form above.
+    // This form has at least two dashes, so it never collides with the one above.
     let name_hint = name.replace('.', "-");
     format!("{namespace:.14}-{name_hint:.22}-{}", short_hash(&format!("{namespace}/{name}")))
 }
@@ -50,6 +50,6 @@ mod tests {
         ];
         let slots: BTreeSet<_> = rivers.iter().map(|(space, name)| default_id(space, name).replace('-', "_")).collect();
         assert_eq!(slots.len(), rivers.len());
-        assert!(slots.iter().all(|slot| slot.len() <= LONGEST_ID && !slot.contains('.')));
+        assert!(slots.iter().all(|slot| slot.len() <= MAX_ID_LENGTH && !slot.contains('.')));
     }
 }

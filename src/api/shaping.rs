@@ -1,4 +1,4 @@
-//! The fields of a River's table that make it differ from its source.
+//! The shaping fields of a River's table: filtering, merging, and renaming, hiding or calculating columns.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -8,52 +8,57 @@ use super::{River, SecretKey};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Shaping {
-    /// A condition in the source's SQL, such as region = 'EU'. Only rows that meet it are in the target. Changing it
-    /// reloads the table.
+    /// A row filter in the source's SQL, such as region = 'EU'. Only matching rows are kept in the target. Changing it
+    /// resyncs the table.
     #[serde(rename = "where")]
     #[schemars(length(min = 1))]
     pub filter: Option<String>,
-    /// One table in the target for all that have this value. The column __source names each row's source table, and
-    /// joins the key.
+    /// Merges all source tables with the same value here into one target table of this name. The added column __source
+    /// names each row's source table and becomes part of the key.
     #[schemars(length(min = 1))]
     pub merge_into: Option<String>,
-    /// Exceptions only: all other columns are copied. Entries that match one table are merged by name.
+    /// Settings for individual columns. Columns that are not listed are copied unchanged. If several entries match a
+    /// table, their lists are merged by column name.
     pub columns: Option<Vec<Column>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Column {
-    /// The column's exact name in the source, with no quotes. With expression or sourceExpression, a new column's.
+    /// The column's exact name in the source, without quotes. With expression or sourceExpression, the name of the
+    /// calculated column.
     #[schemars(length(min = 1))]
     pub name: String,
     /// The column's name in the target.
     #[schemars(length(min = 1))]
     pub target_name: Option<String>,
-    /// A PostgreSQL type to cast it to, such as numeric(12,2). Each target holds that as it holds a source's column
-    /// of the type.
+    /// A PostgreSQL type to cast the column to, such as numeric(12,2). The target stores it as it would store a source
+    /// column of that type.
     #[serde(rename = "type")]
     #[schemars(length(min = 1))]
     pub sql_type: Option<String>,
-    /// True keeps the column out of the File Zone and the target. Changing it reloads the table.
+    /// If true, the column reaches neither the File Zone nor the target. Changing it resyncs the table.
     pub exclude: Option<bool>,
-    /// Replaces each value with the hash of its text form, in lower-case hex. {} is SHA-256. Changing it reloads the
-    /// table.
+    /// Replaces each value with the hash of its text form, in lower-case hex. Write {} for plain SHA-256. Changing it
+    /// resyncs the table.
     pub hash: Option<Hash>,
-    /// Calculates a new column in the target's SQL, over the other columns' names in the target.
+    /// Calculates a new column with an expression in the target's SQL. Refer to other columns by their target names.
     #[schemars(length(min = 1))]
     pub expression: Option<String>,
-    /// Calculates a column in the source's SQL, over the source's columns. It replaces a column of the same name.
+    /// Calculates a column with an expression in the source's SQL, from the source's columns. It replaces a source
+    /// column of the same name.
     #[schemars(length(min = 1))]
     pub source_expression: Option<String>,
-    /// True passes over tables that have no such column. Otherwise they fail, so that a rename cannot leak it.
+    /// If true, this setting is ignored for tables without the column. By default such a table fails, so that renaming
+    /// a hidden column in the source cannot leak its values.
     pub optional: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Hash {
-    /// The Secret key that holds the key for HMAC-SHA-256. Without one, a value that can be guessed can be found.
+    /// The Secret key that holds the key for HMAC-SHA-256. Without a key, anyone can recover a guessable value by
+    /// hashing candidates.
     pub key_from: Option<SecretKey>,
 }
 
@@ -64,7 +69,7 @@ impl Shaping {
 }
 
 impl River {
-    /// The Secrets that the River itself names, and not its Target.
+    /// The Secrets that the River itself names, not counting those of its Target.
     pub fn secret_names(&self) -> impl Iterator<Item = &str> {
         let keys = self.spec.tables.iter().flat_map(|table| table.shaping.secret_names());
         self.spec.source.postgres.connection.secret_names().chain(keys)

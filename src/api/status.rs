@@ -1,3 +1,5 @@
+//! The status of a River.
+
 use std::{collections::BTreeMap, time::Duration};
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
@@ -9,50 +11,50 @@ use crate::model::TableState;
 
 /// A worker reports at least this often.
 pub const HEARTBEAT: Duration = Duration::from_secs(60);
-/// A status of this age no longer counts.
+/// A status that is this old is no longer trusted.
 pub const STALE_AFTER: Duration = Duration::from_secs(180);
 
-/// What the River's worker last reported. While no worker runs, the operator says why.
+/// What the River's worker last reported. If no worker is running, the operator reports why.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RiverStatus {
     /// The generation of the spec that this status describes.
     pub observed_generation: i64,
-    /// The id in use. Give it as spec.id to a River that is to carry on from this one.
+    /// The id in use. To have another River continue from this one, set its spec.id to this value.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
-    /// The conditions in one word.
+    /// A one-word summary of the conditions.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<Phase>,
-    /// Ready: capture and load work, and no table has failed. Synced: every included table has been copied and is
-    /// kept up to date. Reconciling, Stalled and Lagging appear while true.
+    /// Ready is true if capture and loading are healthy and no table has failed. Synced is true if every included table
+    /// is backfilled and kept up to date. Reconciling, Stalled and Lagging are listed only while they are true.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
-    /// What a person should know, though the River works.
+    /// Problems that need your attention but do not stop the River.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
-    /// When the worker last reported. After three minutes, Ready becomes Unknown.
+    /// When the worker last reported. After three minutes without a report, Ready becomes Unknown.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reported_at: Option<Time>,
     /// When a load last changed rows in the target.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_load_at: Option<Time>,
-    /// When the changes that wait for the schedule will be loaded.
+    /// When the next scheduled load of pending changes is due.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_load_at: Option<Time>,
-    /// How far capture and load have come.
+    /// The positions that capture and loading have reached, and their lag.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub position: Option<Position>,
-    /// How far the copy of existing rows has come, over all tables.
+    pub position: Option<PositionStatus>,
+    /// The progress of the backfill, over all tables.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<SnapshotStatus>,
-    /// Tables that are kept up to date, out of those included, such as 3/4.
+    /// How many of the included tables are kept up to date, such as 3/4.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tables_synced: Option<String>,
     /// The number of tables in each state.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub table_counts: BTreeMap<String, i64>,
-    /// At most 200 tables, those that need attention first.
+    /// The status of up to 200 tables. Those that need attention come first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tables: Vec<TableStatus>,
 }
@@ -70,27 +72,27 @@ pub enum Phase {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Position {
-    /// The source's WAL position.
+pub struct PositionStatus {
+    /// The source's current WAL position.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
-    /// Every commit before this is durable in the File Zone.
+    /// Every commit before this position is stored durably in the File Zone.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub captured: Option<String>,
-    /// The same as a number: pg_lsn - '0/0'.
+    /// The captured position as a number, equal to captured::pg_lsn - '0/0'.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub captured_offset: Option<i64>,
-    /// Every commit before this is in the target's streaming tables.
+    /// Every commit before this position is loaded into the target, for the tables that are streaming.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loaded: Option<String>,
-    /// The WAL between source and loaded.
+    /// The bytes of WAL between the loaded position and the source's position.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lag_bytes: Option<i64>,
-    /// The age of the oldest commit that is not yet loaded; 0 when there is none.
+    /// The age in seconds of the oldest commit that is not loaded yet, or 0 if there is none.
     pub lag_seconds: i64,
-    /// The same for the File Zone.
+    /// The age in seconds of the oldest commit that is not in the File Zone yet, or 0 if there is none.
     pub capture_lag_seconds: i64,
-    /// The WAL that the slot holds on the source.
+    /// The bytes of WAL that the slot retains on the source.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retained_wal_bytes: Option<i64>,
 }
@@ -98,22 +100,22 @@ pub struct Position {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SnapshotStatus {
-    /// Tables whose existing rows are in the target.
+    /// The number of tables whose existing rows are in the target.
     pub tables_done: i64,
-    /// Tables that are included.
+    /// The number of included tables.
     pub tables_total: i64,
     #[serde(flatten)]
-    pub rows: Rows,
+    pub rows: RowProgress,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Rows {
+pub struct RowProgress {
     /// Rows read so far.
     pub rows_copied: i64,
-    /// The source's estimate, until the copy is done.
+    /// The total number of rows. It is the source's estimate until the snapshot is complete.
     pub rows_estimated: i64,
-    /// 100 only once the rows are in the target.
+    /// The progress in percent. It reaches 100 only when the rows are in the target.
     pub percent: i64,
 }
 
@@ -125,30 +127,30 @@ pub struct TableStatus {
     /// The table in the target.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
-    /// What the table is doing. A Polling table is read in full for each load.
+    /// The table's state. A Polling table is read with queries instead of from the WAL.
     #[schemars(with = "String")]
     pub state: TableState,
-    /// How far the copy of existing rows has come.
+    /// The progress of the table's backfill.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub snapshot: Option<Rows>,
-    /// Every commit before this is in the target table.
+    pub snapshot: Option<RowProgress>,
+    /// Every commit before this position is loaded into the target table.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loaded: Option<String>,
-    /// The age of its oldest commit that is not yet loaded; 0 when there is none.
+    /// The age in seconds of the table's oldest commit that is not loaded yet, or 0 if there is none.
     #[serde(default)]
     pub lag_seconds: i64,
-    /// Inserts captured since the table joined.
+    /// Inserts captured since the table was added.
     pub inserts: i64,
-    /// Updates captured since the table joined.
+    /// Updates captured since the table was added.
     pub updates: i64,
-    /// Deletes captured since the table joined.
+    /// Deletes captured since the table was added.
     pub deletes: i64,
-    /// When Failed, the cause and the remedy.
+    /// If the table has failed, the cause and how to fix it. Otherwise a note about the table, or empty.
     pub message: String,
 }
 
 impl RiverStatus {
-    /// Says why no worker speaks for the River, and leaves its last figures standing.
+    /// Records why no worker is reporting. The last reported figures are kept.
     pub fn without_worker(&mut self, generation: i64, problem: &Problem) {
         self.set_unready(generation, Truth::False, problem);
         self.phase = Some(Phase::of_problem(problem, self.position.is_some()));
@@ -169,7 +171,8 @@ impl RiverStatus {
 
     pub fn expire_if_stale(&mut self, generation: i64) {
         if let Some(time) = self.reported_at.clone().filter(|time| elapsed(time) >= STALE_AFTER) {
-            let message = format!("No worker has reported since {}. See whether it runs, and read its log.", time.0);
+            let message =
+                format!("No worker has reported since {}. Check that the worker is running, and read its log.", time.0);
             self.set_unready(generation, Truth::Unknown, &Problem::passing("WorkerSilent", message));
             self.phase = Some(Phase::Degraded);
         }
@@ -179,10 +182,11 @@ impl RiverStatus {
         self.observed_generation = generation;
         self.conditions.set_not_ready(generation, ready, problem);
         let synced = if self.position.is_some() { Truth::Unknown } else { Truth::False };
-        self.conditions.set(generation, "Synced", synced, &problem.reason, "No worker reports on the tables.");
+        let message = "The state of the tables is unknown, because no worker is reporting.";
+        self.conditions.set(generation, "Synced", synced, &problem.reason, message);
     }
 
-    /// Equal but for figures and messages.
+    /// Whether both describe the same state, ignoring figures and messages.
     pub fn same_state(&self, other: &Self) -> bool {
         let state = |status: &Self| (status.observed_generation, status.phase, status.position.is_some());
         state(self) == state(other) && self.conditions.same_state(&other.conditions)
@@ -199,7 +203,7 @@ impl Phase {
     }
 }
 
-/// In whole seconds, as Kubernetes stores it.
+/// Converts milliseconds since 1970 to a time in whole seconds, as Kubernetes stores it.
 pub fn time_of(milliseconds: i64) -> Option<Time> {
     Timestamp::from_second(milliseconds.div_euclid(1000)).ok().map(Time)
 }

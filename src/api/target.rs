@@ -1,3 +1,5 @@
+//! The Target resource: where Rivers load, and through which File Zone.
+
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -21,7 +23,9 @@ use super::{
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
     printcolumn(name = "Connector", type_ = "string", json_path = ".status.connector"),
     printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
-    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn = r#"{"name": "Message", "type": "string", "priority": 1,
+        "jsonPath": ".status.conditions[?(@.type==\"Ready\")].message"}"#
 )]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [exactly_one_connector()]))]
@@ -30,23 +34,23 @@ pub struct TargetSpec {
     pub postgres: Option<Postgres>,
     /// A Snowflake database.
     pub snowflake: Option<warehouse::Snowflake>,
-    /// A BigQuery project. A schema is a dataset.
+    /// A BigQuery project. Each schema becomes a dataset.
     pub bigquery: Option<warehouse::BigQuery>,
     /// An Amazon Redshift database.
     pub redshift: Option<warehouse::Redshift>,
-    /// A catalog of Databricks, through a SQL warehouse.
+    /// A Databricks catalog, loaded through a SQL warehouse.
     pub databricks: Option<warehouse::Databricks>,
-    /// Iceberg tables in AWS Glue, through Amazon Athena. A schema is a database.
+    /// Iceberg tables in AWS Glue, loaded through Amazon Athena. Each schema becomes a database.
     pub athena: Option<warehouse::Athena>,
     /// An Azure SQL database.
     pub azure_sql: Option<warehouse::AzureSql>,
-    /// A dedicated SQL pool of Azure Synapse.
+    /// An Azure Synapse dedicated SQL pool.
     pub synapse: Option<warehouse::Synapse>,
-    /// A Treasure Data account. A schema is a database.
+    /// A Treasure Data account. Each schema becomes a database.
     pub treasure_data: Option<warehouse::TreasureData>,
     /// A Firebolt database.
     pub firebolt: Option<warehouse::Firebolt>,
-    /// A ClickHouse server. A schema is a database.
+    /// A ClickHouse server. Each schema becomes a database.
     pub clickhouse: Option<warehouse::ClickHouse>,
     /// Parquet, CSV or JSON Lines files with every change, in a bucket or a folder.
     pub files: Option<super::lakes::Files>,
@@ -54,9 +58,11 @@ pub struct TargetSpec {
     pub iceberg: Option<super::lakes::Iceberg>,
     /// Delta Lake tables in a bucket or a folder.
     pub delta: Option<super::lakes::Delta>,
-    /// A File Zone of your own. Leave it out for the managed one. A River keeps the zone that it began with.
+    /// Your own location for the File Zone. By default, the managed File Zone is used. Changing the location affects
+    /// only new Rivers: a River keeps the zone that it started with.
     pub file_zone: Option<FileZone>,
-    /// The ServiceAccount that gives this Target's checks, and by default its Rivers' workers, a cloud identity.
+    /// A ServiceAccount with a cloud identity. It is used to check this Target, and is the default for the workers of
+    /// Rivers that load into it.
     #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
     pub service_account_name: Option<String>,
 }
@@ -66,18 +72,19 @@ pub struct FileZone {
     #[serde(flatten)]
     pub location: Location,
     /// How long loaded changes are kept: a duration such as 48h (the default) or 7d, or Forever.
-    /// What is not yet loaded never expires.
+    /// Changes that are not loaded yet never expire.
     #[schemars(regex(pattern = format!("^Forever$|{DURATION}")))]
     pub retention: Option<String>,
 }
 
-/// What the last check of the Target found.
+/// The result of the last check of the Target.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct TargetStatus {
     /// The generation of the spec that this status describes.
     pub observed_generation: i64,
-    /// Ready is true once a real login and write check have passed. Reconciling and Stalled appear while true.
+    /// Ready is true once a login and a write check have succeeded. Reconciling and Stalled are listed only while they
+    /// are true.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
     /// The name of the connector, such as postgres.
@@ -87,23 +94,23 @@ pub struct TargetStatus {
 }
 
 /// The connector that a Target has.
-pub struct Chosen<'a> {
-    /// The name of its field.
+pub struct ConnectorInfo<'a> {
+    /// The name of the connector's field in the spec.
     pub name: &'static str,
     pub stage: &'static str,
     secret_names: Vec<&'a str>,
 }
 
-/// Each connector's name, its field of [`TargetSpec`], whose type has `secret_names`, and its stage.
+/// Takes each connector's name, its field in [`TargetSpec`] and its stage. The field's type must have `secret_names`.
 macro_rules! connectors {
     ($($name:literal $($field:ident).+ $stage:ident,)*) => {
         const CONNECTORS: &[&str] = &[$($name,)*];
 
         impl TargetSpec {
-            pub fn connector(&self) -> Option<Chosen<'_>> {
+            pub fn connector(&self) -> Option<ConnectorInfo<'_>> {
                 $(if let Some(spec) = &self$(.$field)+ {
                     let secret_names = spec.secret_names().into_iter().collect();
-                    return Some(Chosen { name: $name, stage: stringify!($stage), secret_names });
+                    return Some(ConnectorInfo { name: $name, stage: stringify!($stage), secret_names });
                 })*
                 None
             }
@@ -130,14 +137,14 @@ connectors! {
 
 fn exactly_one_connector() -> serde_json::Value {
     let counts: Vec<_> = CONNECTORS.iter().map(|name| format!("(has(self.{name}) ? 1 : 0)")).collect();
-    let message = format!("give exactly one connector: {}", CONNECTORS.join(", "));
+    let message = format!("set exactly one connector: {}", CONNECTORS.join(", "));
     serde_json::json!({"rule": format!("{} == 1", counts.join(" + ")), "message": message})
 }
 
 impl TargetSpec {
     pub fn secret_names(&self) -> impl Iterator<Item = &str> {
         let zone = self.file_zone.as_ref().and_then(FileZone::secret_name);
-        self.connector().into_iter().flat_map(|chosen| chosen.secret_names).chain(zone)
+        self.connector().into_iter().flat_map(|connector| connector.secret_names).chain(zone)
     }
 }
 

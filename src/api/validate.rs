@@ -1,6 +1,6 @@
-//! The API server's rules, for manifests that never reach one. Both read the same CRD.
+//! Validates manifests that never reach an API server, against the same CRD schema that the server uses.
 //!
-//! A value is quoted back only if its field has a fixed form, so no message holds a password.
+//! A message quotes a value only if its field has a fixed format, so that no message can contain a password.
 
 use std::collections::HashMap;
 
@@ -8,11 +8,11 @@ use kube::core::cel::Validator;
 use regex::Regex;
 use serde_json::{Map, Value, json};
 
-use super::{Kind, names::OBJECT_NAME};
+use super::{Kind, crd::enum_values, names::OBJECT_NAME};
 
 #[derive(Debug, PartialEq)]
 pub struct Violation {
-    /// Such as `spec.tables[0].name`.
+    /// The field's path, such as `spec.tables[0].name`.
     pub field: String,
     pub message: String,
 }
@@ -26,21 +26,23 @@ pub fn validate(kind: Kind, object: &Value) -> Vec<Violation> {
     schema["properties"]["metadata"] = metadata_schema();
     schema["required"] = json!(["metadata", "spec"]);
 
-    let mut walk = Walk::default();
-    walk.value(&schema, object, "");
-    if walk.violations.is_empty()
+    let mut checker = SchemaChecker::default();
+    checker.check_value(&schema, object, "");
+    if checker.violations.is_empty()
         && let Err(errors) = Validator::new().validate(&schema, &without_nulls(object), None)
     {
-        errors.into_vec().into_iter().for_each(|error| walk.refuse(&error.field_path, error.message));
+        for error in errors.into_vec() {
+            checker.refuse(&error.field_path, error.message);
+        }
     }
-    walk.violations
+    checker.violations
 }
 
-/// For a part of an object that the API server does not look into.
+/// Validates a part of an object that the API server leaves unchecked. CEL rules are not evaluated.
 pub(super) fn violations_of(schema: &Value, value: &Value, field: &str) -> Vec<Violation> {
-    let mut walk = Walk::default();
-    walk.value(schema, value, field);
-    walk.violations
+    let mut checker = SchemaChecker::default();
+    checker.check_value(schema, value, field);
+    checker.violations
 }
 
 impl From<Violation> for super::Problem {
@@ -49,11 +51,11 @@ impl From<Violation> for super::Problem {
     }
 }
 
-/// ` Did you mean …?`, or nothing.
+/// Returns ` Did you mean …?` with the most similar known word, or an empty string if none is close.
 pub fn did_you_mean<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    let likeness = |word: &str| strsim::jaro_winkler(&typed.to_lowercase(), &word.to_lowercase());
-    let best = known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    best.filter(|word| likeness(word) > 0.8).map(|word| format!(" Did you mean {word}?")).unwrap_or_default()
+    let similarity = |word: &str| strsim::jaro_winkler(&typed.to_lowercase(), &word.to_lowercase());
+    let best = known.into_iter().max_by(|a, b| similarity(a).total_cmp(&similarity(b)));
+    best.filter(|word| similarity(word) > 0.8).map(|word| format!(" Did you mean {word}?")).unwrap_or_default()
 }
 
 fn metadata_schema() -> Value {
@@ -81,13 +83,13 @@ pub fn without_nulls(value: &Value) -> Value {
 }
 
 #[derive(Default)]
-struct Walk {
+struct SchemaChecker {
     violations: Vec<Violation>,
-    /// Each is compiled once, since a River may list thousands of tables.
+    /// Each pattern is compiled once, because a River may list thousands of tables.
     patterns: HashMap<String, Option<Regex>>,
 }
 
-impl Walk {
+impl SchemaChecker {
     fn refuse(&mut self, field: &str, message: impl Into<String>) {
         self.violations.push(Violation { field: field.trim_start_matches('.').to_owned(), message: message.into() });
     }
@@ -97,44 +99,47 @@ impl Walk {
         regex.as_ref().is_some_and(|regex| regex.is_match(text))
     }
 
-    fn value(&mut self, schema: &Value, value: &Value, field: &str) {
+    fn check_value(&mut self, schema: &Value, value: &Value, field: &str) {
         let is_text_or_number = schema["x-kubernetes-int-or-string"] == true && !value.is_i64();
         let Some(wanted) = schema["type"].as_str().or(is_text_or_number.then_some("string")) else { return };
         match (wanted, value) {
-            ("object", Value::Object(fields)) => self.object(schema, fields, field),
+            ("object", Value::Object(fields)) => self.check_object(schema, fields, field),
             ("array", Value::Array(items)) => {
-                if schema["minItems"].as_u64().is_some_and(|least| (items.len() as u64) < least) {
+                if schema["minItems"].as_u64().is_some_and(|min| (items.len() as u64) < min) {
                     self.refuse(field, "must not be empty");
                 }
                 for (index, item) in items.iter().enumerate() {
-                    self.value(&schema["items"], item, &format!("{field}[{index}]"));
+                    self.check_value(&schema["items"], item, &format!("{field}[{index}]"));
                 }
             }
-            ("string", Value::String(text)) => self.text(schema, text, field),
+            ("string", Value::String(text)) => self.check_string(schema, text, field),
             ("integer", Value::Number(number)) if number.is_i64() => {
-                let (number, least, most) = (number.as_f64(), schema["minimum"].as_f64(), schema["maximum"].as_f64());
-                if let (Some(number), Some(least), Some(most)) = (number, least, most)
-                    && !(least..=most).contains(&number)
+                if let Some(number) = number.as_f64()
+                    && let Some(min) = schema["minimum"].as_f64()
+                    && let Some(max) = schema["maximum"].as_f64()
+                    && !(min..=max).contains(&number)
                 {
-                    self.refuse(field, format!("must be from {least} to {most}"));
+                    self.refuse(field, format!("must be from {min} to {max}"));
                 }
             }
             ("boolean", Value::Bool(_)) => {}
             ("object", _) => self.refuse(field, format!("must be a mapping.{}", field_list(schema))),
             ("array", _) => self.refuse(field, "must be a list"),
-            ("string", _) => self.refuse(field, format!("must be text, in quotes if need be. {}", description(schema))),
+            ("string", _) => {
+                self.refuse(field, format!("must be a string, so it may need quotes. {}", description(schema)))
+            }
             ("integer", _) => self.refuse(field, "must be a whole number, without quotes"),
             _ => self.refuse(field, "must be true or false, without quotes"),
         }
     }
 
-    fn object(&mut self, schema: &Value, fields: &Map<String, Value>, field: &str) {
+    fn check_object(&mut self, schema: &Value, fields: &Map<String, Value>, field: &str) {
         let mut suggested = Vec::new();
         for (name, value) in fields {
             let inner = format!("{field}.{name}");
             match schema["properties"].get(name).or(schema.get("additionalProperties")) {
                 Some(_) if value.is_null() => {}
-                Some(schema) => self.value(schema, value, &inner),
+                Some(schema) => self.check_value(schema, value, &inner),
                 None => {
                     let guess = did_you_mean(name, field_names(schema));
                     let hint = if guess.is_empty() { field_list(schema) } else { guess.clone() };
@@ -144,6 +149,7 @@ impl Walk {
             }
         }
         for name in texts(&schema["required"]) {
+            // A required field that was suggested for a misspelt one is not also reported as missing.
             let misspelt = suggested.contains(&did_you_mean(name, [name]));
             if fields.get(name).is_none_or(Value::is_null) && !misspelt {
                 let about = description(&schema["properties"][name]);
@@ -152,19 +158,19 @@ impl Walk {
         }
     }
 
-    fn text(&mut self, schema: &Value, text: &str, field: &str) {
-        let choices: Vec<_> = texts(&schema["enum"]).collect();
+    fn check_string(&mut self, schema: &Value, text: &str, field: &str) {
+        let choices = enum_values(schema);
         let length = text.chars().count() as u64;
         if !choices.is_empty() && !choices.contains(&text) {
             let hint = did_you_mean(text, choices.iter().copied());
             self.refuse(field, format!("{text:?} is not one of {}.{hint}", choices.join(", ")));
-        } else if schema["minLength"].as_u64().is_some_and(|least| length < least) {
+        } else if schema["minLength"].as_u64().is_some_and(|min| length < min) {
             self.refuse(field, "must not be empty");
-        } else if let Some(most) = schema["maxLength"].as_u64().filter(|most| length > *most) {
-            self.refuse(field, format!("must be at most {most} characters long"));
+        } else if let Some(max) = schema["maxLength"].as_u64().filter(|max| length > *max) {
+            self.refuse(field, format!("must be at most {max} characters long"));
         } else if schema["pattern"].as_str().is_some_and(|pattern| !self.matches(pattern, text)) {
             // A URL in the wrong field may hold a password.
-            let shown = if text.contains(['@', '=']) { "this".to_owned() } else { format!("{text:?}") };
+            let shown = if text.contains(['@', '=']) { "the value".to_owned() } else { format!("{text:?}") };
             self.refuse(field, format!("{shown} is not valid. {}", description(schema)));
         }
     }
@@ -180,7 +186,7 @@ fn field_names(schema: &Value) -> impl Iterator<Item = &str> {
 
 fn field_list(schema: &Value) -> String {
     let names: Vec<_> = field_names(schema).collect();
-    if names.is_empty() { String::new() } else { format!(" The fields here are {}.", names.join(", ")) }
+    if names.is_empty() { String::new() } else { format!(" The valid fields are {}.", names.join(", ")) }
 }
 
 fn description(schema: &Value) -> String {

@@ -1,4 +1,4 @@
-//! The warehouses of a Target: the settings of [`crate::model::warehouse`], with their Secrets and their staging.
+//! A Target's warehouse connectors: the settings in [`crate::model::warehouse`], plus Secrets and a staging location.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{Location, SecretKey};
 use crate::model::warehouse::{self as settings, Vendor};
 
-/// What all warehouses have in common, with their Secrets still to be read.
+/// Any warehouse's spec in one common form. The Secrets are references that have not been read yet.
 pub struct Parts<'a> {
     pub vendor: Vendor,
     pub password: Option<&'a SecretKey>,
@@ -27,7 +27,7 @@ impl<'a> Parts<'a> {
     }
 }
 
-/// Each warehouse's field, its type, and how that gives its [`Parts`].
+/// Takes each warehouse's field in the Target's spec, its type, and the mapping from that type to [`Parts`].
 macro_rules! warehouses {
     ($($(#[$rules:meta])* $field:ident: $name:ident($settings:ident) { $($fields:tt)* } => |$spec:ident| { $($parts:tt)* })*) => {
         $(
@@ -66,16 +66,16 @@ fn rule(rule: &str, message: &str) -> serde_json::Value {
 
 fn one_of(fields: [&str; 2]) -> serde_json::Value {
     let [one, other] = fields;
-    rule(&format!("has(self.{one}) != has(self.{other})"), &format!("give exactly one of {one} and {other}"))
+    rule(&format!("has(self.{one}) != has(self.{other})"), &format!("set exactly one of {one} and {other}"))
 }
 
 fn together(fields: [&str; 2]) -> serde_json::Value {
     let [one, other] = fields;
-    rule(&format!("has(self.{one}) == has(self.{other})"), &format!("give {one} and {other} together"))
+    rule(&format!("has(self.{one}) == has(self.{other})"), &format!("set {one} and {other} together"))
 }
 
 fn staged_in(scheme: &str) -> serde_json::Value {
-    rule(&format!("self.staging.url.startsWith('{scheme}')"), &format!("staging must be a location in {scheme}"))
+    rule(&format!("self.staging.url.startsWith('{scheme}')"), &format!("staging.url must start with {scheme}"))
 }
 
 const AMBIENT: &str = "(has(self.ambientCredentials) && self.ambientCredentials)";
@@ -83,7 +83,7 @@ const AMBIENT: &str = "(has(self.ambientCredentials) && self.ambientCredentials)
 fn one_azure_login() -> serde_json::Value {
     let count =
         format!("(has(self.passwordFrom) ? 1 : 0) + (has(self.clientSecretFrom) ? 1 : 0) + ({AMBIENT} ? 1 : 0)");
-    rule(&format!("{count} == 1"), "give exactly one of passwordFrom, clientSecretFrom and ambientCredentials: true")
+    rule(&format!("{count} == 1"), "set exactly one of passwordFrom, clientSecretFrom and ambientCredentials: true")
 }
 
 warehouses! {
@@ -93,24 +93,24 @@ warehouses! {
         pub private_key_from: Option<SecretKey>,
         /// The Secret key that holds a programmatic access token.
         pub token_from: Option<SecretKey>,
-        /// Where files wait to be loaded. Snowflake's SQL API takes no upload.
+        /// Where files are staged for loading. It is required because Snowflake's SQL API does not accept uploads.
         pub staging: Location,
     } => |spec| { key: spec.private_key_from.as_ref(), password: spec.token_from.as_ref(), staging: Some(&spec.staging), }
 
     #[schemars(extend("x-kubernetes-validations" = [rule(
         &format!("has(self.keyFrom) != {AMBIENT}"),
-        "give exactly one of keyFrom and ambientCredentials: true",
+        "set exactly one of keyFrom and ambientCredentials: true",
     )]))]
     bigquery: BigQuery(BigQuery) {
         /// The Secret key that holds a service account's JSON key.
         pub key_from: Option<SecretKey>,
-        /// True uses the pod's Google identity.
+        /// If true, uses the pod's Google identity.
         pub ambient_credentials: Option<bool>,
     } => |spec| { key: spec.key_from.as_ref(), ambient: spec.ambient_credentials == Some(true), }
 
     #[schemars(extend("x-kubernetes-validations" = [one_of(["workgroupName", "clusterIdentifier"]), staged_in("s3://")]))]
     redshift: Redshift(Redshift) {
-        /// Where files wait to be loaded, in S3. Its credentials also call the Data API.
+        /// The S3 location where files are staged for loading. Its credentials are also used for the Data API.
         pub staging: Location,
     } => |spec| { staging: Some(&spec.staging), }
 
@@ -127,7 +127,7 @@ warehouses! {
 
     #[schemars(extend("x-kubernetes-validations" = [staged_in("s3://")]))]
     athena: Athena(Athena) {
-        /// Where files wait to be loaded, in S3. Its credentials also call Athena.
+        /// The S3 location where files are staged for loading. Its credentials are also used for the Athena API.
         pub staging: Location,
     } => |spec| { staging: Some(&spec.staging), }
 
@@ -142,9 +142,9 @@ warehouses! {
         pub password_from: Option<SecretKey>,
         /// The Secret key that holds the service principal's secret.
         pub client_secret_from: Option<SecretKey>,
-        /// True uses the pod's Microsoft Entra workload identity.
+        /// If true, uses the pod's Microsoft Entra workload identity.
         pub ambient_credentials: Option<bool>,
-        /// The Secret key that holds the certificates to trust, as PEM. Leave it out for the public ones.
+        /// The Secret key that holds the certificates to trust, as PEM. By default, the public CAs are trusted.
         pub ca_from: Option<SecretKey>,
     } => |spec| {
         password: spec.password_from.as_ref(),
@@ -165,11 +165,12 @@ warehouses! {
         pub password_from: Option<SecretKey>,
         /// The Secret key that holds the service principal's secret.
         pub client_secret_from: Option<SecretKey>,
-        /// True uses the pod's Microsoft Entra workload identity.
+        /// If true, uses the pod's Microsoft Entra workload identity.
         pub ambient_credentials: Option<bool>,
-        /// The Secret key that holds the certificates to trust, as PEM. Leave it out for the public ones.
+        /// The Secret key that holds the certificates to trust, as PEM. By default, the public CAs are trusted.
         pub ca_from: Option<SecretKey>,
-        /// Where files wait to be loaded, in Azure Storage. The workspace reads it with its managed identity.
+        /// The Azure Storage location where files are staged for loading. The Synapse workspace reads it with its
+        /// managed identity.
         pub staging: Location,
     } => |spec| {
         password: spec.password_from.as_ref(),
@@ -188,14 +189,14 @@ warehouses! {
     firebolt: Firebolt(Firebolt) {
         /// The Secret key that holds the service account's secret.
         pub client_secret_from: SecretKey,
-        /// Where files wait to be loaded, in S3.
+        /// The S3 location where files are staged for loading.
         pub staging: Location,
     } => |spec| { key: Some(&spec.client_secret_from), staging: Some(&spec.staging), }
 
     clickhouse: ClickHouse(ClickHouse) {
         /// The Secret key that holds the user's password.
         pub password_from: Option<SecretKey>,
-        /// The Secret key that holds the certificates to trust, as PEM. Leave it out for the public ones.
+        /// The Secret key that holds the certificates to trust, as PEM. By default, the public CAs are trusted.
         pub ca_from: Option<SecretKey>,
     } => |spec| { password: spec.password_from.as_ref(), ca: spec.ca_from.as_ref(), }
 }

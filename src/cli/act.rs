@@ -1,13 +1,13 @@
-//! The commands that make a RiverAction.
+//! The commands that create a RiverAction and wait for its result.
 
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{
     Failure, Outcome,
-    manner::Manner,
+    apply_mode::Manner,
     print,
-    subject::{Subject, WhichTables},
+    subject::{RiverHandle, TableSelector},
     user,
 };
 use crate::{
@@ -19,12 +19,12 @@ use crate::{
 #[group(skip)]
 pub struct Options {
     #[command(flatten)]
-    pub tables: WhichTables,
-    /// The action's name, under which it runs only once. The default is a new one
+    pub tables: TableSelector,
+    /// A name for the RiverAction. Each name runs only once. By default, a new name is generated
     #[arg(long)]
     name: Option<String>,
     #[command(flatten)]
-    pub manner: Manner,
+    pub apply_mode: Manner,
 }
 
 #[derive(clap::Args)]
@@ -38,17 +38,17 @@ pub struct Restart {
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("at").required(true))]
-pub struct Position {
+pub struct ChangePosition {
     #[command(flatten)]
     options: Options,
-    /// A WAL position, such as 0/16B3700, or the number in a row's __lsn
+    /// A WAL position, such as 0/16B3700, or the number in a row's __lsn column
     #[arg(long, group = "at")]
     lsn: Option<String>,
-    /// A time with its zone, such as 2030-01-31T12:00:00Z
+    /// A time with its UTC offset, such as 2030-01-31T12:00:00Z
     #[arg(long, group = "at")]
     time: Option<String>,
-    /// For a polled table, a value of its cursor. Repeat it for each column
-    #[arg(long, group = "at", value_name = "COLUMN=VALUE", value_parser = assignment)]
+    /// For a polled table, the cursor value to continue from. Repeat it for each cursor column
+    #[arg(long, group = "at", value_name = "COLUMN=VALUE", value_parser = parse_assignment)]
     cursor: Vec<(String, Value)>,
 }
 
@@ -57,46 +57,46 @@ pub struct Position {
 pub struct Restore {
     #[command(flatten)]
     options: Options,
-    /// A WAL position, such as 0/16B3700, or the number in a row's __lsn
+    /// A WAL position, such as 0/16B3700, or the number in a row's __lsn column
     #[arg(long, group = "at")]
     lsn: Option<String>,
-    /// A time with its zone, such as 2030-01-31T12:00:00Z
+    /// A time with its UTC offset, such as 2030-01-31T12:00:00Z
     #[arg(long, group = "at")]
     time: Option<String>,
-    /// The schema in the target that gets the tables
+    /// The target schema to restore the tables into
     #[arg(long)]
     schema: String,
 }
 
-fn assignment(text: &str) -> Result<(String, Value), &'static str> {
+fn parse_assignment(text: &str) -> Result<(String, Value), &'static str> {
     text.split_once('=').map(|(column, value)| (column.into(), value.into())).ok_or("write it as COLUMN=VALUE")
 }
 
 pub async fn run_now(options: Options) -> Outcome {
-    if options.tables.are_none()
+    if options.tables.is_empty()
         && let Some(logic) = options.tables.which.logic_river().await?
     {
         let spec = json!({"logicRiver": {"name": logic.name()}, "runNow": {}});
-        return logic.run_now(checked(&logic.name(), options.name, "run-now", spec)?, &options.manner).await;
+        let action = validated_action(&logic.name(), options.name, "run-now", spec)?;
+        return logic.run_now(action, &options.apply_mode).await;
     }
     options.act(options.tables.one().await?, "run-now", json!({"runNow": {}})).await
 }
 
 pub async fn restart(Restart { options, discard_history }: Restart) -> Outcome {
     let spec = json!({"restartHistoricalLoad": {"discardHistory": discard_history.then_some(true)}});
-    options.act(options.tables.some().await?, "restart", spec).await
+    options.act(options.tables.one_with_tables().await?, "restart", spec).await
 }
 
-pub async fn position(Position { options, lsn, time, cursor }: Position) -> Outcome {
+pub async fn position(ChangePosition { options, lsn, time, cursor }: ChangePosition) -> Outcome {
     let cursor = (!cursor.is_empty()).then(|| Value::from_iter(cursor));
     let spec = json!({"changePosition": {"lsn": lsn, "time": time, "cursor": cursor}});
-    options.act(options.tables.some().await?, "position", spec).await
+    options.act(options.tables.one_with_tables().await?, "position", spec).await
 }
 
 pub async fn restore(Restore { options, lsn, time, schema }: Restore) -> Outcome {
-    options
-        .act(options.tables.one().await?, "restore", json!({"restore": {"lsn": lsn, "time": time, "schema": schema}}))
-        .await
+    let spec = json!({"restore": {"lsn": lsn, "time": time, "schema": schema}});
+    options.act(options.tables.one().await?, "restore", spec).await
 }
 
 impl Options {
@@ -104,46 +104,57 @@ impl Options {
         self.name.is_some()
     }
 
-    pub async fn act(&self, (subject, tables): (Subject, Vec<TablePattern>), verb: &str, spec: Value) -> Outcome {
-        let action = make(&subject, self.name.clone(), verb, &tables, spec)?;
-        if self.manner.is_dry() {
+    pub async fn act(&self, (subject, tables): (RiverHandle, Vec<TablePattern>), verb: &str, spec: Value) -> Outcome {
+        let action = new_action(&subject, self.name.clone(), verb, &tables, spec)?;
+        if self.apply_mode.is_dry() {
             let namespace = subject.namespace_in_files().or(self.tables.which.namespace.clone());
-            return self.manner.show(Kind::RiverAction, &action.name_any(), namespace.as_deref(), json!(action.spec));
+            return self.apply_mode.show(
+                Kind::RiverAction,
+                &action.name_any(),
+                namespace.as_deref(),
+                json!(action.spec),
+            );
         }
         subject.check_has_run()?;
         subject.check_tables(&tables).await?;
-        if subject.river().await?.spec.suspend == Some(true) && !self.manner.no_wait {
+        if subject.river().await?.spec.suspend == Some(true) && !self.apply_mode.no_wait {
             return Err(Failure::Failed(format!("River {} is suspended. Resume it first.", subject.name())));
         }
-        if let (Subject::Cluster(remote), true) = (&subject, self.manner.no_wait) {
+        if self.apply_mode.no_wait
+            && let RiverHandle::Cluster(remote) = &subject
+        {
             let name = action.name_any();
             remote.submit(action).await?;
-            print(format_args!("RiverAction {name} is made."));
+            print(format_args!("Created RiverAction {name}."));
             return Ok(());
         }
-        let (message, details) = perform(&subject, action).await?;
-        print(with_details(message, &details));
+        print(perform(&subject, action).await?);
         Ok(())
     }
 }
 
-/// Under the rules of the CRD, so that a command and a manifest are refused alike.
-pub fn make(
-    subject: &Subject,
+/// Builds a RiverAction for a River. `verb` becomes part of the generated name.
+pub fn new_action(
+    subject: &RiverHandle,
     name: Option<String>,
     verb: &str,
     tables: &[TablePattern],
     mut spec: Value,
 ) -> Result<RiverAction, Failure> {
     let river = subject.name();
-    (spec["river"], spec["tables"]) = (json!({"name": river}), json!(Some(tables).filter(|tables| !tables.is_empty())));
-    checked(&river, name, verb, spec)
+    spec["river"] = json!({"name": river});
+    if !tables.is_empty() {
+        spec["tables"] = json!(tables);
+    }
+    validated_action(&river, name, verb, spec)
 }
 
-fn checked(river: &str, name: Option<String>, verb: &str, spec: Value) -> Result<RiverAction, Failure> {
+/// Validates against the CRD, so that a command is refused for the same reasons as a manifest.
+fn validated_action(river: &str, name: Option<String>, verb: &str, spec: Value) -> Result<RiverAction, Failure> {
     let name = name.unwrap_or_else(|| {
-        let (hint, time) = (river.replace('.', "-"), chrono::Utc::now().format("%Y%m%d-%H%M%S"));
-        format!("{hint:.40}-{verb}-{time}-{:04x}", fastrand::u16(..))
+        let prefix = river.replace('.', "-");
+        let time = chrono::Utc::now().format("%Y%m%d-%H%M%S");
+        format!("{prefix:.40}-{verb}-{time}-{:04x}", fastrand::u16(..))
     });
     let object = json!({"apiVersion": API_VERSION, "kind": "RiverAction", "metadata": {"name": name}, "spec": spec});
     if let Some(violation) = validate(Kind::RiverAction, &object).first() {
@@ -155,28 +166,27 @@ fn checked(river: &str, name: Option<String>, verb: &str, spec: Value) -> Result
     Ok(action)
 }
 
-/// Its message and details, if it succeeds.
-pub async fn perform(subject: &Subject, mut action: RiverAction) -> Result<(String, Vec<String>), Failure> {
+/// Runs the action to its end. Returns its message and details as text to print.
+pub async fn perform(subject: &RiverHandle, mut action: RiverAction) -> Result<String, Failure> {
     let (phase, message, details) = match subject {
-        Subject::Local(local) => {
+        RiverHandle::Local(local) => {
             action.annotations_mut().insert(AUTHOR.into(), user());
             let progress = local.perform(action).await?;
             (Some(progress.phase), progress.message, progress.details)
         }
-        Subject::Cluster(remote) => {
+        RiverHandle::Cluster(remote) => {
             let name = action.name_any();
             remote.submit(action).await?;
             let status = remote.outcome(&name).await?;
             (status.phase, status.message.unwrap_or_default(), status.details)
         }
     };
-    if phase == Some(ActionPhase::Succeeded) {
-        return Ok((message, details));
-    }
-    Err(Failure::Failed(with_details(message, &details)))
+    let text = with_details(&message, &details);
+    if phase == Some(ActionPhase::Succeeded) { Ok(text) } else { Err(Failure::Failed(text)) }
 }
 
-fn with_details(message: String, details: &[String]) -> String {
+/// Appends each detail on its own line, unless the message already ends with it.
+fn with_details(message: &str, details: &[String]) -> String {
     let further = details.iter().filter(|line| !message.ends_with(*line));
-    further.fold(message.clone(), |text, line| format!("{text}\n  {line}"))
+    further.fold(message.to_owned(), |text, line| format!("{text}\n  {line}"))
 }

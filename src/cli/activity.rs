@@ -1,3 +1,5 @@
+//! `tailrace activity`: prints a River's activity log.
+
 use serde_json::json;
 
 use super::{
@@ -15,24 +17,24 @@ use crate::{
 pub struct Options {
     #[command(flatten)]
     pub which: Which,
-    /// Only entries about this table or pattern
+    /// Show only entries about this table or pattern
     #[arg(short, long, value_parser = TablePattern::parse_argument)]
     table: Option<TablePattern>,
-    /// Only entries of this author. Tailrace's own are by `tailrace`
+    /// Show only entries by this author. Tailrace's own entries have the author `tailrace`
     #[arg(long)]
     author: Option<String>,
-    /// Only entries of these severities: Low, Medium, High, Critical
-    #[arg(long, value_delimiter = ',', value_parser = severity)]
+    /// Show only entries with these severities, separated by commas: Low, Medium, High, Critical
+    #[arg(long, value_delimiter = ',', value_parser = parse_severity)]
     severity: Vec<Severity>,
-    /// json prints one object a line
+    /// The output format. json prints one object per line
     #[arg(short, long, default_value = "text")]
     output: Output,
 }
 
-fn severity(text: &str) -> Result<Severity, &'static str> {
+fn parse_severity(text: &str) -> Result<Severity, &'static str> {
     use Severity::*;
     let found = [Low, Medium, High, Critical].into_iter().find(|it| format!("{it:?}").eq_ignore_ascii_case(text));
-    found.ok_or("it is Low, Medium, High or Critical")
+    found.ok_or("use Low, Medium, High or Critical")
 }
 
 pub async fn activity(options: Options) -> Outcome {
@@ -41,29 +43,31 @@ pub async fn activity(options: Options) -> Outcome {
         return logic.activity(&filter, options.output).await;
     }
     let subject = options.which.one().await?;
-    let (mut after, mut any) = (None, false);
+    let mut after = None;
+    let mut found_any = false;
     loop {
         let page: ActivityPage = subject.ask(&Question::Activity { filter: filter.clone(), after }).await?;
-        any |= !page.entries.is_empty();
+        found_any |= !page.entries.is_empty();
         let shown = show(&page.entries, options.output);
         match page.after.filter(|_| shown) {
             Some(next) => after = Some(next),
-            None if any => return Ok(()),
+            None if found_any => return Ok(()),
             None => break,
         }
     }
-    // A log outlives its River's status.
+    // The activity log can outlive the River's status, so a missing status is an error only if the log is empty too.
     let all: ActivityPage = subject.ask(&Question::Activity { filter: ActivityFilter::default(), after: None }).await?;
     if all.entries.is_empty() { subject.check_has_run() } else { Ok(()) }
 }
 
-/// False once the reader has gone.
+/// Prints the entries. Returns false if standard output has been closed.
 pub fn show(entries: &[Activity], output: Output) -> bool {
     if output == Output::Json {
         return entries.iter().all(|entry| print(json!(entry)));
     }
     let row = |Activity { time, table, author, severity, message, .. }: &Activity| {
-        let (time, table) = (time.format("%FT%TZ").to_string(), table.as_deref().unwrap_or("-"));
+        let time = time.format("%FT%TZ").to_string();
+        let table = table.as_deref().unwrap_or("-");
         vec![time, format!("{severity:?}"), printable(author), printable(table), printable(message)]
     };
     let header = ["TIME", "SEVERITY", "AUTHOR", "TABLE", "MESSAGE"].map(String::from).to_vec();

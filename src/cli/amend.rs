@@ -1,58 +1,60 @@
-//! The commands that change a River's spec.
+//! The commands that edit a River's spec and wait for the edit to take effect.
 
 use serde_json::{Value, json};
 
 use super::{
     Failure, Outcome, act,
-    manner::Manner,
+    apply_mode::Manner,
     print,
     remote::{POLL, keeper},
-    subject::{Subject, Which, WhichTables, tables_in},
+    subject::{RiverHandle, TableSelector, Which, tables_in},
     user,
 };
 use crate::{
     api::{Amendment, Kind, Phase, River, RiverStatus, without_nulls},
-    model::{Error, TablePattern, TableState, check_known},
+    model::{Error, HistoricalLoad, TablePattern, TableState, check_known},
     worker::Question,
 };
 
 #[derive(clap::Args)]
-pub struct OfRiver {
+pub struct RiverOptions {
     #[command(flatten)]
     pub which: Which,
     #[command(flatten)]
-    pub manner: Manner,
+    pub apply_mode: Manner,
 }
 
 #[derive(clap::Args)]
-pub struct OfTables {
+pub struct TableOptions {
     #[command(flatten)]
-    tables: WhichTables,
+    tables: TableSelector,
     #[command(flatten)]
-    manner: Manner,
+    apply_mode: Manner,
 }
 
 /// How a command knows that its change has taken effect.
 enum Effect<'a> {
+    /// The River is suspended (true) or has resumed (false).
     Suspended(bool),
-    /// None of the tables is in another state.
+    /// Each of the tables is in one of these states.
     States(&'a [TablePattern], &'a [TableState]),
+    /// A `runNow` action on the tables has succeeded.
     Loaded(&'a [TablePattern]),
 }
 
-pub async fn suspend(OfRiver { which, manner }: OfRiver, suspend: bool) -> Outcome {
+pub async fn suspend(RiverOptions { which, apply_mode }: RiverOptions, suspend: bool) -> Outcome {
     if let Some(logic) = which.logic_river().await? {
-        return logic.suspend(suspend, &manner).await;
+        return logic.suspend(suspend, &apply_mode).await;
     }
     let subject = which.one().await?;
     let amendment = Amendment { tables: None, field: "suspend".into(), value: suspend.into() };
     let done = format!("River {} is {}", subject.name(), if suspend { "suspended" } else { "resumed" });
-    amend(&subject, &manner, &[amendment], Effect::Suspended(suspend), &done).await
+    amend(&subject, &apply_mode, &[amendment], Effect::Suspended(suspend), &done).await
 }
 
-pub async fn skip(OfTables { tables, manner }: OfTables, skip: bool) -> Outcome {
-    let (subject, patterns) = tables.some().await?;
-    // The source may have tables that the River has never heard of.
+pub async fn skip(TableOptions { tables, apply_mode }: TableOptions, skip: bool) -> Outcome {
+    let (subject, patterns) = tables.one_with_tables().await?;
+    // `include` may name source tables that the River does not track yet, so it asks the source.
     if skip {
         subject.check_tables(&patterns).await?;
     } else if let Ok(known) = subject.ask::<Vec<_>>(&Question::SourceTables).await {
@@ -60,17 +62,17 @@ pub async fn skip(OfTables { tables, manner }: OfTables, skip: bool) -> Outcome 
         check_known(&patterns, &known.into_iter().chain(queries).collect::<std::collections::BTreeSet<_>>())?;
     }
     let effect = if skip { Effect::States(&patterns, &[TableState::Skipped]) } else { Effect::Loaded(&patterns) };
-    let done = format!("{}: {}", list(&patterns), if skip { "skipped" } else { "included" });
-    amend(&subject, &manner, &of_each(&patterns, "skip", skip.into()), effect, &done).await
+    let done = format!("{}: {}", comma_separated(&patterns), if skip { "skipped" } else { "included" });
+    amend(&subject, &apply_mode, &amendments_for(&patterns, "skip", skip.into()), effect, &done).await
 }
 
-/// `value` is that of `historicalLoad`.
-pub async fn history(OfTables { tables, manner }: OfTables, value: &str) -> Outcome {
+pub async fn set_historical_load(TableOptions { tables, apply_mode }: TableOptions, value: HistoricalLoad) -> Outcome {
     use TableState::*;
-    let (subject, patterns) = tables.some().await?;
+    let (subject, patterns) = tables.one_with_tables().await?;
     subject.check_tables(&patterns).await?;
-    // A new entry with a wide pattern would take more tables into the River.
-    let (entries, known) = (subject.river().await?.spec.tables, tables_in(&subject.status().await?));
+    // A new entry with a wide pattern would add tables to the River, so such a pattern is expanded to known tables.
+    let entries = subject.river().await?.spec.tables;
+    let known = tables_in(&subject.status().await?);
     let narrowed = |pattern: &TablePattern| match &known {
         Some(known) if !entries.iter().any(|entry| entry.name == pattern.to_string()) => {
             known.iter().filter(|table| pattern.matches(table)).flat_map(|table| table.to_string().parse()).collect()
@@ -79,68 +81,73 @@ pub async fn history(OfTables { tables, manner }: OfTables, value: &str) -> Outc
     };
     let patterns: Vec<_> = patterns.iter().flat_map(narrowed).collect();
     let effect = match value {
-        "Paused" => Effect::States(&patterns, &[SnapshotPaused, Streaming, Polling, Skipped, Failed]),
+        HistoricalLoad::Paused => Effect::States(&patterns, &[SnapshotPaused, Streaming, Polling, Skipped, Failed]),
         _ => Effect::Loaded(&patterns),
     };
-    let done = format!("{}: historicalLoad is {value}", list(&patterns));
-    amend(&subject, &manner, &of_each(&patterns, "historicalLoad", value.into()), effect, &done).await
+    let done = format!("{}: historicalLoad is {value:?}", comma_separated(&patterns));
+    amend(&subject, &apply_mode, &amendments_for(&patterns, "historicalLoad", json!(value)), effect, &done).await
 }
 
-fn of_each(patterns: &[TablePattern], field: &str, value: Value) -> Vec<Amendment> {
+fn amendments_for(patterns: &[TablePattern], field: &str, value: Value) -> Vec<Amendment> {
     patterns
         .iter()
         .map(|tables| Amendment { tables: Some(tables.clone()), field: field.into(), value: value.clone() })
         .collect()
 }
 
-fn list(patterns: &[TablePattern]) -> String {
+fn comma_separated(patterns: &[TablePattern]) -> String {
     patterns.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
 }
 
 fn amended(river: &River, amendments: &[Amendment]) -> Value {
     let mut spec = without_nulls(&json!(river.spec));
-    amendments.iter().for_each(|amendment| amendment.apply(&mut spec));
+    for amendment in amendments {
+        amendment.apply(&mut spec);
+    }
     spec
 }
 
 async fn amend(
-    subject: &Subject,
-    manner: &Manner,
+    subject: &RiverHandle,
+    apply_mode: &Manner,
     amendments: &[Amendment],
     effect: Effect<'_>,
     done: &str,
 ) -> Outcome {
     let river = subject.river().await?;
-    if manner.is_dry() {
+    if apply_mode.is_dry() {
         let namespace =
             subject.namespace_in_files().or(river.metadata.namespace.clone().filter(|_| subject.is_remote()));
-        return manner.show(Kind::River, &subject.name(), namespace.as_deref(), amended(&river, amendments));
+        return apply_mode.show(Kind::River, &subject.name(), namespace.as_deref(), amended(&river, amendments));
     }
-    if let Some(keeper) = keeper(&river) {
-        tracing::warn!("{keeper} manages this River, and will undo the change. --dry-run -o yaml prints it for Git.");
+    if let Some(tool) = keeper(&river) {
+        tracing::warn!(
+            "{tool} manages this River and will undo the change. Use --dry-run -o yaml to print a manifest for Git."
+        );
     }
     subject.check_has_run()?;
     let Some(generation) = store(subject, amendments).await? else {
-        print(format_args!("{done}, from the next `tailrace run` on."));
+        print(format_args!("{done}. This takes effect at the next `tailrace run`."));
         return Ok(());
     };
-    if manner.no_wait {
-        print(format_args!("The spec of River {} is changed.", subject.name()));
+    if apply_mode.no_wait {
+        print(format_args!("Updated the spec of River {}.", subject.name()));
         return Ok(());
     }
     wait(subject, |status| status.observed_generation >= generation).await?;
-    let is_halted = river.spec.suspend == Some(true);
+    let is_suspended = river.spec.suspend == Some(true);
     match effect {
         Effect::Suspended(wanted) => wait(subject, |status| (status.phase == Some(Phase::Suspended)) == wanted).await?,
-        Effect::States(patterns, states) if !is_halted => {
-            let is_theirs = |name: &str| name.parse().is_ok_and(|name| patterns.iter().any(|it| it.overlaps(&name)));
-            let is_there = |status: &RiverStatus| {
-                status.tables.iter().all(|table| states.contains(&table.state) || !is_theirs(&table.name))
+        Effect::States(patterns, states) if !is_suspended => {
+            let is_named = |name: &str| name.parse().is_ok_and(|name| patterns.iter().any(|it| it.overlaps(&name)));
+            let has_taken_effect = |status: &RiverStatus| {
+                status.tables.iter().all(|table| states.contains(&table.state) || !is_named(&table.name))
             };
-            wait(subject, is_there).await?;
+            wait(subject, has_taken_effect).await?;
         }
-        Effect::Loaded(patterns) if !is_halted && river.spec.target.paused != Some(true) => {
-            act::perform(subject, act::make(subject, None, "run-now", patterns, json!({"runNow": {}}))?).await?;
+        Effect::Loaded(patterns) if !is_suspended && river.spec.target.paused != Some(true) => {
+            let run_now = act::new_action(subject, None, "run-now", patterns, json!({"runNow": {}}))?;
+            act::perform(subject, run_now).await?;
         }
         _ => {}
     }
@@ -148,21 +155,22 @@ async fn amend(
     Ok(())
 }
 
-/// Returns the generation that has the change, or None if no worker runs to see it.
-async fn store(subject: &Subject, amendments: &[Amendment]) -> Result<Option<i64>, Failure> {
+/// Saves the edit. Returns the generation that contains it, or `None` if no local worker is running.
+async fn store(subject: &RiverHandle, amendments: &[Amendment]) -> Result<Option<i64>, Failure> {
     match subject {
-        Subject::Local(local) => {
-            let (is_running, generation) = (local.is_running().await, subject.status().await?.observed_generation);
+        RiverHandle::Local(local) => {
+            let is_running = local.is_running().await;
+            let generation = subject.status().await?.observed_generation;
             let changed = local.amend(amendments, &user()).map_err(Error::internal)?;
             Ok(is_running.then_some(generation + i64::from(changed)))
         }
-        Subject::Cluster(remote) => {
+        RiverHandle::Cluster(remote) => {
             let changed_fields = |river: &River| {
-                let (before, mut after) = (amended(river, &[]), amended(river, amendments));
-                after
-                    .as_object_mut()
-                    .into_iter()
-                    .for_each(|fields| fields.retain(|name, value| before[name] != *value));
+                let before = amended(river, &[]);
+                let mut after = amended(river, amendments);
+                if let Some(fields) = after.as_object_mut() {
+                    fields.retain(|name, value| before[name] != *value);
+                }
                 after
             };
             remote.amend(changed_fields).await.map(Some)
@@ -170,15 +178,15 @@ async fn store(subject: &Subject, amendments: &[Amendment]) -> Result<Option<i64
     }
 }
 
-/// Gives up when the River as a whole needs a person, or its worker ends.
-async fn wait(subject: &Subject, is_done: impl Fn(&RiverStatus) -> bool) -> Outcome {
+/// Polls the status until `is_done`. Fails if the whole River needs a fix, or if its local worker stops.
+async fn wait(subject: &RiverHandle, is_done: impl Fn(&RiverStatus) -> bool) -> Outcome {
     loop {
         let status = subject.status().await?;
         if is_done(&status) {
             return Ok(());
         }
-        let stored = "The change is stored, but has not taken effect";
-        if let Subject::Local(local) = subject
+        let stored = "The change is saved, but has not taken effect";
+        if let RiverHandle::Local(local) = subject
             && !local.is_running().await
         {
             return Err(Failure::Failed(format!("{stored}: the worker has stopped.")));
@@ -186,7 +194,7 @@ async fn wait(subject: &Subject, is_done: impl Fn(&RiverStatus) -> bool) -> Outc
         tokio::time::sleep(POLL).await;
         let is_stuck = |status: &RiverStatus| status.phase == Some(Phase::Failed);
         if is_stuck(&status) {
-            // The change may be what ends that.
+            // The change itself may fix the failure, so give it some time.
             tokio::time::sleep(POLL * 20).await;
             let later = subject.status().await?;
             if let Some(problem) = later.conditions.problem().filter(|_| is_stuck(&later) && !is_done(&later)) {

@@ -1,47 +1,56 @@
+//! `tailrace check`: prints whether a River can use its source, File Zone and target.
+
 use super::{
     Failure, Outcome, print,
-    subject::{Subject, Which},
+    subject::{RiverHandle, Which},
 };
 use crate::{
     model::Reason,
     worker::{self, CheckReport, PlannedTable, Question},
 };
 
+/// A finding longer than this gets its SQL on a separate line.
+const MAX_LINE_WIDTH: usize = 120;
+/// Aligns a finding's further lines with the text after its label.
+const INDENT: &str = "          ";
+
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
     which: Which,
-    /// Also list the tables and columns that would be made, and which tables would be reloaded, emptied or stopped
+    /// Also list the tables and columns that would be created, and the tables that would be resynced, emptied or stopped
     #[arg(long)]
     plan: bool,
 }
 
 pub async fn check(Options { which, plan }: Options) -> Outcome {
     let mut reasons = Vec::new();
-    let (logic_rivers, rivers_too) = which.logic_rivers().await?;
+    let (logic_rivers, has_rivers) = which.logic_rivers().await?;
     for logic in logic_rivers {
         reasons.extend(logic.check().await?);
     }
-    for subject in if rivers_too { which.all().await? } else { Vec::new() } {
+    let subjects = if has_rivers { which.all().await? } else { Vec::new() };
+    for subject in subjects {
         let CheckReport { findings, tables } = match &subject {
-            // These files may be newer than a running worker's.
-            Subject::Local(local) => worker::check_river(&local.plan()?, plan).await,
-            Subject::Cluster(_) => subject.ask(&Question::Check { plan }).await?,
+            // Check the files directly, because they may be newer than what a running worker has loaded.
+            RiverHandle::Local(local) => worker::check_river(&local.plan()?, plan).await,
+            RiverHandle::Cluster(_) => subject.ask(&Question::Check { plan }).await?,
         };
         print(format_args!("River {}", subject.name()));
-        for (subject, outcome) in findings {
-            match outcome {
-                Ok(found) => print(format_args!("  ok      {subject}: {found}")),
+        for (checked, outcome) in findings {
+            let (label, message) = match outcome {
+                Ok(found) => ("ok", found),
                 Err(problem) if Reason::WARNINGS.iter().any(|warning| problem.reason == warning.as_str()) => {
-                    print(format_args!("  warning {subject}: {problem}"))
+                    ("warning", problem.message)
                 }
                 Err(problem) => {
-                    reasons.push(problem.reason.clone());
-                    print(format_args!("  FAILED  {subject}: {problem}"))
+                    reasons.push(problem.reason);
+                    ("FAILED", problem.message)
                 }
             };
+            print(format_finding(label, &checked, &message));
         }
-        tables.iter().for_each(show);
+        tables.iter().for_each(print_planned_table);
     }
     let summary = format!("{} of the checks failed", reasons.len());
     match reasons.as_slice() {
@@ -53,14 +62,50 @@ pub async fn check(Options { which, plan }: Options) -> Outcome {
     }
 }
 
-fn show(table: &PlannedTable) {
+/// Lays out one finding. SQL that ends a long message starts a new line and is never wrapped, so it can be copied.
+fn format_finding(label: &str, checked: &str, message: &str) -> String {
+    let mut text = format!("  {label:7} {checked}: {}", message.trim_end());
+    let statements = [": GRANT ", ": ALTER ", ": CREATE ", ": DROP ", ": SELECT "];
+    if text.chars().count() > MAX_LINE_WIDTH
+        && text.ends_with(';')
+        && let Some(colon) = statements.into_iter().filter_map(|start| text.find(start)).min()
+    {
+        text.replace_range(colon..colon + ": ".len(), ":\n  ");
+    }
+    text.replace('\n', &format!("\n{INDENT}"))
+}
+
+fn print_planned_table(table: &PlannedTable) {
     print(format_args!("\n  {} -> {}: {}", table.source, table.target, table.notes.join(", ")));
     if let Some(effect) = &table.effect {
         print(format_args!("    ! {effect}"));
     }
-    let names = table.columns.iter().map(|column| column.name.chars().count()).max().unwrap_or(0);
-    let types = table.columns.iter().map(|column| column.sql_type.len()).max().unwrap_or(0);
+    let name_width = table.columns.iter().map(|column| column.name.chars().count()).max().unwrap_or(0);
+    let type_width = table.columns.iter().map(|column| column.sql_type.len()).max().unwrap_or(0);
     for column in &table.columns {
-        print(format!("    {:names$}  {:types$}  {}", column.name, column.sql_type, column.origin).trim_end());
+        let line = format!("    {:name_width$}  {:type_width$}  {}", column.name, column.sql_type, column.origin);
+        print(line.trim_end());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_statement_is_printed_whole_on_its_own_line() {
+        let tables: Vec<_> = (0..137).map(|number| format!("public.\"order lines {number}\"")).collect();
+        let grant = format!("GRANT SELECT ON {} TO app;", tables.join(", "));
+        assert_eq!(
+            format_finding("FAILED", "source", &format!("Cannot read 137 tables. Run: {grant}")),
+            format!("  FAILED  source: Cannot read 137 tables. Run:\n            {grant}")
+        );
+    }
+
+    #[test]
+    fn a_short_finding_stays_on_one_line_and_further_lines_are_indented() {
+        assert_eq!(format_finding("ok", "target", "writable"), "  ok      target: writable");
+        assert_eq!(format_finding("FAILED", "t", "Run: DROP TABLE t;"), "  FAILED  t: Run: DROP TABLE t;");
+        assert_eq!(format_finding("warning", "t", "one\ntwo"), "  warning t: one\n          two");
     }
 }

@@ -40,7 +40,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_example_is_a_right_call() {
+    fn every_example_parses() {
         for (name, examples) in EXAMPLES {
             for example in *examples {
                 let words = ["tailrace", name].into_iter().chain(example.split(' ').take_while(|word| *word != ">"));

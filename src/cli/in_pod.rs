@@ -23,21 +23,24 @@ pub async fn errand(stop: CancellationToken) -> Outcome {
     outcome.ok_or(Failure::Failed("stopped by a signal".into()))?.map_err(|problem| Failure::Failed(problem.message))
 }
 
-/// Passes a command's question on to this pod's worker.
+/// Forwards a command's request to this pod's worker, and prints the response.
 pub async fn ask(question: &str) -> Outcome {
     let answer: Answer = match (serde_json::from_str(question), Line::open(CONTROL_SOCKET.as_ref()).await) {
         (Err(error), _) => Err(Problem::not_understood(error)),
-        (_, None) => Err(Problem::passing("Starting", "The worker has not begun yet. `tailrace status` says why.")),
+        (_, None) => {
+            Err(Problem::passing("Starting", "The worker has not started yet. Run `tailrace status` to see why."))
+        }
         (Ok(question), Some(line)) => line.ask(&question).await,
     };
     print(serde_json::json!(answer));
     Ok(())
 }
 
-/// Only the pod's own account, and never a kubeconfig that happens to be there.
+/// Uses only the pod's ServiceAccount, never a kubeconfig that happens to be present.
 fn client() -> Result<Client, Failure> {
-    let outside =
-        |error: String| Failure::WrongCall(format!("this command runs in a pod: {error}. Try `tailrace run`."));
+    let outside = |error: String| {
+        Failure::WrongCall(format!("this command only runs in a pod: {error}. Outside a cluster, use `tailrace run`."))
+    };
     let config = Config::incluster().map_err(|error| outside(error.to_string()))?;
     Client::try_from(config).map_err(|error| outside(error.to_string()))
 }

@@ -1,3 +1,5 @@
+//! Sets up the log on standard error.
+
 use std::{
     io::{self, IsTerminal, Write},
     sync::OnceLock,
@@ -18,23 +20,24 @@ static FORMAT: OnceLock<Format> = OnceLock::new();
 pub fn start(format: Format) {
     FORMAT.get_or_init(|| format);
     let mut filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("warn,tailrace=info"));
-    // At its debug level this crate prints the values in statements.
+    // At debug level, tokio_postgres logs the values in statements.
     filter = "tokio_postgres=warn".parse().into_iter().fold(filter, EnvFilter::add_directive);
-    // It logs the errors that it also returns, and does not know that its connections are encrypted around it.
+    // tiberius logs errors that it also returns, and warns about missing encryption because we add TLS outside it.
     filter = "tiberius=off".parse().into_iter().fold(filter, EnvFilter::add_directive);
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| AboveBars).with_target(false);
     match format {
-        Format::Text => log.with_ansi(is_for_a_person() && std::env::var_os("NO_COLOR").is_none()).init(),
+        Format::Text => log.with_ansi(is_interactive() && std::env::var_os("NO_COLOR").is_none()).init(),
         Format::Json => log.json().flatten_event(true).with_span_list(false).init(),
     }
 }
 
-pub fn is_for_a_person() -> bool {
+/// Whether the log goes to a terminal as text, where colours and progress bars make sense.
+pub fn is_interactive() -> bool {
     FORMAT.get() == Some(&Format::Text) && io::stderr().is_terminal()
 }
 
-/// Why the command failed.
-pub fn last_words(message: &str) {
+/// Prints why the command failed.
+pub fn print_error(message: &str) {
     if FORMAT.get() == Some(&Format::Json) {
         tracing::error!("{message}");
     } else {
@@ -42,6 +45,7 @@ pub fn last_words(message: &str) {
     }
 }
 
+/// Writes to standard error without garbling the progress bars.
 struct AboveBars;
 
 impl Write for AboveBars {

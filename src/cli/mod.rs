@@ -1,16 +1,16 @@
-//! The commands.
+//! The command line: parses the arguments, runs a command, and turns its result into an exit code.
 
 mod act;
 mod activity;
 mod amend;
+mod apply_mode;
 mod check;
 mod crds;
+mod eta;
 mod examples;
 mod in_pod;
 mod logging;
 mod logic;
-mod manner;
-mod pace;
 mod progress;
 mod remote;
 mod run;
@@ -23,103 +23,108 @@ mod verify;
 
 use std::{io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
+use apply_mode as manner;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     api::Problem,
-    model::{Error, Reason},
+    model::{Error, HistoricalLoad, Reason},
     worker::{Files, Invalid, Workspace},
 };
 
-/// More would only cost memory on a large node.
-const MOST_THREADS: usize = 8;
-/// How long a command has to end by itself after a signal. Stopping at any point is safe.
-const GRACE: Duration = Duration::from_secs(20);
+/// More threads would only cost memory on a large node.
+const MAX_THREADS: usize = 8;
+/// How long a command gets to finish after a signal. Exiting at any point is safe.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(20);
 
-/// Keeps a copy of a PostgreSQL database, by change data capture.
+/// Replicates PostgreSQL tables into databases, warehouses and lakes, using change data capture.
 #[derive(Parser)]
-#[command(name = "tailrace", version, after_help = "Exit status: 0 success, 1 failure, 2 a wrong call or manifest.")]
+#[command(
+    name = "tailrace",
+    version,
+    after_help = "Exit status: 0 on success, 1 on failure, 2 for invalid arguments or an invalid manifest."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// The form of the log on standard error. RUST_LOG sets its level
+    /// The format of the log on standard error. Set the log level with RUST_LOG
     #[arg(long, global = true, env = "TAILRACE_LOG_FORMAT", default_value = "text")]
     log_format: logging::Format,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run Rivers here, with no cluster
+    /// Run Rivers on this machine, without a cluster
     Run(run::Options),
-    /// Show a River's position and tables
+    /// Show a River's progress, lag and tables
     Status(status::Options),
-    /// Try source, File Zone and target, and change nothing
+    /// Check the source, the File Zone and the target, without changing anything
     Check(check::Options),
     /// Compare the target with the source, value by value
     Verify(verify::Options),
-    /// Show a table's latest events, as they will be loaded
+    /// Show a table's latest change events, as they will be loaded
     Sample(sample::Options),
-    /// Show what has happened to a River since it began
+    /// Show a River's activity log
     Activity(activity::Options),
-    /// Load all that is committed, whatever the schedule says
+    /// Load everything committed so far, without waiting for the schedule
     RunNow(act::Options),
-    /// Stop capture and load. The slot then holds WAL on the source
-    Suspend(amend::OfRiver),
-    /// Go on after a suspension
-    Resume(amend::OfRiver),
-    /// Leave tables out. What the target has of them stays
-    Skip(amend::OfTables),
-    /// Take tables in, and copy them
-    Include(amend::OfTables),
-    /// Steer the copy of tables' existing rows
+    /// Stop capture and loading. The slot holds WAL on the source until you resume
+    Suspend(amend::RiverOptions),
+    /// Resume a suspended River
+    Resume(amend::RiverOptions),
+    /// Stop replicating tables. Their rows stay in the target
+    Skip(amend::TableOptions),
+    /// Start replicating tables, including their existing rows
+    Include(amend::TableOptions),
+    /// Control the backfill of existing rows (the historical load)
     #[command(subcommand)]
     History(History),
-    /// Load tables again from an earlier position, or pass over changes up to a later one
-    Position(act::Position),
-    /// Make tables as they once were, in another schema of the target
+    /// Replay tables' changes from an earlier position, or skip ahead to a later one
+    Position(act::ChangePosition),
+    /// Restore tables as of an earlier point in time, into another schema of the target
     Restore(act::Restore),
-    /// Load what is captured, then remove the slot, the publication and the managed zone
+    /// Load the captured changes, then remove the slot, the publication and the managed File Zone
     Teardown(ManifestOptions),
     /// Print the CustomResourceDefinitions
     Crds(crds::Options),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
-    /// Run the operator. The chart starts this
+    /// Run the operator. The Helm chart starts this command
     Operator(Box<crate::operator::Options>),
-    /// Run one River of the pod's namespace. The operator starts this
+    /// Run one River from the pod's namespace. The operator starts this command
     Worker {
         /// The River's name
         river: String,
     },
-    /// Check a Target or tear a River down. The operator's Jobs run this
+    /// Check a Target, tear down a River or run a LogicRiver. The operator's Jobs start this command
     #[command(hide = true)]
     Errand,
-    /// Ask this pod's worker. The other commands run this through the API server
+    /// Send a request to this pod's worker. Other commands start this one through the API server
     #[command(hide = true)]
     Ask { question: String },
 }
 
 #[derive(Subcommand)]
 enum History {
-    /// Stop copying. Changes are still captured
-    Pause(amend::OfTables),
-    /// Go on from where it stopped
-    Resume(amend::OfTables),
-    /// Do without the existing rows, and load only changes
-    Skip(amend::OfTables),
-    /// Copy the existing rows after all
-    Include(amend::OfTables),
-    /// Copy them again, from the start
+    /// Pause the backfill. Changes are still captured
+    Pause(amend::TableOptions),
+    /// Resume a paused backfill where it stopped
+    Resume(amend::TableOptions),
+    /// Skip the backfill and load only new changes
+    Skip(amend::TableOptions),
+    /// Run a backfill that was skipped
+    Include(amend::TableOptions),
+    /// Resync the tables: snapshot their existing rows again
     Restart(act::Restart),
 }
 
 #[derive(Args)]
 struct ManifestOptions {
-    /// Act only on the River of this name
+    /// Act only on the River with this name
     river: Option<String>,
-    /// Rivers, Targets and Secrets: a file, a folder, or - for standard input. May be repeated
+    /// Manifests of Rivers, Targets and Secrets: a file, a folder, or - for standard input. Can be repeated
     #[arg(short = 'f', long = "filename", value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
     /// The folder for the managed File Zone and the status
@@ -159,20 +164,20 @@ impl From<Error> for Failure {
 
 impl From<Problem> for Failure {
     fn from(problem: Problem) -> Self {
-        let is_wrong_call = problem.reason == Reason::InvalidSpec.as_str();
-        if is_wrong_call { Self::WrongCall(problem.message) } else { Self::Failed(problem.message) }
+        let is_invalid_spec = problem.reason == Reason::InvalidSpec.as_str();
+        if is_invalid_spec { Self::WrongCall(problem.message) } else { Self::Failed(problem.message) }
     }
 }
 
 pub fn main() -> ExitCode {
-    let called = std::env::args_os().next().map(PathBuf::from);
-    let is_plugin = called.is_some_and(|path| path.ends_with("kubectl-tailrace"));
+    let program = std::env::args_os().next().map(PathBuf::from);
+    let is_plugin = program.is_some_and(|path| path.ends_with("kubectl-tailrace"));
     let command = examples::add_to(Cli::command()).bin_name(if is_plugin { "kubectl tailrace" } else { "tailrace" });
     let cli = Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
     logging::start(cli.log_format);
-    let threads = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, MOST_THREADS);
+    let threads = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, MAX_THREADS);
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    // The allocator keeps memory for each thread that has handled a large file, so there are few of those too.
+    // The allocator keeps memory for each thread that has handled a large file, so blocking threads are limited too.
     let outcome = match runtime.worker_threads(threads).max_blocking_threads(threads + 1).enable_all().build() {
         Ok(runtime) => {
             let outcome = runtime.block_on(Box::pin(dispatch(cli)));
@@ -186,7 +191,7 @@ pub fn main() -> ExitCode {
         Err(Failure::Failed(message)) => (1, message),
         Err(Failure::WrongCall(message)) => (2, message),
     };
-    logging::last_words(&message);
+    logging::print_error(&message);
     ExitCode::from(code)
 }
 
@@ -203,10 +208,10 @@ async fn dispatch(cli: Cli) -> Outcome {
         Command::Resume(options) => amend::suspend(options, false).await,
         Command::Skip(options) => amend::skip(options, true).await,
         Command::Include(options) => amend::skip(options, false).await,
-        Command::History(History::Pause(options)) => amend::history(options, "Paused").await,
-        Command::History(History::Skip(options)) => amend::history(options, "Skip").await,
+        Command::History(History::Pause(options)) => amend::set_historical_load(options, HistoricalLoad::Paused).await,
+        Command::History(History::Skip(options)) => amend::set_historical_load(options, HistoricalLoad::Skip).await,
         Command::History(History::Resume(options) | History::Include(options)) => {
-            amend::history(options, "Include").await
+            amend::set_historical_load(options, HistoricalLoad::Include).await
         }
         Command::History(History::Restart(options)) => act::restart(options).await,
         Command::Position(options) => act::position(options).await,
@@ -229,26 +234,31 @@ async fn dispatch(cli: Cli) -> Outcome {
 /// The first SIGTERM or SIGINT asks the command to stop. A second one ends the process.
 fn stop_on_signal() -> Result<CancellationToken, Error> {
     let listen = |kind| signal(kind).map_err(Error::internal);
-    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let mut terminate = listen(SignalKind::terminate())?;
+    let mut interrupt = listen(SignalKind::interrupt())?;
     let stop = CancellationToken::new();
     let stopping = stop.clone();
     tokio::spawn(async move {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
         stopping.cancel();
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {}, () = tokio::time::sleep(GRACE) => {} }
-        logging::last_words("stopped before the work in hand was finished. The next run takes it up again.");
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            () = tokio::time::sleep(SHUTDOWN_GRACE) => {}
+        }
+        logging::print_error("stopped before the current work was finished. The next run will resume it.");
         std::process::exit(1);
     });
     Ok(stop)
 }
 
-/// The author of a command that acts with no cluster.
+/// The author that the activity log records for a command outside a cluster.
 fn user() -> String {
     let name = ["USER", "LOGNAME"].into_iter().find_map(|variable| std::env::var(variable).ok());
     name.unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw()))
 }
 
-/// Unlike `println!`, does not panic when the reader has gone, as `head` does.
+/// Prints a line. Returns false if standard output is closed, as it is after `head` exits, where `println!` panics.
 fn print(text: impl std::fmt::Display) -> bool {
     writeln!(std::io::stdout(), "{text}").is_ok()
 }

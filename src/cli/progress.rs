@@ -1,4 +1,4 @@
-//! In a terminal: a line for the River, and a bar for each table that is being copied.
+//! The terminal display of `tailrace run`: a line for the River, and a bar for each table that is being snapshotted.
 
 use std::{collections::BTreeMap, sync::LazyLock};
 
@@ -8,19 +8,19 @@ use tokio::sync::watch;
 use super::status::headline;
 use crate::{api::RiverStatus, model::TableState};
 
-const MOST_BARS: usize = 12;
+const MAX_BARS: usize = 12;
 
 pub static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-/// Returns when the worker has ended, and leaves its last line standing.
+/// Draws until the worker ends, and leaves the River's last line on the screen.
 pub async fn show(river: String, mut statuses: watch::Receiver<RiverStatus>) {
     let line = add("{wide_msg}");
     let mut bars = BTreeMap::<String, ProgressBar>::new();
     while statuses.changed().await.is_ok() {
         let status = statuses.borrow_and_update().clone();
         line.set_message(headline(&river, &status));
-        let copying = status.tables.iter().filter(|table| table.state == TableState::Snapshotting).take(MOST_BARS);
-        // A bar that is not taken over is dropped, which clears it.
+        let copying = status.tables.iter().filter(|table| table.state == TableState::Snapshotting).take(MAX_BARS);
+        // Bars that are not reused below are dropped, which clears them from the screen.
         let mut earlier = std::mem::take(&mut bars);
         for table in copying {
             let bar = earlier.remove(&table.name).unwrap_or_else(|| {

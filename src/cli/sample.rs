@@ -1,8 +1,10 @@
+//! `tailrace sample`: prints a table's latest change events from the File Zone.
+
 use serde_json::Value;
 
 use super::{
     Failure, Outcome, print,
-    subject::WhichTables,
+    subject::TableSelector,
     text::{Output, aligned, printable},
 };
 use crate::{
@@ -10,16 +12,16 @@ use crate::{
     worker::{Question, Sample},
 };
 
-const WIDEST_CELL: usize = 40;
+const MAX_CELL_WIDTH: usize = 40;
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    tables: WhichTables,
-    /// How many events, at most
+    tables: TableSelector,
+    /// The maximum number of events to show
     #[arg(long, default_value = "10", value_parser = clap::value_parser!(u16).range(1..=10_000))]
     limit: u16,
-    /// json prints one object a line, with whole values
+    /// The output format. json prints one object per line, and does not shorten values
     #[arg(short, long, default_value = "text")]
     output: Output,
 }
@@ -30,9 +32,10 @@ pub async fn sample(options: Options) -> Outcome {
         tables.try_into().map_err(|_| Failure::WrongCall("Name one table, as in --table public.orders.".into()))?;
     subject.check_has_run()?;
     let Sample { columns, events } = subject.ask(&Question::Sample { table, limit: options.limit.into() }).await?;
-    let unchanged_at = columns.iter().position(|name| name == metadata::UNCHANGED);
+    let unchanged_index = columns.iter().position(|name| name == metadata::UNCHANGED);
     let is_unchanged = |event: &[Value], name: &str| {
-        unchanged_at.and_then(|at| event.get(at)?.as_array()).is_some_and(|names| names.iter().any(|it| it == name))
+        let unchanged = unchanged_index.and_then(|index| event.get(index)?.as_array());
+        unchanged.is_some_and(|names| names.iter().any(|it| it == name))
     };
     if options.output == Output::Json {
         for event in &events {
@@ -46,7 +49,7 @@ pub async fn sample(options: Options) -> Outcome {
         return Ok(());
     }
     if events.is_empty() {
-        tracing::info!("The File Zone has no recent event of this table.");
+        tracing::info!("The File Zone has no recent events for this table.");
         return Ok(());
     }
     let is_shown = |name: &&String| ![metadata::UNCHANGED, metadata::TRANSACTION_ORDER].contains(&name.as_str());
@@ -67,8 +70,8 @@ fn cell(name: &str, value: &Value) -> String {
         (metadata::LSN, _) => Position(value.as_u64().unwrap_or_default()).to_string(),
         (metadata::TS_MS, _) => format!("{:?}", time(value.as_i64().unwrap_or_default())),
         (_, Value::Null) => "NULL".into(),
-        (_, Value::String(text)) => printable(&text[..text.floor_char_boundary(WIDEST_CELL * 8)]),
+        (_, Value::String(text)) => printable(&text[..text.floor_char_boundary(MAX_CELL_WIDTH * 8)]),
         (_, other) => other.to_string(),
     };
-    if text.chars().count() > WIDEST_CELL { format!("{text:.0$}...", WIDEST_CELL - 3) } else { text }
+    if text.chars().count() > MAX_CELL_WIDTH { format!("{text:.0$}...", MAX_CELL_WIDTH - 3) } else { text }
 }

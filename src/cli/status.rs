@@ -1,3 +1,5 @@
+//! `tailrace status`: prints a River's status as text or JSON.
+
 use std::{
     io::IsTerminal,
     time::{Duration, Instant},
@@ -7,7 +9,7 @@ use indicatif::{HumanBytes, HumanCount};
 
 use super::{
     Outcome,
-    pace::Pace,
+    eta::EtaEstimator,
     print,
     subject::Which,
     text::{Output, aligned},
@@ -17,7 +19,7 @@ use crate::{
     model::TableState,
 };
 
-/// What fits on a screen that is drawn again and again. Those that need attention come first.
+/// How many tables `--watch` shows in a terminal, so that they fit on the screen. Those that need attention come first.
 const TABLES_WATCHED: usize = 25;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
@@ -25,26 +27,29 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 pub struct Options {
     #[command(flatten)]
     which: Which,
-    /// json prints the status object
+    /// The output format. json prints the whole status object
     #[arg(short, long, default_value = "text")]
     output: Output,
-    /// Show each change, with the time that snapshots will take
+    /// Keep showing updates, with the estimated time left for snapshots
     #[arg(short, long)]
     watch: bool,
 }
 
 pub async fn status(Options { which, output, watch }: Options) -> Outcome {
-    let (logic_rivers, rivers_too) = which.logic_rivers().await?;
-    let (subjects, mut pace) = (if rivers_too { which.all().await? } else { Vec::new() }, Pace::default());
+    let (logic_rivers, has_rivers) = which.logic_rivers().await?;
+    let subjects = if has_rivers { which.all().await? } else { Vec::new() };
+    let mut eta = EtaEstimator::default();
     let redraws = watch && output == Output::Text && std::io::stdout().is_terminal();
     let mut shown = String::new();
     loop {
         let mut texts = Vec::new();
         for subject in &subjects {
             let mut status = subject.status().await?;
-            status.tables.truncate(if redraws { TABLES_WATCHED } else { usize::MAX });
+            if redraws {
+                status.tables.truncate(TABLES_WATCHED);
+            }
             texts.push(match output {
-                Output::Text => describe(&subject.name(), &status, &mut pace),
+                Output::Text => describe(&subject.name(), &status, &mut eta),
                 Output::Json if watch => serde_json::json!(status).to_string(),
                 Output::Json => serde_json::to_string_pretty(&status).unwrap_or_default(),
             });
@@ -52,8 +57,10 @@ pub async fn status(Options { which, output, watch }: Options) -> Outcome {
         for logic in &logic_rivers {
             texts.push(logic.status(output, watch).await?);
         }
-        let (text, clear) = (texts.join("\n"), if redraws { CLEAR_SCREEN } else { "" });
-        if (text != shown && !print(format_args!("{clear}{text}"))) || !watch {
+        let text = texts.join("\n");
+        let clear = if redraws { CLEAR_SCREEN } else { "" };
+        let is_output_closed = text != shown && !print(format_args!("{clear}{text}"));
+        if is_output_closed || !watch {
             return Ok(());
         }
         shown = text;
@@ -74,13 +81,13 @@ pub fn headline(river: &str, status: &RiverStatus) -> String {
     format!("River {river}: {}", parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
 }
 
-fn describe(river: &str, status: &RiverStatus, pace: &mut Pace) -> String {
+fn describe(river: &str, status: &RiverStatus, eta: &mut EtaEstimator) -> String {
     let copying = status.snapshot.as_ref().filter(|snapshot| snapshot.rows.percent < 100);
     let position = status.position.clone().unwrap_or_default();
-    let facts = [
+    let fields = [
         ("Not ready", status.conditions.problem().map(|problem| format!("{}: {problem}", problem.reason))),
         ("Lagging", status.conditions.get("Lagging").map(|lagging| lagging.message.clone())),
-        ("Snapshot", copying.map(|snapshot| pace.progress(river, snapshot.rows, Instant::now()))),
+        ("Snapshot", copying.map(|snapshot| eta.progress(river, snapshot.rows, Instant::now()))),
         ("Source", position.source),
         ("Captured", position.captured),
         ("Retained WAL", position.retained_wal_bytes.map(|bytes| HumanBytes(bytes.unsigned_abs()).to_string())),
@@ -90,28 +97,34 @@ fn describe(river: &str, status: &RiverStatus, pace: &mut Pace) -> String {
     ];
     let warnings = status.warnings.iter().map(|warning| ("Warning", Some(warning.clone())));
     let mut lines = vec![headline(river, status)];
-    lines.extend(facts.into_iter().chain(warnings).filter_map(|(name, fact)| Some(format!("  {name:13} {}", fact?))));
+    for (name, value) in fields.into_iter().chain(warnings) {
+        if let Some(value) = value {
+            lines.push(format!("  {name:13} {value}"));
+        }
+    }
 
     if !status.tables.is_empty() {
         let header = ["TABLE", "TARGET", "STATE", "SNAPSHOT", "LOADED", "LAG", "INSERTS", "UPDATES", "DELETES"];
         let rows: Vec<_> = [header.map(String::from).to_vec()]
             .into_iter()
-            .chain(status.tables.iter().map(|table| row(river, table, pace)))
+            .chain(status.tables.iter().map(|table| row(river, table, eta)))
             .collect();
         lines.extend([String::new(), aligned(&rows)]);
     }
     let unlisted = status.unlisted();
-    lines.extend((unlisted > 0).then(|| format!("and {unlisted} more")));
+    if unlisted > 0 {
+        lines.push(format!("and {unlisted} more"));
+    }
     let noted = status.tables.iter().filter(|table| !table.message.is_empty());
     lines.extend(noted.map(|table| format!("\n{}: {}", table.name, table.message)));
     lines.join("\n")
 }
 
-fn row(river: &str, table: &TableStatus, pace: &mut Pace) -> Vec<String> {
+fn row(river: &str, table: &TableStatus, eta: &mut EtaEstimator) -> Vec<String> {
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
     let count = |number: i64| HumanCount(number.unsigned_abs()).to_string();
     let snapshot = table.snapshot.map(|rows| match table.state {
-        TableState::Snapshotting => pace.progress(&format!("{river} {}", table.name), rows, Instant::now()),
+        TableState::Snapshotting => eta.progress(&format!("{river} {}", table.name), rows, Instant::now()),
         _ if rows.rows_copied == 1 => format!("{}% (1 row)", rows.percent),
         _ => format!("{}% ({} rows)", rows.percent, count(rows.rows_copied)),
     });

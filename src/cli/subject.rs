@@ -1,4 +1,4 @@
-//! The River that a command is about: in a cluster, or among files.
+//! Selects the River and the tables that a command acts on, in a cluster or in manifest files.
 
 use std::path::PathBuf;
 
@@ -14,36 +14,36 @@ use crate::{
 
 #[derive(Clone, clap::Args)]
 pub struct Which {
-    /// The River's name: in the cluster, or with -f among the files
+    /// The River's name, in the cluster or, with -f, in the files
     #[arg(required_unless_present = "files")]
     pub river: Option<String>,
-    /// The manifests of a River that runs with no cluster: a file, a folder, or -. May be repeated
+    /// The manifests of a River that runs without a cluster: a file, a folder, or - for standard input. Can be repeated
     #[arg(short = 'f', long = "filename", value_name = "FILE")]
     pub files: Vec<PathBuf>,
-    /// With -f, the folder that `run` was given
+    /// With -f, the state folder that `tailrace run` uses
     #[arg(long, value_name = "DIR", default_value = ".tailrace")]
     pub state_dir: PathBuf,
     /// The River's namespace in the cluster
     #[arg(short, long, conflicts_with = "files")]
     pub namespace: Option<String>,
-    /// The kubeconfig context
+    /// The kubeconfig context to use
     #[arg(long, conflicts_with = "files")]
     pub context: Option<String>,
 }
 
 #[derive(clap::Args)]
-pub struct WhichTables {
+pub struct TableSelector {
     #[command(flatten)]
     pub which: Which,
     /// Source tables or patterns, such as public.orders or 'public.*'
     #[arg(value_name = "TABLE")]
     words: Vec<String>,
-    /// The same, as an option. May be repeated
+    /// A source table or pattern, as an alternative to the TABLE arguments. Can be repeated
     #[arg(short, long = "table", value_name = "TABLE")]
     tables: Vec<String>,
 }
 
-pub enum Subject {
+pub enum RiverHandle {
     Local(Box<LocalRiver>),
     Cluster(Box<Remote>),
 }
@@ -53,29 +53,30 @@ impl Which {
         Workspace { files: Files::new(&self.files), state_dir: self.state_dir.clone(), only: self.river.clone() }
     }
 
-    /// Never empty.
-    pub async fn all(&self) -> Result<Vec<Subject>, Failure> {
+    /// The selected Rivers. The list is never empty.
+    pub async fn all(&self) -> Result<Vec<RiverHandle>, Failure> {
         Ok(match self.river.clone().filter(|_| self.files.is_empty()) {
-            Some(name) => vec![Subject::Cluster(Remote::connect(self, name).await?.into())],
-            None => self.workspace().rivers()?.into_iter().map(|local| Subject::Local(local.into())).collect(),
+            Some(name) => vec![RiverHandle::Cluster(Remote::connect(self, name).await?.into())],
+            None => self.workspace().rivers()?.into_iter().map(|local| RiverHandle::Local(local.into())).collect(),
         })
     }
 
-    pub async fn one(&self) -> Result<Subject, Failure> {
+    pub async fn one(&self) -> Result<RiverHandle, Failure> {
         only(self.all().await?)
     }
 }
 
-impl WhichTables {
-    pub fn are_none(&self) -> bool {
+impl TableSelector {
+    pub fn is_empty(&self) -> bool {
         self.words.is_empty() && self.tables.is_empty()
     }
-    pub async fn all(&self) -> Result<(Vec<Subject>, Vec<TablePattern>), Failure> {
+
+    pub async fn all(&self) -> Result<(Vec<RiverHandle>, Vec<TablePattern>), Failure> {
         let mut first = None;
         let subjects = if self.which.files.is_empty() {
             self.which.all().await?
         } else {
-            // The name may be left out, so the first word may be a table.
+            // With -f the River's name is optional, so the first argument may be a table.
             let mut subjects = Which { river: None, ..self.which.clone() }.all().await?;
             match &self.which.river {
                 Some(word) if subjects.iter().any(|it| it.name() == *word) => subjects.retain(|it| it.name() == *word),
@@ -88,28 +89,30 @@ impl WhichTables {
         Ok((subjects, tables.collect::<Result<_, _>>().map_err(Failure::WrongCall)?))
     }
 
-    pub async fn one(&self) -> Result<(Subject, Vec<TablePattern>), Failure> {
+    pub async fn one(&self) -> Result<(RiverHandle, Vec<TablePattern>), Failure> {
         let (subjects, tables) = self.all().await?;
         Ok((only(subjects)?, tables))
     }
 
-    /// For a command that changes tables, where none must not mean all.
-    pub async fn some(&self) -> Result<(Subject, Vec<TablePattern>), Failure> {
+    /// Requires at least one table. Commands that change tables use this, so that naming none does not mean all.
+    pub async fn one_with_tables(&self) -> Result<(RiverHandle, Vec<TablePattern>), Failure> {
         match self.one().await? {
-            (_, tables) if tables.is_empty() => Err(Failure::WrongCall("Name the tables. '*.*' is all.".into())),
+            (_, tables) if tables.is_empty() => {
+                Err(Failure::WrongCall("Name the tables to act on, or use '*.*' for all tables.".into()))
+            }
             found => Ok(found),
         }
     }
 }
 
-fn only(subjects: Vec<Subject>) -> Result<Subject, Failure> {
+fn only(subjects: Vec<RiverHandle>) -> Result<RiverHandle, Failure> {
     <[_; 1]>::try_from(subjects).map(|[one]| one).map_err(|subjects| {
-        let names: Vec<_> = subjects.iter().map(Subject::name).collect();
-        Failure::WrongCall(format!("The files hold several Rivers. Name one of {}.", names.join(", ")))
+        let names: Vec<_> = subjects.iter().map(RiverHandle::name).collect();
+        Failure::WrongCall(format!("The files contain several Rivers. Name one of {}.", names.join(", ")))
     })
 }
 
-impl Subject {
+impl RiverHandle {
     pub fn name(&self) -> String {
         match self {
             Self::Local(local) => local.river.name_any(),
@@ -121,13 +124,14 @@ impl Subject {
         matches!(self, Self::Cluster(_))
     }
 
-    /// Unless it is the default.
+    /// The namespace that a local River's manifest names, unless that is `default`.
     pub fn namespace_in_files(&self) -> Option<String> {
         let Self::Local(local) = self else { return None };
         local.river.namespace().filter(|namespace| namespace != "default")
     }
 
-    /// Refuses a table that neither the status nor the source has. Where they cannot tell, the worker will.
+    /// Refuses a table that is in neither the status nor the source. If the status does not list every table, the check
+    /// is left to the worker.
     pub async fn check_tables(&self, patterns: &[TablePattern]) -> Result<(), Failure> {
         let known = if patterns.is_empty() { None } else { tables_in(&self.status().await?) };
         let Some(Err(unknown)) = known.map(|known| check_known(patterns, &known)) else { return Ok(()) };
@@ -149,19 +153,20 @@ impl Subject {
         }
     }
 
-    /// Where the River's own status leaves tables out, they come from its worker, if the caller may ask that.
+    /// The River's status. Tables that a stored status omits are fetched from the worker, if the user may reach it.
     pub async fn status(&self) -> Result<RiverStatus, Failure> {
         let Self::Local(local) = self else {
             let mut status = self.river().await?.status.unwrap_or_default();
             if status.unlisted() > 0
                 && let Ok(RiverStatus { tables, table_counts, .. }) = self.ask(&Question::Status).await
             {
-                (status.tables, status.table_counts) = (tables, table_counts);
+                status.tables = tables;
+                status.table_counts = table_counts;
             }
             return Ok(status);
         };
         let mut status = local.status().unwrap_or_else(|| {
-            let message = "This River has not run with this state folder. Start `tailrace run`, or give --state-dir.";
+            let message = "This River has not run with this state folder. Start `tailrace run`, or pass --state-dir.";
             let mut status = RiverStatus { id: Some(local.river.id()), ..RiverStatus::default() };
             status.without_worker(1, &Problem::passing("NotStarted", message));
             status
@@ -178,11 +183,11 @@ impl Subject {
         Ok(serde_json::from_value(answer?).map_err(Problem::not_understood)?)
     }
 
-    /// With the wrong state folder, a command would begin a second copy of the River.
+    /// Refuses a local River without state. With the wrong state folder, a command would start a second copy of it.
     pub fn check_has_run(&self) -> Result<(), Failure> {
         match self {
             Self::Local(local) if local.status().is_none() => Err(Failure::Failed(format!(
-                "River {} has not run with this state folder. Run it first, or give its folder with --state-dir.",
+                "River {} has not run with this state folder. Run it first, or pass its folder with --state-dir.",
                 self.name()
             ))),
             _ => Ok(()),
@@ -190,7 +195,7 @@ impl Subject {
     }
 }
 
-/// None unless the status lists them all.
+/// The River's tables, or `None` if the status does not list them all.
 pub fn tables_in(status: &RiverStatus) -> Option<Vec<TableName>> {
     let names = status.tables.iter().filter_map(|table| table.name.parse::<TablePattern>().ok()?.exact());
     (!status.tables.is_empty() && status.unlisted() == 0).then(|| names.collect())

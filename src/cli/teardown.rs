@@ -1,3 +1,5 @@
+//! `tailrace teardown`: does for Rivers in files what deleting them does in a cluster.
+
 use super::{Failure, Outcome, print};
 use crate::{
     model::DeletionPolicy,
@@ -7,23 +9,24 @@ use crate::{
 pub async fn teardown(workspace: &Workspace) -> Outcome {
     let rivers = if workspace.is_only_logic()? { Vec::new() } else { workspace.rivers()? };
     let logic_rivers = workspace.logic_rivers()?;
-    // A wrong manifest must stop the command before anything is removed.
+    // An invalid manifest must stop the command before anything is removed.
     let plans = rivers.iter().map(|local| local.plan()).collect::<Result<Vec<_>, _>>()?;
     for logic in logic_rivers {
         logic.forget().await?;
-        print(format_args!("LogicRiver {} is torn down. Its tables in the target stay.", logic.name()));
+        print(format_args!("LogicRiver {} is torn down. Its tables stay in the target.", logic.name()));
     }
     for (local, plan) in rivers.iter().zip(plans) {
-        let (name, policy) = (local.name(), local.river.spec.deletion_policy.unwrap_or_default());
+        let name = local.name();
+        let policy = local.river.spec.deletion_policy.unwrap_or_default();
         let leftovers = local.river.leftovers();
-        let _alone = local.exclude_workers(&plan).await?;
-        let left =
+        let _worker_lock = local.exclude_workers(&plan).await?;
+        let slot_notes =
             worker::teardown(&plan, policy).await.map_err(|error| Failure::Failed(format!("{error} {leftovers}")))?;
         match policy {
             DeletionPolicy::Delete => {
                 local.forget();
-                let left: String = left.iter().map(|slot| format!("\n{slot}")).collect();
-                print(format_args!("River {name} is torn down. Its tables in the target stay.{left}"))
+                let notes: String = slot_notes.iter().map(|note| format!("\n{note}")).collect();
+                print(format_args!("River {name} is torn down. Its tables stay in the target.{notes}"))
             }
             DeletionPolicy::Retain => print(format_args!("River {name} is retained. {leftovers}")),
         };

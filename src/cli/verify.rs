@@ -1,3 +1,5 @@
+//! `tailrace verify`: compares the target with the source.
+
 use serde_json::json;
 
 use super::{Failure, Outcome, act, print};
@@ -10,17 +12,16 @@ use crate::{
 pub struct Options {
     #[command(flatten)]
     action: act::Options,
-    /// Read the rows that differ again, and compare once more
+    /// Read the rows that differ from the source again, then compare once more
     #[arg(long)]
     repair: bool,
 }
 
-/// Asks the worker directly where it can, since an action's status may not name rows.
+/// Asks the worker directly when it can, because a RiverAction's status must not identify rows.
 pub async fn verify(Options { action, repair }: Options) -> Outcome {
-    if action.manner.is_dry() || action.manner.no_wait || action.is_named() {
-        return action
-            .act(action.tables.one().await?, "verify", json!({"verify": {"repair": repair.then_some(true)}}))
-            .await;
+    if action.apply_mode.is_dry() || action.apply_mode.no_wait || action.is_named() {
+        let spec = json!({"verify": {"repair": repair.then_some(true)}});
+        return action.act(action.tables.one().await?, "verify", spec).await;
     }
     let (subjects, tables) = action.tables.all().await?;
     let mut unequal = 0;
@@ -34,10 +35,10 @@ pub async fn verify(Options { action, repair }: Options) -> Outcome {
             print(format_args!("  {}", verdict.line(true)));
         }
     }
-    let remedy = if repair { "" } else { " `tailrace verify --repair` reads differing rows again." };
+    let remedy = if repair { "" } else { " Run `tailrace verify --repair` to read the differing rows again." };
     if unequal == 0 {
         Ok(())
     } else {
-        Err(Failure::Failed(format!("{} could not be proved equal.{remedy}", counted(unequal as u64, "table"))))
+        Err(Failure::Failed(format!("{} differed or could not be compared.{remedy}", counted(unequal as u64, "table"))))
     }
 }

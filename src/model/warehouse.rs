@@ -1,4 +1,5 @@
-//! Where a warehouse is. These settings hold no secret, so the Target's spec has them as they are.
+//! Connection settings for warehouses. The vendors' structs hold no secrets, so a Target's spec embeds them directly,
+//! and their doc comments become CRD descriptions.
 
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ const HOST_PART: &str = r"^[A-Za-z0-9][-A-Za-z0-9_.]*$";
 pub struct Warehouse {
     pub vendor: Vendor,
     pub login: Login,
-    /// PEM text.
+    /// The certificates to trust, as PEM.
     pub ca: Option<Secret>,
     pub staging: Option<Location>,
 }
@@ -35,11 +36,11 @@ pub enum Vendor {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Login {
-    /// No secret, or that of the staging location.
+    /// The warehouse needs no secret, or uses the credentials of the staging location.
     None,
-    /// A password, a token or an API key, which is sent as it is.
+    /// A password, a token or an API key, which is sent unchanged.
     Password(Secret),
-    /// A private key or a client secret, from which tokens are made.
+    /// A private key or a client secret, which is used to get tokens.
     Key(Secret),
     /// The pod's cloud identity.
     Ambient,
@@ -50,45 +51,46 @@ impl super::Connector {
         if let Self::Warehouse(warehouse) = self { Some(warehouse) } else { None }
     }
 
-    /// Between loads, where the River has no schedule. None loads continuously.
+    /// The time between loads if the River has no schedule. `None` means that it loads continuously.
     pub fn load_interval(&self) -> Option<Duration> {
         self.warehouse().map(Warehouse::interval)
     }
 }
 
 impl super::Plan {
-    /// A name in the spec means what it would in the warehouse's SQL: on Snowflake, `shop` is `SHOP`.
+    /// Folds the case of target names as the warehouse's SQL does. On Snowflake, `shop` in the spec means `SHOP`.
     pub fn with_folded_names(mut self) -> Self {
-        let fold = match (
-            self.target.connector.warehouse().map(|own| own.naming(NameCase::Native).case),
-            self.target.naming.case,
-        ) {
+        let warehouse = self.target.connector.warehouse();
+        let native_case = warehouse.map(|warehouse| warehouse.naming(NameCase::Native).case);
+        let fold = match (native_case, self.target.naming.case) {
             (Some(NameCase::Upper), NameCase::Upper) => str::to_uppercase,
             (Some(NameCase::Lower), _) => str::to_lowercase,
             _ => return self,
         };
-        let of_rules = self.tables.iter_mut().flat_map(|rule| {
+        let names_in_rules = self.tables.iter_mut().flat_map(|rule| {
             let columns = rule.shaping.columns.iter_mut().map(|column| &mut column.target_name);
             columns.chain([&mut rule.target_schema, &mut rule.target_name, &mut rule.shaping.merge_into])
         });
-        of_rules.chain([&mut self.target.schema]).flatten().for_each(|name| *name = fold(name));
+        for name in names_in_rules.chain([&mut self.target.schema]).flatten() {
+            *name = fold(name);
+        }
         self
     }
 }
 
 impl Warehouse {
     pub fn naming(&self, case: NameCase) -> Naming {
-        let (case, case_blind, ascii) = match (&self.vendor, case) {
+        let (case, case_insensitive, ascii) = match (&self.vendor, case) {
             (Vendor::Snowflake(_), NameCase::Native | NameCase::Upper) => (NameCase::Upper, true, false),
             (Vendor::Snowflake(_) | Vendor::Firebolt(_) | Vendor::ClickHouse(_), case) => (case, false, false),
             (Vendor::Athena(_) | Vendor::TreasureData(_), _) => (NameCase::Lower, true, true),
             (Vendor::Redshift(_), _) => (NameCase::Lower, true, false),
             (_, case) => (case, true, false),
         };
-        Naming { case, case_insensitive: case_blind, ascii }
+        Naming { case, case_insensitive, ascii }
     }
 
-    /// Most warehouses bill by use.
+    /// Most warehouses bill by use, so they are loaded rarely by default.
     fn interval(&self) -> Duration {
         Duration::from_secs(match self.vendor {
             Vendor::ClickHouse(_) => 2,
@@ -120,16 +122,16 @@ settings! {
         pub account: String,
         /// The user's login name.
         pub user: String,
-        /// The database, in the case that SHOW DATABASES prints, as are the next two.
+        /// The database, in the letter case that SHOW DATABASES prints.
         pub database: String,
-        /// The virtual warehouse. Leave it out for the user's default.
+        /// The virtual warehouse, in the letter case that SHOW WAREHOUSES prints. Defaults to the user's default.
         pub warehouse: Option<String>,
-        /// The role. Leave it out for the user's default.
+        /// The role, in the letter case that SHOW ROLES prints. Defaults to the user's default.
         pub role: Option<String>,
-        /// An external stage whose URL is that of staging, as DATABASE.SCHEMA.STAGE.
+        /// An external stage that points to staging.url, written as DATABASE.SCHEMA.STAGE.
         #[schemars(regex(pattern = r"^[A-Za-z_][A-Za-z0-9_$]*(\.[A-Za-z_][A-Za-z0-9_$]*){1,2}$"))]
         pub stage: String,
-        /// The API's address, where it is not https://ACCOUNT.snowflakecomputing.com.
+        /// The API's URL. The default is https://ACCOUNT.snowflakecomputing.com.
         #[schemars(regex(pattern = ADDRESS))]
         pub endpoint: Option<String>,
     }
@@ -137,9 +139,9 @@ settings! {
     pub struct BigQuery {
         /// The project that holds the datasets and runs the jobs.
         pub project: String,
-        /// Where the datasets are, such as US or europe-west1.
+        /// The location of the datasets, such as US or europe-west1.
         pub location: String,
-        /// The API's address, where it is not https://bigquery.googleapis.com.
+        /// The API's URL. The default is https://bigquery.googleapis.com.
         #[schemars(regex(pattern = ADDRESS))]
         pub endpoint: Option<String>,
     }
@@ -150,30 +152,31 @@ settings! {
         pub region: String,
         /// The database.
         pub database: String,
-        /// A Redshift Serverless workgroup.
+        /// The name of a Redshift Serverless workgroup.
         pub workgroup_name: Option<String>,
-        /// A provisioned cluster.
+        /// The identifier of a provisioned cluster.
         pub cluster_identifier: Option<String>,
-        /// On a cluster, the database user to get temporary credentials for. Leave it out to log in as the IAM identity.
+        /// For a provisioned cluster, the database user to get temporary credentials for. By default, Tailrace logs in
+        /// as the IAM identity.
         pub db_user: Option<String>,
-        /// A secret of AWS Secrets Manager that holds a database user and its password.
+        /// The ARN of an AWS Secrets Manager secret that holds a database user and password.
         pub secret_arn: Option<String>,
-        /// The ARN of the role with which Redshift reads the staging bucket. Leave it out for its default role.
+        /// The ARN of the role that Redshift uses to read the staging bucket. Defaults to Redshift's default IAM role.
         pub iam_role: Option<String>,
-        /// The Data API's address, where it is not the region's own.
+        /// The Data API's URL. The default is the region's endpoint.
         #[schemars(regex(pattern = ADDRESS))]
         pub endpoint: Option<String>,
     }
 
     pub struct Databricks {
-        /// The workspace's address, such as https://dbc-a1b2c3.cloud.databricks.com.
+        /// The workspace's URL, such as https://dbc-a1b2c3.cloud.databricks.com.
         #[schemars(regex(pattern = ADDRESS))]
         pub host: String,
-        /// The id of a SQL warehouse: the last part of its HTTP path.
+        /// The ID of a SQL warehouse, which is the last part of its HTTP path.
         pub warehouse_id: String,
-        /// A catalog of Unity Catalog.
+        /// The name of a catalog in Unity Catalog.
         pub catalog: String,
-        /// The application id of a service principal.
+        /// The application ID of a service principal.
         pub client_id: Option<String>,
     }
 
@@ -183,13 +186,13 @@ settings! {
         pub region: String,
         /// A workgroup with engine version 3. The default is primary.
         pub work_group: Option<String>,
-        /// Where the tables keep their files, such as s3://lake/tables.
+        /// Where the tables' files are stored, such as s3://lake/tables.
         #[schemars(regex(pattern = r"^s3://[^/]"))]
         pub location: String,
-        /// Where Athena writes the results of queries. Leave it out if the workgroup says so.
+        /// The s3:// location for query results. You can leave it out if the workgroup sets one.
         #[schemars(regex(pattern = r"^s3://[^/]"))]
         pub output_location: Option<String>,
-        /// The API's address, where it is not the region's own.
+        /// The API's URL. The default is the region's endpoint.
         #[schemars(regex(pattern = ADDRESS))]
         pub endpoint: Option<String>,
     }
@@ -198,52 +201,52 @@ settings! {
         /// The host name, such as shop.database.windows.net.
         #[schemars(regex(pattern = HOST_PART))]
         pub server: String,
-        /// The default is 1433.
+        /// The TCP port. The default is 1433.
         #[schemars(with = "Option<i32>", range(min = 1, max = 65535))]
         pub port: Option<u16>,
         /// The database, or the dedicated SQL pool.
         pub database: String,
-        /// A SQL login, with passwordFrom.
+        /// The name of a SQL login. Set it together with passwordFrom.
         pub user: Option<String>,
-        /// The Microsoft Entra tenant of a service principal, with clientId and clientSecretFrom.
+        /// The Microsoft Entra tenant of a service principal. Set it together with clientId and clientSecretFrom.
         pub tenant_id: Option<String>,
-        /// The application id of that service principal.
+        /// The application ID of the service principal.
         pub client_id: Option<String>,
-        /// Where it logs in, if that is not https://login.microsoftonline.com.
+        /// The URL of the Microsoft Entra login service. The default is https://login.microsoftonline.com.
         #[schemars(regex(pattern = ADDRESS))]
         pub authority_host: Option<String>,
     }
 
     pub struct TreasureData {
-        /// The API's address in your region. The default is https://api.treasuredata.com.
+        /// The API's URL in your region. The default is https://api.treasuredata.com.
         #[schemars(regex(pattern = ADDRESS))]
         pub endpoint: Option<String>,
     }
 
     pub struct Firebolt {
-        /// The account.
+        /// The name of the Firebolt account.
         pub account_name: String,
         /// The engine that runs the statements.
         pub engine_name: String,
         /// The database.
         pub database: String,
-        /// The id of a service account.
+        /// The ID of a service account.
         pub client_id: String,
-        /// The name of a LOCATION object whose URL is that of staging.
+        /// The name of a LOCATION object that points to staging.url.
         pub location: String,
-        /// The API's address, where it is not https://api.app.firebolt.io.
+        /// The API's URL. The default is https://api.app.firebolt.io.
         #[schemars(regex(pattern = ADDRESS))]
         pub endpoint: Option<String>,
-        /// Where the service account logs in, if that is not https://id.app.firebolt.io.
+        /// The URL of the login service. The default is https://id.app.firebolt.io.
         #[schemars(regex(pattern = ADDRESS))]
         pub auth_endpoint: Option<String>,
     }
 
     pub struct ClickHouse {
-        /// The address of the HTTP interface, such as https://clickhouse:8443.
+        /// The URL of the HTTP interface, such as https://clickhouse:8443.
         #[schemars(regex(pattern = ADDRESS))]
         pub url: String,
-        /// The default is the user named default.
+        /// The user name. The default is the user named default.
         pub user: Option<String>,
     }
 }

@@ -1,24 +1,26 @@
-//! The one place where a worker's report becomes a status and its conditions.
+//! Turns a worker's report into a River's status and conditions. No other module does this.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
-    api::{Phase, Position, Problem, River, RiverStatus, Rows, SnapshotStatus, TableStatus, Truth, time_of},
-    model::{ErrorClass, Report, TableReport, TableState},
+    api::{
+        Phase, PositionStatus, Problem, River, RiverStatus, RowProgress, SnapshotStatus, TableStatus, Truth, time_of,
+    },
+    model::{ErrorClass, Report, TableReport, TableState, counted},
 };
 
-const MOST_TABLES: usize = 200;
-const MOST_TABLE_BYTES: usize = 64 << 10;
-const MOST_WARNINGS: usize = 4;
-const SUSPENDED: &str = "Capture and load are suspended, and the slot holds WAL on the source.";
+const MAX_TABLES: usize = 200;
+const MAX_TABLE_BYTES: usize = 64 << 10;
+const MAX_WARNINGS: usize = 4;
+const SUSPENDED: &str = "Capture and loading are suspended. The slot holds WAL on the source until you resume.";
 
-/// What a status says that the engine does not know.
+/// The inputs to a status that are not in the engine's report.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Setting {
     pub id: String,
     pub generation: i64,
     pub max_lag: Option<Duration>,
-    /// Why the newest spec is not the one that runs.
+    /// Why the newest spec is not running, if it is not.
     pub problem: Option<Problem>,
 }
 
@@ -28,7 +30,7 @@ impl Setting {
     }
 }
 
-/// `earlier` gives the conditions their times, and keeps the last known figures through a restart.
+/// The `earlier` status supplies the conditions' transition times, and the last known figures after a restart.
 pub fn status_of(report: &Report, setting: &Setting, earlier: &RiverStatus) -> RiverStatus {
     let included: Vec<_> = report.tables.iter().filter(|table| table.state != TableState::Skipped).collect();
     let synced = included.iter().filter(|table| is_synced(table)).count();
@@ -38,7 +40,7 @@ pub fn status_of(report: &Report, setting: &Setting, earlier: &RiverStatus) -> R
         id: Some(setting.id.clone()),
         phase: Some(if all_synced { Phase::Streaming } else { Phase::Snapshotting }),
         conditions: earlier.conditions.clone(),
-        warnings: report.warnings.iter().take(MOST_WARNINGS).map(|error| Problem::from(error).message).collect(),
+        warnings: report.warnings.iter().take(MAX_WARNINGS).map(|error| Problem::from(error).message).collect(),
         reported_at: earlier.reported_at.clone(),
         last_load_at: report.last_load_ms.and_then(time_of).or_else(|| earlier.last_load_at.clone()),
         next_load_at: report.next_load_ms.and_then(time_of),
@@ -49,7 +51,8 @@ pub fn status_of(report: &Report, setting: &Setting, earlier: &RiverStatus) -> R
         tables: tables(report),
     };
 
-    let (conditions, generation) = (&mut status.conditions, setting.generation);
+    let conditions = &mut status.conditions;
+    let generation = setting.generation;
     if let Some(problem) = setting.problem.clone().or_else(|| river_problem(report)) {
         conditions.set_not_ready(generation, Truth::False, &problem);
         status.phase = Some(Phase::of_problem(&problem, report.started));
@@ -60,22 +63,23 @@ pub fn status_of(report: &Report, setting: &Setting, earlier: &RiverStatus) -> R
         conditions.set_not_ready(generation, Truth::False, &problem);
         status.phase = Some(Phase::Degraded);
     } else {
-        conditions.set_ready(generation, "Running", "Capture and load work.");
+        conditions.set_ready(generation, "Running", &healthy_message(report));
     }
 
-    let progress = format!("{synced} of {} tables are kept up to date.", included.len());
+    let verb = if synced == 1 { "is" } else { "are" };
+    let progress = format!("{synced} of {} {verb} kept up to date.", counted(included.len() as u64, "table"));
     match (report.started, all_synced) {
         _ if report.suspended => conditions.set(generation, "Synced", Truth::False, "Suspended", SUSPENDED),
         (false, _) => conditions.set(generation, "Synced", Truth::False, "Starting", "The tables are not known yet."),
         (true, false) => conditions.set(generation, "Synced", Truth::False, "TablesBehind", &progress),
         (true, true) => conditions.set(generation, "Synced", Truth::True, "AllTablesSynced", &progress),
     }
-    match setting.max_lag.filter(|most| report.lag > *most) {
-        Some(most) => {
+    match setting.max_lag.filter(|max_lag| report.lag > *max_lag) {
+        Some(max_lag) => {
             let message = format!(
                 "A commit has waited more than {} to be loaded. Compare lagSeconds with captureLagSeconds to see \
-                 whether capture or load is behind.",
-                humantime::format_duration(most)
+                 whether capture or loading is behind.",
+                humantime::format_duration(max_lag)
             );
             conditions.set(generation, "Lagging", Truth::True, "MaxLagExceeded", &message);
         }
@@ -84,15 +88,47 @@ pub fn status_of(report: &Report, setting: &Setting, earlier: &RiverStatus) -> R
     status
 }
 
-/// Leaves out tables until the status is small enough for the API server's store.
+/// Drops tables from the end of the list until the status is small enough to store in the API server.
 pub fn abridge(status: &mut RiverStatus) {
+    status.tables.truncate(MAX_TABLES);
     let mut bytes = 0;
-    let fitting = status.tables.iter().take(MOST_TABLES).take_while(|table| {
+    for (index, table) in status.tables.iter().enumerate() {
         bytes += serde_json::to_vec(table).map_or(0, |json| json.len());
-        bytes <= MOST_TABLE_BYTES
-    });
-    let count = fitting.count();
-    status.tables.truncate(count);
+        if bytes > MAX_TABLE_BYTES {
+            status.tables.truncate(index);
+            return;
+        }
+    }
+}
+
+/// Says what the tables of a healthy River are doing, such as "All 15 tables are streaming."
+fn healthy_message(report: &Report) -> String {
+    let states = [
+        (TableState::Streaming, "streaming"),
+        (TableState::Polling, "being polled"),
+        (TableState::Snapshotting, "being backfilled"),
+        (TableState::SnapshotPaused, "paused during the backfill"),
+        (TableState::Waiting, "waiting to start"),
+        (TableState::Skipped, "skipped"),
+    ];
+    let count = |state| report.tables.iter().filter(|table| table.state == state).count();
+    let groups: Vec<_> =
+        states.into_iter().map(|(state, doing)| (count(state), doing)).filter(|(count, _)| *count > 0).collect();
+    let verb = |count| if count == 1 { "is" } else { "are" };
+    match groups[..] {
+        [] => "The River is running, but no source table matches spec.tables.".into(),
+        [(1, doing)] => format!("The only table is {doing}."),
+        [(2, doing)] => format!("Both tables are {doing}."),
+        [(count, doing)] => format!("All {count} tables are {doing}."),
+        [(count, doing), ref others @ ..] => {
+            let mut message = format!("{} {} {doing}", counted(count as u64, "table"), verb(count));
+            for (index, &(count, doing)) in others.iter().enumerate() {
+                let separator = if index + 1 == others.len() { " and" } else { "," };
+                message.push_str(&format!("{separator} {count} {} {doing}", verb(count)));
+            }
+            message + "."
+        }
+    }
 }
 
 fn is_synced(table: &TableReport) -> bool {
@@ -119,13 +155,13 @@ fn table_problem(report: &Report) -> Option<Problem> {
     })
 }
 
-fn position(report: &Report) -> Option<Position> {
+fn position(report: &Report) -> Option<PositionStatus> {
     report.source.or(report.captured)?;
-    Some(Position {
-        source: report.source.map(|lsn| lsn.to_string()),
-        captured: report.captured.map(|lsn| lsn.to_string()),
-        captured_offset: report.captured.map(|lsn| signed(lsn.0)),
-        loaded: report.loaded.map(|lsn| lsn.to_string()),
+    Some(PositionStatus {
+        source: report.source.map(|position| position.to_string()),
+        captured: report.captured.map(|position| position.to_string()),
+        captured_offset: report.captured.map(|position| signed(position.0)),
+        loaded: report.loaded.map(|position| position.to_string()),
         lag_bytes: report.source.zip(report.loaded).map(|(source, loaded)| signed(source.bytes_since(loaded))),
         lag_seconds: signed(report.lag.as_secs()),
         capture_lag_seconds: signed(report.capture_lag.as_secs()),
@@ -146,10 +182,10 @@ fn snapshot(included: &[&TableReport]) -> SnapshotStatus {
     }
 }
 
-fn rows(copied: u64, estimated: u64, done: bool) -> Rows {
+fn rows(copied: u64, estimated: u64, done: bool) -> RowProgress {
     let estimated = estimated.max(copied);
     let percent = if done { 100 } else { copied.saturating_mul(100).checked_div(estimated).unwrap_or(0).min(99) };
-    Rows { rows_copied: signed(copied), rows_estimated: signed(estimated), percent: signed(percent) }
+    RowProgress { rows_copied: signed(copied), rows_estimated: signed(estimated), percent: signed(percent) }
 }
 
 fn table_counts(report: &Report) -> BTreeMap<String, i64> {
@@ -176,7 +212,7 @@ fn tables(report: &Report) -> Vec<TableStatus> {
         target: table.target.as_ref().map(ToString::to_string),
         state: table.state,
         snapshot: table.snapshot.map(|progress| rows(progress.rows_copied, progress.rows_estimated, progress.done)),
-        loaded: table.loaded.map(|lsn| lsn.to_string()),
+        loaded: table.loaded.map(|position| position.to_string()),
         lag_seconds: signed(table.lag.as_secs()),
         inserts: signed(table.counts.inserts),
         updates: signed(table.counts.updates),
@@ -211,7 +247,7 @@ mod tests {
             loaded: Some(Position(1)),
             lag: Duration::ZERO,
             counts: ChangeCounts::default(),
-            error: (state == TableState::Failed).then(|| Error::new(Reason::InvalidValue, "x".repeat(900), "Mend it.")),
+            error: (state == TableState::Failed).then(|| Error::new(Reason::InvalidValue, "x".repeat(900), "Fix it.")),
             note: None,
         }
     }
@@ -244,6 +280,22 @@ mod tests {
             let kinds = ["Ready", "Synced", "Reconciling", "Stalled", "Lagging"];
             let held: Vec<_> = kinds.into_iter().filter(|kind| status.conditions.holds(kind)).collect();
             assert_eq!((status.phase, held.join(" ").as_str()), (Some(phase), holding));
+        }
+    }
+
+    #[test]
+    fn a_healthy_river_says_what_its_tables_are_doing() {
+        use TableState::*;
+        for (states, wanted) in [
+            (&[Streaming; 15][..], "All 15 tables are streaming."),
+            (&[Streaming], "The only table is streaming."),
+            (&[Polling, Polling], "Both tables are being polled."),
+            (&[Skipped; 3], "All 3 tables are skipped."),
+            (&[Snapshotting, Streaming], "1 table is streaming and 1 is being backfilled."),
+            (&[Streaming, Skipped, Polling, Streaming], "2 tables are streaming, 1 is being polled and 1 is skipped."),
+            (&[], "The River is running, but no source table matches spec.tables."),
+        ] {
+            assert_eq!(status(&running(states)).conditions.get("Ready").unwrap().message, wanted);
         }
     }
 

@@ -52,7 +52,7 @@ spec:
                 nullable: true
                 properties:
                   name:
-                    description: Its name, in this namespace.
+                    description: The object's name. It must be in the same namespace.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
@@ -77,11 +77,11 @@ spec:
                           items:
                             properties:
                               action:
-                                description: "After any steps: Stop ends the run as a success, and Fail as a failure."
-                                enum:
-                                - Stop
-                                - Fail
-                                - null
+                                anyOf:
+                                - enum:
+                                  - Stop
+                                  - Fail
+                                description: "After any steps: Stop ends the run as a success, and Fail as a failure. Allowed values: Stop, Fail."
                                 nullable: true
                                 type: string
                               steps:
@@ -125,11 +125,11 @@ spec:
                           nullable: true
                           properties:
                             action:
-                              description: "After any steps: Stop ends the run as a success, and Fail as a failure."
-                              enum:
-                              - Stop
-                              - Fail
-                              - null
+                              anyOf:
+                              - enum:
+                                - Stop
+                                - Fail
+                              description: "After any steps: Stop ends the run as a success, and Fail as a failure. Allowed values: Stop, Fail."
                               nullable: true
                               type: string
                             steps:
@@ -164,14 +164,12 @@ spec:
                           nullable: true
                           type: boolean
                         loadingMode:
-                          description: >-
-                            How the rows enter the table. The default is UpsertMerge with a key, and
-                            Overwrite without.
-                          enum:
-                          - UpsertMerge
-                          - AppendOnly
-                          - Overwrite
-                          - null
+                          anyOf:
+                          - enum:
+                            - UpsertMerge
+                            - AppendOnly
+                            - Overwrite
+                          description: "How the rows enter the table. The default is UpsertMerge with a key, and Overwrite without. Allowed values: UpsertMerge, AppendOnly, Overwrite."
                           nullable: true
                           type: string
                         table:
@@ -417,7 +415,7 @@ spec:
                       nullable: true
                       properties:
                         name:
-                          description: Its name, in this namespace.
+                          description: The object's name. It must be in the same namespace.
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                           type: string
@@ -466,7 +464,7 @@ spec:
                 description: The Target in which the SQL runs.
                 properties:
                   name:
-                    description: Its name, in this namespace.
+                    description: The object's name. It must be in the same namespace.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
@@ -1327,7 +1325,7 @@ spec:
                         type: object
                     type: object
                   image:
-                    description: The image. The default is the operator's.
+                    description: The container image. The default is the operator's image.
                     minLength: 1
                     nullable: true
                     type: string
@@ -1338,19 +1336,19 @@ spec:
                     nullable: true
                     type: object
                   podMetadata:
-                    description: More labels and annotations for the pod.
+                    description: Extra labels and annotations for the pod.
                     nullable: true
                     properties:
                       annotations:
                         additionalProperties:
                           type: string
-                        description: Annotations.
+                        description: Extra annotations for the pod.
                         nullable: true
                         type: object
                       labels:
                         additionalProperties:
                           type: string
-                        description: Labels. Those that Tailrace sets cannot be replaced.
+                        description: Extra labels for the pod. They cannot override the labels that Tailrace sets.
                         nullable: true
                         type: object
                     type: object
@@ -1472,27 +1470,28 @@ spec:
                     type: object
                   serviceAccountName:
                     description: >-
-                      An existing ServiceAccount, for a cloud identity. The default is the Target's,
-                      else one made for this River.
+                      An existing ServiceAccount that gives the pod a cloud identity. The default is
+                      the Target's serviceAccountName or, without that, a ServiceAccount created for
+                      this River.
                     maxLength: 253
                     nullable: true
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
                   storage:
-                    description: The volume claim for the managed File Zone.
+                    description: The PersistentVolumeClaim for the managed File Zone.
                     nullable: true
                     properties:
                       size:
                         description: >-
-                          A size, such as 10Gi (the default). It can grow if the storage class allows
-                          that.
+                          The volume's size, such as 10Gi (the default). You can increase it if the
+                          storage class allows expansion.
                         nullable: true
                         pattern: ^[0-9]{1,18}(\.[0-9]{1,3})?(Ki|Mi|Gi|Ti|k|M|G|T)?$
                         type: string
                       storageClassName:
                         description: >-
-                          The storage class. The default is the cluster's. It cannot change once the
-                          claim exists.
+                          The storage class. The default is the cluster's default class. It cannot change
+                          once the claim exists.
                         nullable: true
                         type: string
                     type: object
@@ -1686,24 +1685,24 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause and, where something is wrong, the remedy.
+                      description: The cause in words and, if something is wrong, how to fix it.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that it describes.
+                      description: The generation of the spec that this condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: A fixed word for why.
+                      description: A stable CamelCase identifier for the cause.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition is true.
                       enum:
                       - "True"
                       - "False"
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's name, such as Ready.
                       type: string
                   required:
                   - lastTransitionTime
@@ -1862,15 +1861,15 @@ spec:
                 format: int64
                 type: integer
               phase:
-                description: The conditions and the last run in one word.
-                enum:
-                - Pending
-                - Idle
-                - Running
-                - Succeeded
-                - Failed
-                - Suspended
-                - null
+                anyOf:
+                - enum:
+                  - Pending
+                  - Idle
+                  - Running
+                  - Succeeded
+                  - Failed
+                  - Suspended
+                description: "The conditions and the last run in one word. Allowed values: Pending, Idle, Running, Succeeded, Failed, Suspended."
                 nullable: true
                 type: string
               request:

@@ -33,51 +33,51 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          Does one thing to a River, once for each name, even if it is deleted and
-          applied again.
+          Runs one action on a River. Each name runs only once, even if you delete the
+          object and apply it again.
         properties:
           spec:
-            description: What to do, and to which River. It cannot change.
+            description: The action, and the River to run it on. The spec is immutable.
             properties:
               changePosition:
                 description: >-
-                  Loads again from an earlier position that the File Zone still holds, or passes
-                  over changes up to a later one.
+                  Replays changes from an earlier position that the File Zone still holds, or
+                  skips ahead to a later position.
                 nullable: true
                 properties:
                   cursor:
                     additionalProperties:
                       x-kubernetes-int-or-string: true
-                    description: "For a polled table: a value for each of its cursor's columns, from which to read on."
+                    description: "For a polled table, where to continue reading: a value for each cursor column."
                     maxProperties: 32
                     nullable: true
                     type: object
                   lsn:
                     description: >-
-                      A WAL position, such as 0/16B3700, or the number in a row's __lsn. It stands
-                      after every commit before it.
+                      A WAL position, such as 0/16B3700, or the number in a row's __lsn column. It
+                      means the point just after the last commit before this position.
                     maxLength: 19
                     nullable: true
                     pattern: ^([0-9A-Fa-f]{1,8}/[0-9A-Fa-f]{1,8}|[0-9]{1,19})$
                     x-kubernetes-int-or-string: true
                   time:
                     description: >-
-                      A time with its zone, such as 2030-01-31T12:00:00Z. It stands after every
-                      commit up to then.
+                      A time with its UTC offset, such as 2030-01-31T12:00:00Z. It means the point
+                      just after the last commit at or before this time.
                     maxLength: 40
                     nullable: true
                     pattern: ^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9:.]{8,18}(Z|[-+][0-9]{2}(:?[0-9]{2})?)$
                     type: string
                 type: object
                 x-kubernetes-validations:
-                - message: give exactly one of lsn, time and cursor
+                - message: set exactly one of lsn, time and cursor
                   rule: "[has(self.lsn), has(self.time), has(self.cursor)].exists_one(given, given)"
               logicRiver:
                 description: The LogicRiver to run.
                 nullable: true
                 properties:
                   name:
-                    description: Its name, in this namespace.
+                    description: The object's name. It must be in the same namespace.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
@@ -85,39 +85,37 @@ spec:
                 - name
                 type: object
               restartHistoricalLoad:
-                description: >-
-                  Copies the tables' rows again. A skipped table is loaded once, and stays
-                  skipped.
+                description: "Resyncs the tables: snapshots their rows again. A skipped table is loaded once and stays skipped."
                 nullable: true
                 properties:
                   discardHistory:
-                    description: True also removes AppendOnly history and soft-deleted rows.
+                    description: If true, also removes AppendOnly history and soft-deleted rows.
                     nullable: true
                     type: boolean
                 type: object
               restore:
                 description: >-
-                  Makes the tables as they once were, in another schema of the target, while the
-                  River goes on.
+                  Restores the tables as of an earlier point in time, into another schema of the
+                  target. The River keeps running.
                 nullable: true
                 properties:
                   lsn:
                     description: >-
-                      A WAL position, such as 0/16B3700, or the number in a row's __lsn. It stands
-                      after every commit before it.
+                      A WAL position, such as 0/16B3700, or the number in a row's __lsn column. It
+                      means the point just after the last commit before this position.
                     maxLength: 19
                     nullable: true
                     pattern: ^([0-9A-Fa-f]{1,8}/[0-9A-Fa-f]{1,8}|[0-9]{1,19})$
                     x-kubernetes-int-or-string: true
                   schema:
-                    description: The schema in the target that gets the tables.
+                    description: The target schema to restore the tables into.
                     maxLength: 63
                     minLength: 1
                     type: string
                   time:
                     description: >-
-                      A time with its zone, such as 2030-01-31T12:00:00Z. It stands after every
-                      commit up to then.
+                      A time with its UTC offset, such as 2030-01-31T12:00:00Z. It means the point
+                      just after the last commit at or before this time.
                     maxLength: 40
                     nullable: true
                     pattern: ^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9:.]{8,18}(Z|[-+][0-9]{2}(:?[0-9]{2})?)$
@@ -126,14 +124,14 @@ spec:
                 - schema
                 type: object
                 x-kubernetes-validations:
-                - message: give exactly one of lsn and time
+                - message: set exactly one of lsn and time
                   rule: has(self.lsn) != has(self.time)
               river:
                 description: The River to act on.
                 nullable: true
                 properties:
                   name:
-                    description: Its name, in this namespace.
+                    description: The object's name. It must be in the same namespace.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
@@ -142,14 +140,15 @@ spec:
                 type: object
               runNow:
                 description: >-
-                  Loads all that was committed before, whatever the schedule says, and does not
-                  shift it.
+                  Loads everything committed so far without waiting for the schedule. The next
+                  scheduled load keeps its time.
                 nullable: true
                 type: object
               tables:
                 description: >-
-                  Source tables or patterns, such as public.orders or *.* for all. The default,
-                  where allowed, is all.
+                  Source tables or patterns, such as public.orders, or *.* for all tables.
+                  Required for restartHistoricalLoad and changePosition. The other actions default to all
+                  tables.
                 items:
                   maxLength: 512
                   pattern: ^([^."]|"[^"]+")+(\.([^."]|"[^"]+")+)?$
@@ -163,39 +162,41 @@ spec:
                 nullable: true
                 properties:
                   repair:
-                    description: True reads the rows that differ again, and compares once more.
+                    description: >-
+                      If true, reads the rows that differ from the source again, then compares once
+                      more.
                     nullable: true
                     type: boolean
                 type: object
             type: object
             x-kubernetes-validations:
-            - message: "an action cannot change: make another, with a new name"
+            - message: "a RiverAction cannot change: create another one with a new name"
               rule: self == oldSelf
-            - message: give exactly one of river and logicRiver
+            - message: set exactly one of river and logicRiver
               rule: has(self.river) != has(self.logicRiver)
-            - message: "give exactly one action: runNow, restartHistoricalLoad, changePosition, restore or verify"
+            - message: "set exactly one action: runNow, restartHistoricalLoad, changePosition, restore or verify"
               rule: "[has(self.runNow), has(self.restartHistoricalLoad), has(self.changePosition), has(self.restore), has(self.verify)].exists_one(given, given)"
-            - message: "this action changes tables, so it needs tables: \"*.*\" is all"
+            - message: "this action needs tables: list them, or use \"*.*\" for all tables"
               rule: >-
                 has(self.tables) || !has(self.restartHistoricalLoad) &&
                 !has(self.changePosition)
-            - message: a logicRiver takes only runNow, with no tables
+            - message: the only action for a logicRiver is runNow, with no tables
               rule: "!has(self.logicRiver) || has(self.runNow) && !has(self.tables)"
           status:
             default:
               observedGeneration: -1
-            description: How far the action has come.
+            description: The action's progress and result.
             nullable: true
             properties:
               action:
-                description: Which action this is.
+                description: The kind of action.
                 nullable: true
                 type: string
               conditions:
                 default: []
                 description: >-
-                  Ready is true once it has succeeded. Until then it is Reconciling, and if it
-                  fails, Stalled.
+                  Ready is true once the action has succeeded. Reconciling is true until it
+                  finishes, and Stalled if it fails.
                 items:
                   properties:
                     lastTransitionTime:
@@ -203,24 +204,24 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause and, where something is wrong, the remedy.
+                      description: The cause in words and, if something is wrong, how to fix it.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that it describes.
+                      description: The generation of the spec that this condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: A fixed word for why.
+                      description: A stable CamelCase identifier for the cause.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition is true.
                       enum:
                       - "True"
                       - "False"
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's name, such as Ready.
                       type: string
                   required:
                   - lastTransitionTime
@@ -236,17 +237,19 @@ spec:
                 x-kubernetes-list-type: map
               details:
                 default: []
-                description: A line for each table that there is something to say about, up to 50.
+                description: Results for individual tables, one line each, at most 50.
                 items:
                   type: string
                 type: array
               finishedAt:
-                description: When it ended.
+                description: When the action finished.
                 format: date-time
                 nullable: true
                 type: string
               message:
-                description: What it waits for, what it did, or the cause and the remedy.
+                description: >-
+                  What the action is waiting for, what it did, or why it failed and how to fix
+                  that.
                 nullable: true
                 type: string
               observedGeneration:
@@ -254,17 +257,17 @@ spec:
                 format: int64
                 type: integer
               phase:
-                description: Succeeded and Failed are final.
-                enum:
-                - Pending
-                - Running
-                - Succeeded
-                - Failed
-                - null
+                anyOf:
+                - enum:
+                  - Pending
+                  - Running
+                  - Succeeded
+                  - Failed
+                description: "The action's state. Succeeded and Failed are final. Allowed values: Pending, Running, Succeeded, Failed."
                 nullable: true
                 type: string
               startedAt:
-                description: When it first began.
+                description: When the action first started.
                 format: date-time
                 nullable: true
                 type: string

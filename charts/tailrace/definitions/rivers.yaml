@@ -43,26 +43,25 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: Copies tables of a PostgreSQL database into a Target, and keeps them equal.
+        description: >-
+          Replicates tables from a PostgreSQL database into a Target, and keeps them up
+          to date.
         properties:
           spec:
-            description: What to copy, from where, and to where.
+            description: Which tables to replicate, from which source, into which Target.
             properties:
               deletionPolicy:
-                description: >-
-                  What deleting the River does once it has loaded what is captured. Delete (the
-                  default) removes the slot, the publication and the managed zone. Retain keeps
-                  them, and the slot holds WAL until a River with this id returns.
-                enum:
-                - Delete
-                - Retain
-                - null
+                anyOf:
+                - enum:
+                  - Delete
+                  - Retain
+                description: "What happens when you delete the River, after its captured changes are loaded. Delete (the default) removes the slot, the publication and the managed File Zone. Retain keeps them, and the slot retains WAL until a River with the same id uses it again. Allowed values: Delete, Retain."
                 nullable: true
                 type: string
               flushInterval:
                 description: >-
-                  The longest wait before changes reach the File Zone, such as 500ms or 1m. The
-                  default is 1s, the most 15m.
+                  The longest time that changes are buffered before they are written to the File
+                  Zone, such as 500ms or 1m. The default is 1s, and the maximum is 15m.
                 maxLength: 32
                 nullable: true
                 pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h))+$
@@ -72,53 +71,51 @@ spec:
                   rule: duration(self) > duration('0s') && duration(self) <= duration('15m')
               id:
                 description: >-
-                  Names the slot, the zone and the target's records, so that a renamed River
-                  carries on. It cannot change. At most 48 of a-z, 0-9, '-' and '_'. The default comes
-                  from namespace and name, and is shown in status.id.
+                  A stable identifier that names the slot, the File Zone and the checkpoints in
+                  the target, so that a renamed River can continue where it stopped. It is
+                  immutable. Use at most 48 characters from a-z, 0-9, '-' and '_'. The default is derived
+                  from the namespace and name, and is shown in status.id.
                 maxLength: 48
                 nullable: true
                 pattern: ^[a-z0-9]([-_a-z0-9]*[a-z0-9])?$
                 type: string
               maxLag:
                 description: >-
-                  A duration such as 10m. While a commit has waited longer to be loaded, the
-                  condition Lagging is true.
+                  A duration such as 10m. The Lagging condition is true while a commit has waited
+                  longer than this to be loaded.
                 nullable: true
                 pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
                 type: string
               newTables:
-                description: Whether patterns take in tables that are created later. The default is Include.
-                enum:
-                - Include
-                - Ignore
-                - null
+                anyOf:
+                - enum:
+                  - Include
+                  - Ignore
+                description: "Whether patterns also match tables that are created later. The default is Include. Allowed values: Include, Ignore."
                 nullable: true
                 type: string
               schedule:
-                description: "When to load: five cron fields such as \"*/15 * * * *\", or \"@every 5m\". Capture goes on between loads. Leave it out to load continuously, or every 15 minutes into a warehouse that bills by use."
+                description: "When to load: a five-field cron expression such as \"*/15 * * * *\", or an interval such as \"@every 5m\". Capture continues between loads. By default a River loads continuously, or every 15 minutes into a warehouse that bills by use."
                 maxLength: 256
                 nullable: true
                 pattern: ^\s*(@[a-z]+( .+)?|\S+(\s+\S+){4})\s*$
                 type: string
               schemaChanges:
-                description: >-
-                  What a change of a source table's columns does. Apply (the default) repeats it
-                  in the target, Stop fails the table, and IgnoreNewColumns applies all but added
-                  columns.
-                enum:
-                - Apply
-                - Stop
-                - IgnoreNewColumns
-                - null
+                anyOf:
+                - enum:
+                  - Apply
+                  - Stop
+                  - IgnoreNewColumns
+                description: "What to do when a source table's columns change. Apply (the default) makes the same change in the target, Stop fails the table, and IgnoreNewColumns applies every change except added columns. Allowed values: Apply, Stop, IgnoreNewColumns."
                 nullable: true
                 type: string
               snapshot:
-                description: How existing rows are copied.
+                description: Settings for the backfill of existing rows.
                 nullable: true
                 properties:
                   parallelism:
                     description: >-
-                      How many chunks are read at once, each on a connection of its own. The default
+                      How many chunks are read in parallel, each on its own connection. The default
                       is 4.
                     format: int32
                     maximum: 64.0
@@ -127,17 +124,15 @@ spec:
                     type: integer
                 type: object
               source:
-                description: The database to copy from.
+                description: The database to replicate from.
                 properties:
                   postgres:
-                    description: >-
-                      A PostgreSQL database. Tables that are read from the log need wal_level =
-                      logical.
+                    description: A PostgreSQL database. Reading changes from the WAL needs wal_level = logical.
                     properties:
                       awsIam:
                         description: >-
-                          Log in to RDS or Aurora with a new IAM token for each connection, signed with
-                          the pod's AWS identity.
+                          IAM authentication for RDS or Aurora. Each connection gets a new token, signed
+                          with the pod's AWS identity.
                         nullable: true
                         properties:
                           region:
@@ -149,15 +144,15 @@ spec:
                         - region
                         type: object
                       onSlotLost:
-                        description: "What to do when the slot is gone or invalid: Stop (the default), or Resnapshot to copy every table again."
-                        enum:
-                        - Stop
-                        - Resnapshot
-                        - null
+                        anyOf:
+                        - enum:
+                          - Stop
+                          - Resnapshot
+                        description: "What to do if the slot is missing or invalidated: Stop (the default), or Resnapshot to resync every table. Allowed values: Stop, Resnapshot."
                         nullable: true
                         type: string
                       passwordFrom:
-                        description: The Secret key that holds the password. It replaces the one in the URL.
+                        description: The Secret key that holds the password. It overrides the one in the URL.
                         nullable: true
                         properties:
                           key:
@@ -176,19 +171,21 @@ spec:
                         type: object
                       publication:
                         description: >-
-                          The publication. One that someone else made is used as it is. The default is
-                          tailrace_ and the id.
+                          The publication's name. Tailrace never alters a publication that it did not
+                          create. The default is tailrace_ followed by the River's id.
                         maxLength: 63
                         minLength: 1
                         nullable: true
                         type: string
                       slot:
-                        description: "The replication slot: at most 63 of a-z, 0-9 and '_'. The default is tailrace_ and the id."
+                        description: "The replication slot's name: at most 63 characters from a-z, 0-9 and '_'. The default is tailrace_ followed by the River's id."
                         nullable: true
                         pattern: ^[a-z0-9_]{1,63}$
                         type: string
                       tls:
-                        description: Certificates. With a CA and no sslmode in the URL, the mode is verify-full.
+                        description: >-
+                          TLS certificates. If you set a CA and the URL has no sslmode, verify-full is
+                          used.
                         nullable: true
                         properties:
                           caFrom:
@@ -247,17 +244,17 @@ spec:
                             type: object
                         type: object
                         x-kubernetes-validations:
-                        - message: give certFrom and keyFrom together
+                        - message: set certFrom and keyFrom together
                           rule: has(self.certFrom) == has(self.keyFrom)
                       url:
                         description: >-
-                          A libpq URL or keyword string. Whoever can read Rivers can read it, so keep
-                          passwords in a Secret.
+                          A libpq URL or keyword/value string. Anyone who can read this object can see
+                          it, so keep passwords in a Secret.
                         minLength: 1
                         nullable: true
                         type: string
                       urlFrom:
-                        description: The Secret key that holds the libpq URL or keyword string.
+                        description: The Secret key that holds the libpq URL or keyword/value string.
                         nullable: true
                         properties:
                           key:
@@ -275,7 +272,7 @@ spec:
                         - name
                         type: object
                       userFrom:
-                        description: The Secret key that holds the user name. It replaces the one in the URL.
+                        description: The Secret key that holds the user name. It overrides the one in the URL.
                         nullable: true
                         properties:
                           key:
@@ -293,15 +290,15 @@ spec:
                         - name
                         type: object
                       walBudget:
-                        description: A limit on the WAL that the slot may hold on the source.
+                        description: A limit on the WAL that the slot may retain on the source.
                         nullable: true
                         properties:
                           action:
-                            description: "What to do beyond the limit: Warn (the default), or DropSlot to save the source's disk."
-                            enum:
-                            - Warn
-                            - DropSlot
-                            - null
+                            anyOf:
+                            - enum:
+                              - Warn
+                              - DropSlot
+                            description: "What to do when the limit is exceeded: Warn (the default), or DropSlot to protect the source's disk. Allowed values: Warn, DropSlot."
                             nullable: true
                             type: string
                           limit:
@@ -313,50 +310,54 @@ spec:
                         type: object
                     type: object
                     x-kubernetes-validations:
-                    - message: give exactly one of url and urlFrom
+                    - message: set exactly one of url and urlFrom
                       rule: has(self.url) != has(self.urlFrom)
-                    - message: give at most one of passwordFrom and awsIam
+                    - message: set at most one of passwordFrom and awsIam
                       rule: "!(has(self.passwordFrom) && has(self.awsIam))"
                 required:
                 - postgres
                 type: object
               suspend:
                 description: >-
-                  True stops capture and load. The slot then holds WAL on the source, and
-                  walBudget still applies.
+                  If true, stops capture and loading. The slot keeps retaining WAL on the source,
+                  and walBudget still applies.
                 nullable: true
                 type: boolean
               tables:
-                description: The tables to copy. A later entry refines an earlier one.
+                description: >-
+                  The tables to replicate. If several entries match a table, later ones override
+                  the fields of earlier ones.
                 items:
                   properties:
                     columns:
-                      description: "Exceptions only: all other columns are copied. Entries that match one table are merged by name."
+                      description: >-
+                        Settings for individual columns. Columns that are not listed are copied
+                        unchanged. If several entries match a table, their lists are merged by column name.
                       items:
                         properties:
                           exclude:
                             description: >-
-                              True keeps the column out of the File Zone and the target. Changing it reloads
-                              the table.
+                              If true, the column reaches neither the File Zone nor the target. Changing it
+                              resyncs the table.
                             nullable: true
                             type: boolean
                           expression:
                             description: >-
-                              Calculates a new column in the target's SQL, over the other columns' names in
-                              the target.
+                              Calculates a new column with an expression in the target's SQL. Refer to other
+                              columns by their target names.
                             minLength: 1
                             nullable: true
                             type: string
                           hash:
                             description: >-
-                              Replaces each value with the hash of its text form, in lower-case hex. {} is
-                              SHA-256. Changing it reloads the table.
+                              Replaces each value with the hash of its text form, in lower-case hex. Write {}
+                              for plain SHA-256. Changing it resyncs the table.
                             nullable: true
                             properties:
                               keyFrom:
                                 description: >-
-                                  The Secret key that holds the key for HMAC-SHA-256. Without one, a value that
-                                  can be guessed can be found.
+                                  The Secret key that holds the key for HMAC-SHA-256. Without a key, anyone can
+                                  recover a guessable value by hashing candidates.
                                 nullable: true
                                 properties:
                                   key:
@@ -376,20 +377,21 @@ spec:
                             type: object
                           name:
                             description: >-
-                              The column's exact name in the source, with no quotes. With expression or
-                              sourceExpression, a new column's.
+                              The column's exact name in the source, without quotes. With expression or
+                              sourceExpression, the name of the calculated column.
                             minLength: 1
                             type: string
                           optional:
                             description: >-
-                              True passes over tables that have no such column. Otherwise they fail, so that
-                              a rename cannot leak it.
+                              If true, this setting is ignored for tables without the column. By default such
+                              a table fails, so that renaming a hidden column in the source cannot leak its
+                              values.
                             nullable: true
                             type: boolean
                           sourceExpression:
                             description: >-
-                              Calculates a column in the source's SQL, over the source's columns. It replaces
-                              a column of the same name.
+                              Calculates a column with an expression in the source's SQL, from the source's
+                              columns. It replaces a source column of the same name.
                             minLength: 1
                             nullable: true
                             type: string
@@ -400,8 +402,8 @@ spec:
                             type: string
                           type:
                             description: >-
-                              A PostgreSQL type to cast it to, such as numeric(12,2). Each target holds that
-                              as it holds a source's column of the type.
+                              A PostgreSQL type to cast the column to, such as numeric(12,2). The target
+                              stores it as it would store a source column of that type.
                             minLength: 1
                             nullable: true
                             type: string
@@ -411,29 +413,29 @@ spec:
                       nullable: true
                       type: array
                     deletes:
-                      description: Hard (the default) removes a deleted row. Soft keeps it, with __deleted true.
-                      enum:
-                      - Hard
-                      - Soft
-                      - null
+                      anyOf:
+                      - enum:
+                        - Hard
+                        - Soft
+                      description: "How deletes are applied. Hard (the default) removes the row. Soft keeps it and sets __deleted to true. Allowed values: Hard, Soft."
                       nullable: true
                       type: string
                     droppedColumns:
-                      description: "What becomes of a column that the source drops: Keep leaves it, with NULL in new rows, and Drop removes it. The default is Keep with AppendOnly or soft deletes, and Drop elsewhere."
-                      enum:
-                      - Keep
-                      - Drop
-                      - null
+                      anyOf:
+                      - enum:
+                        - Keep
+                        - Drop
+                      description: "What to do when the source drops a column. Keep leaves it in the target, with NULL in new rows, and Drop removes it. The default is Keep with AppendOnly or soft deletes, and Drop otherwise. Allowed values: Keep, Drop."
                       nullable: true
                       type: string
                     extract:
-                      description: "How changes are found: in the WAL, or by queries."
+                      description: "How changes are found: by reading the WAL, or by polling with queries."
                       nullable: true
                       properties:
                         delay:
                           description: >-
-                            How far a row's timestamp may lie before the start of its transaction, such as
-                            500ms (the default) or 5m.
+                            How much earlier than the start of its transaction a row's timestamp can be,
+                            such as 500ms (the default) or 5m.
                           nullable: true
                           pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
                           type: string
@@ -443,39 +445,41 @@ spec:
                           pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
                           type: string
                         incrementingColumns:
-                          description: Columns that are never NULL and that together rise with each new row.
+                          description: >-
+                            Columns that are never NULL and whose values, taken together, increase with
+                            each new row.
                           items:
                             type: string
                           minItems: 1
                           nullable: true
                           type: array
                         mode:
-                          description: "Log (the default) follows the WAL. The others run queries and need no slot: FullLoad reads every row each time, DeltaTimestamp goes by timestampColumn, UniqueIncrementing by incrementingColumns, IncrementingTimestamp by both, and Xmin by the transaction that wrote each row. Only Log and FullLoad see deletes."
-                          enum:
-                          - Log
-                          - FullLoad
-                          - DeltaTimestamp
-                          - IncrementingTimestamp
-                          - UniqueIncrementing
-                          - Xmin
-                          - null
+                          anyOf:
+                          - enum:
+                            - Log
+                            - FullLoad
+                            - DeltaTimestamp
+                            - IncrementingTimestamp
+                            - UniqueIncrementing
+                            - Xmin
+                          description: "Log (the default) reads the WAL. The other modes poll with queries and need no slot: FullLoad reads every row each time, DeltaTimestamp uses timestampColumn, UniqueIncrementing uses incrementingColumns, IncrementingTimestamp uses both, and Xmin uses the ID of the transaction that wrote each row. Only Log and FullLoad detect deletes. Allowed values: Log, FullLoad, DeltaTimestamp, IncrementingTimestamp, UniqueIncrementing, Xmin."
                           nullable: true
                           type: string
                         timestampColumn:
                           description: >-
-                            A timestamp or date column that every insert and update sets to the present
+                            A timestamp or date column that every insert and update sets to the current
                             time.
                           minLength: 1
                           nullable: true
                           type: string
                       type: object
                     historicalLoad:
-                      description: "Whether the rows that exist at the start are copied: Include (the default), Skip to take only later changes, or Paused. From Skip to Include loads the table, and from Paused to Include goes on where it stopped."
-                      enum:
-                      - Include
-                      - Skip
-                      - Paused
-                      - null
+                      anyOf:
+                      - enum:
+                        - Include
+                        - Skip
+                        - Paused
+                      description: "Whether to backfill the table's existing rows: Include (the default), Skip to load only new changes, or Paused. Changing Skip to Include starts the backfill. Changing Paused to Include resumes it. Allowed values: Include, Skip, Paused."
                       nullable: true
                       type: string
                     key:
@@ -488,50 +492,49 @@ spec:
                       nullable: true
                       type: array
                     loadingMode:
-                      description: >-
-                        UpsertMerge (the default) keeps one row for each key, AppendOnly adds a row for
-                        each change, and Overwrite replaces the whole table on each load.
-                      enum:
-                      - UpsertMerge
-                      - AppendOnly
-                      - Overwrite
-                      - null
+                      anyOf:
+                      - enum:
+                        - UpsertMerge
+                        - AppendOnly
+                        - Overwrite
+                      description: "UpsertMerge (the default) keeps one row for each key, AppendOnly adds a row for each change, and Overwrite replaces the whole table on each load. Allowed values: UpsertMerge, AppendOnly, Overwrite."
                       nullable: true
                       type: string
                     mergeInto:
                       description: >-
-                        One table in the target for all that have this value. The column __source names
-                        each row's source table, and joins the key.
+                        Merges all source tables with the same value here into one target table of this
+                        name. The added column __source names each row's source table and becomes part
+                        of the key.
                       minLength: 1
                       nullable: true
                       type: string
                     mergeMethod:
-                      description: The statements that UpsertMerge uses. The default is the connector's fastest.
-                      enum:
-                      - Merge
-                      - DeleteInsert
-                      - InsertOnConflict
-                      - SwitchMerge
-                      - null
+                      anyOf:
+                      - enum:
+                        - Merge
+                        - DeleteInsert
+                        - InsertOnConflict
+                        - SwitchMerge
+                      description: "The SQL statements that UpsertMerge uses. The default is the fastest method that the connector supports. Allowed values: Merge, DeleteInsert, InsertOnConflict, SwitchMerge."
                       nullable: true
                       type: string
                     name:
                       description: >-
-                        Written as schema.table, such as public.orders, public.* or public."Order
-                        Lines". *.* is every user table. With query it may be one word, which stands for that
-                        name in the schema public.
+                        A table or pattern, written as schema.table, such as public.orders, public.* or
+                        public."Order Lines". *.* matches every user table. With query, you can leave
+                        out the schema, which then defaults to public.
                       maxLength: 300
                       pattern: ^([^."]|"[^"]+")+(\.([^."]|"[^"]+")+)?$
                       type: string
                     query:
                       description: >-
-                        A SELECT in the source's SQL, whose rows are the table. Its extract.mode is
-                        FullLoad unless another is given.
+                        A SELECT in the source's SQL whose result is replicated as a table. Its
+                        extract.mode defaults to FullLoad.
                       minLength: 1
                       nullable: true
                       type: string
                     skip:
-                      description: True leaves out tables that an earlier entry took in.
+                      description: If true, excludes tables that an earlier entry matched.
                       nullable: true
                       type: boolean
                     targetName:
@@ -545,17 +548,17 @@ spec:
                       nullable: true
                       type: string
                     truncates:
-                      description: Whether TRUNCATE on the source empties the target table. The default is Apply.
-                      enum:
-                      - Apply
-                      - Ignore
-                      - null
+                      anyOf:
+                      - enum:
+                        - Apply
+                        - Ignore
+                      description: "Whether TRUNCATE on the source empties the target table. The default is Apply. Allowed values: Apply, Ignore."
                       nullable: true
                       type: string
                     where:
                       description: >-
-                        A condition in the source's SQL, such as region = 'EU'. Only rows that meet it
-                        are in the target. Changing it reloads the table.
+                        A row filter in the source's SQL, such as region = 'EU'. Only matching rows are
+                        kept in the target. Changing it resyncs the table.
                       minLength: 1
                       nullable: true
                       type: string
@@ -573,40 +576,38 @@ spec:
                 description: The Target to load into, and how.
                 properties:
                   deletes:
-                    description: Hard (the default) removes a deleted row. Soft keeps it, with __deleted true.
-                    enum:
-                    - Hard
-                    - Soft
-                    - null
+                    anyOf:
+                    - enum:
+                      - Hard
+                      - Soft
+                    description: "How deletes are applied. Hard (the default) removes the row. Soft keeps it and sets __deleted to true. Allowed values: Hard, Soft."
                     nullable: true
                     type: string
                   droppedColumns:
-                    description: "What becomes of a column that the source drops: Keep leaves it, with NULL in new rows, and Drop removes it. The default is Keep with AppendOnly or soft deletes, and Drop elsewhere."
-                    enum:
-                    - Keep
-                    - Drop
-                    - null
+                    anyOf:
+                    - enum:
+                      - Keep
+                      - Drop
+                    description: "What to do when the source drops a column. Keep leaves it in the target, with NULL in new rows, and Drop removes it. The default is Keep with AppendOnly or soft deletes, and Drop otherwise. Allowed values: Keep, Drop."
                     nullable: true
                     type: string
                   loadingMode:
-                    description: >-
-                      UpsertMerge (the default) keeps one row for each key, AppendOnly adds a row for
-                      each change, and Overwrite replaces the whole table on each load.
-                    enum:
-                    - UpsertMerge
-                    - AppendOnly
-                    - Overwrite
-                    - null
+                    anyOf:
+                    - enum:
+                      - UpsertMerge
+                      - AppendOnly
+                      - Overwrite
+                    description: "UpsertMerge (the default) keeps one row for each key, AppendOnly adds a row for each change, and Overwrite replaces the whole table on each load. Allowed values: UpsertMerge, AppendOnly, Overwrite."
                     nullable: true
                     type: string
                   mergeMethod:
-                    description: The statements that UpsertMerge uses. The default is the connector's fastest.
-                    enum:
-                    - Merge
-                    - DeleteInsert
-                    - InsertOnConflict
-                    - SwitchMerge
-                    - null
+                    anyOf:
+                    - enum:
+                      - Merge
+                      - DeleteInsert
+                      - InsertOnConflict
+                      - SwitchMerge
+                    description: "The SQL statements that UpsertMerge uses. The default is the fastest method that the connector supports. Allowed values: Merge, DeleteInsert, InsertOnConflict, SwitchMerge."
                     nullable: true
                     type: string
                   name:
@@ -615,51 +616,49 @@ spec:
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
                   nameCase:
-                    description: >-
-                      The case of table and column names. Native (the default) is the target's own
-                      habit.
-                    enum:
-                    - Native
-                    - Preserve
-                    - Lower
-                    - Upper
-                    - null
+                    anyOf:
+                    - enum:
+                      - Native
+                      - Preserve
+                      - Lower
+                      - Upper
+                    description: "The letter case of table and column names. Native (the default) follows the target's convention. Allowed values: Native, Preserve, Lower, Upper."
                     nullable: true
                     type: string
                   onExistingTable:
-                    description: "What to do with a table whose rows this River did not load: Fail (the default), Adopt to merge into it, or Replace."
-                    enum:
-                    - Fail
-                    - Adopt
-                    - Replace
-                    - null
+                    anyOf:
+                    - enum:
+                      - Fail
+                      - Adopt
+                      - Replace
+                    description: "What to do if a target table has rows that this River did not load: Fail (the default), Adopt to merge into the table, or Replace. Allowed values: Fail, Adopt, Replace."
                     nullable: true
                     type: string
                   paused:
-                    description: True holds loading while capture goes on.
+                    description: If true, pauses loading. Capture continues.
                     nullable: true
                     type: boolean
                   schema:
-                    description: The schema for all tables. Leave it out to keep the source's schema names.
+                    description: >-
+                      The target schema for all tables. By default, tables keep their source schema
+                      names.
                     minLength: 1
                     nullable: true
                     type: string
                   truncates:
-                    description: Whether TRUNCATE on the source empties the target table. The default is Apply.
-                    enum:
-                    - Apply
-                    - Ignore
-                    - null
+                    anyOf:
+                    - enum:
+                      - Apply
+                      - Ignore
+                    description: "Whether TRUNCATE on the source empties the target table. The default is Apply. Allowed values: Apply, Ignore."
                     nullable: true
                     type: string
                   typeMapping:
-                    description: >-
-                      Native (the default) loses nothing that the target can hold. Rivery follows
-                      that product's mapping.
-                    enum:
-                    - Native
-                    - Rivery
-                    - null
+                    anyOf:
+                    - enum:
+                      - Native
+                      - Rivery
+                    description: "How source types map to target types. Native (the default) keeps all the precision that the target supports. Rivery uses the same mapping as that product. Allowed values: Native, Rivery."
                     nullable: true
                     type: string
                 required:
@@ -667,13 +666,13 @@ spec:
                 type: object
               timeZone:
                 description: >-
-                  The zone that a cron schedule is read in, such as Europe/Berlin. The default is
+                  The IANA time zone of a cron schedule, such as Europe/Berlin. The default is
                   Etc/UTC.
                 maxLength: 64
                 nullable: true
                 type: string
               worker:
-                description: The pod that runs this River. Ignored outside a cluster.
+                description: Settings for the pod that runs this River. Ignored outside a cluster.
                 nullable: true
                 properties:
                   affinity:
@@ -1515,7 +1514,7 @@ spec:
                         type: object
                     type: object
                   image:
-                    description: The image. The default is the operator's.
+                    description: The container image. The default is the operator's image.
                     minLength: 1
                     nullable: true
                     type: string
@@ -1526,19 +1525,19 @@ spec:
                     nullable: true
                     type: object
                   podMetadata:
-                    description: More labels and annotations for the pod.
+                    description: Extra labels and annotations for the pod.
                     nullable: true
                     properties:
                       annotations:
                         additionalProperties:
                           type: string
-                        description: Annotations.
+                        description: Extra annotations for the pod.
                         nullable: true
                         type: object
                       labels:
                         additionalProperties:
                           type: string
-                        description: Labels. Those that Tailrace sets cannot be replaced.
+                        description: Extra labels for the pod. They cannot override the labels that Tailrace sets.
                         nullable: true
                         type: object
                     type: object
@@ -1660,27 +1659,28 @@ spec:
                     type: object
                   serviceAccountName:
                     description: >-
-                      An existing ServiceAccount, for a cloud identity. The default is the Target's,
-                      else one made for this River.
+                      An existing ServiceAccount that gives the pod a cloud identity. The default is
+                      the Target's serviceAccountName or, without that, a ServiceAccount created for
+                      this River.
                     maxLength: 253
                     nullable: true
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
                   storage:
-                    description: The volume claim for the managed File Zone.
+                    description: The PersistentVolumeClaim for the managed File Zone.
                     nullable: true
                     properties:
                       size:
                         description: >-
-                          A size, such as 10Gi (the default). It can grow if the storage class allows
-                          that.
+                          The volume's size, such as 10Gi (the default). You can increase it if the
+                          storage class allows expansion.
                         nullable: true
                         pattern: ^[0-9]{1,18}(\.[0-9]{1,3})?(Ki|Mi|Gi|Ti|k|M|G|T)?$
                         type: string
                       storageClassName:
                         description: >-
-                          The storage class. The default is the cluster's. It cannot change once the
-                          claim exists.
+                          The storage class. The default is the cluster's default class. It cannot change
+                          once the claim exists.
                         nullable: true
                         type: string
                     type: object
@@ -1731,18 +1731,23 @@ spec:
             - target
             type: object
             x-kubernetes-validations:
-            - message: "id cannot be added, changed or removed: it names the slot and the zone"
+            - message: >-
+                id cannot be added, changed or removed, because the slot and the File Zone are
+                named after it
               rule: has(self.id) == has(oldSelf.id) && (!has(self.id) || self.id == oldSelf.id)
           status:
             default:
               observedGeneration: -1
             description: >-
-              What the River's worker last reported. While no worker runs, the operator says
-              why.
+              What the River's worker last reported. If no worker is running, the operator
+              reports why.
             nullable: true
             properties:
               conditions:
-                description: "Ready: capture and load work, and no table has failed. Synced: every included table has been copied and is kept up to date. Reconciling, Stalled and Lagging appear while true."
+                description: >-
+                  Ready is true if capture and loading are healthy and no table has failed.
+                  Synced is true if every included table is backfilled and kept up to date. Reconciling,
+                  Stalled and Lagging are listed only while they are true.
                 items:
                   properties:
                     lastTransitionTime:
@@ -1750,24 +1755,24 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause and, where something is wrong, the remedy.
+                      description: The cause in words and, if something is wrong, how to fix it.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that it describes.
+                      description: The generation of the spec that this condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: A fixed word for why.
+                      description: A stable CamelCase identifier for the cause.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition is true.
                       enum:
                       - "True"
                       - "False"
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's name, such as Ready.
                       type: string
                   required:
                   - lastTransitionTime
@@ -1782,7 +1787,9 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               id:
-                description: The id in use. Give it as spec.id to a River that is to carry on from this one.
+                description: >-
+                  The id in use. To have another River continue from this one, set its spec.id to
+                  this value.
                 nullable: true
                 type: string
               lastLoadAt:
@@ -1791,7 +1798,7 @@ spec:
                 nullable: true
                 type: string
               nextLoadAt:
-                description: When the changes that wait for the schedule will be loaded.
+                description: When the next scheduled load of pending changes is due.
                 format: date-time
                 nullable: true
                 type: string
@@ -1800,55 +1807,61 @@ spec:
                 format: int64
                 type: integer
               phase:
-                description: The conditions in one word.
-                enum:
-                - Pending
-                - Snapshotting
-                - Streaming
-                - Suspended
-                - Degraded
-                - Failed
-                - Deleting
-                - null
+                anyOf:
+                - enum:
+                  - Pending
+                  - Snapshotting
+                  - Streaming
+                  - Suspended
+                  - Degraded
+                  - Failed
+                  - Deleting
+                description: "A one-word summary of the conditions. Allowed values: Pending, Snapshotting, Streaming, Suspended, Degraded, Failed, Deleting."
                 nullable: true
                 type: string
               position:
-                description: How far capture and load have come.
+                description: The positions that capture and loading have reached, and their lag.
                 nullable: true
                 properties:
                   captureLagSeconds:
-                    description: The same for the File Zone.
+                    description: >-
+                      The age in seconds of the oldest commit that is not in the File Zone yet, or 0
+                      if there is none.
                     format: int64
                     type: integer
                   captured:
-                    description: Every commit before this is durable in the File Zone.
+                    description: Every commit before this position is stored durably in the File Zone.
                     nullable: true
                     type: string
                   capturedOffset:
-                    description: "The same as a number: pg_lsn - '0/0'."
+                    description: The captured position as a number, equal to captured::pg_lsn - '0/0'.
                     format: int64
                     nullable: true
                     type: integer
                   lagBytes:
-                    description: The WAL between source and loaded.
+                    description: The bytes of WAL between the loaded position and the source's position.
                     format: int64
                     nullable: true
                     type: integer
                   lagSeconds:
-                    description: The age of the oldest commit that is not yet loaded; 0 when there is none.
+                    description: >-
+                      The age in seconds of the oldest commit that is not loaded yet, or 0 if there
+                      is none.
                     format: int64
                     type: integer
                   loaded:
-                    description: Every commit before this is in the target's streaming tables.
+                    description: >-
+                      Every commit before this position is loaded into the target, for the tables
+                      that are streaming.
                     nullable: true
                     type: string
                   retainedWalBytes:
-                    description: The WAL that the slot holds on the source.
+                    description: The bytes of WAL that the slot retains on the source.
                     format: int64
                     nullable: true
                     type: integer
                   source:
-                    description: The source's WAL position.
+                    description: The source's current WAL position.
                     nullable: true
                     type: string
                 required:
@@ -1856,16 +1869,18 @@ spec:
                 - lagSeconds
                 type: object
               reportedAt:
-                description: When the worker last reported. After three minutes, Ready becomes Unknown.
+                description: >-
+                  When the worker last reported. After three minutes without a report, Ready
+                  becomes Unknown.
                 format: date-time
                 nullable: true
                 type: string
               snapshot:
-                description: How far the copy of existing rows has come, over all tables.
+                description: The progress of the backfill, over all tables.
                 nullable: true
                 properties:
                   percent:
-                    description: 100 only once the rows are in the target.
+                    description: The progress in percent. It reaches 100 only when the rows are in the target.
                     format: int64
                     type: integer
                   rowsCopied:
@@ -1873,15 +1888,17 @@ spec:
                     format: int64
                     type: integer
                   rowsEstimated:
-                    description: The source's estimate, until the copy is done.
+                    description: >-
+                      The total number of rows. It is the source's estimate until the snapshot is
+                      complete.
                     format: int64
                     type: integer
                   tablesDone:
-                    description: Tables whose existing rows are in the target.
+                    description: The number of tables whose existing rows are in the target.
                     format: int64
                     type: integer
                   tablesTotal:
-                    description: Tables that are included.
+                    description: The number of included tables.
                     format: int64
                     type: integer
                 required:
@@ -1898,38 +1915,42 @@ spec:
                 description: The number of tables in each state.
                 type: object
               tables:
-                description: At most 200 tables, those that need attention first.
+                description: The status of up to 200 tables. Those that need attention come first.
                 items:
                   properties:
                     deletes:
-                      description: Deletes captured since the table joined.
+                      description: Deletes captured since the table was added.
                       format: int64
                       type: integer
                     inserts:
-                      description: Inserts captured since the table joined.
+                      description: Inserts captured since the table was added.
                       format: int64
                       type: integer
                     lagSeconds:
                       default: 0
-                      description: The age of its oldest commit that is not yet loaded; 0 when there is none.
+                      description: >-
+                        The age in seconds of the table's oldest commit that is not loaded yet, or 0 if
+                        there is none.
                       format: int64
                       type: integer
                     loaded:
-                      description: Every commit before this is in the target table.
+                      description: Every commit before this position is loaded into the target table.
                       nullable: true
                       type: string
                     message:
-                      description: When Failed, the cause and the remedy.
+                      description: >-
+                        If the table has failed, the cause and how to fix it. Otherwise a note about
+                        the table, or empty.
                       type: string
                     name:
                       description: The table in the source.
                       type: string
                     snapshot:
-                      description: How far the copy of existing rows has come.
+                      description: The progress of the table's backfill.
                       nullable: true
                       properties:
                         percent:
-                          description: 100 only once the rows are in the target.
+                          description: The progress in percent. It reaches 100 only when the rows are in the target.
                           format: int64
                           type: integer
                         rowsCopied:
@@ -1937,7 +1958,9 @@ spec:
                           format: int64
                           type: integer
                         rowsEstimated:
-                          description: The source's estimate, until the copy is done.
+                          description: >-
+                            The total number of rows. It is the source's estimate until the snapshot is
+                            complete.
                           format: int64
                           type: integer
                       required:
@@ -1946,14 +1969,14 @@ spec:
                       - rowsEstimated
                       type: object
                     state:
-                      description: What the table is doing. A Polling table is read in full for each load.
+                      description: The table's state. A Polling table is read with queries instead of from the WAL.
                       type: string
                     target:
                       description: The table in the target.
                       nullable: true
                       type: string
                     updates:
-                      description: Updates captured since the table joined.
+                      description: Updates captured since the table was added.
                       format: int64
                       type: integer
                   required:
@@ -1966,11 +1989,11 @@ spec:
                   type: object
                 type: array
               tablesSynced:
-                description: Tables that are kept up to date, out of those included, such as 3/4.
+                description: How many of the included tables are kept up to date, such as 3/4.
                 nullable: true
                 type: string
               warnings:
-                description: What a person should know, though the River works.
+                description: Problems that need your attention but do not stop the River.
                 items:
                   type: string
                 type: array

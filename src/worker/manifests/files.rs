@@ -1,4 +1,4 @@
-//! What `-f` names: files, folders and standard input.
+//! Reads what `-f` names: files, folders and standard input.
 
 use std::{
     collections::BTreeMap,
@@ -16,9 +16,10 @@ pub struct File {
     pub bytes: Vec<u8>,
 }
 
-/// Can be called again to see changes. A pipe gives its bytes once, so those are kept.
+/// The paths given with `-f`. They can be read repeatedly to pick up edits.
 pub struct Files(Vec<PathBuf>);
 
+/// A pipe can be read only once, so its bytes are cached.
 static PIPED: Mutex<BTreeMap<PathBuf, File>> = Mutex::new(BTreeMap::new());
 
 impl Files {
@@ -56,7 +57,7 @@ fn read(path: &Path) -> Result<File, Invalid> {
     file.map_err(|error| unreadable(path, &error))
 }
 
-/// As kubectl reads a folder, less the hidden files that editors leave.
+/// Lists the manifests in a folder as kubectl does, but skips hidden files, which editors leave behind.
 fn manifests_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     for entry in fs::read_dir(folder)? {
@@ -72,5 +73,5 @@ fn manifests_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Invalid {
-    Invalid(format!("cannot read {}: {error}. Give -f a file, a folder or -.", path.display()))
+    Invalid(format!("cannot read {}: {error}. Pass -f a file, a folder, or - for standard input.", path.display()))
 }

@@ -1,4 +1,4 @@
-//! Our kinds and Secrets from files, under the rules that a cluster applies.
+//! Reads Tailrace's resources and Secrets from files, and validates them as a cluster would.
 
 mod files;
 #[cfg(test)]
@@ -13,9 +13,12 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::Secrets;
-use crate::api::{
-    API_VERSION, GROUP, Kind, River, RiverAction, Target, Violation, did_you_mean, logic::LogicRiver, validate,
+use crate::{
+    api::{API_VERSION, GROUP, Kind, River, RiverAction, Target, Violation, did_you_mean, logic::LogicRiver, validate},
+    model::Schedule,
 };
+
+const MAX_ERRORS_PER_DOCUMENT: usize = 20;
 
 /// What is wrong with the manifests, and where.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,22 +43,23 @@ pub struct Manifests {
 impl Manifests {
     pub fn parse(files: &[File]) -> Result<Self, Invalid> {
         let mut manifests = Self::default();
-        let mut complaints = Vec::new();
+        let mut errors = Vec::new();
         for File { name, bytes } in files {
             let in_file = |message| Invalid(format!("{name}: {message}"));
             let text = yaml::decode(bytes).map_err(in_file)?;
             for (index, document) in yaml::documents(&text).map_err(in_file)?.iter().enumerate() {
-                for Violation { field, message } in manifests.add(document).into_iter().take(20) {
+                for Violation { field, message } in manifests.add(document).into_iter().take(MAX_ERRORS_PER_DOCUMENT) {
                     let line = yaml::line_of(&text, index, &field).map(|line| format!(":{line}")).unwrap_or_default();
-                    complaints.push(format!("{name}{line}: {field}: {}", message.trim_end()));
+                    errors.push(format!("{name}{line}: {field}: {}", message.trim_end()));
                 }
             }
         }
-        if complaints.is_empty() { Ok(manifests) } else { Err(Invalid(complaints.join("\n"))) }
+        if errors.is_empty() { Ok(manifests) } else { Err(Invalid(errors.join("\n"))) }
     }
 
     fn add(&mut self, document: &Value) -> Vec<Violation> {
-        let (version, kind) = (text(&document["apiVersion"]), text(&document["kind"]));
+        let version = text(&document["apiVersion"]);
+        let kind = text(&document["kind"]);
         let namespace = Some(text(&document["metadata"]["namespace"])).filter(|name| !name.is_empty());
         let key = (namespace.unwrap_or("default").to_owned(), text(&document["metadata"]["name"]).to_owned());
         let known = Kind::ALL.into_iter().find(|known| known.name() == kind);
@@ -66,28 +70,13 @@ impl Manifests {
             _ if kind.is_empty() && (ours || !document.is_object() || document.get("metadata").is_some()) => {
                 Err(violation("kind", "is required: each document must be a Kubernetes object"))
             }
-            Some(Kind::River) if version == API_VERSION => {
-                read(Kind::River, document, &key).map(|river| drop(self.rivers.insert(key, river)))
-            }
-            Some(Kind::Target) if version == API_VERSION => {
-                read(Kind::Target, document, &key).map(|target| drop(self.targets.insert(key, target)))
-            }
-            Some(Kind::RiverAction) if version == API_VERSION => {
-                read(Kind::RiverAction, document, &key).and_then(|action| self.add_action(action))
-            }
-            Some(Kind::LogicRiver) if version == API_VERSION => {
-                read(Kind::LogicRiver, document, &key).and_then(|logic: LogicRiver| {
-                    logic.spec.compile().map_err(|violation| vec![violation])?;
-                    self.logic_rivers.insert(key, logic);
-                    Ok(())
-                })
-            }
+            Some(kind) if version == API_VERSION => self.add_resource(kind, document, key),
             Some(_) if ours || version.is_empty() || strsim::levenshtein(version, API_VERSION) < 5 => {
                 Err(violation("apiVersion", format!("must be {API_VERSION}")))
             }
             None if ours => {
                 let hint = did_you_mean(kind, Kind::ALL.map(Kind::name));
-                Err(violation("kind", format!("{kind:?} is not one of our kinds.{hint}")))
+                Err(violation("kind", format!("{kind:?} is not a Tailrace kind.{hint}")))
             }
             None if kind == "Secret" && matches!(version, "v1" | "") => {
                 secret_data(document).map(|data| self.secrets.entry(key.0).or_default().insert(key.1, data))
@@ -96,6 +85,28 @@ impl Manifests {
             _ => Ok(()),
         };
         outcome.err().unwrap_or_default()
+    }
+
+    fn add_resource(&mut self, kind: Kind, document: &Value, key: Key) -> Result<(), Vec<Violation>> {
+        match kind {
+            Kind::River => {
+                let river: River = read(kind, document, &key)?;
+                check_time_zone(river.spec.time_zone.as_deref())?;
+                self.rivers.insert(key, river);
+            }
+            Kind::Target => {
+                let target = read(kind, document, &key)?;
+                self.targets.insert(key, target);
+            }
+            Kind::RiverAction => self.add_action(read(kind, document, &key)?)?,
+            Kind::LogicRiver => {
+                let logic: LogicRiver = read(kind, document, &key)?;
+                check_time_zone(logic.spec.time_zone.as_deref())?;
+                logic.spec.compile().map_err(|violation| vec![violation])?;
+                self.logic_rivers.insert(key, logic);
+            }
+        }
+        Ok(())
     }
 
     fn add_action(&mut self, action: RiverAction) -> Result<(), Vec<Violation>> {
@@ -126,7 +137,12 @@ fn read<T: DeserializeOwned>(kind: Kind, document: &Value, (namespace, name): &K
     serde_path_to_error::deserialize(object).map_err(|error| violation(&error.path().to_string(), error.inner()))
 }
 
-/// `stringData` wins over `data`. No message here may quote a value.
+fn check_time_zone(name: Option<&str>) -> Result<(), Vec<Violation>> {
+    Schedule::parse_time_zone(name).map_err(|message| violation("spec.timeZone", message))?;
+    Ok(())
+}
+
+/// Reads a Secret's keys. `stringData` overrides `data`. No message here may quote a value.
 fn secret_data(document: &Value) -> Result<BTreeMap<String, Vec<u8>>, Vec<Violation>> {
     const FIELDS: [&str; 7] = ["apiVersion", "kind", "metadata", "type", "immutable", "data", "stringData"];
     let mut fields = document.as_object().into_iter().flat_map(|fields| fields.keys());
@@ -137,7 +153,7 @@ fn secret_data(document: &Value) -> Result<BTreeMap<String, Vec<u8>>, Vec<Violat
     for section in ["data", "stringData"] {
         for (key, value) in document[section].as_object().into_iter().flatten() {
             let refuse = |message| violation(&format!("{section}.{key}"), message);
-            let value = value.as_str().ok_or_else(|| refuse("must be text: put it in quotes"))?;
+            let value = value.as_str().ok_or_else(|| refuse("must be a string. Put it in quotes."))?;
             let bytes = if section == "data" {
                 let decoded = serde_json::from_value::<ByteString>(value.replace(['\r', '\n'], "").into());
                 decoded.map_err(|_| refuse("is not base64. Encode it, or move it to stringData."))?.0

@@ -1,4 +1,4 @@
-//! Bytes into documents, however an editor saved them.
+//! Decodes a manifest file into YAML documents, and finds the line of a field for error messages.
 
 use std::fmt;
 
@@ -9,35 +9,27 @@ use serde::{
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
-/// Bounds the memory of a file whose aliases multiply it.
-const MOST_NODES: usize = 2_000_000;
+/// Limits the memory that a file can take when its aliases are expanded.
+const MAX_NODES: usize = 2_000_000;
 
-/// UTF-8 or UTF-16, with or without a byte-order mark.
+/// Decodes UTF-8, or the encoding that a byte-order mark names. Bytes that do not decode are an error.
 pub fn decode(bytes: &[u8]) -> Result<String, String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map_err(|_| "the file is not valid UTF-16. Save it as UTF-8.".to_owned())
-    };
-    let text = match bytes {
-        [0xFF, 0xFE, ..] | [1..=127, 0, ..] => utf16(u16::from_le_bytes)?,
-        [0xFE, 0xFF, ..] | [0, 1..=127, ..] => utf16(u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-            let line = bytes[..error.utf8_error().valid_up_to()].split(|byte| *byte == b'\n').count();
-            format!("line {line} is not valid UTF-8. Save the file as UTF-8.")
-        })?,
-    };
-    // Files that were joined with `cat` keep a mark at the start of each.
+    let (text, encoding, had_errors) = encoding_rs::UTF_8.decode(bytes);
+    // YAML allows no NUL, and the parser's error would not name the usual cause.
+    if text.contains('\0') {
+        return Err("the file contains NUL bytes. It may be UTF-16 without a byte-order mark. Save it as UTF-8.".into());
+    }
+    if had_errors {
+        let line = text.chars().take_while(|&c| c != char::REPLACEMENT_CHARACTER).filter(|&c| c == '\n').count() + 1;
+        return Err(format!("line {line} is not valid {}. Save the file as UTF-8.", encoding.name()));
+    }
+    // Files that were joined with `cat` keep a byte-order mark at the start of each.
     Ok(text.trim_start_matches('\u{FEFF}').replace("\n\u{FEFF}", "\n"))
 }
 
-/// Empty documents are left out.
+/// Parses the documents of a file, leaving out empty ones. JSON is read as YAML.
 pub fn documents(text: &str) -> Result<Vec<Value>, String> {
-    let json_stream = serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<Value>, _>>();
-    match json_stream {
-        // `jq` prints objects one after another, which is not YAML.
-        Ok(objects) if objects.len() > 1 && objects.iter().all(Value::is_object) => Ok(objects),
-        _ => parse(text),
-    }
+    parse(text)
 }
 
 fn parse<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, String> {
@@ -45,19 +37,22 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, String> {
     let options = serde_saphyr::options! {
         with_snippet: false,
         budget: serde_saphyr::budget! {
-            max_documents: MOST_NODES,
-            max_nodes: MOST_NODES,
-            max_events: 2 * MOST_NODES,
-            max_aliases: MOST_NODES,
-            max_anchors: MOST_NODES,
-            max_merge_keys: MOST_NODES,
+            max_documents: MAX_NODES,
+            max_nodes: MAX_NODES,
+            max_events: 2 * MAX_NODES,
+            max_aliases: MAX_NODES,
+            max_anchors: MAX_NODES,
+            max_merge_keys: MAX_NODES,
             enforce_alias_anchor_ratio: false,
         },
-        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 2 * MOST_NODES },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 2 * MAX_NODES },
     };
     serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
         if is_over_a_limit(&error) {
-            format!("the file is beyond a limit on its size or nesting: {error}. Split it, or use fewer aliases.")
+            format!("the file exceeds a limit on size or nesting: {error}. Split it, or use fewer aliases.")
+        } else if text.trim_start().starts_with('{') {
+            // `jq` prints objects one after another, which is not YAML.
+            format!("not valid YAML: {error}. If the file has several JSON objects, put a line with --- between them.")
         } else {
             format!("not valid YAML: {error}")
         }
@@ -74,14 +69,15 @@ fn is_over_a_limit(error: &serde_saphyr::Error) -> bool {
     }
 }
 
-/// The line of `field`, such as `spec.tables[0].name`, or of the nearest thing around it.
+/// The line of `field`, such as `spec.tables[0].name`. If the field is absent, the line of its nearest parent.
 pub fn line_of(text: &str, document: usize, field: &str) -> Option<u64> {
     let documents: Vec<Outline> = parse(text).ok()?;
     let mut outline = documents.get(document)?;
     let mut line = outline.0.first()?.line;
-    for step in field.split(['.', '[', ']']).filter(|step| !step.is_empty()) {
-        let Some(entry) = outline.0.iter().find(|entry| entry.name == step) else { break };
-        (line, outline) = (entry.line, &entry.inner);
+    for segment in field.split(['.', '[', ']']).filter(|segment| !segment.is_empty()) {
+        let Some(entry) = outline.0.iter().find(|entry| entry.name == segment) else { break };
+        line = entry.line;
+        outline = &entry.inner;
     }
     Some(line)
 }

@@ -1,4 +1,4 @@
-//! Whether a change is made, waited for, or only printed for Git.
+//! How a command applies its change: it waits for the effect, returns at once, or only prints a manifest.
 
 use regex::Regex;
 use serde_json::{Value, json};
@@ -11,20 +11,20 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Manner {
-    /// Change nothing, and print the manifest that would do it
+    /// Print the manifest for this change instead of applying it
     #[arg(long, num_args = 0..=1, require_equals = true, value_parser = ["client"], default_missing_value = "client",
           hide_possible_values = true, value_name = "client")]
     dry_run: Option<String>,
-    /// The form of that manifest
+    /// The format of the manifest that --dry-run prints
     #[arg(short, long, requires = "dry_run")]
-    output: Option<Form>,
-    /// In a cluster or for a change of the spec, return once it is stored
+    output: Option<ManifestFormat>,
+    /// Return as soon as the change is saved. With -f, this applies only to commands that edit the spec
     #[arg(long)]
     pub no_wait: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Form {
+enum ManifestFormat {
     Yaml,
     Json,
 }
@@ -34,12 +34,14 @@ impl Manner {
         self.dry_run.is_some()
     }
 
+    /// Prints the manifest of a dry run, with any password in the source's URL masked.
     pub fn show(&self, kind: Kind, name: &str, namespace: Option<&str>, mut spec: Value) -> Outcome {
         if let Some(Value::String(url)) = spec.pointer_mut("/source/postgres/url") {
             let masked = without_password(url);
             if masked != *url {
                 tracing::warn!(
-                    "The password in the url is left out. Keep it in a Secret, with urlFrom or passwordFrom."
+                    "The password in the url is masked in this output. Move it to a Secret, and use urlFrom or \
+                     passwordFrom."
                 );
                 *url = masked;
             }
@@ -48,7 +50,7 @@ impl Manner {
         let object =
             without_nulls(&json!({"apiVersion": API_VERSION, "kind": kind.name(), "metadata": metadata, "spec": spec}));
         match self.output {
-            Some(Form::Json) => print(format_args!("{object:#}")),
+            Some(ManifestFormat::Json) => print(format_args!("{object:#}")),
             _ => print(serde_saphyr::to_string(&object).map_err(Error::internal)?.trim_end()),
         };
         Ok(())
