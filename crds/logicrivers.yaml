@@ -45,10 +45,10 @@ spec:
         description: Runs SQL and Python steps against a Target.
         properties:
           spec:
-            description: What to run, against which Target, and when.
+            description: The steps to run, the Target to run them against, and when to run them.
             properties:
               afterRiver:
-                description: Run whenever this River has loaded rows.
+                description: Starts a run whenever this River has loaded rows.
                 nullable: true
                 properties:
                   name:
@@ -60,20 +60,26 @@ spec:
                 - name
                 type: object
               schedule:
-                description: "When to run: cron, such as \"0 2 * * *\", or \"@every 5m\"."
+                description: >-
+                  When to run, as a cron expression such as "0 2 * * *" or an interval such as
+                  "@every 5m".
                 maxLength: 256
                 nullable: true
                 type: string
               steps:
-                description: What to run, one after another. At most 200 in all, nested at most 8 deep.
+                description: >-
+                  The steps to run, in order. There can be at most 200 steps in total, nested at
+                  most 8 levels deep.
                 items:
                   properties:
                     condition:
-                      description: Steps that run only if a comparison holds.
+                      description: Steps that run only if a comparison is true.
                       nullable: true
                       properties:
                         branches:
-                          description: The first whose comparison holds is taken.
+                          description: >-
+                            The branches to test, in order. Only the first one whose comparison is true is
+                            taken.
                           items:
                             properties:
                               action:
@@ -81,23 +87,27 @@ spec:
                                 - enum:
                                   - Stop
                                   - Fail
-                                description: "After any steps: Stop ends the run as a success, and Fail as a failure. Allowed values: Stop, Fail."
+                                description: "Ends the run after this branch's steps. Stop ends it as a success, and Fail ends it as a failure. Allowed values: Stop, Fail."
                                 nullable: true
                                 type: string
                               steps:
-                                description: Steps, written as in spec.steps.
+                                description: >-
+                                  The steps to run if this branch is taken. They have the same fields as those in
+                                  spec.steps.
                                 items:
                                   x-kubernetes-preserve-unknown-fields: true
                                 nullable: true
                                 type: array
                               when:
-                                description: The comparison.
+                                description: The comparison that must be true for this branch to be taken.
                                 properties:
                                   left:
-                                    description: A value, or text with variables in it, such as "{{count}}".
+                                    description: "The left side of the comparison: a value, or a string with variables in it, such as \"{{count}}\"."
                                     x-kubernetes-preserve-unknown-fields: true
                                   operator:
-                                    description: Numbers compare as numbers, times as times, and all else as text.
+                                    description: >-
+                                      How to compare the two sides. Numbers are compared as numbers, times as times,
+                                      and all other values as text.
                                     enum:
                                     - Equals
                                     - NotEquals
@@ -109,7 +119,9 @@ spec:
                                     - IsNotEmpty
                                     type: string
                                   right:
-                                    description: The other side. IsEmpty and IsNotEmpty have none.
+                                    description: >-
+                                      The right side of the comparison, in the same form as `left`. Omit it for
+                                      IsEmpty and IsNotEmpty.
                                     x-kubernetes-preserve-unknown-fields: true
                                 required:
                                 - left
@@ -121,7 +133,7 @@ spec:
                           minItems: 1
                           type: array
                         else:
-                          description: What to do if none holds. The default is to go on.
+                          description: What to do if no branch matches. The default is to continue with the next step.
                           nullable: true
                           properties:
                             action:
@@ -129,11 +141,13 @@ spec:
                               - enum:
                                 - Stop
                                 - Fail
-                              description: "After any steps: Stop ends the run as a success, and Fail as a failure. Allowed values: Stop, Fail."
+                              description: "Ends the run after this branch's steps. Stop ends it as a success, and Fail ends it as a failure. Allowed values: Stop, Fail."
                               nullable: true
                               type: string
                             steps:
-                              description: Steps, written as in spec.steps.
+                              description: >-
+                                The steps to run if this branch is taken. They have the same fields as those in
+                                spec.steps.
                               items:
                                 x-kubernetes-preserve-unknown-fields: true
                               nullable: true
@@ -143,24 +157,26 @@ spec:
                       - branches
                       type: object
                     into:
-                      description: Where the rows of the query, or those that the script returns, go.
+                      description: "Where to store the rows that the query or the Python script returns: in a table, a variable or a file."
                       nullable: true
                       properties:
                         file:
                           description: >-
-                            A path in the LogicRiver's folder of the File Zone, ending in .parquet, .csv or
-                            .jsonl.
+                            A file to write in the LogicRiver's folder of the File Zone. The path must end
+                            in .parquet, .csv or .jsonl.
                           nullable: true
                           type: string
                         key:
-                          description: The columns by which UpsertMerge finds a row.
+                          description: The columns that UpsertMerge uses to match existing rows.
                           items:
                             type: string
                           minItems: 1
                           nullable: true
                           type: array
                         list:
-                          description: True makes the variable a list even if there is exactly one row.
+                          description: >-
+                            Set to true to store a list in the variable even if the result has exactly one
+                            row.
                           nullable: true
                           type: boolean
                         loadingMode:
@@ -169,17 +185,20 @@ spec:
                             - UpsertMerge
                             - AppendOnly
                             - Overwrite
-                          description: "How the rows enter the table. The default is UpsertMerge with a key, and Overwrite without. Allowed values: UpsertMerge, AppendOnly, Overwrite."
+                          description: "How the rows are written to the table. The default is UpsertMerge if `key` is set, and Overwrite otherwise. Allowed values: UpsertMerge, AppendOnly, Overwrite."
                           nullable: true
                           type: string
                         table:
-                          description: A table of the Target, as schema.table. It is made if need be.
+                          description: >-
+                            A table in the Target, written as schema.table. It is created if it does not
+                            exist.
                           nullable: true
                           type: string
                         variable:
                           description: >-
-                            A variable, named with letters, digits, '-' and '_'. It gets the one row, or
-                            else the list of all rows.
+                            The variable to store the result in, named with letters, digits, '-' and '_'. A
+                            result with one row is stored as that row, and any other result as a list of
+                            rows.
                           nullable: true
                           pattern: ^[A-Za-z_][-A-Za-z0-9_]{0,62}$
                           type: string
@@ -190,15 +209,17 @@ spec:
                       properties:
                         as:
                           description: >-
-                            The variable that holds each item in turn, named with letters, digits, '-' and
+                            The variable that holds the current item, named with letters, digits, '-' and
                             '_'.
                           pattern: ^[A-Za-z_][-A-Za-z0-9_]{0,62}$
                           type: string
                         over:
-                          description: The variable that holds the list.
+                          description: The name of the variable that holds the list to loop over.
                           type: string
                         steps:
-                          description: Steps, written as in spec.steps.
+                          description: >-
+                            The steps to run for each item. They have the same fields as those in
+                            spec.steps.
                           items:
                             x-kubernetes-preserve-unknown-fields: true
                           minItems: 1
@@ -209,7 +230,9 @@ spec:
                       - steps
                       type: object
                     name:
-                      description: "Unique in the LogicRiver: at most 63 letters, digits, '-' and '_'."
+                      description: >-
+                        The step's name, which must be unique in the LogicRiver. Use at most 63
+                        letters, digits, '-' and '_'.
                       pattern: ^[A-Za-z0-9][-A-Za-z0-9_]{0,62}$
                       type: string
                     parallel:
@@ -217,14 +240,14 @@ spec:
                       nullable: true
                       properties:
                         maxParallel:
-                          description: How many run at a time. The default is 4.
+                          description: The maximum number of these steps that run at the same time. The default is 4.
                           format: int32
                           maximum: 16.0
                           minimum: 1.0
                           nullable: true
                           type: integer
                         steps:
-                          description: Steps, written as in spec.steps.
+                          description: The steps to run concurrently. They have the same fields as those in spec.steps.
                           items:
                             x-kubernetes-preserve-unknown-fields: true
                           minItems: 1
@@ -233,7 +256,7 @@ spec:
                       - steps
                       type: object
                     python:
-                      description: A Python script.
+                      description: A Python script to run.
                       nullable: true
                       properties:
                         envFrom:
@@ -241,11 +264,11 @@ spec:
                           items:
                             properties:
                               prefix:
-                                description: Put before each key.
+                                description: A prefix to add to the name of each environment variable.
                                 nullable: true
                                 type: string
                               secretRef:
-                                description: The Secret.
+                                description: The Secret whose keys become environment variables.
                                 properties:
                                   name:
                                     description: The name of a Secret in this namespace.
@@ -262,8 +285,8 @@ spec:
                           type: array
                         image:
                           description: >-
-                            An image that has python3. The default is python:3.13-slim. Ignored outside a
-                            cluster.
+                            The container image, which must provide python3. The default is
+                            python:3.13-slim. Ignored outside a cluster.
                           minLength: 1
                           nullable: true
                           type: string
@@ -274,7 +297,9 @@ spec:
                           nullable: true
                           type: array
                         resources:
-                          description: CPU and memory. The default is that of the run's pod.
+                          description: >-
+                            The CPU and memory of the script's container. The default is the same as for
+                            the run's pod.
                           nullable: true
                           properties:
                             claims:
@@ -391,27 +416,29 @@ spec:
                           type: object
                         script:
                           description: >-
-                            The source. The module `tailrace` holds the variables, the target's connection
-                            and the inputs.
+                            The script's source code. The module `tailrace` gives it the variables, the
+                            Target's settings and the inputs.
                           minLength: 1
                           type: string
                       required:
                       - script
                       type: object
                     retries:
-                      description: How many times to try again after a failure. The default is 0.
+                      description: How many times to retry the step after a failure. The default is 0.
                       format: int32
                       maximum: 100.0
                       minimum: 0.0
                       nullable: true
                       type: integer
                     retryDelay:
-                      description: The wait before each new try, as a duration. The default is 5s.
+                      description: How long to wait before each retry, as a duration. The default is 5s.
                       nullable: true
                       pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
                       type: string
                     river:
-                      description: Loads this River now, and waits until that is done.
+                      description: >-
+                        Makes this River load everything that its source has committed so far, and
+                        waits until it has finished.
                       nullable: true
                       properties:
                         name:
@@ -427,7 +454,7 @@ spec:
                       nullable: true
                       properties:
                         steps:
-                          description: Steps, written as in spec.steps.
+                          description: The steps to run in order. They have the same fields as those in spec.steps.
                           items:
                             x-kubernetes-preserve-unknown-fields: true
                           minItems: 1
@@ -436,14 +463,14 @@ spec:
                       - steps
                       type: object
                     sql:
-                      description: >-
-                        One query if there is `into`, else a script. {{x}} is the variable x as a
-                        value, and {{x | name}} as a name.
+                      description: "SQL to run in the Target: a single query if the step has `into`, and otherwise any number of statements. Write {{x}} to use the variable x as a value, and {{x | name}} to use it as an identifier."
                       minLength: 1
                       nullable: true
                       type: string
                     timeout:
-                      description: How long one try may take, as a duration such as 30m. The default is no limit.
+                      description: >-
+                        The time limit for each attempt, as a duration such as 30m. The default is no
+                        limit.
                       nullable: true
                       pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
                       type: string
@@ -451,17 +478,19 @@ spec:
                   - name
                   type: object
                   x-kubernetes-validations:
-                  - message: give exactly one of sql, python, river, sequence, parallel, loop and condition
+                  - message: set exactly one of sql, python, river, sequence, parallel, loop and condition
                     rule: "[has(self.sql), has(self.python), has(self.river), has(self.sequence), has(self.parallel), has(self.__loop__), has(self.condition)].exists_one(given, given)"
                 maxItems: 200
                 minItems: 1
                 type: array
               suspend:
-                description: True starts no more runs. One that is under way goes on to its end.
+                description: >-
+                  Set to true to stop new runs from starting. A run that is already in progress
+                  continues.
                 nullable: true
                 type: boolean
               target:
-                description: The Target in which the SQL runs.
+                description: The Target that the steps run against. It must be in the same namespace.
                 properties:
                   name:
                     description: The object's name. It must be in the same namespace.
@@ -479,11 +508,13 @@ spec:
               variables:
                 additionalProperties:
                   x-kubernetes-preserve-unknown-fields: true
-                description: "The values with which each run begins: text, numbers, booleans, lists and mappings."
+                description: >-
+                  The initial variables of each run. A value can be a string, a number, a
+                  boolean, a list or a mapping.
                 nullable: true
                 type: object
               worker:
-                description: The pod of a run. Ignored outside a cluster.
+                description: Settings for the pod that executes each run. Ignored outside a cluster.
                 nullable: true
                 properties:
                   affinity:
@@ -1543,32 +1574,34 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: The present run, the last ones, and the next.
+            description: >-
+              The state of the current run, the results of recent runs, and the time of the
+              next one.
             nullable: true
             properties:
               answer:
                 description: >-
-                  The run that answered the last request. For a RiverAction that is applied
-                  again, it is an old one.
+                  The finished run for the most recent request. If a RiverAction is applied
+                  again, this is its original run.
                 nullable: true
                 properties:
                   edition:
-                    description: A digest of the target, variables and steps that it ran with.
+                    description: A hash of the target, variables and steps that the run used.
                     type: string
                   finishedAt:
-                    description: When it ended.
+                    description: When the run ended.
                     format: date-time
                     nullable: true
                     type: string
                   message:
-                    description: How it ended. After a failure, the step and its error.
+                    description: The outcome of the run. After a failure, it names the step and gives its error.
                     type: string
                   number:
-                    description: Counts the runs, from 1.
+                    description: The number of the run, starting at 1.
                     format: int64
                     type: integer
                   phase:
-                    description: Running, Succeeded or Failed.
+                    description: "The state of the run: Running, Succeeded or Failed."
                     enum:
                     - Pending
                     - Running
@@ -1576,20 +1609,20 @@ spec:
                     - Failed
                     type: string
                   request:
-                    description: Why it ran.
+                    description: The request that started the run.
                     properties:
                       author:
-                        description: Who asked for it.
+                        description: Who requested the run.
                         type: string
                       id:
-                        description: Tells it from every other request. For a RiverAction, it is that action's name.
+                        description: The unique id of the request. For a RiverAction, this is the action's name.
                         type: string
                       time:
-                        description: When.
+                        description: When the run was requested.
                         format: date-time
                         type: string
                       trigger:
-                        description: What asked for the run.
+                        description: What triggered the run.
                         enum:
                         - Schedule
                         - RiverLoad
@@ -1603,46 +1636,46 @@ spec:
                     - trigger
                     type: object
                   startedAt:
-                    description: When it began.
+                    description: When the run started.
                     format: date-time
                     type: string
                   steps:
                     description: >-
-                      Every step, each container before what it holds. Only the present or last run
-                      lists them.
+                      The status of every step, with each container step before the steps inside it.
+                      Only status.run lists them.
                     items:
                       properties:
                         depth:
-                          description: How many containers are around it.
+                          description: How deeply the step is nested. A top-level step has depth 0.
                           format: int64
                           type: integer
                         kind:
-                          description: The field that says what it does, such as sql or loop.
+                          description: The kind of step, such as sql or loop.
                           type: string
                         message:
-                          description: Its error, or the branch that it took.
+                          description: The step's error, or the branch that a condition took.
                           type: string
                         name:
                           description: The step's name.
                           type: string
                         output:
-                          description: The end of what a Python step printed. More is in the File Zone.
+                          description: The end of a Python step's output. The log in the File Zone has more of it.
                           type: string
                         retries:
-                          description: How many times it was tried again.
+                          description: How many times the step was retried.
                           format: int64
                           type: integer
                         rows:
-                          description: The rows that it wrote or read, over all turns.
+                          description: How many rows the step wrote or read, summed over all iterations.
                           format: int64
                           nullable: true
                           type: integer
                         seconds:
-                          description: How long it took, over all turns.
+                          description: How long the step took in seconds, summed over all iterations.
                           format: double
                           type: number
                         state:
-                          description: In a loop, the state of its last turn.
+                          description: The state of the step. Inside a loop, this is the state of the latest iteration.
                           enum:
                           - Pending
                           - Running
@@ -1651,7 +1684,9 @@ spec:
                           - Skipped
                           type: string
                         times:
-                          description: How many times it has succeeded, which in a loop is once for each item.
+                          description: >-
+                            How many times the step has succeeded. Inside a loop, it succeeds once for each
+                            item.
                           format: int64
                           type: integer
                       required:
@@ -1665,7 +1700,7 @@ spec:
                       type: object
                     type: array
                   stepsDone:
-                    description: Steps that have succeeded, out of all, such as 3/4.
+                    description: How many steps have succeeded out of the total, such as 3/4.
                     type: string
                 required:
                 - edition
@@ -1677,7 +1712,9 @@ spec:
                 - stepsDone
                 type: object
               conditions:
-                description: "Ready: it can run, and its last run with these steps did not fail. Reconciling and Stalled appear while true."
+                description: >-
+                  Ready is true if the LogicRiver can run and its last run with the current steps
+                  did not fail. Reconciling and Stalled are present only while they are true.
                 items:
                   properties:
                     lastTransitionTime:
@@ -1718,26 +1755,26 @@ spec:
                 x-kubernetes-list-type: map
               history:
                 default: []
-                description: The last 10 runs that have ended, newest first.
+                description: The last 10 finished runs, newest first.
                 items:
                   properties:
                     edition:
-                      description: A digest of the target, variables and steps that it ran with.
+                      description: A hash of the target, variables and steps that the run used.
                       type: string
                     finishedAt:
-                      description: When it ended.
+                      description: When the run ended.
                       format: date-time
                       nullable: true
                       type: string
                     message:
-                      description: How it ended. After a failure, the step and its error.
+                      description: The outcome of the run. After a failure, it names the step and gives its error.
                       type: string
                     number:
-                      description: Counts the runs, from 1.
+                      description: The number of the run, starting at 1.
                       format: int64
                       type: integer
                     phase:
-                      description: Running, Succeeded or Failed.
+                      description: "The state of the run: Running, Succeeded or Failed."
                       enum:
                       - Pending
                       - Running
@@ -1745,20 +1782,20 @@ spec:
                       - Failed
                       type: string
                     request:
-                      description: Why it ran.
+                      description: The request that started the run.
                       properties:
                         author:
-                          description: Who asked for it.
+                          description: Who requested the run.
                           type: string
                         id:
-                          description: Tells it from every other request. For a RiverAction, it is that action's name.
+                          description: The unique id of the request. For a RiverAction, this is the action's name.
                           type: string
                         time:
-                          description: When.
+                          description: When the run was requested.
                           format: date-time
                           type: string
                         trigger:
-                          description: What asked for the run.
+                          description: What triggered the run.
                           enum:
                           - Schedule
                           - RiverLoad
@@ -1772,46 +1809,46 @@ spec:
                       - trigger
                       type: object
                     startedAt:
-                      description: When it began.
+                      description: When the run started.
                       format: date-time
                       type: string
                     steps:
                       description: >-
-                        Every step, each container before what it holds. Only the present or last run
-                        lists them.
+                        The status of every step, with each container step before the steps inside it.
+                        Only status.run lists them.
                       items:
                         properties:
                           depth:
-                            description: How many containers are around it.
+                            description: How deeply the step is nested. A top-level step has depth 0.
                             format: int64
                             type: integer
                           kind:
-                            description: The field that says what it does, such as sql or loop.
+                            description: The kind of step, such as sql or loop.
                             type: string
                           message:
-                            description: Its error, or the branch that it took.
+                            description: The step's error, or the branch that a condition took.
                             type: string
                           name:
                             description: The step's name.
                             type: string
                           output:
-                            description: The end of what a Python step printed. More is in the File Zone.
+                            description: The end of a Python step's output. The log in the File Zone has more of it.
                             type: string
                           retries:
-                            description: How many times it was tried again.
+                            description: How many times the step was retried.
                             format: int64
                             type: integer
                           rows:
-                            description: The rows that it wrote or read, over all turns.
+                            description: How many rows the step wrote or read, summed over all iterations.
                             format: int64
                             nullable: true
                             type: integer
                           seconds:
-                            description: How long it took, over all turns.
+                            description: How long the step took in seconds, summed over all iterations.
                             format: double
                             type: number
                           state:
-                            description: In a loop, the state of its last turn.
+                            description: The state of the step. Inside a loop, this is the state of the latest iteration.
                             enum:
                             - Pending
                             - Running
@@ -1820,7 +1857,9 @@ spec:
                             - Skipped
                             type: string
                           times:
-                            description: How many times it has succeeded, which in a loop is once for each item.
+                            description: >-
+                              How many times the step has succeeded. Inside a loop, it succeeds once for each
+                              item.
                             format: int64
                             type: integer
                         required:
@@ -1834,7 +1873,7 @@ spec:
                         type: object
                       type: array
                     stepsDone:
-                      description: Steps that have succeeded, out of all, such as 3/4.
+                      description: How many steps have succeeded out of the total, such as 3/4.
                       type: string
                   required:
                   - edition
@@ -1852,7 +1891,7 @@ spec:
                 nullable: true
                 type: string
               nextRunAt:
-                description: When the schedule is next due.
+                description: When the next scheduled run is due.
                 format: date-time
                 nullable: true
                 type: string
@@ -1869,25 +1908,27 @@ spec:
                   - Succeeded
                   - Failed
                   - Suspended
-                description: "The conditions and the last run in one word. Allowed values: Pending, Idle, Running, Succeeded, Failed, Suspended."
+                description: "A one-word summary of the conditions and the last run. Allowed values: Pending, Idle, Running, Succeeded, Failed, Suspended."
                 nullable: true
                 type: string
               request:
-                description: The run that is asked for, until it has ended.
+                description: >-
+                  The request for the run that is waiting or in progress. It is removed when that
+                  run ends.
                 nullable: true
                 properties:
                   author:
-                    description: Who asked for it.
+                    description: Who requested the run.
                     type: string
                   id:
-                    description: Tells it from every other request. For a RiverAction, it is that action's name.
+                    description: The unique id of the request. For a RiverAction, this is the action's name.
                     type: string
                   time:
-                    description: When.
+                    description: When the run was requested.
                     format: date-time
                     type: string
                   trigger:
-                    description: What asked for the run.
+                    description: What triggered the run.
                     enum:
                     - Schedule
                     - RiverLoad
@@ -1901,30 +1942,30 @@ spec:
                 - trigger
                 type: object
               riverLoad:
-                description: The load of afterRiver that last began a run.
+                description: The time of the last load by the River in spec.afterRiver that triggered a run.
                 nullable: true
                 type: string
               run:
-                description: The present run, or else the last.
+                description: The run in progress, or the last run if none is in progress.
                 nullable: true
                 properties:
                   edition:
-                    description: A digest of the target, variables and steps that it ran with.
+                    description: A hash of the target, variables and steps that the run used.
                     type: string
                   finishedAt:
-                    description: When it ended.
+                    description: When the run ended.
                     format: date-time
                     nullable: true
                     type: string
                   message:
-                    description: How it ended. After a failure, the step and its error.
+                    description: The outcome of the run. After a failure, it names the step and gives its error.
                     type: string
                   number:
-                    description: Counts the runs, from 1.
+                    description: The number of the run, starting at 1.
                     format: int64
                     type: integer
                   phase:
-                    description: Running, Succeeded or Failed.
+                    description: "The state of the run: Running, Succeeded or Failed."
                     enum:
                     - Pending
                     - Running
@@ -1932,20 +1973,20 @@ spec:
                     - Failed
                     type: string
                   request:
-                    description: Why it ran.
+                    description: The request that started the run.
                     properties:
                       author:
-                        description: Who asked for it.
+                        description: Who requested the run.
                         type: string
                       id:
-                        description: Tells it from every other request. For a RiverAction, it is that action's name.
+                        description: The unique id of the request. For a RiverAction, this is the action's name.
                         type: string
                       time:
-                        description: When.
+                        description: When the run was requested.
                         format: date-time
                         type: string
                       trigger:
-                        description: What asked for the run.
+                        description: What triggered the run.
                         enum:
                         - Schedule
                         - RiverLoad
@@ -1959,46 +2000,46 @@ spec:
                     - trigger
                     type: object
                   startedAt:
-                    description: When it began.
+                    description: When the run started.
                     format: date-time
                     type: string
                   steps:
                     description: >-
-                      Every step, each container before what it holds. Only the present or last run
-                      lists them.
+                      The status of every step, with each container step before the steps inside it.
+                      Only status.run lists them.
                     items:
                       properties:
                         depth:
-                          description: How many containers are around it.
+                          description: How deeply the step is nested. A top-level step has depth 0.
                           format: int64
                           type: integer
                         kind:
-                          description: The field that says what it does, such as sql or loop.
+                          description: The kind of step, such as sql or loop.
                           type: string
                         message:
-                          description: Its error, or the branch that it took.
+                          description: The step's error, or the branch that a condition took.
                           type: string
                         name:
                           description: The step's name.
                           type: string
                         output:
-                          description: The end of what a Python step printed. More is in the File Zone.
+                          description: The end of a Python step's output. The log in the File Zone has more of it.
                           type: string
                         retries:
-                          description: How many times it was tried again.
+                          description: How many times the step was retried.
                           format: int64
                           type: integer
                         rows:
-                          description: The rows that it wrote or read, over all turns.
+                          description: How many rows the step wrote or read, summed over all iterations.
                           format: int64
                           nullable: true
                           type: integer
                         seconds:
-                          description: How long it took, over all turns.
+                          description: How long the step took in seconds, summed over all iterations.
                           format: double
                           type: number
                         state:
-                          description: In a loop, the state of its last turn.
+                          description: The state of the step. Inside a loop, this is the state of the latest iteration.
                           enum:
                           - Pending
                           - Running
@@ -2007,7 +2048,9 @@ spec:
                           - Skipped
                           type: string
                         times:
-                          description: How many times it has succeeded, which in a loop is once for each item.
+                          description: >-
+                            How many times the step has succeeded. Inside a loop, it succeeds once for each
+                            item.
                           format: int64
                           type: integer
                       required:
@@ -2021,7 +2064,7 @@ spec:
                       type: object
                     type: array
                   stepsDone:
-                    description: Steps that have succeeded, out of all, such as 3/4.
+                    description: How many steps have succeeded out of the total, such as 3/4.
                     type: string
                 required:
                 - edition
@@ -2043,7 +2086,7 @@ spec:
                 format: int64
                 type: integer
               scheduledBy:
-                description: The schedule and time zone that gave nextRunAt.
+                description: The schedule and time zone from which nextRunAt was calculated.
                 nullable: true
                 type: string
             required:
