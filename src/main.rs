@@ -1,4 +1,5 @@
 mod api;
+mod capture;
 mod cli;
 mod cluster;
 mod load;
@@ -11,6 +12,7 @@ mod storage;
 mod target;
 mod verify;
 mod worker;
+mod worker_state;
 mod zone;
 
 fn main() -> std::process::ExitCode {

@@ -23,7 +23,6 @@ mod verify;
 
 use std::{io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
-use apply_mode as manner;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;

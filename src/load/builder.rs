@@ -12,10 +12,11 @@ use super::{
 };
 use crate::{
     model::{
-        BatchId, ChangeMetadata, ChangeSet, Error, Generation, Position, Removal, Result, Retries, Rows, Stage, Table,
+        BatchId, ChangeMetadata, ChangeSet, Error, Generation, Position, Removal, Result, Retries, Rows, Table,
         large_rows, testing::crash_point,
     },
     target::{TableCheckpoint, TableRole, Target},
+    worker_state::{Stage, StagedSnapshot},
     zone::{Part, PartContent, ZoneState},
 };
 
@@ -53,7 +54,7 @@ pub async fn run(loader: Loader, mut target: Box<dyn Target>, ledger: watch::Sen
                     target.commit().await?;
                     report(&loader, &aside);
                     retries.succeed(&job.table.name);
-                    loader.board.trouble(&job.table.name, Stage::Load, None);
+                    loader.status.set_table_error(&job.table.name, Stage::Load, None);
                     ledger.send_modify(|ledger| drop(ledger.asides.insert(job.table.checkpoint_name(), aside)));
                 }
                 Err(error) => {
@@ -79,7 +80,9 @@ pub async fn discard(target: &mut dyn Target, aside: &TableCheckpoint) -> Result
 }
 
 fn report(loader: &Loader, TableCheckpoint { table, batch, .. }: &TableCheckpoint) {
-    loader.board.update(|facts| facts.built.extend([(table.name.clone(), (table.generation, *batch))]));
+    loader.update_progress(|progress| {
+        progress.staged.extend([(table.name.clone(), StagedSnapshot { generation: table.generation, batch: *batch })])
+    });
 }
 
 /// The asides that no table wants any more, and the work there is.

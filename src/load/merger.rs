@@ -16,8 +16,9 @@ use super::{
     timetable::Timetable,
 };
 use crate::{
-    model::{BatchId, Error, Generation, LoadedTable, Position, Reason, Result, Retries, Stage, testing},
+    model::{BatchId, Error, Generation, Position, Reason, Result, Retries, testing},
     target::{TableCheckpoint, TableRole, Target},
+    worker_state::{LoadedTable, Stage},
     zone::{GenerationState, ZoneState},
 };
 
@@ -59,9 +60,9 @@ pub async fn run(loader: &Loader, target: Box<dyn Target>, ledger: &watch::Sende
         ledgers.mark_unchanged();
         wishes.mark_unchanged();
         let (_, more) = merger.step(None).await?;
-        loader.board.recover(Stage::Load);
+        loader.status.clear_error(Stage::Load);
         let tick = merger.next_tick();
-        loader.board.update(|facts| facts.next_load_ms = tick.map(|tick| tick.timestamp_millis()));
+        loader.update_progress(|progress| progress.next_load_ms = tick.map(|tick| tick.timestamp_millis()));
         tokio::select! {
             biased;
             Some(request) = holds.recv() => merger.hold(request).await?,
@@ -89,8 +90,8 @@ impl Merger<'_> {
     fn next_tick(&self) -> Option<DateTime<Utc>> {
         let (loaded, since) = self.waiting?;
         let oldest = self.loader.zone.state().first_commit_after(loaded);
-        let facts = self.loader.board.facts();
-        let mut problems = facts.warnings.values().chain(facts.errors.values().map(|(error, _)| error));
+        let status = self.loader.status.read();
+        let mut problems = status.warnings.values().chain(status.errors.values().map(|failure| &failure.error));
         if problems.any(|problem| problem.reason == Reason::ZoneFull) {
             return Some(since);
         }
@@ -283,7 +284,7 @@ impl Merger<'_> {
             }
             false
         });
-        let board = &self.loader.board;
+        let status = &self.loader.status;
         for job in jobs {
             let table = &job.shape.table;
             if let Some(earlier) = &job.installed {
@@ -292,34 +293,34 @@ impl Merger<'_> {
             self.positions.insert(table.generation, job.position_at(end));
             if job.aside.is_some() && !table.is_read_in_full() {
                 let now = if table.is_streamed() { "streaming" } else { "polled" };
-                board.announce(
+                status.activity.info(
                     "SnapshotLoaded",
                     &table.name,
                     format!("{} is in the target as {}, and {now}.", table.name, table.target),
                 );
             }
-            if job.aside.is_some() || job.installed.is_some() && !board.facts().troubles.is_empty() {
+            if job.aside.is_some() || job.installed.is_some() && !status.read().table_errors.is_empty() {
                 self.retries.succeed(&table.name);
-                board.trouble(&table.name, Stage::Load, None);
+                status.set_table_error(&table.name, Stage::Load, None);
             }
         }
         let (zone, ledger) = (self.loader.zone.state(), self.ledger.borrow());
         let is_known =
             |record: &&TableCheckpoint| record.zone == ledger.zone && zone.tables.contains_key(&record.table.name);
-        board.update(|facts| {
-            facts.loaded_batch = Some(self.waiting.map_or(end.batch, |(waiting, _)| waiting.min(end.batch)));
+        self.loader.update_progress(|progress| {
+            progress.batch = Some(self.waiting.map_or(end.batch, |(waiting, _)| waiting.min(end.batch)));
             if jobs.iter().any(|job| job.touched || job.aside.is_some()) {
-                facts.last_load_ms = Some(Utc::now().timestamp_millis());
+                progress.last_load_ms = Some(Utc::now().timestamp_millis());
             }
             for record in ledger.installed.values().filter(is_known) {
                 let generation = record.table.generation;
                 let recorded = LoadPosition { batch: record.batch, lsn: record.position };
                 let LoadPosition { batch, lsn } = self.positions.get(&generation).copied().unwrap_or(recorded);
                 let loaded = LoadedTable { generation, position: lsn, batch, checkpoint_batch: record.batch };
-                match facts.loaded.get_mut(&record.table.name) {
+                match progress.tables.get_mut(&record.table.name) {
                     Some(known) if known.generation <= generation => *known = loaded,
                     Some(_) => {}
-                    None => facts.loaded.extend([(record.table.name.clone(), loaded)]),
+                    None => progress.tables.extend([(record.table.name.clone(), loaded)]),
                 }
             }
         });

@@ -25,8 +25,9 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    model::{Board, Error, LoadedTable, OnExistingTable, Plan, Reason, Result, Retries, Stage, Table},
+    model::{Error, OnExistingTable, Plan, Reason, Result, Retries, Table},
     target::{self, LoaderIdentity, TableCheckpoint, TableRole, Target},
+    worker_state::{CaptureCommands, Consumer, LoadProgress, LoadedTable, LoaderPositions, Stage, Status, WorkerState},
     zone::{Zone, ZoneState},
 };
 
@@ -36,15 +37,18 @@ const LONGEST_RETRY: Duration = Duration::from_secs(10);
 pub struct Loader {
     pub plan: Arc<Plan>,
     pub zone: Arc<Zone>,
-    pub board: Board,
+    status: Status,
+    commands: CaptureCommands,
+    positions: LoaderPositions,
     pub control: LoaderControl,
     /// Sets a restore's records and connections apart from the River's.
     guest: Option<String>,
 }
 
 impl Loader {
-    pub fn new(plan: Arc<Plan>, zone: Arc<Zone>, board: Board, gate: LoaderControl) -> Self {
-        Self { plan, zone, board, control: gate, guest: None }
+    pub fn new(plan: Arc<Plan>, zone: Arc<Zone>, state: &WorkerState, gate: LoaderControl) -> Self {
+        let WorkerState { status, commands, positions, .. } = state.clone();
+        Self { plan, zone, status, commands, positions, control: gate, guest: None }
     }
 
     /// A loader of the same zone that the target takes for another River.
@@ -53,7 +57,7 @@ impl Loader {
         (plan.id, plan.target.on_existing_table) = (format!("{:.29}-restore-{name}", plan.id), OnExistingTable::Fail);
         Self {
             guest: Some(name),
-            ..Self::new(Arc::new(plan), self.zone.clone(), Board::default(), LoaderControl::default())
+            ..Self::new(Arc::new(plan), self.zone.clone(), &WorkerState::default(), LoaderControl::default())
         }
     }
 
@@ -108,11 +112,11 @@ impl Loader {
                 LoadedTable { generation: table.generation, position: *lsn, checkpoint_batch: *batch, batch: *batch },
             )
         };
-        self.board.update(|facts| {
-            facts.loaded = records.into_iter().map(loaded).collect();
-            facts.built.clear();
-            facts.loaded_batch = None;
-            facts.target_was_read = true;
+        self.update_progress(|progress| {
+            progress.tables = records.into_iter().map(loaded).collect();
+            progress.staged.clear();
+            progress.batch = None;
+            progress.has_read_checkpoints = true;
         });
     }
 
@@ -123,6 +127,10 @@ impl Loader {
             reload_guard::check(&shape, log, zone, ledger, self.plan.target.on_existing_table)?;
         }
         Ok(shape)
+    }
+
+    fn update_progress(&self, change: impl FnOnce(&mut LoadProgress)) {
+        self.positions.update(Consumer::TARGET, change);
     }
 
     fn zone_id(&self) -> String {
@@ -150,16 +158,16 @@ impl Loader {
             TargetDiverged if table.is_member() => {
                 let tables: Vec<_> = self.zone.state().tables.values().map(|log| log.table().clone()).collect();
                 for member in tables.iter().filter(|other| other.target == table.target) {
-                    self.board.reload(&member.name, member.generation, error.cause.clone());
+                    self.commands.resync(member, error.cause.clone());
                 }
             }
-            TargetDiverged => self.board.reload(&table.name, table.generation, error.cause.clone()),
+            TargetDiverged => self.commands.resync(table, error.cause.clone()),
             _ => {}
         }
         // The state is held so that no reload begins in between: this error says nothing about a newer generation.
         let zone = self.zone.state();
         if zone.generation(&table.name, table.generation).is_some() {
-            self.board.trouble(&table.name, Stage::Load, Some(error));
+            self.status.set_table_error(&table.name, Stage::Load, Some(error));
         }
         retries.fail(&table.name);
         Ok(())

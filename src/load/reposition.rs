@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use super::{Loader, ledger::Checkpoints};
 use crate::{
-    model::{Error, LoadedTable, Op, Position, Reason, Result, Stage, testing::crash_point},
+    model::{Error, Op, Position, Reason, Result, testing::crash_point},
     target::{TableCheckpoint, TableRole},
+    worker_state::{LoadedTable, Stage},
     zone::{BatchDraft, Entry, GenerationState, HistoryView, Reposition},
 };
 
@@ -102,9 +103,9 @@ impl Loader {
 
     fn note_move(&self, TableCheckpoint { table, batch, position: lsn, .. }: &TableCheckpoint) {
         // What stopped it at the old position may lie behind it now.
-        self.board.trouble(&table.name, Stage::Load, None);
+        self.status.set_table_error(&table.name, Stage::Load, None);
         let loaded =
             LoadedTable { generation: table.generation, position: *lsn, batch: *batch, checkpoint_batch: *batch };
-        self.board.update(|facts| facts.loaded.extend([(table.name.clone(), loaded)]));
+        self.update_progress(|progress| progress.tables.extend([(table.name.clone(), loaded)]));
     }
 }

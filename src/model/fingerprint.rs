@@ -1,48 +1,10 @@
-//! What the File Zone remembers of the source's catalog, to notice changes that the stream does not show.
-
-use std::sync::Arc;
+//! What a source stores about a table's entry in its catalog, in order to notice changes that its log does not show.
+//!
+//! The fields are the PostgreSQL source's own. Everything else uses only the methods of [`Fingerprint`].
 
 use serde::{Deserialize, Serialize};
 
-use super::{ColumnId, ExtractOptions, Generation, Position, Table, TableName, reading::is_default};
-
-/// A table that capture follows, or once followed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct TrackedTable {
-    pub table: Arc<Table>,
-    /// The target name that the spec gives it. Where that clashed, `table.target` is another.
-    #[serde(rename = "asked")]
-    pub requested_target: TableName,
-    pub fingerprint: Fingerprint,
-    /// Earlier commits are in the generation's snapshot, whenever that is taken.
-    pub since: Position,
-    /// Set once it is dropped, skipped or unfit: commits from here on are not captured.
-    pub ends: Option<Position>,
-    /// The source table is gone.
-    pub dropped: bool,
-    #[serde(rename = "unsettled")]
-    pub schema_transition: Option<SchemaTransition>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    #[serde(rename = "pace")]
-    pub options: ExtractOptions,
-    /// The generation that the last restart of its historical load began.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub restarted: Option<Generation>,
-    /// The spec asks for a mode that would discard its history. It is captured in the old mode, and not loaded.
-    #[serde(default, skip_serializing_if = "is_default")]
-    #[serde(rename = "stopped")]
-    pub loading_stopped: bool,
-    /// It was rewritten before this position. Unless the stream shows a TRUNCATE by then, it may have been unlogged.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub rewritten_before: Option<Position>,
-}
-
-/// The catalog is read in the present and the stream in the past: before `until`, rows may have an older form.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SchemaTransition {
-    pub before: Fingerprint,
-    pub until: Position,
-}
+use super::{ColumnId, TableId, TableName, reading::is_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fingerprint {
@@ -123,17 +85,28 @@ pub struct Leaf {
     pub layout: Vec<ColumnId>,
 }
 
-impl TrackedTable {
-    pub fn schema_transition_at(&self, position: Position) -> Option<&SchemaTransition> {
-        self.schema_transition.as_ref().filter(|unsettled| position < unsettled.until)
-    }
-
-    pub fn is_active(&self) -> bool {
-        self.ends.is_none()
-    }
-}
-
 impl Fingerprint {
+    /// The ids under which the log carries the table's rows: its own, or those of its partitions.
+    pub fn leaf_ids(&self) -> impl Iterator<Item = TableId> {
+        self.leaves.iter().map(|leaf| leaf.oid)
+    }
+
+    /// The name of a column on the source, also of one that the spec hides.
+    pub fn column_name(&self, id: ColumnId) -> Option<&str> {
+        self.attribute(id).map(|attribute| attribute.name.as_str())
+    }
+
+    pub fn has_column_named(&self, name: &str) -> bool {
+        self.attributes.iter().any(|attribute| attribute.name == name)
+    }
+
+    /// Whether any column was added, dropped or altered, even if that was undone again.
+    pub fn columns_differ_from(&self, other: &Self) -> bool {
+        let version = |attribute: &Attribute| (attribute.id, attribute.version);
+        self.last_attribute != other.last_attribute
+            || !self.attributes.iter().map(version).eq(other.attributes.iter().map(version))
+    }
+
     pub fn attribute(&self, id: ColumnId) -> Option<&Attribute> {
         self.attributes.iter().find(|attribute| attribute.id == id)
     }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ExtractRule, Schedule, Secret, ShapingRules, SpecRevision, TablePattern};
+use super::{ExtractRule, Naming, Schedule, Secret, ShapingRules, SpecRevision, TablePattern};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -73,16 +73,6 @@ pub enum Connector {
     Lake(Box<super::LakePlan>),
     Postgres(Connection),
     Warehouse(Box<super::Warehouse>),
-}
-
-/// How the source's names become the target's.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Naming {
-    pub case: NameCase,
-    /// Names that differ only in case clash.
-    pub case_insensitive: bool,
-    /// Other letters become `_`.
-    pub ascii: bool,
 }
 
 impl Connector {
@@ -186,4 +176,53 @@ choices! {
     HistoricalLoad { Include, Skip, Paused }
     ExtractMode { Log, FullLoad, DeltaTimestamp, IncrementingTimestamp, UniqueIncrementing, Xmin }
     DeletionPolicy { Delete, Retain }
+}
+
+#[cfg(test)]
+impl Plan {
+    /// A River between two PostgreSQL databases, with every default and no tables.
+    pub fn sample() -> Self {
+        let connection = Connection {
+            url: Secret::new("postgres://127.0.0.1/shop"),
+            user: None,
+            password: None,
+            aws_iam_region: None,
+            ca: None,
+            certificate: None,
+            key: None,
+        };
+        Self {
+            id: "shop".into(),
+            source: SourcePlan {
+                connection: connection.clone(),
+                slot: None,
+                publication: None,
+                on_slot_lost: OnSlotLost::default(),
+                wal_budget: None,
+            },
+            target: TargetPlan {
+                connector: Connector::Postgres(connection),
+                schema: None,
+                loading: Loading::default(),
+                type_mapping: TypeMapping::default(),
+                naming: Naming::default(),
+                on_existing_table: OnExistingTable::default(),
+                paused: false,
+            },
+            zone: ZonePlan {
+                location: Location::Folder("zone".into()),
+                retention: None,
+                managed: true,
+                ignored_edit: None,
+            },
+            schedule: None,
+            suspend: false,
+            spec_revision: SpecRevision::default(),
+            flush_interval: Duration::from_secs(1),
+            schema_changes: SchemaChanges::default(),
+            new_tables: NewTables::default(),
+            snapshot_parallelism: 1,
+            tables: Vec::new(),
+        }
+    }
 }

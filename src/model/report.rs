@@ -7,6 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use super::{Error, Position, TableName};
 
+/// A position, with the text that its source prints for it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PrintedPosition {
+    pub position: Position,
+    pub text: String,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
     /// False until the worker has reached its source and target and knows its tables.
@@ -18,11 +25,11 @@ pub struct Report {
     /// What a person should know, though the River works.
     pub warnings: Vec<Error>,
     /// The source's WAL position.
-    pub source: Option<Position>,
+    pub source: Option<PrintedPosition>,
     /// Every commit before this is durable in the File Zone.
-    pub captured: Option<Position>,
+    pub captured: Option<PrintedPosition>,
     /// Every commit before this is in the streaming tables.
-    pub loaded: Option<Position>,
+    pub loaded: Option<PrintedPosition>,
     /// When a load last changed rows, in milliseconds since 1970.
     pub last_load_ms: Option<i64>,
     /// When the changes that wait for the schedule are due.
@@ -42,7 +49,7 @@ pub struct TableReport {
     pub target: Option<TableName>,
     pub state: TableState,
     pub snapshot: Option<SnapshotProgress>,
-    pub loaded: Option<Position>,
+    pub loaded: Option<PrintedPosition>,
     /// The age of its oldest commit that is not loaded; zero when there is none.
     pub lag: Duration,
     pub counts: ChangeCounts,

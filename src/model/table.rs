@@ -6,7 +6,10 @@ use super::{
     BackfillMode, Extract, ExtractMode, Loading, LoadingMode, Shaping, TableName, TypeMapping, reading::is_default,
 };
 
-/// The source's number for a column, which a rename does not change.
+/// The id that the source gives to a table or a partition. A rename keeps it, and a new table of the same name has another.
+pub type TableId = u32;
+
+/// The id that the source gives to a column. A rename keeps it.
 pub type ColumnId = i16;
 
 /// Numbers the batches of one File Zone, from 1.
@@ -37,9 +40,9 @@ pub struct Table {
     pub name: TableName,
     pub target: TableName,
     pub generation: Generation,
-    /// Column ids compare only between tables of one OID.
+    /// Column ids can be compared only between tables that have the same id here.
     #[serde(rename = "oid")]
-    pub source_id: u32,
+    pub source_id: TableId,
     pub columns: Vec<Column>,
     /// Empty where only the whole row identifies a row.
     pub key: Vec<ColumnId>,
@@ -63,7 +66,7 @@ pub struct Column {
     pub name: String,
     pub target: String,
     pub kind: ColumnKind,
-    /// The built-in PostgreSQL type that holds its values, such as `numeric(12,2)`.
+    /// The type of its values, named as a built-in PostgreSQL type such as `numeric(12,2)` whatever the source is.
     #[serde(rename = "postgres_type")]
     pub canonical_type: String,
     /// The text form of its value in rows that are older than the column.

@@ -1,171 +1,150 @@
-//! PostgreSQL into the File Zone: the stream, the snapshots, and the watch on the catalog.
+//! What a source database must do for capture, and the database-independent parts that every source uses.
+//!
+//! [`Source`] holds what can be done at any time, such as checking and tearing down. [`RunningSource`] is the same
+//! source in the service of a worker that has claimed its File Zone. Each way of reading has a file with its contract:
+//! [`stream`] for the log, [`snapshot`] for existing rows, and [`poll`] for queries.
+//!
+//! Every source presents its data in one canonical form, so that no target needs to know where it came from: a
+//! column's type is named as in PostgreSQL ([`crate::model::Column::canonical_type`]), and a value that travels as text
+//! has PostgreSQL's text form. A source keeps its own names for types in the table's [`crate::model::Fingerprint`].
 
-mod capture;
-mod catalog;
-mod check;
-mod choice;
-mod drift;
-mod history;
-mod monitor;
-mod naming;
-mod point;
-mod poll;
-mod publication;
-mod publication_guard;
-mod publishing;
-mod reads;
-mod removal;
-mod restoring;
-mod safeguards;
-mod shape;
-mod slot;
-mod snapshot;
-mod stream;
-mod survey;
-mod tracker;
+pub mod discovery;
+pub mod poll;
+pub mod postgres;
+mod selection;
+mod settings;
+pub mod shaping;
+pub mod snapshot;
+pub mod stream;
 mod unmatched;
 
 use std::sync::Arc;
 
-pub use check::check;
-pub use point::Point;
-pub use publication_guard::protect_application;
-pub use removal::remove;
-pub use shape::{Effect, Preview, Shaper, preview};
-pub use snapshot::{Locked, Reader};
+use async_trait::async_trait;
+pub use selection::SelectionHistory;
+pub use settings::TableSettings;
 use tokio::sync::watch;
 
+use self::{
+    discovery::{Discovery, DiscoveryRequest, SchemaRules},
+    poll::PollConnection,
+    snapshot::{SnapshotView, ViewKind},
+    stream::ChangeStream,
+};
 use crate::{
-    model::{Board, Error, Plan, Position, Reason, Result, Stage, Table},
-    postgres::{Server, Session, Side, SqlContext, silence_timeout},
-    zone::{GenerationState, Zone},
+    model::{Cursor, Error, Finding, Plan, Position, Reason, Result, Table, TableName, TrackedTable},
+    worker_state::{CaptureCommands, Status},
+    zone::{GenerationState, Zone, ZoneState},
 };
 
-/// What the stages on the source's side share.
+/// The kind of source that a plan reads.
+pub fn for_plan(_plan: &Plan) -> &'static dyn Source {
+    &postgres::Postgres
+}
+
+/// A kind of source database. Each method that needs a connection opens its own, and no method writes to a user's table.
+#[async_trait]
+pub trait Source: SchemaRules + Send + Sync {
+    /// Tests the connection, the server's settings and the role's rights on each selected table. Changes nothing.
+    async fn check(&self, plan: &Plan, history: &SelectionHistory) -> Vec<Finding>;
+
+    /// Lists every table and view of the database, whether or not the spec selects it.
+    async fn table_names(&self, plan: &Plan) -> Result<Vec<TableName>>;
+
+    /// Describes the selected tables as a worker would find them. Unlike [`ChangeStream::discover`], it changes nothing.
+    async fn preview(&self, plan: &Plan, request: DiscoveryRequest<'_>) -> Result<Discovery>;
+
+    /// Returns a position that every commit made before this call lies before. A running stream must reach that
+    /// position even if nothing more is written to the source.
+    async fn barrier(&self, plan: &Plan) -> Result<Position>;
+
+    /// Whether its readers answer [`snapshot::TableReader::as_postgres`].
+    fn hashes_like_postgres(&self) -> bool {
+        false
+    }
+
+    /// Prints a position as the database's own tools do.
+    fn format_position(&self, zone: &ZoneState, position: Position) -> String;
+
+    /// Whether a worker of this File Zone is connected to the source, from any machine.
+    async fn has_running_worker(&self, plan: &Plan, zone: &Zone) -> Result<bool>;
+
+    /// Keeps what Tailrace has set up on the source from harming the application. It returns only on an error, and it
+    /// must work while the River is suspended or its File Zone is down.
+    async fn protect_application(&self, plan: &Plan, status: &Status, commands: &CaptureCommands) -> Result<()>;
+
+    /// Removes what Tailrace created on the source, and nothing else. It is safe to repeat.
+    /// Returns a sentence about each object that it had to leave.
+    async fn teardown(&self, plan: &Plan, zone: Option<&Zone>) -> Result<Vec<String>>;
+
+    /// Binds the source to a worker. It does not connect yet.
+    fn start(&self, context: SourceContext) -> Arc<dyn RunningSource>;
+}
+
+/// A source that serves one worker. It is shared by the worker's stages, and outlives their restarts.
+#[async_trait]
+pub trait RunningSource: Send + Sync {
+    /// Connects, and finds the position from which the File Zone continues.
+    ///
+    /// It must never resume across a gap. If the log no longer reaches back to the zone's position, it either fails or,
+    /// where the spec allows, commits [`crate::zone::Entry::StreamReset`] so that every table is resynced. What a source
+    /// needs in order to resume, beyond the position, it stores in the zone's [`crate::zone::StreamOrigin`].
+    async fn open_stream(&self, history: &SelectionHistory) -> Result<Box<dyn ChangeStream>>;
+
+    async fn open_view(&self, kind: ViewKind) -> Result<Arc<dyn SnapshotView>>;
+
+    /// Whether [`snapshot::RowSet::Keys`] works for this table's key, which resuming its snapshot requires.
+    fn can_read_by_key(&self, table: &Table) -> bool;
+
+    async fn connect_for_polls(&self) -> Result<Box<dyn PollConnection>>;
+
+    /// Fails if a cursor that a user has given does not fit the table's columns, or lies in the future.
+    async fn check_cursor(&self, table: &TrackedTable, cursor: &Cursor) -> Result<()>;
+
+    /// Reports the source's position and the log that it retains, and ends reads that block the application.
+    /// It returns only on an error.
+    async fn monitor(&self) -> Result<()>;
+
+    /// Replaces the error of a read that the source ended on purpose. Otherwise it would look like a lost connection.
+    fn explain_read_error(&self, table: &TableName, error: Error) -> Error;
+
+    /// Waits briefly until the source has released the log that is durable in the File Zone.
+    async fn release_log(&self) -> Result<()>;
+}
+
+/// What a worker gives to its source.
 #[derive(Clone)]
-pub struct Source {
+pub struct SourceContext {
     pub plans: watch::Receiver<Arc<Plan>>,
     pub zone: Arc<Zone>,
-    pub board: Board,
-    pub reads: reads::Reads,
+    pub status: Status,
+    pub commands: CaptureCommands,
 }
 
-impl Source {
-    pub fn plan(&self) -> Arc<Plan> {
-        self.plans.borrow().clone()
-    }
-
-    fn server(&self) -> Result<Server> {
-        Server::new(&self.plan().source.connection, Side::Source)
-    }
-
-    /// Tells this worker's sessions from its predecessors', and both from a stranger's.
-    fn application_name(&self) -> String {
-        format!("{}{}", application_prefix(&self.zone), self.zone.epoch())
-    }
-
-    /// Capture first makes sure that this is the source that the zone knows.
-    fn is_capturing(&self) -> bool {
-        let facts = self.board.facts();
-        facts.surveyed.is_some() && !facts.errors.contains_key(&Stage::Capture)
-    }
-
-    /// Reads the table's log, as long as this generation is to be read.
-    fn wanted<T>(&self, table: &Table, read: impl FnOnce(&GenerationState) -> T) -> Result<T> {
-        let state = self.zone.state();
-        let log =
-            state.generation(&table.name, table.generation).filter(|log| log.tracked.is_active() && !log.is_paused());
-        log.map(read).ok_or_else(|| snapshot::changed(&table.name))
-    }
-
-    async fn connect(&self) -> Result<Session> {
-        let session = self.server()?.connect(&self.application_name()).await?;
-        // Waiting for one table's lock would hold up the work on the others.
-        let impatient = session.batch_execute("SET lock_timeout = '1s'");
-        // With it, a statement lets go of its locks when the worker dies. Not every operating system allows it.
-        let checks_client = async {
-            if session.version() >= 14 {
-                session.batch_execute("SET client_connection_check_interval = '1s'").await.ok();
-            }
-        };
-        tokio::join!(impatient, checks_client).0.context(Side::Source, "set up the session")?;
-        Ok(session)
-    }
+/// What only some sources can do. A table whose settings need more than its source offers fails with a clear error.
+#[derive(Clone, Copy)]
+pub struct Capabilities {
+    /// It can evaluate `where`, `sourceExpression` and `type`, over streamed rows too.
+    pub evaluates_sql: bool,
+    /// Its rows carry the id of the transaction that wrote them, which the mode `Xmin` polls by.
+    pub has_row_transaction_ids: bool,
 }
 
-/// Commits a marker, and returns a position that every earlier commit lies before.
-///
-/// `pg_current_wal_lsn()` would not do: it can trail commits that did not wait for the disk.
-pub async fn mark(plan: &Plan) -> Result<Position> {
-    let session = Server::new(&plan.source.connection, Side::Source)?.connect("tailrace").await?;
-    session.batch_execute("SET synchronous_commit = local").await.context(Side::Source, "write a marker")?;
-    let marker = session.query_one_scalar("SELECT pg_logical_emit_message(true, 'tailrace', '')::text", &[]).await;
-    parse_lsn(&marker.map(|text: String| text).context(Side::Source, "write a marker")?)
+/// Calls `read` with the state of the table's generation. Fails with `TableChanged` once that generation is no longer
+/// to be read, because it was replaced, skipped or paused.
+pub fn with_active_generation<T>(zone: &Zone, table: &Table, read: impl FnOnce(&GenerationState) -> T) -> Result<T> {
+    let state = zone.state();
+    let generation = state.generation(&table.name, table.generation);
+    let active = generation.filter(|generation| generation.tracked.is_active() && !generation.is_paused());
+    active.map(read).ok_or_else(|| table_changed(&table.name))
 }
 
-/// What is read after this shows every commit before it.
-async fn wal_position(session: &Session) -> Result<Position> {
-    let position = session.query_one_scalar::<String, _>("SELECT pg_current_wal_lsn()::text", &[]).await;
-    parse_lsn(&position.context(Side::Source, "read the WAL position")?)
+pub fn table_changed(table: &TableName) -> Error {
+    Error::new(Reason::TableChanged, format!("{table} changed while it was being read"), "Tailrace will read it again.")
 }
 
-pub async fn table_names(plan: &Plan) -> Result<Vec<crate::model::TableName>> {
-    let session = Server::new(&plan.source.connection, Side::Source)?.connect("tailrace").await?;
-    let catalog = catalog::Catalog::list(&session).await.context(Side::Source, "list the tables")?;
-    Ok(catalog.classes.into_values().map(|class| class.name).collect())
-}
-
-/// Whether a worker of this zone is at work on the source. One that has just ended is given a moment to disappear.
-pub async fn has_running_worker(plan: &Plan, zone: &Zone) -> Result<bool> {
-    let session = Server::new(&plan.source.connection, Side::Source)?.connect("tailrace").await?;
-    // A worker asks for the slot's position every second. Another role's sessions do not show their times.
-    let working = "
-        SELECT FROM pg_stat_activity
-        WHERE strpos(application_name, $1) = 1 AND coalesce(state_change > now() - interval '10 seconds', true)
-          AND backend_type IS DISTINCT FROM 'walsender'";
-    for _ in 0..20 {
-        if session.execute(working, &[&application_prefix(zone)]).await.context(Side::Source, "look for a worker")? == 0
-        {
-            return Ok(false);
-        }
-        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
-    }
-    Ok(true)
-}
-
-/// As in [`Table::source`]. None if the role may not ask.
-pub async fn identify(session: &Session, side: Side) -> Result<Option<String>> {
-    let identity = "SELECT concat(system_identifier, '/', current_database()) FROM pg_control_system()";
-    match session.query_one_scalar(identity, &[]).await.context(side, "identify the database") {
-        Err(error) if error.reason == Reason::PermissionDenied => Ok(None),
-        identity => identity.map(Some),
-    }
-}
-
-fn application_prefix(zone: &Zone) -> String {
-    format!("tailrace {} ", zone.state().zone)
-}
-
-/// The name of the slot and of the publication, unless the spec gives another.
-fn default_name(plan: &Plan) -> String {
-    format!("tailrace_{}", plan.id.replace('-', "_"))
-}
-
-fn parse_lsn(text: &str) -> Result<Position> {
-    text.parse().map_err(garbled)
-}
-
-fn garbled(what: impl std::fmt::Display) -> Error {
-    let remedy = "Check that the host and port are PostgreSQL's own, with nothing in between.";
-    Error::new(Reason::ProtocolViolation, format!("The source's answer cannot be read: {what}"), remedy)
-}
-
-fn silent() -> Error {
-    let cause = format!("The source has not answered for {}", humantime::format_duration(silence_timeout()));
-    Error::new(Reason::Unreachable, cause, "Tailrace connects again. If this lasts, check the network to the source.")
-}
-
-/// For work that never rightly takes long, and so need not wait for the connection's watchdog.
-async fn unless_silent<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(silence_timeout(), work).await.map_err(|_| silent())?
+/// The first `__transaction_order` after a source has set a new position. A new File Zone starts the counter from the
+/// clock, so that it is above what any earlier zone wrote to the target.
+fn first_order(zone: &ZoneState) -> i64 {
+    if zone.next_order == 0 { chrono::Utc::now().timestamp_micros() } else { zone.next_order }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::choice::Admissions;
+use super::SelectionHistory;
 use crate::model::{ColumnRule, Error, Plan, Reason, TableName, TableRule};
 
 const MOST_NAMED: usize = 5;
@@ -14,7 +14,7 @@ pub struct Entries<'a> {
 }
 
 impl<'a> Entries<'a> {
-    pub fn sort_out(plan: &'a Plan, existing: &BTreeSet<&TableName>, earlier: &Admissions) -> Self {
+    pub fn sort_out(plan: &'a Plan, existing: &BTreeSet<&TableName>, earlier: &SelectionHistory) -> Self {
         let has_matched = |rule: &&TableRule| {
             earlier.matched.contains(&rule.pattern.to_string())
                 || match rule.pattern.exact() {

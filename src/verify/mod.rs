@@ -1,15 +1,15 @@
-//! Source against target, value by value.
+//! Compares a target with its source, value by value.
 //!
-//! Both are moving, so comparing them as they are would raise false alarms. Instead the loader is held, a point is
-//! taken on the source, and the target is loaded exactly up to it. Two views of one moment can then be compared at
-//! leisure while loading goes on.
+//! Both keep changing, so comparing them as they are would report false differences. Instead the loader is held, a view
+//! of the source is opened, and the target is loaded exactly up to that view's position.
+//!
+//! Any source can be compared with any target that can be read back ([`read_back`]). Between two PostgreSQL databases
+//! the rows are hashed on the servers instead ([`postgres`]), and loading goes on meanwhile.
 
-mod compare;
 mod comparison;
-mod hashed;
-mod remote;
+mod postgres;
+mod read_back;
 mod repair;
-mod sql;
 mod suspects;
 
 use std::{sync::Arc, time::Duration};
@@ -20,111 +20,109 @@ pub use suspects::Suspects;
 
 use self::comparison::Extras;
 use crate::{
+    capture::Capture,
     load::{HeldAtPosition, LoaderControl},
     model::{Connector, Error, Reason, Result, Table},
-    postgres::{Session, Side, SqlContext},
-    source::{Locked, Point, Reader, Source},
-    target::{self, Postgres},
+    postgres::Session,
+    source::snapshot::{SnapshotView, TableReader, ViewKind},
+    target::{self, Postgres, Target},
 };
 
-/// Loading is held while a point is taken, and that waits for the source's open transactions.
-const LONGEST_HOLD: Duration = Duration::from_secs(60);
+/// Loading is held while the view is opened, and that waits for the source's open transactions.
+const MAX_HOLD: Duration = Duration::from_secs(60);
+/// Rows are grouped into this many ranges by the hashes of their keys, and only ranges that differ are compared in detail.
+const RANGES: usize = 16 * 16 * 16;
 
 pub struct Verifier<'a> {
-    pub source: &'a Source,
-    pub gate: &'a LoaderControl,
+    pub capture: &'a Capture,
+    pub loader: &'a LoaderControl,
+}
+
+/// How the target's side of a comparison is read.
+enum TargetSide {
+    /// A transaction that keeps showing the target as it was at the view's position.
+    Postgres(Session),
+    /// Such a target has no lasting view, so loading stays held.
+    ReadBack(Box<dyn Target>),
 }
 
 impl Verifier<'_> {
-    /// Compares each wanted table that is in step. One that changed its form meanwhile has `TableChanged`.
+    /// Compares each wanted table that is up to date. One whose schema changed meanwhile fails with `TableChanged`.
     pub async fn compare(&self, wanted: impl Fn(&Table) -> bool) -> Result<Vec<(Arc<Table>, Result<Comparison>)>> {
         let connector = self.connector();
-        let Some(connection) = connector.postgres() else { return self.compare_remote(&connector, wanted).await };
-        let target = Postgres::connect(connection).await?.into_session();
-        let (reader, held) = self.align().await?;
-        let view = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT";
-        target.batch_execute(view).await.context(Side::Target, "take a view")?;
+        let mut target = match connector.postgres().filter(|_| self.capture.source_kind().hashes_like_postgres()) {
+            Some(connection) => TargetSide::Postgres(Postgres::connect(connection).await?.into_session()),
+            None => TargetSide::ReadBack(target::connect(&connector).await?),
+        };
+        let (view, held) = self.align().await?;
         let tables: Vec<_> = held.tables.iter().filter(|table| wanted(table)).cloned().collect();
-        drop(held);
+        if let TargetSide::Postgres(session) = &target {
+            postgres::take_snapshot(session).await?;
+            drop(held);
+        }
 
         let mut comparisons = Vec::new();
         for table in tables {
-            // Going back to the savepoint lets go of the table's lock, and of any error.
-            target.batch_execute("SAVEPOINT compared").await.context(Side::Target, "compare")?;
-            let comparison = compare_one(&reader, &target, &table, self.extras(&table)).await;
-            let comparison = comparison.map_err(|error| self.source.reads.explain(&table.name, error));
-            target.batch_execute("ROLLBACK TO compared; RELEASE compared").await.context(Side::Target, "compare")?;
+            let comparison = self.compare_table(&*view, &mut target, &table).await;
+            let comparison = comparison.map_err(|error| self.capture.source.explain_read_error(&table.name, error));
+            if let TargetSide::Postgres(session) = &target {
+                postgres::release_table(session).await?;
+            }
             comparisons.push((table, comparison));
         }
         Ok(comparisons)
     }
 
-    /// A view of the source, and the target standing exactly there.
-    async fn align(&self) -> Result<(Reader, HeldAtPosition)> {
-        let hold = self.gate.hold().await?;
-        let point = tokio::time::timeout(LONGEST_HOLD, Point::take(self.source)).await.map_err(|_| {
-            let cause = "A transaction on the source has been open for over a minute, and comparing must wait for it";
+    async fn compare_table(
+        &self,
+        view: &dyn SnapshotView,
+        target: &mut TargetSide,
+        table: &Table,
+    ) -> Result<Comparison> {
+        let extras = Extras::of(table, self.capture.plan().target.on_existing_table);
+        let (reader, table) = open_table(view, table).await?;
+        let table = Arc::new(table);
+        let comparison = match target {
+            TargetSide::Postgres(session) => {
+                let locked = reader.as_postgres().ok_or_else(|| Error::internal("the source cannot hash its rows"))?;
+                postgres::compare(locked, session, &locked.shaper(&table)?, extras).await?
+            }
+            TargetSide::ReadBack(target) => read_back::compare(&*reader, &mut **target, &table, extras).await?,
+        };
+        reader.close().await?;
+        Ok(comparison)
+    }
+
+    /// Opens a view of the source, and holds the target exactly at its position.
+    async fn align(&self) -> Result<(Arc<dyn SnapshotView>, HeldAtPosition)> {
+        let hold = self.loader.hold().await?;
+        let opening = self.capture.source.open_view(ViewKind::AlignedWithLog);
+        let view = tokio::time::timeout(MAX_HOLD, opening).await.map_err(|_| {
+            let cause = "A transaction on the source has been open for over a minute, and verify must wait for it";
             Error::new(Reason::SlotBlocked, cause, "Try again when it has ended.")
         })??;
-        let held = hold.load_to(point.lsn).await?;
-        Ok((Reader::new(self.source.clone(), point, 1).await?, held))
-    }
-
-    /// Such a target has no lasting views, so loading is held throughout.
-    async fn compare_remote(
-        &self,
-        connector: &Connector,
-        wanted: impl Fn(&Table) -> bool,
-    ) -> Result<Vec<(Arc<Table>, Result<Comparison>)>> {
-        let mut target = target::connect(connector).await?;
-        let ((reader, held), mut comparisons) = (self.align().await?, Vec::new());
-        let tables: Vec<_> = held.tables.iter().filter(|table| wanted(table)).cloned().collect();
-        for table in tables {
-            let comparison = async {
-                let (locked, table) = lock(&reader, &table).await?;
-                let (extras, shaper) = (self.extras(&table), reader.shaper(&table.into())?);
-                let comparison = remote::compare(&locked, &mut *target, &shaper, extras).await?;
-                reader.release(locked).await.map(|()| comparison)
-            };
-            let comparison = comparison.await.map_err(|error| self.source.reads.explain(&table.name, error));
-            comparisons.push((table, comparison));
-        }
-        drop(held);
-        Ok(comparisons)
-    }
-
-    fn extras(&self, table: &Table) -> Extras {
-        Extras::of(table, self.source.plans.borrow().target.on_existing_table)
+        let held = hold.load_to(view.position()).await?;
+        Ok((view, held))
     }
 
     fn connector(&self) -> Connector {
-        self.source.plans.borrow().target.connector.clone()
+        self.capture.plan().target.connector.clone()
     }
 }
 
-async fn compare_one(reader: &Reader, target: &Session, table: &Table, extras: Extras) -> Result<Comparison> {
-    let (locked, table) = lock(reader, table).await?;
-    let comparison = compare::compare(&locked, target, &reader.shaper(&table.into())?, extras).await?;
-    reader.release(locked).await?;
-    Ok(comparison)
-}
-
-/// Also gives the target's columns the names that they have in the source now, and leaves out those that it has dropped.
-async fn lock(reader: &Reader, table: &Table) -> Result<(Locked, Table)> {
-    let changed =
-        || Error::new(Reason::TableChanged, format!("{} changed while it was compared", table.name), "Try again.");
-    let locked = reader.lock(table, None).await?;
-    let (now, members) = (&locked.followed.table, &locked.followed.fingerprint.leaves);
-    if !reader
-        .has_files(&locked, &members.iter().map(|member| (member.oid, member.filenode)).collect::<Vec<_>>())
-        .await?
-    {
+/// Also returns `table` without the columns that the source has dropped, and with the others under their present names.
+async fn open_table<'a>(view: &'a dyn SnapshotView, table: &Table) -> Result<(Box<dyn TableReader + 'a>, Table)> {
+    let changed = || {
+        Error::new(Reason::TableChanged, format!("{} changed while it was being compared", table.name), "Try again.")
+    };
+    let reader = view.open_table(table, None).await?;
+    if reader.is_rewritten(None).await? {
         return Err(changed());
     }
     let mut renamed = table.without_dropped_columns();
     for column in &mut renamed.columns {
-        column.name =
-            now.matching_column(table, column).filter(|now| !now.is_dropped()).ok_or_else(changed)?.name.clone();
+        let present = reader.tracked().table.matching_column(table, column).filter(|present| !present.is_dropped());
+        column.name = present.ok_or_else(changed)?.name.clone();
     }
-    Ok((locked, renamed))
+    Ok((reader, renamed))
 }

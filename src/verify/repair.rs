@@ -1,16 +1,14 @@
 //! Reading differing rows again, and merging them while the target stands at the point where they were read.
 
-use std::{collections::BTreeSet, pin::pin};
+use std::{collections::BTreeSet, sync::Arc};
 
-use futures::TryStreamExt;
-
-use super::{Key, Verifier, lock};
+use super::{Key, Verifier, open_table};
 use crate::{
     load::fold,
     model::{
         BadValue, ChangeMetadata, Error, Generation, Op, Position, Reason, Result, Rows, RowsBuilder, Table, Value,
     },
-    source::{Locked, Reader},
+    source::snapshot::{RowSet, TableReader},
     target,
 };
 
@@ -27,36 +25,40 @@ pub struct Repaired {
 impl Verifier<'_> {
     pub async fn repair(&self, generation: Generation, keys: &BTreeSet<Key>) -> Result<Repaired> {
         let mut target = target::connect(&self.connector()).await?;
-        let (reader, held) = self.align().await?;
+        let (view, held) = self.align().await?;
         let Some(table) = held.tables.iter().find(|table| table.generation == generation) else {
             return Ok(Repaired::default());
         };
-        let (locked, mut renamed) = lock(&reader, table).await?;
+        let (reader, mut renamed) = open_table(&*view, table).await?;
         // A connector is given the table with all the columns that it has recorded.
         for (position, column) in table.columns.iter().enumerate().filter(|(_, column)| column.is_dropped()) {
             renamed.columns.insert(position, column.clone());
         }
-        let (table, mut found) = (renamed, 0);
+        let (table, mut found) = (Arc::new(renamed), 0);
+        let metadata = ChangeMetadata::of_snapshot(generation, view.position(), view.taken_ms());
         target.begin().await?;
         for keys in keys.iter().collect::<Vec<_>>().chunks(KEYS_A_MERGE) {
-            let changes = read_again(&reader, &locked, &table, keys).await?;
+            let changes = read_again(&*reader, &table, keys, metadata).await?;
             found += changes.len() - keys.len();
-            target.merge(&table, &fold(&table, vec![changes], Position(0)..Position::MAX), false).await?;
+            target.merge(&table, &fold(&table, vec![changes], Position::START..Position::MAX), false).await?;
         }
-        reader.release(locked).await?;
+        reader.close().await?;
         if let Some((_, error)) = target.violation().await? {
             return Err(error);
         }
-        self.source.zone.check_claim().await?;
+        self.capture.zone.check_claim().await?;
         target.commit().await?;
         Ok(Repaired { read_again: found, deleted: keys.len().saturating_sub(found) })
     }
 }
 
 /// A delete of each key, and then an update for each that the source has.
-async fn read_again(reader: &Reader, locked: &Locked, table: &Table, keys: &[&Key]) -> Result<Rows> {
-    let point = &reader.point;
-    let stamp = ChangeMetadata::of_snapshot(table.generation, point.lsn, point.taken_ms);
+async fn read_again(
+    reader: &dyn TableReader,
+    table: &Arc<Table>,
+    keys: &[&Key],
+    metadata: ChangeMetadata,
+) -> Result<Rows> {
     let (key_columns, mut scratch) = (table.key_columns(), Vec::new());
     let (mut wanted, mut changes) =
         (RowsBuilder::without_metadata(&key_columns), RowsBuilder::with_metadata(&table.columns));
@@ -69,7 +71,7 @@ async fn read_again(reader: &Reader, locked: &Locked, table: &Table, keys: &[&Ke
             changes.push(position, value)?;
             part.map_or(Ok(()), |part| wanted.push(part, value))?;
         }
-        changes.end_change(Op::Delete, stamp);
+        changes.end_change(Op::Delete, metadata);
         wanted.end_row();
         Ok(())
     };
@@ -77,12 +79,14 @@ async fn read_again(reader: &Reader, locked: &Locked, table: &Table, keys: &[&Ke
         Error::new(Reason::InvalidValue, format!("A key of {} in the target is {bad}", table.name), "Reload the table.")
     })?;
 
-    let wanted = Rows::new(&wanted.finish()?, &key_columns, stamp)?;
-    let shaper = reader.shaper(&table.clone().into())?;
-    let mut rows = pin!(reader.select(locked, &shaper, &wanted).await?);
-    while let Some(row) = shaper.explain(rows.try_next().await, "read differing rows again")? {
-        shaper.push(&mut changes, &mut scratch, Reader::fields(&row))?;
-        changes.end_change(Op::Update, stamp);
+    let wanted = Rows::new(&wanted.finish()?, &key_columns, metadata)?;
+    let page = reader.read(table, RowSet::Keys(&wanted)).await?.next(usize::MAX).await?;
+    let found = Rows::new(&page.rows.finish()?, &table.columns, metadata)?;
+    for row in 0..found.len() {
+        for index in 0..table.columns.len() {
+            changes.push(index, found.value(index, row)).map_err(Error::internal)?;
+        }
+        changes.end_change(Op::Update, metadata);
     }
-    Rows::new(&changes.finish()?, &table.columns, stamp)
+    Rows::new(&changes.finish()?, &table.columns, metadata)
 }

@@ -79,7 +79,7 @@ impl Desk {
             }
             Question::Status => json!(*self.statuses.borrow()),
             Question::Check { plan: with_tables } => json!(super::check_river(&plan, *with_tables).await),
-            Question::SourceTables => json!(source::table_names(&plan).await?),
+            Question::SourceTables => json!(source::for_plan(&plan).table_names(&plan).await?),
         })
     }
 }

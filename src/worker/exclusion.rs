@@ -89,7 +89,7 @@ impl LocalRiver {
         }
         // The command itself says what cannot be reached.
         let Ok(Some(zone)) = view_zone(plan).await else { return Ok(()) };
-        match source::has_running_worker(plan, &zone).await {
+        match source::for_plan(plan).has_running_worker(plan, &zone).await {
             Ok(true) => Err(self.worker_running("elsewhere, with the same File Zone")),
             _ => Ok(()),
         }

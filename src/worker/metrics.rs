@@ -11,7 +11,7 @@ use std::{
 use crate::{
     api::RiverStatus,
     cluster::{Heartbeat, Monitored, Scrape},
-    model::{ChangeCounts, Position, Reason, Report, TableReport},
+    model::{ChangeCounts, PrintedPosition, Reason, Report, TableReport},
 };
 
 /// The worker's status loop runs every second. It is stuck if it has not run for this long.
@@ -73,8 +73,8 @@ impl WorkerMetrics {
 ///
 /// A worker that reports an error is not stuck, because a restart would not fix a database that is down.
 fn is_stuck(before: &Report, now: &Report) -> bool {
-    let progress = |report: &Report| -> (Option<Position>, Option<Position>, u64) {
-        (report.captured, report.loaded, report.zone_bytes)
+    let progress = |report: &Report| -> (Option<PrintedPosition>, Option<PrintedPosition>, u64) {
+        (report.captured.clone(), report.loaded.clone(), report.zone_bytes)
     };
     let lags_without_error = now.started && now.errors.is_empty() && !now.capture_lag.is_zero();
     // A table's lag grows while nothing happens, so a change in it is not progress.

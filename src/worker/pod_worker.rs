@@ -27,8 +27,9 @@ use crate::{
         pod::{CONTROL_SOCKET, SECRETS_FOLDER},
     },
     cluster::serve,
-    model::{Board, Connection, Error, Plan, Result},
-    source::protect_application,
+    model::{Connection, Error, Plan, Result},
+    source::postgres::protect_application,
+    worker_state::{CaptureCommands, Status},
 };
 
 const TICK: Duration = Duration::from_secs(1);
@@ -68,7 +69,7 @@ pub async fn run_in_pod(client: Client, name: String, stop: CancellationToken) -
 
 async fn keep_protecting(source: Connection, river: String) {
     loop {
-        protect_application(&source, &river, &Board::default())
+        protect_application(&source, &river, &Status::default(), &CaptureCommands::default())
             .await
             .unwrap_or_else(|error| tracing::debug!("{error}"));
         tokio::time::sleep(5 * TICK).await;

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    capture::{self, Effect, Preview},
     model::{Column, Finding, Hashing, OnExistingTable, PARTITION_COLUMN, Plan, Reason, SOURCE_COLUMN, Table},
-    source::{self, Effect, Preview},
     target,
     zone::Zone,
 };
@@ -30,9 +30,9 @@ pub struct PlannedColumn {
 
 /// With `listed`, the tables that a River would load if it ran now. Also what the target, or its rows, would not allow.
 ///
-/// It changes nothing. What else is wrong is left to [`crate::source::check`].
+/// It changes nothing. What else is wrong is left to [`capture::check_source`].
 pub async fn preview(plan: &Plan, zone: Option<&Zone>, listed: bool) -> (Vec<PlannedTable>, Vec<Finding>) {
-    let previews = source::preview(plan, zone).await.unwrap_or_default();
+    let previews = capture::preview(plan, zone).await.unwrap_or_default();
     let mut target = target::connect(&plan.target.connector).await.ok();
     let tables: Vec<_> = previews.iter().map(|preview| preview.table.clone()).collect();
     let mut refused = match &mut target {
@@ -41,7 +41,7 @@ pub async fn preview(plan: &Plan, zone: Option<&Zone>, listed: bool) -> (Vec<Pla
     };
     let mut planned = Vec::new();
     for Preview { table, effect } in previews {
-        if let Effect::Stops(error) = &effect {
+        if let Effect::Stop(error) = &effect {
             refused.push((table.name.clone(), error.clone()));
         }
         if !listed && table.shaping.calculated.is_empty() {
@@ -51,16 +51,16 @@ pub async fn preview(plan: &Plan, zone: Option<&Zone>, listed: bool) -> (Vec<Pla
         if let Some(target) = &mut target {
             columns = target.preview(&table).await;
             let replaces =
-                matches!(effect, Effect::Begins) && plan.target.on_existing_table == OnExistingTable::Replace;
+                matches!(effect, Effect::FirstLoad) && plan.target.on_existing_table == OnExistingTable::Replace;
             is_emptied = listed && replaces && target.has_rows(&table).await.unwrap_or(true);
         }
         let effect = match effect {
             _ if is_emptied => {
                 Some("would be emptied first, because it has rows and onExistingTable is Replace".into())
             }
-            Effect::Reloads(cause) => Some(format!("would be reloaded, because {cause}")),
-            Effect::Stops(_) => Some("would be stopped".into()),
-            Effect::None | Effect::Begins => None,
+            Effect::Resync(cause) => Some(format!("would be reloaded, because {cause}")),
+            Effect::Stop(_) => Some("would be stopped".into()),
+            Effect::None | Effect::FirstLoad => None,
         };
         match columns {
             Err(error) if error.reason == Reason::InvalidRule => refused.push((table.name.clone(), error)),

@@ -40,6 +40,8 @@ impl<'a> Resolver<'a> {
         let tables = spec.tables.iter().map(|table| table_rule(table, self.shape_rules(table, &connector)?));
         let tables = tables.collect::<Result<_>>()?;
         let naming = connector.naming(target.name_case.unwrap_or_default());
+        // A wrong time zone is refused even while no schedule uses it.
+        Schedule::parse_time_zone(spec.time_zone.as_deref()).map_err(invalid)?;
         let schedule = spec.schedule.as_ref().map(|text| Schedule::parse(text, spec.time_zone.as_deref()));
         let plan = Plan {
             id: river.id(),

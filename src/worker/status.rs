@@ -156,13 +156,14 @@ fn table_problem(report: &Report) -> Option<Problem> {
 }
 
 fn position(report: &Report) -> Option<PositionStatus> {
-    report.source.or(report.captured)?;
+    let [source, captured, loaded] = [&report.source, &report.captured, &report.loaded].map(Option::as_ref);
+    source.or(captured)?;
     Some(PositionStatus {
-        source: report.source.map(|position| position.to_string()),
-        captured: report.captured.map(|position| position.to_string()),
-        captured_offset: report.captured.map(|position| signed(position.0)),
-        loaded: report.loaded.map(|position| position.to_string()),
-        lag_bytes: report.source.zip(report.loaded).map(|(source, loaded)| signed(source.bytes_since(loaded))),
+        source: source.map(|printed| printed.text.clone()),
+        captured: captured.map(|printed| printed.text.clone()),
+        captured_offset: captured.map(|printed| signed(printed.position.0)),
+        loaded: loaded.map(|printed| printed.text.clone()),
+        lag_bytes: source.zip(loaded).map(|(source, loaded)| signed(source.position.bytes_since(loaded.position))),
         lag_seconds: signed(report.lag.as_secs()),
         capture_lag_seconds: signed(report.capture_lag.as_secs()),
         retained_wal_bytes: report.retained_wal_bytes.map(signed),
@@ -212,7 +213,7 @@ fn tables(report: &Report) -> Vec<TableStatus> {
         target: table.target.as_ref().map(ToString::to_string),
         state: table.state,
         snapshot: table.snapshot.map(|progress| rows(progress.rows_copied, progress.rows_estimated, progress.done)),
-        loaded: table.loaded.map(|position| position.to_string()),
+        loaded: table.loaded.as_ref().map(|printed| printed.text.clone()),
         lag_seconds: signed(table.lag.as_secs()),
         inserts: signed(table.counts.inserts),
         updates: signed(table.counts.updates),
@@ -235,7 +236,7 @@ fn signed(number: u64) -> i64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{ChangeCounts, Error, Position, Reason, SnapshotProgress, TableName};
+    use crate::model::{ChangeCounts, Error, Position, PrintedPosition, Reason, SnapshotProgress, TableName};
 
     fn table(name: &str, state: TableState) -> TableReport {
         let done = state == TableState::Streaming;
@@ -244,7 +245,7 @@ mod tests {
             target: Some(TableName::new("public", name)),
             state,
             snapshot: Some(SnapshotProgress { rows_copied: 100, rows_estimated: 80, done }),
-            loaded: Some(Position(1)),
+            loaded: Some(PrintedPosition { position: Position(1), text: "0/1".into() }),
             lag: Duration::ZERO,
             counts: ChangeCounts::default(),
             error: (state == TableState::Failed).then(|| Error::new(Reason::InvalidValue, "x".repeat(900), "Fix it.")),

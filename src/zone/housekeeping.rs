@@ -15,11 +15,12 @@ use super::{
 };
 use crate::{
     model::{
-        BatchId, Board, Generation, Result, Stage, TableName,
+        BatchId, Generation, Result, TableName,
         calendar::now_ms,
         testing::{self, crash_point},
     },
     storage::Object,
+    worker_state::{Consumer, LoaderPositions, Stage, Status},
 };
 
 /// A start reads every batch since the last checkpoint, so many batches bring a round forward.
@@ -27,7 +28,8 @@ const BATCHES_A_ROUND: BatchId = 1000;
 
 pub struct Housekeeper {
     pub zone: Arc<Zone>,
-    pub board: Board,
+    pub positions: LoaderPositions,
+    pub status: Status,
     pub retention: Option<Duration>,
 }
 
@@ -44,18 +46,18 @@ impl Housekeeper {
                 tokio::time::sleep(Duration::from_millis(200)).await;
             }
             self.record_installs().await?;
-            self.board.recover(Stage::Housekeeping);
+            self.status.clear_error(Stage::Housekeeping);
         }
     }
 
     /// Lets a later worker show which tables are in the target before it has reached that.
     pub async fn record_installs(&self) -> Result<()> {
         let installed: Vec<_> = {
-            let (state, facts) = (self.zone.state(), self.board.facts());
+            let (state, positions) = (self.zone.state(), self.positions.read());
             let unrecorded = state.tables.values().filter(|log| !log.installed && !log.is_repeated_full_load());
             let generations = unrecorded.map(|log| (log.table().name.clone(), log.table().generation));
             let is_loaded = |(table, generation): &(TableName, Generation)| {
-                facts.loaded.get(table).is_some_and(|loaded| loaded.generation == *generation)
+                positions.of(Consumer::TARGET).tables.get(table).is_some_and(|loaded| loaded.generation == *generation)
             };
             generations.filter(is_loaded).collect()
         };
@@ -85,14 +87,14 @@ impl Housekeeper {
         let checkpoint = zone.checkpoint().await?;
         crash_point("housekeeping.checkpointed");
         let housekept = {
-            let (state, facts) = (zone.state(), self.board.facts());
+            let (state, positions) = (zone.state(), self.positions.read());
             let needed = match zone.has_room(0, SpacePriority::Capture) {
-                true => retention::first_needed_by_moving(&state, &facts),
-                false => retention::first_needed(&state, &facts),
+                true => retention::first_needed_by_moving(&state, &positions, &self.status.read()),
+                false => retention::first_needed(&state, &positions),
             };
             let floor = needed.min(rolled + 1).min(checkpoint + 1).max(state.floor);
             let (released, behind) =
-                (retention::releasable(&state, &facts, swept), retention::behind(&state, &facts, floor));
+                (retention::releasable(&state, &positions, swept), retention::behind(&state, &positions, floor));
             HousekeepingRecord { floor, rolled, swept, released, behind }
         };
         let floor = housekept.floor;
@@ -121,7 +123,7 @@ impl Housekeeper {
         while rolled < head {
             if !self.zone.has_room(0, SpacePriority::Retention) {
                 // What is loaded would be deleted at once, so it need not be written.
-                return Ok(rolled.max(retention::first_needed(&self.zone.state(), &self.board.facts()) - 1));
+                return Ok(rolled.max(retention::first_needed(&self.zone.state(), &self.positions.read()) - 1));
             }
             let mut draft = BatchDraft::default();
             rolled = rollup::roll_up(&self.zone, &mut draft, rolled + 1, head).await?;
@@ -188,7 +190,12 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = storage::open(&Location::Folder(folder.path().into()), "zone").unwrap();
         let zone = Arc::new(Zone::claim(store).await.unwrap());
-        let housekeeper = Housekeeper { zone: zone.clone(), board: Board::default(), retention: Some(Duration::ZERO) };
+        let housekeeper = Housekeeper {
+            zone: zone.clone(),
+            positions: LoaderPositions::default(),
+            status: Status::default(),
+            retention: Some(Duration::ZERO),
+        };
 
         let kept = zone.keep_history().await;
         for _ in 0..4 {

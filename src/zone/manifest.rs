@@ -170,6 +170,9 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// For a view or a query, which cannot be split.
+    pub const SINGLE_CHUNK: Self = Self { oid: 0, filenode: 0, pages: 0, pages_per_chunk: 1 };
+
     pub fn chunks(&self) -> u32 {
         self.pages.div_ceil(self.pages_per_chunk.max(1)).max(1)
     }

@@ -120,12 +120,12 @@ impl HistoryView {
                 snapshot: Vec::new(),
                 snapshot_position: None,
                 partial: table.start == BackfillMode::Skipped,
-                until: followed.ends,
+                until: followed.captured_until(),
                 left: followed.ends.is_some(),
             };
             return drop(self.generations.insert(table.generation, life));
         };
-        if let Some(ends) = followed.ends.filter(|_| life.until.is_none()) {
+        if let Some(ends) = followed.captured_until().filter(|_| life.until.is_none()) {
             (life.until, life.left) = (Some(ends.max(before)), true);
         }
         if before <= self.position {

@@ -4,68 +4,83 @@ use std::collections::HashSet;
 
 use super::{GenerationState, Part, ZoneState, keys};
 use crate::{
-    model::{BatchId, Facts, Generation, TableName},
+    model::{BatchId, Generation, TableName},
     storage::Object,
+    worker_state::{LoadProgress, PositionsByConsumer, ReportedStatus},
 };
 
-/// The first manifest that some table has yet to load.
-pub fn first_needed(state: &ZoneState, facts: &Facts) -> BatchId {
-    needs(state, facts).map(|(_, first)| first).fold(state.head + 1, BatchId::min)
+/// The first batch that some consumer has yet to load for some table.
+pub fn first_needed(state: &ZoneState, positions: &PositionsByConsumer) -> BatchId {
+    needs(state, positions).map(|(_, first)| first).fold(state.head + 1, BatchId::min)
 }
 
-/// The same, but for the tables that stand still. Their changes can be kept apart.
-pub fn first_needed_by_moving(state: &ZoneState, facts: &Facts) -> BatchId {
-    let stands_still = |log: &GenerationState| {
-        log.is_paused() || log.behind_from.is_some() || facts.trouble(&log.table().name).is_some()
+/// The same without the tables that are paused, failed or far behind, whose changes can be moved out of the journal.
+pub fn first_needed_by_moving(state: &ZoneState, positions: &PositionsByConsumer, status: &ReportedStatus) -> BatchId {
+    let is_stalled = |generation: &GenerationState| {
+        generation.is_paused()
+            || generation.behind_from.is_some()
+            || status.table_error(&generation.table().name).is_some()
     };
-    let moving = needs(state, facts).filter(|(log, _)| !stands_still(log));
+    let moving = needs(state, positions).filter(|(generation, _)| !is_stalled(generation));
     moving.map(|(_, first)| first).fold(state.head + 1, BatchId::min)
 }
 
-/// The generations that need batches before `floor`, each with the first that is still there.
-pub fn behind(state: &ZoneState, facts: &Facts, floor: BatchId) -> Vec<(Generation, BatchId)> {
-    let firsts = needs(state, facts).map(|(log, first)| (log.table().generation, first.max(state.floor_of(log))));
+/// The generations that need batches before `floor`, each with the first of them that still exists.
+pub fn behind(state: &ZoneState, positions: &PositionsByConsumer, floor: BatchId) -> Vec<(Generation, BatchId)> {
+    let firsts = needs(state, positions).map(|(own, first)| (own.table().generation, first.max(state.floor_of(own))));
     firsts.filter(|(_, first)| *first < floor).collect()
 }
 
-/// The tables that ended before this time, and whose changes are all loaded.
-pub fn finished_before(state: &ZoneState, facts: &Facts, time_ms: i64) -> Vec<TableName> {
-    let is_finished = |log: &&GenerationState| {
-        log.ended_ms.is_some_and(|ended| ended < time_ms)
-            && first_needed_by(log, facts).is_none()
-            && state.superseded.iter().all(|older| older.table().name != log.table().name)
+/// The tables whose capture ended before this time, and whose changes are all loaded.
+pub fn finished_before(state: &ZoneState, positions: &PositionsByConsumer, time_ms: i64) -> Vec<TableName> {
+    let is_finished = |generation: &&GenerationState| {
+        generation.ended_ms.is_some_and(|ended| ended < time_ms)
+            && first_needed_by_any(generation, positions).is_none()
+            && state.superseded.iter().all(|older| older.table().name != generation.table().name)
     };
-    state.tables.values().filter(is_finished).map(|log| log.table().name.clone()).collect()
+    state.tables.values().filter(is_finished).map(|generation| generation.table().name.clone()).collect()
 }
 
-fn needs<'a>(state: &'a ZoneState, facts: &'a Facts) -> impl Iterator<Item = (&'a GenerationState, BatchId)> {
-    state.tables.values().chain(&state.superseded).filter_map(|log| Some((log, first_needed_by(log, facts)?)))
+/// Each generation that is not finished, with the first batch that it needs.
+fn needs<'a>(
+    state: &'a ZoneState,
+    positions: &'a PositionsByConsumer,
+) -> impl Iterator<Item = (&'a GenerationState, BatchId)> {
+    let generations = state.tables.values().chain(&state.superseded);
+    generations.filter_map(|generation| Some((generation, first_needed_by_any(generation, positions)?)))
 }
 
-fn first_needed_by(log: &GenerationState, facts: &Facts) -> Option<BatchId> {
-    let table = log.table();
-    let recorded = facts.loaded.get(&table.name).filter(|loaded| loaded.generation == table.generation);
-    let next = recorded.map_or(log.began, |loaded| loaded.checkpoint_batch + 1);
-    // A table that has left is finished only if it is in the target, which the loader must have looked at.
-    let unfinished = next <= log.last_change && (recorded.is_some() || facts.loaded_batch.is_none());
-    (log.tracked.is_active() || unfinished).then_some(next)
+fn first_needed_by_any(generation: &GenerationState, positions: &PositionsByConsumer) -> Option<BatchId> {
+    positions.all().filter_map(|consumer| first_needed_by(generation, consumer)).min()
 }
 
-/// The files that are loaded, or never will be, and that were staged before `swept`.
-pub fn releasable(state: &ZoneState, facts: &Facts, swept: BatchId) -> Vec<String> {
+fn first_needed_by(generation: &GenerationState, consumer: &LoadProgress) -> Option<BatchId> {
+    let loaded = consumer.of_generation(generation.table());
+    let next = loaded.map_or(generation.began, |loaded| loaded.checkpoint_batch + 1);
+    // The last changes of an ended table matter only if it is in the target, which is unknown until the loader has run.
+    let is_unfinished = next <= generation.last_change && (loaded.is_some() || consumer.batch.is_none());
+    (generation.tracked.is_active() || is_unfinished).then_some(next)
+}
+
+/// The files that are loaded, or never will be, and that were staged before the batch `swept`.
+pub fn releasable(state: &ZoneState, positions: &PositionsByConsumer, swept: BatchId) -> Vec<String> {
     let is_swept = |key: &&str| keys::staging(key).is_some_and(|staging| staging.after < swept);
-    let unneeded = state.files.iter().filter(|(batch, part)| !is_needed(state, facts, *batch, part));
+    let unneeded = state
+        .files
+        .iter()
+        .filter(|(batch, part)| !positions.all().any(|consumer| is_needed(state, consumer, *batch, part)));
     unneeded.filter_map(|(_, part)| part.file()).filter(is_swept).map(str::to_owned).collect()
 }
 
-fn is_needed(state: &ZoneState, facts: &Facts, batch: BatchId, part: &Part) -> bool {
-    let Some(log) = state.generation(&part.table, part.generation) else { return false };
+fn is_needed(state: &ZoneState, consumer: &LoadProgress, batch: BatchId, part: &Part) -> bool {
+    let Some(generation) = state.generation(&part.table, part.generation) else { return false };
     if part.is_snapshot() {
-        let installed = facts.loaded.get(&part.table).is_some_and(|loaded| loaded.generation == part.generation);
-        let built = facts.built.get(&part.table).is_some_and(|built| built.0 == part.generation && built.1 >= batch);
-        log.tracked.is_active() && !installed && !built
+        let is_loaded = consumer.of_generation(generation.table()).is_some();
+        let staged = consumer.staged.get(&part.table);
+        let is_staged = staged.is_some_and(|staged| staged.generation == part.generation && staged.batch >= batch);
+        generation.tracked.is_active() && !is_loaded && !is_staged
     } else {
-        part.is_changes() && first_needed_by(log, facts).is_some_and(|first| first <= batch)
+        part.is_changes() && first_needed_by(generation, consumer).is_some_and(|first| first <= batch)
     }
 }
 

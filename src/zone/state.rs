@@ -12,7 +12,8 @@ use super::manifest::{
     StreamOrigin,
 };
 use crate::model::{
-    BackfillMode, BatchId, ChangeCounts, Cursor, Generation, HistoricalLoad, Position, Table, TableName, TrackedTable,
+    BackfillMode, BatchId, CaptureEnd, ChangeCounts, Cursor, Generation, HistoricalLoad, Position, Table, TableName,
+    TrackedTable,
 };
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -366,7 +367,7 @@ impl GenerationState {
     }
 
     fn end(&mut self, time_ms: i64) {
-        Arc::make_mut(&mut self.tracked).ends = Some(Position(0));
+        Arc::make_mut(&mut self.tracked).ends = Some(CaptureEnd::Immediately);
         self.ended_ms.get_or_insert(time_ms);
     }
 

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::{
     Failure, Outcome, activity,
-    manner::Manner,
+    apply_mode::Manner,
     print,
     remote::{POLL, Remote, cannot, keeper},
     subject::Which,

@@ -1,14 +1,14 @@
 //! Waiting until everything before a position is loaded, or cannot be.
 
-use std::time::Duration;
-
 use chrono::Utc;
 use futures::FutureExt;
 
 use super::{Engine, housekeeper};
 use crate::{
-    model::{ActionPhase, Error, ErrorClass, Facts, Plan, Position, Reason, Result, Stage, TablePattern},
-    source::{self, Source},
+    capture::Capture,
+    model::{ActionPhase, Error, ErrorClass, Plan, Position, Reason, Result, TablePattern},
+    source,
+    worker_state::{Command, Stage, StateView},
     zone::{GenerationState, ZoneState},
 };
 
@@ -21,24 +21,26 @@ impl Engine {
         if plan.suspend {
             return Ok(None);
         }
-        source::mark(plan).await.map(Some).inspect_err(|error| self.board.fail(Stage::Capture, error.clone()))
+        source::for_plan(plan)
+            .barrier(plan)
+            .await
+            .map(Some)
+            .inspect_err(|error| self.state.status.set_error(Stage::Capture, error.clone()))
     }
 
     pub(super) async fn catch_up(&self, marker: Option<Position>) -> Result<()> {
-        let (began, source) = (Utc::now(), self.wait_for(|_, _, _| true).await?);
+        let (began, capture) = (Utc::now(), self.running_capture().await?);
         let Some(marker) = marker else {
             tracing::info!("The River is suspended, so nothing is captured or loaded.");
-            while !self.report().suspended {
-                tokio::time::sleep(Duration::from_millis(5)).await;
-            }
+            capture.wait_until(|| self.report().suspended.then_some(())).await;
             return Ok(());
         };
         let actions = self.actions.finish().await;
         self.reach(marker, &[]).await?;
         // These only tidy up, and the next run does them too.
         let tidied = async {
-            source.await_confirmation().await?;
-            let housekeeper = housekeeper(&source);
+            capture.source.release_log().await?;
+            let housekeeper = housekeeper(&capture);
             housekeeper.record_installs().await?;
             if housekeeper.is_due() { housekeeper.round().await } else { Ok(()) }
         };
@@ -66,15 +68,15 @@ impl Engine {
     }
 
     /// Returns once all that is committed now is in the zone, with what the catalog shows.
-    pub(super) async fn capture_all(&self, source: &Source) -> Result<()> {
-        check_awake(&source.plan())?;
-        let marker = source::mark(&source.plan()).await?;
+    pub(super) async fn capture_all(&self, capture: &Capture) -> Result<()> {
+        check_awake(&capture.plan())?;
+        let marker = capture.barrier().await?;
         self.ask_for(marker);
-        self.wait_for(|state, facts, _| facts.surveyed.min(state.captured) >= Some(marker)).await.map(drop)
+        self.wait_for(|state, view, _| view.capture.discovered.min(state.captured) >= Some(marker)).await.map(drop)
     }
 
-    pub(super) async fn bring_up_to_date(&self, source: &Source, tables: &[TablePattern]) -> Result<()> {
-        self.reach(source::mark(&source.plan()).await?, tables).await
+    pub(super) async fn bring_up_to_date(&self, capture: &Capture, tables: &[TablePattern]) -> Result<()> {
+        self.reach(capture.barrier().await?, tables).await
     }
 
     /// For work that would wait without end while the River as a whole fails.
@@ -87,50 +89,78 @@ impl Engine {
     }
 
     fn ask_for(&self, marker: Position) {
-        self.board.reach(marker);
-        self.board.requests().send_modify(|requests| requests.survey = true);
+        self.state.commands.send(Command::CommitUpTo(marker));
+        self.state.commands.send(Command::Discover);
     }
 
     /// Returns once each of the tables has passed the marker or has failed, whatever the schedule says.
     async fn reach(&self, marker: Position, tables: &[TablePattern]) -> Result<()> {
         self.ask_for(marker);
-        let source = self.wait_for(|state, facts, _| facts.surveyed.min(state.captured) >= Some(marker)).await?;
+        let capture =
+            self.wait_for(|state, view, _| view.capture.discovered.min(state.captured) >= Some(marker)).await?;
         let _urged = self.loader_control.force_load(tables);
         let named = (!tables.is_empty()).then(|| {
-            source.zone.state().tables.keys().filter(|name| name.is_among(tables)).cloned().collect::<Vec<_>>()
+            capture.zone.state().tables.keys().filter(|name| name.is_among(tables)).cloned().collect::<Vec<_>>()
         });
-        self.unless_failing(source.poll_now(marker, named.as_deref()).map(Ok)).await?;
-        self.wait_for(|state, facts, paused| {
+        self.unless_failing(capture.poll_now(marker, named.as_deref()).map(Ok)).await?;
+        self.wait_for(|state, view, paused| {
             let is_there = |log: &GenerationState| {
-                is_loaded(log, facts, marker) || paused && (log.snapshot_done().is_some() || !log.tracked.is_active())
+                is_loaded(log, view, marker) || paused && (log.snapshot_done().is_some() || !log.tracked.is_active())
             };
-            let unpublished = facts.troubles.iter().any(|((name, stage), error)| {
+            let unpublished = view.status.table_errors.iter().any(|((name, stage), error)| {
                 *stage == Stage::Capture && error.class() == ErrorClass::Transient && name.is_among(tables)
             });
-            let looked = !unpublished && (paused || facts.loaded_batch.is_some());
+            let looked = !unpublished && (paused || view.load().batch.is_some());
             looked && state.tables.values().filter(|log| log.table().name.is_among(tables)).all(is_there)
         })
         .await
         .map(drop)
     }
 
-    /// Fails as soon as the River as a whole does.
-    pub(super) async fn wait_for(&self, done: impl Fn(&ZoneState, &Facts, bool) -> bool) -> Result<Source> {
+    /// Waits until the File Zone is claimed. Fails as soon as the whole River does.
+    pub(super) async fn running_capture(&self) -> Result<Capture> {
+        self.wait_for(|_, _, _| true).await
+    }
+
+    /// Waits until `done` holds and no resync is pending. Its last argument says whether the target is paused.
+    /// Fails as soon as the whole River does.
+    pub(super) async fn wait_for(&self, done: impl Fn(&ZoneState, &StateView, bool) -> bool) -> Result<Capture> {
+        let mut captures = self.capture.subscribe();
         loop {
-            let source = self.source.borrow().clone();
-            let paused = source.as_ref().is_some_and(|source| source.plans.borrow().target.paused);
-            let awake = source.as_ref().map_or(Ok(()), |source| check_awake(&source.plan()));
-            let no_reloads = self.board.requests().borrow().reloads.is_empty();
-            let started = tokio::time::Instant::now();
-            if let Some(source) =
-                source.filter(|source| no_reloads && done(&source.zone.state(), &self.board.facts(), paused))
-            {
-                return Ok(source);
+            let capture = captures.borrow_and_update().clone();
+            let outcome = async {
+                let Some(capture) = &capture else { return Err(self.lasting_error().await) };
+                capture.wait_until(|| check_done(capture, &done).transpose()).await.map(|()| capture.clone())
+            };
+            tokio::select! {
+                biased;
+                Ok(()) = captures.changed() => {}
+                outcome = outcome => return outcome,
             }
-            awake.and_then(|()| check_going(&self.board.facts(), paused))?;
-            tokio::time::sleep((started.elapsed() * 20).max(Duration::from_millis(5))).await;
         }
     }
+
+    async fn lasting_error(&self) -> Error {
+        loop {
+            let changed = self.state.next_change();
+            if let Err(error) = check_going(&self.state.view(), false) {
+                return error;
+            }
+            changed.await;
+        }
+    }
+}
+
+/// Returns None while there is reason to keep waiting.
+fn check_done(capture: &Capture, done: impl Fn(&ZoneState, &StateView, bool) -> bool) -> Result<Option<()>> {
+    let plan = capture.plan();
+    let has_pending_resyncs = !capture.state.commands.pending().resyncs.is_empty();
+    let (zone, view) = (capture.zone.state(), capture.state.view());
+    if !has_pending_resyncs && done(&zone, &view, plan.target.paused) {
+        return Ok(Some(()));
+    }
+    check_awake(&plan)?;
+    check_going(&view, plan.target.paused).map(|()| None)
 }
 
 pub fn check_awake(plan: &Plan) -> Result<()> {
@@ -146,14 +176,18 @@ pub fn check_loading(plan: &Plan) -> Result<()> {
 }
 
 /// Or failed, in a way that waiting will not mend.
-pub fn is_loaded(log: &GenerationState, facts: &Facts, position: Position) -> bool {
+pub fn is_loaded(log: &GenerationState, view: &StateView, position: Position) -> bool {
     let table = log.table();
-    let loaded = facts.loaded.get(&table.name).filter(|loaded| loaded.generation == table.generation);
-    facts.trouble(&table.name).is_some_and(|error| error.class() == ErrorClass::NeedsFix)
+    let loaded = view.load().tables.get(&table.name).filter(|loaded| loaded.generation == table.generation);
+    view.status.table_error(&table.name).is_some_and(|error| error.class() == ErrorClass::NeedsFix)
         || log.is_paused()
         || log.tracked.loading_stopped
         || match loaded {
-            _ if log.is_polled() && facts.polls.contains_key(&table.name) => facts.has_loaded_poll(table, position),
+            _ if log.is_polled()
+                && let Some(polls) = view.capture.polls.get(&table.name) =>
+            {
+                view.load().has_loaded_poll(table, polls, position)
+            }
             Some(loaded) if !table.is_streamed() => loaded.checkpoint_batch >= log.last_change,
             Some(loaded) if log.tracked.is_active() => loaded.position >= position,
             Some(loaded) => loaded.checkpoint_batch >= log.last_change || loaded.position >= position,
@@ -161,12 +195,12 @@ pub fn is_loaded(log: &GenerationState, facts: &Facts, position: Position) -> bo
         }
 }
 
-pub fn check_going(facts: &Facts, paused: bool) -> Result<()> {
-    let matters = facts.errors.iter().filter(|(stage, _)| !stage.is_auxiliary());
+pub fn check_going(view: &StateView, paused: bool) -> Result<()> {
+    let matters = view.status.errors.iter().filter(|(stage, _)| !stage.is_auxiliary());
     let mut lasting = matters
         .map(|(_, failure)| failure)
-        .filter(|(error, count)| error.class() == ErrorClass::NeedsFix || *count >= PATIENCE);
+        .filter(|failure| failure.error.class() == ErrorClass::NeedsFix || failure.consecutive_failures >= PATIENCE);
     // With nothing loading, nothing will make room.
-    let stuck = facts.warnings.values().find(|warning| paused && warning.reason == Reason::ZoneFull);
-    lasting.next().map(|(error, _)| error).or(stuck).cloned().map_or(Ok(()), Err)
+    let stuck = view.status.warnings.values().find(|warning| paused && warning.reason == Reason::ZoneFull);
+    lasting.next().map(|failure| &failure.error).or(stuck).cloned().map_or(Ok(()), Err)
 }

@@ -3,17 +3,17 @@
 use std::{path::Path, sync::Arc, time::Duration};
 
 use super::{
-    apart::check_apart,
     catch_up::{check_going, is_loaded},
+    same_database::check_apart,
 };
 use crate::{
     api::Problem,
+    capture,
     load::{Loader, LoaderControl},
-    model::{
-        Activity, Board, Connector, DeletionPolicy, Error, Finding, Location, Plan, Reason, Result, Severity, ZonePlan,
-    },
+    model::{Activity, Connector, DeletionPolicy, Error, Finding, Location, Plan, Reason, Result, Severity, ZonePlan},
     source, storage, target,
     worker::{PlannedTable, preview},
+    worker_state::WorkerState,
     zone::{ActivityLog, BatchDraft, Entry, Zone},
 };
 
@@ -29,7 +29,10 @@ pub async fn check_river(plan: &Plan, with_tables: bool) -> CheckReport {
     let zone = view_zone(plan).await.ok().flatten();
     let findings = check(plan, zone.as_ref()).await;
     let (tables, refused) = preview(plan, zone.as_ref(), with_tables).await;
-    let finding = |Finding { subject, outcome }| (subject, outcome.map_err(|error| (&error).into()));
+    // A status shortens a long message, but the remedy here may be a statement that has to be copied whole.
+    let unabridged = |error: &Error| Problem { message: error.to_string(), ..error.into() };
+    let finding = |Finding { subject, outcome }| (subject, outcome.map_err(|error| unabridged(&error)));
+
     CheckReport { findings: findings.into_iter().chain(refused).map(finding).collect(), tables }
 }
 
@@ -44,7 +47,7 @@ pub async fn view_zone(plan: &Plan) -> Result<Option<Zone>> {
 
 /// Tries source, zone and target, and changes nothing.
 async fn check(plan: &Plan, zone: Option<&Zone>) -> Vec<Finding> {
-    let mut findings = source::check(plan, zone).await;
+    let mut findings = capture::check_source(plan, zone).await;
     findings.push(Finding { subject: "file zone".into(), outcome: check_zone(&plan.zone).await });
     findings.extend(
         plan.zone.ignored_edit.clone().map(|warning| Finding { subject: "file zone".into(), outcome: Err(warning) }),
@@ -110,7 +113,7 @@ pub async fn teardown(plan: &Plan, policy: DeletionPolicy) -> Result<Vec<String>
     }
     // Whatever became of the load, what is captured is safe in the zone, and the slot must not fill the source's disk.
     let zone = zone.ok().flatten();
-    let left = source::remove(plan, zone.as_deref()).await?;
+    let left = source::for_plan(plan).teardown(plan, zone.as_deref()).await?;
     if let Some(zone) = &zone {
         zone.commit(BatchDraft::of([Entry::StreamReset])).await?;
     }
@@ -126,24 +129,25 @@ async fn last_load(plan: &Plan, zone: &Arc<Zone>, policy: DeletionPolicy) -> Res
         return Ok(());
     }
     check_apart(plan, Some(zone)).await?;
-    let loader = Loader::new(Arc::new(plan.clone()), zone.clone(), Board::default(), LoaderControl::default());
+    let worker = WorkerState::default();
+    let loader = Loader::new(Arc::new(plan.clone()), zone.clone(), &worker, LoaderControl::default());
     let _whatever_the_schedule = loader.control.force_load(&[]);
     let drained = async {
         loop {
             {
-                let (state, facts) = (zone.state(), loader.board.facts());
+                let (state, view) = (zone.state(), worker.view());
                 let captured = state.captured.unwrap_or_default();
                 let can_load = |log: &&crate::zone::GenerationState| {
-                    let reloading = loader.board.requests().borrow().reloads.contains_key(&log.table().name);
+                    let reloading = worker.commands.pending().resyncs.contains_key(&log.table().name);
                     !reloading
                         && log
                             .snapshot
                             .as_ref()
                             .is_some_and(|snapshot| snapshot.done.is_some() && snapshot.position <= captured)
                 };
-                check_going(&facts, false)?;
-                if facts.loaded_batch >= Some(state.head)
-                    && state.tables.values().filter(can_load).all(|log| is_loaded(log, &facts, captured))
+                check_going(&view, false)?;
+                if view.load().batch >= Some(state.head)
+                    && state.tables.values().filter(can_load).all(|log| is_loaded(log, &view, captured))
                 {
                     return Ok(());
                 }

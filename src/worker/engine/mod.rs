@@ -1,22 +1,21 @@
 //! Capture and load for one River: starts the stages, keeps them running, and says how things stand.
 
-mod agenda;
-mod apart;
-mod audit;
+mod action_queue;
+mod actions;
+mod activity_writer;
 mod catch_up;
 mod chores;
-mod chronicle;
-mod deeds;
 mod report;
+mod same_database;
 mod supervise;
 mod travel;
+mod verify;
 
 use std::sync::Arc;
 
-pub use agenda::ActionQueue;
-pub use audit::Verdict;
+pub use action_queue::ActionQueue;
+use activity_writer::ActivityWriter;
 pub use chores::{CheckReport, check_river, check_target, teardown, view_zone};
-use chronicle::ActivityWriter;
 pub use supervise::Plans;
 use supervise::supervise;
 use tokio::{
@@ -24,12 +23,14 @@ use tokio::{
     task::JoinSet,
 };
 use tokio_util::sync::CancellationToken;
+pub use verify::Verdict;
 
 use crate::{
+    capture::Capture,
     load::{Loader, LoaderControl},
-    model::{Action, ActionProgress, Board, Error, Notice, Plan, Report, Result, Stage},
-    source::{Source, protect_application},
-    storage,
+    model::{Action, ActionProgress, Error, Notice, Plan, Report, Result},
+    source, storage,
+    worker_state::{Stage, Status, WorkerState},
     zone::{Housekeeper, Zone},
 };
 
@@ -44,11 +45,11 @@ pub enum Until {
 /// Clones share one state.
 #[derive(Clone, Default)]
 pub struct Engine {
-    board: Board,
+    state: WorkerState,
     loader_control: LoaderControl,
     pub actions: ActionQueue,
     /// Once the zone is claimed.
-    source: watch::Sender<Option<Source>>,
+    capture: watch::Sender<Option<Capture>>,
     activity_writer: watch::Sender<Option<Arc<ActivityWriter>>>,
 }
 
@@ -58,26 +59,31 @@ impl Engine {
     }
 
     pub fn report(&self) -> Report {
-        let source = self.source.borrow().clone();
-        match source {
-            Some(source) => {
-                let plan = source.plan();
-                let mut report = report::report(&source.zone.state(), &self.board.facts(), plan.target.paused);
-                report.zone_bytes = source.zone.bytes();
+        let capture = self.capture.borrow().clone();
+        match capture {
+            Some(capture) => {
+                let plan = capture.plan();
+                let mut report = report::report(
+                    &capture.zone.state(),
+                    &self.state.view(),
+                    source::for_plan(&plan),
+                    plan.target.paused,
+                );
+                report.zone_bytes = capture.zone.bytes();
                 report.warnings.extend(plan.zone.ignored_edit.clone());
                 report
             }
-            None => report::report(&Default::default(), &self.board.facts(), false),
+            None => report::report_without_zone(&self.state.view()),
         }
     }
 
     /// Notices are logged too.
     pub fn notices(&self) -> broadcast::Receiver<Notice> {
-        self.board.notices()
+        self.state.status.activity.notices()
     }
 
     pub fn zone(&self) -> Option<Arc<Zone>> {
-        self.source.borrow().as_ref().map(|source| source.zone.clone())
+        self.capture.borrow().as_ref().map(|capture| capture.zone.clone())
     }
 
     /// So that a reader of the log sees what has just happened.
@@ -89,7 +95,7 @@ impl Engine {
     }
 
     pub async fn perform(&self, action: Action) -> Result<ActionProgress> {
-        self.wait_for(|_, _, _| true).await?;
+        self.running_capture().await?;
         Ok(self.actions.perform(action).await)
     }
 
@@ -99,7 +105,7 @@ impl Engine {
     pub async fn run(&self, plans: Plans, until: Until, stop: CancellationToken) -> Result<()> {
         let work = async {
             let zone_of = |plan: &Plan| (plan.id.clone(), plan.zone.location.clone());
-            let stages = supervise(self.board.clone(), Stage::Zone, plans.clone(), zone_of, |plan| {
+            let stages = supervise(self.state.status.clone(), Stage::Zone, plans.clone(), zone_of, |plan| {
                 self.in_zone(plan, plans.clone(), until)
             });
             match until {
@@ -116,10 +122,15 @@ impl Engine {
             }
         };
         let source_of = |plan: &Plan| (plan.id.clone(), plan.source.connection.clone());
-        let guard =
-            supervise(self.board.clone(), Stage::PublicationGuard, plans.clone(), source_of, |plan| async move {
-                protect_application(&plan.source.connection, &plan.id, &self.board).await
-            });
+        let guard = supervise(
+            self.state.status.clone(),
+            Stage::PublicationGuard,
+            plans.clone(),
+            source_of,
+            |plan| async move {
+                source::for_plan(&plan).protect_application(&plan, &self.state.status, &self.state.commands).await
+            },
+        );
         let guarded = async {
             tokio::select! {
             outcome = work => outcome,
@@ -138,27 +149,26 @@ impl Engine {
     async fn in_zone(&self, plan: Arc<Plan>, plans: Plans, until: Until) -> Result<()> {
         let store = storage::open(&plan.zone.location, &plan.id)?;
         let zone = Arc::new(Zone::claim(store.clone()).await?);
-        self.board.update(|facts| *facts = Default::default());
-        let source =
-            Source { plans: plans.clone(), zone: zone.clone(), board: self.board.clone(), reads: Default::default() };
-        let chronicle = Arc::new(ActivityWriter::new(source.clone(), store));
-        self.source.send_replace(Some(source.clone()));
+        self.state.reset();
+        let capture = Capture::new(plans.clone(), zone, self.state.clone());
+        let chronicle = Arc::new(ActivityWriter::new(capture.clone(), store));
+        self.capture.send_replace(Some(capture.clone()));
         self.activity_writer.send_replace(Some(chronicle.clone()));
-        let actions = self.attend(&source, until == Until::Stopped);
+        let actions = self.attend(&capture, until == Until::Stopped);
 
         let mut stages = JoinSet::new();
         macro_rules! start {
-            ($stage:ident, $settings:expr, |$plan:pat_param, $source:ident, $gate:pat_param| $work:expr) => {
-                let (source, gate) = (source.clone(), self.loader_control.clone());
+            ($stage:ident, $settings:expr, |$plan:pat_param, $capture:ident, $gate:pat_param| $work:expr) => {
+                let (capture, gate) = (capture.clone(), self.loader_control.clone());
                 stages.spawn(supervise(
-                    self.board.clone(),
+                    self.state.status.clone(),
                     Stage::$stage,
                     plans.clone(),
                     move |plan: &Plan| (is_halted(Stage::$stage, plan), Option::map(Some(plan), $settings)),
                     move |plan: Arc<Plan>| {
-                        let ($plan, $source, $gate) = (plan.clone(), source.clone(), gate.clone());
+                        let ($plan, $capture, $gate) = (plan.clone(), capture.clone(), gate.clone());
                         async move {
-                            halt_if_suspended(Stage::$stage, &plan, &$source.board).await;
+                            halt_if_suspended(Stage::$stage, &plan, &$capture.state.status).await;
                             $work.await
                         }
                     },
@@ -166,16 +176,17 @@ impl Engine {
             };
         }
         let connection = |plan: &Plan| plan.source.connection.clone();
-        start!(Capture, |plan| plan.source.clone(), |_, source, _| source.capture());
-        start!(Snapshot, move |plan| (connection(plan), plan.snapshot_parallelism), |_, source, _| source.snapshots());
-        start!(Poll, connection, |_, source, _| source.polls());
-        start!(Monitor, connection, |_, source, _| source.monitor());
+        start!(Capture, |plan| plan.source.clone(), |_, capture, _| capture.run_stream());
+        start!(Snapshot, move |plan| (connection(plan), plan.snapshot_parallelism), |_, capture, _| capture
+            .run_snapshots());
+        start!(Poll, connection, |_, capture, _| capture.run_polls());
+        start!(Monitor, connection, |_, capture, _| capture.source.monitor());
         let loading = move |plan: &Plan| {
-            let watched_source = apart::schemas_overlap(plan).then(|| connection(plan));
+            let watched_source = same_database::schemas_overlap(plan).then(|| connection(plan));
             (plan.target.clone(), plan.schema_changes, plan.schedule.clone(), watched_source)
         };
-        start!(Load, loading, |plan, source, gate| load(plan, source, gate));
-        start!(Housekeeping, |plan| plan.zone.retention, |_, source, _| housekeeper(&source).run());
+        start!(Load, loading, |plan, capture, gate| load(plan, capture, gate));
+        start!(Housekeeping, |plan| plan.zone.retention, |_, capture, _| housekeeper(&capture).run());
         tokio::select! {
             Some(ended) = stages.join_next() => Err(ended.unwrap_or_else(Error::internal)),
             never = actions => match never {},
@@ -189,28 +200,29 @@ fn is_halted(stage: Stage, plan: &Plan) -> bool {
     plan.suspend && !stage.is_auxiliary()
 }
 
-async fn halt_if_suspended(stage: Stage, plan: &Plan, board: &Board) {
+async fn halt_if_suspended(stage: Stage, plan: &Plan, status: &Status) {
     if !is_halted(stage, plan) {
-        return board.update(|facts| facts.halted.retain(|halted| *halted != stage));
+        return status.update(|status| status.suspended.retain(|halted| *halted != stage));
     }
-    board.recover(stage);
-    board.update(|facts| facts.halted.extend([stage]));
+    status.clear_error(stage);
+    status.update(|status| status.suspended.extend([stage]));
     std::future::pending().await
 }
 
-async fn load(plan: Arc<Plan>, Source { zone, board, .. }: Source, gate: LoaderControl) -> Result<()> {
+async fn load(plan: Arc<Plan>, Capture { zone, state, .. }: Capture, gate: LoaderControl) -> Result<()> {
     if plan.target.paused {
-        board.recover(Stage::Load);
+        state.status.clear_error(Stage::Load);
         return std::future::pending().await;
     }
-    apart::check_apart(&plan, Some(&zone)).await?;
-    Loader::new(plan, zone, board, gate).run().await
+    same_database::check_apart(&plan, Some(&zone)).await?;
+    Loader::new(plan, zone, &state, gate).run().await
 }
 
-fn housekeeper(source: &Source) -> Housekeeper {
+fn housekeeper(capture: &Capture) -> Housekeeper {
     Housekeeper {
-        zone: source.zone.clone(),
-        board: source.board.clone(),
-        retention: source.plans.borrow().zone.retention,
+        zone: capture.zone.clone(),
+        positions: capture.state.positions.clone(),
+        status: capture.state.status.clone(),
+        retention: capture.plans.borrow().zone.retention,
     }
 }

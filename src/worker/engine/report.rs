@@ -1,72 +1,93 @@
-//! The zone's state and the board's facts, as a report. No I/O.
+//! The zone's state and the board's view, as a report. No I/O.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
     model::{
-        ErrorClass, Facts, Reason, Report, SnapshotProgress, Stage, TableName, TableReport, TableState,
-        calendar::now_ms,
+        Error, ErrorClass, Position, PrintedPosition, Reason, Report, SnapshotProgress, TableName, TableReport,
+        TableState, calendar::now_ms,
     },
+    source::Source,
+    worker_state::{Stage, StateView},
     zone::{GenerationState, SnapshotState, ZoneState},
 };
 
-pub fn report(state: &ZoneState, facts: &Facts, paused: bool) -> Report {
+/// The report of a worker that has not claimed its File Zone yet, and so knows only what has failed.
+pub fn report_without_zone(view: &StateView) -> Report {
+    let (errors, warnings) = errors_and_warnings(view);
+    Report { errors, warnings, ..Report::default() }
+}
+
+/// An error of an auxiliary stage counts as a warning, since only capture and load decide whether a River works.
+fn errors_and_warnings(view: &StateView) -> (Vec<Error>, Vec<Error>) {
+    let status = &view.status;
+    let errors_of = |is_auxiliary: bool| {
+        let failures = status.errors.iter().filter(move |(stage, _)| stage.is_auxiliary() == is_auxiliary);
+        failures.map(|(_, failure)| &failure.error)
+    };
+    let mut errors: Vec<_> = errors_of(false).cloned().collect();
+    errors.dedup();
+    let auxiliary = errors_of(true).filter(|error| errors.iter().all(|other| other.reason != error.reason));
+    let warnings = status.warnings.values().chain(auxiliary).chain(&status.unmatched).cloned().collect();
+    (errors, warnings)
+}
+
+pub fn report(state: &ZoneState, view: &StateView, source: &dyn Source, paused: bool) -> Report {
     let mut tables = BTreeMap::new();
     for (name, log) in state.tables.iter().filter(|(_, log)| log.tracked.is_active() || log.tracked.dropped) {
-        tables.insert(name, followed(log, state, facts));
+        tables.insert(name, followed(log, state, view, source));
     }
-    let unfit = facts.troubles.keys().filter(|(_, stage)| *stage == Stage::Capture).map(|(name, _)| name);
+    let unfit = view.status.table_errors.keys().filter(|(_, stage)| *stage == Stage::Capture).map(|(name, _)| name);
     let is_captured = |name: &&TableName| state.tables.get(*name).is_some_and(|log| log.tracked.loading_stopped);
-    for name in facts.skipped.iter().chain(unfit.filter(|name| !is_captured(name))) {
-        tables.insert(name, left_out(name, state.tables.get(name), facts));
+    for name in view.status.skipped.iter().chain(unfit.filter(|name| !is_captured(name))) {
+        tables.insert(name, left_out(name, state.tables.get(name), view));
     }
     let tables: Vec<_> = tables.into_values().collect();
 
-    let capture_lag = age(facts.uncaptured_since_ms);
-    let unloaded = state.first_commit_after(facts.loaded_batch.unwrap_or(0));
+    let capture_lag = age(view.status.uncaptured_since_ms);
+    let unloaded = state.first_commit_after(view.load().batch.unwrap_or(0));
     // A table that is still being copied for the first time is not late.
     let is_copied =
         |table: &&TableReport| matches!(table.state, TableState::Streaming | TableState::Polling | TableState::Failed);
     let table_lag = tables.iter().filter(is_copied).map(|table| table.lag).max().unwrap_or_default();
     let moving = tables.iter().filter(|table| table.state == TableState::Streaming);
-    // Only capture and load decide whether a River works.
-    let (minor, major): (Vec<_>, Vec<_>) = facts.errors.iter().partition(|(stage, _)| stage.is_auxiliary());
-    let mut errors: Vec<_> = major.into_iter().map(|(_, (error, _))| error.clone()).collect();
-    errors.dedup();
-    let minor = minor
-        .into_iter()
-        .map(|(_, (error, _))| error)
-        .filter(|error| !errors.iter().any(|major| major.reason == error.reason));
-    let suspended = [Stage::Capture, Stage::Snapshot, Stage::Load].iter().all(|stage| facts.halted.contains(stage));
+    let (errors, warnings) = errors_and_warnings(view);
+    let suspended =
+        [Stage::Capture, Stage::Snapshot, Stage::Load].iter().all(|stage| view.status.suspended.contains(stage));
     Report {
-        started: suspended || facts.surveyed.is_some() && (paused || facts.loaded_batch.is_some()),
+        started: suspended || view.capture.discovered.is_some() && (paused || view.load().batch.is_some()),
         suspended,
-        last_load_ms: facts.last_load_ms,
-        next_load_ms: facts.next_load_ms.filter(|_| !paused && !suspended),
-        warnings: facts.warnings.values().chain(minor).chain(&facts.unmatched).cloned().collect(),
+        last_load_ms: view.load().last_load_ms,
+        next_load_ms: view.load().next_load_ms.filter(|_| !paused && !suspended),
+        warnings,
         errors,
-        source: facts.source.max(state.captured),
-        captured: state.captured,
-        loaded: moving.filter_map(|table| table.loaded).min(),
+        source: view.status.source_position.max(state.captured).map(|position| print(position, state, source)),
+        captured: state.captured.map(|position| print(position, state, source)),
+        loaded: moving.filter_map(|table| table.loaded.clone()).min(),
         lag: age(unloaded).max(capture_lag).max(table_lag),
         capture_lag,
-        retained_wal_bytes: facts.retained_wal_bytes,
+        retained_wal_bytes: view.status.retained_wal_bytes,
         zone_bytes: 0,
         tables,
     }
 }
 
-fn followed(log: &GenerationState, zone: &ZoneState, facts: &Facts) -> TableReport {
+fn print(position: Position, zone: &ZoneState, source: &dyn Source) -> PrintedPosition {
+    PrintedPosition { position, text: source.format_position(zone, position) }
+}
+
+fn followed(log: &GenerationState, zone: &ZoneState, view: &StateView, source: &dyn Source) -> TableReport {
     let (table, active) = (log.table(), log.tracked.is_active());
-    let known = facts.loaded.get(&table.name);
+    let known = view.load().tables.get(&table.name);
     let loaded = known.filter(|loaded| loaded.generation == table.generation);
     // While the target is paused or away, the zone can tell: it lets go only of what is loaded.
-    let unknown = !facts.target_was_read && log.snapshot_done().is_some();
+    let unknown = !view.load().has_read_checkpoints && log.snapshot_done().is_some();
     let installed =
         loaded.is_some() || unknown && (log.installed || log.is_repeated_full_load() || log.began < zone.floor_of(log));
-    let blocked =
-        || facts.warnings.values().find(|warning| warning.reason == Reason::SlotBlocked && log.snapshot.is_none());
-    let error = facts.trouble(&table.name).or_else(blocked).filter(|_| active).cloned();
+    let blocked = || {
+        view.status.warnings.values().find(|warning| warning.reason == Reason::SlotBlocked && log.snapshot.is_none())
+    };
+    let error = view.status.table_error(&table.name).or_else(blocked).filter(|_| active).cloned();
     let state = match &error {
         _ if !active => TableState::Skipped,
         Some(error) if error.class() == ErrorClass::NeedsFix => TableState::Failed,
@@ -89,20 +110,20 @@ fn followed(log: &GenerationState, zone: &ZoneState, facts: &Facts) -> TableRepo
         target: Some(table.target.clone()),
         state,
         snapshot: log.snapshot.as_ref().filter(|_| active).map(|snapshot| progress(snapshot, installed)),
-        loaded: known.map(|loaded| loaded.position),
-        lag: lag(log, state, zone, facts),
+        loaded: known.map(|loaded| print(loaded.position, zone, source)),
+        lag: lag(log, state, zone, view),
         counts: log.counts,
         error,
         note: if active {
-            log.reposition.skipped_range.map(differs).or_else(|| facts.notes.get(&table.name).cloned())
+            log.reposition.skipped_range.map(differs).or_else(|| view.status.notes.get(&table.name).cloned())
         } else {
             Some(dropped())
         },
     }
 }
 
-fn left_out(name: &TableName, log: Option<&GenerationState>, facts: &Facts) -> TableReport {
-    let error = facts.troubles.get(&(name.clone(), Stage::Capture)).cloned();
+fn left_out(name: &TableName, log: Option<&GenerationState>, view: &StateView) -> TableReport {
+    let error = view.status.table_errors.get(&(name.clone(), Stage::Capture)).cloned();
     let state = match error.as_ref().map(|error| error.class()) {
         Some(ErrorClass::NeedsFix) => TableState::Failed,
         Some(ErrorClass::Transient) => TableState::Waiting,
@@ -110,7 +131,7 @@ fn left_out(name: &TableName, log: Option<&GenerationState>, facts: &Facts) -> T
     };
     let (target, counts) = (log.map(|log| log.table().target.clone()), log.map(|log| log.counts).unwrap_or_default());
     // Its changes are not captured, so all that is known is when that began.
-    let since = log.and_then(|log| log.ended_ms).or_else(|| facts.troubled_since_ms.get(name).copied());
+    let since = log.and_then(|log| log.ended_ms).or_else(|| view.status.failing_since_ms.get(name).copied());
     let lag = age(since.filter(|_| state == TableState::Failed));
     TableReport { name: name.clone(), target, state, snapshot: None, loaded: None, lag, counts, error, note: None }
 }
@@ -123,18 +144,20 @@ fn progress(snapshot: &SnapshotState, done: bool) -> SnapshotProgress {
     SnapshotProgress { rows_copied: snapshot.rows, rows_estimated: expected.max(snapshot.rows), done }
 }
 
-fn lag(log: &GenerationState, state: TableState, zone: &ZoneState, facts: &Facts) -> Duration {
+fn lag(log: &GenerationState, state: TableState, zone: &ZoneState, view: &StateView) -> Duration {
     let table = log.table();
-    let loaded = facts.loaded.get(&table.name).filter(|loaded| loaded.generation == table.generation);
+    let loaded = view.load().tables.get(&table.name).filter(|loaded| loaded.generation == table.generation);
     let batch = loaded.map_or(zone.floor_of(log).saturating_sub(1), |loaded| loaded.batch);
     let unloaded = age(zone.first_commit_of(log, batch));
     match state {
         TableState::Skipped => Duration::ZERO,
-        TableState::Streaming => unloaded.max(age(facts.uncaptured_since_ms)),
+        TableState::Streaming => unloaded.max(age(view.status.uncaptured_since_ms)),
         // The source has rows that the zone does not, from no later than this.
-        TableState::Failed if loaded.is_none() && facts.target_was_read => unloaded.max(age(Some(log.began_ms))),
+        TableState::Failed if loaded.is_none() && view.load().has_read_checkpoints => {
+            unloaded.max(age(Some(log.began_ms)))
+        }
         TableState::Failed if !table.is_streamed() => {
-            unloaded.max(age(facts.troubled_since_ms.get(&table.name).copied()))
+            unloaded.max(age(view.status.failing_since_ms.get(&table.name).copied()))
         }
         _ => unloaded,
     }

@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::watch, time::Instant};
 
-use crate::model::{Board, Error, Plan, Reason, Result, Stage, backoff};
+use crate::{
+    model::{Error, Plan, Reason, Result, backoff},
+    worker_state::{Stage, Status},
+};
 
 pub type Plans = watch::Receiver<Arc<Plan>>;
 
@@ -13,7 +16,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// Starts `work` again after each failure, and at once when the `settings` that it depends on change.
 /// Returns only when another worker has taken over.
 pub async fn supervise<Settings: PartialEq, Work: Future<Output = Result<()>>>(
-    board: Board,
+    status: Status,
     stage: Stage,
     mut plans: Plans,
     settings: impl Fn(&Plan) -> Settings,
@@ -29,14 +32,14 @@ pub async fn supervise<Settings: PartialEq, Work: Future<Output = Result<()>>>(
                 return Some(error);
             }
             failures = if started.elapsed() > LONGEST_WAIT { 1 } else { failures + 1 };
-            board.fail(stage, error);
+            status.set_error(stage, error);
             tokio::time::sleep(backoff(failures, LONGEST_WAIT)).await;
             None
         };
         let changed = async { plans.wait_for(|plan| settings(plan) != current).await.is_ok() };
         tokio::select! {
             fenced = attempt => if let Some(error) = fenced {
-                board.fail(stage, error.clone());
+                status.set_error(stage, error.clone());
                 return error;
             },
             true = changed => {}

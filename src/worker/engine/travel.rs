@@ -6,17 +6,17 @@ use chrono::{DateTime, Utc};
 
 use super::{
     Engine,
-    apart::check_apart,
-    deeds::{Done, Subjects, Turn, count, is_named},
+    actions::{Done, Subjects, Turn, count, is_named},
+    same_database::check_apart,
 };
 use crate::{
     api::short_hash,
+    capture::Capture,
     load::{Loader, Move},
     model::{
         Action, BackfillMode, Error, ErrorClass, Loading, PointInTime, Position, Reason, Result, Table, TableName,
         TablePattern,
     },
-    source::Source,
     zone::{GenerationHistory, GenerationState, HistoryView, ZoneState},
 };
 
@@ -25,16 +25,16 @@ const MOST_NAMED: usize = 5;
 impl Engine {
     pub(super) async fn change_position(
         &self,
-        source: &Source,
+        capture: &Capture,
         action: &Action,
         subjects: &Subjects,
         moment: PointInTime,
         turn: Option<Turn>,
     ) -> Result<Done> {
         let rest = turn.as_ref().is_none_or(|turn| turn.rest.is_none()).then(|| self.loader_control.pause());
-        let _kept = source.zone.keep_history().await;
-        let past = look_back(source, moment).await?;
-        let mut logs = movable(&source.zone.state(), subjects)?;
+        let _kept = capture.zone.keep_history().await;
+        let past = look_back(capture, moment).await?;
+        let mut logs = movable(&capture.zone.state(), subjects)?;
         // Moving again, after loading has gone on from there, would be going back.
         let by = crc32fast::hash(action.name.as_bytes());
         logs.retain(|log| log.reposition.by != Some(by));
@@ -52,7 +52,7 @@ impl Engine {
         check_reach(&past, moment, logs.iter().filter_map(lacks).collect())?;
 
         let pen = self.loader_control.write_lock().await;
-        let moves = self.loader(source).reposition(&past, &logs, by).await?;
+        let moves = self.loader(capture).reposition(&past, &logs, by).await?;
         let (mut details, mut reloads) = (Vec::new(), Vec::new());
         for (table, how) in logs.iter().map(GenerationState::table).zip(moves) {
             let what = match how {
@@ -68,37 +68,42 @@ impl Engine {
             };
             details.push(format!("{}: {what}", table.name));
         }
-        self.unless_failing(source.restart(&reloads, false)).await?;
+        self.unless_failing(capture.restart(&reloads, false)).await?;
         drop((pen, rest, turn));
-        self.load_now(source, &action.tables, format!("{} moved to {}.", count(subjects.len()), past.position), details)
-            .await
+        self.load_now(
+            capture,
+            &action.tables,
+            format!("{} moved to {}.", count(subjects.len()), past.position),
+            details,
+        )
+        .await
     }
 
     pub(super) async fn restore(
         &self,
-        source: &Source,
+        capture: &Capture,
         action: &Action,
         moment: PointInTime,
         schema: &str,
     ) -> Result<Done> {
-        let mut plan = (*source.plan()).clone();
-        if source.zone.state().tables.values().any(|log| log.table().target.schema.eq_ignore_ascii_case(schema)) {
+        let mut plan = (*capture.plan()).clone();
+        if capture.zone.state().tables.values().any(|log| log.table().target.schema.eq_ignore_ascii_case(schema)) {
             let cause = format!("The River loads into the schema {schema}");
             return Err(Error::new(Reason::InvalidSpec, cause, "Restore into another."));
         }
         plan.target.schema = Some(schema.into());
         check_apart(&plan, None).await?;
 
-        let _kept = source.zone.keep_history().await;
-        let past = look_back(source, moment).await?;
-        let lives = restorable(&source.zone.state(), &past, &action.tables, moment)?;
+        let _kept = capture.zone.keep_history().await;
+        let past = look_back(capture, moment).await?;
+        let lives = restorable(&capture.zone.state(), &past, &action.tables, moment)?;
         let mut tables = restored(&lives, schema);
         for (table, _) in &mut tables {
-            if let Some(now) = source.zone.state().tables.get(&table.name) {
+            if let Some(now) = capture.zone.state().tables.get(&table.name) {
                 Arc::make_mut(table).apply_hiding_rules_of(now.table())?;
             }
         }
-        let loader = self.loader(source).as_guest(short_hash(&format!("{} {}", plan.id, action.name)));
+        let loader = self.loader(capture).as_guest(short_hash(&format!("{} {}", plan.id, action.name)));
         if let Err(mut error) = loader.restore(&past, &tables).await {
             if error.class() == ErrorClass::NeedsFix {
                 loader.abandon_snapshots().await?;
@@ -112,12 +117,12 @@ impl Engine {
         Ok(Done::with(format!("{} restored into {schema}, as of {}.", count(tables.len()), past.position), details))
     }
 
-    pub(super) fn loader(&self, source: &Source) -> Loader {
-        Loader::new(source.plan(), source.zone.clone(), self.board.clone(), self.loader_control.clone())
+    pub(super) fn loader(&self, capture: &Capture) -> Loader {
+        Loader::new(capture.plan(), capture.zone.clone(), &self.state, self.loader_control.clone())
     }
 }
 
-async fn look_back(source: &Source, moment: PointInTime) -> Result<HistoryView> {
+async fn look_back(capture: &Capture, moment: PointInTime) -> Result<HistoryView> {
     if matches!(moment, PointInTime::Time(time) if time > Utc::now()) {
         return Err(Error::new(
             Reason::OutOfReach,
@@ -125,7 +130,7 @@ async fn look_back(source: &Source, moment: PointInTime) -> Result<HistoryView> 
             "Give a time that has passed.",
         ));
     }
-    source.zone.history_at(moment).await
+    capture.zone.history_at(moment).await
 }
 
 /// A table whose generation is no longer the one that the action found has been copied again since, and is left alone.

@@ -1,0 +1,168 @@
+//! The snapshot stage: decides which tables need their existing rows copied, and copies them while the stream goes on.
+//!
+//! A snapshot must show its table at one position, so that the stream's changes can be applied from exactly there. But
+//! a view of the source ends with its connection, and starting a large table over after each restart might never
+//! finish. So a snapshot resumes: its unfinished chunks are read in a new view, and then every key that changed between
+//! the two views is read again. A row that did not change is still in its chunk, so it is read exactly once, and the
+//! whole table stands at the new position. A table that has no usable key, or that was rewritten, starts over.
+
+mod chunks;
+mod reread_changed_keys;
+mod writer;
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+pub(super) use chunks::{SnapshotPass, check_not_rewritten};
+use tokio::{sync::Semaphore, task::JoinSet};
+pub(super) use writer::SnapshotWriter;
+
+use super::Capture;
+use crate::{
+    model::{BackfillMode, Error, Reason, Result, Retries, Table, TableName, testing::crash_point},
+    source::{snapshot::ViewKind, with_active_generation},
+    worker_state::Stage,
+    zone::{BatchDraft, Entry, GenerationState, SnapshotStep},
+};
+
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(300);
+/// With this many tables in progress, the stage does not wake for each of their commits.
+const MANY_TABLES: usize = 64;
+
+impl Capture {
+    /// Runs the snapshot stage. It returns only on an error.
+    pub async fn run_snapshots(&self) -> Result<()> {
+        let mut plan = self.plan();
+        let [chunk_permits, polled_table_permits] = [(); 2].map(|()| Arc::new(Semaphore::new(self.parallelism())));
+        if plan.may_poll() {
+            // Polled snapshots can share a position, so a late commit of an earlier attempt could pass for the new one.
+            self.zone.resolve_pending_commits().await?;
+        }
+        let (mut running, mut in_progress) = (JoinSet::new(), HashSet::<TableName>::new());
+        let (mut zone, mut retries) = (self.zone.watch(), Retries::new(MAX_RETRY_DELAY));
+        loop {
+            let latest_plan = self.plan();
+            if !Arc::ptr_eq(&plan, &latest_plan) {
+                // The new spec may fix the tables that failed.
+                retries = Retries::new(MAX_RETRY_DELAY);
+                plan = latest_plan;
+            }
+            let is_stream_running = self.is_stream_running();
+            let is_due = |generation: &&GenerationState| {
+                let name = &generation.table().name;
+                needs_snapshot(generation) && !in_progress.contains(name) && retries.is_due(name)
+            };
+            let due: Vec<_> = zone.borrow_and_update().tables.values().filter(is_due).cloned().collect();
+            let waits_for_stream = !due.is_empty() && !is_stream_running;
+            let due = if is_stream_running { self.resync_unresumable(due) } else { Vec::new() };
+            in_progress.extend(due.iter().map(|generation| generation.table().name.clone()));
+
+            let (streamed, polled): (Vec<_>, Vec<_>) = due.into_iter().partition(|due| due.table().is_streamed());
+            for table in polled.iter().map(|generation| generation.table().clone()) {
+                let (capture, chunk_permits, table_permits) =
+                    (self.clone(), chunk_permits.clone(), polled_table_permits.clone());
+                running.spawn(async move {
+                    let _permit = table_permits.acquire().await;
+                    (capture.snapshot_polled_table(&table, chunk_permits).await, table)
+                });
+            }
+            if !streamed.is_empty() {
+                let pass = self.begin_pass(&streamed, chunk_permits.clone()).await?;
+                for table in streamed.iter().map(|generation| generation.table().clone()) {
+                    let pass = pass.clone();
+                    running.spawn(async move { (snapshot_streamed_table(&pass, &table).await, table) });
+                }
+            }
+            self.state.status.clear_error(Stage::Snapshot);
+
+            let recheck_in = Duration::from_millis(if waits_for_stream { 10 } else { 1000 });
+            tokio::select! {
+                Some(ended) = running.join_next() => {
+                    let (result, table) = ended.map_err(Error::internal)?;
+                    in_progress.remove(&table.name);
+                    self.report_snapshot(&table, result, &mut retries)?;
+                }
+                _ = zone.changed(), if running.len() < MANY_TABLES => {}
+                () = tokio::time::sleep(recheck_in), if waits_for_stream || !running.is_empty() => {}
+                () = retries.next() => {}
+            }
+        }
+    }
+
+    /// How many chunks, or polls, may be read at once.
+    pub(super) fn parallelism(&self) -> usize {
+        self.plans.borrow().snapshot_parallelism.max(1)
+    }
+
+    /// Asks for a new generation of each table whose interrupted snapshot cannot be resumed. Returns the other tables.
+    fn resync_unresumable(&self, due: Vec<GenerationState>) -> Vec<GenerationState> {
+        let (ready, unresumable): (Vec<_>, Vec<_>) =
+            due.into_iter().partition(|due| due.snapshot.is_none() || self.can_resume(due.table()));
+        for generation in unresumable {
+            let reason = "its snapshot was interrupted, and resuming needs a key that is neither hashed nor cast";
+            self.state.commands.resync(generation.table(), reason);
+        }
+        ready
+    }
+
+    fn can_resume(&self, table: &Table) -> bool {
+        !table.is_read_in_full()
+            && table.extract.definition_digest.is_none()
+            && !table.key.is_empty()
+            && table.has_plain_key()
+            && self.source.can_read_by_key(table)
+    }
+
+    /// Opens one view for these tables, and records in the zone that their snapshots begin or resume there.
+    async fn begin_pass(&self, due: &[GenerationState], chunk_permits: Arc<Semaphore>) -> Result<SnapshotPass> {
+        let view = self.source.open_view(ViewKind::AlignedWithLog).await?;
+        crash_point("snapshot.point_taken");
+        let position = view.position();
+        let tables: Vec<_> = due.iter().map(|generation| generation.tracked.clone()).collect();
+        let mut draft = BatchDraft::default();
+        for (generation, chunks) in due.iter().zip(view.split(&tables).await?) {
+            let table = generation.table();
+            let step = if generation.snapshot.is_some() {
+                SnapshotStep::Resumed { position }
+            } else if table.start == BackfillMode::Skipped {
+                SnapshotStep::Planned { position: generation.tracked.since, extents: Vec::new(), rows_estimated: 0 }
+            } else {
+                SnapshotStep::Planned { position, extents: chunks.extents, rows_estimated: chunks.rows_estimated }
+            };
+            draft.entries.push(Entry::Snapshot { table: table.name.clone(), generation: table.generation, step });
+        }
+        self.zone.commit(draft).await?;
+        Ok(SnapshotPass { capture: self.clone(), view, chunk_permits })
+    }
+
+    /// Reports how a table's snapshot ended. Returns the error if it concerns more than this table.
+    fn report_snapshot(&self, table: &Table, result: Result<()>, retries: &mut Retries) -> Result<()> {
+        let was_called_off = |error: &Error| {
+            error.reason == Reason::TableChanged && with_active_generation(&self.zone, table, |_| ()).is_err()
+        };
+        let error = result.err().map(|error| self.source.explain_read_error(&table.name, error));
+        // A table that was paused, skipped or resynced meanwhile has not failed.
+        let error = error.filter(|error| !was_called_off(error));
+        match error {
+            None => retries.succeed(&table.name),
+            Some(error) if matches!(error.reason, Reason::Fenced | Reason::Unreachable | Reason::ZoneUnavailable) => {
+                return Err(error);
+            }
+            Some(_) => retries.fail(&table.name),
+        }
+        self.state.status.set_table_error(&table.name, Stage::Snapshot, error);
+        Ok(())
+    }
+}
+
+fn needs_snapshot(generation: &GenerationState) -> bool {
+    generation.snapshot_done().is_none() && generation.tracked.is_active() && !generation.is_paused()
+}
+
+async fn snapshot_streamed_table(pass: &SnapshotPass, table: &Arc<Table>) -> Result<()> {
+    let snapshot = pass.copy_unfinished_chunks(table, None).await?;
+    if snapshot.is_resumed() {
+        let _permit = pass.chunk_permits.acquire().await.map_err(Error::internal)?;
+        reread_changed_keys::reread_changed_keys(pass, table, &snapshot).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,71 @@
+//! Whether a table can be read in the mode that the spec gives it. No I/O.
+
+use super::{Catalog, Class};
+use crate::{
+    model::{ColumnKind, Error, Extract, ExtractMode, LoadingMode, Reason, Result},
+    postgres::ident,
+    source::{TableSettings, discovery::DiscoveredTable},
+};
+
+impl Catalog {
+    pub(super) fn extract(&self, root: &Class, settings: &TableSettings) -> Result<Extract> {
+        let computed = self.tree(root.oid).into_iter().find_map(|class| class.definition);
+        let extract = Extract { definition_digest: computed, ..settings.extract.clone() };
+        let needs_table = extract.mode == ExtractMode::Xmin || settings.is_streamed() && root.definition.is_some();
+        if computed.is_some() && needs_table {
+            return Err(Error::new(
+                Reason::InvalidSpec,
+                format!("{} is a view, a query or foreign, which the mode {:?} cannot read", root.name, extract.mode),
+                "Set its extract.mode to FullLoad, DeltaTimestamp, IncrementingTimestamp or UniqueIncrementing.",
+            ));
+        }
+        Ok(extract)
+    }
+
+    pub(super) fn check_pollable(
+        &self,
+        root: &Class,
+        described: &DiscoveredTable,
+        settings: &TableSettings,
+    ) -> Result<()> {
+        let (name, extract) = (&root.name, &described.extract);
+        for wanted in extract.cursor_columns() {
+            let kind = described.columns.iter().find(|column| column.name == *wanted).map(|column| column.kind);
+            let cause = match kind {
+                None => format!("{name} has no column {wanted} for its cursor"),
+                Some(ColumnKind::Timestamp | ColumnKind::TimestampTz | ColumnKind::Date) => continue,
+                Some(_) if extract.timestamp_column.as_ref() != Some(wanted) => continue,
+                Some(_) => format!("The timestampColumn {wanted} of {name} is neither a timestamp nor a date"),
+            };
+            return Err(Error::new(Reason::InvalidSpec, cause, "Correct extract in the River's tables."));
+        }
+        let only_adds = settings.loading.mode == LoadingMode::AppendOnly && extract.definition_digest.is_none();
+        if extract.is_incremental() && described.key.is_empty() && !only_adds {
+            return Err(Error::new(
+                Reason::KeyNotCovered,
+                format!("{name} has no key, so a poll cannot say which row changed"),
+                "Set key to columns that are unique and never NULL, or extract.mode to FullLoad.",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Advice for each part of the cursor that no index leads with.
+    pub(super) fn unindexed(&self, root: &Class, extract: &Extract) -> Vec<Error> {
+        let leaves = self.leaves(root.oid);
+        let lacks = |column: &str| {
+            leaves.iter().any(|leaf| self.attributes(leaf).iter().any(|own| own.name == column && !own.leads_index))
+        };
+        let parts = [extract.timestamp_column.as_slice(), &extract.incrementing_columns];
+        let advice = |columns: &[String]| {
+            let first = columns.first().filter(|first| extract.definition_digest.is_none() && lacks(first))?;
+            let list = columns.iter().map(|column| ident(column)).collect::<Vec<_>>().join(", ");
+            Some(Error::new(
+                Reason::CostlyExtract,
+                format!("The cursor column {first} of {} has no index, so each poll scans the whole table", root.name),
+                format!("Run: CREATE INDEX ON {} ({list});", root.name),
+            ))
+        };
+        parts.into_iter().filter_map(advice).collect()
+    }
+}

@@ -1,0 +1,114 @@
+//! Keeps Tailrace's publication from breaking the application's writes.
+//!
+//! PostgreSQL refuses UPDATE and DELETE on a published table that has lost its replica identity. Such a table is taken
+//! out of the publication at once, and is reloaded when it has been mended. This needs nothing but the source, so it
+//! goes on while the River is suspended, its slot is lost, or its File Zone is down.
+
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
+
+use super::{
+    publication::mark,
+    publishing::{self, PublishedTable},
+    with_timeout,
+};
+use crate::{
+    model::{Connection, Reason, Result, TableName},
+    postgres::{Server, Session, Side, SqlContext},
+    worker_state::{CaptureCommands, Command, Stage, Status},
+};
+
+const WHAT: &str = "check the publication";
+
+pub async fn protect_application(
+    connection: &Connection,
+    river: &str,
+    status: &Status,
+    commands: &CaptureCommands,
+) -> Result<()> {
+    let session = Server::new(connection, Side::Source)?.connect("tailrace").await?;
+    session.batch_execute("SET lock_timeout = '1500ms'").await.context(Side::Source, WHAT)?;
+    let mut blocked = HashSet::new();
+    loop {
+        let started = Instant::now();
+        blocked = with_timeout(unpublish_broken_tables(&session, river, status, commands, &blocked)).await?;
+        status.clear_error(Stage::PublicationGuard);
+        let rest = if blocked.is_empty() { started.elapsed() * 20 } else { Duration::ZERO };
+        tokio::time::sleep(rest.clamp(Duration::from_secs(1), Duration::from_secs(5))).await;
+    }
+}
+
+/// From version 18, a replica identity with a generated column needs this option, which `pg_upgrade` does not set.
+pub async fn update_options(session: &Session, river: &str) -> Result<()> {
+    if session.version() < 18 {
+        return Ok(());
+    }
+    let outdated = "
+        SELECT pubname::text FROM pg_publication WHERE obj_description(oid, 'pg_publication') = $1 AND pubgencols <> 's'";
+    for name in session.query_scalar::<String, _>(outdated, &[&mark(river)]).await.context(Side::Source, WHAT)? {
+        publishing::publish_generated_columns(session, &name).await?;
+    }
+    Ok(())
+}
+
+/// Returns the tables that a VACUUM or a concurrent index build kept in. `blocked` is what the last call returned.
+async fn unpublish_broken_tables(
+    session: &Session,
+    river: &str,
+    status: &Status,
+    commands: &CaptureCommands,
+    blocked: &HashSet<u32>,
+) -> Result<HashSet<u32>> {
+    update_options(session, river).await?;
+    let broken = broken_tables(session, river).await?;
+    let blockers = publishing::blockers(session, broken.iter().map(|(_, leaf)| leaf)).await?;
+    let mut still_blocked = HashSet::new();
+    for (publication, leaf) in &broken {
+        let name = &leaf.name;
+        match blockers.get(&leaf.oid) {
+            // A migration is at work, and the application waits for that anyway.
+            Some(blockers) if !blockers.allow_writes => continue,
+            Some(blockers) if blocked.contains(&leaf.oid) => {
+                publishing::replace(session, publication, river).await?;
+                let message = format!(
+                    "{name} has no usable replica identity, and could not leave the publication while it was locked by \
+                     {}. The publication was made anew so that UPDATE and DELETE work, and every table is loaded again.",
+                    blockers.description
+                );
+                status.activity.warn("PublicationReplaced", message);
+                return Ok(HashSet::new());
+            }
+            _ => {}
+        }
+        match publishing::remove_if_broken(session, publication, leaf).await {
+            Ok(false) => {}
+            Ok(true) => {
+                commands.send(Command::Discover);
+                let why = "has no usable replica identity, and has left the publication so that UPDATE and DELETE work";
+                status.activity.info("Unpublished", name, format!("{name} {why}."));
+            }
+            Err(error) if error.reason == Reason::ServerBusy => drop(still_blocked.insert(leaf.oid)),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(still_blocked)
+}
+
+/// Each with its publication. A River that was given another name for its publication may have two for a while.
+async fn broken_tables(session: &Session, river: &str) -> Result<Vec<(String, PublishedTable)>> {
+    let broken = format!(
+        "SELECT pubname::text, c.oid, n.nspname::text, c.relname::text
+         FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid
+         JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n ON n.oid = c.relnamespace
+         WHERE obj_description(p.oid, 'pg_publication') = $1 AND {}",
+        publishing::breaks_writes(session.version())
+    );
+    let entry = |row: tokio_postgres::Row| {
+        let name = TableName { schema: row.try_get(2)?, name: row.try_get(3)? };
+        Ok((row.try_get(0)?, PublishedTable { oid: row.try_get(1)?, name }))
+    };
+    let rows = session.query(&broken, &[&mark(river)]).await.context(Side::Source, WHAT)?;
+    rows.into_iter().map(entry).collect::<Result<_, tokio_postgres::Error>>().context(Side::Source, WHAT)
+}

@@ -1,0 +1,182 @@
+//! The statements that change Tailrace's own publication.
+//!
+//! None of them waits long for a lock, and each runs as it would in the role's own session, since it fires the source's
+//! event triggers.
+
+use std::collections::HashMap;
+
+use tokio_postgres::{SimpleQueryMessage, error::SqlState};
+
+use super::publication::mark;
+use crate::{
+    model::{Error, Reason, Result, TableName},
+    postgres::{Session, Side, SqlContext, ident, literal, qualified},
+};
+
+const AS_THE_ROLE: &str = "SET LOCAL search_path TO DEFAULT; SET LOCAL row_security TO DEFAULT";
+
+/// A table or a partition.
+#[derive(Clone)]
+pub struct PublishedTable {
+    pub oid: u32,
+    pub name: TableName,
+}
+
+/// How long a statement waits for a table's lock.
+#[derive(Clone, Copy)]
+pub enum Wait {
+    /// For capture, where the stream waits meanwhile.
+    Briefly,
+    /// Long enough to make an autovacuum step aside.
+    ForAutovacuum,
+}
+
+/// The sessions whose locks keep a table from joining or leaving a publication.
+pub struct Blockers {
+    /// Such as "process 4711 (user app, application 'psql')".
+    pub description: String,
+    pub only_autovacuum: bool,
+    /// If not, the application is waiting for them too.
+    pub allow_writes: bool,
+}
+
+/// A condition on `pg_class c`: publishing this table makes its UPDATE and DELETE fail.
+pub fn breaks_writes(version: u32) -> String {
+    let has_virtual_column = match version {
+        18.. => "EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped)",
+        _ => "false",
+    };
+    format!(
+        "c.relkind = 'r' AND CASE WHEN c.relreplident = 'f' THEN {has_virtual_column} ELSE NOT EXISTS (
+           SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate
+             AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END) END"
+    )
+}
+
+pub async fn create(session: &Session, name: &str, river: &str) -> Result<()> {
+    run(session, &creation(session, name, river), &format!("create the publication {}", ident(name))).await
+}
+
+/// Takes every table out at once. Unlike taking out one, that needs no table's lock.
+pub async fn replace(session: &Session, name: &str, river: &str) -> Result<()> {
+    let statements = format!("DROP PUBLICATION {}; {}", ident(name), creation(session, name, river));
+    run(session, &statements, &format!("replace the publication {}", ident(name))).await
+}
+
+/// Does nothing unless this River made it.
+pub async fn drop_own(session: &Session, name: &str, river: &str) -> Result<()> {
+    let what = format!("drop the publication {}", ident(name));
+    let own = "SELECT FROM pg_publication WHERE pubname = $1::text AND obj_description(oid, 'pg_publication') = $2";
+    if session.execute(own, &[&name, &mark(river)]).await.context(Side::Source, &what)? == 0 {
+        return Ok(());
+    }
+    run(session, &format!("DROP PUBLICATION {}", ident(name)), &what).await
+}
+
+pub async fn publish_generated_columns(session: &Session, name: &str) -> Result<()> {
+    let alter = format!("ALTER PUBLICATION {} SET (publish_generated_columns = stored)", ident(name));
+    run(session, &alter, &format!("alter the publication {}", ident(name))).await
+}
+
+/// Adds nothing if the table has lost its replica identity by the time that it is locked.
+pub async fn add(session: &Session, publication: &str, leaf: &PublishedTable, wait: Wait) -> Result<()> {
+    let is_fit = format!("NOT ({})", breaks_writes(session.version()));
+    alter_if(session, (publication, "ADD", leaf), wait, &is_fit).await.map(drop)
+}
+
+pub async fn remove(session: &Session, publication: &str, leaf: &PublishedTable) -> Result<()> {
+    alter_if(session, (publication, "DROP", leaf), Wait::Briefly, "true").await.map(drop)
+}
+
+/// False if the table was mended while its lock was awaited.
+pub async fn remove_if_broken(session: &Session, publication: &str, leaf: &PublishedTable) -> Result<bool> {
+    alter_if(session, (publication, "DROP", leaf), Wait::ForAutovacuum, &breaks_writes(session.version())).await
+}
+
+/// By the table's OID. A table that nobody blocks is left out.
+pub async fn blockers(
+    session: &Session,
+    leaves: impl Iterator<Item = &PublishedTable>,
+) -> Result<HashMap<u32, Blockers>> {
+    let oids: Vec<u32> = leaves.map(|leaf| leaf.oid).collect();
+    if oids.is_empty() {
+        return Ok(HashMap::new());
+    }
+    let holders = "
+        SELECT relation,
+               string_agg(DISTINCT CASE WHEN l.pid IS NULL THEN 'a prepared transaction'
+                 WHEN a.usesysid IS NULL THEN 'autovacuum'
+                 ELSE format('process %s (user %s, application %L)', l.pid, a.usename, a.application_name) END, ', '),
+               bool_and(l.pid IS NOT NULL AND a.usesysid IS NULL), bool_and(mode = 'ShareUpdateExclusiveLock')
+        FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)
+        WHERE relation = ANY ($1) AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+          AND granted AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock', 'SIReadLock')
+        GROUP BY relation";
+    let read = async {
+        let entry = |row: tokio_postgres::Row| {
+            let (description, only_autovacuum, allow_writes) = (row.try_get(1)?, row.try_get(2)?, row.try_get(3)?);
+            Ok((row.try_get(0)?, Blockers { description, only_autovacuum, allow_writes }))
+        };
+        session.query(holders, &[&oids]).await?.into_iter().map(entry).collect::<Result<_, tokio_postgres::Error>>()
+    };
+    read.await.context(Side::Source, "look for locks")
+}
+
+impl Blockers {
+    pub fn keep_out(&self, leaf: &PublishedTable) -> Error {
+        let cause = format!("{} cannot join the publication while it is locked by {}", leaf.name, self.description);
+        Error::new(Reason::ServerBusy, cause, "It joins when that lock is released.")
+    }
+}
+
+fn creation(session: &Session, name: &str, river: &str) -> String {
+    let options = if session.version() >= 18 { "WITH (publish_generated_columns = stored)" } else { "" };
+    format!("CREATE PUBLICATION {0} {options}; COMMENT ON PUBLICATION {0} IS {1}", ident(name), literal(&mark(river)))
+}
+
+/// The statements are one transaction. With a synchronous standby down, its commit would otherwise wait.
+async fn run(session: &Session, statements: &str, what: &str) -> Result<()> {
+    let script = format!("SET LOCAL synchronous_commit = local; {AS_THE_ROLE}; {statements}");
+    session.batch_execute(&script).await.context(Side::Source, what)
+}
+
+/// Commits only if the condition on `pg_class c` holds once the table is locked, and says whether it did.
+async fn alter_if(
+    session: &Session,
+    (publication, verb, leaf): (&str, &str, &PublishedTable),
+    wait: Wait,
+    condition: &str,
+) -> Result<bool> {
+    let what = format!("change the publication for {}", leaf.name);
+    let milliseconds = match wait {
+        Wait::Briefly => 100,
+        Wait::ForAutovacuum => 1500,
+    };
+    let alter = format!(
+        "BEGIN; SET LOCAL lock_timeout = {milliseconds}; SET LOCAL idle_in_transaction_session_timeout = '10s';
+         SET LOCAL synchronous_commit = off; {AS_THE_ROLE};
+         ALTER PUBLICATION {} {verb} TABLE ONLY {};
+         SET LOCAL search_path = pg_catalog;
+         SELECT 1 FROM pg_class c WHERE c.oid = {} AND c.oid = to_regclass({}) AND {condition}",
+        ident(publication),
+        qualified(&leaf.name),
+        leaf.oid,
+        literal(&qualified(&leaf.name)),
+    );
+    // Someone else has done the same, or has dropped or renamed the table.
+    let overtaken = [
+        SqlState::DUPLICATE_OBJECT,
+        SqlState::UNDEFINED_OBJECT,
+        SqlState::UNDEFINED_TABLE,
+        SqlState::INVALID_SCHEMA_NAME,
+    ];
+    let holds = match session.simple_query(&alter).await {
+        // An error from within an event trigger has a context.
+        Err(error) if error.as_db_error().is_some_and(|it| overtaken.contains(it.code()) && it.where_().is_none()) => {
+            Ok(false)
+        }
+        answer => answer.map(|messages| messages.iter().any(|message| matches!(message, SimpleQueryMessage::Row(_)))),
+    };
+    let end = if matches!(holds, Ok(true)) { format!("{AS_THE_ROLE}; COMMIT") } else { "ROLLBACK".into() };
+    session.batch_execute(&end).await.and(holds).context(Side::Source, &what)
+}

@@ -1,0 +1,10 @@
+//! Shaping in PostgreSQL's SQL: checking a table's rules, and applying them to queried rows and to streamed ones.
+
+mod evaluate;
+mod planner;
+mod rules;
+mod shaper;
+
+pub use evaluate::evaluate;
+pub use rules::apply_rules;
+pub use shaper::{Shaper, binary_fields};

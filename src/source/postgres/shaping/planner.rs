@@ -1,0 +1,127 @@
+//! Asking the source whether a user's SQL is fit for a table, and what type it has. Nothing is run, and no table locked.
+
+use std::collections::{BTreeSet, HashMap};
+
+use tokio_postgres::{Error as SqlError, error::DbError};
+
+use crate::{
+    model::{Attribute, ColumnId, ColumnKind, Expression, Input, USE_A_LOGIC_RIVER, not_deterministic},
+    postgres::{Session, ident},
+    source::{discovery::DiscoveredTable, postgres::catalog::Types},
+};
+
+/// A domain is taken as its base type, since its constraints may refuse a value that the table holds.
+const DECLARATIONS: &str = "
+    WITH RECURSIVE under (first, first_modifier, type, modifier) AS (
+        SELECT o, m, o, m FROM unnest($1::oid[], $2::int4[]) u (o, m)
+        UNION ALL
+        SELECT first, first_modifier, typbasetype, typtypmod FROM under JOIN pg_type t ON t.oid = type AND typtype = 'd')
+    SELECT first, first_modifier, format_type(type, modifier) FROM under JOIN pg_type t ON t.oid = type AND typtype <> 'd'";
+
+const COLLATIONS: &str = "
+    SELECT attrelid, attnum, format(' COLLATE %s.%I', collnamespace::regnamespace, collname)
+    FROM pg_attribute JOIN pg_collation c ON c.oid = attcollation WHERE attrelid = ANY ($1) AND collname <> 'default'";
+
+const VOLATILE: &str = "
+    SELECT proname::text FROM pg_proc WHERE proname::text = ANY ($1) AND pronamespace = 'pg_catalog'::regnamespace
+    GROUP BY 1 HAVING bool_and(provolatile = 'v') LIMIT 1";
+
+/// A type, or the end of a sentence on why the SQL has none.
+pub type Answer = Result<(ColumnKind, String), String>;
+
+pub struct Planner<'a> {
+    session: &'a Session,
+    declarations: HashMap<(u32, i32), String>,
+    collations: HashMap<(u32, ColumnId), String>,
+    /// By statement, since one pattern may give a rule to thousands of tables.
+    answers: HashMap<String, Answer>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Filter,
+    Value,
+    /// The target will run it, and only its type is wanted.
+    Guess,
+}
+
+impl<'a> Planner<'a> {
+    pub async fn new(session: &'a Session, tables: &[&DiscoveredTable]) -> Result<Self, SqlError> {
+        let attributes = tables.iter().flat_map(|table| &table.fingerprint.attributes);
+        let used: BTreeSet<_> = attributes.map(|attribute| (attribute.type_oid, attribute.type_modifier)).collect();
+        let (types, modifiers): (Vec<_>, Vec<_>) = used.into_iter().unzip();
+        let oids: Vec<_> = tables.iter().map(|table| table.source_id).collect();
+        let (mut declarations, mut collations) = (HashMap::new(), HashMap::new());
+        for row in session.query(DECLARATIONS, &[&types, &modifiers]).await? {
+            declarations.insert((row.try_get(0)?, row.try_get(1)?), row.try_get(2)?);
+        }
+        for row in session.query(COLLATIONS, &[&oids]).await? {
+            collations.insert((row.try_get(0)?, row.try_get(1)?), row.try_get(2)?);
+        }
+        Ok(Self { session, declarations, collations, answers: HashMap::new() })
+    }
+
+    pub fn input(&self, table: u32, attribute: &Attribute) -> Input {
+        let sql_type = self.declarations.get(&(attribute.type_oid, attribute.type_modifier));
+        let collation = self.collations.get(&(table, attribute.id));
+        let declared = [sql_type.map_or("text", String::as_str), collation.map_or("", String::as_str)].concat();
+        Input { name: attribute.name.clone(), declared }
+    }
+
+    /// `sql` is `written`, in parentheses or a cast.
+    pub async fn plan(
+        &mut self,
+        sql: &str,
+        written: &Expression,
+        columns: &[Input],
+        purpose: Purpose,
+    ) -> Result<Answer, SqlError> {
+        let row: Vec<_> =
+            columns.iter().map(|input| format!("NULL::{} AS {}", input.declared, ident(&input.name))).collect();
+        // A WHERE clause takes no aggregate, window or set-returning function.
+        let test = if purpose == Purpose::Filter { "" } else { "IS NULL" };
+        let statement =
+            format!("SELECT {sql} FROM (SELECT {}) _tailrace WHERE {sql} {test} -- {}", row.join(", "), purpose as u8);
+        if let Some(answer) = self.answers.get(&statement) {
+            return Ok(answer.clone());
+        }
+        let answer = self.ask(&statement, if purpose == Purpose::Guess { &[] } else { &written.calls }).await?;
+        self.answers.insert(statement, answer.clone());
+        Ok(answer)
+    }
+
+    async fn ask(&self, statement: &str, calls: &[String]) -> Result<Answer, SqlError> {
+        let prepared = match self.session.on_usual_path(self.session.prepare(statement)).await {
+            Ok(prepared) => prepared,
+            Err(error) => return error.as_db_error().and_then(fault).map(Err).ok_or(error),
+        };
+        if !calls.is_empty()
+            && let Some(name) = self.session.query_opt_scalar::<String, _>(VOLATILE, &[&calls]).await?
+        {
+            return Ok(Err(not_deterministic(&name)));
+        }
+        let [column] = prepared.columns() else { return Ok(Err("is not one value.".into())) };
+        let typed = (column.type_().oid(), column.type_modifier());
+        Ok(Ok(Types::read(self.session, [typed].into()).await?.carry(typed)))
+    }
+}
+
+/// None if the SQL is not to blame.
+fn fault(error: &DbError) -> Option<String> {
+    let (code, message) = (error.code().code(), error.message());
+    let beyond = |what| format!("holds {what}. {USE_A_LOGIC_RIVER}");
+    let refused = |remedy| format!("is refused by the source: {message}. {remedy}");
+    Some(match code {
+        "42803" => beyond("an aggregate"),
+        "42P20" => beyond("a window function"),
+        "0A000" if message.contains("set-returning") => beyond("a set-returning function"),
+        "42703" | "42P01" => refused("Name only columns that the stream carries, without their table."),
+        "42883" | "42704" => {
+            refused("Use PostgreSQL's names, with a schema for what is outside the role's search_path.")
+        }
+        _ if ["42", "22", "23", "0A", "3F", "54"].iter().any(|class| code.starts_with(class)) => {
+            refused("Correct it in the River's tables.")
+        }
+        _ => return None,
+    })
+}

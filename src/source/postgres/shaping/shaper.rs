@@ -1,0 +1,133 @@
+//! A shaped table's rows out of any query.
+
+use std::sync::Arc;
+
+use tokio_postgres::types::{FromSql, Type};
+
+use crate::{
+    model::{
+        BadValue, Column, ColumnKind, Error, PARTITION_COLUMN, Plan, Reason, Result, RowsBuilder, SOURCE_COLUMN, Table,
+        Value,
+    },
+    postgres::{
+        Side, SqlContext,
+        binary::{self, text_form},
+        ident, literal,
+    },
+    source::{postgres::protocol_error, shaping::ColumnHashers},
+};
+
+/// Read a table with `SELECT {select_list} FROM ... WHERE {filter}`, in binary and in a read-only transaction, and
+/// hand each row to [`Shaper::push`] and each error to [`Shaper::explain`].
+/// The SQL names the source's columns without a table.
+#[derive(Clone)]
+pub struct Shaper {
+    pub table: Arc<Table>,
+    pub hashers: ColumnHashers,
+}
+
+impl Shaper {
+    /// Fails with `TableChanged` while a new hash key has yet to reload the table.
+    pub fn new(table: Arc<Table>, plan: &Plan) -> Result<Self> {
+        Ok(Self { hashers: ColumnHashers::new(&table, plan)?, table })
+    }
+
+    pub fn select_list(&self) -> String {
+        self.table.columns.iter().map(|column| self.field(column)).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Never NULL, and `true` for a table with no `where`.
+    pub fn filter(&self) -> String {
+        self.table.shaping.filter.as_ref().map_or("true".into(), |filter| format!("({} IS TRUE)", filter.sql))
+    }
+
+    /// A column's value, before any hashing.
+    pub fn expression(&self, column: &Column) -> String {
+        match self.table.shaping.formula(column.id) {
+            _ if column.is_dropped() => format!("NULL::{}", column.canonical_type),
+            Some(formula) => formula.sql.clone(),
+            None if column.id == PARTITION_COLUMN => "tableoid::int8".into(),
+            None if column.id == SOURCE_COLUMN => format!("{}::text", literal(&self.table.name.to_string())),
+            None => ident(&column.name),
+        }
+    }
+
+    /// The same in the form that [`Shaper::push`] reads.
+    pub fn field(&self, column: &Column) -> String {
+        let as_text = column.kind == ColumnKind::Other || self.table.shaping.hashing(column.id).is_some();
+        if as_text { text_form(&self.expression(column)) } else { self.expression(column) }
+    }
+
+    /// In place of [`Explain::doing`] for a query with the table's formulas, whose error may quote what they read.
+    #[inline]
+    pub fn explain<T>(&self, result: Result<T, tokio_postgres::Error>, what: &str) -> Result<T> {
+        result.or_else(|error| {
+            let shaping = &self.table.shaping;
+            let code = error.code().map(|code| code.code().to_owned()).filter(|_| shaping.has_formulas());
+            let failed = Err(error).context(Side::Source, what);
+            let reads_hidden =
+                shaping.formulas().flat_map(|formula| &formula.reads).any(|id| shaping.hidden.contains_key(id));
+            failed.map_err(|error| match code.filter(|_| error.reason == Reason::StatementFailed) {
+                None => error,
+                Some(code) => {
+                    let withheld = format!(
+                        "Could not {what} on the source: SQLSTATE {code}, with a message that may quote a hidden value \
+                         and is only in the source's log"
+                    );
+                    let remedy = "See that the table's where, sourceExpression and type hold for every row.";
+                    Error::new(Reason::InvalidRule, if reads_hidden { withheld } else { error.cause }, remedy)
+                }
+            })
+        })
+    }
+
+    /// Adds the cells of one row, which the caller then ends. Fields after the table's own are left unread.
+    pub fn push<'a>(
+        &self,
+        rows: &mut RowsBuilder,
+        scratch: &mut Vec<u8>,
+        mut fields: impl Iterator<Item = Option<&'a [u8]>>,
+    ) -> Result<()> {
+        for (position, column) in self.table.columns.iter().enumerate() {
+            let field = fields.next().ok_or_else(|| protocol_error("a row is cut short"))?;
+            if field.is_none() && self.table.requires_value_in(column.id) {
+                let cause = format!("The key column {} of {} is NULL in some row", column.name, self.table.name);
+                return Err(Error::new(
+                    Reason::KeyNotCovered,
+                    cause,
+                    "Set key to columns that are never NULL, or give every row a value there.",
+                ));
+            }
+            let hash = field.and_then(|text| self.hashers.hash(position, text));
+            let value = match (&hash, field) {
+                (Some(hash), _) => Ok(Value::Text(hash)),
+                (None, Some(bytes)) => binary::decode(column.kind, bytes, scratch),
+                (None, None) => Ok(Value::Null),
+            };
+            value.and_then(|value| rows.push(position, value)).map_err(|bad| {
+                let reason = if bad == BadValue::TooLarge { Reason::LimitExceeded } else { Reason::InvalidValue };
+                let cause = format!("The column {} of {} holds {bad}", column.name, self.table.name);
+                Error::new(reason, cause, "Correct or remove that value in the source, or skip the table.")
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// The fields of a query's row, in PostgreSQL's binary format.
+pub fn binary_fields(row: &tokio_postgres::Row) -> impl Iterator<Item = Option<&[u8]>> {
+    let fields = (0..row.len()).map_while(|index| row.try_get::<_, Option<RawField>>(index).ok());
+    fields.map(|field| field.map(|RawField(bytes)| bytes))
+}
+
+struct RawField<'a>(&'a [u8]);
+
+impl<'a> FromSql<'a> for RawField<'a> {
+    fn from_sql(_: &Type, raw: &'a [u8]) -> Result<Self, Box<dyn std::error::Error + Sync + Send>> {
+        Ok(Self(raw))
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+}

@@ -1,0 +1,110 @@
+//! A position in the WAL together with a view of the database exactly there.
+//!
+//! A plain snapshot will not do: it can miss a transaction that was open while its table joined the publication, and
+//! a commit that has been streamed can still be invisible to it. Making a slot waits for open transactions and exports
+//! the view at its consistent point, so a temporary one gives a true boundary: later commits are those at or after it.
+
+use std::time::Duration;
+
+use crate::{
+    model::{Error, Position, Reason, Result, calendar::now_ms},
+    postgres::{Replication, Session, Side, SqlContext, literal},
+    source::postgres::{RunningPostgres, parse_lsn, protocol_error, wal_position},
+    worker_state::{Command, Stage, Status},
+};
+
+pub struct ExportedSnapshot {
+    pub position: Position,
+    pub taken_ms: i64,
+    snapshot: String,
+    /// The view lasts as long as this session's transaction.
+    _holder: Session,
+}
+
+impl ExportedSnapshot {
+    /// For polled tables, which meet no stream. It stands at what is captured, so that its rows need wait for nothing.
+    pub(in crate::source::postgres) async fn unaligned(source: &RunningPostgres) -> Result<Self> {
+        let (holder, what) = (source.connect().await?, "keep a snapshot");
+        let captured = source.zone.state().captured;
+        let lsn = match captured {
+            Some(captured) => captured,
+            None => wal_position(&holder).await?,
+        };
+        holder.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await.context(Side::Source, what)?;
+        let snapshot = holder.query_one_scalar("SELECT pg_export_snapshot()", &[]).await.context(Side::Source, what)?;
+        Ok(Self { position: lsn, taken_ms: now_ms(), snapshot, _holder: holder })
+    }
+
+    pub(in crate::source::postgres) async fn aligned_with_log(source: &RunningPostgres) -> Result<Self> {
+        if source.zone.state().origin.is_none() {
+            return Self::unaligned(source).await;
+        }
+        let holder = source.connect().await?;
+        let mut replication = source.server()?.replicate(&source.application_name()).await?;
+        let slot = format!("tailrace_point_{:016x}", fastrand::u64(..));
+        let command = format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT");
+        let (lsn, exported) = create_slot(&source.status, &holder, &mut replication, &command).await?;
+
+        // The view is handed to a plain session, so that a long snapshot holds neither WAL nor a slot.
+        let what = "keep a snapshot";
+        holder
+            .batch_execute(&begin_at(&exported.ok_or_else(|| protocol_error("a slot exported no snapshot"))?))
+            .await
+            .context(Side::Source, what)?;
+        let snapshot = holder.query_one_scalar("SELECT pg_export_snapshot()", &[]).await.context(Side::Source, what)?;
+        replication.query(&format!("DROP_REPLICATION_SLOT {slot}")).await?;
+        source.commands.send(Command::CommitUpTo(lsn));
+        Ok(Self { position: lsn, taken_ms: now_ms(), snapshot, _holder: holder })
+    }
+
+    /// The statements that start a transaction with this view.
+    pub fn import_statements(&self) -> String {
+        begin_at(&self.snapshot)
+    }
+}
+
+fn begin_at(snapshot: &str) -> String {
+    format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {}", literal(snapshot))
+}
+
+/// Returns the consistent point and any exported snapshot. While it waits, the status names who is in the way.
+pub async fn create_slot(
+    status: &Status,
+    session: &Session,
+    replication: &mut Replication,
+    command: &str,
+) -> Result<(Position, Option<String>)> {
+    let pid = replication.pid();
+    let answer = tokio::select! {
+        answer = replication.query(command) => answer,
+        error = name_blockers(status, session, pid) => Err(error),
+    };
+    status.set_warning(Stage::Capture, None);
+    match answer?.first().map(Vec::as_slice) {
+        Some([_, Some(lsn), snapshot, ..]) => Ok((parse_lsn(lsn)?, snapshot.clone())),
+        _ => Err(protocol_error("a new slot has no position")),
+    }
+}
+
+async fn name_blockers(status: &Status, session: &Session, waiting: i32) -> Error {
+    let blockers = "
+        SELECT string_agg(CASE WHEN b.pid = 0 THEN 'a prepared transaction'
+                               ELSE format('process %s (user %s, application %s)', b.pid, a.usename, quote_literal(a.application_name)) END, ', ')
+        FROM unnest(pg_blocking_pids($1)) b (pid) LEFT JOIN pg_stat_activity a USING (pid)";
+    loop {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        match session
+            .query_one_scalar::<Option<String>, _>(blockers, &[&waiting])
+            .await
+            .context(Side::Source, "look for open transactions")
+        {
+            Ok(blockers) => status.set_warning(Stage::Capture, blockers.map(blocked_by)),
+            Err(error) => return error,
+        }
+    }
+}
+
+fn blocked_by(blockers: String) -> Error {
+    let cause = format!("Making a slot waits for the open transaction of {blockers}");
+    Error::new(Reason::SlotBlocked, cause, "Let that transaction end, or end it with pg_terminate_backend().")
+}

@@ -1,0 +1,195 @@
+//! The queries that read a locked table in a snapshot.
+
+use std::{pin::Pin, sync::Arc};
+
+use async_trait::async_trait;
+use futures::TryStreamExt;
+use tokio_postgres::{CopyOutStream, RowStream};
+
+use super::{View, page_ranges};
+use crate::{
+    model::{Column, ColumnKind, Error, Plan, Result, Rows, RowsBuilder, Table, TrackedTable},
+    postgres::{
+        Session, Side, SqlContext,
+        binary::{Array, COPY_HEADER, COPY_TRAILER},
+        literal,
+    },
+    source::{
+        poll::Poll,
+        postgres::{
+            poll::{PollTransaction, sql},
+            shaping::{Shaper, binary_fields},
+        },
+        snapshot::{Chunk, Page, RowPages, RowSet, TableReader},
+    },
+    zone::Extent,
+};
+
+/// A transaction in a snapshot, in which the table is locked and has the columns of `tracked`.
+pub struct LockedTable {
+    pub session: Session,
+    /// What was locked, for a FROM clause.
+    pub from: String,
+    pub(super) tracked: Arc<TrackedTable>,
+    pub(super) plan: Arc<Plan>,
+}
+
+pub struct ViewReader<'a> {
+    pub view: &'a View,
+    pub locked: LockedTable,
+}
+
+#[async_trait]
+impl TableReader for ViewReader<'_> {
+    fn tracked(&self) -> &Arc<TrackedTable> {
+        &self.locked.tracked
+    }
+
+    /// A table that was rewritten after the snapshot was taken has a new data file, and reads as empty.
+    async fn is_rewritten(&self, extents: Option<&[Extent]>) -> Result<bool> {
+        let (oids, filenodes): (Vec<u32>, Vec<u32>) = match extents {
+            Some(extents) => extents.iter().map(|extent| (extent.oid, extent.filenode)).unzip(),
+            None => self.tracked().fingerprint.leaves.iter().map(|leaf| (leaf.oid, leaf.filenode)).unzip(),
+        };
+        // The column shows the file in the snapshot, and the function shows the present one.
+        let unchanged = "
+            SELECT FROM unnest($1::oid[], $2::oid[]) u (oid, filenode) JOIN pg_class c ON c.oid = u.oid
+            WHERE relfilenode = filenode AND (relkind = 'f' OR pg_relation_filenode(c.oid) = filenode)";
+        let count = self.locked.session.execute(unchanged, &[&oids, &filenodes]).await;
+        Ok(count.context(Side::Source, "read the catalog")? != oids.len() as u64)
+    }
+
+    async fn read(&self, table: &Arc<Table>, rows: RowSet<'_>) -> Result<Box<dyn RowPages>> {
+        let (locked, shaper) = (&self.locked, self.locked.shaper(table)?);
+        let what = format!("read {}", table.name);
+        let rows = match rows {
+            RowSet::Chunk(chunk) => Output::Copy(Box::pin(locked.copy_chunk(&shaper, chunk, &what).await?)),
+            RowSet::All => Output::Query(Box::pin(locked.query(&shaper, "true", &[], &what).await?)),
+            RowSet::WrittenSince(horizon) => {
+                Output::Query(Box::pin(locked.query(&shaper, &sql::written_since(horizon), &[], &what).await?))
+            }
+            RowSet::Keys(keys) => Output::Query(Box::pin(locked.query_keys(&shaper, keys, &what).await?)),
+        };
+        Ok(Box::new(Pages { rows, shaper, what, scratch: Vec::new() }))
+    }
+
+    fn as_poll<'a>(&'a self, table: Arc<TrackedTable>) -> Result<Box<dyn Poll + 'a>> {
+        Ok(Box::new(PollTransaction::within(&self.locked.session, table, &self.locked.plan)?))
+    }
+
+    fn as_postgres(&self) -> Option<&LockedTable> {
+        Some(&self.locked)
+    }
+
+    async fn close(self: Box<Self>) -> Result<()> {
+        self.view.unlock(self.locked).await
+    }
+}
+
+impl LockedTable {
+    pub fn shaper(&self, table: &Arc<Table>) -> Result<Shaper> {
+        Shaper::new(table.clone(), &self.plan)
+    }
+
+    fn select(&self, shaper: &Shaper, condition: &str) -> String {
+        format!("SELECT {} FROM {} WHERE {condition} AND {}", shaper.select_list(), self.from, shaper.filter())
+    }
+
+    async fn copy_chunk(&self, shaper: &Shaper, chunk: &Chunk, what: &str) -> Result<CopyOutStream> {
+        // The planner may think that scanning the whole table is cheaper than scanning a range of its pages.
+        self.session.batch_execute("SET LOCAL enable_seqscan = off").await.context(Side::Source, what)?;
+        let select = self.select(shaper, &page_ranges::condition(chunk, self.session.version()));
+        shaper.explain(self.session.copy_out(&format!("COPY ({select}) TO STDOUT (FORMAT binary)")).await, what)
+    }
+
+    async fn query(&self, shaper: &Shaper, condition: &str, arrays: &[Array], what: &str) -> Result<RowStream> {
+        let rows = self.session.query_typed_raw(&self.select(shaper, condition), Array::parameters(arrays)).await;
+        shaper.explain(rows, what)
+    }
+
+    async fn query_keys(&self, shaper: &Shaper, keys: &Rows, what: &str) -> Result<RowStream> {
+        let (mut arrays, mut names, mut values) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, column) in self.tracked.table.key_columns().iter().enumerate() {
+            let array = Array::new(column.kind, (0..keys.len()).map(|row| keys.value(index, row)));
+            arrays.push(array.map_err(Error::internal)?);
+            names.push(shaper.expression(column));
+            values.push(format!("unnest(${})::{}", arrays.len(), column.canonical_type));
+        }
+        let condition = format!("({}) IN (SELECT {})", names.join(", "), values.join(", "));
+        self.query(shaper, &condition, &arrays, what).await
+    }
+
+    /// The column that has the chunk's largest value.
+    pub(super) async fn largest_column(&self, chunk: &Chunk) -> Result<Option<String>> {
+        let shaper = self.shaper(&self.tracked.table)?;
+        let size = |column: &Column| {
+            let cast = if column.kind == ColumnKind::Bytes { "" } else { "::text" };
+            format!("({}, octet_length(({}){cast}))", literal(&column.name), shaper.expression(column))
+        };
+        let largest = format!(
+            "SELECT _tailrace_name FROM {}, LATERAL (VALUES {}) sizes (_tailrace_name, _tailrace_size)
+             WHERE {} AND {} ORDER BY _tailrace_size DESC NULLS LAST LIMIT 1",
+            self.from,
+            shaper.table.columns.iter().map(size).collect::<Vec<_>>().join(", "),
+            page_ranges::condition(chunk, self.session.version()),
+            shaper.filter()
+        );
+        shaper.explain(self.session.query_opt_scalar(&largest, &[]).await, "measure a row")
+    }
+}
+
+enum Output {
+    Copy(Pin<Box<CopyOutStream>>),
+    Query(Pin<Box<RowStream>>),
+}
+
+struct Pages {
+    rows: Output,
+    shaper: Shaper,
+    /// Completes "Could not ...".
+    what: String,
+    scratch: Vec<u8>,
+}
+
+#[async_trait]
+impl RowPages for Pages {
+    async fn next(&mut self, bytes: usize) -> Result<Page> {
+        let Self { shaper, what, scratch, .. } = self;
+        let mut rows = RowsBuilder::without_metadata(&shaper.table.columns);
+        loop {
+            match &mut self.rows {
+                Output::Copy(messages) => {
+                    // The server sends one row in each message.
+                    let Some(message) = shaper.explain(messages.try_next().await, what)? else { break };
+                    let row = message.strip_prefix(COPY_HEADER).unwrap_or(&message);
+                    if row == COPY_TRAILER {
+                        continue;
+                    }
+                    shaper.push(&mut rows, scratch, copied_fields(row))?;
+                }
+                Output::Query(results) => {
+                    let Some(row) = shaper.explain(results.try_next().await, what)? else { break };
+                    shaper.push(&mut rows, scratch, binary_fields(&row))?;
+                }
+            }
+            rows.end_row();
+            if rows.bytes() >= bytes {
+                return Ok(Page { rows, is_last: false });
+            }
+        }
+        Ok(Page { rows, is_last: true })
+    }
+}
+
+/// The fields of a row of binary COPY. If the row is cut short, there are fewer.
+fn copied_fields(row: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
+    let mut rest = row.get(2..).unwrap_or_default();
+    std::iter::from_fn(move || {
+        let length = i32::from_be_bytes(rest.split_off(..4)?.try_into().ok()?);
+        match usize::try_from(length) {
+            Ok(length) => rest.split_off(..length).map(Some),
+            // A negative length stands for NULL.
+            Err(_) => Some(None),
+        }
+    })
+}

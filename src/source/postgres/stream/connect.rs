@@ -1,0 +1,117 @@
+//! Opens a stream: with a slot and a publication, or with neither if every table is polled.
+
+use tokio::sync::watch;
+
+use super::{Backlog, Decoder, OpenSlot, Phase, ReadMode, SlotStream};
+use crate::{
+    model::{Position, Result},
+    postgres::{Session, Side},
+    source::{
+        SelectionHistory, first_order,
+        postgres::{
+            RunningPostgres, check::check_server, discovery::CatalogRead, identify, publication::Publication,
+            publication_guard, restoring, slot, teardown, wal_position, with_timeout,
+        },
+        stream::ChangeStream,
+    },
+    zone::{BatchDraft, Entry, GenerationState, StreamOrigin, ZoneState},
+};
+
+pub async fn open(source: &RunningPostgres, history: &SelectionHistory) -> Result<Box<dyn ChangeStream>> {
+    open_in_mode(source, history, ReadMode::Normal).await
+}
+
+pub async fn open_in_mode(
+    source: &RunningPostgres,
+    history: &SelectionHistory,
+    mut mode: ReadMode,
+) -> Result<Box<dyn ChangeStream>> {
+    if let ReadMode::Skip { commit, cause } = &mode {
+        source.zone.commit(BatchDraft::of([Entry::StreamReset])).await?;
+        let message = format!(
+            "{cause}. The source cannot send the transaction at {commit}, so Tailrace skips it and resyncs every table."
+        );
+        source.status.activity.warn("Resnapshot", message);
+        mode = ReadMode::Normal;
+    }
+    let (plan, session) = (source.plan(), source.connect().await?);
+    check_server(&session, !plan.may_poll()).await?;
+    let has_slot = !plan.may_poll() || {
+        let read = with_timeout(CatalogRead::read(&session, &plan, history)).await?;
+        needs_slot(&read, &source.zone.state())
+    };
+    let (slot, start, database) = if has_slot {
+        let (slot, start) = open_slot(source, &session, &mode).await?;
+        (Some(slot), start, source.zone.state().origin.as_ref().map(StreamOrigin::database_identity))
+    } else {
+        (None, start_without_slot(source, &session).await?, identify(&session, Side::Source).await?)
+    };
+    Ok(Box::new(SlotStream {
+        source: source.clone(),
+        session,
+        slot,
+        database,
+        durable: watch::Sender::new(start),
+        mode,
+        next_mode: None,
+        phase: Phase::BetweenRounds,
+        decoder: Decoder::default(),
+        held: None,
+        publishing_task: None,
+    }))
+}
+
+/// Whether any table is streamed, or still has changes to be read from the slot. That is so for a dropped table until
+/// its last changes are read, and for a table with history until a discovery has found that it may stop streaming.
+pub fn needs_slot(read: &CatalogRead, zone: &ZoneState) -> bool {
+    let is_draining = |generation: &GenerationState| match generation.tracked.captured_until() {
+        None => !read.discovery.existing.contains(&generation.table().name) || generation.table().keeps_history(),
+        Some(end) => zone.captured.is_some_and(|captured| captured < end),
+    };
+    read.streams || zone.tables.values().any(|generation| generation.table().is_streamed() && is_draining(generation))
+}
+
+/// Also returns the position to read from.
+async fn open_slot(source: &RunningPostgres, session: &Session, mode: &ReadMode) -> Result<(OpenSlot, Position)> {
+    let plan = source.plan();
+    check_server(session, true).await?;
+    let mut replication = source.server()?.replicate(&source.application_name()).await?;
+    restoring::check_none_under_way(source, session).await?;
+    publication_guard::update_options(session, &plan.id).await?;
+    let publication = Publication::read_or_create(session, &plan).await?;
+    publication.check_complete()?;
+    let start = slot::open(source, session, &mut replication, &publication).await?;
+    let name = slot::name(&plan);
+    let mut backlog = None;
+    if session.version() >= 14 && *mode == ReadMode::Normal {
+        let rounds = Backlog::new(source.connect().await?, &name, &publication.name);
+        backlog = Some(if plan.target.paused { rounds.without_short_rounds() } else { rounds });
+    }
+    let Publication { name: publication, version: publication_version, .. } = publication;
+    Ok((OpenSlot { name, publication, publication_version, replication: Some(replication), backlog }, start))
+}
+
+/// Drops the slot if there was one, and returns the position to count from.
+async fn start_without_slot(source: &RunningPostgres, session: &Session) -> Result<Position> {
+    let (zone, activity) = (&source.zone, &source.status.activity);
+    slot::end_predecessors(session, zone).await?;
+    let origin = zone.state().origin.clone();
+    if let Some(StreamOrigin { slot, owns_slot, .. }) = origin {
+        // After a crash between these steps, the missing slot must not look like a loss.
+        zone.commit(BatchDraft::of([Entry::SlotDroppedForBudget])).await?;
+        teardown::remove(&source.plan(), Some(zone)).await?;
+        zone.commit(BatchDraft::of([Entry::LogReadingStopped])).await?;
+        let unneeded = "No table is read from the log any more";
+        if owns_slot {
+            activity.warn("SlotDropped", format!("{unneeded}, so Tailrace dropped the slot {slot}."));
+        } else {
+            let message =
+                format!("{unneeded}. Tailrace did not create the slot {slot}, which holds WAL until you drop it.");
+            activity.warn("SlotUnused", message);
+        }
+    }
+    let position = wal_position(session).await?;
+    let next_order = first_order(&zone.state());
+    zone.commit(BatchDraft::of([Entry::Captured { position, next_order }])).await?;
+    Ok(position)
+}

@@ -1,0 +1,155 @@
+//! The commands that other stages send to capture.
+//!
+//! Commands are not queued. They are merged into one set of pending work, so a capture that is down for hours costs no
+//! memory, and one that restarts still finds what it has not begun.
+
+use std::collections::{BTreeMap, HashMap};
+
+use tokio::sync::watch;
+
+use crate::model::{Generation, Position, Table, TableName};
+
+pub enum Command {
+    /// Commit a batch as soon as the stream has reached this position, without waiting for the flush interval.
+    CommitUpTo(Position),
+    /// Read the source's catalog now.
+    Discover,
+    /// Replace this generation with a new snapshot. It is ignored if the table already has a newer generation.
+    Resync { table: TableName, generation: Generation, reason: String },
+    /// Poll this table, unless it was polled at or after the position.
+    Poll { table: TableName, after: Position },
+}
+
+/// A user's request to restart a table's backfill.
+#[derive(Clone, Copy)]
+pub struct Restart {
+    /// The generation that the table had when the user asked.
+    pub replaced: Option<Generation>,
+    pub discard_history: bool,
+}
+
+pub struct ResyncRequest {
+    pub generation: Generation,
+    /// A clause that completes "The table is resynced because ...".
+    pub reason: String,
+}
+
+#[derive(Default)]
+pub struct PendingCommands {
+    pub commit_up_to: Position,
+    pub discover: bool,
+    pub resyncs: BTreeMap<TableName, ResyncRequest>,
+    pub restarts: BTreeMap<TableName, Restart>,
+    pub polls: HashMap<TableName, Position>,
+    /// While this is above zero, `FullLoad` tables are read again only on request.
+    pub full_load_pauses: usize,
+}
+
+#[derive(Clone, Default)]
+pub struct CaptureCommands(watch::Sender<PendingCommands>);
+
+/// Withdraws a command when it is dropped.
+#[must_use]
+pub struct StandingCommand {
+    commands: CaptureCommands,
+    kind: StandingKind,
+}
+
+enum StandingKind {
+    Restart(Vec<TableName>),
+    PauseFullLoads,
+}
+
+impl CaptureCommands {
+    pub fn send(&self, command: Command) {
+        self.0.send_modify(|pending| match command {
+            Command::CommitUpTo(position) => pending.commit_up_to = pending.commit_up_to.max(position),
+            Command::Discover => pending.discover = true,
+            Command::Resync { table, generation, reason } => {
+                pending.resyncs.insert(table, ResyncRequest { generation, reason });
+            }
+            Command::Poll { table, after } => {
+                let requested = pending.polls.entry(table).or_default();
+                *requested = after.max(*requested);
+            }
+        });
+    }
+
+    /// Sends [`Command::Resync`] for the generation that `table` describes.
+    pub fn resync(&self, table: &Table, reason: impl Into<String>) {
+        self.send(Command::Resync { table: table.name.clone(), generation: table.generation, reason: reason.into() });
+    }
+
+    /// The request stands until the guard drops, so that a capture that fails meanwhile does not lose it.
+    pub fn restart(&self, restarts: BTreeMap<TableName, Restart>) -> StandingCommand {
+        let kind = StandingKind::Restart(restarts.keys().cloned().collect());
+        self.0.send_modify(|pending| pending.restarts.extend(restarts));
+        StandingCommand { commands: self.clone(), kind }
+    }
+
+    /// Keeps `FullLoad` tables from being replaced on their own schedule until the guard drops.
+    pub fn pause_full_loads(&self) -> StandingCommand {
+        self.0.send_modify(|pending| pending.full_load_pauses += 1);
+        StandingCommand { commands: self.clone(), kind: StandingKind::PauseFullLoads }
+    }
+
+    pub fn pending(&self) -> watch::Ref<'_, PendingCommands> {
+        self.0.borrow()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<PendingCommands> {
+        self.0.subscribe()
+    }
+
+    /// Called by capture as it begins a discovery, which answers [`Command::Discover`] and carries out the resyncs.
+    pub fn take_for_discovery(&self) -> BTreeMap<TableName, ResyncRequest> {
+        let mut resyncs = BTreeMap::new();
+        // Capture must not wake itself, so this notifies nobody.
+        self.0.send_if_modified(|pending| {
+            pending.discover = false;
+            resyncs = std::mem::take(&mut pending.resyncs);
+            false
+        });
+        resyncs
+    }
+}
+
+impl Drop for StandingCommand {
+    fn drop(&mut self) {
+        self.commands.0.send_modify(|pending| match &self.kind {
+            StandingKind::Restart(tables) => {
+                for table in tables {
+                    pending.restarts.remove(table);
+                }
+            }
+            StandingKind::PauseFullLoads => pending.full_load_pauses -= 1,
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_earlier_position_does_not_replace_a_later_one() {
+        let (commands, table) = (CaptureCommands::default(), TableName::new("public", "t"));
+        for position in [Position(9), Position(4)] {
+            commands.send(Command::CommitUpTo(position));
+            commands.send(Command::Poll { table: table.clone(), after: position });
+        }
+        let pending = commands.pending();
+        assert_eq!((pending.commit_up_to, pending.polls[&table]), (Position(9), Position(9)));
+    }
+
+    #[test]
+    fn a_restart_outlasts_a_discovery_and_ends_with_its_guard() {
+        let commands = CaptureCommands::default();
+        let restart = Restart { replaced: None, discard_history: false };
+        let guard = commands.restart([(TableName::new("public", "t"), restart)].into());
+        commands.take_for_discovery();
+        assert_eq!(commands.pending().restarts.len(), 1);
+        drop(guard);
+        assert!(commands.pending().restarts.is_empty());
+    }
+}
