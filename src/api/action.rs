@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    Conditions, Problem, Truth, author_of,
+    ConditionStatus, Conditions, Problem, author_of,
     names::{OBJECT_NAME, TABLE_PATTERN},
     short_hash, time_of,
 };
@@ -57,10 +57,10 @@ const MAX_DETAILS: usize = 50;
 pub struct RiverActionSpec {
     /// The River to act on.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub river: Option<Named>,
+    pub river: Option<ObjectName>,
     /// The LogicRiver to run.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub logic_river: Option<Named>,
+    pub logic_river: Option<ObjectName>,
     /// Source tables or patterns, such as public.orders, or *.* for all tables. Required for restartHistoricalLoad and
     /// changePosition. The other actions default to all tables.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -84,7 +84,7 @@ pub struct RiverActionSpec {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Named {
+pub struct ObjectName {
     /// The object's name. It must be in the same namespace.
     #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
     pub name: String,
@@ -202,16 +202,16 @@ impl RiverAction {
     pub fn status_at(&self, progress: &ActionProgress) -> RiverActionStatus {
         let generation = self.metadata.generation.unwrap_or_default();
         let mut conditions = self.status.clone().unwrap_or_default().conditions;
-        let problem = Problem::passing(&format!("{:?}", progress.phase), &progress.message);
+        let problem = Problem::transient(&format!("{:?}", progress.phase), &progress.message);
         match progress.phase {
             ActionPhase::Succeeded => conditions.set_ready(generation, &problem.reason, &problem.message),
             phase => {
                 let stalled = phase == ActionPhase::Failed;
-                conditions.set_not_ready(generation, Truth::False, &Problem { stalled, ..problem.clone() })
+                conditions.set_not_ready(generation, ConditionStatus::False, &Problem { stalled, ..problem.clone() })
             }
         }
         let time = |time: DateTime<Utc>| time_of(time.timestamp_millis());
-        let details = progress.details.iter().take(MAX_DETAILS).map(|line| Problem::passing("", line).message);
+        let details = progress.details.iter().take(MAX_DETAILS).map(|line| Problem::transient("", line).message);
         RiverActionStatus {
             observed_generation: generation,
             action: self.spec.operation().ok().map(|operation| operation.name().into()),

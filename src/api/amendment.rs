@@ -37,7 +37,7 @@ impl Amendment {
     }
 
     /// The values that `spec` gives to the field that this amendment sets.
-    pub fn counterpart(&self, spec: &Value) -> Value {
+    pub fn value_in(&self, spec: &Value) -> Value {
         if self.tables.is_none() {
             return spec[&self.field].clone();
         }

@@ -13,7 +13,7 @@ pub struct Binding {
     pub name: String,
     /// The Target's spec without its `fileZone`, which `zone` replaces.
     pub spec: TargetSpec,
-    pub zone: Zone,
+    pub zone: BoundZone,
     /// True if the Target that the River names does not exist. The binding then holds the last Target seen.
     pub missing: bool,
     /// Describes the zone that the Target currently names, if that differs from `zone`.
@@ -23,7 +23,7 @@ pub struct Binding {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Zone {
+pub enum BoundZone {
     /// Managed, in a volume claim or the state folder.
     Local,
     /// Managed, in the bucket that the operator was given.
@@ -35,13 +35,14 @@ impl Binding {
     pub const ANNOTATION: &str = "tailrace.dev/target";
 
     /// `managed` is used if the Target has no `fileZone`. `original` is the zone that the River started with.
-    pub fn new(name: &str, spec: &TargetSpec, managed: Zone, original: Option<Zone>) -> Self {
+    pub fn new(name: &str, spec: &TargetSpec, managed: BoundZone, original: Option<BoundZone>) -> Self {
         let mut spec = spec.clone();
-        let wanted = spec.file_zone.take().map_or(managed, Zone::Custom);
+        let wanted = spec.file_zone.take().map_or(managed, BoundZone::Custom);
         // At the same URL, new credentials or a new retention do take effect.
         let kept = original.filter(|original| original.url() != wanted.url());
         // A change from one managed zone to another is the operator's, not an edit of the Target, so it is not reported.
-        let is_edit = |kept: &&Zone| matches!(kept, Zone::Custom(_)) || matches!(wanted, Zone::Custom(_));
+        let is_edit =
+            |kept: &&BoundZone| matches!(kept, BoundZone::Custom(_)) || matches!(wanted, BoundZone::Custom(_));
         let ignored_zone = kept.as_ref().filter(is_edit).map(|_| wanted.description());
         Self { name: name.to_owned(), spec, zone: kept.unwrap_or(wanted), missing: false, ignored_zone }
     }
@@ -55,7 +56,7 @@ impl Binding {
     }
 }
 
-impl Zone {
+impl BoundZone {
     pub fn spec(&self) -> Option<&FileZone> {
         match self {
             Self::Local => None,
@@ -84,22 +85,22 @@ mod tests {
         FileZone { location, retention: Some(retention.into()) }
     }
 
-    fn zone_for(file_zone: Option<FileZone>, original: Option<Zone>) -> Zone {
-        Binding::new("t", &TargetSpec { file_zone, ..TargetSpec::default() }, Zone::Local, original).zone
+    fn zone_for(file_zone: Option<FileZone>, original: Option<BoundZone>) -> BoundZone {
+        Binding::new("t", &TargetSpec { file_zone, ..TargetSpec::default() }, BoundZone::Local, original).zone
     }
 
     #[test]
     fn a_river_keeps_the_zone_that_it_began_with() {
-        let first = Zone::Custom(bucket("s3://a", "1h"));
+        let first = BoundZone::Custom(bucket("s3://a", "1h"));
         assert_eq!(zone_for(Some(bucket("s3://a", "1h")), None), first);
         assert_eq!(zone_for(Some(bucket("s3://b", "1h")), Some(first.clone())), first);
         assert_eq!(zone_for(None, Some(first.clone())), first);
-        assert_eq!(zone_for(Some(bucket("s3://b", "1h")), Some(Zone::Local)), Zone::Local);
+        assert_eq!(zone_for(Some(bucket("s3://b", "1h")), Some(BoundZone::Local)), BoundZone::Local);
     }
 
     #[test]
     fn the_same_zone_takes_new_settings() {
         let (first, later) = (bucket("s3://a", "1h"), bucket("s3://a/", "7d"));
-        assert_eq!(zone_for(Some(later.clone()), Some(Zone::Custom(first))), Zone::Custom(later));
+        assert_eq!(zone_for(Some(later.clone()), Some(BoundZone::Custom(first))), BoundZone::Custom(later));
     }
 }

@@ -21,7 +21,7 @@ pub struct Problem {
 }
 
 impl Problem {
-    pub fn passing(reason: &str, message: impl Into<String>) -> Self {
+    pub fn transient(reason: &str, message: impl Into<String>) -> Self {
         let mut message = message.into();
         if message.len() > MAX_MESSAGE_BYTES {
             // The cause comes first and the fix last, so cut from the middle.
@@ -33,10 +33,10 @@ impl Problem {
     }
 
     pub fn stalled(reason: &str, message: impl Into<String>) -> Self {
-        Self { stalled: true, ..Self::passing(reason, message) }
+        Self { stalled: true, ..Self::transient(reason, message) }
     }
 
-    pub fn not_understood(error: impl fmt::Display) -> Self {
+    pub fn versions_differ(error: impl fmt::Display) -> Self {
         let message = format!(
             "This command and the worker do not understand each other: {error}. Use the same Tailrace version for both."
         );
@@ -44,7 +44,7 @@ impl Problem {
     }
 
     pub fn target_not_found(name: &str) -> Self {
-        Self::passing("TargetNotFound", format!("Waiting for Target {name}. Create it, or correct spec.target.name."))
+        Self::transient("TargetNotFound", format!("Waiting for Target {name}. Create it, or correct spec.target.name."))
     }
 }
 
@@ -52,7 +52,7 @@ impl From<&Error> for Problem {
     fn from(error: &Error) -> Self {
         Self {
             stalled: error.class() == ErrorClass::NeedsFix,
-            ..Self::passing(error.reason.as_str(), error.to_string())
+            ..Self::transient(error.reason.as_str(), error.to_string())
         }
     }
 }
@@ -64,7 +64,7 @@ impl fmt::Display for Problem {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Truth {
+pub enum ConditionStatus {
     True,
     False,
     Unknown,
@@ -77,7 +77,7 @@ pub struct Condition {
     #[serde(rename = "type")]
     pub kind: String,
     /// Whether the condition is true.
-    pub status: Truth,
+    pub status: ConditionStatus,
     /// A stable CamelCase identifier for the cause.
     pub reason: String,
     /// The cause in words and, if something is wrong, how to fix it.
@@ -101,13 +101,13 @@ impl Conditions {
         self.0.iter().find(|condition| condition.kind == kind)
     }
 
-    pub fn holds(&self, kind: &str) -> bool {
-        self.get(kind).is_some_and(|condition| condition.status == Truth::True)
+    pub fn is_true(&self, kind: &str) -> bool {
+        self.get(kind).is_some_and(|condition| condition.status == ConditionStatus::True)
     }
 
     pub fn problem(&self) -> Option<Problem> {
-        let ready = self.get("Ready").filter(|ready| ready.status != Truth::True)?;
-        Some(Problem { reason: ready.reason.clone(), message: ready.message.clone(), stalled: self.holds("Stalled") })
+        let ready = self.get("Ready").filter(|ready| ready.status != ConditionStatus::True)?;
+        Some(Problem { reason: ready.reason.clone(), message: ready.message.clone(), stalled: self.is_true("Stalled") })
     }
 
     /// Whether both have the same conditions, ignoring messages and times.
@@ -118,7 +118,7 @@ impl Conditions {
         self.0.len() == other.0.len() && self.0.iter().all(same)
     }
 
-    pub fn set(&mut self, generation: i64, kind: &str, status: Truth, reason: &str, message: &str) {
+    pub fn set(&mut self, generation: i64, kind: &str, status: ConditionStatus, reason: &str, message: &str) {
         let unchanged = self.get(kind).filter(|earlier| earlier.status == status);
         let condition = Condition {
             kind: kind.to_owned(),
@@ -139,15 +139,15 @@ impl Conditions {
     }
 
     pub fn set_ready(&mut self, generation: i64, reason: &str, message: &str) {
-        self.set(generation, "Ready", Truth::True, reason, message);
+        self.set(generation, "Ready", ConditionStatus::True, reason, message);
         self.remove("Reconciling");
         self.remove("Stalled");
     }
 
-    pub fn set_not_ready(&mut self, generation: i64, ready: Truth, problem: &Problem) {
+    pub fn set_not_ready(&mut self, generation: i64, ready: ConditionStatus, problem: &Problem) {
         let (present, absent) = if problem.stalled { ("Stalled", "Reconciling") } else { ("Reconciling", "Stalled") };
         self.set(generation, "Ready", ready, &problem.reason, &problem.message);
-        self.set(generation, present, Truth::True, &problem.reason, &problem.message);
+        self.set(generation, present, ConditionStatus::True, &problem.reason, &problem.message);
         self.remove(absent);
     }
 }
@@ -168,9 +168,9 @@ mod tests {
     #[test]
     fn reconciling_and_stalled_exist_only_while_true() {
         let mut conditions = Conditions::default();
-        conditions.set_not_ready(1, Truth::False, &Problem::passing("A", "a"));
+        conditions.set_not_ready(1, ConditionStatus::False, &Problem::transient("A", "a"));
         assert_eq!(kinds(&conditions), ["Ready", "Reconciling"]);
-        conditions.set_not_ready(1, Truth::False, &Problem::stalled("B", "b"));
+        conditions.set_not_ready(1, ConditionStatus::False, &Problem::stalled("B", "b"));
         assert_eq!(kinds(&conditions), ["Ready", "Stalled"]);
         conditions.set_ready(1, "C", "c");
         assert_eq!(kinds(&conditions), ["Ready"]);
@@ -180,17 +180,17 @@ mod tests {
     fn the_time_moves_only_with_the_status() {
         let long_ago = Time(Timestamp::UNIX_EPOCH);
         let mut conditions = Conditions::default();
-        conditions.set(1, "Ready", Truth::False, "A", "a");
+        conditions.set(1, "Ready", ConditionStatus::False, "A", "a");
         conditions.0[0].last_transition_time = long_ago.clone();
-        conditions.set(2, "Ready", Truth::False, "B", "b");
+        conditions.set(2, "Ready", ConditionStatus::False, "B", "b");
         assert_eq!(conditions.0[0].last_transition_time, long_ago);
-        conditions.set(2, "Ready", Truth::True, "B", "b");
+        conditions.set(2, "Ready", ConditionStatus::True, "B", "b");
         assert_ne!(conditions.0[0].last_transition_time, long_ago);
     }
 
     #[test]
     fn a_long_message_keeps_its_cause_and_its_remedy() {
-        let message = Problem::passing("A", format!("Cause {} Remedy.", "é".repeat(9000))).message;
+        let message = Problem::transient("A", format!("Cause {} Remedy.", "é".repeat(9000))).message;
         assert!(message.len() <= MAX_MESSAGE_BYTES && message.starts_with("Cause") && message.ends_with("Remedy."));
     }
 }

@@ -4,15 +4,15 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Binding, River, TargetSpec,
-    logic::{LogicRiver, Request},
+    logic::{LogicRiver, RunRequest},
 };
 
 pub const BINARY: &str = "/usr/local/bin/tailrace";
 /// Holds a folder for each Secret that the specs name.
 pub const SECRETS_FOLDER: &str = "/etc/tailrace/secrets";
 pub const ZONE_FOLDER: &str = "/var/lib/tailrace/zone";
-pub const ERRAND_FOLDER: &str = "/etc/tailrace/errand";
-pub const ERRAND_FILE: &str = "errand.json";
+pub const JOB_FOLDER: &str = "/etc/tailrace/errand";
+pub const JOB_FILE: &str = "errand.json";
 /// A Job that fails writes its `Problem` here, as JSON.
 pub const OUTCOME_FILE: &str = "/dev/termination-log";
 /// The socket through which `tailrace ask`, run in the pod, reaches the worker.
@@ -26,9 +26,9 @@ pub const PORT: u16 = 8080;
 /// The task of a Job. It holds everything that the Job needs, because a Job cannot read from the API server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Errand {
+pub enum JobTask {
     CheckTarget(Box<TargetSpec>),
     Teardown(Box<River>, Box<Binding>),
     /// Runs a LogicRiver. This is the only task that reports to the API server.
-    Run(Box<LogicRiver>, Box<Binding>, Request),
+    Run(Box<LogicRiver>, Box<Binding>, RunRequest),
 }

@@ -263,7 +263,7 @@ impl River {
     }
 
     /// Tells the user what the River may have left on its source, and the SQL that removes it.
-    pub fn leftovers(&self) -> String {
+    pub fn cleanup_instructions(&self) -> String {
         let source = &self.spec.source.postgres;
         let default_name = format!("tailrace_{}", self.claim());
         let slot = source.slot.as_ref().unwrap_or(&default_name);

@@ -6,7 +6,7 @@ use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Conditions, Problem, Truth, conditions::now};
+use super::{ConditionStatus, Conditions, Problem, conditions::now};
 use crate::model::TableState;
 
 /// A worker reports at least this often.
@@ -152,7 +152,7 @@ pub struct TableStatus {
 impl RiverStatus {
     /// Records why no worker is reporting. The last reported figures are kept.
     pub fn without_worker(&mut self, generation: i64, problem: &Problem) {
-        self.set_unready(generation, Truth::False, problem);
+        self.set_unready(generation, ConditionStatus::False, problem);
         self.phase = Some(Phase::of_problem(problem, self.position.is_some()));
     }
 
@@ -173,15 +173,15 @@ impl RiverStatus {
         if let Some(time) = self.reported_at.clone().filter(|time| elapsed(time) >= STALE_AFTER) {
             let message =
                 format!("No worker has reported since {}. Check that the worker is running, and read its log.", time.0);
-            self.set_unready(generation, Truth::Unknown, &Problem::passing("WorkerSilent", message));
+            self.set_unready(generation, ConditionStatus::Unknown, &Problem::transient("WorkerSilent", message));
             self.phase = Some(Phase::Degraded);
         }
     }
 
-    fn set_unready(&mut self, generation: i64, ready: Truth, problem: &Problem) {
+    fn set_unready(&mut self, generation: i64, ready: ConditionStatus, problem: &Problem) {
         self.observed_generation = generation;
         self.conditions.set_not_ready(generation, ready, problem);
-        let synced = if self.position.is_some() { Truth::Unknown } else { Truth::False };
+        let synced = if self.position.is_some() { ConditionStatus::Unknown } else { ConditionStatus::False };
         let message = "The state of the tables is unknown, because no worker is reporting.";
         self.conditions.set(generation, "Synced", synced, &problem.reason, message);
     }
@@ -222,10 +222,10 @@ mod tests {
         status.conditions.set_ready(1, "Streaming", "");
         status.touch();
         status.expire_if_stale(1);
-        assert!(status.conditions.holds("Ready"));
+        assert!(status.conditions.is_true("Ready"));
 
         status.reported_at = Some(Time(Timestamp::now() - STALE_AFTER));
         status.expire_if_stale(1);
-        assert_eq!(status.conditions.get("Ready").unwrap().status, Truth::Unknown);
+        assert_eq!(status.conditions.get("Ready").unwrap().status, ConditionStatus::Unknown);
     }
 }

@@ -7,7 +7,7 @@ use super::{Location, SecretKey};
 use crate::model::warehouse::{self as settings, Vendor};
 
 /// Any warehouse's spec in one common form. The Secrets are references that have not been read yet.
-pub struct Parts<'a> {
+pub struct WarehouseSpec<'a> {
     pub vendor: Vendor,
     pub password: Option<&'a SecretKey>,
     pub key: Option<&'a SecretKey>,
@@ -16,7 +16,7 @@ pub struct Parts<'a> {
     pub staging: Option<&'a Location>,
 }
 
-impl<'a> Parts<'a> {
+impl<'a> WarehouseSpec<'a> {
     fn of(vendor: Vendor) -> Self {
         Self { vendor, password: None, key: None, ambient: false, ca: None, staging: None }
     }
@@ -41,9 +41,9 @@ macro_rules! warehouses {
             }
 
             impl $name {
-                fn parts(&self) -> Parts<'_> {
+                fn parts(&self) -> WarehouseSpec<'_> {
                     let $spec = self;
-                    Parts { $($parts)* ..Parts::of(Vendor::$name(self.settings.clone())) }
+                    WarehouseSpec { $($parts)* ..WarehouseSpec::of(Vendor::$name(self.settings.clone())) }
                 }
 
                 pub fn secret_names(&self) -> impl Iterator<Item = &str> {
@@ -53,7 +53,7 @@ macro_rules! warehouses {
         )*
 
         impl super::TargetSpec {
-            pub fn warehouse(&self) -> Option<Parts<'_>> {
+            pub fn warehouse(&self) -> Option<WarehouseSpec<'_>> {
                 None$(.or_else(|| self.$field.as_ref().map($name::parts)))*
             }
         }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{
     Failure, Outcome,
-    apply_mode::Manner,
+    apply_mode::ApplyMode,
     print,
     subject::{RiverHandle, TableSelector},
     user,
@@ -24,7 +24,7 @@ pub struct Options {
     #[arg(long)]
     name: Option<String>,
     #[command(flatten)]
-    pub apply_mode: Manner,
+    pub apply_mode: ApplyMode,
 }
 
 #[derive(clap::Args)]
@@ -106,9 +106,9 @@ impl Options {
 
     pub async fn act(&self, (subject, tables): (RiverHandle, Vec<TablePattern>), verb: &str, spec: Value) -> Outcome {
         let action = new_action(&subject, self.name.clone(), verb, &tables, spec)?;
-        if self.apply_mode.is_dry() {
+        if self.apply_mode.is_dry_run() {
             let namespace = subject.namespace_in_files().or(self.tables.which.namespace.clone());
-            return self.apply_mode.show(
+            return self.apply_mode.print_manifest(
                 Kind::RiverAction,
                 &action.name_any(),
                 namespace.as_deref(),
@@ -158,11 +158,11 @@ fn validated_action(river: &str, name: Option<String>, verb: &str, spec: Value) 
     });
     let object = json!({"apiVersion": API_VERSION, "kind": "RiverAction", "metadata": {"name": name}, "spec": spec});
     if let Some(violation) = validate(Kind::RiverAction, &object).first() {
-        return Err(Failure::WrongCall(format!("{}: {}", violation.field, violation.message)));
+        return Err(Failure::Usage(format!("{}: {}", violation.field, violation.message)));
     }
     let action: RiverAction =
-        serde_json::from_value(without_nulls(&object)).map_err(|error| Failure::WrongCall(error.to_string()))?;
-    action.resolve().operation.map_err(Failure::WrongCall)?;
+        serde_json::from_value(without_nulls(&object)).map_err(|error| Failure::Usage(error.to_string()))?;
+    action.resolve().operation.map_err(Failure::Usage)?;
     Ok(action)
 }
 
@@ -177,7 +177,7 @@ pub async fn perform(subject: &RiverHandle, mut action: RiverAction) -> Result<S
         RiverHandle::Cluster(remote) => {
             let name = action.name_any();
             remote.submit(action).await?;
-            let status = remote.outcome(&name).await?;
+            let status = remote.wait_for_action(&name).await?;
             (status.phase, status.message.unwrap_or_default(), status.details)
         }
     };

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{
     Outcome, print,
-    subject::Which,
+    subject::RiverSelector,
     text::{Output, printable},
 };
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    pub which: Which,
+    pub which: RiverSelector,
     /// Show only entries about this table or pattern
     #[arg(short, long, value_parser = TablePattern::parse_argument)]
     table: Option<TablePattern>,

@@ -4,10 +4,10 @@ use serde_json::{Value, json};
 
 use super::{
     Failure, Outcome, act,
-    apply_mode::Manner,
+    apply_mode::ApplyMode,
     print,
-    remote::{POLL, keeper},
-    subject::{RiverHandle, TableSelector, Which, tables_in},
+    remote::{POLL_INTERVAL, gitops_tool},
+    subject::{RiverHandle, RiverSelector, TableSelector, tables_in},
     user,
 };
 use crate::{
@@ -19,9 +19,9 @@ use crate::{
 #[derive(clap::Args)]
 pub struct RiverOptions {
     #[command(flatten)]
-    pub which: Which,
+    pub which: RiverSelector,
     #[command(flatten)]
-    pub apply_mode: Manner,
+    pub apply_mode: ApplyMode,
 }
 
 #[derive(clap::Args)]
@@ -29,7 +29,7 @@ pub struct TableOptions {
     #[command(flatten)]
     tables: TableSelector,
     #[command(flatten)]
-    apply_mode: Manner,
+    apply_mode: ApplyMode,
 }
 
 /// How a command knows that its change has taken effect.
@@ -109,18 +109,23 @@ fn amended(river: &River, amendments: &[Amendment]) -> Value {
 
 async fn amend(
     subject: &RiverHandle,
-    apply_mode: &Manner,
+    apply_mode: &ApplyMode,
     amendments: &[Amendment],
     effect: Effect<'_>,
     done: &str,
 ) -> Outcome {
     let river = subject.river().await?;
-    if apply_mode.is_dry() {
+    if apply_mode.is_dry_run() {
         let namespace =
             subject.namespace_in_files().or(river.metadata.namespace.clone().filter(|_| subject.is_remote()));
-        return apply_mode.show(Kind::River, &subject.name(), namespace.as_deref(), amended(&river, amendments));
+        return apply_mode.print_manifest(
+            Kind::River,
+            &subject.name(),
+            namespace.as_deref(),
+            amended(&river, amendments),
+        );
     }
-    if let Some(tool) = keeper(&river) {
+    if let Some(tool) = gitops_tool(&river) {
         tracing::warn!(
             "{tool} manages this River and will undo the change. Use --dry-run -o yaml to print a manifest for Git."
         );
@@ -191,11 +196,11 @@ async fn wait(subject: &RiverHandle, is_done: impl Fn(&RiverStatus) -> bool) -> 
         {
             return Err(Failure::Failed(format!("{stored}: the worker has stopped.")));
         }
-        tokio::time::sleep(POLL).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
         let is_stuck = |status: &RiverStatus| status.phase == Some(Phase::Failed);
         if is_stuck(&status) {
             // The change itself may fix the failure, so give it some time.
-            tokio::time::sleep(POLL * 20).await;
+            tokio::time::sleep(POLL_INTERVAL * 20).await;
             let later = subject.status().await?;
             if let Some(problem) = later.conditions.problem().filter(|_| is_stuck(&later) && !is_done(&later)) {
                 return Err(Failure::Failed(format!("{stored}: {problem}")));

@@ -10,7 +10,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-pub struct Manner {
+pub struct ApplyMode {
     /// Print the manifest for this change instead of applying it
     #[arg(long, num_args = 0..=1, require_equals = true, value_parser = ["client"], default_missing_value = "client",
           hide_possible_values = true, value_name = "client")]
@@ -29,13 +29,13 @@ enum ManifestFormat {
     Json,
 }
 
-impl Manner {
-    pub fn is_dry(&self) -> bool {
+impl ApplyMode {
+    pub fn is_dry_run(&self) -> bool {
         self.dry_run.is_some()
     }
 
     /// Prints the manifest of a dry run, with any password in the source's URL masked.
-    pub fn show(&self, kind: Kind, name: &str, namespace: Option<&str>, mut spec: Value) -> Outcome {
+    pub fn print_manifest(&self, kind: Kind, name: &str, namespace: Option<&str>, mut spec: Value) -> Outcome {
         if let Some(Value::String(url)) = spec.pointer_mut("/source/postgres/url") {
             let masked = without_password(url);
             if masked != *url {

@@ -2,7 +2,7 @@
 
 use super::{
     Failure, Outcome, print,
-    subject::{RiverHandle, Which},
+    subject::{RiverHandle, RiverSelector},
 };
 use crate::{
     model::Reason,
@@ -17,7 +17,7 @@ const INDENT: &str = "          ";
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    which: Which,
+    which: RiverSelector,
     /// Also list the tables and columns that would be created, and the tables that would be resynced, emptied or stopped
     #[arg(long)]
     plan: bool,
@@ -55,9 +55,7 @@ pub async fn check(Options { which, plan }: Options) -> Outcome {
     let summary = format!("{} of the checks failed", reasons.len());
     match reasons.as_slice() {
         [] => Ok(()),
-        reasons if reasons.iter().any(|reason| reason == Reason::InvalidSpec.as_str()) => {
-            Err(Failure::WrongCall(summary))
-        }
+        reasons if reasons.iter().any(|reason| reason == Reason::InvalidSpec.as_str()) => Err(Failure::Usage(summary)),
         _ => Err(Failure::Failed(summary)),
     }
 }

@@ -26,9 +26,9 @@ pub async fn errand(stop: CancellationToken) -> Outcome {
 /// Forwards a command's request to this pod's worker, and prints the response.
 pub async fn ask(question: &str) -> Outcome {
     let answer: Answer = match (serde_json::from_str(question), Line::open(CONTROL_SOCKET.as_ref()).await) {
-        (Err(error), _) => Err(Problem::not_understood(error)),
+        (Err(error), _) => Err(Problem::versions_differ(error)),
         (_, None) => {
-            Err(Problem::passing("Starting", "The worker has not started yet. Run `tailrace status` to see why."))
+            Err(Problem::transient("Starting", "The worker has not started yet. Run `tailrace status` to see why."))
         }
         (Ok(question), Some(line)) => line.ask(&question).await,
     };
@@ -39,7 +39,7 @@ pub async fn ask(question: &str) -> Outcome {
 /// Uses only the pod's ServiceAccount, never a kubeconfig that happens to be present.
 fn client() -> Result<Client, Failure> {
     let outside = |error: String| {
-        Failure::WrongCall(format!("this command only runs in a pod: {error}. Outside a cluster, use `tailrace run`."))
+        Failure::Usage(format!("this command only runs in a pod: {error}. Outside a cluster, use `tailrace run`."))
     };
     let config = Config::incluster().map_err(|error| outside(error.to_string()))?;
     Client::try_from(config).map_err(|error| outside(error.to_string()))

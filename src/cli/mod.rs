@@ -30,7 +30,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     api::Problem,
     model::{Error, HistoricalLoad, Reason},
-    worker::{Files, Invalid, Workspace},
+    worker::{Files, InvalidManifest, Workspace},
 };
 
 /// More threads would only cost memory on a large node.
@@ -141,21 +141,21 @@ impl ManifestOptions {
 #[derive(Debug)]
 enum Failure {
     Failed(String),
-    WrongCall(String),
+    Usage(String),
 }
 
 type Outcome = Result<(), Failure>;
 
-impl From<Invalid> for Failure {
-    fn from(invalid: Invalid) -> Self {
-        Self::WrongCall(invalid.0)
+impl From<InvalidManifest> for Failure {
+    fn from(invalid: InvalidManifest) -> Self {
+        Self::Usage(invalid.0)
     }
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match error.reason {
-            Reason::InvalidSpec => Self::WrongCall(error.to_string()),
+            Reason::InvalidSpec => Self::Usage(error.to_string()),
             _ => Self::Failed(error.to_string()),
         }
     }
@@ -164,7 +164,7 @@ impl From<Error> for Failure {
 impl From<Problem> for Failure {
     fn from(problem: Problem) -> Self {
         let is_invalid_spec = problem.reason == Reason::InvalidSpec.as_str();
-        if is_invalid_spec { Self::WrongCall(problem.message) } else { Self::Failed(problem.message) }
+        if is_invalid_spec { Self::Usage(problem.message) } else { Self::Failed(problem.message) }
     }
 }
 
@@ -188,7 +188,7 @@ pub fn main() -> ExitCode {
     let (code, message) = match outcome {
         Ok(()) => return ExitCode::SUCCESS,
         Err(Failure::Failed(message)) => (1, message),
-        Err(Failure::WrongCall(message)) => (2, message),
+        Err(Failure::Usage(message)) => (2, message),
     };
     logging::print_error(&message);
     ExitCode::from(code)

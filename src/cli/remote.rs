@@ -11,14 +11,14 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 
-use super::{Failure, subject::Which};
+use super::{Failure, subject::RiverSelector};
 use crate::{
     api::{AUTHOR, AUTHOR_GENERATION, Problem, River, RiverAction, RiverActionStatus, did_you_mean, pod::BINARY},
     operator,
     worker::{Answer, Question},
 };
 
-pub const POLL: Duration = Duration::from_millis(250);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Remote {
     pub client: Client,
@@ -27,9 +27,9 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub async fn connect(which: &Which, name: String) -> Result<Self, Failure> {
+    pub async fn connect(which: &RiverSelector, name: String) -> Result<Self, Failure> {
         let no_cluster = |error: String| {
-            Failure::WrongCall(format!("no cluster is configured: {error}. Set KUBECONFIG, or use -f to read files."))
+            Failure::Usage(format!("no cluster is configured: {error}. Set KUBECONFIG, or use -f to read files."))
         };
         let config = match which.context.clone() {
             None => Config::infer().await.map_err(|error| error.to_string()),
@@ -81,12 +81,12 @@ impl Remote {
         if let Some(mut output) = process.stdout() {
             output.read_to_end(&mut answer).await.ok();
         }
-        let lost = |_| Problem::passing("WorkerStopped", "The worker did not answer. Check its log, and try again.");
+        let lost = |_| Problem::transient("WorkerStopped", "The worker did not answer. Check its log, and try again.");
         Ok(serde_json::from_slice(&answer).map_err(lost)?)
     }
 
     /// The annotations that name the user in the activity log. Without them, the log names a field manager.
-    pub async fn signature(&self, generation: i64) -> Value {
+    pub async fn author_annotations(&self, generation: i64) -> Value {
         let review = Api::all(self.client.clone()).create(&PostParams::default(), &SelfSubjectReview::default()).await;
         let user = review.ok().and_then(|review| review.status?.user_info?.username);
         user.map_or(json!({}), |user| json!({AUTHOR: user, AUTHOR_GENERATION: generation.to_string()}))
@@ -101,7 +101,7 @@ impl Remote {
             if spec.as_object().is_some_and(|fields| fields.is_empty()) {
                 return Ok(generation);
             }
-            let annotations = self.signature(generation + 1).await;
+            let annotations = self.author_annotations(generation + 1).await;
             let metadata = json!({"resourceVersion": river.resource_version(), "annotations": annotations});
             let params = PatchParams { field_manager: Some("tailrace-command".into()), ..PatchParams::default() };
             let patch = Patch::Merge(json!({"metadata": metadata, "spec": spec}));
@@ -117,7 +117,7 @@ impl Remote {
 
     /// Creates the action. It also succeeds if an action with the same name and spec exists already.
     pub async fn submit(&self, mut action: RiverAction) -> Result<(), Failure> {
-        action.metadata.annotations = serde_json::from_value(self.signature(1).await).ok();
+        action.metadata.annotations = serde_json::from_value(self.author_annotations(1).await).ok();
         let params = PostParams { field_manager: Some("tailrace-command".into()), ..PostParams::default() };
         match self.api().create(&params, &action).await {
             Err(kube::Error::Api(status)) if status.code == 409 => {
@@ -126,14 +126,14 @@ impl Remote {
                 if existing.spec == action.spec {
                     return Ok(());
                 }
-                Err(Failure::WrongCall(format!("The name {name} was used for another action. Choose a new name.")))
+                Err(Failure::Usage(format!("The name {name} was used for another action. Choose a new name.")))
             }
             created => created.map(drop).map_err(cannot("create the RiverAction")),
         }
     }
 
     /// Waits for the action to finish, and logs each new progress message.
-    pub async fn outcome(&self, name: &str) -> Result<RiverActionStatus, Failure> {
+    pub async fn wait_for_action(&self, name: &str) -> Result<RiverActionStatus, Failure> {
         let mut last_logged = None;
         loop {
             let action = self.api::<RiverAction>().get(name).await.map_err(cannot("read the RiverAction"))?;
@@ -146,7 +146,7 @@ impl Remote {
                 tracing::info!("{message}");
                 last_logged = Some(message);
             }
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 }
@@ -159,7 +159,7 @@ pub fn cannot(what: &str) -> impl FnOnce(kube::Error) -> Failure {
 }
 
 /// The GitOps tool that manages this object, judging by its labels, annotations and field managers.
-pub fn keeper(object: &impl ResourceExt) -> Option<&'static str> {
+pub fn gitops_tool(object: &impl ResourceExt) -> Option<&'static str> {
     let managers = object.managed_fields().iter().filter_map(|entry| entry.manager.as_ref());
     let mut marks = object.labels().keys().chain(object.annotations().keys()).chain(managers);
     marks.find_map(|mark| match mark.as_str() {

@@ -4,7 +4,7 @@ use futures::future::join_all;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::{ManifestOptions, Outcome, logging, logic::Runs, progress};
+use super::{ManifestOptions, Outcome, logging, logic::LogicRiverRunner, progress};
 use crate::worker::{LocalWorker, Until};
 
 #[derive(clap::Args)]
@@ -19,8 +19,8 @@ pub struct Options {
 /// One River's failure does not stop the others.
 pub async fn run(options: Options, stop: CancellationToken) -> Outcome {
     let until = if options.once { Until::CaughtUp } else { Until::Stopped };
-    let runs = Runs::new(options.manifests.workspace())?;
-    let has_rivers = !options.manifests.workspace().is_only_logic()?;
+    let runs = LogicRiverRunner::new(options.manifests.workspace())?;
+    let has_rivers = !options.manifests.workspace().has_only_logic_rivers()?;
     let workers = if has_rivers { LocalWorker::all(options.manifests.workspace())? } else { Vec::new() };
     let several = workers.len() > 1;
     let run_one = async |worker: LocalWorker| {
@@ -36,7 +36,7 @@ pub async fn run(options: Options, stop: CancellationToken) -> Outcome {
         })
     };
     let rivers = async { join_all(workers.into_iter().map(run_one)).await.into_iter().flat_map(Result::err).collect() };
-    let mut errors = runs.beside(has_rivers.then_some(rivers), options.once, &stop).await;
+    let mut errors = runs.run_with_rivers(has_rivers.then_some(rivers), options.once, &stop).await;
     let last = errors.pop();
     for error in &errors {
         logging::print_error(&error.to_string());

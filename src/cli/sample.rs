@@ -29,7 +29,7 @@ pub struct Options {
 pub async fn sample(options: Options) -> Outcome {
     let (subject, tables) = options.tables.one().await?;
     let [table] =
-        tables.try_into().map_err(|_| Failure::WrongCall("Name one table, as in --table public.orders.".into()))?;
+        tables.try_into().map_err(|_| Failure::Usage("Name one table, as in --table public.orders.".into()))?;
     subject.check_has_run()?;
     let Sample { columns, events } = subject.ask(&Question::Sample { table, limit: options.limit.into() }).await?;
     let unchanged_index = columns.iter().position(|name| name == metadata::UNCHANGED);

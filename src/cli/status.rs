@@ -11,7 +11,7 @@ use super::{
     Outcome,
     eta::EtaEstimator,
     print,
-    subject::Which,
+    subject::RiverSelector,
     text::{Output, aligned},
 };
 use crate::{
@@ -26,7 +26,7 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    which: Which,
+    which: RiverSelector,
     /// The output format. json prints the whole status object
     #[arg(short, long, default_value = "text")]
     output: Output,

@@ -13,7 +13,7 @@ use crate::{
 };
 
 #[derive(Clone, clap::Args)]
-pub struct Which {
+pub struct RiverSelector {
     /// The River's name, in the cluster or, with -f, in the files
     #[arg(required_unless_present = "files")]
     pub river: Option<String>,
@@ -34,7 +34,7 @@ pub struct Which {
 #[derive(clap::Args)]
 pub struct TableSelector {
     #[command(flatten)]
-    pub which: Which,
+    pub which: RiverSelector,
     /// Source tables or patterns, such as public.orders or 'public.*'
     #[arg(value_name = "TABLE")]
     words: Vec<String>,
@@ -48,7 +48,7 @@ pub enum RiverHandle {
     Cluster(Box<Remote>),
 }
 
-impl Which {
+impl RiverSelector {
     pub fn workspace(&self) -> Workspace {
         Workspace { files: Files::new(&self.files), state_dir: self.state_dir.clone(), only: self.river.clone() }
     }
@@ -77,7 +77,7 @@ impl TableSelector {
             self.which.all().await?
         } else {
             // With -f the River's name is optional, so the first argument may be a table.
-            let mut subjects = Which { river: None, ..self.which.clone() }.all().await?;
+            let mut subjects = RiverSelector { river: None, ..self.which.clone() }.all().await?;
             match &self.which.river {
                 Some(word) if subjects.iter().any(|it| it.name() == *word) => subjects.retain(|it| it.name() == *word),
                 word => first = word.as_ref(),
@@ -86,7 +86,7 @@ impl TableSelector {
         };
         let tables =
             first.into_iter().chain(&self.words).chain(&self.tables).map(|text| TablePattern::parse_argument(text));
-        Ok((subjects, tables.collect::<Result<_, _>>().map_err(Failure::WrongCall)?))
+        Ok((subjects, tables.collect::<Result<_, _>>().map_err(Failure::Usage)?))
     }
 
     pub async fn one(&self) -> Result<(RiverHandle, Vec<TablePattern>), Failure> {
@@ -98,7 +98,7 @@ impl TableSelector {
     pub async fn one_with_tables(&self) -> Result<(RiverHandle, Vec<TablePattern>), Failure> {
         match self.one().await? {
             (_, tables) if tables.is_empty() => {
-                Err(Failure::WrongCall("Name the tables to act on, or use '*.*' for all tables.".into()))
+                Err(Failure::Usage("Name the tables to act on, or use '*.*' for all tables.".into()))
             }
             found => Ok(found),
         }
@@ -108,7 +108,7 @@ impl TableSelector {
 fn only(subjects: Vec<RiverHandle>) -> Result<RiverHandle, Failure> {
     <[_; 1]>::try_from(subjects).map(|[one]| one).map_err(|subjects| {
         let names: Vec<_> = subjects.iter().map(RiverHandle::name).collect();
-        Failure::WrongCall(format!("The files contain several Rivers. Name one of {}.", names.join(", ")))
+        Failure::Usage(format!("The files contain several Rivers. Name one of {}.", names.join(", ")))
     })
 }
 
@@ -168,7 +168,7 @@ impl RiverHandle {
         let mut status = local.status().unwrap_or_else(|| {
             let message = "This River has not run with this state folder. Start `tailrace run`, or pass --state-dir.";
             let mut status = RiverStatus { id: Some(local.river.id()), ..RiverStatus::default() };
-            status.without_worker(1, &Problem::passing("NotStarted", message));
+            status.without_worker(1, &Problem::transient("NotStarted", message));
             status
         });
         status.expire_if_stale(status.observed_generation);
@@ -180,7 +180,7 @@ impl RiverHandle {
             Self::Local(local) => local.ask(question).await,
             Self::Cluster(remote) => remote.ask(question).await?,
         };
-        Ok(serde_json::from_value(answer?).map_err(Problem::not_understood)?)
+        Ok(serde_json::from_value(answer?).map_err(Problem::versions_differ)?)
     }
 
     /// Refuses a local River without state. With the wrong state folder, a command would start a second copy of it.

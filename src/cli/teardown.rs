@@ -7,18 +7,18 @@ use crate::{
 };
 
 pub async fn teardown(workspace: &Workspace) -> Outcome {
-    let rivers = if workspace.is_only_logic()? { Vec::new() } else { workspace.rivers()? };
+    let rivers = if workspace.has_only_logic_rivers()? { Vec::new() } else { workspace.rivers()? };
     let logic_rivers = workspace.logic_rivers()?;
     // An invalid manifest must stop the command before anything is removed.
     let plans = rivers.iter().map(|local| local.plan()).collect::<Result<Vec<_>, _>>()?;
     for logic in logic_rivers {
-        logic.forget().await?;
+        logic.delete_state().await?;
         print(format_args!("LogicRiver {} is torn down. Its tables stay in the target.", logic.name()));
     }
     for (local, plan) in rivers.iter().zip(plans) {
         let name = local.name();
         let policy = local.river.spec.deletion_policy.unwrap_or_default();
-        let leftovers = local.river.leftovers();
+        let leftovers = local.river.cleanup_instructions();
         let _worker_lock = local.exclude_workers(&plan).await?;
         let slot_notes =
             worker::teardown(&plan, policy).await.map_err(|error| Failure::Failed(format!("{error} {leftovers}")))?;

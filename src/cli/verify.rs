@@ -19,7 +19,7 @@ pub struct Options {
 
 /// Asks the worker directly when it can, because a RiverAction's status must not identify rows.
 pub async fn verify(Options { action, repair }: Options) -> Outcome {
-    if action.apply_mode.is_dry() || action.apply_mode.no_wait || action.is_named() {
+    if action.apply_mode.is_dry_run() || action.apply_mode.no_wait || action.is_named() {
         let spec = json!({"verify": {"repair": repair.then_some(true)}});
         return action.act(action.tables.one().await?, "verify", spec).await;
     }

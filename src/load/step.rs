@@ -13,7 +13,7 @@ use crate::{
         BatchId, ChangeMetadata, ChangeSet, Error, Generation, Position, Table, calendar::now_ms, large_rows,
         testing::crash_point,
     },
-    target::{TableCheckpoint, TableRole, Target},
+    target::{MergeAttempt, TableCheckpoint, TableRole, Target},
     zone::Batch,
 };
 
@@ -222,7 +222,9 @@ impl Step<'_> {
             self.begin().await?;
             self.jobs[number].touched = true;
             let table = &self.jobs[number].shape.table;
-            self.target.merge(table, &delta, self.careful.contains(&table.generation)).await.map_err(of(table))?;
+            let has_conflicted = self.careful.contains(&table.generation);
+            let attempt = if has_conflicted { MergeAttempt::AfterConflict } else { MergeAttempt::First };
+            self.target.merge(table, &delta, attempt).await.map_err(of(table))?;
         }
         Ok(())
     }

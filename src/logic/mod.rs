@@ -30,7 +30,7 @@ use serde_json::Value;
 pub use sql::check;
 
 use crate::{
-    api::logic::{Program, Python},
+    api::logic::{Program, PythonSpec},
     model::{Connector, Error, Reason, Result, Secret},
     storage::Store,
 };
@@ -62,7 +62,7 @@ pub trait Host {
     /// Makes the River load everything that its source has committed, and waits until it has.
     async fn load_river(&self, name: &str) -> Result<()>;
     /// Starts the Python file `program` in the interpreter or container that this step uses.
-    async fn start_python(&self, step: &Python, program: &Path) -> Result<Channel>;
+    async fn start_python(&self, step: &PythonSpec, program: &Path) -> Result<Channel>;
 }
 
 pub fn step_failed(cause: impl Into<String>, remedy: impl Into<String>) -> Error {

@@ -4,19 +4,19 @@ use std::{cell::RefCell, collections::HashSet};
 
 use tokio::sync::watch;
 
-use crate::api::logic::{Program, Record, Run, StepState, StepStatus};
+use crate::api::logic::{Program, Run, RunRecords, StepState, StepStatus};
 
 /// Limits each step's message and output, so that a status with 200 steps still fits in a Kubernetes object.
 const MAX_TEXT_BYTES: usize = 1000;
 
 pub struct Progress<'a> {
-    records: &'a watch::Sender<Record>,
+    records: &'a watch::Sender<RunRecords>,
     /// The keys of the successes counted so far. A retried container replays its finished steps, which count only once.
     counted: RefCell<HashSet<String>>,
 }
 
 impl<'a> Progress<'a> {
-    pub fn new(records: &'a watch::Sender<Record>, program: &Program, mut run: Run) -> Self {
+    pub fn new(records: &'a watch::Sender<RunRecords>, program: &Program, mut run: Run) -> Self {
         let statuses = program.all_steps().into_iter().map(|(depth, step)| StepStatus {
             name: step.name.clone(),
             kind: step.kind().into(),

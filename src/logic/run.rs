@@ -17,7 +17,7 @@ use super::{
 use crate::{
     api::{
         Problem, elapsed,
-        logic::{RUN_FIELDS, RUN_VARIABLE, Record, Request, Run, Trigger},
+        logic::{RUN_FIELDS, RUN_VARIABLE, Run, RunRecords, RunRequest, Trigger},
     },
     model::{ActionPhase, Activity, ColumnKind, Error, Result, Severity},
     zone::ActivityLog,
@@ -34,8 +34,8 @@ const MAX_INTERRUPTIONS: u32 = 10;
 pub async fn run_request(
     plan: &RunPlan,
     host: &dyn Host,
-    request: &Request,
-    records: &watch::Sender<Record>,
+    request: &RunRequest,
+    records: &watch::Sender<RunRecords>,
 ) -> Result<Run> {
     let run_store = RunStore::new(plan.store.clone());
     // A River reports its last load in whole seconds, so another load in the same second would not trigger a run.
@@ -68,7 +68,7 @@ async fn start_or_resume(
     plan: &RunPlan,
     run_store: &RunStore,
     state: &mut StoredState,
-    request: &Request,
+    request: &RunRequest,
     activity_log: &mut ActivityLog,
 ) -> Result<UnfinishedRun> {
     let last = state.record.history.first();
@@ -109,7 +109,7 @@ async fn execute(
     run_store: &RunStore,
     state: &StoredState,
     unfinished: &UnfinishedRun,
-    records: &watch::Sender<Record>,
+    records: &watch::Sender<RunRecords>,
 ) -> Result<Run> {
     let number = unfinished.number;
     let run = Run {
@@ -147,7 +147,7 @@ async fn execute(
     };
     let run = progress.close().ok_or_else(|| Error::internal("a run has no status"))?;
     // `Problem` shortens the message to a length that fits in a status.
-    let message = Problem::passing("", format!("Run {number} {how}")).message;
+    let message = Problem::transient("", format!("Run {number} {how}")).message;
     Ok(Run { phase, message, finished_at: Some(status_time(Utc::now())), ..run })
 }
 

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::variable::Scope;
 use crate::{
-    api::logic::{Record, Request, Run},
+    api::logic::{Run, RunRecords, RunRequest},
     model::{Error, Reason, Result},
     storage::Store,
 };
@@ -27,7 +27,7 @@ const STATE: &str = "state.json";
 pub struct StoredState {
     /// A random id that distinguishes this LogicRiver from another of the same name that writes to the same target.
     pub identity: String,
-    pub record: Record,
+    pub record: RunRecords,
     /// When the last successful run began.
     pub last_success: Option<DateTime<Utc>>,
     pub unfinished: Option<UnfinishedRun>,
@@ -37,7 +37,7 @@ pub struct StoredState {
 #[serde(rename_all = "camelCase")]
 pub struct UnfinishedRun {
     pub number: i64,
-    pub request: Request,
+    pub request: RunRequest,
     pub start: DateTime<Utc>,
     /// The id of the process that is executing the run.
     pub owner: String,

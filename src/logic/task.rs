@@ -14,7 +14,7 @@ use super::{
     variable::{ResultLocation, Scope, Variable},
 };
 use crate::{
-    api::logic::{Destination, FileFormat, Python, Task, is_safe_path, template},
+    api::logic::{Destination, FileFormat, PythonSpec, Task, is_safe_path, template},
     model::Result,
 };
 
@@ -85,7 +85,7 @@ impl<'a> TaskAttempt<'a> {
         Ok(self.engine.insert(engine))
     }
 
-    async fn python(&mut self, script: &Python, into: Option<&Destination>) -> Result<()> {
+    async fn python(&mut self, script: &PythonSpec, into: Option<&Destination>) -> Result<()> {
         let mut inputs = BTreeMap::new();
         for step in script.inputs.iter().flatten() {
             inputs.insert(step.as_str(), self.fetch_input(step).await?);

@@ -10,7 +10,7 @@ pub const STARTING: &str = "PodStarting";
 
 /// Returns why the pod's container is not running, or `None` if it is running.
 pub fn diagnose(pod: Option<&Pod>) -> Option<Problem> {
-    let starting = || Problem::passing(STARTING, "Waiting for the pod to start.");
+    let starting = || Problem::transient(STARTING, "Waiting for the pod to start.");
     let Some(pod) = pod.filter(|pod| pod.metadata.deletion_timestamp.is_none()) else { return Some(starting()) };
     let (name, container) = (pod.name_any(), container(pod));
     let state = container.and_then(|container| container.state.clone()).unwrap_or_default();
@@ -39,7 +39,7 @@ pub fn diagnose(pod: Option<&Pod>) -> Option<Problem> {
         (_, Some(exit), _) if exit.exit_code != 0 => {
             let last_line = exit.message.as_deref().and_then(|log| log.trim_end().lines().last()).unwrap_or("");
             let cause = format!("Pod {name} exited with status {}. {last_line}", exit.exit_code);
-            Problem::passing("PodCrashed", format!("{} Read its log with kubectl logs --previous.", cause.trim_end()))
+            Problem::transient("PodCrashed", format!("{} Read its log with kubectl logs --previous.", cause.trim_end()))
         }
         (.., Some(unscheduled)) => {
             let cause = unscheduled.message.as_deref().unwrap_or_default();
@@ -49,7 +49,7 @@ pub fn diagnose(pod: Option<&Pod>) -> Option<Problem> {
             } else {
                 "Add a node that can run it, or change spec.worker."
             };
-            Problem::passing("Unschedulable", format!("Pod {name} cannot be scheduled: {cause} {fix}"))
+            Problem::transient("Unschedulable", format!("Pod {name} cannot be scheduled: {cause} {fix}"))
         }
         _ => starting(),
     })

@@ -121,7 +121,7 @@ fn time_since_failure(status: &Value) -> Option<Duration> {
 }
 
 fn pod_lost(job: &str) -> Problem {
-    Problem::passing("PodCrashed", format!("Job {job} lost its pod. Tailrace will run the Job again."))
+    Problem::transient("PodCrashed", format!("Job {job} lost its pod. Tailrace will run the Job again."))
 }
 
 #[cfg(test)]
@@ -135,7 +135,7 @@ mod tests {
         let delay = |problem: &Problem, age: u64| {
             retry_delay(problem, Some(&Time(Timestamp::now() - Duration::from_secs(age)))).as_secs()
         };
-        let transient = Problem::passing("Unreachable", "");
+        let transient = Problem::transient("Unreachable", "");
         assert_eq!(delay(&transient, 0), 3);
         assert!((20..30).contains(&delay(&transient, 41)));
         assert_eq!(delay(&transient, 3600), 60);

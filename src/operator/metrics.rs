@@ -65,7 +65,7 @@ impl Monitored for OperatorMetrics {
             let namespace = river.namespace().unwrap_or_default();
             let name = river.name_any();
             for condition in ["Ready", "Synced", "Stalled", "Lagging"] {
-                let holds = river.status.as_ref().is_some_and(|status| status.conditions.holds(condition));
+                let holds = river.status.as_ref().is_some_and(|status| status.conditions.is_true(condition));
                 conditions.set(&[("namespace", &namespace), ("river", &name), ("condition", condition)], holds.into());
             }
         }

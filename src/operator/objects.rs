@@ -8,7 +8,7 @@ use super::{
     pod::PodTemplate,
     settings::Settings,
 };
-use crate::api::{Binding, GROUP, River, Worker, Zone, pod::PORT};
+use crate::api::{Binding, BoundZone, GROUP, River, Worker, pod::PORT};
 
 pub fn worker_selector(river: &River) -> String {
     Component::worker(river).selector().map(|(label, value)| format!("{label}={value}")).join(",")
@@ -83,7 +83,7 @@ pub fn claim_spec(worker: Option<&Worker>, settings: &Settings, existing: Option
 pub fn deployment(river: &River, binding: &Binding, settings: &Settings) -> Child {
     let component = Component::worker(river);
     let name = component.name();
-    let claim = (binding.zone == Zone::Local).then(|| claim_name(river));
+    let claim = (binding.zone == BoundZone::Local).then(|| claim_name(river));
     let mut template =
         PodTemplate::for_river(river, binding, claim).render(&component, &["worker", &river.name_any()], settings);
     template["spec"]["serviceAccountName"] = json!(service_account(river, binding).unwrap_or(&name));

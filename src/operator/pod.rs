@@ -8,7 +8,7 @@ use super::{component::Component, settings::Settings};
 use crate::{
     api::{
         Binding, River, TargetSpec, Worker,
-        pod::{ERRAND_FILE, ERRAND_FOLDER, Errand, SECRETS_FOLDER, ZONE_FOLDER},
+        pod::{JOB_FILE, JOB_FOLDER, JobTask, SECRETS_FOLDER, ZONE_FOLDER},
     },
     model::large_rows::MEMORY_VARIABLE,
 };
@@ -21,7 +21,7 @@ pub struct PodTemplate<'a> {
     worker: Worker,
     secrets: BTreeSet<&'a str>,
     claim: Option<String>,
-    task: Option<&'a Errand>,
+    task: Option<&'a JobTask>,
 }
 
 impl<'a> PodTemplate<'a> {
@@ -38,7 +38,7 @@ impl<'a> PodTemplate<'a> {
         Self { worker: settings.placement.clone(), secrets: target.secret_names().collect(), claim: None, task: None }
     }
 
-    pub fn with_task(self, task: &'a Errand) -> Self {
+    pub fn with_task(self, task: &'a JobTask) -> Self {
         Self { task: Some(task), ..self }
     }
 
@@ -110,8 +110,8 @@ impl<'a> PodTemplate<'a> {
         }
         if self.task.is_some() {
             let field = format!("metadata.annotations['{TASK_ANNOTATION}']");
-            let item = json!({"path": ERRAND_FILE, "fieldRef": {"fieldPath": field}});
-            volumes.push(mount("errand", ERRAND_FOLDER, json!({"downwardAPI": {"items": [item]}})));
+            let item = json!({"path": JOB_FILE, "fieldRef": {"fieldPath": field}});
+            volumes.push(mount("errand", JOB_FOLDER, json!({"downwardAPI": {"items": [item]}})));
         }
         volumes
     }

@@ -20,7 +20,7 @@ use super::{
     },
     target, teardown,
 };
-use crate::api::{Binding, Problem, River, RiverStatus, Zone};
+use crate::api::{Binding, BoundZone, Problem, River, RiverStatus};
 
 /// How often to check for what no watch event announces: that another River is gone, or that this worker may restart.
 const WAIT_INTERVAL: Duration = Duration::from_secs(3);
@@ -101,7 +101,7 @@ async fn apply_children(river: &River, binding: &Binding, context: &Context) -> 
     for child in objects::rbac(river, binding, &context.cache.open_actions(river)) {
         context.apply(&child).await?;
     }
-    if binding.zone == Zone::Local {
+    if binding.zone == BoundZone::Local {
         let existing = context.cache.child(ChildKind::Claim, &worker.namespace, &objects::claim_name(river));
         context.apply(&objects::claim(river, settings, existing.as_ref().map(|claim| &claim.data["spec"]))).await?;
     }

@@ -10,7 +10,7 @@ use kube::{Api, Client};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::api::{FileZone, Worker, Zone, short_hash};
+use crate::api::{BoundZone, FileZone, Worker, short_hash};
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
@@ -80,10 +80,10 @@ impl Settings {
     }
 
     /// Each namespace has its own folder in a shared bucket, because a River's id is unique only within its namespace.
-    pub fn managed_zone(&self, namespace: &str) -> Zone {
-        self.options.shared_zone.clone().map_or(Zone::Local, |mut zone| {
+    pub fn managed_zone(&self, namespace: &str) -> BoundZone {
+        self.options.shared_zone.clone().map_or(BoundZone::Local, |mut zone| {
             zone.location.url = format!("{}/{namespace}", zone.location.url.trim_end_matches('/'));
-            Zone::Shared(zone)
+            BoundZone::Shared(zone)
         })
     }
 

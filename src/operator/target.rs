@@ -16,12 +16,12 @@ use super::{
     jobs::{JobState, job, retry_delay},
     pod::PodTemplate,
 };
-use crate::api::{Problem, Target, TargetStatus, Truth, pod::Errand};
+use crate::api::{ConditionStatus, Problem, Target, TargetStatus, pod::JobTask};
 
 const RECHECK_INTERVAL: Duration = Duration::from_secs(15);
 
 pub fn is_ready(target: &Target) -> bool {
-    current_status(target).is_some_and(|status| status.conditions.holds("Ready"))
+    current_status(target).is_some_and(|status| status.conditions.is_true("Ready"))
 }
 
 /// Returns the problem that a River or LogicRiver reports while it waits for this Target.
@@ -30,7 +30,7 @@ pub fn not_ready(target: &Target) -> Problem {
     let cause = current_status(target).and_then(|status| status.conditions.problem());
     let message = format!("Waiting for Target {name}. {}", cause.as_ref().map_or("", |cause| &cause.message));
     let stalled = cause.is_some_and(|cause| cause.stalled);
-    Problem { stalled, ..Problem::passing("TargetNotReady", message.trim_end()) }
+    Problem { stalled, ..Problem::transient("TargetNotReady", message.trim_end()) }
 }
 
 /// Returns the status only if it describes the current generation of the spec.
@@ -45,11 +45,11 @@ pub async fn reconcile(target: Arc<Target>, context: Arc<Context>) -> kube::Resu
         return Ok(Action::await_change());
     }
     if current_status(&target).is_none() {
-        let checking = Problem::passing("Checking", "A Job is checking that Tailrace can log in and write.");
+        let checking = Problem::transient("Checking", "A Job is checking that Tailrace can log in and write.");
         return report(&context, &target, Some(checking)).await.map(|()| Action::await_change());
     }
 
-    let task = Errand::CheckTarget(target.spec.clone().into());
+    let task = JobTask::CheckTarget(target.spec.clone().into());
     let template = PodTemplate::for_target(&target.spec, &context.settings).with_task(&task);
     let run_key = json!([target.uid(), target.metadata.generation]).to_string();
     let job = job(&component, &template, target.spec.service_account_name.as_deref(), &run_key, &context.settings);
@@ -86,7 +86,7 @@ async fn report(context: &Context, target: &Target, problem: Option<Problem>) ->
         stage: target.spec.connector().map(|chosen| chosen.stage.into()),
     };
     match &problem {
-        Some(problem) => status.conditions.set_not_ready(generation, Truth::False, problem),
+        Some(problem) => status.conditions.set_not_ready(generation, ConditionStatus::False, problem),
         None => status.conditions.set_ready(generation, "Checked", "Tailrace can log in and write to this target."),
     }
     if status == earlier {

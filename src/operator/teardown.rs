@@ -21,7 +21,7 @@ use super::{
     },
 };
 use crate::{
-    api::{Binding, Phase, Problem, River, pod::Errand},
+    api::{Binding, Phase, Problem, River, pod::JobTask},
     model::DeletionPolicy,
 };
 
@@ -56,7 +56,8 @@ pub async fn reconcile(river: &River, context: &Context) -> kube::Result<Action>
     // Wait for the worker's pod, because only one node can mount the zone's volume. An evicted pod has released it.
     let pod = context.cache.pod(&worker.namespace, &worker.selector());
     if pod.is_some_and(|pod| pod.status.as_ref().is_none_or(|status| status.phase.as_deref() != Some("Failed"))) {
-        return report(river, context, &Problem::passing(TEARING_DOWN, "Waiting for the worker's pod to stop.")).await;
+        return report(river, context, &Problem::transient(TEARING_DOWN, "Waiting for the worker's pod to stop."))
+            .await;
     }
 
     let job = teardown_job(river, &binding, context);
@@ -85,7 +86,7 @@ fn teardown_job(river: &River, binding: &Binding, context: &Context) -> Child {
     let mut minimal = River::new(&river.name_any(), river.spec.clone());
     minimal.metadata.namespace = river.namespace();
     minimal.spec.worker = None;
-    let task = Errand::Teardown(minimal.into(), binding.clone().into());
+    let task = JobTask::Teardown(minimal.into(), binding.clone().into());
     // Mount the claim only if it is usable. A pod would wait forever for one that is deleted or was never bound.
     let claim = context.cache.child(ChildKind::Claim, &component.namespace, &claim_name(river));
     let claim =
@@ -105,7 +106,7 @@ async fn start(river: &River, context: &Context, job: &Child) -> kube::Result<Ac
         Ok(()) if shows_failure(river) => Ok(Action::requeue(RECHECK_INTERVAL)),
         Ok(()) => {
             let message = "A Job is loading the remaining captured changes and tearing down the River.";
-            report(river, context, &Problem::passing(TEARING_DOWN, message)).await
+            report(river, context, &Problem::transient(TEARING_DOWN, message)).await
         }
         Err(error) => match api_refusal(&error) {
             Some(problem) => report_blocked(river, context, problem).await,
@@ -135,7 +136,7 @@ fn with_abandon_hint(river: &River, problem: Problem) -> Problem {
     let message = format!(
         "The teardown cannot finish. {problem} {} To delete the River without a teardown, run: \
          kubectl annotate river {name} -n {namespace} {ABANDON}=true",
-        river.leftovers()
+        river.cleanup_instructions()
     );
     Problem { message, ..problem }
 }
@@ -173,9 +174,9 @@ async fn finish(river: &River, context: &Context, outcome: TeardownOutcome) -> k
             }
             ("Deleted", message)
         }
-        (TeardownOutcome::TornDown, DeletionPolicy::Retain) => ("Retained", river.leftovers()),
+        (TeardownOutcome::TornDown, DeletionPolicy::Retain) => ("Retained", river.cleanup_instructions()),
         (TeardownOutcome::Abandoned, _) => {
-            ("Abandoned", format!("The River was deleted without a teardown. {}", river.leftovers()))
+            ("Abandoned", format!("The River was deleted without a teardown. {}", river.cleanup_instructions()))
         }
     };
     // Log the message too, because the Event is deleted together with its namespace.

@@ -19,7 +19,7 @@ const JSONB_VERSION: u8 = 1;
 
 /// Returns SQL for the text that the type's output function produces. A cast to `text` is not the same: it trims
 /// `char(n)` and adds a netmask to `inet`.
-pub fn text_form(expression: &str) -> String {
+pub fn output_text_sql(expression: &str) -> String {
     format!("CASE WHEN num_nulls({expression}) = 0 THEN concat({expression}) END")
 }
 
@@ -168,12 +168,12 @@ fn encode_decimal(unscaled: i128, scale: u8, out: &mut Vec<u8>) {
 
 /// A column of values as one array parameter, which `unnest` turns back into rows.
 #[derive(Debug)]
-pub struct Array {
+pub struct ArrayParameter {
     pub array_type: Type,
     bytes: Vec<u8>,
 }
 
-impl Array {
+impl ArrayParameter {
     pub fn new<'a>(kind: ColumnKind, values: impl ExactSizeIterator<Item = Value<'a>>) -> Result<Self, BadValue> {
         let (element, array_type) = match kind {
             ColumnKind::Bool => (Type::BOOL, Type::BOOL_ARRAY),
@@ -208,7 +208,7 @@ impl Array {
     }
 }
 
-impl ToSql for Array {
+impl ToSql for ArrayParameter {
     fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
         out.extend_from_slice(&self.bytes);
         Ok(IsNull::No)

@@ -22,8 +22,8 @@ mod wire;
 
 pub use errors::{Side, SqlContext};
 pub use quote::{ident, literal, qualified};
-pub use replication::{Replication, WalMessage, WalReader, WalWriter};
+pub use replication::{ReplicationConnection, WalMessage, WalReader, WalWriter};
 pub use server::Server;
 pub use session::Session;
-pub use types::kind_of;
+pub use types::column_kind;
 pub use watchdog::silence_timeout;

@@ -20,13 +20,13 @@ const EPOCH_MICROS: i64 = 946_684_800_000_000;
 type Rows = Vec<Vec<Option<String>>>;
 
 /// Dropping this closes the socket, which drops the connection's temporary slots and its exported snapshot.
-pub struct Replication {
+pub struct ReplicationConnection {
     reader: MessageReader,
     writer: MessageWriter,
     pid: i32,
 }
 
-impl Replication {
+impl ReplicationConnection {
     pub(super) async fn open(
         mut channel: Channel,
         options: &ConnectOptions,
@@ -97,7 +97,7 @@ pub enum WalMessage {
     /// The first bytes of a message that is too large to buffer.
     Oversized(Bytes),
     /// The server has sent every commit before `end`.
-    Keepalive { end: Position, reply: bool },
+    Keepalive { end: Position, reply_requested: bool },
 }
 
 impl WalMessage {
@@ -110,7 +110,7 @@ impl WalMessage {
             }
             b'k' if body.len() == 17 => {
                 let (end, _clock, reply) = (body.get_u64(), body.get_i64(), body.get_u8());
-                Ok(Self::Keepalive { end: Position(end), reply: reply != 0 })
+                Ok(Self::Keepalive { end: Position(end), reply_requested: reply != 0 })
             }
             _ => Err(PgError::protocol("a malformed replication message")),
         }
@@ -158,7 +158,7 @@ pub struct WalWriter(MessageWriter);
 
 impl WalWriter {
     /// Sends a standby status update and requests a keepalive. The server may discard all WAL before `flushed`.
-    pub async fn report(&mut self, written: Position, flushed: Option<Position>) -> Result<()> {
+    pub async fn send_status_update(&mut self, written: Position, flushed: Option<Position>) -> Result<()> {
         let mut update = vec![b'r'];
         let flushed = flushed.unwrap_or_default();
         let applied = flushed;
@@ -183,7 +183,7 @@ mod tests {
         let data = Bytes::from([&b"w"[..], &[0; 24], b"B"].concat());
         assert_eq!(
             WalMessage::parse(keepalive.clone()).unwrap(),
-            WalMessage::Keepalive { end: Position(7), reply: true }
+            WalMessage::Keepalive { end: Position(7), reply_requested: true }
         );
         assert_eq!(WalMessage::parse(data.clone()).unwrap(), WalMessage::Data("B".into()));
         assert!((0..keepalive.len()).all(|length| WalMessage::parse(keepalive.slice(..length)).is_err()));

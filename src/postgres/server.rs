@@ -6,7 +6,7 @@ use futures::TryFutureExt;
 use tokio_rustls::TlsConnector;
 
 use super::{
-    Replication, Session, Side,
+    ReplicationConnection, Session, Side,
     channel::{Channel, Encryption},
     errors::PgError,
     iam::Iam,
@@ -70,9 +70,9 @@ impl Server {
         .await
     }
 
-    pub async fn replicate(&self, application_name: &str) -> Result<Replication> {
+    pub async fn replicate(&self, application_name: &str) -> Result<ReplicationConnection> {
         self.try_addresses("replicate from", application_name, |channel, options| async move {
-            Replication::open(channel, &options, application_name).await
+            ReplicationConnection::open(channel, &options, application_name).await
         })
         .await
         .map(start_watchdog)

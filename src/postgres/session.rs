@@ -64,7 +64,7 @@ impl Session {
     }
 
     /// Runs `work` with the role's default `search_path`, so that a user's SQL finds its functions and operators.
-    pub async fn on_usual_path<T>(&self, work: impl Future<Output = T>) -> T {
+    pub async fn with_default_search_path<T>(&self, work: impl Future<Output = T>) -> T {
         // If either SET fails, the connection is lost or the transaction is aborted, and `work` reports that.
         self.batch_execute("SET search_path TO DEFAULT").await.ok();
         let outcome = work.await;
@@ -74,8 +74,8 @@ impl Session {
 
     /// Limits the rows that this session reads from here on. A large row waits for a permit. A row over the limit
     /// closes the connection and sets the returned flag.
-    pub fn gate_rows(&self) -> Arc<AtomicBool> {
-        self.monitor.upgrade().map(|monitor| monitor.gate_rows()).unwrap_or_default()
+    pub fn limit_large_rows(&self) -> Arc<AtomicBool> {
+        self.monitor.upgrade().map(|monitor| monitor.limit_large_rows()).unwrap_or_default()
     }
 
     /// If this is true, drop the session soon: it holds a permit that other sessions need to read large rows.

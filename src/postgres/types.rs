@@ -4,7 +4,7 @@ use tokio_postgres::types::Type;
 
 use crate::model::ColumnKind;
 
-pub fn kind_of((oid, modifier): (u32, i32)) -> ColumnKind {
+pub fn column_kind((oid, modifier): (u32, i32)) -> ColumnKind {
     match Type::from_oid(oid) {
         Some(Type::BOOL) => ColumnKind::Bool,
         Some(Type::INT2) => ColumnKind::Int16,

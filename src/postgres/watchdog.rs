@@ -56,7 +56,7 @@ impl ChannelMonitor {
     }
 
     /// Starts limiting large rows, and returns [`RowLimiter::limit_exceeded`].
-    pub fn gate_rows(&self) -> Arc<AtomicBool> {
+    pub fn limit_large_rows(&self) -> Arc<AtomicBool> {
         self.state().row_limiter.get_or_insert_with(RowLimiter::new).limit_exceeded.clone()
     }
 

@@ -17,7 +17,7 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::{Backend, Object, Space};
+use super::{Backend, DiskSpace, Object};
 
 const TEMPORARY_PREFIX: &str = ".partial-";
 
@@ -148,9 +148,9 @@ impl Backend for Folder {
         .await
     }
 
-    fn space(&self) -> Option<Space> {
+    fn disk_space(&self) -> Option<DiskSpace> {
         let volume = self.root.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
-        Some(Space { free: volume.f_bavail * volume.f_frsize, total: volume.f_blocks * volume.f_frsize })
+        Some(DiskSpace { free: volume.f_bavail * volume.f_frsize, total: volume.f_blocks * volume.f_frsize })
     }
 }
 

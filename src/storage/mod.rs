@@ -32,7 +32,7 @@ impl Object {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Space {
+pub struct DiskSpace {
     pub free: u64,
     pub total: u64,
 }
@@ -58,7 +58,7 @@ trait Backend: fmt::Display + Send + Sync {
         Ok(())
     }
 
-    fn space(&self) -> Option<Space> {
+    fn disk_space(&self) -> Option<DiskSpace> {
         None
     }
 }
@@ -173,7 +173,7 @@ impl Store {
     }
 
     /// Fails if the store lets a second writer create the same key, because such a store cannot fence a worker.
-    pub async fn probe(&self) -> Result<()> {
+    pub async fn check_conditional_writes(&self) -> Result<()> {
         let key = format!("probe-{:016x}", fastrand::u64(..));
         let is_exclusive = async {
             let (first, second) = (Bytes::from_static(b"first"), Bytes::from_static(b"second"));
@@ -197,8 +197,8 @@ impl Store {
     }
 
     /// Returns the size and free space of the volume. A bucket has none.
-    pub fn space(&self) -> Option<Space> {
-        self.backend.space()
+    pub fn disk_space(&self) -> Option<DiskSpace> {
+        self.backend.disk_space()
     }
 
     fn to_error(&self, verb: &str, object: &str) -> impl FnOnce(io::Error) -> Error {

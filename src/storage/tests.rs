@@ -55,7 +55,7 @@ async fn one_of_many_creators_wins() {
 #[tokio::test]
 async fn lists_a_folder_in_order_without_temporaries() {
     let (folder, store) = on_disk();
-    store.probe().await.unwrap();
+    store.check_conditional_writes().await.unwrap();
     for key in ["a/2", "a/b/3", "a/1", "ab/4"] {
         store.put(key, "x".into()).await.unwrap();
     }
@@ -95,7 +95,7 @@ async fn keys_that_are_not_enough_are_refused_before_any_request() {
 #[tokio::test]
 async fn a_store_that_takes_a_second_create_is_refused() {
     let (endpoint, _) = mock_server("200 OK", "").await;
-    let error = bucket("s3://lake/zone", &endpoint, S3_KEYS).unwrap().probe().await.unwrap_err();
+    let error = bucket("s3://lake/zone", &endpoint, S3_KEYS).unwrap().check_conditional_writes().await.unwrap_err();
     assert_eq!(error.reason, Reason::ZoneRefused);
     assert!(error.cause.contains("s3://lake/zone/river let a create-only write"), "{error}");
 }

@@ -55,6 +55,13 @@ pub struct TableCheckpoint {
     pub position: Position,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MergeAttempt {
+    First,
+    /// A unique index refused the first attempt, so the target should use a slower way that assumes less about its rows.
+    AfterConflict,
+}
+
 /// A connection to a target.
 ///
 /// What is done between `begin` and `commit` takes effect together or not at all, records included. After an error
@@ -121,8 +128,8 @@ pub trait Target: Send {
     async fn alter_columns(&mut self, place: TableRole, old: &Table, new: &Table) -> Result<()>;
 
     /// Fails with `TargetDiverged` if a row that the delta needs is not there, and with `TargetConflict` if a unique
-    /// index objects. `careful` then asks for a slower way that relies on less.
-    async fn merge(&mut self, table: &Table, delta: &ChangeSet, careful: bool) -> Result<()>;
+    /// index objects. The loader then tries again with [`MergeAttempt::AfterConflict`].
+    async fn merge(&mut self, table: &Table, delta: &ChangeSet, attempt: MergeAttempt) -> Result<()>;
 
     /// Removes an `AppendOnly` table's rows from this position on.
     async fn rewind(&mut self, table: &Table, _lsn: Position) -> Result<()> {

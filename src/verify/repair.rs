@@ -9,7 +9,7 @@ use crate::{
         BadValue, ChangeMetadata, Error, Generation, Op, Position, Reason, Result, Rows, RowsBuilder, Table, Value,
     },
     source::snapshot::{RowSet, TableReader},
-    target,
+    target::{self, MergeAttempt},
 };
 
 /// Few enough that large rows fit in memory.
@@ -40,7 +40,9 @@ impl Verifier<'_> {
         for keys in keys.iter().collect::<Vec<_>>().chunks(KEYS_A_MERGE) {
             let changes = read_again(&*reader, &table, keys, metadata).await?;
             found += changes.len() - keys.len();
-            target.merge(&table, &fold(&table, vec![changes], Position::START..Position::MAX), false).await?;
+            target
+                .merge(&table, &fold(&table, vec![changes], Position::START..Position::MAX), MergeAttempt::First)
+                .await?;
         }
         reader.close().await?;
         if let Some((_, error)) = target.violation().await? {

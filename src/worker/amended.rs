@@ -24,13 +24,13 @@ impl Amended {
     pub fn add(&mut self, amendment: Amendment, author: &str, written: &RiverSpec) {
         let key = |amendment: &Amendment| (amendment.tables.clone(), amendment.field.clone());
         self.0.retain(|layer| key(&layer.amendment) != key(&amendment));
-        self.0.push(Layer { over: amendment.counterpart(&json!(written)), amendment, author: author.into() });
+        self.0.push(Layer { over: amendment.value_in(&json!(written)), amendment, author: author.into() });
     }
 
     /// Without those that the files have overruled.
     pub fn still_over(mut self, written: &RiverSpec) -> Self {
         let written = json!(written);
-        self.0.retain(|layer| layer.amendment.counterpart(&written) == layer.over);
+        self.0.retain(|layer| layer.amendment.value_in(&written) == layer.over);
         self
     }
 

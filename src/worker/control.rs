@@ -35,7 +35,7 @@ impl Line {
             Ok(serde_json::from_slice(&answer)?)
         };
         let lost =
-            |_: io::Error| Problem::passing("WorkerStopped", "The worker stopped before it answered. Try again.");
+            |_: io::Error| Problem::transient("WorkerStopped", "The worker stopped before it answered. Try again.");
         asked.await.map_err(lost)?
     }
 }
@@ -71,7 +71,7 @@ async fn answer(desk: &Desk, mut stream: UnixStream) -> io::Result<()> {
             answer = desk.answer(&question) => answer,
             gone = reader.read_u8() => return gone.map(drop),
         },
-        Err(error) => Err(Problem::not_understood(error)),
+        Err(error) => Err(Problem::versions_differ(error)),
     };
     writer.write_all(&serde_json::to_vec(&answer)?).await
 }

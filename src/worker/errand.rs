@@ -5,8 +5,8 @@ use std::{path::Path, time::Duration};
 use super::{Secrets, check_target, resolve::Resolver, teardown};
 use crate::{
     api::{
-        Problem, Zone,
-        pod::{ERRAND_FILE, ERRAND_FOLDER, Errand, OUTCOME_FILE, SECRETS_FOLDER},
+        BoundZone, Problem,
+        pod::{JOB_FILE, JOB_FOLDER, JobTask, OUTCOME_FILE, SECRETS_FOLDER},
     },
     model::{Error, Reason},
 };
@@ -27,18 +27,18 @@ async fn attempt() -> Result<(), Problem> {
     let secrets = Secrets::mounted(Path::new(SECRETS_FOLDER));
     let resolver = Resolver::in_pod(&secrets);
     let outcome = match read().map_err(|error| Problem::from(&Error::internal(error)))? {
-        Errand::CheckTarget(spec) => {
+        JobTask::CheckTarget(spec) => {
             let connector = resolver.connector(&spec)?;
-            let zone = spec.file_zone.map(|zone| resolver.zone(&Zone::Custom(zone))).transpose()?;
+            let zone = spec.file_zone.map(|zone| resolver.zone(&BoundZone::Custom(zone))).transpose()?;
             tokio::time::timeout(LONGEST_CHECK, check_target(&connector, zone.as_ref())).await.unwrap_or_else(|_| {
                 let remedy = "See that the cluster can reach the database and the File Zone.";
                 Err(Error::new(Reason::Unreachable, "the check got no answer in 90 seconds", remedy))
             })
         }
-        Errand::Run(logic, binding, request) => {
+        JobTask::Run(logic, binding, request) => {
             return super::logic::run_in_pod(&resolver, &logic, &binding, &request).await;
         }
-        Errand::Teardown(river, binding) => {
+        JobTask::Teardown(river, binding) => {
             let left =
                 teardown(&resolver.plan(&river, &binding)?, river.spec.deletion_policy.unwrap_or_default()).await;
             left.map(|slots| slots.iter().for_each(|slot| tracing::warn!("{slot}")))
@@ -47,6 +47,6 @@ async fn attempt() -> Result<(), Problem> {
     outcome.map_err(|error| Problem::from(&error))
 }
 
-fn read() -> std::io::Result<Errand> {
-    Ok(serde_json::from_slice(&std::fs::read(Path::new(ERRAND_FOLDER).join(ERRAND_FILE))?)?)
+fn read() -> std::io::Result<JobTask> {
+    Ok(serde_json::from_slice(&std::fs::read(Path::new(JOB_FOLDER).join(JOB_FILE))?)?)
 }

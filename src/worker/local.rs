@@ -28,11 +28,11 @@ use super::{
     control,
     desk::Desk,
     exclusion::{Access, LOCK},
-    manifests::{File, Files, Invalid, Manifests},
+    manifests::{File, Files, InvalidManifest, Manifests},
     resolve::Resolver,
 };
 use crate::{
-    api::{Amendment, Binding, Problem, River, RiverAction, RiverSpec, RiverStatus, TargetSpec, Zone},
+    api::{Amendment, Binding, BoundZone, Problem, River, RiverAction, RiverSpec, RiverStatus, TargetSpec},
     model::{ActionProgress, Plan},
 };
 
@@ -61,11 +61,11 @@ pub struct LocalRiver {
 
 impl Workspace {
     /// Never empty.
-    pub fn rivers(&self) -> Result<Vec<LocalRiver>, Invalid> {
+    pub fn rivers(&self) -> Result<Vec<LocalRiver>, InvalidManifest> {
         self.rivers_in(&self.files.read()?)
     }
 
-    pub(super) fn rivers_in(&self, files: &[File]) -> Result<Vec<LocalRiver>, Invalid> {
+    pub(super) fn rivers_in(&self, files: &[File]) -> Result<Vec<LocalRiver>, InvalidManifest> {
         let manifests = Manifests::parse(files)?;
         let lacks_river = |action: &&RiverAction| {
             let key = |river: &str| (action.namespace().unwrap_or_default(), river.to_owned());
@@ -73,7 +73,7 @@ impl Workspace {
         };
         if let Some(action) = manifests.actions.iter().find(lacks_river) {
             let (name, river) = (action.name_any(), action.river().unwrap_or_default());
-            return Err(Invalid(format!(
+            return Err(InvalidManifest(format!(
                 "RiverAction {name}: River {river} is not in the files, in its namespace. Add it."
             )));
         }
@@ -81,7 +81,9 @@ impl Workspace {
         let mut rivers = Vec::new();
         for ((namespace, name), river) in manifests.rivers {
             if let Some(other) = claims.insert(river.claim(), name.clone()) {
-                return Err(Invalid(format!("Rivers {other} and {name} have the same id. Give each its own spec.id.")));
+                return Err(InvalidManifest(format!(
+                    "Rivers {other} and {name} have the same id. Give each its own spec.id."
+                )));
             }
             if self.only.as_ref().is_none_or(|only| *only == name) {
                 let target = manifests.targets.get(&(namespace.clone(), river.spec.target.name.clone()));
@@ -108,7 +110,7 @@ impl Workspace {
         }
         if rivers.is_empty() {
             let named = self.only.as_ref().map(|name| format!(" named {name}")).unwrap_or_default();
-            return Err(Invalid(format!("The files hold no River{named}. Give its manifest with -f.")));
+            return Err(InvalidManifest(format!("The files hold no River{named}. Give its manifest with -f.")));
         }
         Ok(rivers)
     }
@@ -119,7 +121,7 @@ impl LocalRiver {
         self.river.name_any()
     }
 
-    pub fn plan(&self) -> Result<Plan, Invalid> {
+    pub fn plan(&self) -> Result<Plan, InvalidManifest> {
         let zone = self.state_dir.join("zone");
         let local_zone = &std::path::absolute(&zone).unwrap_or(zone);
         let resolver = Resolver { secrets: &self.secrets, local_zone, in_pod: false };
@@ -177,7 +179,7 @@ impl LocalRiver {
     /// What a worker that ran for one question found.
     fn leave_status(&self, report: &crate::model::Report) {
         if report.started {
-            let setting = super::status::Setting::of(&self.river, 1, None);
+            let setting = super::status::StatusContext::of(&self.river, 1, None);
             let mut status = super::status::status_of(report, &setting, &self.status().unwrap_or_default());
             status.touch();
             self.write_status(&status)
@@ -188,7 +190,7 @@ impl LocalRiver {
 
     /// Returns when it has succeeded or failed.
     pub async fn perform(&self, action: RiverAction) -> Result<ActionProgress, Problem> {
-        serde_json::from_value(self.ask(&Question::Act(action.into())).await?).map_err(Problem::not_understood)
+        serde_json::from_value(self.ask(&Question::Act(action.into())).await?).map_err(Problem::versions_differ)
     }
 
     /// Whether that changed anything.
@@ -201,12 +203,12 @@ impl LocalRiver {
         self.write(AMENDED, &amended).map(|()| true)
     }
 
-    pub(super) fn stored_amendments(&self) -> Result<Amended, Invalid> {
+    pub(super) fn stored_amendments(&self) -> Result<Amended, InvalidManifest> {
         self.read_setting(AMENDED, "undo what commands have changed").map(Option::unwrap_or_default)
     }
 
     /// None if there is no such file. To pass over a damaged one would change what the River does.
-    fn read_setting<T: DeserializeOwned>(&self, name: &str, deleting_will: &str) -> Result<Option<T>, Invalid> {
+    fn read_setting<T: DeserializeOwned>(&self, name: &str, deleting_will: &str) -> Result<Option<T>, InvalidManifest> {
         let file = self.file(name);
         match fs::read(&file).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)) {
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
@@ -226,15 +228,15 @@ impl LocalRiver {
         if kept == stored { Ok(()) } else { self.write(AMENDED, &kept) }
     }
 
-    fn binding(&self) -> Result<Binding, Invalid> {
+    fn binding(&self) -> Result<Binding, InvalidManifest> {
         let name = &self.river.spec.target.name;
         let missing = || self.invalid(&format!("Target {name} is not in the files, in the River's namespace. Add it."));
         let began_with = self.read_setting("zone.json", "use the File Zone that the Target names now")?;
-        Ok(Binding::new(name, self.target.as_ref().ok_or_else(missing)?, Zone::Local, began_with))
+        Ok(Binding::new(name, self.target.as_ref().ok_or_else(missing)?, BoundZone::Local, began_with))
     }
 
-    fn invalid(&self, message: &str) -> Invalid {
-        Invalid(format!("River {}: {message}", self.name()))
+    fn invalid(&self, message: &str) -> InvalidManifest {
+        InvalidManifest(format!("River {}: {message}", self.name()))
     }
 
     pub(super) fn control_socket(&self) -> PathBuf {

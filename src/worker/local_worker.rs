@@ -11,9 +11,9 @@ use super::{
     control,
     desk::Desk,
     local::{LocalRiver, Workspace},
-    manifests::{File, Invalid},
+    manifests::{File, InvalidManifest},
     resolve::max_lag,
-    status::{Setting, status_of},
+    status::{StatusContext, status_of},
 };
 use crate::{
     api::{HEARTBEAT, Problem, RiverAction, RiverStatus},
@@ -25,21 +25,21 @@ const TICK: Duration = Duration::from_millis(500);
 pub struct LocalWorker {
     workspace: Arc<Workspace>,
     /// As last read.
-    files: Result<Vec<File>, Invalid>,
-    amended: Result<Amended, Invalid>,
+    files: Result<Vec<File>, InvalidManifest>,
+    amended: Result<Amended, InvalidManifest>,
     local: LocalRiver,
     engine: Engine,
     plans: watch::Sender<Arc<Plan>>,
-    setting: Setting,
+    setting: StatusContext,
     /// What the published status was made from.
-    published: Option<(Report, Setting)>,
+    published: Option<(Report, StatusContext)>,
     statuses: watch::Sender<RiverStatus>,
     zone_remembered: bool,
 }
 
 impl LocalWorker {
     /// One for each River in the files.
-    pub fn all(workspace: Workspace) -> Result<Vec<Self>, Invalid> {
+    pub fn all(workspace: Workspace) -> Result<Vec<Self>, InvalidManifest> {
         let workspace = Arc::new(workspace);
         let files = workspace.files.read()?;
         let worker = |local: LocalRiver| {
@@ -49,7 +49,7 @@ impl LocalWorker {
                 amended: Ok(local.amended.clone()),
                 engine: Engine::new(),
                 plans: watch::Sender::new(Arc::new(local.plan()?)),
-                setting: Setting::of(&local.river, 1, None),
+                setting: StatusContext::of(&local.river, 1, None),
                 published: None,
                 statuses: watch::Sender::new(local.status().unwrap_or_default()),
                 zone_remembered: false,
@@ -127,10 +127,13 @@ impl LocalWorker {
         });
     }
 
-    fn adopt_files(&mut self) -> Result<(), Invalid> {
+    fn adopt_files(&mut self) -> Result<(), InvalidManifest> {
         let rivers = self.workspace.rivers_in(self.files.as_ref().map_err(Clone::clone)?)?;
         let local = rivers.into_iter().find(|local| local.river.id() == self.setting.id).ok_or_else(|| {
-            Invalid(format!("The files no longer hold a River with id {}. Put it back, or restart.", self.setting.id))
+            InvalidManifest(format!(
+                "The files no longer hold a River with id {}. Put it back, or restart.",
+                self.setting.id
+            ))
         })?;
         let plan = local.plan()?;
         if **self.plans.borrow() != plan {

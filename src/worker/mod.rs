@@ -29,8 +29,8 @@ pub use engine::{CheckReport, Engine, Until, Verdict, check_river, check_target,
 pub use errand::run_errand;
 pub use local::{LocalRiver, Workspace};
 pub use local_worker::LocalWorker;
-pub use logic::LocalLogic;
-pub use manifests::{Files, Invalid};
+pub use logic::LocalLogicRiver;
+pub use manifests::{Files, InvalidManifest};
 pub use pod_worker::run_in_pod;
 pub use preview::{PlannedTable, preview};
 pub use sample::Sample;

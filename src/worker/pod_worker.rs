@@ -19,7 +19,7 @@ use super::{
     pod_actions,
     reporter::Reporter,
     resolve::Resolver,
-    status::{Setting, status_of},
+    status::{StatusContext, status_of},
 };
 use crate::{
     api::{
@@ -52,7 +52,7 @@ pub async fn run_in_pod(client: Client, name: String, stop: CancellationToken) -
         first_plan: plans,
         resolved: None,
         early_guard: None,
-        setting: Setting::default(),
+        setting: StatusContext::default(),
     };
     tokio::spawn(stop.clone().run_until_cancelled_owned(attendant.attend()));
 
@@ -106,7 +106,7 @@ struct Attendant {
     resolved: Option<(i64, Option<Binding>, Secrets)>,
     /// Until there is a plan, this does the engine's work of protecting the source's application.
     early_guard: Option<AbortOnDropHandle<()>>,
-    setting: Setting,
+    setting: StatusContext,
 }
 
 impl Attendant {
@@ -145,7 +145,7 @@ impl Attendant {
         let source = Resolver::in_pod(&inputs.2).connection(&river.spec.source.postgres.connection).ok();
         let guard = |source| AbortOnDropHandle::new(tokio::spawn(keep_protecting(source, river.id())));
         self.early_guard = source.filter(|_| self.plans.is_none()).map(guard);
-        self.setting = Setting::of(river, generation, problem);
+        self.setting = StatusContext::of(river, generation, problem);
         self.resolved = Some(inputs);
     }
 

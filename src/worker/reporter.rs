@@ -9,7 +9,7 @@ use kube::{
 use serde_json::json;
 use tokio::sync::broadcast::{self, error::TryRecvError};
 
-use super::status::abridge;
+use super::status::truncate_tables;
 use crate::{
     api::{HEARTBEAT, River, RiverStatus},
     cluster::Events,
@@ -44,7 +44,7 @@ impl Reporter {
     }
 
     pub async fn report(&mut self, river: &River, mut status: RiverStatus) {
-        abridge(&mut status);
+        truncate_tables(&mut status);
         let written = self.written.as_ref().map(|(at, written)| (at.elapsed(), written));
         if is_due(&status, written, river.status.as_ref()) {
             status.touch();

@@ -4,7 +4,7 @@ use std::{path::Path, time::Duration};
 
 use super::{Secrets, edition};
 use crate::{
-    api::{self, Binding, Postgres, Problem, River, SecretKey, Table, TargetSpec, Zone, pod::ZONE_FOLDER},
+    api::{self, Binding, BoundZone, Postgres, Problem, River, SecretKey, Table, TargetSpec, pod::ZONE_FOLDER},
     model::{
         Connection, Connector, Credentials, Error, ExtractMode, ExtractRule, Loading, Location, Plan, Reason, Schedule,
         Secret, SourcePlan, TablePattern, TableRule, TargetPlan, WalBudget, ZonePlan,
@@ -103,7 +103,7 @@ impl<'a> Resolver<'a> {
         }))))
     }
 
-    pub fn zone(&self, zone: &Zone) -> Result<ZonePlan> {
+    pub fn zone(&self, zone: &BoundZone) -> Result<ZonePlan> {
         let location = match zone.spec() {
             Some(spec) => self.location(&spec.location)?,
             None => Location::Folder(self.local_zone.to_owned()),
@@ -113,7 +113,7 @@ impl<'a> Resolver<'a> {
             Some("Forever") => None,
             Some(text) => Some(duration(text)?),
         };
-        Ok(ZonePlan { location, retention, managed: !matches!(zone, Zone::Custom(_)), ignored_edit: None })
+        Ok(ZonePlan { location, retention, managed: !matches!(zone, BoundZone::Custom(_)), ignored_edit: None })
     }
 
     pub(super) fn location(&self, spec: &api::Location) -> Result<Location> {
@@ -245,7 +245,7 @@ mod tests {
     #[test]
     fn a_folder_is_a_zone_only_outside_a_cluster() {
         let location = api::Location { url: "file:///my%20lake".into(), ..Default::default() };
-        let zone = Zone::Custom(api::FileZone { location, retention: None });
+        let zone = BoundZone::Custom(api::FileZone { location, retention: None });
         let resolve =
             |in_pod| Resolver { secrets: &Secrets::default(), local_zone: Path::new("/"), in_pod }.zone(&zone);
         assert_eq!(resolve(false).unwrap().location, Location::Folder("/my lake".into()));

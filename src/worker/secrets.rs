@@ -49,7 +49,7 @@ impl Secrets {
 
     fn data(&self, name: &str) -> Result<&Data, Problem> {
         self.0.get(name).filter(|data| !data.is_empty()).ok_or_else(|| {
-            Problem::passing("SecretNotFound", format!("Secret {name} does not exist, or is empty. Create it."))
+            Problem::transient("SecretNotFound", format!("Secret {name} does not exist, or is empty. Create it."))
         })
     }
 }

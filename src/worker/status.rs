@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
     api::{
-        Phase, PositionStatus, Problem, River, RiverStatus, RowProgress, SnapshotStatus, TableStatus, Truth, time_of,
+        ConditionStatus, Phase, PositionStatus, Problem, River, RiverStatus, RowProgress, SnapshotStatus, TableStatus,
+        time_of,
     },
     model::{ErrorClass, Report, TableReport, TableState, counted},
 };
@@ -16,7 +17,7 @@ const SUSPENDED: &str = "Capture and loading are suspended. The slot holds WAL o
 
 /// The inputs to a status that are not in the engine's report.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Setting {
+pub struct StatusContext {
     pub id: String,
     pub generation: i64,
     pub max_lag: Option<Duration>,
@@ -24,14 +25,14 @@ pub struct Setting {
     pub problem: Option<Problem>,
 }
 
-impl Setting {
+impl StatusContext {
     pub fn of(river: &River, generation: i64, problem: Option<Problem>) -> Self {
         Self { id: river.id(), generation, max_lag: super::resolve::max_lag(river), problem }
     }
 }
 
 /// The `earlier` status supplies the conditions' transition times, and the last known figures after a restart.
-pub fn status_of(report: &Report, setting: &Setting, earlier: &RiverStatus) -> RiverStatus {
+pub fn status_of(report: &Report, setting: &StatusContext, earlier: &RiverStatus) -> RiverStatus {
     let included: Vec<_> = report.tables.iter().filter(|table| table.state != TableState::Skipped).collect();
     let synced = included.iter().filter(|table| is_synced(table)).count();
     let all_synced = report.started && synced == included.len();
@@ -54,13 +55,13 @@ pub fn status_of(report: &Report, setting: &Setting, earlier: &RiverStatus) -> R
     let conditions = &mut status.conditions;
     let generation = setting.generation;
     if let Some(problem) = setting.problem.clone().or_else(|| river_problem(report)) {
-        conditions.set_not_ready(generation, Truth::False, &problem);
+        conditions.set_not_ready(generation, ConditionStatus::False, &problem);
         status.phase = Some(Phase::of_problem(&problem, report.started));
     } else if report.suspended {
         conditions.set_ready(generation, "Suspended", SUSPENDED);
         status.phase = Some(Phase::Suspended);
     } else if let Some(problem) = table_problem(report) {
-        conditions.set_not_ready(generation, Truth::False, &problem);
+        conditions.set_not_ready(generation, ConditionStatus::False, &problem);
         status.phase = Some(Phase::Degraded);
     } else {
         conditions.set_ready(generation, "Running", &healthy_message(report));
@@ -69,10 +70,12 @@ pub fn status_of(report: &Report, setting: &Setting, earlier: &RiverStatus) -> R
     let verb = if synced == 1 { "is" } else { "are" };
     let progress = format!("{synced} of {} {verb} kept up to date.", counted(included.len() as u64, "table"));
     match (report.started, all_synced) {
-        _ if report.suspended => conditions.set(generation, "Synced", Truth::False, "Suspended", SUSPENDED),
-        (false, _) => conditions.set(generation, "Synced", Truth::False, "Starting", "The tables are not known yet."),
-        (true, false) => conditions.set(generation, "Synced", Truth::False, "TablesBehind", &progress),
-        (true, true) => conditions.set(generation, "Synced", Truth::True, "AllTablesSynced", &progress),
+        _ if report.suspended => conditions.set(generation, "Synced", ConditionStatus::False, "Suspended", SUSPENDED),
+        (false, _) => {
+            conditions.set(generation, "Synced", ConditionStatus::False, "Starting", "The tables are not known yet.")
+        }
+        (true, false) => conditions.set(generation, "Synced", ConditionStatus::False, "TablesBehind", &progress),
+        (true, true) => conditions.set(generation, "Synced", ConditionStatus::True, "AllTablesSynced", &progress),
     }
     match setting.max_lag.filter(|max_lag| report.lag > *max_lag) {
         Some(max_lag) => {
@@ -81,7 +84,7 @@ pub fn status_of(report: &Report, setting: &Setting, earlier: &RiverStatus) -> R
                  whether capture or loading is behind.",
                 humantime::format_duration(max_lag)
             );
-            conditions.set(generation, "Lagging", Truth::True, "MaxLagExceeded", &message);
+            conditions.set(generation, "Lagging", ConditionStatus::True, "MaxLagExceeded", &message);
         }
         None => conditions.remove("Lagging"),
     }
@@ -89,7 +92,7 @@ pub fn status_of(report: &Report, setting: &Setting, earlier: &RiverStatus) -> R
 }
 
 /// Drops tables from the end of the list until the status is small enough to store in the API server.
-pub fn abridge(status: &mut RiverStatus) {
+pub fn truncate_tables(status: &mut RiverStatus) {
     status.tables.truncate(MAX_TABLES);
     let mut bytes = 0;
     for (index, table) in status.tables.iter().enumerate() {
@@ -137,7 +140,7 @@ fn is_synced(table: &TableReport) -> bool {
 
 fn river_problem(report: &Report) -> Option<Problem> {
     let worst = report.errors.iter().min_by_key(|error| error.class() != ErrorClass::NeedsFix);
-    let starting = || Problem::passing("Starting", "The worker is connecting to the source and the target.");
+    let starting = || Problem::transient("Starting", "The worker is connecting to the source and the target.");
     worst.map(Problem::from).or_else(|| (!report.started).then(starting))
 }
 
@@ -150,7 +153,7 @@ fn table_problem(report: &Report) -> Option<Problem> {
     };
     let message = format!("Table {}{others} failed: {}", first.name, message(first));
     Some(match first.error.as_ref() {
-        Some(error) if error.class() == ErrorClass::Transient => Problem::passing(error.reason.as_str(), message),
+        Some(error) if error.class() == ErrorClass::Transient => Problem::transient(error.reason.as_str(), message),
         error => Problem::stalled(error.map_or("TableFailed", |error| error.reason.as_str()), message),
     })
 }
@@ -259,7 +262,7 @@ mod tests {
     }
 
     fn status(report: &Report) -> RiverStatus {
-        let setting = Setting { max_lag: Some(Duration::from_secs(60)), ..Setting::default() };
+        let setting = StatusContext { max_lag: Some(Duration::from_secs(60)), ..StatusContext::default() };
         status_of(report, &setting, &RiverStatus::default())
     }
 
@@ -279,7 +282,7 @@ mod tests {
         ] {
             let status = status(&report);
             let kinds = ["Ready", "Synced", "Reconciling", "Stalled", "Lagging"];
-            let held: Vec<_> = kinds.into_iter().filter(|kind| status.conditions.holds(kind)).collect();
+            let held: Vec<_> = kinds.into_iter().filter(|kind| status.conditions.is_true(kind)).collect();
             assert_eq!((status.phase, held.join(" ").as_str()), (Some(phase), holding));
         }
     }
@@ -312,7 +315,7 @@ mod tests {
             let mut states = vec![TableState::Streaming; 5000];
             states[5000 - failed..].fill(TableState::Failed);
             let mut status = status(&running(&states));
-            abridge(&mut status);
+            truncate_tables(&mut status);
             assert!(serde_json::to_vec(&status).unwrap().len() < 100 << 10);
             assert_eq!((status.tables[0].state, status.table_counts["Failed"]), (TableState::Failed, failed as i64));
         }

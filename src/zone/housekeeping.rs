@@ -153,7 +153,7 @@ impl Housekeeper {
         self.delete(&orphans).await?;
         self.delete(&history[..expired]).await?;
         // A margin, so that the next few writes do not each bring a round.
-        let margin = self.zone.store.space().map_or(0, |space| (space.total / 10).min(1 << 30));
+        let margin = self.zone.store.disk_space().map_or(0, |space| (space.total / 10).min(1 << 30));
         if !self.zone.has_room(0, SpacePriority::Retention) {
             for files in
                 history[expired..].chunks(8).take_while(|_| !self.zone.has_room(margin, SpacePriority::Retention))

@@ -79,7 +79,7 @@ impl Zone {
 
     /// Opens or makes the zone, and fences whoever had it.
     pub async fn claim(store: Store) -> Result<Self> {
-        store.probe().await?;
+        store.check_conditional_writes().await?;
         let writer = fastrand::u64(..);
         loop {
             let mut state = recover(&store).await?;

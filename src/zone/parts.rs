@@ -159,7 +159,9 @@ impl Zone {
     }
 
     pub(super) fn has_room(&self, bytes: u64, urgency: SpacePriority) -> bool {
-        self.store.space().is_none_or(|space| space.free >= bytes + (space.total / 20).min(128 << 20) * urgency as u64)
+        self.store
+            .disk_space()
+            .is_none_or(|space| space.free >= bytes + (space.total / 20).min(128 << 20) * urgency as u64)
     }
 
     /// Every file staged before this batch has been committed or given up.

@@ -20,7 +20,7 @@ use serde_json::Value;
 pub use status::*;
 
 use super::{
-    Named, Worker,
+    ObjectName, Worker,
     connection::SecretName,
     names::{DURATION, default_id},
     short_hash,
@@ -53,7 +53,7 @@ const DEFAULT_IMAGE: &str = "python:3.13-slim";
 #[serde(rename_all = "camelCase")]
 pub struct LogicRiverSpec {
     /// The Target that the steps run against. It must be in the same namespace.
-    pub target: Named,
+    pub target: ObjectName,
     /// When to run, as a cron expression such as "0 2 * * *" or an interval such as "@every 5m".
     #[schemars(length(max = 256))]
     pub schedule: Option<String>,
@@ -61,7 +61,7 @@ pub struct LogicRiverSpec {
     #[schemars(length(max = 64))]
     pub time_zone: Option<String>,
     /// Starts a run whenever this River has loaded rows.
-    pub after_river: Option<Named>,
+    pub after_river: Option<ObjectName>,
     /// Set to true to stop new runs from starting. A run that is already in progress continues.
     pub suspend: Option<bool>,
     /// The initial variables of each run. A value can be a string, a number, a boolean, a list or a mapping.
@@ -90,11 +90,11 @@ pub struct StepSpec {
     #[schemars(length(min = 1))]
     pub sql: Option<String>,
     /// A Python script to run.
-    pub python: Option<Python>,
+    pub python: Option<PythonSpec>,
     /// Where to store the rows that the query or the Python script returns: in a table, a variable or a file.
     pub into: Option<IntoSpec>,
     /// Makes this River load everything that its source has committed so far, and waits until it has finished.
-    pub river: Option<Named>,
+    pub river: Option<ObjectName>,
     /// Steps that run one after another.
     pub sequence: Option<Sequence>,
     /// Steps that run at the same time.
@@ -139,7 +139,7 @@ pub struct IntoSpec {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Python {
+pub struct PythonSpec {
     /// The script's source code. The module `tailrace` gives it the variables, the Target's settings and the inputs.
     #[schemars(length(min = 1))]
     pub script: String,
@@ -279,12 +279,12 @@ impl LogicRiver {
     }
 
     /// A hash of the parts of the spec that determine what a run does.
-    pub fn edition(&self) -> String {
+    pub fn spec_hash(&self) -> String {
         short_hash(&serde_json::json!([self.spec.target, self.spec.variables, self.spec.steps]).to_string())
     }
 }
 
-impl Python {
+impl PythonSpec {
     pub fn image(&self) -> &str {
         self.image.as_deref().unwrap_or(DEFAULT_IMAGE)
     }

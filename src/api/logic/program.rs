@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::Value;
 
-use super::{BranchAction, Comparison, Python, template::Placeholder};
+use super::{BranchAction, Comparison, PythonSpec, template::Placeholder};
 use crate::model::{LoadingMode, Schedule};
 
 /// The limit on a loop's iterations, multiplied by those of the loops around it.
@@ -42,7 +42,7 @@ pub enum StepBody {
 #[derive(Clone, Debug)]
 pub enum Task {
     Sql(String, Option<Destination>),
-    Python(Python, Option<Destination>),
+    Python(PythonSpec, Option<Destination>),
     River(String),
 }
 
@@ -88,7 +88,7 @@ impl Program {
         })
     }
 
-    pub fn scripts(&self) -> impl Iterator<Item = (&str, &Python)> {
+    pub fn scripts(&self) -> impl Iterator<Item = (&str, &PythonSpec)> {
         self.tasks().filter_map(|(name, task)| if let Task::Python(it, _) = task { Some((name, it)) } else { None })
     }
 

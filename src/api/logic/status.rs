@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{LogicRiver, Program};
 use crate::{
-    api::{Conditions, Problem, RiverAction, RiverStatus, Truth, author_of, conditions::now},
+    api::{ConditionStatus, Conditions, Problem, RiverAction, RiverStatus, author_of, conditions::now},
     model::{ActionPhase, ActionProgress, Activity, SYSTEM_AUTHOR, Severity},
 };
 
@@ -36,9 +36,9 @@ pub struct LogicRiverStatus {
     pub river_load: Option<String>,
     /// The request for the run that is waiting or in progress. It is removed when that run ends.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub request: Option<Request>,
+    pub request: Option<RunRequest>,
     #[serde(flatten)]
-    pub record: Record,
+    pub record: RunRecords,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -54,7 +54,7 @@ pub enum LogicPhase {
 /// The part of the status that runs write. It is also stored in the File Zone.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Record {
+pub struct RunRecords {
     /// The run in progress, or the last run if none is in progress.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub run: Option<Run>,
@@ -76,7 +76,7 @@ pub struct Record {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Request {
+pub struct RunRequest {
     /// The unique id of the request. For a RiverAction, this is the action's name.
     pub id: String,
     /// What triggered the run.
@@ -101,7 +101,7 @@ pub struct Run {
     /// The number of the run, starting at 1.
     pub number: i64,
     /// The request that started the run.
-    pub request: Request,
+    pub request: RunRequest,
     /// A hash of the target, variables and steps that the run used.
     pub edition: String,
     /// The state of the run: Running, Succeeded or Failed.
@@ -157,13 +157,13 @@ pub enum StepState {
     Skipped,
 }
 
-impl Request {
+impl RunRequest {
     pub fn new(trigger: Trigger) -> Self {
         // The colon keeps this id distinct from the name of any RiverAction.
         Self { id: format!("run:{}", uuid::Uuid::new_v4()), trigger, author: SYSTEM_AUTHOR.into(), time: now() }
     }
 
-    pub fn of(action: &RiverAction) -> Self {
+    pub fn for_action(action: &RiverAction) -> Self {
         Self { id: action.name_any(), author: author_of(action), ..Self::new(Trigger::RiverAction) }
     }
 }
@@ -198,7 +198,12 @@ impl Run {
 impl LogicRiverStatus {
     /// Returns the trigger that is due, if any, and marks it as handled. All triggers that occur while a request is
     /// pending are combined into one run after it.
-    pub fn take_due(&mut self, logic: &LogicRiver, program: &Program, river: Option<&RiverStatus>) -> Option<Trigger> {
+    pub fn take_due_trigger(
+        &mut self,
+        logic: &LogicRiver,
+        program: &Program,
+        river: Option<&RiverStatus>,
+    ) -> Option<Trigger> {
         let spec = &logic.spec;
         let now = Utc::now();
         let schedule = program.schedule.as_ref().filter(|_| !logic.is_suspended());
@@ -224,13 +229,13 @@ impl LogicRiverStatus {
     }
 
     /// Sets the phase and the conditions. `problem` is whatever prevents the LogicRiver from running.
-    pub fn conclude(&mut self, logic: &LogicRiver, is_running: bool, problem: Option<&Problem>) {
+    pub fn set_phase_and_conditions(&mut self, logic: &LogicRiver, is_running: bool, problem: Option<&Problem>) {
         let generation = logic.metadata.generation.unwrap_or(1);
         let last = self.record.history.first();
         let failure = last.filter(|run| run.phase == ActionPhase::Failed);
         // A failed run stops counting once the spec changes, so that a fix shows as Ready before the next run.
         let current_failure =
-            failure.filter(|run| run.edition == logic.edition() && !is_running && !logic.is_suspended());
+            failure.filter(|run| run.edition == logic.spec_hash() && !is_running && !logic.is_suspended());
         let (phase, message) = match (last, problem) {
             (_, Some(problem)) => (if problem.stalled { LogicPhase::Failed } else { LogicPhase::Pending }, ""),
             _ if is_running => (LogicPhase::Running, "A run is in progress."),
@@ -240,7 +245,7 @@ impl LogicRiverStatus {
             (None, _) => (LogicPhase::Idle, "The LogicRiver has not run yet."),
         };
         match problem.cloned().or(current_failure.map(|run| Problem::stalled("RunFailed", &run.message))) {
-            Some(problem) => self.conditions.set_not_ready(generation, Truth::False, &problem),
+            Some(problem) => self.conditions.set_not_ready(generation, ConditionStatus::False, &problem),
             None if phase == LogicPhase::Failed => self.conditions.set_ready(generation, "Changed", message),
             None => self.conditions.set_ready(generation, &format!("{phase:?}"), message),
         }

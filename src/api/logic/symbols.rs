@@ -86,7 +86,7 @@ impl Symbols {
         sides.try_for_each(|side| self.check_references(&placeholders(side), at))
     }
 
-    pub fn script(&mut self, python: &Python, at: &str) -> Checked<()> {
+    pub fn script(&mut self, python: &PythonSpec, at: &str) -> Checked<()> {
         if let Some(input) = python.inputs.iter().flatten().find(|input| !self.results.contains(*input)) {
             let guess = did_you_mean(input, self.results.iter().map(String::as_str));
             return refuse(

@@ -7,63 +7,64 @@ use kube::{
     ResourceExt,
     api::{Patch, PatchParams},
 };
-pub use run::Runs;
+pub use run::LogicRiverRunner;
 use serde_json::json;
 
 use super::{
     Failure, Outcome, activity,
-    apply_mode::Manner,
+    apply_mode::ApplyMode,
     print,
-    remote::{POLL, Remote, cannot, keeper},
-    subject::Which,
+    remote::{POLL_INTERVAL, Remote, cannot, gitops_tool},
+    subject::RiverSelector,
     text::Output,
     user,
 };
 use crate::{
     api::{
         AUTHOR, Kind, Problem, River, RiverAction,
-        logic::{LogicPhase, LogicRiver, Request, Run, utc},
+        logic::{LogicPhase, LogicRiver, Run, RunRequest, utc},
         without_nulls,
     },
     model::{ActionPhase, Activity, ActivityFilter, Error},
-    worker::{LocalLogic, Workspace, check_target},
+    worker::{LocalLogicRiver, Workspace, check_target},
     zone::ActivityLog,
 };
 
 /// A name with this prefix selects the LogicRiver even if a River has the same name.
 const PREFIX: &str = "logicriver/";
 
-pub enum Logic {
-    Local(Box<LocalLogic>),
+pub enum LogicRiverHandle {
+    Local(Box<LocalLogicRiver>),
     Cluster(Box<Remote>),
 }
 
-impl Which {
+impl RiverSelector {
     /// Returns the LogicRivers that the arguments select, and whether they may also select Rivers.
-    pub async fn logic_rivers(&self) -> Result<(Vec<Logic>, bool), Failure> {
+    pub async fn logic_rivers(&self) -> Result<(Vec<LogicRiverHandle>, bool), Failure> {
         let chosen = self.river.as_deref().and_then(|name| name.strip_prefix(PREFIX));
         let only = chosen.map(String::from).or(self.river.clone());
         let Some(name) = only.clone().filter(|_| self.files.is_empty()) else {
             let workspace = Workspace { only, ..self.workspace() };
-            let found: Vec<_> = workspace.logic_rivers()?.into_iter().map(|it| Logic::Local(it.into())).collect();
-            let rivers_too = found.is_empty() || chosen.is_none() && !workspace.is_only_logic()?;
+            let found: Vec<_> =
+                workspace.logic_rivers()?.into_iter().map(|it| LogicRiverHandle::Local(it.into())).collect();
+            let rivers_too = found.is_empty() || chosen.is_none() && !workspace.has_only_logic_rivers()?;
             return Ok((found, rivers_too));
         };
         let remote = Remote::connect(self, name.clone()).await?;
         let is_logic = chosen.is_some()
             || matches!(remote.api::<LogicRiver>().get_metadata_opt(&name).await, Ok(Some(_)))
                 && !matches!(remote.api::<River>().get_metadata_opt(&name).await, Ok(Some(_)));
-        if is_logic { Ok((vec![Logic::Cluster(remote.into())], false)) } else { Ok((Vec::new(), true)) }
+        if is_logic { Ok((vec![LogicRiverHandle::Cluster(remote.into())], false)) } else { Ok((Vec::new(), true)) }
     }
 
     /// Returns the LogicRiver for a command that acts on one object, or `None` if the arguments may select a River.
-    pub async fn logic_river(&self) -> Result<Option<Logic>, Failure> {
+    pub async fn logic_river(&self) -> Result<Option<LogicRiverHandle>, Failure> {
         match self.logic_rivers().await? {
             (_, true) => Ok(None),
             (mut found, _) if found.len() == 1 => Ok(found.pop()),
             (found, _) => {
-                let names: Vec<_> = found.iter().map(Logic::name).collect();
-                Err(Failure::WrongCall(format!(
+                let names: Vec<_> = found.iter().map(LogicRiverHandle::name).collect();
+                Err(Failure::Usage(format!(
                     "The files contain several LogicRivers. Name one of them: {}.",
                     names.join(", ")
                 )))
@@ -72,7 +73,7 @@ impl Which {
     }
 }
 
-impl Logic {
+impl LogicRiverHandle {
     pub fn name(&self) -> String {
         match self {
             Self::Local(local) => local.name(),
@@ -96,11 +97,11 @@ impl Logic {
         })
     }
 
-    pub async fn run_now(&self, mut action: RiverAction, manner: &Manner) -> Outcome {
+    pub async fn run_now(&self, mut action: RiverAction, manner: &ApplyMode) -> Outcome {
         let logic = self.object().await?;
         let name = action.name_any();
-        if manner.is_dry() {
-            return manner.show(Kind::RiverAction, &name, namespace(&logic), json!(action.spec));
+        if manner.is_dry_run() {
+            return manner.print_manifest(Kind::RiverAction, &name, namespace(&logic), json!(action.spec));
         }
         if logic.is_suspended() && !(manner.no_wait && matches!(self, Self::Cluster(_))) {
             return Err(Failure::Failed(format!("LogicRiver {} is suspended. Resume it first.", self.name())));
@@ -108,7 +109,8 @@ impl Logic {
         let (phase, message) = match self {
             Self::Local(local) => {
                 action.annotations_mut().insert(AUTHOR.into(), user());
-                let run = local.run_request(&local.plan()?, &Request::of(&action), &local.lock().await?).await?;
+                let run =
+                    local.run_request(&local.plan()?, &RunRequest::for_action(&action), &local.lock().await?).await?;
                 (run.phase, run.message)
             }
             Self::Cluster(remote) if manner.no_wait => {
@@ -117,7 +119,7 @@ impl Logic {
             }
             Self::Cluster(remote) => {
                 remote.submit(action).await?;
-                let status = remote.outcome(&name).await?;
+                let status = remote.wait_for_action(&name).await?;
                 (status.phase.unwrap_or_default(), status.message.unwrap_or_default())
             }
         };
@@ -128,14 +130,19 @@ impl Logic {
         Ok(())
     }
 
-    pub async fn suspend(&self, suspend: bool, manner: &Manner) -> Outcome {
+    pub async fn suspend(&self, suspend: bool, manner: &ApplyMode) -> Outcome {
         let mut logic = self.object().await?;
         let name = self.name();
-        if manner.is_dry() {
+        if manner.is_dry_run() {
             logic.spec.suspend = Some(suspend);
-            return manner.show(Kind::LogicRiver, &name, namespace(&logic), without_nulls(&json!(logic.spec)));
+            return manner.print_manifest(
+                Kind::LogicRiver,
+                &name,
+                namespace(&logic),
+                without_nulls(&json!(logic.spec)),
+            );
         }
-        if let Some(keeper) = keeper(&logic) {
+        if let Some(keeper) = gitops_tool(&logic) {
             tracing::warn!(
                 "{keeper} manages this LogicRiver, and will undo the change. Use --dry-run to print it for Git."
             );
@@ -148,7 +155,7 @@ impl Logic {
                 logic = patched.map_err(cannot("change the LogicRiver"))?;
                 let generation = logic.metadata.generation;
                 while !manner.no_wait && logic.status.as_ref().map(|status| status.observed_generation) < generation {
-                    tokio::time::sleep(POLL).await;
+                    tokio::time::sleep(POLL_INTERVAL).await;
                     logic = self.object().await?;
                 }
             }
@@ -187,7 +194,8 @@ impl Logic {
         let problem = match self {
             Self::Local(local) => {
                 let plan = local.plan()?;
-                let outcome = check_target(&plan.connector, None).await.and(plan.store.probe().await);
+                let outcome =
+                    check_target(&plan.connector, None).await.and(plan.store.check_conditional_writes().await);
                 outcome.err().map(|error| Problem::from(&error))
             }
             Self::Cluster(_) => self.object().await?.status.and_then(|status| status.conditions.problem()),

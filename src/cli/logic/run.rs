@@ -7,11 +7,11 @@ use tracing::Instrument;
 use crate::{
     logic::RunPlan,
     model::{ActionPhase, Error, Reason},
-    worker::{Invalid, LocalLogic, Workspace},
+    worker::{InvalidManifest, LocalLogicRiver, Workspace},
 };
 
-pub struct Runs {
-    planned: Vec<(LocalLogic, RunPlan)>,
+pub struct LogicRiverRunner {
+    planned: Vec<(LocalLogicRiver, RunPlan)>,
     workspace: Workspace,
 }
 
@@ -22,15 +22,15 @@ enum Start {
     AfterRivers,
 }
 
-impl Runs {
+impl LogicRiverRunner {
     /// Plans every LogicRiver first, so that an invalid manifest stops the command before anything runs.
-    pub fn new(workspace: Workspace) -> Result<Self, Invalid> {
+    pub fn new(workspace: Workspace) -> Result<Self, InvalidManifest> {
         let planned = workspace.logic_rivers()?.into_iter().map(|local| local.plan().map(|plan| (local, plan)));
         Ok(Self { planned: planned.collect::<Result<_, _>>()?, workspace })
     }
 
     /// Runs the LogicRivers and returns the errors. `rivers` runs the Rivers in the same files, if there are any.
-    pub async fn beside(
+    pub async fn run_with_rivers(
         self,
         rivers: Option<impl Future<Output = Vec<Error>>>,
         once: bool,
@@ -51,7 +51,7 @@ impl Runs {
     }
 
     async fn once(self, stop: &CancellationToken) -> Vec<Error> {
-        let once = async |(local, plan): &(LocalLogic, RunPlan)| {
+        let once = async |(local, plan): &(LocalLogicRiver, RunPlan)| {
             let name = local.name();
             let run_failed = |message: &str| Error::new(Reason::StepFailed, format!("LogicRiver {name}"), message);
             let runs = local.once(plan).instrument(tracing::info_span!("logic", name));
@@ -77,7 +77,7 @@ impl Runs {
 
     async fn run_on_triggers(self, start: Start) -> Vec<Error> {
         let Self { planned, workspace } = self;
-        let run = |(local, plan): (LocalLogic, RunPlan)| {
+        let run = |(local, plan): (LocalLogicRiver, RunPlan)| {
             let span = tracing::info_span!("logic", name = local.name());
             local.run_on_triggers(plan, &workspace, start == Start::AfterRivers).instrument(span)
         };

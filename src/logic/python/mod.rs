@@ -25,7 +25,7 @@ use super::{
     variable::{MAX_VARIABLE_BYTES, Scope, Variable, too_large},
 };
 use crate::{
-    api::logic::{Python, RUN_VARIABLE},
+    api::logic::{PythonSpec, RUN_VARIABLE},
     model::Result,
 };
 
@@ -42,7 +42,7 @@ type Variables = BTreeMap<String, Rc<Variable>>;
 pub struct PythonCall<'a> {
     pub plan: &'a RunPlan,
     pub step: &'a str,
-    pub script: &'a Python,
+    pub script: &'a PythonSpec,
     pub folder: &'a Path,
     pub inputs: BTreeMap<&'a str, PathBuf>,
 }

@@ -9,7 +9,7 @@ use super::objects::{Runnable, run_component};
 use crate::{
     api::{
         Problem,
-        logic::{LogicRiver, Request},
+        logic::{LogicRiver, RunRequest},
     },
     operator::{
         component::ChildKind,
@@ -44,7 +44,7 @@ pub fn has_running_pod(logic: &LogicRiver, context: &Context) -> bool {
 }
 
 /// Makes sure that the request has a Job. A running pod is never interrupted, even if the spec has changed.
-pub async fn reconcile_job(runnable: &Runnable<'_>, request: &Request, context: &Context) -> kube::Result<JobCheck> {
+pub async fn reconcile_job(runnable: &Runnable<'_>, request: &RunRequest, context: &Context) -> kube::Result<JobCheck> {
     let logic = runnable.logic;
     let settings = &context.settings;
     let component = run_component(logic);

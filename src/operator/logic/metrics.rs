@@ -25,7 +25,7 @@ pub fn collect_metrics(logic_rivers: &[Arc<LogicRiver>], scrape: &mut Scrape) {
         let labels_with = |label| [labels[0], labels[1], label];
 
         for condition in ["Ready", "Stalled"] {
-            conditions.set(&labels_with(("condition", condition)), status.conditions.holds(condition).into());
+            conditions.set(&labels_with(("condition", condition)), status.conditions.is_true(condition).into());
         }
         running.set(&labels, status.request.is_some().into());
         runs.add(&labels_with(("result", "success")), status.record.runs_succeeded as u64);

@@ -34,7 +34,7 @@ use super::{
 use crate::{
     api::{
         Binding, Problem, RiverAction,
-        logic::{LogicRiver, LogicRiverStatus, Request, Run, utc},
+        logic::{LogicRiver, LogicRiverStatus, Run, RunRequest, utc},
     },
     model::{ActionPhase, ActionProgress},
 };
@@ -87,18 +87,21 @@ pub async fn reconcile(logic: Arc<LogicRiver>, context: Arc<Context>) -> kube::R
                 }
                 Err(error) => problem = Some(api_refusal(&error).ok_or(error)?),
             },
-            None if !logic.is_suspended() => status.request = actions.first().map(|action| Request::of(action)),
+            None if !logic.is_suspended() => {
+                status.request = actions.first().map(|action| RunRequest::for_action(action))
+            }
             None => {}
         }
         let river = logic.spec.after_river.as_ref().map(|river| ObjectRef::new(&river.name));
         let river = river.and_then(|river| context.cache.rivers.get(&river.within(&run_component(&logic).namespace)));
-        let due = status.take_due(&logic, &runnable.program, river.as_ref().and_then(|river| river.status.as_ref()));
+        let due =
+            status.take_due_trigger(&logic, &runnable.program, river.as_ref().and_then(|river| river.status.as_ref()));
         if status.request.is_none() {
-            status.request = due.map(Request::new);
+            status.request = due.map(RunRequest::new);
         }
     }
     let is_running = status.request.is_some() && (!logic.is_suspended() || has_running_pod(&logic, &context));
-    status.conclude(&logic, is_running, problem.as_ref());
+    status.set_phase_and_conditions(&logic, is_running, problem.as_ref());
 
     // Update the actions before clearing the request. In the other order, a crash in between would repeat the run.
     for open in &actions {
@@ -129,7 +132,7 @@ fn check_runnable<'a>(logic: &'a LogicRiver, context: &Context) -> Result<Runnab
     let named = program.rivers().chain(logic.spec.after_river.iter().map(|river| river.name.as_str()));
     let is_missing = |name: &&str| context.cache.rivers.get(&ObjectRef::new(name).within(&namespace)).is_none();
     if let Some(river) = { named }.find(is_missing) {
-        return Err(Problem::passing(
+        return Err(Problem::transient(
             "RiverNotFound",
             format!("Waiting for River {river}, which does not exist. Create it, or correct the name."),
         ));

@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{
-        AUTHOR, Binding, GROUP, Zone, author_of,
-        logic::{LogicRiver, Program, Python, Request},
-        pod::{Errand, POD_NAME, POD_UID},
+        AUTHOR, Binding, BoundZone, GROUP, author_of,
+        logic::{LogicRiver, Program, PythonSpec, RunRequest},
+        pod::{JobTask, POD_NAME, POD_UID},
     },
     operator::{
         component::{Child, ChildKind, Component},
@@ -58,11 +58,11 @@ impl Runnable<'_> {
     pub fn claim(&self, settings: &Settings, existing: Option<&Value>) -> Option<Child> {
         let component = run_component(self.logic);
         let spec = claim_spec(self.logic.spec.worker.as_ref(), settings, existing);
-        (self.binding.zone == Zone::Local)
+        (self.binding.zone == BoundZone::Local)
             .then(|| component.child(ChildKind::Claim, component.name(), json!({"spec": spec})))
     }
 
-    pub fn job(&self, request: &Request, settings: &Settings) -> Child {
+    pub fn job(&self, request: &RunRequest, settings: &Settings) -> Child {
         let logic = self.logic;
         let component = run_component(logic);
         let mut minimal = LogicRiver::new(&logic.name_any(), logic.spec.clone());
@@ -70,11 +70,11 @@ impl Runnable<'_> {
         minimal.metadata.uid = logic.uid();
         minimal.spec.worker = None;
         minimal.annotations_mut().insert(AUTHOR.into(), author_of(logic));
-        let task = Errand::Run(minimal.into(), self.binding.clone().into(), request.clone());
+        let task = JobTask::Run(minimal.into(), self.binding.clone().into(), request.clone());
         let sources = self.program.scripts().flat_map(|(_, script)| script.env_from.iter().flatten());
         let secrets = self.binding.secret_names().chain(sources.map(|source| source.secret_ref.name.as_str()));
         let worker = logic.spec.worker.clone();
-        let claim = (self.binding.zone == Zone::Local).then(|| component.name());
+        let claim = (self.binding.zone == BoundZone::Local).then(|| component.name());
         let template = PodTemplate::new(worker.unwrap_or_default(), secrets.collect(), claim).with_task(&task);
         let mut job = jobs::job(&component, &template, Some(&self.account()), &self.account(), settings);
 
@@ -97,7 +97,7 @@ impl Runnable<'_> {
 
 /// Builds a container that runs Python steps until the run's own container exits. It mounts neither the File Zone nor
 /// any Secret.
-fn sidecar(script: &Python, own: &Value) -> Value {
+fn sidecar(script: &PythonSpec, own: &Value) -> Value {
     json!({
         "name": script.container(),
         "image": script.image(),

@@ -49,7 +49,7 @@ impl Reads {
     pub fn register(&self, session: &Session, table: &TableName) {
         let read = Read {
             table: table.clone(),
-            met_oversized_row: session.gate_rows(),
+            met_oversized_row: session.limit_large_rows(),
             looks_in_the_way: 0,
             has_ended: false,
         };

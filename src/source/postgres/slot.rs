@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     model::{Error, OnSlotLost, Plan, Position, Reason, Result},
-    postgres::{Replication, Session, Side, SqlContext, ident, literal},
+    postgres::{ReplicationConnection, Session, Side, SqlContext, ident, literal},
     source::first_order,
     zone::{BatchDraft, Entry, StreamOrigin, Zone},
 };
@@ -51,7 +51,7 @@ pub fn name(plan: &Plan) -> String {
 pub(super) async fn open(
     source: &RunningPostgres,
     session: &Session,
-    replication: &mut Replication,
+    replication: &mut ReplicationConnection,
     publication: &Publication,
 ) -> Result<Position> {
     let (plan, zone) = (source.plan(), &source.zone);
@@ -256,7 +256,11 @@ impl Slot {
 }
 
 impl Present {
-    async fn read(session: &Session, replication: &mut Replication, known: Option<&StreamOrigin>) -> Result<Self> {
+    async fn read(
+        session: &Session,
+        replication: &mut ReplicationConnection,
+        known: Option<&StreamOrigin>,
+    ) -> Result<Self> {
         let answer = replication.query("IDENTIFY_SYSTEM").await?;
         let Some([Some(system), Some(timeline), Some(position), Some(database)]) = answer.first().map(Vec::as_slice)
         else {

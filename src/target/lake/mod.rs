@@ -187,7 +187,7 @@ impl Target for Lake {
         self.bound_writers().await
     }
 
-    async fn merge(&mut self, table: &Table, delta: &ChangeSet, _careful: bool) -> Result<()> {
+    async fn merge(&mut self, table: &Table, delta: &ChangeSet, _: super::MergeAttempt) -> Result<()> {
         self.load(TableRole::Live, table).await?.merge(delta).await?;
         self.bound_writers().await
     }

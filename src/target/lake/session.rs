@@ -72,10 +72,12 @@ impl Lake {
     }
 
     pub(super) async fn probe(&mut self) -> Result<()> {
-        let Location::Folder(folder) = &self.plan.location else { return self.shelf.site.store.probe().await };
+        let Location::Folder(folder) = &self.plan.location else {
+            return self.shelf.site.store.check_conditional_writes().await;
+        };
         // Probing would make the folder.
         let nearest = folder.ancestors().find(|folder| folder.exists()).unwrap_or(folder);
-        storage::open_target(&Location::Folder(nearest.into()), "")?.probe().await
+        storage::open_target(&Location::Folder(nearest.into()), "")?.check_conditional_writes().await
     }
 
     pub(super) async fn read_records(&mut self, claim: &LoaderIdentity) -> Result<Vec<TableCheckpoint>> {

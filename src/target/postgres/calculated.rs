@@ -30,7 +30,7 @@ impl Postgres {
     /// Around statements that may hold the table's expressions.
     pub(super) async fn calculating<T>(&self, table: &Table, work: impl Future<Output = T>) -> T {
         let work = Box::pin(work);
-        if table.shaping.calculated.is_empty() { work.await } else { self.session.on_usual_path(work).await }
+        if table.shaping.calculated.is_empty() { work.await } else { self.session.with_default_search_path(work).await }
     }
     /// Plans each expression where no aggregate, window or set-returning function may stand.
     pub(super) async fn vet(&self, table: &Table) -> Result<()> {

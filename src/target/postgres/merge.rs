@@ -61,7 +61,8 @@ impl<'a> Load<'a> {
         qualified(&TableName::new(aside.schema, format!("{}_{purpose}", aside.name)))
     }
 
-    pub async fn merge(&self, careful: bool) -> Result<()> {
+    pub async fn merge(&self, attempt: crate::target::MergeAttempt) -> Result<()> {
+        let is_retry = attempt == crate::target::MergeAttempt::AfterConflict;
         let (carrying, whole): (Vec<_>, Vec<_>) =
             self.delta.writes.iter().partition(|write| write.image.origin().is_some());
         if self.table.is_append_only() {
@@ -78,7 +79,7 @@ impl<'a> Load<'a> {
         // Two rows that swap a value under a user's unique index pass only if both are deleted first.
         let method = match self.table.loading.merge_method {
             _ if !self.definition.unkeyed_identity(self.table).is_empty() => Some(MergeMethod::DeleteInsert),
-            _ if careful && (self.target.is_replica || !self.target.is_referenced(self.table).await?) => {
+            _ if is_retry && (self.target.is_replica || !self.target.is_referenced(self.table).await?) => {
                 Some(MergeMethod::DeleteInsert)
             }
             Some(MergeMethod::Merge) if self.target.session.version() < 15 => None,
@@ -88,7 +89,7 @@ impl<'a> Load<'a> {
         let (stayed, moved): (Vec<_>, Vec<_>) =
             carrying.into_iter().partition(|write| updates && self.kept_its_key(write));
         let (new, others): (Vec<_>, Vec<_>) =
-            whole.into_iter().partition(|write| write.is_new_key && method.is_none() && !careful);
+            whole.into_iter().partition(|write| write.is_new_key && method.is_none() && !is_retry);
 
         self.set_aside(&moved).await?;
         self.truncate().await?;

@@ -335,7 +335,7 @@ impl Target for Postgres {
             .await
     }
 
-    async fn merge(&mut self, table: &Table, delta: &ChangeSet, careful: bool) -> Result<()> {
+    async fn merge(&mut self, table: &Table, delta: &ChangeSet, attempt: super::MergeAttempt) -> Result<()> {
         // Left to itself, the planner scans the whole table for each slice of a backlog.
         let by_index = !table.key.is_empty() && table.loading.merge_method != Some(MergeMethod::SwitchMerge);
         if std::mem::replace(&mut self.by_index, by_index) != by_index {
@@ -347,7 +347,7 @@ impl Target for Postgres {
         self.begin_table(table).await?;
         let merged = async {
             let load = merge::Load::installed(self, table, delta).await?;
-            self.calculating(table, load.merge(careful)).await
+            self.calculating(table, load.merge(attempt)).await
         };
         let outcome = merged.await;
         self.end_table(table, outcome).await

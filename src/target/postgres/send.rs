@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     model::{ColumnKind, Error, Result, Value, Write},
-    postgres::binary::{self, Array, COPY_HEADER, COPY_TRAILER},
+    postgres::binary::{self, ArrayParameter, COPY_HEADER, COPY_TRAILER},
 };
 
 const CELLS_A_PIECE: usize = 15_000;
@@ -30,7 +30,7 @@ const RUN_BYTES: usize = 8 << 20;
 #[derive(Default)]
 pub struct Sent {
     columns: Vec<String>,
-    pub arrays: Vec<Array>,
+    pub arrays: Vec<ArrayParameter>,
     /// Over those columns, and after them.
     calculated: Vec<String>,
 }
@@ -43,7 +43,7 @@ impl Sent {
         cast: Option<&str>,
         values: impl ExactSizeIterator<Item = Value<'a>>,
     ) -> Result<()> {
-        self.arrays.push(Array::new(kind, values).map_err(Error::internal)?);
+        self.arrays.push(ArrayParameter::new(kind, values).map_err(Error::internal)?);
         let cast = cast.map(|sql_type| format!("::{sql_type}")).unwrap_or_default();
         self.columns.push(format!("unnest(${}){cast} AS {alias}", self.arrays.len()));
         Ok(())
@@ -93,8 +93,12 @@ impl Load<'_> {
 
     /// Returns how many rows the statement changed.
     pub async fn execute(&self, statement: &str, sent: &Sent) -> Result<usize> {
-        Ok(self.target.session.execute_typed(statement, &Array::parameters(&sent.arrays)).await.loading(self.table)?
-            as usize)
+        Ok(self
+            .target
+            .session
+            .execute_typed(statement, &ArrayParameter::parameters(&sent.arrays))
+            .await
+            .loading(self.table)? as usize)
     }
 
     /// One statement for each few rows, sent ahead so that the server never waits. Returns how many rows each changed.

@@ -370,7 +370,7 @@ impl Target for Warehouse {
         Ok(())
     }
 
-    async fn merge(&mut self, table: &Table, delta: &ChangeSet, _: bool) -> Result<()> {
+    async fn merge(&mut self, table: &Table, delta: &ChangeSet, _: super::MergeAttempt) -> Result<()> {
         async { self.load_of(table).await?.merge(delta).await }.await.map_err(explain(table))?;
         self.relieve().await
     }

@@ -5,7 +5,7 @@
 use super::hashed;
 use crate::{
     model::{CalculatedColumn, Column, ColumnKind, Expression, Table, TypeMapping, metadata},
-    postgres::{binary::text_form, ident, literal},
+    postgres::{binary::output_text_sql, ident, literal},
     source::postgres::Shaper,
     target::cast,
 };
@@ -76,8 +76,8 @@ impl Hashed {
             format!("md5(convert_to(ROW({})::text, 'UTF8'))", values.join(", "))
         };
         let key = table.key_columns();
-        let key_texts: Vec<_> = key.iter().map(|column| text_form(&name(column))).collect();
-        let left_out: Vec<_> = hashed::positions(table).map(|at| text_form(&name(&table.columns[at]))).collect();
+        let key_texts: Vec<_> = key.iter().map(|column| output_text_sql(&name(column))).collect();
+        let left_out: Vec<_> = hashed::positions(table).map(|at| output_text_sql(&name(&table.columns[at]))).collect();
         Self(format!(
             "SELECT {} COLLATE \"C\" AS key_hash, {} COLLATE \"C\" AS row_hash, ARRAY[{}]::text[] AS key, {weight} AS weight, {adopted} AS adopted, ARRAY[{}]::text[] AS left_out FROM {from}",
             hash(if key.is_empty() { &table.columns } else { &key }, "true"),

@@ -72,7 +72,7 @@ pub async fn check_target(connector: &Connector, zone: Option<&ZonePlan>) -> Res
 async fn check_zone(zone: &ZonePlan) -> Result<String> {
     let Location::Folder(folder) = &zone.location else {
         let store = storage::open(&zone.location, ".check")?;
-        return store.probe().await.map(|()| "writable, and refuses a second create".into());
+        return store.check_conditional_writes().await.map(|()| "writable, and refuses a second create".into());
     };
     // Probing would make the folder, so ask the nearest one that exists.
     let nearest = folder.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("."));

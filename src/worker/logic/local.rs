@@ -25,14 +25,14 @@ use tokio::{process::Command, sync::watch};
 use super::{Resolver, load_outcome, run_now_action, schedule::SchedulerState};
 use crate::{
     api::{
-        AUTHOR, Binding, Problem, RiverAction, TargetSpec, Zone,
-        logic::{LogicRiver, LogicRiverStatus, Python, Record, Request, Run},
+        AUTHOR, Binding, BoundZone, Problem, RiverAction, TargetSpec,
+        logic::{LogicRiver, LogicRiverStatus, PythonSpec, Run, RunRecords, RunRequest},
     },
     logic::{self, Channel, Host, RunPlan, step_failed},
     model::{ActionPhase, Error, Location, Reason, Result},
     storage,
     worker::{
-        Files, Invalid, LocalRiver, Secrets, Workspace,
+        Files, InvalidManifest, LocalRiver, Secrets, Workspace,
         manifests::{File, Manifests},
     },
 };
@@ -41,7 +41,7 @@ const RECORD: &str = "record.json";
 const SUSPEND: &str = "suspend.json";
 pub(super) const SCHEDULER_STATE: &str = "agenda.json";
 
-pub struct LocalLogic {
+pub struct LocalLogicRiver {
     pub logic: LogicRiver,
     pub(super) actions: Vec<RiverAction>,
     /// The Rivers in the same namespace.
@@ -59,24 +59,26 @@ pub struct Lock {
 }
 
 impl Workspace {
-    pub fn logic_rivers(&self) -> Result<Vec<LocalLogic>, Invalid> {
+    pub fn logic_rivers(&self) -> Result<Vec<LocalLogicRiver>, InvalidManifest> {
         self.logic_rivers_in(&self.files.read()?)
     }
 
     /// Whether the selection contains a LogicRiver and no River, in which case the lack of Rivers is not an error.
-    pub fn is_only_logic(&self) -> Result<bool, Invalid> {
+    pub fn has_only_logic_rivers(&self) -> Result<bool, InvalidManifest> {
         let Manifests { rivers, logic_rivers, .. } = Manifests::parse(&self.files.read()?)?;
         let is_chosen = |(_, name): &(String, String)| self.only.as_ref().is_none_or(|only| only == name);
         Ok(logic_rivers.keys().any(is_chosen) && !rivers.keys().any(is_chosen))
     }
 
-    pub(super) fn logic_rivers_in(&self, files: &[File]) -> Result<Vec<LocalLogic>, Invalid> {
+    pub(super) fn logic_rivers_in(&self, files: &[File]) -> Result<Vec<LocalLogicRiver>, InvalidManifest> {
         let manifests = Manifests::parse(files)?;
         for action in &manifests.actions {
             let Some(name) = action.logic_river() else { continue };
             if !manifests.logic_rivers.contains_key(&(action.namespace().unwrap_or_default(), name.into())) {
                 let action = action.name_any();
-                return Err(Invalid(format!("RiverAction {action}: LogicRiver {name} is not in the files. Add it.")));
+                return Err(InvalidManifest(format!(
+                    "RiverAction {action}: LogicRiver {name} is not in the files. Add it."
+                )));
             }
         }
         let state_dir = std::path::absolute(&self.state_dir).unwrap_or(self.state_dir.clone());
@@ -85,7 +87,7 @@ impl Workspace {
         let local = |((namespace, name), logic): (&(String, String), &LogicRiver)| {
             let is_own = |it: &&RiverAction| it.namespace() == logic.namespace() && it.logic_river() == Some(name);
             let target = manifests.targets.get(&(namespace.clone(), logic.spec.target.name.clone()));
-            let mut local = LocalLogic {
+            let mut local = LocalLogicRiver {
                 logic: logic.clone(),
                 actions: manifests.actions.iter().filter(is_own).cloned().collect(),
                 rivers: rivers.iter().filter(|it| it.river.namespace() == logic.namespace()).cloned().collect(),
@@ -98,24 +100,24 @@ impl Workspace {
             local.read_suspension();
             local
         };
-        let is_chosen = |local: &LocalLogic| self.only.as_ref().is_none_or(|only| *only == local.name());
+        let is_chosen = |local: &LocalLogicRiver| self.only.as_ref().is_none_or(|only| *only == local.name());
         Ok(manifests.logic_rivers.iter().map(local).filter(is_chosen).collect())
     }
 }
 
-impl LocalLogic {
+impl LocalLogicRiver {
     pub fn name(&self) -> String {
         self.logic.name_any()
     }
 
-    pub fn plan(&self) -> Result<RunPlan, Invalid> {
-        let invalid = |message: &str| Invalid(format!("LogicRiver {}: {message}", self.name()));
+    pub fn plan(&self) -> Result<RunPlan, InvalidManifest> {
+        let invalid = |message: &str| InvalidManifest(format!("LogicRiver {}: {message}", self.name()));
         let missing =
             |kind, name| invalid(&format!("{kind} {name} is not in the files. Add it in the same namespace."));
         let spec = &self.logic.spec;
         let name = spec.target.name.as_str();
         let target = self.target.as_ref().ok_or_else(|| missing("Target", name))?;
-        let binding = Binding::new(name, target, Zone::Local, None);
+        let binding = Binding::new(name, target, BoundZone::Local, None);
         let resolver = Resolver { secrets: &self.secrets, local_zone: &self.state_dir.join("zone"), in_pod: false };
         let plan = resolver.logic_plan(&self.logic, &binding).map_err(|problem| invalid(&problem.message))?;
         for name in plan.program.rivers().chain(spec.after_river.iter().map(|river| river.name.as_str())) {
@@ -138,9 +140,9 @@ impl LocalLogic {
         let unfinished = status.record.run.as_ref().filter(|run| run.phase == ActionPhase::Running);
         if let Some(Run { number, .. }) = unfinished.filter(|_| !is_locked) {
             let message = format!("Run {number} was interrupted. `tailrace run` resumes it after its finished steps.");
-            problem = problem.or(Some(Problem::passing("CutOff", message)));
+            problem = problem.or(Some(Problem::transient("CutOff", message)));
         }
-        status.conclude(&self.logic, unfinished.is_some(), problem.as_ref());
+        status.set_phase_and_conditions(&self.logic, unfinished.is_some(), problem.as_ref());
         status
     }
 
@@ -179,10 +181,10 @@ impl LocalLogic {
         Ok(Lock { _file: file })
     }
 
-    pub async fn run_request(&self, plan: &RunPlan, request: &Request, _: &Lock) -> Result<Run> {
-        let records = watch::Sender::<Record>::default();
+    pub async fn run_request(&self, plan: &RunPlan, request: &RunRequest, _: &Lock) -> Result<Run> {
+        let records = watch::Sender::<RunRecords>::default();
         let report = || {
-            if let Err(error) = self.write(RECORD, &Record { answer: None, ..records.borrow().clone() }) {
+            if let Err(error) = self.write(RECORD, &RunRecords { answer: None, ..records.borrow().clone() }) {
                 tracing::warn!("Could not write the status: {error}");
             }
         };
@@ -201,7 +203,7 @@ impl LocalLogic {
     }
 
     /// Waits until no run is in progress, and then deletes the LogicRiver's managed File Zone and its state.
-    pub async fn forget(&self) -> Result<()> {
+    pub async fn delete_state(&self) -> Result<()> {
         let _lock = self.lock().await?;
         for folder in [self.state_dir.join("zone"), self.state_dir.clone()] {
             storage::open(&Location::Folder(folder), &self.logic.folder())?.remove_all().await?;
@@ -223,7 +225,7 @@ impl LocalLogic {
 }
 
 #[async_trait(?Send)]
-impl Host for LocalLogic {
+impl Host for LocalLogicRiver {
     fn scratch(&self) -> &Path {
         &self.scratch
     }
@@ -241,7 +243,7 @@ impl Host for LocalLogic {
         }
     }
 
-    async fn start_python(&self, _: &Python, program: &Path) -> Result<Channel> {
+    async fn start_python(&self, _: &PythonSpec, program: &Path) -> Result<Channel> {
         let python = env::var("TAILRACE_PYTHON").unwrap_or_else(|_| "python3".into());
         let start = || {
             let (ours, theirs) = UnixStream::pair()?;

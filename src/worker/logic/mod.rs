@@ -7,15 +7,15 @@ mod schedule;
 use std::collections::BTreeMap;
 
 use kube::ResourceExt;
-pub use local::LocalLogic;
+pub use local::LocalLogicRiver;
 pub use pod::run_in_pod;
 use serde_json::{Value, json};
 
 use super::resolve::Resolver;
 use crate::{
     api::{
-        Binding, Named, Problem, RiverAction, RiverActionSpec, RunNow, SecretKey, TargetSpec, author_of,
-        logic::{LogicRiver, Python},
+        Binding, ObjectName, Problem, RiverAction, RiverActionSpec, RunNow, SecretKey, TargetSpec, author_of,
+        logic::{LogicRiver, PythonSpec},
     },
     logic::{self, RunPlan, step_failed},
     model::{ActionPhase, Result, Secret},
@@ -28,12 +28,12 @@ impl Resolver<'_> {
         let connector = self.connector(&binding.spec)?;
         logic::check(&program, &connector).map_err(|error| Problem::from(&error))?;
         let store = storage::open(&self.zone(&binding.zone)?.location, &logic.folder());
-        let environment = |(step, script): (&str, &Python)| Ok((step.to_owned(), self.environment(script)?));
+        let environment = |(step, script): (&str, &PythonSpec)| Ok((step.to_owned(), self.environment(script)?));
         let environments: BTreeMap<_, _> = program.scripts().map(environment).collect::<Result<_, Problem>>()?;
         let mut secrets = environments.values().flat_map(BTreeMap::values).cloned().collect();
         Ok(RunPlan {
             id: logic.folder(),
-            edition: logic.edition(),
+            edition: logic.spec_hash(),
             author: author_of(logic),
             store: store.map_err(|error| Problem::from(&error))?,
             target: self.settings(&binding.spec, &mut secrets)?,
@@ -44,7 +44,7 @@ impl Resolver<'_> {
         })
     }
 
-    fn environment(&self, script: &Python) -> Result<BTreeMap<String, Secret>, Problem> {
+    fn environment(&self, script: &PythonSpec) -> Result<BTreeMap<String, Secret>, Problem> {
         let mut environment = BTreeMap::new();
         for source in script.env_from.iter().flatten() {
             let prefix = source.prefix.as_deref().unwrap_or_default();
@@ -90,7 +90,7 @@ impl Resolver<'_> {
 /// Builds the RiverAction for a `river` step. Each attempt needs a new name, because an action name runs only once.
 fn run_now_action(logic: &LogicRiver, river: &str) -> RiverAction {
     let name = format!("{:.40}-{}", logic.name_any().replace('.', "-"), uuid::Uuid::new_v4().simple());
-    let river = Some(Named { name: river.into() });
+    let river = Some(ObjectName { name: river.into() });
     RiverAction::new(&name, RiverActionSpec { river, run_now: Some(RunNow {}), ..RiverActionSpec::default() })
 }
 

@@ -20,7 +20,7 @@ use super::{Resolver, load_outcome, run_now_action};
 use crate::{
     api::{
         Binding, Problem, RiverAction,
-        logic::{LogicRiver, Python, Record, Request},
+        logic::{LogicRiver, PythonSpec, RunRecords, RunRequest},
         pod::{POD_NAME, POD_UID},
     },
     logic::{self, Channel, Host, step_failed},
@@ -42,7 +42,7 @@ pub async fn run_in_pod(
     resolver: &Resolver<'_>,
     logic: &LogicRiver,
     binding: &Binding,
-    request: &Request,
+    request: &RunRequest,
 ) -> Result<(), Problem> {
     let problem = |error: Error| Problem::from(&error);
     let config = Config::incluster().map_err(Error::internal).map_err(problem)?;
@@ -56,11 +56,11 @@ pub async fn run_in_pod(
     let last = records.borrow().clone();
     pod.report(&last)
         .await
-        .map_err(|why| Problem::passing("Unreachable", format!("Could not write the status: {why}.")))
+        .map_err(|why| Problem::transient("Unreachable", format!("Could not write the status: {why}.")))
 }
 
 impl Pod<'_> {
-    async fn keep_reporting(&self, mut records: watch::Receiver<Record>) -> Infallible {
+    async fn keep_reporting(&self, mut records: watch::Receiver<RunRecords>) -> Infallible {
         loop {
             let _ = records.changed().await;
             let record = records.borrow_and_update().clone();
@@ -73,7 +73,7 @@ impl Pod<'_> {
     }
 
     /// Patches only the fields of the status that a run owns, and leaves the operator's fields alone.
-    async fn report(&self, record: &Record) -> Result<(), String> {
+    async fn report(&self, record: &RunRecords) -> Result<(), String> {
         // The test keeps this run from writing to a newer LogicRiver of the same name.
         let mut operations = vec![json!({"op": "test", "path": "/metadata/uid", "value": self.logic.uid()})];
         for (field, value) in json!(record).as_object().into_iter().flatten() {
@@ -128,7 +128,7 @@ impl Host for Pod<'_> {
         load_outcome(river, status.phase.unwrap_or_default(), &status.message.unwrap_or_default())
     }
 
-    async fn start_python(&self, step: &Python, program: &Path) -> Result<Channel> {
+    async fn start_python(&self, step: &PythonSpec, program: &Path) -> Result<Channel> {
         let began = Instant::now();
         let start = async || {
             let mut channel = Channel::connect(step.socket()).await?;

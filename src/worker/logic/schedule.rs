@@ -5,15 +5,15 @@ use std::{collections::HashSet, time::Duration};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
-use super::local::{LocalLogic, SCHEDULER_STATE};
+use super::local::{LocalLogicRiver, SCHEDULER_STATE};
 use crate::{
     api::{
         Problem, elapsed,
-        logic::{LogicRiverStatus, Request, Run, Trigger},
+        logic::{LogicRiverStatus, Run, RunRequest, Trigger},
     },
     logic::{RunPlan, RunStore},
     model::Result,
-    worker::{Invalid, Workspace, manifests::File},
+    worker::{InvalidManifest, Workspace, manifests::File},
 };
 
 const TICK: Duration = Duration::from_millis(250);
@@ -26,7 +26,7 @@ pub struct SchedulerState {
     pub problem: Option<Problem>,
 }
 
-impl LocalLogic {
+impl LocalLogicRiver {
     pub fn has_triggers(&self) -> bool {
         self.logic.spec.schedule.is_some() || self.logic.spec.after_river.is_some()
     }
@@ -47,7 +47,7 @@ impl LocalLogic {
             runs.push(self.run_request(plan, &request, &lock).await?);
         }
         if runs.is_empty() {
-            runs.push(self.run_request(plan, &Request::new(Trigger::Command), &lock).await?);
+            runs.push(self.run_request(plan, &RunRequest::new(Trigger::Command), &lock).await?);
         }
         Ok(runs)
     }
@@ -69,7 +69,7 @@ impl LocalLogic {
             self.await_rivers().await;
         }
         if let Ok(state) = RunStore::new(plan.store.clone()).state().await {
-            let at_start = (!self.has_triggers() && self.actions.is_empty()).then(|| Request::new(Trigger::Command));
+            let at_start = (!self.has_triggers() && self.actions.is_empty()).then(|| RunRequest::new(Trigger::Command));
             scheduler.status.request =
                 scheduler.status.request.or(state.unfinished.map(|run| run.request)).or(at_start);
         }
@@ -112,7 +112,7 @@ impl LocalLogic {
             status.request = self.pending_action(plan, done_actions).await?;
         }
         let river = self.logic.spec.after_river.as_ref().and_then(|river| self.river(&river.name)?.status());
-        let due = status.take_due(&self.logic, &plan.program, river.as_ref()).map(Request::new);
+        let due = status.take_due_trigger(&self.logic, &plan.program, river.as_ref()).map(RunRequest::new);
         status.request = status.request.take().or(due);
         let Some(request) = status.request.clone().filter(|_| !is_suspended) else { return Ok(()) };
         scheduler.problem.take_if(|problem| problem.reason != "InvalidSpec");
@@ -124,11 +124,11 @@ impl LocalLogic {
 
     /// Returns the first RiverAction that has not run. `done_actions` caches those that have, to save reads of the
     /// zone.
-    async fn pending_action(&self, plan: &RunPlan, done_actions: &mut HashSet<String>) -> Result<Option<Request>> {
+    async fn pending_action(&self, plan: &RunPlan, done_actions: &mut HashSet<String>) -> Result<Option<RunRequest>> {
         let run_store = RunStore::new(plan.store.clone());
         for action in &self.actions {
             if !done_actions.contains(&action.name_any()) && run_store.action_run(&action.name_any()).await?.is_none() {
-                return Ok(Some(Request::of(action)));
+                return Ok(Some(RunRequest::for_action(action)));
             }
             done_actions.insert(action.name_any());
         }
@@ -145,7 +145,7 @@ impl LocalLogic {
                 river.status().is_some_and(|status| {
                     let is_fresh =
                         status.reported_at.as_ref().is_some_and(|at| elapsed(at) < began.elapsed() + TICK * 4);
-                    is_fresh && ["Synced", "Stalled"].iter().any(|condition| status.conditions.holds(condition))
+                    is_fresh && ["Synced", "Stalled"].iter().any(|condition| status.conditions.is_true(condition))
                 })
             };
             let is_needed = !self.has_triggers() && river.river.spec.target.name == self.logic.spec.target.name;
@@ -155,10 +155,14 @@ impl LocalLogic {
         }
     }
 
-    fn replan(&self, workspace: &Workspace, files: &Result<Vec<File>, Invalid>) -> Result<(Self, RunPlan), Invalid> {
+    fn replan(
+        &self,
+        workspace: &Workspace,
+        files: &Result<Vec<File>, InvalidManifest>,
+    ) -> Result<(Self, RunPlan), InvalidManifest> {
         let all = workspace.logic_rivers_in(files.as_ref().map_err(Clone::clone)?)?;
         let newer = all.into_iter().find(|newer| newer.logic.folder() == self.logic.folder()).ok_or_else(|| {
-            Invalid(format!(
+            InvalidManifest(format!(
                 "LogicRiver {} was removed from the files. Add it back, or restart `tailrace run`.",
                 self.name()
             ))

@@ -8,7 +8,7 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use super::Invalid;
+use super::InvalidManifest;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct File {
@@ -27,7 +27,7 @@ impl Files {
         Self(paths.to_vec())
     }
 
-    pub fn read(&self) -> Result<Vec<File>, Invalid> {
+    pub fn read(&self) -> Result<Vec<File>, InvalidManifest> {
         let mut files = Vec::new();
         let mut piped = PIPED.lock().unwrap_or_else(PoisonError::into_inner);
         for path in &self.0 {
@@ -47,7 +47,7 @@ impl Files {
     }
 }
 
-fn read(path: &Path) -> Result<File, Invalid> {
+fn read(path: &Path) -> Result<File, InvalidManifest> {
     let file = if path == Path::new("-") {
         let mut bytes = Vec::new();
         io::stdin().read_to_end(&mut bytes).map(|_| File { name: "standard input".to_owned(), bytes })
@@ -72,6 +72,9 @@ fn manifests_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn unreadable(path: &Path, error: &io::Error) -> Invalid {
-    Invalid(format!("cannot read {}: {error}. Pass -f a file, a folder, or - for standard input.", path.display()))
+fn unreadable(path: &Path, error: &io::Error) -> InvalidManifest {
+    InvalidManifest(format!(
+        "cannot read {}: {error}. Pass -f a file, a folder, or - for standard input.",
+        path.display()
+    ))
 }

@@ -23,7 +23,7 @@ const MAX_ERRORS_PER_DOCUMENT: usize = 20;
 /// What is wrong with the manifests, and where.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct Invalid(pub String);
+pub struct InvalidManifest(pub String);
 
 /// Namespace and name.
 type Key = (String, String);
@@ -41,11 +41,11 @@ pub struct Manifests {
 }
 
 impl Manifests {
-    pub fn parse(files: &[File]) -> Result<Self, Invalid> {
+    pub fn parse(files: &[File]) -> Result<Self, InvalidManifest> {
         let mut manifests = Self::default();
         let mut errors = Vec::new();
         for File { name, bytes } in files {
-            let in_file = |message| Invalid(format!("{name}: {message}"));
+            let in_file = |message| InvalidManifest(format!("{name}: {message}"));
             let text = yaml::decode(bytes).map_err(in_file)?;
             for (index, document) in yaml::documents(&text).map_err(in_file)?.iter().enumerate() {
                 for Violation { field, message } in manifests.add(document).into_iter().take(MAX_ERRORS_PER_DOCUMENT) {
@@ -54,7 +54,7 @@ impl Manifests {
                 }
             }
         }
-        if errors.is_empty() { Ok(manifests) } else { Err(Invalid(errors.join("\n"))) }
+        if errors.is_empty() { Ok(manifests) } else { Err(InvalidManifest(errors.join("\n"))) }
     }
 
     fn add(&mut self, document: &Value) -> Vec<Violation> {

@@ -28,7 +28,7 @@ spec:
       skip: true
 ";
 
-fn parse(bytes: impl Into<Vec<u8>>) -> Result<Manifests, Invalid> {
+fn parse(bytes: impl Into<Vec<u8>>) -> Result<Manifests, InvalidManifest> {
     Manifests::parse(&[File { name: "m.yaml".into(), bytes: bytes.into() }])
 }
 

@@ -14,7 +14,7 @@ use crate::{
     api::short_hash,
     logic::spool::{Field, Spool, SpoolWriter},
     model::{ColumnKind, Connection, Error, Reason, Result},
-    postgres::{Server, Session, Side, SqlContext, ident, kind_of, literal},
+    postgres::{Server, Session, Side, SqlContext, column_kind, ident, literal},
 };
 
 /// The user's SQL runs with the role's own settings, except for those that control how values are printed.
@@ -168,7 +168,7 @@ impl SqlEngine for PostgresEngine {
     async fn query(&mut self, sql: &str, mut rows: SpoolWriter) -> Result<Spool> {
         self.run("BEGIN READ ONLY").await?;
         let field = |column: &tokio_postgres::Column| {
-            let kind = kind_of((column.type_().oid(), column.type_modifier()));
+            let kind = column_kind((column.type_().oid(), column.type_modifier()));
             Field {
                 name: column.name().into(),
                 kind,

@@ -6,7 +6,7 @@ use tokio_postgres::{Error as SqlError, types::Type};
 
 use crate::{
     model::{ColumnKind, EnumLabel, LabelLocation},
-    postgres::{Session, kind_of},
+    postgres::{Session, column_kind},
 };
 
 /// A type and its modifier, such as the 12 and 2 of `numeric(12,2)`.
@@ -87,7 +87,7 @@ impl Types {
         let definition = self.definitions.get(&scalar.0);
         let portable = definition.is_some_and(|definition| definition.portable && definition.element.is_none());
         match (self.names.get(&scalar).filter(|_| portable), in_array) {
-            (Some(name), false) => (kind_of(scalar), name.clone()),
+            (Some(name), false) => (column_kind(scalar), name.clone()),
             (Some(name), true) => (ColumnKind::Other, format!("{name}[]")),
             (None, true) if definition.is_some_and(|definition| definition.comma_separated) => {
                 (ColumnKind::Other, "text[]".into())

@@ -12,7 +12,7 @@ use crate::{
     },
     postgres::{
         Session, Side, SqlContext,
-        binary::{Array, text_form},
+        binary::{ArrayParameter, output_text_sql},
         ident, qualified,
     },
     source::{
@@ -74,13 +74,13 @@ impl Evaluator<'_> {
         };
 
         let (mut arrays, mut inputs) = (Vec::new(), Vec::new());
-        let mut send = |array: Result<Array, _>, declared: &str, name: &str| {
+        let mut send = |array: Result<ArrayParameter, _>, declared: &str, name: &str| {
             arrays.push(array.map_err(Error::internal)?);
             inputs.push(format!("unnest(${})::{declared} AS {}", arrays.len(), ident(name)));
             Ok::<_, Error>(())
         };
         let flags = |flag: &dyn Fn(&PendingRow) -> bool| {
-            Array::new(ColumnKind::Bool, rows.iter().map(|row| Value::Bool(flag(row))))
+            ArrayParameter::new(ColumnKind::Bool, rows.iter().map(|row| Value::Bool(flag(row))))
         };
         let read: BTreeSet<_> = table.shaping.formulas().flat_map(|formula| &formula.reads).collect();
         for (input, at) in read.into_iter().filter_map(|id| table.shaping.inputs.get(id).zip(layout.index_of(*id))) {
@@ -94,7 +94,7 @@ impl Evaluator<'_> {
             send(flags(&|row| is_due(row, position, formula)), "bool", &due)?;
             // As in a snapshot, the filter keeps a formula from the rows that it is not made for.
             let wanted = format!("{due} AND coalesce(_tailrace_passes, NOT _tailrace_whole)");
-            fields.push(format!("CASE WHEN {wanted} THEN {} END", text_form(&formula.sql)));
+            fields.push(format!("CASE WHEN {wanted} THEN {} END", output_text_sql(&formula.sql)));
         }
         send(flags(&|row| row.is_whole), "bool", "_tailrace_whole")?;
         let select = format!(
@@ -105,7 +105,7 @@ impl Evaluator<'_> {
             inputs.join(", ")
         );
 
-        let answers = self.session.query_typed(&select, &Array::parameters(&arrays)).await;
+        let answers = self.session.query_typed(&select, &ArrayParameter::parameters(&arrays)).await;
         let answers = self.shaper.explain(answers, "evaluate its rules")?;
         if answers.len() != rows.len() {
             return Err(protocol_error("a query over streamed rows changed their number"));
@@ -142,9 +142,9 @@ impl Evaluator<'_> {
         let width = rows.first().map_or(0, |row| row.cells.len());
         let wanted: Vec<_> = (0..width).filter(|&at| rows.iter().any(|row| row.cells[at] == Cell::Unchanged)).collect();
         let fields: Vec<_> =
-            wanted.iter().map(|&at| column(at).map_or("NULL".into(), |name| text_form(&name))).collect();
+            wanted.iter().map(|&at| column(at).map_or("NULL".into(), |name| output_text_sql(&name))).collect();
 
-        let numbers = Array::new(ColumnKind::Int32, (0..rows.len() as i32).map(Value::Int32));
+        let numbers = ArrayParameter::new(ColumnKind::Int32, (0..rows.len() as i32).map(Value::Int32));
         let mut arrays = vec![numbers.map_err(Error::internal)?];
         let (mut keys, mut same) = (vec!["unnest($1) AS number".to_owned()], Vec::new());
         for &at in layout.key.iter().filter(|&&at| layout.column_id(at) != SOURCE_COLUMN) {
@@ -180,7 +180,7 @@ impl Evaluator<'_> {
 
         const WHAT: &str = "read its large values";
         rows.iter_mut().for_each(|row| row.is_gone = true);
-        let found = self.session.query_typed_raw(&select, Array::parameters(&arrays)).await;
+        let found = self.session.query_typed_raw(&select, ArrayParameter::parameters(&arrays)).await;
         let mut found = pin!(self.shaper.explain(found, WHAT)?);
         while let Some(answer) = self.shaper.explain(found.try_next().await, WHAT)? {
             let number: i32 = answer.try_get(0).context(Side::Source, WHAT)?;
@@ -199,6 +199,6 @@ impl Evaluator<'_> {
     }
 }
 
-fn texts(rows: &[&mut PendingRow], at: usize) -> Result<Array, crate::model::BadValue> {
-    Array::new(ColumnKind::Text, rows.iter().map(|row| row.cells[at].text().map_or(Value::Null, Value::Bytes)))
+fn texts(rows: &[&mut PendingRow], at: usize) -> Result<ArrayParameter, crate::model::BadValue> {
+    ArrayParameter::new(ColumnKind::Text, rows.iter().map(|row| row.cells[at].text().map_or(Value::Null, Value::Bytes)))
 }

@@ -91,7 +91,7 @@ impl<'a> Planner<'a> {
     }
 
     async fn ask(&self, statement: &str, calls: &[String]) -> Result<Answer, SqlError> {
-        let prepared = match self.session.on_usual_path(self.session.prepare(statement)).await {
+        let prepared = match self.session.with_default_search_path(self.session.prepare(statement)).await {
             Ok(prepared) => prepared,
             Err(error) => return error.as_db_error().and_then(fault).map(Err).ok_or(error),
         };

@@ -11,7 +11,7 @@ use crate::{
     },
     postgres::{
         Side, SqlContext,
-        binary::{self, text_form},
+        binary::{self, output_text_sql},
         ident, literal,
     },
     source::{postgres::protocol_error, shaping::ColumnHashers},
@@ -55,7 +55,7 @@ impl Shaper {
     /// The same in the form that [`Shaper::push`] reads.
     pub fn field(&self, column: &Column) -> String {
         let as_text = column.kind == ColumnKind::Other || self.table.shaping.hashing(column.id).is_some();
-        if as_text { text_form(&self.expression(column)) } else { self.expression(column) }
+        if as_text { output_text_sql(&self.expression(column)) } else { self.expression(column) }
     }
 
     /// In place of [`Explain::doing`] for a query with the table's formulas, whose error may quote what they read.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::{
     model::{Error, Position, Reason, Result, calendar::now_ms},
-    postgres::{Replication, Session, Side, SqlContext, literal},
+    postgres::{ReplicationConnection, Session, Side, SqlContext, literal},
     source::postgres::{RunningPostgres, parse_lsn, protocol_error, wal_position},
     worker_state::{Command, Stage, Status},
 };
@@ -71,7 +71,7 @@ fn begin_at(snapshot: &str) -> String {
 pub async fn create_slot(
     status: &Status,
     session: &Session,
-    replication: &mut Replication,
+    replication: &mut ReplicationConnection,
     command: &str,
 ) -> Result<(Position, Option<String>)> {
     let pid = replication.pid();

@@ -11,7 +11,7 @@ use crate::{
     model::{Column, ColumnKind, Error, Plan, Result, Rows, RowsBuilder, Table, TrackedTable},
     postgres::{
         Session, Side, SqlContext,
-        binary::{Array, COPY_HEADER, COPY_TRAILER},
+        binary::{ArrayParameter, COPY_HEADER, COPY_TRAILER},
         literal,
     },
     source::{
@@ -102,15 +102,22 @@ impl LockedTable {
         shaper.explain(self.session.copy_out(&format!("COPY ({select}) TO STDOUT (FORMAT binary)")).await, what)
     }
 
-    async fn query(&self, shaper: &Shaper, condition: &str, arrays: &[Array], what: &str) -> Result<RowStream> {
-        let rows = self.session.query_typed_raw(&self.select(shaper, condition), Array::parameters(arrays)).await;
+    async fn query(
+        &self,
+        shaper: &Shaper,
+        condition: &str,
+        arrays: &[ArrayParameter],
+        what: &str,
+    ) -> Result<RowStream> {
+        let rows =
+            self.session.query_typed_raw(&self.select(shaper, condition), ArrayParameter::parameters(arrays)).await;
         shaper.explain(rows, what)
     }
 
     async fn query_keys(&self, shaper: &Shaper, keys: &Rows, what: &str) -> Result<RowStream> {
         let (mut arrays, mut names, mut values) = (Vec::new(), Vec::new(), Vec::new());
         for (index, column) in self.tracked.table.key_columns().iter().enumerate() {
-            let array = Array::new(column.kind, (0..keys.len()).map(|row| keys.value(index, row)));
+            let array = ArrayParameter::new(column.kind, (0..keys.len()).map(|row| keys.value(index, row)));
             arrays.push(array.map_err(Error::internal)?);
             names.push(shaper.expression(column));
             values.push(format!("unnest(${})::{}", arrays.len(), column.canonical_type));

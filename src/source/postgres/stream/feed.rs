@@ -7,7 +7,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     model::{Error, Position, Result},
-    postgres::{Replication, WalMessage, WalReader, WalWriter, ident, silence_timeout},
+    postgres::{ReplicationConnection, WalMessage, WalReader, WalWriter, ident, silence_timeout},
     source::postgres::{monitor::SlotState, no_answer},
 };
 
@@ -27,7 +27,7 @@ pub struct Feed {
 impl Feed {
     /// The slot is confirmed as far as `durable` says, and no further.
     pub async fn start(
-        mut replication: Replication,
+        mut replication: ReplicationConnection,
         version: u32,
         slot: &str,
         publication: &str,
@@ -91,7 +91,7 @@ async fn reply(
     loop {
         let (position, may_confirm) = (*durable.borrow_and_update(), slot_state.borrow().may_confirm());
         // The server makes no connection a synchronous standby unless it reports a flushed position.
-        if let Err(error) = writer.report(position, may_confirm.then_some(position)).await {
+        if let Err(error) = writer.send_status_update(position, may_confirm.then_some(position)).await {
             return error;
         }
         let setting_changed = async { slot_state.wait_for(|state| state.may_confirm() != may_confirm).await.map(drop) };

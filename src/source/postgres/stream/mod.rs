@@ -35,7 +35,7 @@ use crate::{
         BackfillMode, ChangeMetadata, ColumnKind, Error, Position, Reason, Result, Table, TrackedTable,
         large_rows::LARGE_ROW,
     },
-    postgres::{Replication, Session, WalMessage},
+    postgres::{ReplicationConnection, Session, WalMessage},
     source::{
         SelectionHistory,
         discovery::{Discovery, DiscoveryRequest},
@@ -70,7 +70,7 @@ struct OpenSlot {
     publication: String,
     publication_version: u32,
     /// Waits here until the backlog is worked off.
-    replication: Option<Replication>,
+    replication: Option<ReplicationConnection>,
     backlog: Option<Backlog>,
 }
 
