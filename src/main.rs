@@ -2,6 +2,8 @@ mod api;
 mod capture;
 mod cli;
 mod cluster;
+#[cfg(test)]
+mod layers;
 mod load;
 mod logic;
 mod model;
