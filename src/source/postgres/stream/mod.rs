@@ -177,6 +177,9 @@ impl ChangeStream for SlotStream {
                     self.phase = Phase::BetweenRounds;
                     return Ok(Next::Commit);
                 }
+                // Messages can arrive together with the start of the stream, before capture has had a reason to
+                // discover.
+                Phase::Streaming { .. } if !self.decoder.has_seen_discovery() => return Ok(Next::Discover),
                 Phase::Streaming { feed, release } => {
                     let commit = self.decoder.transaction.map(|transaction| transaction.position);
                     self.next_mode = self.mode.after_progress(commit, sink.reached());
@@ -341,7 +344,8 @@ impl HeldMessage {
     }
 }
 
-/// The binary format is chosen for all tables at once. Rules are evaluated on text, and some types are read only as text.
+/// The binary format is chosen for all tables at once. Rules are evaluated on text, and some types are read only as
+/// text.
 fn can_read_binary(table: &Table) -> bool {
     !table.shaping.changes_rows()
         && table.start != BackfillMode::Skipped

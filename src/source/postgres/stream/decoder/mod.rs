@@ -70,6 +70,11 @@ impl Decoder {
         self.bindings.clear();
     }
 
+    /// No message may be decoded until this holds, because only a discovery supplies the epoch of transaction ids.
+    pub fn has_seen_discovery(&self) -> bool {
+        self.discovered != Position::START
+    }
+
     /// Takes note that the server has sent every transaction that commits before `end`.
     pub fn advance(&self, end: Position, sink: &mut dyn ChangeSink) {
         if self.transaction.is_none() {
@@ -261,7 +266,8 @@ impl Binding {
         sink: &mut dyn ChangeSink,
     ) {
         if let Some((old, new)) = old.as_ref().zip(new.as_mut()) {
-            // The old row may hold an unchanged TOAST value. Such a value is never NULL, so a NULL means that it does not.
+            // The old row may hold an unchanged TOAST value. Such a value is never NULL, so a NULL means that it does
+            // not.
             for (new, old) in new.iter_mut().zip(&old.tuple) {
                 if *new == Datum::Unchanged && *old != Datum::Null {
                     *new = *old;
