@@ -1,9 +1,9 @@
 //! From a source into the File Zone. This module knows no database: it reaches one only through [`crate::source`].
 //!
-//! It has three stages, each of which restarts on its own. [`stream`] follows the log and the catalog, and alone decides
-//! which tables are tracked and when one gets a new generation. [`snapshot`] copies each generation's existing rows.
-//! [`poll`] reads the tables that are not streamed. All three learn what to do from the zone's state, so a crash at any
-//! point loses only work that was not committed.
+//! It has three stages, each of which restarts on its own. [`stream`] follows the log and the catalog, and alone
+//! decides which tables are tracked and when one gets a new generation. [`snapshot`] copies each generation's existing
+//! rows. [`poll`] reads the tables that are not streamed. All three learn what to do from the zone's state, so a crash
+//! at any point loses only work that was not committed.
 
 mod naming;
 mod poll;
@@ -81,7 +81,8 @@ impl Capture {
         }
     }
 
-    /// Snapshots and polls wait for this, because only the stream checks that the source is the one that the zone knows.
+    /// Snapshots and polls wait for this, because only the stream checks that the source is the one that the zone
+    /// knows.
     fn is_stream_running(&self) -> bool {
         let state = self.state.view();
         state.capture.discovered.is_some() && !state.status.errors.contains_key(&Stage::Capture)

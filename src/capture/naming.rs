@@ -1,52 +1,62 @@
-//! The names that tables and columns get in the target. The same input always gives the same names.
+//! Chooses the names of tables and columns in the target. The same input always gives the same names.
 
 use std::collections::{BTreeMap, HashSet};
 
 use crate::model::{CalculatedColumn, Column, MAX_NAME_BYTES, Naming, TableName};
 
-fn cut(name: &str, bytes: usize) -> &str {
+fn truncate(name: &str, bytes: usize) -> &str {
     &name[..name.floor_char_boundary(bytes)]
 }
 
-/// The name, or else the first of `name_2`, `name_3`, ... that `take` accepts.
+/// Returns the first of `name`, `name_2`, `name_3`, ... that `take` accepts.
 fn first_free(name: &str, mut take: impl FnMut(&str) -> bool) -> String {
-    let (mut candidate, mut number) = (cut(name, MAX_NAME_BYTES).to_owned(), 1);
+    let (mut candidate, mut number) = (truncate(name, MAX_NAME_BYTES).to_owned(), 1);
     while !take(&candidate) {
         number += 1;
         let suffix = format!("_{number}");
-        candidate = format!("{}{suffix}", cut(name, MAX_NAME_BYTES - suffix.len()));
+        candidate = format!("{}{suffix}", truncate(name, MAX_NAME_BYTES - suffix.len()));
     }
     candidate
 }
 
-/// Fills in each `target` that the spec left open. A column keeps what it had in `earlier`, and one whose name needs no
-/// change has the next pick.
+/// When columns want the same name, the first of these gets it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Precedence {
+    AlreadyHasIt,
+    SameAsInSource,
+    Cleaned,
+}
+
+/// Fills in each `target` that the spec left open. A column keeps the name that it had in `earlier`.
 pub fn name_columns(columns: &mut [Column], earlier: &[Column], calculated: &[CalculatedColumn], naming: Naming) {
     let given = columns.iter().map(|column| &column.target).chain(calculated.iter().map(|column| &column.target));
     let given = given.filter(|name| !name.is_empty()).map(|name| naming.comparable(name));
     let mut taken: HashSet<String> = Naming::reserved_columns().chain(given).collect();
-    let claim = |(position, column): (usize, &Column)| {
+    let claim = |(index, column): (usize, &Column)| {
         let cleaned = naming.clean(&column.name);
         let is_numbered = |name: &str| {
             name.rsplit_once('_').is_some_and(|(stem, number)| {
-                number.parse::<u16>().is_ok() && stem == cut(&cleaned, MAX_NAME_BYTES - 1 - number.len())
+                number.parse::<u16>().is_ok() && stem == truncate(&cleaned, MAX_NAME_BYTES - 1 - number.len())
             })
         };
         let kept =
             earlier.iter().find(|old| old.name == column.name && (old.target == cleaned || is_numbered(&old.target)));
-        kept.map_or((1 + u8::from(cleaned != column.name), position, cleaned.clone()), |old| {
-            (0, position, old.target.clone())
-        })
+        match kept {
+            Some(old) => (Precedence::AlreadyHasIt, index, old.target.clone()),
+            None if cleaned == column.name => (Precedence::SameAsInSource, index, cleaned),
+            None => (Precedence::Cleaned, index, cleaned),
+        }
     };
     let mut claims: Vec<_> =
         columns.iter().enumerate().filter(|(_, column)| column.target.is_empty()).map(claim).collect();
     claims.sort();
-    for (_, position, name) in claims {
-        columns[position].target = first_free(&name, |name| taken.insert(naming.comparable(name)));
+    for (_, index, name) in claims {
+        columns[index].target = first_free(&name, |name| taken.insert(naming.comparable(name)));
     }
 }
 
-/// Target names for tables that have none yet, given as source name and the name asked for.
+/// Names the tables in `new`, which maps each source name to the requested one. A name that clashes is prefixed with
+/// the table's source schema.
 pub fn name_tables(
     new: &BTreeMap<TableName, TableName>,
     taken: HashSet<TableName>,
@@ -55,18 +65,22 @@ pub fn name_tables(
     let alike = |schema: &str, name: &str| (naming.comparable(schema), naming.comparable(name));
     let mut taken: HashSet<_> = taken.iter().map(|table| alike(&table.schema, &table.name)).collect();
     let mut schemas = BTreeMap::<&TableName, HashSet<&str>>::new();
-    for (source, asked) in new {
-        schemas.entry(asked).or_default().insert(&source.schema);
+    for (source, requested) in new {
+        schemas.entry(requested).or_default().insert(&source.schema);
     }
     let mut claims: Vec<_> = new
         .iter()
-        .map(|(source, asked)| {
-            let clashes = taken.contains(&alike(&asked.schema, &asked.name)) || schemas[asked].len() > 1;
-            let name =
-                if clashes { format!("{}_{}", naming.clean(&source.schema), asked.name) } else { asked.name.clone() };
-            (clashes, name != source.name, source, &asked.schema, name)
+        .map(|(source, requested)| {
+            let clashes = taken.contains(&alike(&requested.schema, &requested.name)) || schemas[requested].len() > 1;
+            let name = if clashes {
+                format!("{}_{}", naming.clean(&source.schema), requested.name)
+            } else {
+                requested.name.clone()
+            };
+            (clashes, name != source.name, source, &requested.schema, name)
         })
         .collect();
+    // Tables that need no prefix choose first, and among them those that keep their source name.
     claims.sort();
     let settle = |(_, _, source, schema, name): (_, _, &TableName, &String, String)| {
         (source.clone(), TableName::new(schema, first_free(&name, |name| taken.insert(alike(schema, name)))))
@@ -90,7 +104,7 @@ mod tests {
 
     #[test]
     fn clashing_columns_are_numbered_and_keep_their_names() {
-        assert_eq!(targets(&columns(&["a b", "a_b", "__lsn", "名前"], &[])), ["a_b_2", "a_b", "__lsn_2", "名前"]);
+        assert_eq!(targets(&columns(&["a b", "a_b", "__op", "名前"], &[])), ["a_b_2", "a_b", "__op_2", "名前"]);
         assert_eq!(targets(&columns(&["a b", "a_b"], &columns(&["a b"], &[]))), ["a_b", "a_b_2"]);
     }
 

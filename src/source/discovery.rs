@@ -71,7 +71,7 @@ pub enum SchemaChange {
         /// stream shows a TRUNCATE that explains the rewrite.
         needs_truncate: bool,
     },
-    /// The table needs a new snapshot. The text completes "The table is resynced because ...".
+    /// The table needs a new snapshot. The text completes "Resyncing TABLE, because ...".
     Resync(String),
 }
 

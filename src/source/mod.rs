@@ -42,7 +42,8 @@ pub fn for_plan(_plan: &Plan) -> &'static dyn Source {
     &postgres::Postgres
 }
 
-/// A kind of source database. Each method that needs a connection opens its own, and no method writes to a user's table.
+/// A kind of source database. Each method that needs a connection opens its own, and no method writes to a user's
+/// table.
 #[async_trait]
 pub trait Source: SchemaRules + Send + Sync {
     /// Tests the connection, the server's settings and the role's rights on each selected table. Changes nothing.
@@ -51,7 +52,8 @@ pub trait Source: SchemaRules + Send + Sync {
     /// Lists every table and view of the database, whether or not the spec selects it.
     async fn table_names(&self, plan: &Plan) -> Result<Vec<TableName>>;
 
-    /// Describes the selected tables as a worker would find them. Unlike [`ChangeStream::discover`], it changes nothing.
+    /// Describes the selected tables as a worker would find them. Unlike [`ChangeStream::discover`], it changes
+    /// nothing.
     async fn preview(&self, plan: &Plan, request: DiscoveryRequest<'_>) -> Result<Discovery>;
 
     /// Returns a position that every commit made before this call lies before. A running stream must reach that
@@ -87,8 +89,8 @@ pub trait RunningSource: Send + Sync {
     /// Connects, and finds the position from which the File Zone continues.
     ///
     /// It must never resume across a gap. If the log no longer reaches back to the zone's position, it either fails or,
-    /// where the spec allows, commits [`crate::zone::Entry::StreamReset`] so that every table is resynced. What a source
-    /// needs in order to resume, beyond the position, it stores in the zone's [`crate::zone::StreamOrigin`].
+    /// where the spec allows, commits [`crate::zone::Entry::StreamReset`] so that every table is resynced. What a
+    /// source needs in order to resume, beyond the position, it stores in the zone's [`crate::zone::StreamOrigin`].
     async fn open_stream(&self, history: &SelectionHistory) -> Result<Box<dyn ChangeStream>>;
 
     async fn open_view(&self, kind: ViewKind) -> Result<Arc<dyn SnapshotView>>;

@@ -110,9 +110,9 @@ impl Selector<'_> {
         for name in self.named.iter().filter(|name| !existing.contains(name) && !self.is_skipped(name)) {
             selection.refused.insert(name.clone(), table_not_found(name));
         }
-        let entries = Entries::sort_out(self.plan, &existing, self.history);
+        let entries = Entries::classify(self.plan, &existing, self.history);
         for name in selection.tables.keys().filter(|name| !self.named.contains(name)) {
-            if let Some(error) = entries.holds_back(name) {
+            if let Some(error) = entries.likely_typo_for(name) {
                 selection.refused.insert(name.clone(), error);
             }
         }

@@ -86,7 +86,8 @@ pub trait TableReader: Send + Sync {
     /// Polls the table as this view shows it.
     fn as_poll<'a>(&'a self, table: Arc<TrackedTable>) -> Result<Box<dyn Poll + 'a>>;
 
-    /// Set if the rows can be hashed on the server in the same way as in a PostgreSQL target, which makes `verify` fast.
+    /// Set if the rows can be hashed on the server in the same way as in a PostgreSQL target, which makes `verify`
+    /// fast.
     fn as_postgres(&self) -> Option<&LockedTable> {
         None
     }

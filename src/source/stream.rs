@@ -101,7 +101,7 @@ pub trait ChangeSink {
     /// Reports that all or part of a table was truncated, which explains why the catalog shows it as rewritten.
     fn note_truncate(&mut self, table: &Table, commit: Position);
 
-    /// Reports that changes of this generation were lost. `reason` completes "The table is resynced because ...".
+    /// Reports that changes of this generation were lost. `reason` completes "Resyncing TABLE, because ...".
     fn mark_for_resync(&mut self, table: &Table, reason: String);
 }
 
@@ -122,7 +122,8 @@ pub struct OldRow<'a> {
 
 /// One row of a change. Its values are decoded only when capture asks for them.
 pub trait SourceRow {
-    /// The value of the column at this index of [`Table::streamed_columns`], or None if the row is older than the column.
+    /// The value of the column at this index of [`Table::streamed_columns`], or None if the row is older than the
+    /// column.
     ///
     /// `kind` is the column's own, or `Text` to ask for the canonical text form. A value that cannot be borrowed from
     /// the row is built in `scratch`.

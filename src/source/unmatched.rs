@@ -1,29 +1,30 @@
-//! Entries of `tables` that have never matched a table, and so may be typos. No I/O.
+//! Finds the entries of `tables` that have never matched a table, and so may be typos. No I/O.
 
 use std::collections::BTreeSet;
 
 use super::SelectionHistory;
 use crate::model::{ColumnRule, Error, Plan, Reason, TableName, TableRule};
 
-const MOST_NAMED: usize = 5;
+const MAX_NAMED: usize = 5;
 
 pub struct Entries<'a> {
-    /// Those that match now or once did. The File Zone remembers them, since a table may be dropped.
+    /// The entries that match a table or once did. The File Zone remembers them, because a table may be dropped.
     pub matched: Vec<String>,
     unmatched: Vec<&'a TableRule>,
 }
 
 impl<'a> Entries<'a> {
-    pub fn sort_out(plan: &'a Plan, existing: &BTreeSet<&TableName>, earlier: &SelectionHistory) -> Self {
+    pub fn classify(plan: &'a Plan, existing: &BTreeSet<&TableName>, earlier: &SelectionHistory) -> Self {
         let has_matched = |rule: &&TableRule| {
             earlier.matched.contains(&rule.pattern.to_string())
                 || match rule.pattern.exact() {
-                    // A name is admitted also while the source lacks it, unless it is skipped.
+                    // The history also lists a name that the source lacks, so it proves a match only for a skipped
+                    // table.
                     Some(name) => existing.contains(&name) || is_skip(rule) && earlier.tables.contains(&name),
                     None => existing.iter().copied().chain(&earlier.tables).any(|name| rule.pattern.matches(name)),
                 }
         };
-        // Any other name that the source lacks is a failed table.
+        // Any other entry with an exact name is reported as a failed table if the source lacks it.
         let entries = plan.tables.iter().filter(|rule| rule.pattern.exact().is_none() || protects(rule));
         let (matched, unmatched): (Vec<_>, Vec<_>) = entries.partition(has_matched);
         Self { matched: matched.iter().map(|rule| rule.pattern.to_string()).collect(), unmatched }
@@ -35,25 +36,25 @@ impl<'a> Entries<'a> {
         let cause = match names.as_slice() {
             [] => return None,
             [name] => format!("The entry {name} of tables matches no table"),
-            names if names.len() <= MOST_NAMED => format!("The entries {} of tables match no table", names.join(", ")),
+            names if names.len() <= MAX_NAMED => format!("The entries {} of tables match no table", names.join(", ")),
             names => format!(
                 "The entries {} and {} more of tables match no table",
-                names[..MOST_NAMED].join(", "),
-                names.len() - MOST_NAMED
+                names[..MAX_NAMED].join(", "),
+                names.len() - MAX_NAMED
             ),
         };
-        let remedy = "Correct or remove the entry, unless its table is yet to be made. A name with capitals needs double \
-                      quotes.";
+        let remedy = "Correct or remove the entry, unless its table will be created later. A name with capital letters \
+                      needs double quotes.";
         Some(Error::new(Reason::UnmatchedEntry, cause, remedy))
     }
 
-    /// Why a table must not be copied: an entry that would keep something back seems to be meant for it.
-    pub fn holds_back(&self, table: &TableName) -> Option<Error> {
+    /// Why a table must not be copied: an unmatched entry that would skip, filter or hide data seems meant for it.
+    pub fn likely_typo_for(&self, table: &TableName) -> Option<Error> {
         let rule = self.unmatched.iter().find(|rule| protects(rule) && rule.pattern.nearly_matches(table))?;
         Some(Error::new(
             Reason::InvalidRule,
             format!(
-                "{table} is held back, because the entry {} matches no table and may be meant for it",
+                "{table} is not copied, because the entry {} matches no table and may be meant for it",
                 rule.pattern
             ),
             format!("Correct that entry. If it is right, add an entry that names {table} in full."),
@@ -65,7 +66,7 @@ fn is_skip(rule: &TableRule) -> bool {
     rule.skip == Some(true)
 }
 
-/// Whether a typo in its name would let through what is meant to stay in the source.
+/// Whether a typo in the entry's name would copy data that is meant to stay in the source.
 fn protects(rule: &TableRule) -> bool {
     is_skip(rule) || rule.shaping.filter.is_some() || rule.shaping.columns.iter().any(ColumnRule::hides)
 }

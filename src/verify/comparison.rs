@@ -1,49 +1,49 @@
-//! What a comparison has found, and which rows may rightly be in the target alone. No I/O.
+//! The result of a comparison, and which rows the target may have that the source does not. No I/O.
 
 use std::collections::BTreeSet;
 
 use crate::model::{OnExistingTable, Table, Truncates};
 
-/// Bounds memory. Beyond it, a repair reloads the table.
-pub const MOST_KEYS: usize = 10_000;
+/// Bounds memory. If more keys differ, a repair resyncs the table.
+pub const MAX_KEYS: usize = 10_000;
 
 /// The text of each of the key's columns.
 pub type Key = Vec<Option<String>>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Comparison {
-    /// In the source.
+    /// The number of rows in the source.
     pub rows: u64,
     pub differs: bool,
     pub keys: BTreeSet<Key>,
-    /// `keys` are all that differ.
+    /// `keys` lists every key that differs.
     pub complete: bool,
     /// Rows that only the target has, and that the spec says to keep.
     pub kept: u64,
 }
 
-/// Which of the rows that the source lacks are no difference.
+/// Which rows may be in the target alone without counting as a difference.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Extras {
+pub enum AllowedExtraRows {
     None,
-    /// Those that Tailrace never wrote.
+    /// The rows of an adopted table that Tailrace never wrote.
     Adopted,
-    /// A TRUNCATE that was ignored may have left any of them.
+    /// Any row, because an ignored TRUNCATE may have left it.
     All,
 }
 
-/// One end's rows of one key. In a table with no key, those are the copies of one row.
+/// One side's rows that have one key. In a table with no key, they are the copies of one row.
 #[derive(Default)]
 pub struct Group {
     pub key: Key,
     pub rows: i64,
-    /// Of the rows' hashes.
+    /// The sum of the rows' hashes.
     pub sum: i128,
     /// One of them has no `__transaction_order`.
     pub is_adopted: bool,
 }
 
-impl Extras {
+impl AllowedExtraRows {
     pub fn of(table: &Table, policy: OnExistingTable) -> Self {
         if table.is_streamed() && table.loading.truncates == Truncates::Ignore {
             Self::All
@@ -67,8 +67,8 @@ impl Group {
 }
 
 impl Comparison {
-    /// An end that lacks the key gives an empty group.
-    pub fn weigh(&mut self, extras: Extras, source: Group, target: Group) {
+    /// Compares the two sides' rows of one key. A side that lacks the key gives an empty group.
+    pub fn compare_groups(&mut self, extras: AllowedExtraRows, source: Group, target: Group) {
         if (source.rows, source.sum) == (target.rows, target.sum) {
             return;
         }
@@ -79,11 +79,13 @@ impl Comparison {
             return;
         }
         self.differs = true;
-        self.keys.extend((!key.is_empty() && !self.is_full()).then_some(key));
+        if !key.is_empty() && !self.is_full() {
+            self.keys.insert(key);
+        }
     }
 
     pub fn is_full(&self) -> bool {
-        self.keys.len() >= MOST_KEYS
+        self.keys.len() >= MAX_KEYS
     }
 }
 
@@ -95,15 +97,15 @@ mod tests {
     fn only_a_row_that_the_source_lacks_is_kept() {
         let group = |rows: i64, hash: i128, is_adopted| Group { key: vec![None], rows, sum: hash, is_adopted };
         for (extras, source, target, (differs, kept)) in [
-            (Extras::None, group(0, 0, false), group(1, 7, true), (true, 0)),
-            (Extras::Adopted, group(0, 0, false), group(1, 7, true), (false, 1)),
-            (Extras::Adopted, group(0, 0, false), group(1, 7, false), (true, 0)),
-            (Extras::All, group(0, 0, false), group(1, 7, false), (false, 1)),
-            (Extras::All, group(1, 8, false), group(1, 7, true), (true, 0)),
-            (Extras::All, group(1, 8, false), group(0, 0, false), (true, 0)),
+            (AllowedExtraRows::None, group(0, 0, false), group(1, 7, true), (true, 0)),
+            (AllowedExtraRows::Adopted, group(0, 0, false), group(1, 7, true), (false, 1)),
+            (AllowedExtraRows::Adopted, group(0, 0, false), group(1, 7, false), (true, 0)),
+            (AllowedExtraRows::All, group(0, 0, false), group(1, 7, false), (false, 1)),
+            (AllowedExtraRows::All, group(1, 8, false), group(1, 7, true), (true, 0)),
+            (AllowedExtraRows::All, group(1, 8, false), group(0, 0, false), (true, 0)),
         ] {
             let mut comparison = Comparison::default();
-            comparison.weigh(extras, source, target);
+            comparison.compare_groups(extras, source, target);
             assert_eq!((comparison.differs, comparison.kept), (differs, kept));
         }
     }

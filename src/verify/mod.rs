@@ -18,7 +18,7 @@ pub use comparison::{Comparison, Key};
 pub use repair::Repaired;
 pub use suspects::Suspects;
 
-use self::comparison::Extras;
+use self::comparison::AllowedExtraRows;
 use crate::{
     capture::Capture,
     load::{HeldAtPosition, LoaderControl},
@@ -30,7 +30,8 @@ use crate::{
 
 /// Loading is held while the view is opened, and that waits for the source's open transactions.
 const MAX_HOLD: Duration = Duration::from_secs(60);
-/// Rows are grouped into this many ranges by the hashes of their keys, and only ranges that differ are compared in detail.
+/// Rows are grouped into this many ranges by the hashes of their keys, and only ranges that differ are compared in
+/// detail.
 const RANGES: usize = 16 * 16 * 16;
 
 pub struct Verifier<'a> {
@@ -79,7 +80,7 @@ impl Verifier<'_> {
         target: &mut TargetSide,
         table: &Table,
     ) -> Result<Comparison> {
-        let extras = Extras::of(table, self.capture.plan().target.on_existing_table);
+        let extras = AllowedExtraRows::of(table, self.capture.plan().target.on_existing_table);
         let (reader, table) = open_table(view, table).await?;
         let table = Arc::new(table);
         let comparison = match target {

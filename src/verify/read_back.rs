@@ -1,4 +1,4 @@
-//! Comparing with a target that cannot hash rows as the source does. Both sides' rows come here, and are hashed alike.
+//! Compares a table with a target that cannot hash rows as the source does. The worker reads and hashes both sides.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -11,7 +11,7 @@ use roaring::RoaringBitmap;
 
 use super::{
     RANGES,
-    comparison::{Comparison, Extras, Group, Key},
+    comparison::{AllowedExtraRows, Comparison, Group, Key},
 };
 use crate::{
     model::{ChangeMetadata, ColumnKind, Result, Rows, Table},
@@ -21,10 +21,10 @@ use crate::{
 
 const PAGE_BYTES: usize = 2 << 20;
 /// Bounds the memory in which rows are matched one by one.
-const MOST_ROWS: u64 = 200_000;
+const MAX_ROWS: u64 = 200_000;
 
 struct Row {
-    /// Of its key, or of all of it in a table with none.
+    /// The hash of its key, or of the whole row if the table has no key.
     key_hash: u64,
     is_of_source: bool,
     group: Group,
@@ -33,11 +33,11 @@ struct Row {
 #[derive(Clone, Copy, Default)]
 struct Range {
     rows: u64,
-    /// The sum of the source's hashes, less the target's.
+    /// The sum of the source's row hashes minus the sum of the target's.
     balance: i128,
 }
 
-struct Ends<'a> {
+struct BothSides<'a> {
     source: &'a dyn TableReader,
     target: &'a mut dyn Target,
     table: &'a Arc<Table>,
@@ -48,45 +48,50 @@ pub async fn compare(
     source: &dyn TableReader,
     target: &mut dyn Target,
     table: &Arc<Table>,
-    extras: Extras,
+    extras: AllowedExtraRows,
 ) -> Result<Comparison> {
-    let mut ends = Ends { source, target, table, hasher: RandomState::new() };
-    // Kept rows may be in every range, so most are told apart at once. One whose short hash is taken is matched below.
-    let source_keys = if extras == Extras::None { RoaringBitmap::new() } else { ends.source_keys().await? };
+    let mut sides = BothSides { source, target, table, hasher: RandomState::new() };
+    // Rows that the target rightly keeps may be in every range, so a set of short key hashes rules most of them out at
+    // once. One whose short hash collides with a source key is matched exactly below.
+    let source_keys = if extras == AllowedExtraRows::None { RoaringBitmap::new() } else { sides.source_keys().await? };
     let is_kept =
         |row: &Row| !row.is_of_source && extras.allow(row.group.is_adopted) && !source_keys.contains(row.short_hash());
     let (mut comparison, mut ranges) = (Comparison::default(), vec![Range::default(); RANGES]);
-    ends.each_row(|row| {
-        if is_kept(&row) {
-            return comparison.kept += 1;
-        }
-        comparison.rows += u64::from(row.is_of_source);
-        ranges[row.range()].rows += 1;
-        ranges[row.range()].balance += if row.is_of_source { row.group.sum } else { -row.group.sum };
-    })
-    .await?;
+    sides
+        .each_row(|row| {
+            if is_kept(&row) {
+                comparison.kept += 1;
+                return;
+            }
+            comparison.rows += u64::from(row.is_of_source);
+            ranges[row.range()].rows += 1;
+            ranges[row.range()].balance += if row.is_of_source { row.group.sum } else { -row.group.sum };
+        })
+        .await?;
 
     let mut unread = (0..RANGES).filter(|&range| ranges[range].balance != 0).peekable();
-    comparison.differs = extras == Extras::None && unread.peek().is_some();
+    comparison.differs = extras == AllowedExtraRows::None && unread.peek().is_some();
     if comparison.differs && table.key.is_empty() {
         return Ok(comparison);
     }
     while let Some(first) = unread.next() {
-        let (mut chosen, mut held) = (BTreeSet::from([first]), ranges[first].rows);
-        let mut fits = |range: &usize| {
-            held += ranges[*range].rows;
-            held <= MOST_ROWS
-        };
-        chosen.extend(std::iter::from_fn(|| unread.next_if(&mut fits)));
+        let mut chosen = BTreeSet::from([first]);
+        let mut rows_held = ranges[first].rows;
+        while let Some(range) = unread.next_if(|&range| rows_held + ranges[range].rows <= MAX_ROWS) {
+            rows_held += ranges[range].rows;
+            chosen.insert(range);
+        }
         let mut groups = HashMap::<u64, (Group, Group)>::new();
-        ends.each_row(|row| {
-            if chosen.contains(&row.range()) && !is_kept(&row) {
-                let (source, target) = groups.entry(row.key_hash).or_default();
-                if row.is_of_source { source } else { target }.add(row.group);
-            }
-        })
-        .await?;
-        groups.into_values().for_each(|(source, target)| comparison.weigh(extras, source, target));
+        sides
+            .each_row(|row| {
+                if chosen.contains(&row.range()) && !is_kept(&row) {
+                    let (source, target) = groups.entry(row.key_hash).or_default();
+                    let group = if row.is_of_source { source } else { target };
+                    group.add(row.group);
+                }
+            })
+            .await?;
+        groups.into_values().for_each(|(source, target)| comparison.compare_groups(extras, source, target));
         if comparison.differs {
             break;
         }
@@ -105,7 +110,7 @@ impl Row {
     }
 }
 
-impl Ends<'_> {
+impl BothSides<'_> {
     async fn source_keys(&mut self) -> Result<RoaringBitmap> {
         let (layout, mut keys) = (self.target.read_back(self.table).await?.layout, RoaringBitmap::new());
         self.each_source_row(&layout, |row| keys.extend([row.short_hash()])).await?;
@@ -142,7 +147,7 @@ impl Ends<'_> {
     }
 }
 
-/// `key` holds the positions of the key's columns.
+/// `key` holds the indexes of the key's columns.
 fn hash_row(hasher: &RandomState, layout: &Layout, key: &[usize], mut cells: Key, is_of_source: bool) -> Row {
     // Not every target keeps the sign of a zero.
     for (cell, field) in cells.iter_mut().zip(&layout.fields) {

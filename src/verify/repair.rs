@@ -1,4 +1,4 @@
-//! Reading differing rows again, and merging them while the target stands at the point where they were read.
+//! Repairs differing rows: reads them from the source again, and merges them while the target is held at that position.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -12,13 +12,13 @@ use crate::{
     target::{self, MergeAttempt},
 };
 
-/// Few enough that large rows fit in memory.
-const KEYS_A_MERGE: usize = 50;
+/// The number is small, so that even large rows fit in memory.
+const KEYS_PER_MERGE: usize = 50;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Repaired {
     pub read_again: usize,
-    /// Rows that the source no longer has.
+    /// The rows that were deleted, because the source does not have them.
     pub deleted: usize,
 }
 
@@ -30,14 +30,14 @@ impl Verifier<'_> {
             return Ok(Repaired::default());
         };
         let (reader, mut renamed) = open_table(&*view, table).await?;
-        // A connector is given the table with all the columns that it has recorded.
-        for (position, column) in table.columns.iter().enumerate().filter(|(_, column)| column.is_dropped()) {
-            renamed.columns.insert(position, column.clone());
+        // A connector expects every column that it has recorded, including the dropped ones.
+        for (index, column) in table.columns.iter().enumerate().filter(|(_, column)| column.is_dropped()) {
+            renamed.columns.insert(index, column.clone());
         }
         let (table, mut found) = (Arc::new(renamed), 0);
         let metadata = ChangeMetadata::of_snapshot(generation, view.position(), view.taken_ms());
         target.begin().await?;
-        for keys in keys.iter().collect::<Vec<_>>().chunks(KEYS_A_MERGE) {
+        for keys in keys.iter().collect::<Vec<_>>().chunks(KEYS_PER_MERGE) {
             let changes = read_again(&*reader, &table, keys, metadata).await?;
             found += changes.len() - keys.len();
             target
@@ -54,7 +54,7 @@ impl Verifier<'_> {
     }
 }
 
-/// A delete of each key, and then an update for each that the source has.
+/// Returns a delete for each key, followed by an update for each key that the source has.
 async fn read_again(
     reader: &dyn TableReader,
     table: &Arc<Table>,
@@ -65,12 +65,12 @@ async fn read_again(
     let (mut wanted, mut changes) =
         (RowsBuilder::without_metadata(&key_columns), RowsBuilder::with_metadata(&table.columns));
     let mut add = |key: &Key| {
-        for (position, column) in table.columns.iter().enumerate() {
+        for (index, column) in table.columns.iter().enumerate() {
             let part = table.key.iter().position(|&id| id == column.id);
             let text = part.and_then(|part| key.get(part)?.as_ref());
             let value =
                 text.map_or(Ok(Value::Null), |text| Value::parse(column.kind, text.as_bytes(), &mut scratch))?;
-            changes.push(position, value)?;
+            changes.push(index, value)?;
             part.map_or(Ok(()), |part| wanted.push(part, value))?;
         }
         changes.end_change(Op::Delete, metadata);
@@ -78,7 +78,8 @@ async fn read_again(
         Ok(())
     };
     keys.iter().try_for_each(|key| add(key)).map_err(|bad: BadValue| {
-        Error::new(Reason::InvalidValue, format!("A key of {} in the target is {bad}", table.name), "Reload the table.")
+        let cause = format!("A key of {} in the target is {bad}", table.name);
+        Error::new(Reason::InvalidValue, cause, "Restart the table's historical load.")
     })?;
 
     let wanted = Rows::new(&wanted.finish()?, &key_columns, metadata)?;

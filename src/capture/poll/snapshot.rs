@@ -63,7 +63,8 @@ impl Capture {
                 snapshot.read_in_one_statement(&*poll, cursor).await?
             }
             cursor => {
-                // The poll's lock must go before the chunks take theirs, which would queue behind a waiting ALTER TABLE.
+                // The poll's lock must go before the chunks take theirs, which would queue behind a waiting ALTER
+                // TABLE.
                 poll.end().await?;
                 snapshot.read_in_chunks(cursor).await?;
             }

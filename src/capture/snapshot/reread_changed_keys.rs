@@ -1,5 +1,5 @@
-//! Finishes a resumed snapshot. Each key that changed between its first view and its last is retracted, and is then read
-//! again in the last view. The captured changes say which keys those are.
+//! Finishes a resumed snapshot. Each key that changed between its first view and its last is retracted, and is then
+//! read again in the last view. The captured changes say which keys those are.
 
 use std::sync::Arc;
 

@@ -28,7 +28,7 @@ pub struct DiscoveryContext {
 }
 
 pub struct BackfillRestart {
-    /// Completes "The table is resynced because ...".
+    /// Completes "Resyncing TABLE, because ...".
     pub reason: &'static str,
     /// If None, [`DiscoveryContext::backfill_mode`] decides.
     pub mode: Option<BackfillMode>,

@@ -375,7 +375,7 @@ impl Tracker {
         }
     }
 
-    /// Keeps the zone's state small beside a source that creates and drops many tables. Returns those no longer tracked.
+    /// Keeps the zone's state small when a source creates and drops many tables. Returns those no longer tracked.
     fn forget_gone_tables(&mut self, discovery: &Discovery, plan: &Plan, expired: &[TableName]) -> Vec<TableName> {
         let is_gone = |name: &TableName| !discovery.existing.contains(name) && !discovery.tables.contains_key(name);
         let has_ended = |name: &TableName| self.get(name).is_some_and(|tracked| !tracked.is_active());

@@ -1,5 +1,5 @@
 //! The changes to a table that need a resync whatever its source is. A source adds its own through
-//! [`crate::source::discovery::SchemaRules`]. Each reason completes "The table is resynced because ...". No I/O.
+//! [`crate::source::discovery::SchemaRules`]. Each reason completes "Resyncing TABLE, because ...". No I/O.
 
 use crate::model::Table;
 

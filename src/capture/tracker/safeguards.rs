@@ -6,8 +6,8 @@ use crate::{
     source::{discovery::DiscoveredTable, shaping::invalid_rule},
 };
 
-/// Fails if a hidden column was renamed. Rules match columns by name, so the old rule may still look satisfied, by a new
-/// column of that name or by being optional, while the renamed column would be copied in the clear.
+/// Fails if a hidden column was renamed. Rules match columns by name, so the old rule may still look satisfied, by a
+/// new column of that name or by being optional, while the renamed column would be copied in the clear.
 pub fn check_hidden_columns(old: &Table, found: &DiscoveredTable, rules: &ShapingRules) -> Result<()> {
     let is_rename = |old_name: &str, new_name: &str| {
         // Ids mean nothing in a replaced table, view or query. There, a rename is a new name where an old one is gone.

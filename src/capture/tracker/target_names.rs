@@ -1,5 +1,5 @@
-//! Gives each discovered table its name in the target. A table keeps the name that it has, and no table takes another's.
-//! No I/O.
+//! Gives each discovered table its name in the target. A table keeps the name that it has, and no table takes
+//! another's. No I/O.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},

@@ -1,4 +1,4 @@
-//! Trying a source without changing it.
+//! The source's part of `tailrace check`: tests the server, the role and the tables, and changes nothing.
 
 use super::{
     discovery::CatalogRead,
@@ -21,9 +21,9 @@ pub async fn check(plan: &Plan, history: &SelectionHistory) -> Vec<Finding> {
         Err(error) => return vec![finding("source", Err(error))],
     };
     let described = format!("PostgreSQL {}, database {}", session.version(), server.database());
-    let survey = CatalogRead::read(&session, plan, history).await;
-    let streams = survey.as_ref().map_or(!plan.may_poll(), |survey| survey.streams);
-    if survey.is_err() {
+    let read = CatalogRead::read(&session, plan, history).await;
+    let streams = read.as_ref().map_or(!plan.may_poll(), |read| read.streams);
+    if read.is_err() {
         session.batch_execute("ROLLBACK").await.ok();
     }
     let mut findings = vec![finding("source", check_server(&session, streams).await.map(|()| described))];
@@ -34,20 +34,20 @@ pub async fn check(plan: &Plan, history: &SelectionHistory) -> Vec<Finding> {
         ));
         findings.push(finding("slot", check_slots(&session, plan).await));
     }
-    let survey = match survey {
-        Ok(survey) => survey,
+    let read = match read {
+        Ok(read) => read,
         Err(error) => return [findings, vec![finding("tables", Err(error))]].concat(),
     };
-    let name = &survey.publication.name;
-    findings.push(match survey.publication.oid {
+    let name = &read.publication.name;
+    findings.push(match read.publication.oid {
         _ if !streams => finding("slot", Ok("none is needed, since no table is read from the log".into())),
         0 => finding(
             "publication",
-            publication::check_may_create(&session, plan).await.map(|()| format!("{name} will be made")),
+            publication::check_may_create(&session, plan).await.map(|()| format!("{name} will be created")),
         ),
         _ => finding("publication", Ok(format!("{name} exists"))),
     });
-    findings.extend(check_tables(survey));
+    findings.extend(check_tables(read));
     findings
 }
 
@@ -82,7 +82,7 @@ pub(super) async fn check_server(session: &Session, streams: bool) -> Result<()>
         (_, true) => Err(Error::new(Reason::UnsupportedSource, "The source is a standby", "Connect to the primary.")),
         (level, _) if streams && level != "logical" => Err(Error::new(
             Reason::WalLevelNotLogical,
-            format!("The source's wal_level is {level}, and following changes needs logical"),
+            format!("The source's wal_level is {level}, but streaming changes needs logical"),
             "Run: ALTER SYSTEM SET wal_level = logical; and restart the server. On Amazon RDS, set rds.logical_replication to 1.",
         )),
         _ => Ok(()),
@@ -99,10 +99,10 @@ async fn check_slots(session: &Session, plan: &Plan) -> Result<String> {
         return Err(Error::new(
             Reason::NoFreeSlot,
             format!(
-                "The source has {free} free replication slots and needs {needed}: a River keeps one, and borrows another to begin a snapshot"
+                "The source has {free} free replication slots and needs {needed}: a River keeps one slot, and briefly uses another to start a snapshot"
             ),
-            "Raise max_replication_slots and restart the server, or drop a slot that nothing uses with pg_drop_replication_slot().",
+            "Raise max_replication_slots and restart the server, or drop an unused slot with pg_drop_replication_slot().",
         ));
     }
-    Ok(format!("{name} {}", if exists { "exists" } else { "will be made" }))
+    Ok(format!("{name} {}", if exists { "exists" } else { "will be created" }))
 }

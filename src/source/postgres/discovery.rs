@@ -124,7 +124,7 @@ impl CatalogRead {
                     if blockers.only_autovacuum {
                         behind_autovacuum.push(leaf.clone());
                     }
-                    Err(blockers.keep_out(leaf))
+                    Err(blockers.to_error(leaf))
                 }
                 None => publishing::add(session, publication, leaf, Wait::Briefly).await,
             };
@@ -218,7 +218,7 @@ impl RawCatalog {
                 }
             }
         }
-        catalog.detail(session, selection.tables.values().map(|(oid, _)| *oid)).await?;
+        catalog.read_details(session, selection.tables.values().map(|(oid, _)| *oid)).await?;
         let publication =
             Publication::read(session, plan).await?.unwrap_or_else(|| Publication::planned(plan, session.version()));
         session.batch_execute("COMMIT").await?;

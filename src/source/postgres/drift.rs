@@ -1,8 +1,8 @@
-//! What a change in the catalog means for a table: it applies in place, or the table is loaded again. No I/O.
+//! Decides whether a change in the catalog can be applied in place, or needs a resync. No I/O.
 //!
-//! A relation message names columns without their numbers, and the catalog shows only the present. So a change is
-//! taken in place only if a message's column count alone says which columns it has: that holds while columns are only
-//! added or only dropped, and whatever is renamed.
+//! A relation message names its columns but does not number them, and the catalog shows only the present. So a change
+//! is applied in place only if the number of columns in a message is enough to say which columns they are. That holds
+//! while columns are only added or only dropped, however they are renamed.
 
 use super::{Postgres, stream::pgoutput::Relation};
 use crate::{
@@ -35,96 +35,139 @@ impl SchemaRules for Postgres {
     }
 }
 
-fn resync_reason(old: &TrackedTable, reached: Position, table: &Table, now: &DiscoveredTable) -> Option<String> {
-    let (was, before, after) = (&old.table, &old.fingerprint, &now.fingerprint);
-    if table.extract.definition_digest.is_some() && before.columns_differ_from(after)
-        || differ(before.rule_version, after.rule_version)
-    {
-        return Some("its definition changed".into());
-    }
-    // A formula or a hash gives other results once a column that it reads has another type.
-    let retyped_input = table.shaping.inputs.iter().find(|(id, input)| {
-        let attributes = before.attribute(**id).zip(after.attribute(**id));
-        was.shaping.inputs.get(id).is_none_or(|earlier| earlier.declared != input.declared)
-            || attributes.is_some_and(|(then, now)| !prints_alike(then, now))
-    });
-    if let Some((_, input)) = retyped_input {
-        return Some(format!("the type of its column {} changed", input.name));
-    }
-
-    if old.rewritten_before.is_some_and(|position| position <= reached) {
-        return Some("it was rewritten, and may have been unlogged for a while".into());
-    }
-    let mut refiled = false;
-    for member in &before.leaves {
-        match after.leaf(member.oid).filter(|same| same.attachments == member.attachments) {
-            None => return Some(format!("its partition {} was detached or dropped", member.name)),
-            Some(same) if same.publication != member.publication => {
-                return Some(format!("{} left the publication", member.name));
-            }
-            Some(same) if differ(same.schema_membership, member.schema_membership) => {
-                return Some(format!("{} or its schema left the publication for a while", member.name));
-            }
-            Some(same)
-                if may_have_been_unlogged(member, same) && !(same.toast == Some(0) && table.keeps_removed_rows()) =>
-            {
-                return Some(format!("{} was rewritten, and may have been unlogged for a while", member.name));
-            }
-            Some(same) if differ(same.key_index, member.key_index) => {
-                return Some("the index that keeps its key unique was made anew".into());
-            }
-            Some(same) if differ(same.primary_key, member.primary_key) => {
-                return Some("its primary key was made anew".into());
-            }
-            Some(same) => refiled |= same.filenode != member.filenode,
-        }
-    }
-    if let Some(new) = after
-        .leaves
-        .iter()
-        .find(|member| before.leaf(member.oid).is_none() && !now.empty_partitions.contains(&member.oid))
-    {
-        return Some(format!("its new partition {} has rows that were not streamed", new.name));
-    }
-    if refiled && before.columns_differ_from(after) {
-        return Some("it was rewritten".into());
-    }
-    if refiled && !now.streams_truncates && table.loading.truncates == Truncates::Apply {
-        return Some("it may have been truncated, which this source does not stream".into());
-    }
-
-    for column in &table.columns {
-        let kept = was.matching_column(table, column).zip(before.attribute(column.id).zip(after.attribute(column.id)));
-        let carries_on = match kept {
-            Some((earlier, (then, now))) => {
-                holds(column.kind, earlier.kind)
-                    && prints_alike(then, now)
-                    && (then.type_oid == now.type_oid
-                        || earlier.kind != ColumnKind::Other
-                        || has_same_base(earlier, column))
-            }
-            None => column.id > before.last_attribute,
-        };
-        if !carries_on {
-            return Some(format!("the type of its column {} changed", column.name));
-        }
-    }
-    let base = old.schema_transition_at(reached).map_or(before, |unsettled| &unsettled.before);
-    let added = usize::try_from(after.last_attribute - base.last_attribute).unwrap_or(0);
-    (added > 0 && after.attributes.len() != base.attributes.len() + added)
-        .then(|| "columns were both added and dropped".into())
+/// Each reason completes "Resyncing TABLE, because ...".
+fn resync_reason(old: &TrackedTable, reached: Position, table: &Table, found: &DiscoveredTable) -> Option<String> {
+    let comparison = SchemaComparison { old, table, found, reached };
+    comparison
+        .changed_definition()
+        .or_else(|| comparison.retyped_rule_input())
+        .or_else(|| comparison.missed_changes())
+        .or_else(|| comparison.rewritten_rows())
+        .or_else(|| comparison.retyped_column())
+        .or_else(|| comparison.ambiguous_columns())
 }
 
-/// Whether the labels and layouts that its values were printed with still hold.
+/// A table as it was tracked and as it was just discovered. Each method looks for one kind of reason to resync it.
+struct SchemaComparison<'a> {
+    old: &'a TrackedTable,
+    table: &'a Table,
+    found: &'a DiscoveredTable,
+    /// How far the stream has been read.
+    reached: Position,
+}
+
+impl SchemaComparison<'_> {
+    fn fingerprints(&self) -> (&Fingerprint, &Fingerprint) {
+        (&self.old.fingerprint, &self.found.fingerprint)
+    }
+
+    fn changed_definition(&self) -> Option<String> {
+        let (before, after) = self.fingerprints();
+        let has_other_columns = self.table.extract.definition_digest.is_some() && before.columns_differ_from(after);
+        (has_other_columns || differ(before.rule_version, after.rule_version)).then(|| "its definition changed".into())
+    }
+
+    /// A formula or a hash gives different results once a column that it reads has another type.
+    fn retyped_rule_input(&self) -> Option<String> {
+        let (before, after) = self.fingerprints();
+        let (_, input) = self.table.shaping.inputs.iter().find(|(id, input)| {
+            let attributes = before.attribute(**id).zip(after.attribute(**id));
+            self.old.table.shaping.inputs.get(id).is_none_or(|earlier| earlier.declared != input.declared)
+                || attributes.is_some_and(|(then, now)| !prints_alike(then, now))
+        })?;
+        Some(format!("the type of its column {} changed", input.name))
+    }
+
+    /// Finds signs that the table gained or lost rows that the stream did not show.
+    fn missed_changes(&self) -> Option<String> {
+        let (before, after) = self.fingerprints();
+        if self.old.rewritten_before.is_some_and(|position| position <= self.reached) {
+            return Some("it was rewritten, and may have been unlogged for a while".into());
+        }
+        if let Some(reason) = before.leaves.iter().find_map(|leaf| self.missed_changes_in(leaf)) {
+            return Some(reason);
+        }
+        let mut new_leaves = after.leaves.iter().filter(|leaf| before.leaf(leaf.oid).is_none());
+        let filled = new_leaves.find(|leaf| !self.found.empty_partitions.contains(&leaf.oid))?;
+        Some(format!("its new partition {} has rows that were not streamed", filled.name))
+    }
+
+    fn missed_changes_in(&self, then: &Leaf) -> Option<String> {
+        let name = &then.name;
+        let Some(now) = self.found.fingerprint.leaf(then.oid).filter(|now| now.attachments == then.attachments) else {
+            return Some(format!("its partition {name} was detached or dropped"));
+        };
+        // With no TOAST table, the rewrite may be a TRUNCATE. If the target keeps removed rows, the stream first gets
+        // the chance to show one.
+        let awaits_truncate = now.toast == Some(0) && self.table.keeps_removed_rows();
+        if now.publication != then.publication {
+            Some(format!("{name} was removed from the publication"))
+        } else if differ(now.schema_membership, then.schema_membership) {
+            Some(format!("{name} or its schema was out of the publication for a while"))
+        } else if may_have_been_unlogged(then, now) && !awaits_truncate {
+            Some(format!("{name} was rewritten, and may have been unlogged for a while"))
+        } else if differ(now.key_index, then.key_index) {
+            Some("the index that keeps its key unique was recreated".into())
+        } else if differ(now.primary_key, then.primary_key) {
+            Some("its primary key was recreated".into())
+        } else {
+            None
+        }
+    }
+
+    /// A new data file is harmless after VACUUM FULL, but ALTER TABLE and TRUNCATE also change the rows.
+    fn rewritten_rows(&self) -> Option<String> {
+        let (before, after) = self.fingerprints();
+        let has_new_file = |then: &Leaf| after.leaf(then.oid).is_some_and(|now| now.filenode != then.filenode);
+        if !before.leaves.iter().any(has_new_file) {
+            None
+        } else if before.columns_differ_from(after) {
+            Some("it was rewritten".into())
+        } else if !self.found.streams_truncates && self.table.loading.truncates == Truncates::Apply {
+            Some("it may have been truncated, which this source does not stream".into())
+        } else {
+            None
+        }
+    }
+
+    fn retyped_column(&self) -> Option<String> {
+        let column = self.table.columns.iter().find(|column| !self.keeps_its_values(column))?;
+        Some(format!("the type of its column {} changed", column.name))
+    }
+
+    /// Whether the column is new, or the values that were captured for it are still valid.
+    fn keeps_its_values(&self, column: &Column) -> bool {
+        let (before, after) = self.fingerprints();
+        let attributes = before.attribute(column.id).zip(after.attribute(column.id));
+        let Some((earlier, (then, now))) = self.old.table.matching_column(self.table, column).zip(attributes) else {
+            return column.id > before.last_attribute;
+        };
+        can_read_as(column.kind, earlier.kind)
+            && prints_alike(then, now)
+            && (then.type_oid == now.type_oid || earlier.kind != ColumnKind::Other || has_same_base(earlier, column))
+    }
+
+    /// After both an addition and a drop, the number of columns in a relation message does not say which they are.
+    fn ambiguous_columns(&self) -> Option<String> {
+        let (before, after) = self.fingerprints();
+        let base = self.old.schema_transition_at(self.reached).map_or(before, |transition| &transition.before);
+        let added = usize::try_from(after.last_attribute - base.last_attribute).unwrap_or(0);
+        (added > 0 && after.attributes.len() != base.attributes.len() + added)
+            .then(|| "columns were both added and dropped".into())
+    }
+}
+
+/// Whether the enum labels and composite layouts with which the column's values were printed are still valid.
 fn prints_alike(then: &Attribute, now: &Attribute) -> bool {
-    // A new label may have been written under another name. Outside composites and ranges, the decoder sees that.
+    // A new label may have been written under another name and then renamed. The decoder notices that, except inside a
+    // composite or a range.
     let has_unseen_labels = then.label_location == LabelLocation::Nested && now.labels.len() != then.labels.len();
-    then.type_layouts.iter().all(|form| now.type_layouts.contains(form))
+    then.type_layouts.iter().all(|layout| now.type_layouts.contains(layout))
         && then.labels.iter().all(|label| now.labels.contains(label))
         && !has_unseen_labels
 }
 
-/// Types that share a stored form need not share a text form, as with `cidr` and `inet`. A domain does with its base.
+/// Types that are stored alike may print differently, as `cidr` and `inet` do. A domain prints like its base type.
 fn has_same_base(earlier: &Column, column: &Column) -> bool {
     earlier.canonical_type == column.canonical_type && !column.canonical_type.starts_with("text")
 }
@@ -134,18 +177,18 @@ fn may_have_been_unlogged(then: &Leaf, now: &Leaf) -> bool {
     then.filenode != now.filenode && now.toast.is_some_and(|toast| toast == 0 || then.toast != Some(toast))
 }
 
-/// Whether a table with no TOAST table has a new file, for which only a TRUNCATE in the stream can account.
+/// Whether a table with no TOAST table has a new data file, which only a TRUNCATE in the stream can explain.
 fn has_unexplained_rewrite(before: &Fingerprint, after: &Fingerprint) -> bool {
     before.leaves.iter().any(|then| after.leaf(then.oid).is_some_and(|now| may_have_been_unlogged(then, now)))
 }
 
-/// What is unknown on either side, as in a zone of format 1, is no difference.
+/// A value that is unknown on either side, as in a zone of format 1, does not count as a difference.
 fn differ<T: PartialEq>(one: Option<T>, other: Option<T>) -> bool {
     one.zip(other).is_some_and(|(one, other)| one != other)
 }
 
 /// Whether files written with the earlier kind can be read as the new one.
-fn holds(kind: ColumnKind, earlier: ColumnKind) -> bool {
+fn can_read_as(kind: ColumnKind, earlier: ColumnKind) -> bool {
     match (kind, earlier) {
         (ColumnKind::Decimal { scale, .. }, ColumnKind::Decimal { scale: same, .. }) => scale == same,
         _ => kind == earlier,
@@ -153,13 +196,13 @@ fn holds(kind: ColumnKind, earlier: ColumnKind) -> bool {
 }
 
 /// The id of each column in a relation message, for a transaction that commits at `commit`. None if they are unknown.
-pub fn identify(followed: &TrackedTable, relation: &Relation, commit: Position) -> Option<Vec<ColumnId>> {
-    let latest = &followed.fingerprint;
-    let base = followed.schema_transition_at(commit).map(|unsettled| &unsettled.before);
+pub fn identify(tracked: &TrackedTable, relation: &Relation, commit: Position) -> Option<Vec<ColumnId>> {
+    let latest = &tracked.fingerprint;
+    let base = tracked.schema_transition_at(commit).map(|transition| &transition.before);
     let layout = |fingerprint: &Fingerprint| match fingerprint.leaf(relation.oid) {
-        Some(member) => Some(member.layout.clone()),
+        Some(leaf) => Some(leaf.layout.clone()),
         // A publication may send a partition's rows as its root's.
-        None => (relation.oid == followed.table.source_id)
+        None => (relation.oid == tracked.table.source_id)
             .then(|| fingerprint.attributes.iter().map(|attribute| attribute.id).collect()),
     };
     let (now, count) = (layout(latest)?, relation.columns.len());
@@ -170,12 +213,12 @@ pub fn identify(followed: &TrackedTable, relation: &Relation, commit: Position) 
         _ => return None,
     };
     let agrees = ids.iter().zip(&relation.columns).all(|(&id, column)| {
-        let mut forms = [Some(latest), base].into_iter().filter_map(|fingerprint| fingerprint?.attribute(id));
-        let identifies = column.in_identity || !(followed.table.key.is_empty() || followed.table.key.contains(&id));
-        identifies
-            && forms.any(|form| {
-                (form.type_oid, form.type_modifier) == (column.type_oid, column.type_modifier)
-                    && (base.is_some() || form.name.as_bytes() == column.name)
+        let mut versions = [Some(latest), base].into_iter().filter_map(|fingerprint| fingerprint?.attribute(id));
+        let is_key = tracked.table.key.is_empty() || tracked.table.key.contains(&id);
+        (column.in_identity || !is_key)
+            && versions.any(|attribute| {
+                (attribute.type_oid, attribute.type_modifier) == (column.type_oid, column.type_modifier)
+                    && (base.is_some() || attribute.name.as_bytes() == column.name)
             })
     });
     agrees.then_some(ids)
@@ -196,7 +239,7 @@ pub(super) mod tests {
             ..Default::default()
         };
         let name = TableName::new("public", "t");
-        let member = Leaf {
+        let leaf = Leaf {
             oid: 1,
             name,
             filenode,
@@ -211,15 +254,15 @@ pub(super) mod tests {
         Fingerprint {
             attributes: ids.iter().map(attribute).collect(),
             last_attribute,
-            leaves: vec![member],
+            leaves: vec![leaf],
             ..Default::default()
         }
     }
 
-    pub fn followed(fingerprint: Fingerprint, before: Option<Fingerprint>) -> TrackedTable {
+    pub fn tracked(fingerprint: Fingerprint, before: Option<Fingerprint>) -> TrackedTable {
         let mut table = Table::sample(&[ColumnKind::Int32; 9], 1);
         table.columns.retain(|column| fingerprint.attribute(column.id).is_some());
-        let unsettled = before.map(|before| SchemaTransition { before, until: Position(100) });
+        let transition = before.map(|before| SchemaTransition { before, until: Position(100) });
         TrackedTable {
             requested_target: table.target.clone(),
             table: table.into(),
@@ -227,7 +270,7 @@ pub(super) mod tests {
             since: Position(0),
             ends: None,
             dropped: false,
-            schema_transition: unsettled,
+            schema_transition: transition,
             options: Default::default(),
             restarted: None,
             loading_stopped: false,
@@ -235,12 +278,12 @@ pub(super) mod tests {
         }
     }
 
-    fn reloads(after: Fingerprint) -> bool {
-        reloads_at(&followed(fingerprint(&[1, 2, 3], 3, 1), None), Position(0), after)
+    fn resyncs(after: Fingerprint) -> bool {
+        resyncs_at(&tracked(fingerprint(&[1, 2, 3], 3, 1), None), Position(0), after)
     }
 
-    fn reloads_at(old: &TrackedTable, reached: Position, after: Fingerprint) -> bool {
-        let new = followed(after.clone(), None).table;
+    fn resyncs_at(old: &TrackedTable, reached: Position, after: Fingerprint) -> bool {
+        let new = tracked(after.clone(), None).table;
         let now = DiscoveredTable { fingerprint: after, streams_truncates: true, ..Default::default() };
         resync_reason(old, reached, &new, &now).is_some()
     }
@@ -257,28 +300,28 @@ pub(super) mod tests {
 
     #[test]
     fn adding_or_dropping_or_vacuuming_applies_in_place() {
-        assert!(!reloads(fingerprint(&[1, 2, 3, 4], 4, 1)));
-        assert!(!reloads(fingerprint(&[1, 3], 3, 1)));
-        assert!(!reloads(fingerprint(&[1, 2, 3], 3, 2)));
+        assert!(!resyncs(fingerprint(&[1, 2, 3, 4], 4, 1)));
+        assert!(!resyncs(fingerprint(&[1, 3], 3, 1)));
+        assert!(!resyncs(fingerprint(&[1, 2, 3], 3, 2)));
     }
 
     #[test]
-    fn what_the_stream_cannot_tell_apart_reloads() {
-        assert!(reloads(fingerprint(&[1, 2, 4], 4, 1)), "dropped and added");
-        assert!(reloads(fingerprint(&[1, 2, 3], 4, 1)), "came and went");
-        assert!(reloads(fingerprint(&[1, 2, 3, 4], 4, 2)), "added with a rewrite");
+    fn what_the_stream_cannot_tell_apart_resyncs() {
+        assert!(resyncs(fingerprint(&[1, 2, 4], 4, 1)), "dropped and added");
+        assert!(resyncs(fingerprint(&[1, 2, 3], 4, 1)), "came and went");
+        assert!(resyncs(fingerprint(&[1, 2, 3, 4], 4, 2)), "added with a rewrite");
     }
 
     #[test]
     fn a_drop_applies_in_place_once_the_stream_has_passed_the_addition_before_it() {
-        let added = followed(fingerprint(&[1, 2, 3, 4], 4, 1), Some(fingerprint(&[1, 2, 3], 3, 1)));
-        assert!(reloads_at(&added, Position(99), fingerprint(&[1, 2, 3], 4, 1)));
-        assert!(!reloads_at(&added, Position(100), fingerprint(&[1, 2, 3], 4, 1)));
+        let added = tracked(fingerprint(&[1, 2, 3, 4], 4, 1), Some(fingerprint(&[1, 2, 3], 3, 1)));
+        assert!(resyncs_at(&added, Position(99), fingerprint(&[1, 2, 3], 4, 1)));
+        assert!(!resyncs_at(&added, Position(100), fingerprint(&[1, 2, 3], 4, 1)));
     }
 
     #[test]
     fn an_older_message_is_read_by_its_count_until_the_change_is_passed() {
-        let dropped = followed(fingerprint(&[1, 3], 3, 1), Some(fingerprint(&[1, 2, 3], 3, 1)));
+        let dropped = tracked(fingerprint(&[1, 3], 3, 1), Some(fingerprint(&[1, 2, 3], 3, 1)));
         assert_eq!(identify(&dropped, &relation(&["c1", "c2", "old"]), Position(99)), Some(vec![1, 2, 3]));
         assert_eq!(identify(&dropped, &relation(&["c1", "c3"]), Position(99)), Some(vec![1, 3]));
         assert_eq!(identify(&dropped, &relation(&["c1", "c2", "c3"]), Position(100)), None);

@@ -1,6 +1,6 @@
-//! Watches how much WAL the slot holds, the choice of synchronous standbys, and the locks of the reads.
+//! Watches how much WAL the slot retains, `synchronous_standby_names`, and the locks that Tailrace's reads hold.
 //!
-//! It has a session of its own, since it matters most when capture is stuck.
+//! The monitor has its own session, because it matters most when capture is stuck.
 
 use std::time::Duration;
 
@@ -16,13 +16,13 @@ use crate::{
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct SlotState {
     pub confirmed: Option<Position>,
-    /// `synchronous_standby_names` has a `*`, which any replication connection matches.
+    /// `synchronous_standby_names` has a `*`, so any replication connection can become a synchronous standby.
     takes_any_standby: bool,
     /// While the monitor fails, that setting could change unnoticed.
     is_monitor_failing: bool,
     /// The source should release the WAL that is durable now, even if that takes a new connection.
     pub is_release_requested: bool,
-    /// The slot was dropped to keep the WAL budget, so its loss needs no decision by the user.
+    /// The slot was dropped to stay within the WAL budget, so its loss needs no decision by the user.
     pub was_dropped_for_budget: bool,
 }
 
@@ -37,7 +37,7 @@ impl RunningPostgres {
     pub(super) async fn run_monitor(&self) -> Result<()> {
         let monitor = async {
             let session = self.connect().await?;
-            tokio::try_join!(self.watch_wal(&session), self.reads.give_way(&session)).map(drop)
+            tokio::try_join!(self.watch_wal(&session), self.reads.run_watchdog(&session)).map(drop)
         };
         let failure = monitor.await;
         self.slot.send_modify(|slot| slot.is_monitor_failing = true);
@@ -50,20 +50,21 @@ impl RunningPostgres {
             self.slot.send_if_modified(|slot| std::mem::take(&mut slot.is_monitor_failing));
             self.status.clear_error(Stage::Monitor);
             let budget = self.plan().source.wal_budget.zip(retained);
-            // The warning comes early enough to act on.
-            let pressed = budget.filter(|(budget, retained)| *retained > budget.limit_bytes / 5 * 4);
-            self.status
-                .set_warning(Stage::Monitor, pressed.map(|(budget, retained)| self.over_budget(budget, retained)));
-            if pressed.is_some_and(|(budget, retained)| {
-                budget.action == WalBudgetAction::DropSlot && retained > budget.limit_bytes
-            }) {
-                self.give_up_slot(session).await?;
+            // The warning starts at 80% of the budget, which leaves time to act.
+            let near_limit = budget.filter(|(budget, retained)| *retained > budget.limit_bytes / 5 * 4);
+            let warning = near_limit.map(|(budget, retained)| self.budget_warning(budget, retained));
+            self.status.set_warning(Stage::Monitor, warning);
+            if let Some((budget, retained)) = near_limit
+                && budget.action == WalBudgetAction::DropSlot
+                && retained > budget.limit_bytes
+            {
+                self.drop_slot_for_budget(session).await?;
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
 
-    /// Waits briefly for the server to take in the last confirmation, so that a run that ends leaves no WAL held.
+    /// Waits briefly for the server to process the last confirmation, so that a finished run leaves no WAL retained.
     pub(super) async fn await_confirmation(&self) -> Result<()> {
         let (session, captured) = (self.connect().await?, self.zone.state().captured);
         self.slot.send_modify(|slot| slot.is_release_requested = true);
@@ -77,6 +78,7 @@ impl RunningPostgres {
         Ok(())
     }
 
+    /// Updates the slot's state and the status. Returns how many bytes of WAL the slot retains, if it exists.
     pub(super) async fn measure(&self, session: &Session) -> Result<Option<u64>> {
         let positions = "
             SELECT ARRAY[pg_current_wal_lsn(), restart_lsn, confirmed_flush_lsn]::text[]
@@ -98,7 +100,7 @@ impl RunningPostgres {
         Ok(retained)
     }
 
-    fn over_budget(&self, budget: WalBudget, retained: u64) -> Error {
+    fn budget_warning(&self, budget: WalBudget, retained: u64) -> Error {
         let name = slot::name(&self.plan());
         Error::new(
             Reason::WalBudgetExceeded,
@@ -107,20 +109,20 @@ impl RunningPostgres {
                 retained >> 20,
                 budget.limit_bytes >> 20
             ),
-            "Mend what holds capture up, end long transactions on the source, or raise the budget.",
+            "Fix whatever is delaying capture, end long transactions on the source, or raise walBudget.",
         )
     }
 
-    async fn give_up_slot(&self, session: &Session) -> Result<()> {
+    async fn drop_slot_for_budget(&self, session: &Session) -> Result<()> {
         let Some(origin) = self.zone.state().origin.clone().filter(|origin| origin.owns_slot) else { return Ok(()) };
         self.slot.send_modify(|slot| slot.was_dropped_for_budget = true);
         slot::remove(session, &origin.slot, Some(&self.zone)).await?;
         let message = format!(
-            "The slot {} was dropped to keep walBudget. Every table is loaded again once capture can go on.",
+            "Tailrace dropped the slot {} to stay within walBudget. It will resync every table once capture can continue.",
             origin.slot
         );
         self.status.activity.warn("SlotDropped", message);
-        // The zone may be what is stuck. If so, only this worker knows that the loss was meant.
+        // The zone may be the very thing that is stuck. If so, only this worker knows that the drop was deliberate.
         tokio::time::timeout(Duration::from_secs(5), self.zone.commit(BatchDraft::of([Entry::SlotDroppedForBudget])))
             .await
             .ok();

@@ -1,5 +1,7 @@
-//! The publication. In our own, tables are added one at a time, leaf by leaf and only once checked, since publishing
-//! a table without a replica identity makes the application's UPDATE and DELETE fail. Someone else's is never changed.
+//! Reads the publication, and decides whether it covers a table.
+//!
+//! Publishing a table that has no replica identity makes the application's UPDATE and DELETE fail. So Tailrace adds
+//! tables to its own publication one leaf at a time, and only after checking each. It never changes another's.
 
 use std::collections::HashMap;
 
@@ -18,7 +20,7 @@ use crate::{
 pub struct Publication {
     pub name: String,
     pub oid: u32,
-    /// Changes with its options, which may have left out changes in between.
+    /// Changes whenever its options do. Changes to the tables may have gone unpublished in between.
     pub version: u32,
     pub ours: bool,
     pub truncates: bool,
@@ -28,7 +30,7 @@ pub struct Publication {
     /// By table: the OID of the row that publishes it, and whether that has a row filter or a column list.
     rows: HashMap<u32, (u32, bool)>,
     all_tables: bool,
-    /// The tables of the schemas that it publishes, each as in [`crate::model::Member::schema_membership`].
+    /// The tables of the schemas that it publishes, each as in [`crate::model::Leaf::schema_membership`].
     by_schema: HashMap<u32, [u32; 2]>,
 }
 
@@ -36,27 +38,29 @@ pub fn name(plan: &Plan) -> String {
     plan.source.publication.clone().unwrap_or_else(|| super::default_name(plan))
 }
 
-/// The comment by which a River knows a publication that it made.
-pub fn mark(river: &str) -> String {
+/// The comment by which a River recognises a publication that it created.
+pub fn ownership_comment(river: &str) -> String {
     format!("Made by Tailrace for the River {river}")
 }
 
 impl Publication {
-    /// As it would be if we made it now.
+    /// The publication as Tailrace would create it on a server of this version.
     pub fn planned(plan: &Plan, version: u32) -> Self {
         let (truncates, generated_columns) = (version >= 11, version >= 18);
         Self { name: name(plan), ours: true, truncates, generated_columns, every_change: true, ..Self::default() }
     }
 
     pub async fn read(session: &Session, plan: &Plan) -> Result<Option<Self>, SqlError> {
-        // Through JSON, since versions differ in which of these columns they have.
+        // The row is read as JSON, because not every version has all of these columns.
         let header = "
             SELECT p.oid, obj_description(p.oid, 'pg_publication') IS NOT DISTINCT FROM $2,
                    j @> '{\"pubtruncate\": true}', j @> '{\"pubviaroot\": true}', j @> '{\"pubgencols\": \"s\"}',
                    pubinsert AND pubupdate AND pubdelete, p.xmin::text::oid, puballtables
             FROM pg_publication p, to_jsonb(p) j WHERE pubname = $1::text";
         let name = name(plan);
-        let Some(row) = session.query_opt(header, &[&name, &mark(&plan.id)]).await? else { return Ok(None) };
+        let Some(row) = session.query_opt(header, &[&name, &ownership_comment(&plan.id)]).await? else {
+            return Ok(None);
+        };
         let mut publication = Self {
             oid: row.try_get(0)?,
             ours: row.try_get(1)?,
@@ -74,7 +78,7 @@ impl Publication {
         for row in session.query(&members, &[&publication.oid]).await? {
             publication.rows.insert(row.try_get(0)?, (row.try_get(1)?, row.try_get(2)?));
         }
-        // `pg_get_publication_tables` would wait for the lock of any one table.
+        // This avoids `pg_get_publication_tables`, which waits if any one table is locked.
         if !publication.ours && session.version() >= 15 {
             let by_schema = "
                 SELECT d.objid, n.oid, d.xmin::text::oid
@@ -108,12 +112,13 @@ impl Publication {
                 "The publication {name} leaves out inserts, updates or deletes, so the target would differ from the source"
             ),
             format!(
-                "Leave source.postgres.publication out, or run: ALTER PUBLICATION {name} SET (publish = 'insert, update, delete, truncate');"
+                "Remove source.postgres.publication from the River, or run: ALTER PUBLICATION {name} SET (publish = 'insert, update, delete, truncate');"
             ),
         ))
     }
 
-    /// What publishes a leaf, given it and the tables above it. None if it is for us to add it.
+    /// The OID of the catalog row that publishes a leaf, given the leaf and its ancestors. It is zero if the whole
+    /// schema or database is published, and None if Tailrace has yet to add the leaf.
     pub fn membership(&self, lineage: &[&Class]) -> Result<Option<u32>> {
         let (name, Some(leaf)) = (ident(&self.name), lineage.first()) else { return Ok(None) };
         let table = &leaf.name;
@@ -122,9 +127,9 @@ impl Publication {
             Some((_, true)) => Err(Error::new(
                 Reason::PublicationUnusable,
                 format!(
-                    "The publication {name} has a row filter or a column list for {table}, which a snapshot would not follow"
+                    "The publication {name} has a row filter or a column list for {table}, which a snapshot would not apply"
                 ),
-                "Publish the whole table, or leave source.postgres.publication out.",
+                "Publish the whole table, or remove source.postgres.publication from the River.",
             )),
             Some((row, false)) => Ok(Some(*row)),
             None if self.all_tables || self.schema_membership(lineage).is_some() => Ok(Some(0)),
@@ -132,11 +137,13 @@ impl Publication {
             None if self.ours => Err(Error::new(
                 Reason::PermissionDenied,
                 format!("Only the owner of {table} may add it to the publication {name}"),
-                format!("Make Tailrace's role a member of the owner's role, or run as a superuser: {add}"),
+                format!(
+                    "Have the owner create a publication and name it in source.postgres.publication, or run as a superuser: {add}"
+                ),
             )),
             None => Err(Error::new(
                 Reason::PublicationUnusable,
-                format!("{table} is not in the publication {name}, which Tailrace did not make and does not change"),
+                format!("{table} is not in the publication {name}, which Tailrace did not create and does not change"),
                 format!("Skip the table, or run: {add}"),
             )),
         }
@@ -154,7 +161,7 @@ impl Publication {
         self.rows.keys().copied()
     }
 
-    /// What publishes a leaf with its schema, unless it or a table above it is listed by name.
+    /// The catalog rows that publish a leaf through its schema. None if the leaf or an ancestor is listed by name.
     pub fn schema_membership(&self, lineage: &[&Class]) -> Option<[u32; 2]> {
         let is_listed = lineage.iter().any(|class| self.rows.contains_key(&class.oid));
         lineage.iter().find_map(|class| self.by_schema.get(&class.oid).copied()).filter(|_| !is_listed)
@@ -172,7 +179,7 @@ pub async fn check_may_create(session: &Session, plan: &Plan) -> Result<()> {
         session.query_one(rights, &[]).await.and_then(|row| Ok((row.try_get(0)?, row.try_get(1)?, row.try_get(2)?)))
     };
     let (allowed, database, role): (bool, String, String) =
-        read.await.context(Side::Source, "read the role's rights")?;
+        read.await.context(Side::Source, "read the role's privileges")?;
     if allowed {
         return Ok(());
     }
@@ -180,7 +187,7 @@ pub async fn check_may_create(session: &Session, plan: &Plan) -> Result<()> {
         Reason::PermissionDenied,
         format!("The role {role} may not create the publication {}", ident(&name(plan))),
         format!(
-            "Name one that exists in source.postgres.publication, or run: GRANT CREATE ON DATABASE {database} TO {role};"
+            "Name an existing publication in source.postgres.publication, or run: GRANT CREATE ON DATABASE {database} TO {role};"
         ),
     ))
 }

@@ -1,8 +1,8 @@
 //! Keeps Tailrace's publication from breaking the application's writes.
 //!
-//! PostgreSQL refuses UPDATE and DELETE on a published table that has lost its replica identity. Such a table is taken
-//! out of the publication at once, and is reloaded when it has been mended. This needs nothing but the source, so it
-//! goes on while the River is suspended, its slot is lost, or its File Zone is down.
+//! PostgreSQL refuses UPDATE and DELETE on a published table that has lost its replica identity. The guard removes such
+//! a table from the publication at once, and the table is resynced once it is fixed. The guard needs only the source,
+//! so it keeps running while the River is suspended, its slot is lost, or its File Zone is down.
 
 use std::{
     collections::HashSet,
@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{
-    publication::mark,
+    publication::ownership_comment,
     publishing::{self, PublishedTable},
     with_timeout,
 };
@@ -35,8 +35,8 @@ pub async fn protect_application(
         let started = Instant::now();
         blocked = with_timeout(unpublish_broken_tables(&session, river, status, commands, &blocked)).await?;
         status.clear_error(Stage::PublicationGuard);
-        let rest = if blocked.is_empty() { started.elapsed() * 20 } else { Duration::ZERO };
-        tokio::time::sleep(rest.clamp(Duration::from_secs(1), Duration::from_secs(5))).await;
+        let interval = if blocked.is_empty() { started.elapsed() * 20 } else { Duration::ZERO };
+        tokio::time::sleep(interval.clamp(Duration::from_secs(1), Duration::from_secs(5))).await;
     }
 }
 
@@ -47,13 +47,16 @@ pub async fn update_options(session: &Session, river: &str) -> Result<()> {
     }
     let outdated = "
         SELECT pubname::text FROM pg_publication WHERE obj_description(oid, 'pg_publication') = $1 AND pubgencols <> 's'";
-    for name in session.query_scalar::<String, _>(outdated, &[&mark(river)]).await.context(Side::Source, WHAT)? {
+    for name in
+        session.query_scalar::<String, _>(outdated, &[&ownership_comment(river)]).await.context(Side::Source, WHAT)?
+    {
         publishing::publish_generated_columns(session, &name).await?;
     }
     Ok(())
 }
 
-/// Returns the tables that a VACUUM or a concurrent index build kept in. `blocked` is what the last call returned.
+/// Returns the tables that could not be removed, because a VACUUM or a concurrent index build had them locked.
+/// `blocked` is what the previous call returned.
 async fn unpublish_broken_tables(
     session: &Session,
     river: &str,
@@ -68,13 +71,14 @@ async fn unpublish_broken_tables(
     for (publication, leaf) in &broken {
         let name = &leaf.name;
         match blockers.get(&leaf.oid) {
-            // A migration is at work, and the application waits for that anyway.
+            // A migration has locked the table, so the application's writes are waiting anyway.
             Some(blockers) if !blockers.allow_writes => continue,
             Some(blockers) if blocked.contains(&leaf.oid) => {
                 publishing::replace(session, publication, river).await?;
                 let message = format!(
-                    "{name} has no usable replica identity, and could not leave the publication while it was locked by \
-                     {}. The publication was made anew so that UPDATE and DELETE work, and every table is loaded again.",
+                    "{name} has no usable replica identity, and could not be removed from the publication while it was \
+                     locked by {}. Tailrace recreated the publication so that UPDATE and DELETE work, and will resync \
+                     every table.",
                     blockers.description
                 );
                 status.activity.warn("PublicationReplaced", message);
@@ -86,17 +90,22 @@ async fn unpublish_broken_tables(
             Ok(false) => {}
             Ok(true) => {
                 commands.send(Command::Discover);
-                let why = "has no usable replica identity, and has left the publication so that UPDATE and DELETE work";
-                status.activity.info("Unpublished", name, format!("{name} {why}."));
+                let message = format!(
+                    "{name} has no usable replica identity. Tailrace removed it from the publication so that UPDATE \
+                     and DELETE work."
+                );
+                status.activity.info("Unpublished", name, message);
             }
-            Err(error) if error.reason == Reason::ServerBusy => drop(still_blocked.insert(leaf.oid)),
+            Err(error) if error.reason == Reason::ServerBusy => {
+                still_blocked.insert(leaf.oid);
+            }
             Err(error) => return Err(error),
         }
     }
     Ok(still_blocked)
 }
 
-/// Each with its publication. A River that was given another name for its publication may have two for a while.
+/// Returns each table with its publication, because a River has two for a while after the spec names another.
 async fn broken_tables(session: &Session, river: &str) -> Result<Vec<(String, PublishedTable)>> {
     let broken = format!(
         "SELECT pubname::text, c.oid, n.nspname::text, c.relname::text
@@ -109,6 +118,6 @@ async fn broken_tables(session: &Session, river: &str) -> Result<Vec<(String, Pu
         let name = TableName { schema: row.try_get(2)?, name: row.try_get(3)? };
         Ok((row.try_get(0)?, PublishedTable { oid: row.try_get(1)?, name }))
     };
-    let rows = session.query(&broken, &[&mark(river)]).await.context(Side::Source, WHAT)?;
+    let rows = session.query(&broken, &[&ownership_comment(river)]).await.context(Side::Source, WHAT)?;
     rows.into_iter().map(entry).collect::<Result<_, tokio_postgres::Error>>().context(Side::Source, WHAT)
 }

@@ -1,13 +1,13 @@
 //! The statements that change Tailrace's own publication.
 //!
-//! None of them waits long for a lock, and each runs as it would in the role's own session, since it fires the source's
-//! event triggers.
+//! None of them waits long for a lock. Each runs with the role's default settings, because it fires the source's event
+//! triggers, which may rely on those.
 
 use std::collections::HashMap;
 
 use tokio_postgres::{SimpleQueryMessage, error::SqlState};
 
-use super::publication::mark;
+use super::publication::ownership_comment;
 use crate::{
     model::{Error, Reason, Result, TableName},
     postgres::{Session, Side, SqlContext, ident, literal, qualified},
@@ -25,9 +25,9 @@ pub struct PublishedTable {
 /// How long a statement waits for a table's lock.
 #[derive(Clone, Copy)]
 pub enum Wait {
-    /// For capture, where the stream waits meanwhile.
+    /// For the stream, which is paused meanwhile.
     Briefly,
-    /// Long enough to make an autovacuum step aside.
+    /// Long enough that PostgreSQL cancels an autovacuum that holds the lock.
     ForAutovacuum,
 }
 
@@ -36,11 +36,11 @@ pub struct Blockers {
     /// Such as "process 4711 (user app, application 'psql')".
     pub description: String,
     pub only_autovacuum: bool,
-    /// If not, the application is waiting for them too.
+    /// Their locks let writes through. If false, the application is waiting for these sessions too.
     pub allow_writes: bool,
 }
 
-/// A condition on `pg_class c`: publishing this table makes its UPDATE and DELETE fail.
+/// A condition on `pg_class c` that holds if publishing the table makes UPDATE and DELETE on it fail.
 pub fn breaks_writes(version: u32) -> String {
     let has_virtual_column = match version {
         18.. => "EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped)",
@@ -57,17 +57,17 @@ pub async fn create(session: &Session, name: &str, river: &str) -> Result<()> {
     run(session, &creation(session, name, river), &format!("create the publication {}", ident(name))).await
 }
 
-/// Takes every table out at once. Unlike taking out one, that needs no table's lock.
+/// Removes every table at once. Unlike removing a single table, this needs no table lock.
 pub async fn replace(session: &Session, name: &str, river: &str) -> Result<()> {
     let statements = format!("DROP PUBLICATION {}; {}", ident(name), creation(session, name, river));
     run(session, &statements, &format!("replace the publication {}", ident(name))).await
 }
 
-/// Does nothing unless this River made it.
+/// Does nothing unless this River created the publication.
 pub async fn drop_own(session: &Session, name: &str, river: &str) -> Result<()> {
     let what = format!("drop the publication {}", ident(name));
     let own = "SELECT FROM pg_publication WHERE pubname = $1::text AND obj_description(oid, 'pg_publication') = $2";
-    if session.execute(own, &[&name, &mark(river)]).await.context(Side::Source, &what)? == 0 {
+    if session.execute(own, &[&name, &ownership_comment(river)]).await.context(Side::Source, &what)? == 0 {
         return Ok(());
     }
     run(session, &format!("DROP PUBLICATION {}", ident(name)), &what).await
@@ -80,20 +80,20 @@ pub async fn publish_generated_columns(session: &Session, name: &str) -> Result<
 
 /// Adds nothing if the table has lost its replica identity by the time that it is locked.
 pub async fn add(session: &Session, publication: &str, leaf: &PublishedTable, wait: Wait) -> Result<()> {
-    let is_fit = format!("NOT ({})", breaks_writes(session.version()));
-    alter_if(session, (publication, "ADD", leaf), wait, &is_fit).await.map(drop)
+    let is_safe = format!("NOT ({})", breaks_writes(session.version()));
+    alter_if(session, publication, "ADD", leaf, wait, &is_safe).await.map(drop)
 }
 
 pub async fn remove(session: &Session, publication: &str, leaf: &PublishedTable) -> Result<()> {
-    alter_if(session, (publication, "DROP", leaf), Wait::Briefly, "true").await.map(drop)
+    alter_if(session, publication, "DROP", leaf, Wait::Briefly, "true").await.map(drop)
 }
 
-/// False if the table was mended while its lock was awaited.
+/// Returns false if the table was fixed while this waited for its lock.
 pub async fn remove_if_broken(session: &Session, publication: &str, leaf: &PublishedTable) -> Result<bool> {
-    alter_if(session, (publication, "DROP", leaf), Wait::ForAutovacuum, &breaks_writes(session.version())).await
+    alter_if(session, publication, "DROP", leaf, Wait::ForAutovacuum, &breaks_writes(session.version())).await
 }
 
-/// By the table's OID. A table that nobody blocks is left out.
+/// Finds the blockers of each table, by its OID. A table that has none is left out.
 pub async fn blockers(
     session: &Session,
     leaves: impl Iterator<Item = &PublishedTable>,
@@ -123,27 +123,35 @@ pub async fn blockers(
 }
 
 impl Blockers {
-    pub fn keep_out(&self, leaf: &PublishedTable) -> Error {
-        let cause = format!("{} cannot join the publication while it is locked by {}", leaf.name, self.description);
-        Error::new(Reason::ServerBusy, cause, "It joins when that lock is released.")
+    pub fn to_error(&self, leaf: &PublishedTable) -> Error {
+        let cause =
+            format!("{} cannot be added to the publication while it is locked by {}", leaf.name, self.description);
+        Error::new(Reason::ServerBusy, cause, "Tailrace will add it when that lock is released.")
     }
 }
 
 fn creation(session: &Session, name: &str, river: &str) -> String {
     let options = if session.version() >= 18 { "WITH (publish_generated_columns = stored)" } else { "" };
-    format!("CREATE PUBLICATION {0} {options}; COMMENT ON PUBLICATION {0} IS {1}", ident(name), literal(&mark(river)))
+    format!(
+        "CREATE PUBLICATION {0} {options}; COMMENT ON PUBLICATION {0} IS {1}",
+        ident(name),
+        literal(&ownership_comment(river))
+    )
 }
 
-/// The statements are one transaction. With a synchronous standby down, its commit would otherwise wait.
+/// Runs the statements in one transaction. Its commit does not wait for a synchronous standby, which may be down.
 async fn run(session: &Session, statements: &str, what: &str) -> Result<()> {
     let script = format!("SET LOCAL synchronous_commit = local; {AS_THE_ROLE}; {statements}");
     session.batch_execute(&script).await.context(Side::Source, what)
 }
 
-/// Commits only if the condition on `pg_class c` holds once the table is locked, and says whether it did.
+/// Adds or drops a table, and commits only if the condition on `pg_class c` holds once the table is locked.
+/// Returns whether it committed.
 async fn alter_if(
     session: &Session,
-    (publication, verb, leaf): (&str, &str, &PublishedTable),
+    publication: &str,
+    verb: &str,
+    leaf: &PublishedTable,
     wait: Wait,
     condition: &str,
 ) -> Result<bool> {
@@ -163,7 +171,7 @@ async fn alter_if(
         leaf.oid,
         literal(&qualified(&leaf.name)),
     );
-    // Someone else has done the same, or has dropped or renamed the table.
+    // These errors mean that another session has made the same change, or has dropped or renamed the table.
     let overtaken = [
         SqlState::DUPLICATE_OBJECT,
         SqlState::UNDEFINED_OBJECT,
@@ -171,7 +179,7 @@ async fn alter_if(
         SqlState::INVALID_SCHEMA_NAME,
     ];
     let holds = match session.simple_query(&alter).await {
-        // An error from within an event trigger has a context.
+        // An error that has a context comes from an event trigger, and is a real failure.
         Err(error) if error.as_db_error().is_some_and(|it| overtaken.contains(it.code()) && it.where_().is_none()) => {
             Ok(false)
         }

@@ -1,7 +1,7 @@
-//! Standing back while the source is restored from a dump.
+//! Makes capture wait while the source is being restored from a dump.
 //!
-//! A dump holds Tailrace's publication. A restore with `--clean` drops it first and makes it last, and would fail if
-//! Tailrace had made it again in between.
+//! A dump includes Tailrace's publication. A restore with `--clean` drops it first and creates it last, and would fail
+//! if Tailrace had recreated it in between.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -16,8 +16,8 @@ const WHAT: &str = "look for a restore";
 const SESSIONS_OF: &str =
     "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND application_name = $1";
 
-/// Fails while a restore may be about to make the publication or to fill it.
-pub async fn check_none_under_way(source: &RunningPostgres, session: &Session) -> Result<()> {
+/// Fails while a restore may be about to create the publication or add tables to it.
+pub async fn check_no_restore_is_running(source: &RunningPostgres, session: &Session) -> Result<()> {
     let plan = source.plan();
     let publication = Publication::read(session, &plan).await.context(Side::Source, WHAT)?;
     let known = source.zone.state().origin.as_ref().map(|origin| origin.publication_version);
@@ -32,16 +32,17 @@ pub async fn check_none_under_way(source: &RunningPostgres, session: &Session) -
         None => None,
     };
     restore.map_or(Ok(()), |pid| {
-        let cause = format!("Process {pid} is restoring the source, and may make the publication itself");
-        Err(Error::new(Reason::ServerBusy, cause, "Tailrace goes on when that process has ended."))
+        let cause = format!("Process {pid} is restoring the source, and may create the publication itself");
+        Err(Error::new(Reason::ServerBusy, cause, "Tailrace will continue when that process has ended."))
     })
 }
 
 async fn has_lost_a_table(source: &RunningPostgres, session: &Session) -> Result<bool> {
     let oids: Vec<u32> = {
         let state = source.zone.state();
-        let streamed = state.tables.values().filter(|log| log.tracked.is_active() && log.table().is_streamed());
-        streamed.map(|log| log.table().source_id).collect()
+        let active = state.tables.values().filter(|generation| generation.tracked.is_active());
+        let streamed = active.map(|generation| generation.table()).filter(|table| table.is_streamed());
+        streamed.map(|table| table.source_id).collect()
     };
     let lost = "SELECT unnest($1::oid[]) EXCEPT SELECT oid FROM pg_class";
     // A restore drops the tables a moment after the publication.
@@ -57,9 +58,9 @@ async fn has_lost_a_table(source: &RunningPostgres, session: &Session) -> Result
     Ok(false)
 }
 
-/// A plain dump is restored by psql, which is then nearly always in a transaction. A person's psql is mostly idle.
+/// Finds a psql that is restoring a plain dump. It is nearly always in a transaction, while an interactive one is idle.
 async fn busy_psql(session: &Session) -> Result<Option<i32>> {
-    // Any role may see another's locks, but not its state.
+    // Any role may see the locks of another role's session, but not its state.
     let busy = format!("{SESSIONS_OF} AND pid IN (SELECT pid FROM pg_locks WHERE locktype = 'virtualxid')");
     let mut sightings = HashMap::<i32, u32>::new();
     for _ in 0..5 {

@@ -1,4 +1,4 @@
-//! Taking away what a River made on its source.
+//! Removes what a River created on its source.
 
 use std::collections::BTreeSet;
 
@@ -9,9 +9,9 @@ use crate::{
     zone::{StreamOrigin, Zone},
 };
 
-/// Drops the slot and the publication, unless someone else made them. An error says what may be left.
+/// Drops the slot and the publication, if Tailrace created them. An error says how to drop them by hand.
 ///
-/// Returns a sentence on each slot of this River's names that stays, because nothing shows that Tailrace made it.
+/// Returns a message for each slot that has one of this River's names but is kept, because it may be someone else's.
 pub async fn remove(plan: &Plan, zone: Option<&Zone>) -> Result<Vec<String>> {
     let origin = zone.and_then(|zone| zone.state().origin.clone());
     let recorded = origin.as_ref().filter(|origin| origin.owns_slot).map(|origin| origin.slot.clone());
@@ -20,7 +20,7 @@ pub async fn remove(plan: &Plan, zone: Option<&Zone>) -> Result<Vec<String>> {
         let drop_slots: String = own.iter().map(|slot| format!("{} ", drop_statement(slot))).collect();
         let publication = ident(&publication::name(plan));
         let by_hand =
-            format!("To clear the source by hand, run there: {drop_slots}DROP PUBLICATION IF EXISTS {publication};");
+            format!("To clean up by hand, run on the source: {drop_slots}DROP PUBLICATION IF EXISTS {publication};");
         Error { remedy: format!("{} {by_hand}", error.remedy), ..error }
     })
 }
@@ -49,7 +49,7 @@ async fn drop_all(
             slot::remove(&session, &name, zone).await?;
         } else {
             left.push(format!(
-                "The slot {name} stays, because nothing shows that Tailrace made it. It holds WAL until you run: {}",
+                "The slot {name} was kept, because there is no record that Tailrace created it. It holds WAL until you run: {}",
                 drop_statement(&name)
             ));
         }

@@ -1,4 +1,4 @@
-//! SHA-256 and HMAC-SHA-256 of a text form, as lower-case hex.
+//! Hashes a value's text form with SHA-256 or HMAC-SHA-256, and prints the hash as lower-case hex.
 
 use ring::{digest, hmac};
 
@@ -37,13 +37,14 @@ impl Hasher {
         Self(key.map(|key| hmac::Key::new(hmac::HMAC_SHA256, key.expose().as_bytes())))
     }
 
-    /// None if the plan no longer has that key.
+    /// Finds the key that `hashing` stands for. None if the plan does not have it.
     pub fn find(hashing: &Hashing, plan: &Plan) -> Option<Self> {
         let rules = plan.tables.iter().flat_map(|table| &table.shaping.columns);
         let keys = rules.filter_map(|rule| rule.hash.as_ref()?.key.as_ref());
         [None].into_iter().chain(keys.map(Some)).map(Self::new).find(|hasher| hasher.hashing() == *hashing)
     }
 
+    /// What the File Zone stores to recognise this key without revealing it.
     pub fn hashing(&self) -> Hashing {
         match self.0 {
             Some(_) => Hashing::Keyed(self.hex(b"\0which key")[..16].into()),

@@ -1,4 +1,4 @@
-//! Tables that `mergeInto` gives one table in the target. No I/O.
+//! Prepares and checks the members of a `mergeInto`, which share one table in the target. No I/O.
 
 use std::collections::BTreeMap;
 
@@ -8,6 +8,7 @@ use crate::{
     source::discovery::{DiscoveredTable, DiscoveredTables},
 };
 
+/// Adds the `__source` column, which says which member a row is from, and puts it first in the key.
 pub fn add_source(table: &mut DiscoveredTable) {
     table.columns.push(Column { target: metadata::SOURCE.into(), ..Column::text(SOURCE_COLUMN, metadata::SOURCE) });
     if !table.key.is_empty() {
@@ -15,7 +16,7 @@ pub fn add_source(table: &mut DiscoveredTable) {
     }
 }
 
-/// Fails the members that are not like most of the others.
+/// Fails each member whose key, loading mode or deletes setting differs from that of most of the others.
 pub fn check_agreement(tables: &mut DiscoveredTables, plan: &Plan) {
     let mut merged = BTreeMap::<_, BTreeMap<String, Vec<TableName>>>::new();
     for (name, (settings, described)) in tables.iter() {
@@ -23,25 +24,22 @@ pub fn check_agreement(tables: &mut DiscoveredTables, plan: &Plan) {
         let key = described.key.iter().filter_map(|&id| described.columns.iter().find(|column| column.id == id));
         let key: Vec<_> = key.map(|column| plan.target.naming.requested_name(column)).collect();
         let key = if key.is_empty() { "no key".into() } else { format!("the key ({})", key.join(", ")) };
-        let form = format!("{key}, {:?} and {:?} deletes", settings.loading.mode, settings.loading.deletes);
-        merged
-            .entry((into.clone(), settings.target_schema.clone()))
-            .or_default()
-            .entry(form)
-            .or_default()
-            .push(name.clone());
+        let setup =
+            format!("{key}, the loading mode {:?} and {:?} deletes", settings.loading.mode, settings.loading.deletes);
+        let members_by_setup = merged.entry((into.clone(), settings.target_schema.clone())).or_default();
+        members_by_setup.entry(setup).or_default().push(name.clone());
     }
-    for ((into, _), forms) in merged {
-        let Some((usual, _)) = forms.iter().min_by_key(|(_, names)| (usize::MAX - names.len(), *names)) else {
+    for ((into, _), setups) in merged {
+        let Some((usual, _)) = setups.iter().min_by_key(|(_, names)| (std::cmp::Reverse(names.len()), *names)) else {
             continue;
         };
-        for (form, names) in forms.iter().filter(|(form, _)| *form != usual) {
-            let fault = format!(
-                "there is {form}, but the other members of {into} have {usual}. Make them alike, or give this table a \
-                 targetName of its own."
+        for (setup, names) in setups.iter().filter(|(setup, _)| *setup != usual) {
+            let problem = format!(
+                "the table has {setup}, but the other members of {into} have {usual}. Make them match, or give this \
+                 table its own targetName."
             );
             for name in names {
-                tables.entry(name.clone()).and_modify(|(_, described)| *described = Err(invalid_rule(name, &fault)));
+                tables.entry(name.clone()).and_modify(|(_, described)| *described = Err(invalid_rule(name, &problem)));
             }
         }
     }

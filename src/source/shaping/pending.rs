@@ -1,4 +1,5 @@
-//! Streamed changes that wait for the source to evaluate the table's rules, and the rows that each then becomes. No I/O.
+//! Streamed changes that wait for the source to evaluate the table's rules, and the rows that each then becomes. No
+//! I/O.
 //!
 //! A log may carry only the key of an updated row, and so not say whether the row passed the filter before. The target
 //! may then have the row or not, and the change must be right in both cases. It becomes a delete if the row fails the

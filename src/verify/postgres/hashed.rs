@@ -1,11 +1,11 @@
-//! Comparing a table with hashed columns. A hash key never leaves the worker, so the worker finishes each row's hash.
+//! Compares a table that has hashed columns. The worker finishes each hash, because a hash key never leaves it.
 
 use std::{collections::BTreeMap, pin::pin};
 
 use futures::TryStreamExt;
 use ring::digest::{SHA256, digest};
 
-use super::{End, Ranges};
+use super::{ComparedSide, Ranges};
 use crate::{
     model::{Result, Table},
     verify::comparison::{Group, Key},
@@ -25,14 +25,14 @@ impl Row {
     }
 }
 
-/// The positions of the columns that the queries leave to the worker.
-pub fn positions(table: &Table) -> impl Iterator<Item = usize> {
-    (0..table.columns.len()).filter(|&position| table.shaping.hashing(table.columns[position].id).is_some())
+/// The indexes of the columns that have a `hash` rule.
+pub fn hashed_indexes(table: &Table) -> impl Iterator<Item = usize> {
+    (0..table.columns.len()).filter(|&index| table.shaping.hashing(table.columns[index].id).is_some())
 }
 
-pub async fn ranges(end: &End<'_>) -> Result<Ranges> {
+pub async fn ranges(side: &ComparedSide<'_>) -> Result<Ranges> {
     let mut sums = BTreeMap::<String, (i64, i128)>::new();
-    each_row(end, |row| {
+    each_row(side, |row| {
         let (rows, sum) = sums.entry(row.range()).or_default();
         *rows += row.weight;
         *sum += i128::from(row.weight) * i128::from(row.row_hash);
@@ -45,10 +45,10 @@ pub async fn ranges(end: &End<'_>) -> Result<Ranges> {
         .collect())
 }
 
-/// `ranges` are in order.
-pub async fn groups(end: &End<'_>, ranges: &[String]) -> Result<BTreeMap<String, Group>> {
+/// `ranges` must be sorted.
+pub async fn groups(side: &ComparedSide<'_>, ranges: &[String]) -> Result<BTreeMap<String, Group>> {
     let mut groups = BTreeMap::<String, Group>::new();
-    each_row(end, |row| {
+    each_row(side, |row| {
         if ranges.binary_search(&row.range()).is_ok() {
             let Row { key_hash, row_hash, key, weight, is_adopted } = row;
             let sum = i128::from(weight) * i128::from(row_hash);
@@ -59,18 +59,18 @@ pub async fn groups(end: &End<'_>, ranges: &[String]) -> Result<BTreeMap<String,
     Ok(groups)
 }
 
-async fn each_row(end: &End<'_>, mut take: impl FnMut(Row)) -> Result<()> {
-    let (table, positions) = (end.table, positions(end.table).collect::<Vec<_>>());
+async fn each_row(side: &ComparedSide<'_>, mut take: impl FnMut(Row)) -> Result<()> {
+    let (table, hashed_indexes) = (side.table, hashed_indexes(side.table).collect::<Vec<_>>());
     let parts: Vec<_> =
-        positions.iter().map(|&at| table.key.iter().position(|&id| id == table.columns[at].id)).collect();
-    let mut rows = pin!(end.explain(end.session.query_raw(&end.hashed.unfinished(), [""; 0]).await)?);
-    while let Some(row) = end.explain(rows.try_next().await)? {
+        hashed_indexes.iter().map(|&at| table.key.iter().position(|&id| id == table.columns[at].id)).collect();
+    let mut rows = pin!(side.explain(side.session.query_raw(&side.hashed.unfinished(), [""; 0]).await)?);
+    while let Some(row) = side.explain(rows.try_next().await)? {
         let columns = (|| Ok((row.try_get(0)?, row.try_get(1)?, row.try_get(2)?, row.try_get(3)?, row.try_get(4)?)))();
         let (mut of_key, mut of_row, mut key, weight, values): (String, String, Key, i64, Key) =
-            end.explain(columns)?;
-        for ((&position, part), value) in positions.iter().zip(&parts).zip(values) {
-            let hash = match end.shaper {
-                Some(shaper) => value.and_then(|text| shaper.hashers.hash(position, text.as_bytes())),
+            side.explain(columns)?;
+        for ((&index, part), value) in hashed_indexes.iter().zip(&parts).zip(values) {
+            let hash = match side.shaper {
+                Some(shaper) => value.and_then(|text| shaper.hashers.hash(index, text.as_bytes())),
                 None => value,
             };
             let text = format!("{hash:?}");
@@ -82,7 +82,7 @@ async fn each_row(end: &End<'_>, mut take: impl FnMut(Row)) -> Result<()> {
         }
         let row_hash = number(&of_row);
         let key_hash = if key.is_empty() { row_hash } else { number(&of_key) };
-        take(Row { key_hash, row_hash, key, weight, is_adopted: end.explain(row.try_get(5))? });
+        take(Row { key_hash, row_hash, key, weight, is_adopted: side.explain(row.try_get(5))? });
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Comparing one table: first by ranges, then row by row in the ranges that differ.
+//! Compares a table between two PostgreSQL servers: first by ranges, then row by row in the ranges that differ.
 
 mod hashed;
 mod sql;
@@ -10,10 +10,10 @@ use std::{
 
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 
-use self::sql::Hashed;
+use self::sql::HashQuery;
 use super::{
     RANGES,
-    comparison::{Comparison, Extras, Group},
+    comparison::{AllowedExtraRows, Comparison, Group},
 };
 use crate::{
     model::{Result, Table, TypeMapping},
@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// Bounds memory where the worker itself sorts the rows of the ranges that differ.
-const MOST_SORTED: i64 = 100_000;
+const MAX_SORTED_ROWS: i64 = 100_000;
 
 /// Each range with its count of rows and the sum of their hashes.
 pub(super) type Ranges = BTreeMap<String, (i64, String)>;
@@ -39,7 +39,12 @@ pub async fn release_table(target: &Session) -> Result<()> {
     target.batch_execute("ROLLBACK TO compared").await.context(Side::Target, "compare")
 }
 
-pub async fn compare(source: &LockedTable, target: &Session, shaper: &Shaper, extras: Extras) -> Result<Comparison> {
+pub async fn compare(
+    source: &LockedTable,
+    target: &Session,
+    shaper: &Shaper,
+    extras: AllowedExtraRows,
+) -> Result<Comparison> {
     let table = &*shaper.table;
     let what = format!("compare {}", table.name);
     let by_bits = source.session.version().min(target.version()) < 12;
@@ -52,64 +57,66 @@ pub async fn compare(source: &LockedTable, target: &Session, shaper: &Shaper, ex
     if !table.shaping.calculated.is_empty() {
         target.batch_execute("SET LOCAL search_path TO DEFAULT").await.context(Side::Target, &what)?;
     }
-    let ours = End {
+    let source_side = ComparedSide {
         session: &source.session,
         table,
         shaper: Some(shaper),
-        hashed: Hashed::source(shaper, &source.from, by_bits),
+        hashed: HashQuery::source(shaper, &source.from, by_bits),
         what: &what,
     };
     let definition = Definition::read(target, &table.target).await.context(Side::Target, &what)?;
-    let theirs = End {
+    let target_side = ComparedSide {
         session: target,
         table,
         shaper: None,
-        hashed: Hashed::target(table, &definition.rows, by_bits),
+        hashed: HashQuery::target(table, &definition.rows, by_bits),
         what: &what,
     };
 
-    let (left, right) = tokio::try_join!(ours.ranges(), theirs.ranges())?;
+    let (left, right) = tokio::try_join!(source_side.ranges(), target_side.ranges())?;
     let differing: BTreeSet<_> =
         left.keys().chain(right.keys()).filter(|&range| left.get(range) != right.get(range)).cloned().collect();
     let rows = left.values().map(|(rows, _)| *rows as u64).sum();
-    let mut comparison =
-        Comparison { rows, differs: !differing.is_empty() && extras == Extras::None, ..Comparison::default() };
+    let mut comparison = Comparison {
+        rows,
+        differs: !differing.is_empty() && extras == AllowedExtraRows::None,
+        ..Comparison::default()
+    };
     if comparison.differs && table.key.is_empty() {
         return Ok(comparison);
     }
     let size = |range: &String| left.get(range).max(right.get(range)).map_or(0, |(rows, _)| *rows);
-    let room = if ours.is_finished_here() { MOST_SORTED } else { i64::MAX };
-    // When every range differs, a few keys will do as examples, unless it may be that none is a difference.
-    let is_hopeless =
-        comparison.differs && (differing.len() == RANGES || differing.iter().map(size).sum::<i64>() > room);
-    let mut unread = differing.into_iter().take(if is_hopeless { 8 } else { RANGES }).peekable();
+    let max_rows = if source_side.is_hashed_in_worker() { MAX_SORTED_ROWS } else { i64::MAX };
+    // When too much differs, a few keys are enough as examples. That does not hold if the target may keep extra rows.
+    let needs_only_examples =
+        comparison.differs && (differing.len() == RANGES || differing.iter().map(size).sum::<i64>() > max_rows);
+    let mut unread = differing.into_iter().take(if needs_only_examples { 8 } else { RANGES }).peekable();
     while !comparison.is_full()
         && let Some(first) = unread.next()
     {
-        let mut held = size(&first);
-        let mut fits = |range: &String| {
-            held += size(range);
-            held <= room
-        };
+        let mut rows_held = size(&first);
         let mut ranges = vec![first];
-        ranges.extend(std::iter::from_fn(|| unread.next_if(&mut fits)));
-        let (left, right) = tokio::try_join!(ours.groups(&ranges), theirs.groups(&ranges))?;
-        weigh_all(&mut comparison, extras, left, right).await?;
+        while let Some(range) = unread.next_if(|range| rows_held + size(range) <= max_rows) {
+            rows_held += size(&range);
+            ranges.push(range);
+        }
+        let (left, right) = tokio::try_join!(source_side.groups(&ranges), target_side.groups(&ranges))?;
+        compare_all_groups(&mut comparison, extras, left, right).await?;
     }
-    comparison.complete = !is_hopeless && !comparison.is_full() && !table.key.is_empty();
+    comparison.complete = !needs_only_examples && !comparison.is_full() && !table.key.is_empty();
     Ok(comparison)
 }
 
-pub(super) struct End<'a> {
+pub(super) struct ComparedSide<'a> {
     pub session: &'a Session,
     pub table: &'a Table,
-    /// At the source.
+    /// Set only on the source's side.
     pub shaper: Option<&'a Shaper>,
-    pub hashed: Hashed,
+    pub hashed: HashQuery,
     what: &'a str,
 }
 
-impl End<'_> {
+impl ComparedSide<'_> {
     pub fn explain<T>(&self, result: Result<T, tokio_postgres::Error>) -> Result<T> {
         match self.shaper {
             Some(shaper) => shaper.explain(result, self.what),
@@ -117,12 +124,13 @@ impl End<'_> {
         }
     }
 
-    fn is_finished_here(&self) -> bool {
-        hashed::positions(self.table).next().is_some()
+    /// Whether the table has columns with a `hash` rule, so that the worker has to finish the hashes.
+    fn is_hashed_in_worker(&self) -> bool {
+        hashed::hashed_indexes(self.table).next().is_some()
     }
 
     async fn ranges(&self) -> Result<Ranges> {
-        if self.is_finished_here() {
+        if self.is_hashed_in_worker() {
             return hashed::ranges(self).await;
         }
         let rows = self.explain(self.session.query(&self.hashed.ranges(), &[]).await)?;
@@ -130,7 +138,7 @@ impl End<'_> {
     }
 
     async fn groups(&self, ranges: &[String]) -> Result<impl Stream<Item = Result<(String, Group)>>> {
-        if self.is_finished_here() {
+        if self.is_hashed_in_worker() {
             return Ok(stream::iter(hashed::groups(self, ranges).await?).map(Ok).left_stream());
         }
         let group = |row: tokio_postgres::Row| {
@@ -146,9 +154,9 @@ impl End<'_> {
 }
 
 /// Both streams are sorted by the hashes of their keys.
-async fn weigh_all(
+async fn compare_all_groups(
     comparison: &mut Comparison,
-    extras: Extras,
+    extras: AllowedExtraRows,
     source: impl Stream<Item = Result<(String, Group)>>,
     target: impl Stream<Item = Result<(String, Group)>>,
 ) -> Result<()> {
@@ -162,7 +170,7 @@ async fn weigh_all(
         };
         let of_source = if order.is_le() { std::mem::replace(&mut one, source.try_next().await?) } else { None };
         let of_target = if order.is_ge() { std::mem::replace(&mut other, target.try_next().await?) } else { None };
-        comparison.weigh(extras, of_source.unwrap_or_default().1, of_target.unwrap_or_default().1);
+        comparison.compare_groups(extras, of_source.unwrap_or_default().1, of_target.unwrap_or_default().1);
     }
     Ok(())
 }

@@ -1,14 +1,14 @@
-//! Reading the source's catalog. It takes no lock on any user's table.
+//! Reads the source's catalog, without locking any of the user's tables.
 
-mod computed;
 mod describe;
 mod keys;
 mod polled;
+mod query;
 mod types;
 
 use std::collections::HashMap;
 
-pub use computed::query_digest;
+pub use query::query_digest;
 use tokio_postgres::{Error as SqlError, Row};
 pub use types::Types;
 
@@ -22,24 +22,26 @@ use crate::{
 pub struct Class {
     pub oid: u32,
     pub name: TableName,
-    /// What it is a partition of.
+    /// The table that it is a partition of.
     pub parent: Option<u32>,
     pub from_extension: bool,
     pub owned: bool,
-    /// Set for a view, a foreign table or a query. Once detailed, it is a digest of what defines the rows.
+    /// Set for a view, a foreign table or a query. After [`Catalog::read_details`], it is a digest of the definition.
     pub definition: Option<u32>,
     /// As in [`crate::model::Fingerprint::rule_version`].
     rule_version: Option<u32>,
-    /// What it inherits from, other than as a partition.
+    /// The tables that it inherits from, other than as a partition.
     inherits: Vec<u32>,
     /// The OID of its TOAST table, or zero.
     toast: u32,
     partitioned: bool,
     /// Neither unlogged nor foreign.
     logged: bool,
+    /// The `xmin` of its row in `pg_inherits`, which changes when it is detached and attached again.
     attachment: u32,
     filenode: u32,
     last_attribute: ColumnId,
+    /// `pg_class.relreplident`.
     identity: i8,
     partition_key: Vec<ColumnId>,
     pub readable: bool,
@@ -55,12 +57,13 @@ struct RawAttribute {
     version: u32,
     /// `s` for stored, `v` for virtual, or zero.
     generated: i8,
+    /// The value of this column in rows that are older than it.
     missing: Option<String>,
     /// It is the first column of a valid index.
     leads_index: bool,
 }
 
-/// A valid unique index on plain columns of all rows.
+/// A valid unique index that has no expressions and is not partial.
 struct Index {
     /// The OID of its constraint, which a REINDEX does not change, or else its own.
     oid: u32,
@@ -70,7 +73,7 @@ struct Index {
     columns: Vec<ColumnId>,
 }
 
-/// Read it inside one repeatable-read transaction, so that its parts agree.
+/// It must be read within one REPEATABLE READ transaction, so that its parts agree.
 #[derive(Default)]
 pub struct Catalog {
     version: u32,
@@ -99,7 +102,7 @@ const CLASSES: &str = r"
       AND c.relname NOT LIKE '\_tailrace\_%'";
 
 impl Catalog {
-    /// Every user table, without its columns.
+    /// Lists every user table, without its columns.
     pub async fn list(session: &Session) -> Result<Self, SqlError> {
         let mut catalog = Self { version: session.version(), ..Self::default() };
         for row in session.query_typed(CLASSES, &[]).await? {
@@ -114,7 +117,7 @@ impl Catalog {
     }
 
     /// Adds the columns, keys and types of these tables and their partitions.
-    pub async fn detail(&mut self, session: &Session, roots: impl Iterator<Item = u32>) -> Result<(), SqlError> {
+    pub async fn read_details(&mut self, session: &Session, roots: impl Iterator<Item = u32>) -> Result<(), SqlError> {
         let oids: Vec<u32> = roots.flat_map(|root| self.tree(root)).map(|class| class.oid).collect();
         let since = |version, sql, otherwise| if self.version >= version { sql } else { otherwise };
         let attributes = format!(
@@ -151,7 +154,8 @@ impl Catalog {
                 FROM pg_rewrite WHERE ev_class = ANY ($1) AND ev_type = '1'";
             for row in session.query(rules, &[&views]).await? {
                 if let Some(view) = self.classes.get_mut(&row.try_get(0)?) {
-                    (view.definition, view.rule_version) = (row.try_get(1)?, row.try_get(2)?);
+                    view.definition = row.try_get(1)?;
+                    view.rule_version = row.try_get(2)?;
                 }
             }
         }
@@ -160,7 +164,7 @@ impl Catalog {
         Ok(())
     }
 
-    /// The table and what it is a partition of, up to the root.
+    /// The table, its parent, and so on up to the root.
     pub fn lineage<'a>(&'a self, class: &'a Class) -> impl Iterator<Item = &'a Class> {
         std::iter::successors(Some(class), |class| self.classes.get(&class.parent?))
     }
@@ -236,17 +240,17 @@ impl RawAttribute {
     }
 }
 
-/// The catalog keeps a column's value for older rows in an array of one.
+/// Unwraps `attmissingval`, which is an array of one element.
 fn only_element(array: &str) -> Option<String> {
     let element = array.strip_prefix('{')?.strip_suffix('}')?;
     let Some(quoted) = element.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) else {
         return (element != "NULL").then(|| element.to_owned());
     };
-    let mut characters = quoted.chars();
-    Some(
-        std::iter::from_fn(|| characters.next().and_then(|c| if c == '\\' { characters.next() } else { Some(c) }))
-            .collect(),
-    )
+    let (mut characters, mut unescaped) = (quoted.chars(), String::new());
+    while let Some(character) = characters.next() {
+        unescaped.push(if character == '\\' { characters.next()? } else { character });
+    }
+    Some(unescaped)
 }
 
 #[cfg(test)]

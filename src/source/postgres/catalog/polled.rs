@@ -1,4 +1,4 @@
-//! Whether a table can be read in the mode that the spec gives it. No I/O.
+//! Checks that a table can be read in the extract mode that the spec gives it. No I/O.
 
 use super::{Catalog, Class};
 use crate::{
@@ -9,13 +9,16 @@ use crate::{
 
 impl Catalog {
     pub(super) fn extract(&self, root: &Class, settings: &TableSettings) -> Result<Extract> {
-        let computed = self.tree(root.oid).into_iter().find_map(|class| class.definition);
-        let extract = Extract { definition_digest: computed, ..settings.extract.clone() };
+        let definition_digest = self.tree(root.oid).into_iter().find_map(|class| class.definition);
+        let extract = Extract { definition_digest, ..settings.extract.clone() };
         let needs_table = extract.mode == ExtractMode::Xmin || settings.is_streamed() && root.definition.is_some();
-        if computed.is_some() && needs_table {
+        if definition_digest.is_some() && needs_table {
             return Err(Error::new(
                 Reason::InvalidSpec,
-                format!("{} is a view, a query or foreign, which the mode {:?} cannot read", root.name, extract.mode),
+                format!(
+                    "{} is a view, a query or a foreign table, which the mode {:?} cannot read",
+                    root.name, extract.mode
+                ),
                 "Set its extract.mode to FullLoad, DeltaTimestamp, IncrementingTimestamp or UniqueIncrementing.",
             ));
         }
@@ -37,7 +40,7 @@ impl Catalog {
                 Some(_) if extract.timestamp_column.as_ref() != Some(wanted) => continue,
                 Some(_) => format!("The timestampColumn {wanted} of {name} is neither a timestamp nor a date"),
             };
-            return Err(Error::new(Reason::InvalidSpec, cause, "Correct extract in the River's tables."));
+            return Err(Error::new(Reason::InvalidSpec, cause, "Fix the table's extract settings in the River."));
         }
         let only_adds = settings.loading.mode == LoadingMode::AppendOnly && extract.definition_digest.is_none();
         if extract.is_incremental() && described.key.is_empty() && !only_adds {
@@ -50,8 +53,8 @@ impl Catalog {
         Ok(())
     }
 
-    /// Advice for each part of the cursor that no index leads with.
-    pub(super) fn unindexed(&self, root: &Class, extract: &Extract) -> Vec<Error> {
+    /// Suggests an index for each part of the cursor that has none.
+    pub(super) fn cursor_index_advice(&self, root: &Class, extract: &Extract) -> Vec<Error> {
         let leaves = self.leaves(root.oid);
         let lacks = |column: &str| {
             leaves.iter().any(|leaf| self.attributes(leaf).iter().any(|own| own.name == column && !own.leads_index))

@@ -1,4 +1,4 @@
-//! From any type to the way its values travel and the built-in type that holds them.
+//! Maps any PostgreSQL type to the kind in which its values are captured, and to the built-in type that stores them.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -13,14 +13,15 @@ use crate::{
 pub type Typed = (u32, i32);
 
 struct Definition {
-    /// Built in, and with a text form that means the same on another server.
+    /// The type is built in, and its text form means the same on another server.
     portable: bool,
     domain_of: Option<Typed>,
     element: Option<u32>,
     comma_separated: bool,
     /// The types that it is made of.
     parts: Vec<u32>,
-    forms: Vec<String>,
+    /// The enum labels or composite fields that decide how its values are printed.
+    layouts: Vec<String>,
     labels: Vec<EnumLabel>,
 }
 
@@ -66,7 +67,7 @@ impl Types {
                     element,
                     comma_separated: row.try_get(5)?,
                     parts,
-                    forms: row.try_get(7)?,
+                    layouts: row.try_get(7)?,
                     labels: labels.map(|(name, version)| EnumLabel { name, version }).collect(),
                 };
                 types.definitions.insert(row.try_get(0)?, definition);
@@ -82,7 +83,8 @@ impl Types {
         Ok(types)
     }
 
-    pub fn carry(&self, typed: Typed) -> (ColumnKind, String) {
+    /// The kind of a column of this type, and its canonical type. A type that is not portable becomes text.
+    pub fn column_type(&self, typed: Typed) -> (ColumnKind, String) {
         let (scalar, in_array) = self.scalar(typed);
         let definition = self.definitions.get(&scalar.0);
         let portable = definition.is_some_and(|definition| definition.portable && definition.element.is_none());
@@ -96,19 +98,19 @@ impl Types {
         }
     }
 
-    /// What the type's text form depends on, at any depth.
-    pub fn forms(&self, oid: u32) -> BTreeSet<String> {
+    /// Everything that the type's text form depends on, at any depth.
+    pub fn layouts(&self, oid: u32) -> BTreeSet<String> {
         let Some(definition) = self.definitions.get(&oid) else { return BTreeSet::new() };
-        definition.forms.iter().cloned().chain(definition.parts.iter().flat_map(|&part| self.forms(part))).collect()
+        definition.layouts.iter().cloned().chain(definition.parts.iter().flat_map(|&part| self.layouts(part))).collect()
     }
 
-    /// Of every enum in the type, at any depth.
+    /// The labels of every enum in the type, at any depth.
     pub fn labels(&self, oid: u32) -> Vec<EnumLabel> {
         let Some(definition) = self.definitions.get(&oid) else { return Vec::new() };
         definition.labels.iter().cloned().chain(definition.parts.iter().flat_map(|&part| self.labels(part))).collect()
     }
 
-    pub fn label_place(&self, typed: Typed) -> LabelLocation {
+    pub fn label_location(&self, typed: Typed) -> LabelLocation {
         let ((scalar, _), in_array) = self.scalar(typed);
         let is_enum = self.definitions.get(&scalar).is_some_and(|definition| !definition.labels.is_empty());
         match (is_enum, in_array) {
@@ -118,7 +120,7 @@ impl Types {
         }
     }
 
-    /// The type under any domains and one level of array, and whether there was that level.
+    /// Strips any domains and one level of array from a type. Also returns whether it was an array.
     fn scalar(&self, typed: Typed) -> (Typed, bool) {
         let (oid, modifier) = self.base(typed);
         match self.definitions.get(&oid).and_then(|definition| definition.element) {

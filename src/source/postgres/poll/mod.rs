@@ -1,4 +1,4 @@
-//! Polls, each in one transaction.
+//! Polls a table, with one transaction for each poll.
 //!
 //! The transaction is READ COMMITTED, so each statement takes its snapshot after its locks. A table that was rewritten
 //! meanwhile therefore cannot read as empty.
@@ -31,7 +31,7 @@ use crate::{
     worker_state::Command,
 };
 
-/// Transactions that have no id yet count too, since `now()` is fixed when they begin.
+/// Transactions that have no id yet count too, because their `now()` was fixed when they began.
 const OPEN_TRANSACTIONS: &str = "
     SELECT ARRAY(SELECT DISTINCT virtualtransaction FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)
                  WHERE locktype = 'virtualxid' AND granted AND datname = current_database() AND usesysid IS NOT NULL
@@ -55,7 +55,7 @@ impl PollConnection for PollSession {
         let (Self { source, session }, table) = (self, &tracked.table);
         let what = format!("read {}", table.name);
         let runs_users_sql = table.extract.definition_digest.is_some() || table.shaping.has_formulas();
-        let search_path = if runs_users_sql { sql::USUAL_PATH } else { "" };
+        let search_path = if runs_users_sql { sql::DEFAULT_SEARCH_PATH } else { "" };
         source.reads.register(session, &table.name);
         session.batch_execute(&format!("BEGIN READ ONLY; {search_path}")).await.context(Side::Source, &what)?;
         // Preparing a statement locks what it reads.
@@ -114,16 +114,18 @@ impl Poll for PollTransaction<'_> {
 
     async fn rows(&self, query: PollQuery<'_>) -> Result<BoxStream<'static, Result<PolledRow>>> {
         let (table, filter) = (&self.tracked.table, self.shaper.filter());
-        // A row can leave a filter that reads only the key only by becoming another row.
+        // If the filter reads only the key, a row cannot stop passing it without becoming another row.
         let mut filter_inputs = table.shaping.filter.iter().flat_map(|filter| &filter.reads);
-        let leavers = query.filtered_out == FilteredOut::ReturnKeys && filter_inputs.any(|id| !table.key.contains(id));
+        let returns_filtered_keys =
+            query.filtered_out == FilteredOut::ReturnKeys && filter_inputs.any(|id| !table.key.contains(id));
         let field = |column: &Column| match self.shaper.field(column) {
             field if table.shaping.filter.is_none() || table.key.contains(&column.id) => field,
             field => format!("CASE WHEN {filter} THEN {field} END"),
         };
-        let again = query.next.map_or("false".into(), |after| format!("({}) IS TRUE", sql::unread(table, after)));
+        let in_next_poll =
+            query.next.map_or("false".into(), |after| format!("({}) IS TRUE", sql::unread(table, after)));
         let select = format!(
-            "SELECT {}, {filter}, {again}, {} FROM {} WHERE {} AND ({leavers} OR {filter} OR {again})",
+            "SELECT {}, {filter}, {in_next_poll}, {} FROM {} WHERE {} AND ({returns_filtered_keys} OR {filter} OR {in_next_poll})",
             table.columns.iter().map(field).collect::<Vec<_>>().join(", "),
             if table.extract.definition_digest.is_some() { "NULL::int8" } else { "xmin::text::int8" },
             sql::relation(&self.tracked),
@@ -142,11 +144,13 @@ impl Poll for PollTransaction<'_> {
         let columns: Vec<_> = table.key_columns().into_iter().filter(|column| column.id != SOURCE_COLUMN).collect();
         let key = columns.iter().map(|column| self.shaper.expression(column)).collect::<Vec<_>>().join(", ");
         let rows = format!("{} WHERE {}", sql::relation(&self.tracked), self.shaper.filter());
-        let met =
+        let only_polled_keys =
             since.map(|cursor| format!("AND ({key}) IN (SELECT {key} FROM {rows} AND {})", sql::unread(table, cursor)));
-        let twice =
-            format!("SELECT FROM {rows} {} GROUP BY {key} HAVING count(*) > 1 LIMIT 1", met.unwrap_or_default());
-        if self.shaper.explain(self.session.execute(&twice, &[]).await, &self.what)? == 0 {
+        let duplicates = format!(
+            "SELECT FROM {rows} {} GROUP BY {key} HAVING count(*) > 1 LIMIT 1",
+            only_polled_keys.unwrap_or_default()
+        );
+        if self.shaper.explain(self.session.execute(&duplicates, &[]).await, &self.what)? == 0 {
             return Ok(());
         }
         let names: Vec<_> = columns.into_iter().map(|column| column.name).collect();
@@ -187,7 +191,7 @@ impl<'a> PollTransaction<'a> {
         Ok(HighWaterMark { highest, open, has_unnamed_transaction, horizon })
     }
 
-    /// A row with a NULL there would never be beyond the cursor.
+    /// A row with a NULL in an incrementing column would never be beyond the cursor, and so would never be read.
     async fn check_no_nulls(&self) -> Result<()> {
         let table = &self.tracked.table;
         if table.extract.incrementing_columns.is_empty() {
@@ -217,7 +221,10 @@ impl<'a> PollTransaction<'a> {
 pub async fn check_cursor(session: &Session, tracked: &TrackedTable, cursor: &Cursor) -> Result<()> {
     let name = &tracked.table.name;
     let what = format!("set the cursor of {name}");
-    session.batch_execute(&format!("BEGIN READ ONLY; {}", sql::USUAL_PATH)).await.context(Side::Source, &what)?;
+    session
+        .batch_execute(&format!("BEGIN READ ONLY; {}", sql::DEFAULT_SEARCH_PATH))
+        .await
+        .context(Side::Source, &what)?;
     let oldest = oldest_open_transaction(session).await.context(Side::Source, &what)?;
     if cursor.horizon > Some(oldest) {
         let cause = format!("The xmin given for {name} is a transaction id that the source has not reached");

@@ -7,31 +7,31 @@ use crate::{
     postgres::{ident, literal, qualified},
 };
 
-const USUAL_DELAY: Duration = Duration::from_millis(500);
+const DEFAULT_DELAY: Duration = Duration::from_millis(500);
 
-/// A user's query, and the functions that a view calls, find their tables as they do in that role's own sessions.
-pub const USUAL_PATH: &str = "SET LOCAL search_path TO DEFAULT";
+/// Lets a user's query, and the functions that a view calls, find their tables as in the role's own sessions.
+pub const DEFAULT_SEARCH_PATH: &str = "SET LOCAL search_path TO DEFAULT";
 
 /// The whole table, for a FROM clause.
-pub fn relation(followed: &TrackedTable) -> String {
-    let table = &followed.table;
+pub fn relation(tracked: &TrackedTable) -> String {
+    let table = &tracked.table;
     match &table.extract.query {
         Some(query) => subquery(query),
-        None if followed.fingerprint.leaf(table.source_id).is_some() => format!("ONLY {}", qualified(&table.name)),
+        None if tracked.fingerprint.leaf(table.source_id).is_some() => format!("ONLY {}", qualified(&table.name)),
         None => qualified(&table.name),
     }
 }
 
-/// It may end in a comment.
+/// The line breaks are needed, because the query may end in a comment.
 pub fn subquery(query: &str) -> String {
     format!("(\n{}\n) AS query", query.trim_end_matches(|c: char| c == ';' || c.is_whitespace()))
 }
 
-/// The rows that a poll from this cursor meets. It may be NULL for the others.
+/// The condition for the rows that a poll from this cursor reads. It may be NULL for the other rows.
 pub fn unread(table: &Table, cursor: &Cursor) -> String {
     let (extract, bound) = (&table.extract, &cursor.settled);
     let by_time = extract.timestamp_column.as_deref().map(ident).map(|column| match extract.mode {
-        // Many tables leave it NULL until a row's first update.
+        // Many tables leave this column NULL until a row's first update.
         ExtractMode::DeltaTimestamp => format!("{} OR {column} IS NULL", from_time(&column, bound)),
         _ => from_time(&column, bound),
     });
@@ -48,13 +48,13 @@ pub fn written_since(horizon: i64) -> String {
     )
 }
 
-/// One row: the highest timestamp less the delay, and the highest incrementing values. Each is NULL if the bound stays.
-pub fn highest(followed: &TrackedTable, bound: &CursorBound) -> String {
-    let (table, from) = (&followed.table, relation(followed));
+/// Selects the highest timestamp minus the delay, and the highest incrementing values. NULL leaves the bound as it is.
+pub fn highest(tracked: &TrackedTable, bound: &CursorBound) -> String {
+    let (table, from) = (&tracked.table, relation(tracked));
     let time = table.extract.timestamp_column.as_ref().map_or("NULL::text".into(), |name| {
-        let (column, delay) = (ident(name), followed.options.delay.unwrap_or(USUAL_DELAY).as_micros());
+        let (column, delay) = (ident(name), tracked.options.delay.unwrap_or(DEFAULT_DELAY).as_micros());
         let earlier = bound.timestamp.as_deref().map_or("NULL".into(), literal);
-        // One row that is dated in the future must not hide all that are written before then.
+        // Rows dated in the future are ignored, or the cursor would skip everything that is written before that date.
         format!(
             "(SELECT greatest(max({column}) - interval '{delay} microseconds', {earlier})::text FROM {from}
               WHERE {} AND {column} <= now())",

@@ -1,4 +1,4 @@
-//! Having the source evaluate `where` and formulas over streamed values, many rows to a query.
+//! Has the source evaluate `where` and formulas over streamed values, with many rows in each query.
 
 use std::{collections::BTreeSet, pin::pin, time::Duration};
 
@@ -16,7 +16,7 @@ use crate::{
         ident, qualified,
     },
     source::{
-        postgres::{poll::sql::USUAL_PATH, protocol_error},
+        postgres::{poll::sql::DEFAULT_SEARCH_PATH, protocol_error},
         shaping::{Cell, PendingChange, PendingLayout, PendingRow},
     },
 };
@@ -33,7 +33,7 @@ pub async fn evaluate(
         return Ok(());
     }
     let evaluator = Evaluator { session, shaper: Shaper::new(layout.table.clone(), plan)?, tracked };
-    let begin = format!("BEGIN READ ONLY; SET LOCAL lock_timeout = '5s'; {USUAL_PATH}");
+    let begin = format!("BEGIN READ ONLY; SET LOCAL lock_timeout = '5s'; {DEFAULT_SEARCH_PATH}");
     session.batch_execute(&begin).await.context(Side::Source, "begin a read")?;
     let evaluated = evaluator.complete(layout, changes).await;
     session.batch_execute("ROLLBACK").await.context(Side::Source, "end a read")?;
@@ -67,10 +67,10 @@ impl Evaluator<'_> {
         }
         let (filter, columns) = (table.shaping.filter.as_ref(), table.columns.iter().enumerate());
         let formulas: Vec<_> =
-            columns.filter_map(|(position, column)| Some((position, table.shaping.formula(column.id)?))).collect();
-        // Of an old row that holds only its key, only the key is wanted.
-        let is_due = |row: &PendingRow, position, formula| {
-            layout.can_evaluate(row, formula) && (row.is_whole || layout.key.contains(&position))
+            columns.filter_map(|(index, column)| Some((index, table.shaping.formula(column.id)?))).collect();
+        // If an old row has only its key, only the formulas of key columns are evaluated.
+        let is_due = |row: &PendingRow, index, formula| {
+            layout.can_evaluate(row, formula) && (row.is_whole || layout.key.contains(&index))
         };
 
         let (mut arrays, mut inputs) = (Vec::new(), Vec::new());
@@ -89,10 +89,10 @@ impl Evaluator<'_> {
         let can_tell = |row: &PendingRow| filter.is_none_or(|filter: &Formula| layout.can_evaluate(row, filter));
         send(flags(&can_tell), "bool", "_tailrace_known")?;
         let mut fields = vec!["_tailrace_passes".to_owned()];
-        for &(position, formula) in &formulas {
-            let due = format!("_tailrace_due_{position}");
-            send(flags(&|row| is_due(row, position, formula)), "bool", &due)?;
-            // As in a snapshot, the filter keeps a formula from the rows that it is not made for.
+        for &(index, formula) in &formulas {
+            let due = format!("_tailrace_due_{index}");
+            send(flags(&|row| is_due(row, index, formula)), "bool", &due)?;
+            // As in a snapshot, a formula is not run on rows that the filter excludes, since it may fail on them.
             let wanted = format!("{due} AND coalesce(_tailrace_passes, NOT _tailrace_whole)");
             fields.push(format!("CASE WHEN {wanted} THEN {} END", output_text_sql(&formula.sql)));
         }
@@ -108,21 +108,21 @@ impl Evaluator<'_> {
         let answers = self.session.query_typed(&select, &ArrayParameter::parameters(&arrays)).await;
         let answers = self.shaper.explain(answers, "evaluate its rules")?;
         if answers.len() != rows.len() {
-            return Err(protocol_error("a query over streamed rows changed their number"));
+            return Err(protocol_error("a query over streamed rows returned the wrong number of rows"));
         }
         for (row, answer) in rows.iter_mut().zip(answers) {
             let mut fields = binary_fields(&answer);
             row.passes_filter = fields.next().flatten().map(|passes| passes != [0]);
-            let result = |(&(position, formula), field): (&(usize, &Formula), Option<&[u8]>)| {
-                let stays = row.is_whole && !layout.can_evaluate(row, formula);
-                (position, if stays { Cell::Unchanged } else { field.into() })
+            let result = |(&(index, formula), field): (&(usize, &Formula), Option<&[u8]>)| {
+                let is_unchanged = row.is_whole && !layout.can_evaluate(row, formula);
+                (index, if is_unchanged { Cell::Unchanged } else { field.into() })
             };
             row.results = formulas.iter().zip(fields).map(result).collect();
         }
         Ok(())
     }
 
-    /// A commit is streamed before it shows, and with a synchronous standby long before.
+    /// A commit is streamed before other sessions can see it. With a synchronous standby, that can be long before.
     async fn await_visible(&self, transactions: BTreeSet<i64>) -> Result<()> {
         let transactions: Vec<_> = transactions.into_iter().collect();
         let unseen =
@@ -133,6 +133,7 @@ impl Evaluator<'_> {
         Ok(())
     }
 
+    /// Reads the rows' unchanged TOAST values from the table, by key. It sets `is_gone` on a row that is not found.
     async fn look_up(&self, layout: &PendingLayout, rows: &mut [&mut PendingRow]) -> Result<()> {
         let TrackedTable { table, fingerprint, .. } = self.tracked;
         let column = |at: usize| match layout.column_id(at) {
@@ -148,11 +149,12 @@ impl Evaluator<'_> {
         let mut arrays = vec![numbers.map_err(Error::internal)?];
         let (mut keys, mut same) = (vec!["unnest($1) AS number".to_owned()], Vec::new());
         for &at in layout.key.iter().filter(|&&at| layout.column_id(at) != SOURCE_COLUMN) {
-            let name = column(at).ok_or_else(|| Error::new(Reason::InvalidValue, "its key is gone", ""))?;
+            let name =
+                column(at).ok_or_else(|| Error::new(Reason::InvalidValue, "a column of its key was dropped", ""))?;
             let own = &layout.table.columns[at];
             let (name, declared) = match layout.table.shaping.inputs.get(&own.id) {
                 Some(input) => (name, &input.declared),
-                // Its own type is not known, as with an enum.
+                // The column's real type is not known, as with an enum, so it is compared as text.
                 None if own.kind == ColumnKind::Other && own.canonical_type.starts_with("text") => {
                     (format!("{name}::{}", own.canonical_type), &own.canonical_type)
                 }
@@ -178,7 +180,7 @@ impl Evaluator<'_> {
             large_rows::row_limit()
         );
 
-        const WHAT: &str = "read its large values";
+        const WHAT: &str = "read its TOAST values";
         rows.iter_mut().for_each(|row| row.is_gone = true);
         let found = self.session.query_typed_raw(&select, ArrayParameter::parameters(&arrays)).await;
         let mut found = pin!(self.shaper.explain(found, WHAT)?);

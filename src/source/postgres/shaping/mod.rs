@@ -1,4 +1,4 @@
-//! Shaping in PostgreSQL's SQL: checking a table's rules, and applying them to queried rows and to streamed ones.
+//! Shaping in PostgreSQL's SQL: checks a table's rules, and applies them to queried rows and to streamed ones.
 
 mod evaluate;
 mod planner;

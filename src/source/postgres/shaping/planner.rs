@@ -1,4 +1,4 @@
-//! Asking the source whether a user's SQL is fit for a table, and what type it has. Nothing is run, and no table locked.
+//! Asks the source whether a user's SQL is valid for a table, and what type it has. It runs nothing and locks no table.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -10,7 +10,7 @@ use crate::{
     source::{discovery::DiscoveredTable, postgres::catalog::Types},
 };
 
-/// A domain is taken as its base type, since its constraints may refuse a value that the table holds.
+/// A domain is declared as its base type, because its constraints may refuse a value that the table already holds.
 const DECLARATIONS: &str = "
     WITH RECURSIVE under (first, first_modifier, type, modifier) AS (
         SELECT o, m, o, m FROM unnest($1::oid[], $2::int4[]) u (o, m)
@@ -26,14 +26,14 @@ const VOLATILE: &str = "
     SELECT proname::text FROM pg_proc WHERE proname::text = ANY ($1) AND pronamespace = 'pg_catalog'::regnamespace
     GROUP BY 1 HAVING bool_and(provolatile = 'v') LIMIT 1";
 
-/// A type, or the end of a sentence on why the SQL has none.
+/// The SQL's type, or a clause that says what is wrong with it, such as "contains an aggregate. ...".
 pub type Answer = Result<(ColumnKind, String), String>;
 
 pub struct Planner<'a> {
     session: &'a Session,
     declarations: HashMap<(u32, i32), String>,
     collations: HashMap<(u32, ColumnId), String>,
-    /// By statement, since one pattern may give a rule to thousands of tables.
+    /// Cached by statement, because one pattern may give a rule to thousands of tables.
     answers: HashMap<String, Answer>,
 }
 
@@ -41,8 +41,8 @@ pub struct Planner<'a> {
 pub enum Purpose {
     Filter,
     Value,
-    /// The target will run it, and only its type is wanted.
-    Guess,
+    /// The target will run the SQL, and only its type is needed.
+    InferType,
 }
 
 impl<'a> Planner<'a> {
@@ -78,14 +78,14 @@ impl<'a> Planner<'a> {
     ) -> Result<Answer, SqlError> {
         let row: Vec<_> =
             columns.iter().map(|input| format!("NULL::{} AS {}", input.declared, ident(&input.name))).collect();
-        // A WHERE clause takes no aggregate, window or set-returning function.
+        // Putting the SQL in a WHERE clause makes the server refuse aggregates, window and set-returning functions.
         let test = if purpose == Purpose::Filter { "" } else { "IS NULL" };
         let statement =
             format!("SELECT {sql} FROM (SELECT {}) _tailrace WHERE {sql} {test} -- {}", row.join(", "), purpose as u8);
         if let Some(answer) = self.answers.get(&statement) {
             return Ok(answer.clone());
         }
-        let answer = self.ask(&statement, if purpose == Purpose::Guess { &[] } else { &written.calls }).await?;
+        let answer = self.ask(&statement, if purpose == Purpose::InferType { &[] } else { &written.calls }).await?;
         self.answers.insert(statement, answer.clone());
         Ok(answer)
     }
@@ -93,31 +93,31 @@ impl<'a> Planner<'a> {
     async fn ask(&self, statement: &str, calls: &[String]) -> Result<Answer, SqlError> {
         let prepared = match self.session.with_default_search_path(self.session.prepare(statement)).await {
             Ok(prepared) => prepared,
-            Err(error) => return error.as_db_error().and_then(fault).map(Err).ok_or(error),
+            Err(error) => return error.as_db_error().and_then(problem_in_sql).map(Err).ok_or(error),
         };
         if !calls.is_empty()
             && let Some(name) = self.session.query_opt_scalar::<String, _>(VOLATILE, &[&calls]).await?
         {
             return Ok(Err(not_deterministic(&name)));
         }
-        let [column] = prepared.columns() else { return Ok(Err("is not one value.".into())) };
+        let [column] = prepared.columns() else { return Ok(Err("is not a single value.".into())) };
         let typed = (column.type_().oid(), column.type_modifier());
-        Ok(Ok(Types::read(self.session, [typed].into()).await?.carry(typed)))
+        Ok(Ok(Types::read(self.session, [typed].into()).await?.column_type(typed)))
     }
 }
 
-/// None if the SQL is not to blame.
-fn fault(error: &DbError) -> Option<String> {
+/// Says what is wrong with the user's SQL. None if the error has another cause.
+fn problem_in_sql(error: &DbError) -> Option<String> {
     let (code, message) = (error.code().code(), error.message());
-    let beyond = |what| format!("holds {what}. {USE_A_LOGIC_RIVER}");
+    let needs_other_rows = |what| format!("contains {what}. {USE_A_LOGIC_RIVER}");
     let refused = |remedy| format!("is refused by the source: {message}. {remedy}");
     Some(match code {
-        "42803" => beyond("an aggregate"),
-        "42P20" => beyond("a window function"),
-        "0A000" if message.contains("set-returning") => beyond("a set-returning function"),
-        "42703" | "42P01" => refused("Name only columns that the stream carries, without their table."),
+        "42803" => needs_other_rows("an aggregate"),
+        "42P20" => needs_other_rows("a window function"),
+        "0A000" if message.contains("set-returning") => needs_other_rows("a set-returning function"),
+        "42703" | "42P01" => refused("Name only columns that are captured, and do not prefix them with the table."),
         "42883" | "42704" => {
-            refused("Use PostgreSQL's names, with a schema for what is outside the role's search_path.")
+            refused("Use PostgreSQL's names, and add the schema to any that is outside the role's search_path.")
         }
         _ if ["42", "22", "23", "0A", "3F", "54"].iter().any(|class| code.starts_with(class)) => {
             refused("Correct it in the River's tables.")

@@ -1,4 +1,4 @@
-//! From the columns that a table has, and its rules, to the columns that it arrives with.
+//! Checks a table's shaping rules, and works out the columns that it has after them.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -17,20 +17,21 @@ use crate::{
 
 const FIRST_CALCULATED: ColumnId = 2000;
 
-enum Fault {
-    /// A sentence on the cause, and one on the remedy.
+enum RuleError {
+    /// A rule is wrong. The text is a sentence on the cause, followed by one on the remedy.
     Rule(String),
     Source(tokio_postgres::Error),
 }
 
-impl From<String> for Fault {
-    fn from(fault: String) -> Self {
-        Self::Rule(fault)
+impl From<String> for RuleError {
+    fn from(problem: String) -> Self {
+        Self::Rule(problem)
     }
 }
 
-/// Reshapes each table that has rules, or fails it. `matched` is as in [`crate::source::SelectionHistory::matched`], and what this returns
-/// belongs there.
+/// Applies each table's rules to its description, or replaces that with an error.
+///
+/// `matched` is as in [`crate::source::SelectionHistory::matched`]. Returns it with the rules that have matched since.
 pub async fn apply_rules(
     session: &Session,
     plan: &Plan,
@@ -48,17 +49,20 @@ pub async fn apply_rules(
     matched.extend(matched_hiding_rules(tables));
     for (name, (settings, outcome)) in tables.iter_mut().filter(|(_, (settings, _))| !settings.shaping.is_none()) {
         let Ok(table) = outcome else { continue };
-        match (Design { planner: &mut planner, plan, rules: &settings.shaping, matched: &matched, table }).run().await {
+        match (TableRules { planner: &mut planner, plan, rules: &settings.shaping, matched: &matched, table })
+            .run()
+            .await
+        {
             Ok(()) => {}
-            Err(Fault::Rule(fault)) => *outcome = Err(invalid_rule(name, &fault)),
-            Err(Fault::Source(error)) => return Err(error).context(Side::Source, WHAT),
+            Err(RuleError::Rule(problem)) => *outcome = Err(invalid_rule(name, &problem)),
+            Err(RuleError::Source(error)) => return Err(error).context(Side::Source, WHAT),
         }
     }
     merge_into::check_agreement(tables, plan);
     Ok(matched)
 }
 
-/// The rules that hide a column which some table has.
+/// The hiding rules that match a column of at least one table.
 fn matched_hiding_rules(tables: &DiscoveredTables) -> impl Iterator<Item = String> {
     let described =
         tables.values().filter_map(|(settings, described)| Some((&settings.shaping, described.as_ref().ok()?)));
@@ -71,7 +75,7 @@ fn matched_name(rule: &ColumnRule) -> String {
     format!("column {}", rule.name)
 }
 
-struct Design<'a, 'b> {
+struct TableRules<'a, 'b> {
     planner: &'a mut Planner<'b>,
     plan: &'a Plan,
     rules: &'a ShapingRules,
@@ -79,10 +83,10 @@ struct Design<'a, 'b> {
     table: &'a mut DiscoveredTable,
 }
 
-impl Design<'_, '_> {
-    async fn run(mut self) -> Result<(), Fault> {
+impl TableRules<'_, '_> {
+    async fn run(mut self) -> Result<(), RuleError> {
         let rules = self.rules;
-        // Entries that are each right can add up to a rule that is not.
+        // Several entries of `tables` may each be valid, and yet combine into a rule that is not.
         rules.check(&self.plan.target.connector)?;
         if let Some(text) = &rules.filter {
             self.table.shaping.filter = Some(self.formula("where", text, None, Purpose::Filter).await?.0);
@@ -94,7 +98,7 @@ impl Design<'_, '_> {
         self.check_key()?;
         self.check_cursor()?;
         if self.table.shaping.has_formulas() {
-            self.read(&self.table.key.clone());
+            self.add_inputs(&self.table.key.clone());
         }
         for rule in rules.columns.iter().filter(|rule| !rule.excludes()) {
             self.calculate(rule).await?;
@@ -105,18 +109,20 @@ impl Design<'_, '_> {
         self.check_names()
     }
 
-    async fn column(&mut self, rule: &ColumnRule) -> Result<(), Fault> {
+    async fn column(&mut self, rule: &ColumnRule) -> Result<(), RuleError> {
         let name = &rule.name;
         let id = match self.table.columns.iter().find(|column| column.name == *name).map(|column| column.id) {
             Some(id) => {
-                self.table.shaping.hidden.extend(rule.hides().then(|| (id, name.clone())));
+                if rule.hides() {
+                    self.table.shaping.hidden.insert(id, name.clone());
+                }
                 id
             }
-            None if rule.source_expression.is_some() => self.add(name),
+            None if rule.source_expression.is_some() => self.add_column(name),
             None if self.table.left_out.contains(name) => return Ok(()),
             None if rule.optional == Some(true) => return self.absent_column(rule),
             None => {
-                return Err(Fault::Rule(format!(
+                return Err(RuleError::Rule(format!(
                     "there is a rule for the column {name}, which the table does not have. If it was renamed or \
                      dropped, do the same to its rule; if only some tables have it, set optional: true."
                 )));
@@ -126,31 +132,35 @@ impl Design<'_, '_> {
             self.table.columns.retain(|column| column.id != id);
             return Ok(());
         }
-        let (mut derivation, mut result) = (Derivation { typed: rule.sql_type.is_some(), ..Default::default() }, None);
+        let mut derivation = Derivation { typed: rule.sql_type.is_some(), ..Default::default() };
+        let mut new_type = None;
         if rule.source_expression.is_some() || derivation.typed {
             let field = if rule.source_expression.is_some() { "sourceExpression" } else { "type" };
             let text = rule.source_expression.clone().unwrap_or_else(|| ident(name));
             let subject = format!("the {field} of the column {name}");
             let (formula, typed) = self.formula(&subject, &text, rule.sql_type.as_deref(), Purpose::Value).await?;
-            (derivation.formula, result) = (Some(formula), Some(typed));
+            derivation.formula = Some(formula);
+            new_type = Some(typed);
         }
         if let Some(hash) = &rule.hash {
             derivation.hash = Some(Hasher::new(hash.key.as_ref()).hashing());
-            result = Some((ColumnKind::Text, "text".into()));
-            self.read(&[id]);
+            new_type = Some((ColumnKind::Text, "text".into()));
+            self.add_inputs(&[id]);
         }
         for column in self.table.columns.iter_mut().filter(|column| column.id == id) {
             column.target = rule.target_name.clone().unwrap_or_default();
-            if let Some(result) = result.take() {
-                ((column.kind, column.canonical_type), column.value_in_older_rows) = (result, None);
+            if let Some((kind, canonical_type)) = new_type.take() {
+                column.kind = kind;
+                column.canonical_type = canonical_type;
+                column.value_in_older_rows = None;
                 self.table.shaping.derived.insert(id, std::mem::take(&mut derivation));
             }
         }
         Ok(())
     }
 
-    /// An optional rule for a column that the table lacks. If it hides, a typo in it would let the real column through.
-    fn absent_column(&mut self, rule: &ColumnRule) -> Result<(), Fault> {
+    /// Checks an optional rule for a column that the table lacks. A typo in a hiding rule would expose the real column.
+    fn absent_column(&mut self, rule: &ColumnRule) -> Result<(), RuleError> {
         if !rule.hides() {
             return Ok(());
         }
@@ -161,14 +171,17 @@ impl Design<'_, '_> {
             is_typo && self.rules.column(&column.name).is_none_or(|own| !own.hides() && own.exclude.is_none())
         };
         if let Some(Column { name: meant, .. }) = self.table.columns.iter().find(is_meant) {
-            return Err(format!("the rule that hides {name} matches no column, and may be meant for {meant}. Correct its name, or give {meant} a rule with exclude: false to let it through.").into());
+            return Err(RuleError::Rule(format!(
+                "the rule that hides {name} matches no column, and may be meant for {meant}. Correct its name, or give \
+                 {meant} a rule with exclude: false to copy it as it is."
+            )));
         }
         self.table.shaping.hidden_and_absent.push(name.clone());
         Ok(())
     }
 
-    /// The id comes from the name, so that a column keeps its history when rules before it come and go.
-    fn add(&mut self, name: &str) -> ColumnId {
+    /// The id is derived from the name, so that the column keeps its history when other rules are added or removed.
+    fn add_column(&mut self, name: &str) -> ColumnId {
         let first = FIRST_CALCULATED + (crc32fast::hash(name.as_bytes()) % 25_000) as ColumnId;
         let is_free = |id: &ColumnId| self.table.columns.iter().all(|column| column.id != *id);
         let id = (first..SOURCE_COLUMN).find(is_free).unwrap_or(first);
@@ -176,7 +189,8 @@ impl Design<'_, '_> {
         id
     }
 
-    fn read(&mut self, ids: &[ColumnId]) -> Vec<Input> {
+    /// Records that the rules read these columns, and returns how each is declared.
+    fn add_inputs(&mut self, ids: &[ColumnId]) -> Vec<Input> {
         let attributes = ids.iter().filter_map(|&id| self.table.fingerprint.attribute(id));
         let inputs: Vec<_> =
             attributes.map(|attribute| (attribute.id, self.planner.input(self.table.source_id, attribute))).collect();
@@ -190,8 +204,8 @@ impl Design<'_, '_> {
         text: &str,
         cast: Option<&str>,
         purpose: Purpose,
-    ) -> Result<(Formula, (ColumnKind, String)), Fault> {
-        let about = |fault| format!("{subject} {fault}");
+    ) -> Result<(Formula, (ColumnKind, String)), RuleError> {
+        let about = |problem| format!("{subject} {problem}");
         let written = Expression::parse(text, true).map_err(about)?;
         let sql = match cast {
             Some(cast) => format!("CAST(({}) AS {})", written.sql, Expression::parse(cast, true).map_err(about)?.sql),
@@ -199,50 +213,54 @@ impl Design<'_, '_> {
         };
         let named = self.table.fingerprint.attributes.iter().filter(|column| written.names.contains(&column.name));
         let reads: Vec<_> = named.map(|column| column.id).collect();
-        let inputs = self.read(&reads);
-        let typed = self.planner.plan(&sql, &written, &inputs, purpose).await.map_err(Fault::Source)?.map_err(about)?;
+        let inputs = self.add_inputs(&reads);
+        let typed =
+            self.planner.plan(&sql, &written, &inputs, purpose).await.map_err(RuleError::Source)?.map_err(about)?;
         Ok((Formula { sql, reads }, typed))
     }
 
-    /// The stream sends only the key of a deleted row.
-    fn check_key(&self) -> Result<(), Fault> {
+    /// The shaped key must follow from the source's key alone, because the stream sends only that for a deleted row.
+    fn check_key(&self) -> Result<(), RuleError> {
         let DiscoveredTable { key, columns, shaping, .. } = &*self.table;
         for (id, name) in shaping.hidden.iter().filter(|(id, _)| key.contains(id)) {
-            let fault = if columns.iter().all(|column| column.id != *id) {
+            let problem = if columns.iter().all(|column| column.id != *id) {
                 "cannot be excluded. Hash it instead, or give the table another key."
             } else if shaping.formula(*id).is_some_and(|formula| formula.reads.iter().any(|id| !key.contains(id))) {
-                "can be calculated only from the key. Give the sourceExpression a name of its own."
+                "can be calculated only from key columns. Give the sourceExpression a new column name."
             } else {
                 continue;
             };
-            return Err(format!("the column {name} is part of the key, and so {fault}").into());
+            return Err(format!("the column {name} is part of the key, and so {problem}").into());
         }
         Ok(())
     }
 
-    fn check_cursor(&self) -> Result<(), Fault> {
+    fn check_cursor(&self) -> Result<(), RuleError> {
         let is_hidden = |name: &&String| self.table.shaping.hidden.values().any(|hidden| hidden == *name);
         self.table.extract.cursor_columns().find(is_hidden).map_or(Ok(()), |name| {
-   Err(format!("the column {name} cannot be hidden, since the File Zone keeps the cursor's values. Use another column for the cursor, or the mode Xmin.").into())
- })
+            Err(RuleError::Rule(format!(
+                "the column {name} cannot be hidden, because the File Zone stores the cursor's values. Use another \
+        column for the cursor, or the extract mode Xmin."
+            )))
+        })
     }
 
-    async fn calculate(&mut self, rule: &ColumnRule) -> Result<(), Fault> {
+    async fn calculate(&mut self, rule: &ColumnRule) -> Result<(), RuleError> {
         let (Some(text), name, naming) = (&rule.expression, &rule.name, self.plan.target.naming) else { return Ok(()) };
-        let about = |fault: String| format!("the expression of the column {name} {fault}");
+        let about = |problem: String| format!("the expression of the column {name} {problem}");
         if self.table.fingerprint.attributes.iter().any(|attribute| attribute.name == *name) {
-            let fault = "would replace a column of the source. Give it another name, or use sourceExpression.";
-            return Err(about(fault.into()).into());
+            let problem = "would replace a column of the source. Give it another name, or use sourceExpression.";
+            return Err(about(problem.into()).into());
         }
         let written = Expression::parse(text, self.plan.target.connector.postgres().is_some()).map_err(about)?;
         let mut others = self.rules.columns.iter().filter(|other| other.expression.is_some() && other.name != *name);
         if let Some(other) =
             others.find(|other| written.names.contains(other.target_name.as_ref().unwrap_or(&other.name)))
         {
-            let fault = format!("names {}, which is calculated too. Repeat that column's expression.", other.name);
-            return Err(about(fault).into());
+            let problem = format!("names {}, which is calculated too. Repeat that column's expression.", other.name);
+            return Err(about(problem).into());
         }
-        let (kind, postgres_type) = match &rule.sql_type {
+        let (kind, canonical_type) = match &rule.sql_type {
             Some(cast) => {
                 self.formula(&format!("the type of the column {name}"), "NULL", Some(cast), Purpose::Value).await?.1
             }
@@ -253,36 +271,34 @@ impl Design<'_, '_> {
                 };
                 let inputs: Vec<_> = self.table.columns.iter().map(input).collect();
                 let sql = format!("({})", written.sql);
-                let answer = self.planner.plan(&sql, &written, &inputs, Purpose::Guess).await.map_err(Fault::Source)?;
-                answer.map_err(|fault| match fault.rsplit_once(". ") {
-                    Some((cause, _)) if fault.starts_with("is refused") => about(format!(
-                        "has no type, and asked for one it {cause}. Use the target's column names, and set type."
+                let answer =
+                    self.planner.plan(&sql, &written, &inputs, Purpose::InferType).await.map_err(RuleError::Source)?;
+                answer.map_err(|problem| match problem.rsplit_once(". ") {
+                    Some((cause, _)) if problem.starts_with("is refused") => about(format!(
+                        "has no type, and none can be inferred because it {cause}. Use the target's column names, and set type."
                     )),
-                    _ => about(fault),
+                    _ => about(problem),
                 })?
             }
         };
         let target = rule.target_name.clone().unwrap_or_else(|| naming.clean(name));
-        self.table.shaping.calculated.push(CalculatedColumn {
-            target,
-            expression: written.sql,
-            kind,
-            canonical_type: postgres_type,
-        });
+        self.table.shaping.calculated.push(CalculatedColumn { target, expression: written.sql, kind, canonical_type });
         Ok(())
     }
 
-    fn check_names(&self) -> Result<(), Fault> {
+    fn check_names(&self) -> Result<(), RuleError> {
         let DiscoveredTable { columns, shaping, .. } = &*self.table;
         if columns.is_empty() {
-            return Err(Fault::Rule("every column is excluded. Skip the table instead.".into()));
+            return Err(RuleError::Rule("every column is excluded. Skip the table instead.".into()));
         }
         let given = columns.iter().filter(|column| column.id != SOURCE_COLUMN).map(|column| &column.target);
         let given = given.chain(shaping.calculated.iter().map(|column| &column.target));
         let mut taken: HashSet<_> = Naming::reserved_columns().collect();
         let mut given = given.filter(|name| !name.is_empty());
         match given.find(|name| !taken.insert(self.plan.target.naming.comparable(name))) {
-            Some(name) => Err(format!("two columns would be named {name}. Give one another targetName.").into()),
+            Some(name) => {
+                Err(format!("two columns would be named {name}. Give one of them another targetName.").into())
+            }
             None => Ok(()),
         }
     }

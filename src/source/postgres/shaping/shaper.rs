@@ -1,4 +1,4 @@
-//! A shaped table's rows out of any query.
+//! Builds the SQL that selects a table's shaped rows, and decodes the result.
 
 use std::sync::Arc;
 
@@ -27,7 +27,7 @@ pub struct Shaper {
 }
 
 impl Shaper {
-    /// Fails with `TableChanged` while a new hash key has yet to reload the table.
+    /// Fails with `TableChanged` if a hash key was replaced and the table has not been resynced yet.
     pub fn new(table: Arc<Table>, plan: &Plan) -> Result<Self> {
         Ok(Self { hashers: ColumnHashers::new(&table, plan)?, table })
     }
@@ -36,12 +36,12 @@ impl Shaper {
         self.table.columns.iter().map(|column| self.field(column)).collect::<Vec<_>>().join(", ")
     }
 
-    /// Never NULL, and `true` for a table with no `where`.
+    /// The table's `where` as a condition that is never NULL. It is `true` if the table has none.
     pub fn filter(&self) -> String {
         self.table.shaping.filter.as_ref().map_or("true".into(), |filter| format!("({} IS TRUE)", filter.sql))
     }
 
-    /// A column's value, before any hashing.
+    /// The SQL for a column's value, before any hashing.
     pub fn expression(&self, column: &Column) -> String {
         match self.table.shaping.formula(column.id) {
             _ if column.is_dropped() => format!("NULL::{}", column.canonical_type),
@@ -52,13 +52,13 @@ impl Shaper {
         }
     }
 
-    /// The same in the form that [`Shaper::push`] reads.
+    /// The SQL for a column's value, in the form that [`Shaper::push`] reads.
     pub fn field(&self, column: &Column) -> String {
         let as_text = column.kind == ColumnKind::Other || self.table.shaping.hashing(column.id).is_some();
         if as_text { output_text_sql(&self.expression(column)) } else { self.expression(column) }
     }
 
-    /// In place of [`Explain::doing`] for a query with the table's formulas, whose error may quote what they read.
+    /// Use this instead of [`SqlContext::context`] for a query with formulas, whose error may quote a hidden value.
     #[inline]
     pub fn explain<T>(&self, result: Result<T, tokio_postgres::Error>, what: &str) -> Result<T> {
         result.or_else(|error| {
@@ -71,24 +71,24 @@ impl Shaper {
                 None => error,
                 Some(code) => {
                     let withheld = format!(
-                        "Could not {what} on the source: SQLSTATE {code}, with a message that may quote a hidden value \
-                         and is only in the source's log"
+                        "Could not {what} on the source: SQLSTATE {code}. The full message may quote a hidden value, so \
+                         it is only in the source's log"
                     );
-                    let remedy = "See that the table's where, sourceExpression and type hold for every row.";
+                    let remedy = "Check that the table's where, sourceExpression and type work for every row.";
                     Error::new(Reason::InvalidRule, if reads_hidden { withheld } else { error.cause }, remedy)
                 }
             })
         })
     }
 
-    /// Adds the cells of one row, which the caller then ends. Fields after the table's own are left unread.
+    /// Adds the values of one row, which the caller then ends. Any fields after the table's columns are ignored.
     pub fn push<'a>(
         &self,
         rows: &mut RowsBuilder,
         scratch: &mut Vec<u8>,
         mut fields: impl Iterator<Item = Option<&'a [u8]>>,
     ) -> Result<()> {
-        for (position, column) in self.table.columns.iter().enumerate() {
+        for (index, column) in self.table.columns.iter().enumerate() {
             let field = fields.next().ok_or_else(|| protocol_error("a row is cut short"))?;
             if field.is_none() && self.table.requires_value_in(column.id) {
                 let cause = format!("The key column {} of {} is NULL in some row", column.name, self.table.name);
@@ -98,13 +98,13 @@ impl Shaper {
                     "Set key to columns that are never NULL, or give every row a value there.",
                 ));
             }
-            let hash = field.and_then(|text| self.hashers.hash(position, text));
+            let hash = field.and_then(|text| self.hashers.hash(index, text));
             let value = match (&hash, field) {
                 (Some(hash), _) => Ok(Value::Text(hash)),
                 (None, Some(bytes)) => binary::decode(column.kind, bytes, scratch),
                 (None, None) => Ok(Value::Null),
             };
-            value.and_then(|value| rows.push(position, value)).map_err(|bad| {
+            value.and_then(|value| rows.push(index, value)).map_err(|bad| {
                 let reason = if bad == BadValue::TooLarge { Reason::LimitExceeded } else { Reason::InvalidValue };
                 let cause = format!("The column {} of {} holds {bad}", column.name, self.table.name);
                 Error::new(reason, cause, "Correct or remove that value in the source, or skip the table.")

@@ -1,8 +1,9 @@
-//! A position in the WAL together with a view of the database exactly there.
+//! Exports a snapshot that shows the database exactly at a known position in the WAL.
 //!
-//! A plain snapshot will not do: it can miss a transaction that was open while its table joined the publication, and
-//! a commit that has been streamed can still be invisible to it. Making a slot waits for open transactions and exports
-//! the view at its consistent point, so a temporary one gives a true boundary: later commits are those at or after it.
+//! An ordinary snapshot is not enough. It can miss a transaction that was open while its table joined the publication,
+//! and a commit that was already streamed can still be invisible to it. Creating a slot waits for open transactions,
+//! and exports a snapshot at the slot's consistent point. So a temporary slot gives an exact boundary: the snapshot
+//! shows every commit before that position, and none at or after it.
 
 use std::time::Duration;
 
@@ -17,22 +18,22 @@ pub struct ExportedSnapshot {
     pub position: Position,
     pub taken_ms: i64,
     snapshot: String,
-    /// The view lasts as long as this session's transaction.
+    /// The snapshot lasts as long as this session's transaction.
     _holder: Session,
 }
 
 impl ExportedSnapshot {
-    /// For polled tables, which meet no stream. It stands at what is captured, so that its rows need wait for nothing.
+    /// See [`crate::source::snapshot::ViewKind::Unaligned`].
     pub(in crate::source::postgres) async fn unaligned(source: &RunningPostgres) -> Result<Self> {
         let (holder, what) = (source.connect().await?, "keep a snapshot");
         let captured = source.zone.state().captured;
-        let lsn = match captured {
+        let position = match captured {
             Some(captured) => captured,
             None => wal_position(&holder).await?,
         };
         holder.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await.context(Side::Source, what)?;
         let snapshot = holder.query_one_scalar("SELECT pg_export_snapshot()", &[]).await.context(Side::Source, what)?;
-        Ok(Self { position: lsn, taken_ms: now_ms(), snapshot, _holder: holder })
+        Ok(Self { position, taken_ms: now_ms(), snapshot, _holder: holder })
     }
 
     pub(in crate::source::postgres) async fn aligned_with_log(source: &RunningPostgres) -> Result<Self> {
@@ -43,21 +44,19 @@ impl ExportedSnapshot {
         let mut replication = source.server()?.replicate(&source.application_name()).await?;
         let slot = format!("tailrace_point_{:016x}", fastrand::u64(..));
         let command = format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT");
-        let (lsn, exported) = create_slot(&source.status, &holder, &mut replication, &command).await?;
+        let (position, exported) = create_slot(&source.status, &holder, &mut replication, &command).await?;
 
-        // The view is handed to a plain session, so that a long snapshot holds neither WAL nor a slot.
+        // An ordinary session takes the snapshot over, so that a long backfill holds neither WAL nor a slot.
         let what = "keep a snapshot";
-        holder
-            .batch_execute(&begin_at(&exported.ok_or_else(|| protocol_error("a slot exported no snapshot"))?))
-            .await
-            .context(Side::Source, what)?;
+        let exported = exported.ok_or_else(|| protocol_error("a slot exported no snapshot"))?;
+        holder.batch_execute(&begin_at(&exported)).await.context(Side::Source, what)?;
         let snapshot = holder.query_one_scalar("SELECT pg_export_snapshot()", &[]).await.context(Side::Source, what)?;
         replication.query(&format!("DROP_REPLICATION_SLOT {slot}")).await?;
-        source.commands.send(Command::CommitUpTo(lsn));
-        Ok(Self { position: lsn, taken_ms: now_ms(), snapshot, _holder: holder })
+        source.commands.send(Command::CommitUpTo(position));
+        Ok(Self { position, taken_ms: now_ms(), snapshot, _holder: holder })
     }
 
-    /// The statements that start a transaction with this view.
+    /// The statements that begin a transaction in this snapshot.
     pub fn import_statements(&self) -> String {
         begin_at(&self.snapshot)
     }
@@ -67,7 +66,7 @@ fn begin_at(snapshot: &str) -> String {
     format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {}", literal(snapshot))
 }
 
-/// Returns the consistent point and any exported snapshot. While it waits, the status names who is in the way.
+/// Returns the consistent point and any exported snapshot. While it waits, a warning names the blocking transactions.
 pub async fn create_slot(
     status: &Status,
     session: &Session,
@@ -105,6 +104,6 @@ async fn name_blockers(status: &Status, session: &Session, waiting: i32) -> Erro
 }
 
 fn blocked_by(blockers: String) -> Error {
-    let cause = format!("Making a slot waits for the open transaction of {blockers}");
-    Error::new(Reason::SlotBlocked, cause, "Let that transaction end, or end it with pg_terminate_backend().")
+    let cause = format!("Creating a replication slot is waiting for the open transaction of {blockers}");
+    Error::new(Reason::SlotBlocked, cause, "Wait for that transaction, or end it with pg_terminate_backend().")
 }

@@ -90,12 +90,15 @@ impl View {
         for _ in 0..100 {
             let tracked = with_active_generation(&self.source.zone, table, |generation| generation.tracked.clone())?;
             if table.extract.definition_digest.is_some() {
-                session.batch_execute(&format!("{begin}; {}", sql::USUAL_PATH)).await.context(Side::Source, &what)?;
+                session
+                    .batch_execute(&format!("{begin}; {}", sql::DEFAULT_SEARCH_PATH))
+                    .await
+                    .context(Side::Source, &what)?;
                 return Ok(LockedTable { session, from: sql::relation(&tracked), tracked, plan: self.source.plan() });
             }
             let leaf = tracked.fingerprint.leaf(partition.unwrap_or(table.source_id));
             let from = leaf.map_or_else(|| qualified(&table.name), |leaf| format!("ONLY {}", qualified(&leaf.name)));
-            let search_path = if table.shaping.has_formulas() { sql::USUAL_PATH } else { "" };
+            let search_path = if table.shaping.has_formulas() { sql::DEFAULT_SEARCH_PATH } else { "" };
             let locked =
                 session.batch_execute(&format!("{begin}; LOCK {from} IN ACCESS SHARE MODE; {search_path}")).await;
             if !locked.as_ref().is_err_and(is_renamed_or_dropped) {

@@ -1,8 +1,8 @@
-//! Reading a backlog through the slot's SQL function.
+//! Reads a backlog of changes in rounds, through the slot's SQL function.
 //!
 //! The replication protocol makes one system call for each change, which costs the source more than decoding does. The
-//! function hands over the same messages in bulk. It keeps its whole result on the source and leaves the slot where it
-//! is, so each round is bounded, and the slot is advanced only when the round is durable.
+//! function returns the same messages in bulk. It builds its whole result on the source, so each round is bounded. It
+//! does not move the slot, which is advanced only once the round is durable.
 
 use bytes::{Buf, Bytes};
 use futures::{Stream, StreamExt};
@@ -18,49 +18,58 @@ use crate::{
 };
 
 /// No round reads more WAL than this, counted from where its oldest transaction may have begun.
-const LONGEST_ROUND: u64 = 1 << 30;
+const MAX_ROUND_BYTES: u64 = 1 << 30;
 
-const TEMPORARY_BYTES_A_WAL_BYTE: u64 = 3;
+const TEMPORARY_BYTES_PER_WAL_BYTE: u64 = 3;
 
 pub struct Backlog {
     session: Session,
     slot: String,
     publication: String,
-    /// A round this short is not worth it.
-    shortest: u64,
-    /// So that the target has work at once.
+    /// With less WAL than this to read, a round is not worth its overhead.
+    min_round_bytes: u64,
+    /// The first rounds are short, so that the target gets work at once.
     starts_short: bool,
     rounds: u32,
 }
 
 impl Backlog {
     pub fn new(session: Session, slot: &str, publication: &str) -> Self {
-        let shortest = testing::setting("BATCH_BYTES").unwrap_or(32 << 20);
-        Self { session, slot: slot.into(), publication: publication.into(), shortest, starts_short: true, rounds: 0 }
+        let min_round_bytes = testing::setting("BATCH_BYTES").unwrap_or(32 << 20);
+        Self {
+            session,
+            slot: slot.into(),
+            publication: publication.into(),
+            min_round_bytes,
+            starts_short: true,
+            rounds: 0,
+        }
     }
 
-    /// With no target waiting, short rounds only repeat work: each reads the WAL from the slot's restart position.
+    /// For when no target is waiting. Short rounds repeat work, because each reads the WAL from the restart position.
     pub fn without_short_rounds(self) -> Self {
         Self { starts_short: false, ..self }
     }
 
-    /// Where the next round ends, if enough is left for one.
+    /// Advances the slot, and returns where the next round ends. None if the rest should be streamed.
     pub async fn next_end(&mut self, durable: Position) -> Result<Option<Position>> {
-        let [present, ..] = self.positions(durable).await?;
-        if present.bytes_since(durable) < self.shortest && self.rounds == 0 {
+        let [wal_end, ..] = self.positions(durable).await?;
+        if wal_end.bytes_since(durable) < self.min_round_bytes && self.rounds == 0 {
             return Ok(None);
         }
         slot::advance(&self.session, &self.slot, &self.publication, durable).await?;
-        let [present, restart, _] = self.positions(durable).await?;
-        let length = if self.starts_short { self.shortest << (1 + 2 * self.rounds.min(12)) } else { LONGEST_ROUND };
-        let end = present.min(Position(durable.0 + length)).min(Position(restart.0 + LONGEST_ROUND));
+        let [wal_end, restart, _] = self.positions(durable).await?;
+        let length =
+            if self.starts_short { self.min_round_bytes << (1 + 2 * self.rounds.min(12)) } else { MAX_ROUND_BYTES };
+        let end = wal_end.min(Position(durable.0 + length)).min(Position(restart.0 + MAX_ROUND_BYTES));
         self.rounds += 1;
         let wal = end.bytes_since(durable);
-        Ok((wal >= self.shortest && self.limit_temporary_files(wal * TEMPORARY_BYTES_A_WAL_BYTE).await?).then_some(end))
+        Ok((wal >= self.min_round_bytes && self.limit_temporary_files(wal * TEMPORARY_BYTES_PER_WAL_BYTE).await?)
+            .then_some(end))
     }
 
-    /// Whether the source will stop a round that outgrows its limit. WAL is compressed and the result is not, so nothing
-    /// else bounds that. A limit of the role's own is never raised.
+    /// Returns whether a limit is in force. Nothing else bounds a round's result, because the WAL is compressed and the
+    /// result is not. A limit that the role already has is never raised.
     async fn limit_temporary_files(&self, bytes: u64) -> Result<bool> {
         const WHAT: &str = "limit the temporary files";
         let own = "SELECT nullif(reset_val::int8, -1) FROM pg_settings WHERE name = 'temp_file_limit'";
@@ -77,7 +86,7 @@ impl Backlog {
         }
     }
 
-    /// The messages of every commit before `end`. A large one comes empty, since only the stream can pass over it.
+    /// Reads the messages of every commit before `end`. A large message comes empty, since only streaming can skip it.
     pub async fn read(&self, end: Position, binary: bool) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
         let copy = format!(
             "COPY (SELECT CASE WHEN length(data) <= {LARGE_ROW} THEN data ELSE '' END
@@ -108,12 +117,12 @@ impl Backlog {
             .context(Side::Source, "read the slot")?;
         let positions: Vec<_> =
             texts.into_iter().flatten().flatten().map(|text| parse_lsn(&text)).collect::<Result<_>>()?;
-        // Between rounds the slot is free for anyone to take. The next start looks into it.
+        // Between rounds, anyone can take the slot. The next connection finds out whether changes were lost.
         let moved = || {
             Error::new(
                 Reason::SlotActive,
                 format!("The slot {} was changed by someone else", self.slot),
-                "Tailrace checks it again.",
+                "Tailrace will reconnect and check the slot.",
             )
         };
         <[Position; 3]>::try_from(positions).ok().filter(|[.., confirmed]| *confirmed <= durable).ok_or_else(moved)

@@ -76,7 +76,7 @@ async fn open_slot(source: &RunningPostgres, session: &Session, mode: &ReadMode)
     let plan = source.plan();
     check_server(session, true).await?;
     let mut replication = source.server()?.replicate(&source.application_name()).await?;
-    restoring::check_none_under_way(source, session).await?;
+    restoring::check_no_restore_is_running(source, session).await?;
     publication_guard::update_options(session, &plan.id).await?;
     let publication = Publication::read_or_create(session, &plan).await?;
     publication.check_complete()?;

@@ -1,4 +1,4 @@
-//! The replication connection while it streams.
+//! Receives messages on the replication connection, and sends the status updates that confirm the slot.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ pub struct Feed {
     reader: WalReader,
     replies: AbortOnDropHandle<Error>,
     pause_until: Instant,
-    /// Since when we have been waiting in vain. Time spent on other work does not count.
+    /// When the current wait for data began. Time spent on other work before that does not count towards the timeout.
     waiting_since: Option<Instant>,
 }
 
@@ -34,8 +34,8 @@ impl Feed {
         durable: watch::Receiver<Position>,
         slot_state: watch::Receiver<SlotState>,
     ) -> Result<Self> {
-        // The server answers within half of this even while it decodes a large transaction.
-        let reply_every = if version >= 12 {
+        // The server answers within half of this timeout, even while it decodes a large transaction.
+        let status_interval = if version >= 12 {
             replication.query("SET wal_sender_timeout = '60s'").await?;
             Duration::from_secs(10)
         } else {
@@ -52,7 +52,7 @@ impl Feed {
             writer,
             durable,
             slot_state,
-            reply_every.min(silence_timeout() / 4),
+            status_interval.min(silence_timeout() / 4),
         )));
         Ok(Self { reader, replies, pause_until: Instant::now(), waiting_since: None })
     }
@@ -61,7 +61,7 @@ impl Feed {
         self.reader.buffered()
     }
 
-    /// Waits for more. It may be cancelled.
+    /// Waits for more data. It is safe to cancel.
     pub async fn fill(&mut self) -> Result<()> {
         if self.pause_until > Instant::now() {
             tokio::time::sleep_until(self.pause_until).await;
@@ -81,7 +81,7 @@ impl Feed {
     }
 }
 
-/// On a task of its own, so that slow work never makes the server give up on us.
+/// Runs as its own task, so that slow work in capture never makes the server time the connection out.
 async fn reply(
     mut writer: WalWriter,
     mut durable: watch::Receiver<Position>,
@@ -90,7 +90,7 @@ async fn reply(
 ) -> Error {
     loop {
         let (position, may_confirm) = (*durable.borrow_and_update(), slot_state.borrow().may_confirm());
-        // The server makes no connection a synchronous standby unless it reports a flushed position.
+        // A connection cannot become a synchronous standby unless it reports a flushed position.
         if let Err(error) = writer.send_status_update(position, may_confirm.then_some(position)).await {
             return error;
         }

@@ -1,28 +1,35 @@
-//! Checking streamed enum values against the labels that the catalog shows. No I/O.
+//! Checks streamed enum values against the labels in the catalog. No I/O.
 //!
-//! The stream prints a label as it was named then. One that was added and renamed between two surveys shows only here.
+//! The stream prints a label with the name that it had when the row was written. If a label is added and renamed
+//! between two discoveries, only this check notices.
 
 use hashbrown::HashSet;
 
 use super::pgoutput::Datum;
 use crate::model::{Attribute, LabelLocation};
 
-/// For each column that has labels: its place in a row, whether it is an array, and the labels.
-pub struct Labels(Vec<(usize, bool, HashSet<Vec<u8>>)>);
+pub struct Labels(Vec<EnumColumn>);
+
+struct EnumColumn {
+    tuple_index: usize,
+    is_array: bool,
+    labels: HashSet<Vec<u8>>,
+}
 
 impl Labels {
     pub fn new<'a>(columns: impl Iterator<Item = (usize, &'a Attribute)>) -> Self {
         let checked =
             columns.filter(|(_, column)| !column.labels.is_empty() && column.label_location != LabelLocation::Nested);
-        let entry = |(place, column): (usize, &Attribute)| {
-            let names = column.labels.iter().map(|label| label.name.clone().into_bytes());
-            (place, column.label_location == LabelLocation::ArrayElements, names.collect())
+        let entry = |(tuple_index, column): (usize, &Attribute)| EnumColumn {
+            tuple_index,
+            is_array: column.label_location == LabelLocation::ArrayElements,
+            labels: column.labels.iter().map(|label| label.name.clone().into_bytes()).collect(),
         };
         Self(checked.map(entry).collect())
     }
 
     pub fn are_known_in(&self, row: &[Datum]) -> bool {
-        self.0.iter().all(|(place, is_array, labels)| match row.get(*place) {
+        self.0.iter().all(|EnumColumn { tuple_index, is_array, labels }| match row.get(*tuple_index) {
             Some(Datum::Text(text)) if *is_array => elements(text).iter().all(|element| labels.contains(element)),
             Some(Datum::Text(text)) => labels.contains(*text),
             _ => true,
@@ -30,7 +37,7 @@ impl Labels {
     }
 }
 
-/// Those that are not NULL, of an array in its text form.
+/// Parses the text form of an array, and returns the elements that are not NULL.
 fn elements(array: &[u8]) -> Vec<Vec<u8>> {
     // Bounds such as `[0:1]=` may come first.
     let mut bytes = array.iter().copied().skip_while(|&byte| byte != b'{');
@@ -39,12 +46,16 @@ fn elements(array: &[u8]) -> Vec<Vec<u8>> {
         match byte {
             b'\\' => element.extend(bytes.next()),
             b'"' => {
-                elements.extend(is_quoted.then(|| std::mem::take(&mut element)));
+                if is_quoted {
+                    elements.push(std::mem::take(&mut element));
+                }
                 is_quoted = !is_quoted;
             }
             b'{' | b'}' | b',' if !is_quoted => {
                 let bare = std::mem::take(&mut element);
-                elements.extend((!bare.is_empty() && bare != b"NULL").then_some(bare));
+                if !bare.is_empty() && bare != b"NULL" {
+                    elements.push(bare);
+                }
             }
             _ => element.push(byte),
         }

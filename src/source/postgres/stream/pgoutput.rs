@@ -1,4 +1,4 @@
-//! The messages of pgoutput, protocol 1. Values stay in the read buffer.
+//! Parses the messages of pgoutput, protocol version 1. Values are borrowed from the read buffer.
 
 use crate::model::{Position, calendar::POSTGRES_EPOCH_MICROS};
 
@@ -42,7 +42,7 @@ pub type Tuple<'a> = Vec<Datum<'a>>;
 
 #[derive(Debug, PartialEq)]
 pub struct Old<'a> {
-    /// If not, only the replica identity's columns are filled.
+    /// If false, only the replica identity's columns have values.
     pub whole: bool,
     pub tuple: Tuple<'a>,
 }
@@ -55,7 +55,7 @@ pub enum Datum<'a> {
     Binary(&'a [u8]),
 }
 
-/// None if the message is cut short, too long, or of no known form.
+/// None if the message is cut short, has extra bytes, or is of an unknown type.
 pub fn parse(bytes: &[u8]) -> Option<Message<'_>> {
     let mut input = Input(bytes);
     let message = match input.byte()? {
@@ -79,7 +79,8 @@ pub fn parse(bytes: &[u8]) -> Option<Message<'_>> {
         b'U' => {
             let oid = input.word()?;
             let old = if input.0.first()? == &b'N' { None } else { Some(input.old_tuple()?) };
-            // An update is told from an insert by its old row, which is empty when the key stayed.
+            // An update always gets an old row, which tells it from an insert. That row is empty if the key is
+            // unchanged.
             Message::Change {
                 oid,
                 old: old.or(Some(Old { whole: false, tuple: Vec::new() })),

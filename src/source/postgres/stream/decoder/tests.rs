@@ -10,7 +10,7 @@ struct Recorder {
 
 impl Recorder {
     fn new() -> Self {
-        let tracked = drift::tests::followed(drift::tests::fingerprint(&[1, 2], 2, 1), None);
+        let tracked = drift::tests::tracked(drift::tests::fingerprint(&[1, 2], 2, 1), None);
         Self { tracked: tracked.into(), reached: Position(10), seen: Vec::new() }
     }
 }

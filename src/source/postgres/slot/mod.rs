@@ -1,10 +1,10 @@
-//! Finding where the stream goes on, and never resuming across a gap.
-//!
-//! PostgreSQL starts a stream at the slot's position without a word if that is later than the one asked for. So the
-//! slot, the server and its timeline are compared with what the zone remembers, before every start.
+//! Opens, creates, advances and drops the replication slot. [`decision`] says whether the stream may resume from it.
+
+mod decision;
 
 use std::time::Duration;
 
+use self::decision::{Decision, Situation};
 use super::{
     RunningPostgres, application_prefix, parse_lsn, protocol_error,
     publication::Publication,
@@ -13,31 +13,31 @@ use super::{
     teardown::drop_statement,
 };
 use crate::{
-    model::{Error, OnSlotLost, Plan, Position, Reason, Result},
+    model::{Error, Plan, Position, Reason, Result},
     postgres::{ReplicationConnection, Session, Side, SqlContext, ident, literal},
     source::first_order,
     zone::{BatchDraft, Entry, StreamOrigin, Zone},
 };
 
 pub struct Slot {
-    /// A logical slot of pgoutput in this database.
+    /// It is a logical slot of pgoutput in this database.
     pub suitable: bool,
     invalidated: bool,
-    /// None while it is being made.
+    /// None while the slot is being created.
     confirmed: Option<Position>,
-    /// The process that uses it, and its application.
+    /// The process that is using the slot, and its application name.
     pub holder: Option<(i32, String)>,
 }
 
 /// The server as it is now.
-struct Present {
+struct ServerState {
     system: String,
     timeline: u32,
     position: Position,
     database: String,
-    /// Where the timeline that the zone remembers ended, if the present one descends from it.
+    /// Where the timeline that the zone recorded ended, if the current one descends from it.
     fork: Option<Position>,
-    /// As in [`Origin::started`].
+    /// As in [`StreamOrigin::started`].
     started: String,
     /// Where the WAL ended when the server started, if it had to recover.
     recovered_to: Option<Position>,
@@ -56,54 +56,76 @@ pub(super) async fn open(
 ) -> Result<Position> {
     let (plan, zone) = (source.plan(), &source.zone);
     let name = name(&plan);
-    let (known, captured, is_new_zone) = {
+    let (recorded, captured, is_new_zone) = {
         let state = zone.state();
         (state.origin.clone(), state.captured, state.tables.is_empty())
     };
     end_predecessors(session, zone).await?;
-    let mut slot = Slot::read_when_free(session, &name, Some(zone)).await?;
-    let present = Present::read(session, replication, known.as_ref()).await?;
-    let owned_before = known.as_ref().is_some_and(|known| known.slot == name && known.owns_slot);
+    let slot = Slot::read_when_free(session, &name, Some(zone)).await?;
+    let server = ServerState::read(session, replication, recorded.as_ref()).await?;
+    let owned_before = recorded.as_ref().is_some_and(|recorded| recorded.slot == name && recorded.owns_slot);
     let was_in_use = publication.ours && publication.tables().next().is_some();
     let origin = StreamOrigin {
-        system: present.system.clone(),
-        timeline: present.timeline,
-        database: present.database.clone(),
+        system: server.system.clone(),
+        timeline: server.timeline,
+        database: server.database.clone(),
         owns_slot: owned_before || slot.is_none() || plan.source.slot.is_none(),
         slot: name.clone(),
         publication_version: publication.version,
         publication: Some(publication.name.clone()),
-        started: Some(present.started.clone()),
-        follows_lost_zone: known.as_ref().map_or(is_new_zone && was_in_use, |known| known.follows_lost_zone),
+        started: Some(server.started.clone()),
+        follows_lost_zone: recorded.as_ref().map_or(is_new_zone && was_in_use, |recorded| recorded.follows_lost_zone),
     };
 
-    if let Some((known, captured)) = known.as_ref().zip(captured) {
-        let given_up = zone.state().slot_dropped_for_budget || source.slot.borrow().was_dropped_for_budget;
-        let why = match gap(known, captured, &present, &name, slot.as_ref()) {
-            Some(gap) if plan.source.on_slot_lost == OnSlotLost::Stop && !given_up => return Err(lost(&gap)),
-            Some(gap) => gap,
-            None if known.publication_version != publication.version => {
-                format!("The publication {} was altered or made anew", publication.name)
+    let was_dropped_for_budget = zone.state().slot_dropped_for_budget || source.slot.borrow().was_dropped_for_budget;
+    let decision = decision::decide(&Situation {
+        recorded: recorded.as_ref().zip(captured),
+        server: &server,
+        slot_name: &name,
+        slot: slot.as_ref(),
+        publication_name: &publication.name,
+        publication_version: publication.version,
+        on_slot_lost: plan.source.on_slot_lost,
+        was_dropped_for_budget,
+    });
+    let reset = match decision {
+        Decision::Resume(position) => {
+            if recorded.as_ref() != Some(&origin) {
+                zone.commit(BatchDraft::of([Entry::Origin(origin)])).await?;
             }
-            None => {
-                if *known != origin {
-                    zone.commit(BatchDraft::of([Entry::Origin(origin)])).await?;
-                }
-                return Ok(captured);
-            }
-        };
-        source.status.activity.warn("Resnapshot", format!("{why}, so every table is loaded again."));
+            return Ok(position);
+        }
+        Decision::Stop(error) => return Err(error),
+        // This leaves the polled tables alone.
+        Decision::Start => Entry::LogReadingStopped,
+        // This resyncs the polled tables too, because the source may not be the one that they were read from.
+        Decision::Resync(why) => {
+            source.status.activity.warn("Resnapshot", format!("{why}, so Tailrace will resync every table."));
+            Entry::StreamReset
+        }
+    };
+    if let Some(recorded) = &recorded {
+        remove_unused(source, session, recorded, &origin).await?;
     }
+    start_new_stream(source, session, replication, slot, origin, reset).await
+}
 
-    // Polled tables go on, unless the source may be another than they were read from.
-    let cut = if known.is_some() && captured.is_some() { Entry::StreamReset } else { Entry::LogReadingStopped };
-    if let Some(known) = &known {
-        clear_away(source, session, known, &origin).await?;
-    }
+/// Records `reset` and the new origin, creates the slot unless a usable one exists, and returns where the stream
+/// starts.
+async fn start_new_stream(
+    source: &RunningPostgres,
+    session: &Session,
+    replication: &mut ReplicationConnection,
+    mut slot: Option<Slot>,
+    origin: StreamOrigin,
+    reset: Entry,
+) -> Result<Position> {
+    let zone = &source.zone;
+    let name = origin.slot.clone();
     if let Some(unusable) = slot.take_if(|slot| slot.invalidated || !slot.suitable) {
         if !(origin.owns_slot && unusable.suitable) {
             let cause = format!(
-                "The slot {name} is invalidated, or is not a pgoutput slot of this database, and Tailrace did not make it"
+                "The slot {name} is invalidated, or is not a pgoutput slot of this database, and Tailrace did not create it"
             );
             return Err(Error::new(
                 Reason::SlotLost,
@@ -113,11 +135,11 @@ pub(super) async fn open(
         }
         remove(session, &name, Some(zone)).await?;
     }
-    // Recorded first, so that a slot is never made without the zone knowing whose it is.
-    zone.commit(BatchDraft::of([cut, Entry::Origin(origin)])).await?;
+    // The origin is recorded first, so that a crash cannot leave a slot whose owner the zone does not know.
+    zone.commit(BatchDraft::of([reset, Entry::Origin(origin)])).await?;
     source.slot.send_modify(|slot| slot.was_dropped_for_budget = false);
     let start = if slot.is_some() {
-        // What it holds may be older than the publication, which pgoutput cannot decode.
+        // The slot may hold changes that are older than the publication, and pgoutput cannot decode those.
         ExportedSnapshot::aligned_with_log(source).await?.position
     } else {
         let options = if session.version() >= 17 { "(SNAPSHOT 'nothing', FAILOVER)" } else { "NOEXPORT_SNAPSHOT" };
@@ -129,11 +151,16 @@ pub(super) async fn open(
     Ok(start)
 }
 
-/// Removes the slot and the publication that the River no longer uses, or names what is out of reach.
-async fn clear_away(source: &RunningPostgres, session: &Session, old: &StreamOrigin, new: &StreamOrigin) -> Result<()> {
+/// Drops the slot and the publication that the River has stopped using. It warns of a slot on another server.
+async fn remove_unused(
+    source: &RunningPostgres,
+    session: &Session,
+    old: &StreamOrigin,
+    new: &StreamOrigin,
+) -> Result<()> {
     if old.owns_slot && old.system != new.system {
         let message = format!(
-            "The source is another server now. If the earlier one still runs, its slot {} holds WAL until you run there: {}",
+            "The source is a different server. If the previous one is still running, its slot {} holds WAL until you run this on it: {}",
             old.slot,
             drop_statement(&old.slot)
         );
@@ -147,7 +174,7 @@ async fn clear_away(source: &RunningPostgres, session: &Session, old: &StreamOri
     }
 }
 
-/// Moves a slot that nothing streams from, so that the source can forget what lies before the position.
+/// Advances a slot that nothing is streaming from, so that the source can release the WAL before the position.
 pub async fn advance(session: &Session, name: &str, publication: &str, position: Position) -> Result<()> {
     let (name, position) = (literal(name), literal(&position.to_string()));
     let call = match session.version() {
@@ -157,40 +184,14 @@ pub async fn advance(session: &Session, name: &str, publication: &str, position:
             literal(&ident(publication))
         ),
     };
-    // Twice, since the restart position moves only over WAL that was confirmed before. Whoever reads next decodes
-    // everything after that position, which costs far more than passing over it here.
+    // This runs twice, because the restart position moves only over WAL that was already confirmed. The next reader
+    // decodes everything after that position, which costs far more than skipping it here.
     let advance = format!("SELECT count(*) FROM {call}");
     session.batch_execute(&advance).await.context(Side::Source, "advance the slot")?;
     session.batch_execute(&advance).await.context(Side::Source, "advance the slot")
 }
 
-/// Why the stream cannot go on from `captured`, if it cannot.
-fn gap(known: &StreamOrigin, captured: Position, present: &Present, name: &str, slot: Option<&Slot>) -> Option<String> {
-    let same_history = present.timeline == known.timeline || present.fork.is_some_and(|fork| fork >= captured);
-    // A disk snapshot has the same timeline, and may have written past `captured` since it was put back.
-    let has_restarted = known.started.as_ref().is_some_and(|started| *started != present.started);
-    let has_lost_wal = has_restarted && present.recovered_to.is_some_and(|end| end < captured);
-    Some(match slot {
-        _ if (&present.system, &present.database) != (&known.system, &known.database) => {
-            "The source is another database than before".into()
-        }
-        _ if !same_history || has_lost_wal || present.position < captured => {
-            format!("The source has gone back to before {captured}, by a failover or a restore")
-        }
-        _ if known.slot != name => format!("The slot was {}, and is now {name}", known.slot),
-        None => format!("The slot {name} is gone"),
-        Some(slot) if slot.invalidated || !slot.suitable => format!("The slot {name} is invalidated"),
-        Some(Slot { confirmed: Some(confirmed), .. }) if *confirmed <= captured => return None,
-        Some(_) => format!("The slot {name} was made anew, or was moved past {captured} by someone else"),
-    })
-}
-
-fn lost(gap: &str) -> Error {
-    let remedy = "Set source.postgres.onSlotLost to Resnapshot to copy every table again.";
-    Error::new(Reason::SlotLost, format!("{gap}, so changes may be missing"), remedy)
-}
-
-/// Drops the slot if it is there. It ends a process that uses it only if that works for this zone.
+/// Drops the slot if it exists. A process that is using it is ended only if it is a worker of this zone.
 pub async fn remove(session: &Session, name: &str, zone: Option<&Zone>) -> Result<()> {
     if Slot::read_when_free(session, name, zone).await?.is_some() {
         let dropped = session.execute("SELECT pg_drop_replication_slot($1::text::name)", &[&name]).await;
@@ -199,7 +200,7 @@ pub async fn remove(session: &Session, name: &str, zone: Option<&Zone>) -> Resul
     Ok(())
 }
 
-/// A frozen worker's sessions would hold locks, temporary slots and old row versions for good.
+/// Ends the sessions of the zone's earlier workers. A frozen one would hold locks, slots and old row versions forever.
 pub async fn end_predecessors(session: &Session, zone: &Zone) -> Result<()> {
     let end = "
         SELECT pg_terminate_backend(pid) FROM pg_stat_activity
@@ -235,13 +236,14 @@ impl Slot {
             let Some((pid, application)) = slot.as_ref().and_then(|slot| slot.holder.as_ref()) else { return Ok(slot) };
             let epoch = |zone: &Zone| application.strip_prefix(&application_prefix(zone))?.parse::<u64>().ok();
             let ours = zone.is_some_and(|zone| epoch(zone).is_some_and(|epoch| epoch <= zone.epoch()));
-            // One that is just ending has no application any more, so a stranger too gets a moment.
+            // A process that is just ending has no application name, so this also waits briefly for one that is not
+            // ours.
             patience -= if ours { 1 } else { 10 };
             if patience < 0 {
                 return Err(Error::new(
                     Reason::SlotActive,
                     format!("The slot {name} is in use by process {pid} of the application {application:?}"),
-                    "Tailrace waits for it. Stop that process, or give this River another id or slot.",
+                    "Tailrace will wait for it. Stop that process, or give this River another id or slot.",
                 ));
             }
             if ours {
@@ -255,11 +257,11 @@ impl Slot {
     }
 }
 
-impl Present {
+impl ServerState {
     async fn read(
         session: &Session,
         replication: &mut ReplicationConnection,
-        known: Option<&StreamOrigin>,
+        recorded: Option<&StreamOrigin>,
     ) -> Result<Self> {
         let answer = replication.query("IDENTIFY_SYSTEM").await?;
         let Some([Some(system), Some(timeline), Some(position), Some(database)]) = answer.first().map(Vec::as_slice)
@@ -268,14 +270,11 @@ impl Present {
         };
         let timeline = timeline.parse().map_err(protocol_error)?;
         let mut fork = None;
-        if let Some(known) = known.filter(|known| known.system == *system && known.timeline < timeline) {
+        if let Some(recorded) = recorded.filter(|recorded| recorded.system == *system && recorded.timeline < timeline) {
             let history = replication.query(&format!("TIMELINE_HISTORY {timeline}")).await?;
-            let lines = history.first().and_then(|row| row.get(1)?.as_deref()).unwrap_or_default().lines();
-            fork = lines
-                .filter_map(|line| {
-                    line.strip_prefix(&format!("{}\t", known.timeline))?.split('\t').next()?.parse().ok()
-                })
-                .next();
+            let mut lines = history.first().and_then(|row| row.get(1)?.as_deref()).unwrap_or_default().lines();
+            let prefix = format!("{}\t", recorded.timeline);
+            fork = lines.find_map(|line| line.strip_prefix(&prefix)?.split('\t').next()?.parse().ok());
         }
         const WHAT: &str = "ask how the server started";
         let started = session
@@ -298,45 +297,5 @@ impl Present {
             started,
             recovered_to,
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn has_gap(timeline: u32, fork: Option<u64>, position: u64, confirmed: u64) -> bool {
-        let known = StreamOrigin {
-            system: "1".into(),
-            timeline: 1,
-            database: "d".into(),
-            slot: "s".into(),
-            owns_slot: true,
-            publication_version: 1,
-            publication: None,
-            follows_lost_zone: false,
-            started: None,
-        };
-        let present = Present {
-            system: "1".into(),
-            timeline,
-            position: Position(position),
-            database: "d".into(),
-            fork: fork.map(Position),
-            started: "now".into(),
-            recovered_to: None,
-        };
-        let slot = Slot { suitable: true, invalidated: false, confirmed: Some(Position(confirmed)), holder: None };
-        gap(&known, Position(100), &present, "s", Some(&slot)).is_some()
-    }
-
-    #[test]
-    fn goes_on_only_where_nothing_can_be_missing() {
-        assert!(!has_gap(1, None, 200, 90), "a slot behind the zone");
-        assert!(!has_gap(2, Some(100), 200, 100), "a standby that had everything");
-        assert!(has_gap(1, None, 200, 101), "a slot beyond the zone");
-        assert!(has_gap(2, Some(99), 200, 90), "a standby that was behind");
-        assert!(has_gap(2, None, 200, 90), "another line of history");
-        assert!(has_gap(1, None, 99, 90), "a restored copy");
     }
 }

@@ -1,4 +1,4 @@
-//! A user's query, described as if it were a view.
+//! Adds a user's query to the catalog, as if it were a view.
 
 use std::collections::HashSet;
 
@@ -11,7 +11,7 @@ use crate::{
     source::postgres::poll::sql,
 };
 
-/// Changes with the query and with the columns that it gives.
+/// A digest that changes whenever the query's text or its result columns do.
 pub fn query_digest(query: &str, columns: &[Column]) -> u32 {
     let columns =
         columns.iter().map(|column| format!("{}\0{}\0{}", column.name(), column.type_().oid(), column.type_modifier()));
@@ -19,33 +19,33 @@ pub fn query_digest(query: &str, columns: &[Column]) -> u32 {
 }
 
 impl Catalog {
-    /// Returns a made-up OID, which changes with the digest: columns of another query have nothing to do with these.
-    /// The outer error is the session's.
+    /// Returns a made-up OID. It changes with the digest, because another query's columns are unrelated to this one's.
+    /// The outer error concerns the session, and the inner one only this query.
     pub async fn add_query(
         &mut self,
         session: &Session,
         name: &TableName,
         query: &str,
     ) -> Result<Result<u32>, SqlError> {
-        // Parsing locks the query's tables, and the stream waits meanwhile.
-        let begin = format!("SAVEPOINT query; SET LOCAL lock_timeout = '500ms'; {}", sql::USUAL_PATH);
+        // Parsing locks the query's tables. The stream is paused meanwhile, so the wait for a lock must be short.
+        let begin = format!("SAVEPOINT query; SET LOCAL lock_timeout = '500ms'; {}", sql::DEFAULT_SEARCH_PATH);
         session.batch_execute(&begin).await?;
-        // By itself first, so that it is known to be one whole statement.
+        // Preparing the query alone first proves that it is one whole statement.
         let parsed = async {
             session.prepare(query).await?;
             session.prepare(&format!("SELECT * FROM {}", sql::subquery(query))).await
         };
         let statement = parsed.await.context(Side::Source, &format!("parse the query of {name}"));
         session.batch_execute("ROLLBACK TO query; RELEASE query").await?;
-        Ok(statement.map_err(blame_query).and_then(|statement| {
+        Ok(statement.map_err(as_spec_error).and_then(|statement| {
             let (columns, mut names) = (statement.columns(), HashSet::new());
-            if let Some(twice) = columns.iter().find(|column| !names.insert(column.name())) {
-                let cause = format!("The query of {name} gives two columns named {}", twice.name());
-                return Err(Error::new(Reason::InvalidSpec, cause, "Give each a name of its own with AS."));
+            if let Some(duplicate) = columns.iter().find(|column| !names.insert(column.name())) {
+                let cause = format!("The query of {name} returns two columns named {}", duplicate.name());
+                return Err(Error::new(Reason::InvalidSpec, cause, "Use AS to give each column its own name."));
             }
             if columns.is_empty() || !statement.params().is_empty() {
-                let cause = format!("The query of {name} gives no columns, or has parameters");
-                return Err(Error::new(Reason::InvalidSpec, cause, "Write one SELECT that runs as it stands."));
+                let cause = format!("The query of {name} returns no columns, or has parameters");
+                return Err(Error::new(Reason::InvalidSpec, cause, "Write a single SELECT with no parameters."));
             }
             Ok(self.insert_query(name, query_digest(query, columns), columns))
         }))
@@ -89,9 +89,9 @@ impl Catalog {
     }
 }
 
-fn blame_query(error: Error) -> Error {
+fn as_spec_error(error: Error) -> Error {
     match error.reason {
-        Reason::StatementFailed => Error::new(Reason::InvalidSpec, error.cause, "Correct query in the River's tables."),
+        Reason::StatementFailed => Error::new(Reason::InvalidSpec, error.cause, "Fix the table's query in the River."),
         _ => error,
     }
 }
