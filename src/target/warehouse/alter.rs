@@ -1,11 +1,11 @@
-//! Giving a table that exists the columns that it should have. Columns that users added are left alone. No I/O.
+//! Plans the DDL that gives an existing table the columns it should have. Columns that users added are kept. No I/O.
 
 use super::{
-    Heading, Session,
+    ColumnDef, Session,
+    commit_log::CommitStep,
     dialect::{Alteration, list},
     diverged,
-    form::Form,
-    journal::Step,
+    table_schema::TableSchema,
 };
 use crate::{
     model::{Column, Error, Reason, Result, SchemaDiff},
@@ -16,7 +16,7 @@ use crate::{
 ///
 /// DDL is not rolled back, so a reload that failed may have left the table with other columns than its checkpoint has.
 /// That is why this starts from the columns that the table was last given, and not from the plan's earlier table.
-pub fn cleared_columns<'a>(old: &'a Form, new: &'a Form, existing_rows: ExistingRows) -> Vec<&'a Column> {
+pub fn cleared_columns<'a>(old: &'a TableSchema, new: &'a TableSchema, existing_rows: ExistingRows) -> Vec<&'a Column> {
     let mut cleared = ClearedColumns::between(&old.table, &new.table);
     let diff = SchemaDiff::between(&old.table, &new.table);
     let stays_text = |column: &Column| {
@@ -29,53 +29,65 @@ pub fn cleared_columns<'a>(old: &'a Form, new: &'a Form, existing_rows: Existing
 }
 
 /// Where a column's values come from.
-enum Source {
-    Column { from: Heading, cast: bool },
+enum ValueSource {
+    /// An existing column, which needs a cast if its type differs.
+    Column { from: ColumnDef, cast: bool },
+    /// The column is new. Existing rows get this literal, or NULL.
     Value(Option<String>),
 }
 
-pub struct Alter<'a> {
+pub struct AlterPlan<'a> {
     session: &'a Session,
-    new: &'a Form,
-    /// By position in `new`.
-    sources: Vec<Source>,
+    new: &'a TableSchema,
+    /// One for each column of `new`.
+    sources: Vec<ValueSource>,
     dropped: Vec<String>,
-    users: Vec<String>,
+    user_columns: Vec<String>,
     existing_rows: ExistingRows,
     touches_key: bool,
     recalculates: bool,
 }
 
-impl<'a> Alter<'a> {
-    /// `old` is None for a table that this River did not make.
+impl<'a> AlterPlan<'a> {
+    /// `actual` is what the warehouse reports. `old` is `None` for a table that this River did not create.
     pub fn new(
         session: &'a Session,
-        actual: &[Heading],
-        old: Option<&Form>,
-        new: &'a Form,
+        actual: &[ColumnDef],
+        old: Option<&TableSchema>,
+        new: &'a TableSchema,
         existing_rows: ExistingRows,
     ) -> Result<Self> {
-        let (dialect, key) = (&*session.dialect, new.dml().key);
+        let dialect = &*session.dialect;
+        let key = new.dml().key;
         let find = |name: &str| actual.iter().find(|column| session.same_name(&column.name, name));
         let cleared = old.map(|old| cleared_columns(old, new, existing_rows)).unwrap_or_default();
         let mut sources = Vec::new();
-        for (position, column) in new.columns.iter().enumerate() {
-            let (field, sql_type) =
-                (new.layout.fields.get(position), dialect.column_type(column.kind, key.contains(&position)));
+        for (index, column) in new.columns.iter().enumerate() {
+            let field = new.layout.fields.get(index);
+            let sql_type = dialect.column_type(column.kind, key.contains(&index));
             let found = match old {
                 Some(old) => {
-                    let calculated =
-                        || (old.layout.fields.len()..old.columns.len()).find(|&at| old.columns[at] == *column);
-                    let is_shown = |at: &usize| old.table.columns.get(*at).is_none_or(|was| !cleared.contains(&was));
-                    let at = if field.is_some() { new.origin(old, position).filter(is_shown) } else { calculated() };
-                    match at.map(|at| (at, find(&old.columns[at].name))) {
-                        Some((at, None)) if existing_rows == ExistingRows::Current => {
-                            let (table, name) = (&new.table.target, &old.columns[at].name);
-                            return Err(diverged(format!("{table} in the target lacks the column {name}")));
+                    let calculated = || {
+                        (old.layout.fields.len()..old.columns.len())
+                            .find(|&old_index| old.columns[old_index] == *column)
+                    };
+                    let is_kept = |old_index: &usize| {
+                        old.table.columns.get(*old_index).is_none_or(|previous| !cleared.contains(&previous))
+                    };
+                    let old_index =
+                        if field.is_some() { new.index_in(old, index).filter(is_kept) } else { calculated() };
+                    match old_index.map(|old_index| (old_index, find(&old.columns[old_index].name))) {
+                        Some((old_index, None)) if existing_rows == ExistingRows::Current => {
+                            let table = &new.table.target;
+                            let name = &old.columns[old_index].name;
+                            return Err(diverged(format!(
+                                "The column {name} is missing from the target table {table}"
+                            )));
                         }
-                        Some((at, Some(_))) => {
-                            let was = dialect.column_type(old.columns[at].kind, old.dml().key.contains(&at));
-                            Some((old.columns[at].clone(), was != sql_type))
+                        Some((old_index, Some(_))) => {
+                            let previous =
+                                dialect.column_type(old.columns[old_index].kind, old.dml().key.contains(&old_index));
+                            Some((old.columns[old_index].clone(), previous != sql_type))
                         }
                         _ => None,
                     }
@@ -83,34 +95,35 @@ impl<'a> Alter<'a> {
                 None => find(&column.name).map(|found| {
                     let same = dialect.type_name(found.kind) == dialect.type_name(column.kind);
                     let cast = !same && !found.kind.holds(column.kind);
-                    (Heading::new(&column.name, found.kind), cast)
+                    (ColumnDef::new(&column.name, found.kind), cast)
                 }),
             };
             sources.push(match found {
                 Some((from, cast)) if !cast || column.kind.holds(from.kind) || existing_rows == ExistingRows::Kept => {
-                    Source::Column { from, cast }
+                    ValueSource::Column { from, cast }
                 }
                 Some(_) if existing_rows == ExistingRows::Current => {
                     return Err(diverged(format!("The column {} of {} changed its type", column.name, new.table.name)));
                 }
-                _ => Source::Value(field.map(|field| new.older_value(field)).transpose()?.flatten()),
+                _ => ValueSource::Value(field.map(|field| new.older_value(field)).transpose()?.flatten()),
             });
         }
-        let named = |name: &str, column: &Heading| session.same_name(&column.name, name);
+        let named = |name: &str, column: &ColumnDef| session.same_name(&column.name, name);
         let is_read = |name: &str| {
-            sources.iter().any(|source| matches!(source, Source::Column { from, .. } if named(name, from)))
+            sources.iter().any(|source| matches!(source, ValueSource::Column { from, .. } if named(name, from)))
         };
-        let is_ours =
-            |name: &String| old.iter().chain([&new]).flat_map(|form| &form.columns).any(|column| named(name, column));
-        let unread =
-            actual.iter().map(|column| column.name.clone()).filter(|name| !is_read(name) && !dialect.is_implied(name));
-        let (dropped, users) = unread.partition(is_ours);
+        let is_ours = |name: &String| {
+            old.iter().chain([&new]).flat_map(|schema| &schema.columns).any(|column| named(name, column))
+        };
+        let unused =
+            actual.iter().map(|column| column.name.clone()).filter(|name| !is_read(name) && !dialect.is_implicit(name));
+        let (dropped, user_columns) = unused.partition(is_ours);
         let same_key = old.is_some_and(|old| old.dml().key_names() == new.dml().key_names());
         let recalculates = old.is_none_or(|old| old.table.shaping.calculated != new.table.shaping.calculated);
         let mut alter =
-            Self { session, new, sources, dropped, users, existing_rows, touches_key: !same_key, recalculates };
-        alter.touches_key |= key.iter().any(|&at| !alter.stays(at));
-        alter.recalculates |= !(0..new.columns.len()).all(|at| alter.stays(at));
+            Self { session, new, sources, dropped, user_columns, existing_rows, touches_key: !same_key, recalculates };
+        alter.touches_key |= key.iter().any(|&index| !alter.is_unchanged(index));
+        alter.recalculates |= !(0..new.columns.len()).all(|index| alter.is_unchanged(index));
         alter.recalculates &= existing_rows != ExistingRows::Discarded && !new.table.shaping.calculated.is_empty();
         Ok(alter)
     }
@@ -119,81 +132,95 @@ impl<'a> Alter<'a> {
         self.touches_key
             || self.recalculates
             || !self.dropped.is_empty()
-            || !(0..self.sources.len()).all(|at| self.stays(at))
+            || !(0..self.sources.len()).all(|index| self.is_unchanged(index))
     }
 
-    /// Otherwise the table must be made anew from [`Alter::rows`].
+    /// Whether [`AlterPlan::steps`] can be used. If not, the table must be rebuilt from [`AlterPlan::rows`].
     pub fn is_in_place(&self) -> Result<bool> {
-        let adds = |at: usize| self.stays(at) || matches!(self.sources[at], Source::Value(_));
+        let adds = |index: usize| self.is_unchanged(index) || matches!(self.sources[index], ValueSource::Value(_));
         let only_adds = self.dropped.is_empty() && (0..self.sources.len()).all(adds);
-        let in_place = self.session.dialect.alters(Alteration { only_adds, touches_key: self.touches_key });
-        if in_place || self.users.is_empty() {
+        let in_place = self.session.dialect.can_alter_in_place(Alteration { only_adds, touches_key: self.touches_key });
+        if in_place || self.user_columns.is_empty() {
             return Ok(in_place);
         }
-        let (table, users) = (&self.new.table.target, self.users.join(", "));
-        let cause = format!("{table} in the target must be made anew, and would lose the columns {users}");
-        Err(Error::new(Reason::TargetConflict, cause, "Drop those columns, or the table."))
+        let table = &self.new.table.target;
+        let user_columns = self.user_columns.join(", ");
+        let cause = format!("The target table {table} must be rebuilt, which would lose the columns {user_columns}");
+        Err(Error::new(Reason::TargetConflict, cause, "Drop those columns, or drop the table."))
     }
 
-    /// The table's rows in the new columns.
+    /// A query for the table's rows, converted to the new columns.
     pub fn rows(&self) -> String {
-        let (new, dialect) = (self.new, &self.session.dialect);
-        let value = |at: usize| match (&self.sources[at], new.columns[at].kind) {
-            (Source::Column { from, cast: false }, _) => format!("q.{}", dialect.ident(&from.name)),
-            (Source::Column { from, .. }, kind) => dialect.cast(&format!("q.{}", dialect.ident(&from.name)), kind),
-            (Source::Value(value), kind) => value.clone().unwrap_or_else(|| dialect.literal(kind, None)),
+        let new = self.new;
+        let dialect = &self.session.dialect;
+        let value = |index: usize| match (&self.sources[index], new.columns[index].kind) {
+            (ValueSource::Column { from, cast: false }, _) => format!("q.{}", dialect.ident(&from.name)),
+            (ValueSource::Column { from, .. }, kind) => dialect.cast(&format!("q.{}", dialect.ident(&from.name)), kind),
+            (ValueSource::Value(value), kind) => value.clone().unwrap_or_else(|| dialect.literal(kind, None)),
         };
-        let log = new.select(value, &new.number(0), &new.number(0), &format!("FROM {} q", new.dml().name()));
-        new.calculated(&log)
+        let changes =
+            new.select(value, &new.int_literal(0), &new.int_literal(0), &format!("FROM {} q", new.dml().name()));
+        new.with_calculated(&changes)
     }
 
-    /// A query that fails if a value cannot be converted or calculated. Steps that are pending must not.
-    pub fn rehearsal(&self) -> Option<String> {
-        let is_computed = |&at: &usize| {
-            matches!(self.sources[at], Source::Column { cast: true, .. })
-                || self.recalculates && at >= self.new.layout.fields.len()
+    /// A query that fails if a value cannot be converted or calculated. It runs first, since a pending step must not
+    /// fail.
+    pub fn validation_query(&self) -> Option<String> {
+        let is_computed = |&index: &usize| {
+            matches!(self.sources[index], ValueSource::Column { cast: true, .. })
+                || self.recalculates && index >= self.new.layout.fields.len()
         };
-        let counts = list((0..self.sources.len()).filter(is_computed).map(|at| format!("count(q.c{at}) AS n{at}")));
+        let counts =
+            list((0..self.sources.len()).filter(is_computed).map(|index| format!("count(q.c{index}) AS n{index}")));
         (!counts.is_empty()).then(|| format!("SELECT {counts} FROM ({}) q", self.rows()))
     }
 
-    pub fn steps(&self) -> Vec<Step> {
-        let (dialect, table) = (&*self.session.dialect, self.new.dml());
-        let add = |column: &Heading, at: usize| {
-            Step::alone(dialect.add_column(table.name, column, table.key.contains(&at)), Some((&column.name, true)))
+    pub fn steps(&self) -> Vec<CommitStep> {
+        let dialect = &*self.session.dialect;
+        let table = self.new.dml();
+        let add = |column: &ColumnDef, index: usize| {
+            CommitStep::single(
+                dialect.add_column(table.name, column, table.key.contains(&index)),
+                Some((&column.name, true)),
+            )
         };
-        let drop = |name: &str| Step::alone(dialect.drop_column(table.name, name), Some((name, false)));
-        let rename =
-            |from: &Heading, to: &str| Step::alone(dialect.rename_column(table.name, from, to), Some((to, true)));
+        let drop = |name: &str| CommitStep::single(dialect.drop_column(table.name, name), Some((name, false)));
+        let rename = |from: &ColumnDef, to: &str| {
+            CommitStep::single(dialect.rename_column(table.name, from, to), Some((to, true)))
+        };
         let update = |assignments: Vec<String>| {
-            (!assignments.is_empty()).then(|| Step::alone(dialect.update_all(table.name, &list(assignments)), None))
+            (!assignments.is_empty())
+                .then(|| CommitStep::single(dialect.update_all(table.name, &list(assignments)), None))
         };
         let (before, after) = if self.touches_key { dialect.reindex(&table) } else { (None, None) };
 
-        let mut steps: Vec<_> = before.map(|sql| Step::alone(sql, None)).into_iter().collect();
+        let mut steps: Vec<_> = before.map(|sql| CommitStep::single(sql, None)).into_iter().collect();
         steps.extend(self.dropped.iter().map(|name| drop(name)));
         let (mut later, mut values) = (Vec::new(), Vec::new());
-        for (at, column) in table.columns.iter().enumerate().filter(|(at, _)| !self.stays(*at)) {
-            let spare = Heading::new(format!("tailrace_{at}"), column.kind);
-            let is_taken = |source: &Source| matches!(source, Source::Column { from, .. } if self.session.same_name(&from.name, &column.name));
-            match &self.sources[at] {
-                Source::Column { from, cast: true } => {
+        for (index, column) in table.columns.iter().enumerate().filter(|(index, _)| !self.is_unchanged(*index)) {
+            let spare = ColumnDef::new(format!("tailrace_{index}"), column.kind);
+            let is_taken = |source: &ValueSource| match source {
+                ValueSource::Column { from, .. } => self.session.same_name(&from.name, &column.name),
+                ValueSource::Value(_) => false,
+            };
+            match &self.sources[index] {
+                ValueSource::Column { from, cast: true } => {
                     let cast = dialect.cast(&dialect.ident(&from.name), column.kind);
-                    steps.push(add(&spare, at));
+                    steps.push(add(&spare, index));
                     steps.extend(update(vec![format!("{} = {cast}", dialect.ident(&spare.name))]));
                     steps.push(drop(&from.name));
                     later.push(rename(&spare, &column.name));
                 }
-                // Columns may trade their names.
-                Source::Column { from, .. } if self.sources.iter().any(is_taken) => {
+                // Columns may swap names, so go through a temporary name.
+                ValueSource::Column { from, .. } if self.sources.iter().any(is_taken) => {
                     steps.push(rename(from, &spare.name));
                     later.push(rename(&spare, &column.name));
                 }
-                Source::Column { from, .. } => steps.push(rename(from, &column.name)),
-                Source::Value(value) => {
-                    later.push(add(column, at));
+                ValueSource::Column { from, .. } => steps.push(rename(from, &column.name)),
+                ValueSource::Value(value) => {
+                    later.push(add(column, index));
                     let value = value.as_ref().filter(|_| self.existing_rows != ExistingRows::Discarded);
-                    values.extend(value.map(|value| format!("{} = {value}", table.column(at))));
+                    values.extend(value.map(|value| format!("{} = {value}", table.column(index))));
                 }
             }
         }
@@ -201,13 +228,14 @@ impl<'a> Alter<'a> {
         steps.extend(update(values));
         let calculated = (self.new.layout.fields.len()..table.columns.len()).filter(|_| self.recalculates);
         steps.extend(update(
-            calculated.map(|at| format!("{} = {}", table.column(at), self.new.expression(at))).collect(),
+            calculated.map(|index| format!("{} = {}", table.column(index), self.new.expression(index))).collect(),
         ));
-        steps.extend(after.map(|sql| Step::alone(sql, None)));
+        steps.extend(after.map(|sql| CommitStep::single(sql, None)));
         steps
     }
 
-    fn stays(&self, position: usize) -> bool {
-        matches!(&self.sources[position], Source::Column { from, cast: false } if from.name == self.new.columns[position].name)
+    fn is_unchanged(&self, index: usize) -> bool {
+        let name = &self.new.columns[index].name;
+        matches!(&self.sources[index], ValueSource::Column { from, cast: false } if from.name == *name)
     }
 }

@@ -1,4 +1,4 @@
-//! Logins, and the tokens that they renew.
+//! Authenticates HTTP requests, and renews access tokens.
 
 use std::time::Duration;
 
@@ -16,14 +16,14 @@ use tokio::{sync::Mutex, time::Instant};
 use url::Url;
 
 use super::{
-    client::{garbled, refused},
+    client::{malformed_response, vendor_error},
     http::{Call, Http, invalid, text},
 };
 use crate::model::{Credentials, Error, Reason, Result, Secret};
 
 pub enum Login {
     None,
-    /// A header, what comes before the secret in it, and the secret.
+    /// A header's name, the prefix of its value (such as `Bearer `), and the secret.
     Fixed(&'static str, &'static str, Secret),
     Bearer(Tokens),
     Aws {
@@ -33,9 +33,10 @@ pub enum Login {
     },
 }
 
-/// A token, and for how long it is good.
+/// A token and its lifetime.
 pub type Token = (Secret, Duration);
 
+/// Caches a token, and fetches a new one after three quarters of its lifetime.
 pub struct Tokens {
     fetch: Box<dyn Fn() -> BoxFuture<'static, Result<Token>> + Send + Sync>,
     cached: Mutex<Option<(Secret, Instant)>>,
@@ -53,20 +54,20 @@ impl Login {
                 let credential = AwsCredential { key_id, secret_key, token: key("AWS_SESSION_TOKEN") };
                 std::sync::Arc::new(object_store::StaticCredentialProvider::new(credential)) as _
             }
-            // Only for the builder's search for credentials, which it caches and renews. No bucket is asked.
+            // The builder is used only for its credential provider, which caches and renews. No bucket is accessed.
             Some(Credentials::Ambient) => {
                 let store = AmazonS3Builder::from_env().with_region(region).with_bucket_name("unused").build();
                 store.map_err(no_identity)?.credentials().clone()
             }
-            None => return Err(invalid("The Target's staging has no AWS credentials")),
+            None => return Err(invalid("The Target's `staging` has no AWS credentials")),
         };
         Ok(Self::Aws { credentials, service, region: region.into() })
     }
 
     pub async fn headers(&self, call: &Call) -> Result<HeaderMap> {
         let one = |name: &'static str, value: String| {
-            let mut value =
-                HeaderValue::from_bytes(value.as_bytes()).map_err(|_| invalid("A secret holds a control character"))?;
+            let mut value = HeaderValue::from_bytes(value.as_bytes())
+                .map_err(|_| invalid("A secret contains a control character"))?;
             value.set_sensitive(true);
             Ok(HeaderMap::from_iter([(HeaderName::from_static(name), value)]))
         };
@@ -90,8 +91,8 @@ impl Login {
         }
     }
 
-    /// Drops a token that was refused. False if there is no other to be had.
-    pub async fn forget(&self) -> bool {
+    /// Discards a token that was rejected. Returns whether another attempt could have different credentials.
+    pub async fn invalidate_token(&self) -> bool {
         let Self::Bearer(tokens) = self else { return matches!(self, Self::Aws { .. }) };
         tokens.cached.lock().await.take();
         true
@@ -121,26 +122,28 @@ impl Tokens {
         Self { fetch: Box::new(move || fetch().boxed()), cached: Mutex::default() }
     }
 
-    /// From an OAuth server. `form` gives the request's fields, of which the last is the secret one.
+    /// Fetches tokens from an OAuth server. `form` returns the request's fields, and the last one must be the secret.
     pub fn oauth(
         vendor: &'static str,
         url: Url,
         form: impl Fn() -> Result<Vec<(&'static str, String)>> + Send + Sync + 'static,
     ) -> Self {
         Self::new(move || {
-            let (url, form) = (url.clone(), form());
+            let url = url.clone();
+            let form = form();
             async move {
-                let (http, form) = (Http::new(vendor, Login::None, None)?, form?);
+                let http = Http::new(vendor, Login::None, None)?;
+                let form = form?;
                 let pairs: Vec<_> = form.iter().map(|(name, value)| (*name, value.as_str())).collect();
                 let hide =
                     |text: &str| pairs.last().map_or(text.into(), |(_, secret)| text.replace(secret, "<secret>"));
                 let reply = http.send(Call::post(&url, &[]).form(&pairs).safe()).await;
                 let reply = reply.map_err(|error| Error { cause: hide(&error.cause), ..error })?;
                 if !reply.is_success() {
-                    return Err(refused(vendor, Reason::AuthenticationFailed, &hide(&http.said(&reply))));
+                    return Err(vendor_error(vendor, Reason::AuthenticationFailed, &hide(&http.error_text(&reply))));
                 }
                 let json = reply.json().unwrap_or_default();
-                let token = json["access_token"].as_str().ok_or_else(|| garbled(vendor, "a token"))?;
+                let token = json["access_token"].as_str().ok_or_else(|| malformed_response(vendor, "a token"))?;
                 let seconds = text(&json["expires_in"]).parse::<u32>().unwrap_or(600);
                 Ok((Secret::new(token), Duration::from_secs(seconds.into())))
             }
@@ -152,8 +155,8 @@ impl Tokens {
         if let Some((token, _)) = cached.as_ref().filter(|(_, until)| Instant::now() < *until) {
             return Ok(token.clone());
         }
-        let (token, good_for) = (self.fetch)().await?;
-        *cached = Some((token.clone(), Instant::now() + good_for * 3 / 4));
+        let (token, lifetime) = (self.fetch)().await?;
+        *cached = Some((token.clone(), Instant::now() + lifetime * 3 / 4));
         Ok(token)
     }
 }
@@ -162,8 +165,8 @@ impl Tokens {
 pub struct Signer(rsa::KeyPair);
 
 impl Signer {
-    /// Vendors take none that lasts longer than an hour.
-    pub const GOOD_FOR: Duration = Duration::from_secs(3000);
+    /// Vendors reject a token that lasts longer than an hour.
+    pub const LIFETIME: Duration = Duration::from_secs(3000);
 
     pub fn new(pem: &str, field: &str) -> Result<Self> {
         let pair = match PrivateKeyDer::from_pem_slice(pem.as_bytes()) {
@@ -172,7 +175,7 @@ impl Signer {
             _ => None,
         };
         pair.map(Self)
-            .ok_or_else(|| invalid(format!("{field} holds no unencrypted RSA key of 2,048 bits or more as PEM")))
+            .ok_or_else(|| invalid(format!("{field} is not an unencrypted PEM RSA key of at least 2,048 bits")))
     }
 
     /// The SHA-256 of the public key as a SubjectPublicKeyInfo.
@@ -182,10 +185,11 @@ impl Signer {
         ring::digest::digest(&ring::digest::SHA256, &info)
     }
 
-    /// Adds the times to the claims.
+    /// Adds the issue and expiry times to the claims, and returns the signed token.
     pub fn sign(&self, mut claims: Json) -> Result<String> {
         let now = chrono::Utc::now().timestamp();
-        (claims["iat"], claims["exp"]) = (now.into(), (now + Self::GOOD_FOR.as_secs() as i64).into());
+        claims["iat"] = now.into();
+        claims["exp"] = (now + Self::LIFETIME.as_secs() as i64).into();
         let parts = [json!({"alg": "RS256", "typ": "JWT"}), claims];
         let message = parts.map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
         let mut signature = vec![0; self.0.public().modulus_len()];

@@ -1,11 +1,11 @@
-//! Types and values as warehouses print them, and as Arrow holds them.
+//! Converts the types and values that warehouses print, and reads values from Arrow arrays.
 
 use arrow_array::{ArrayRef, cast::AsArray, types::*};
 use arrow_schema::DataType;
 
 use crate::model::{ColumnKind, Value};
 
-/// The kind of an SQL type. Names whose meaning differs between vendors are read as the standard has them.
+/// The kind of an SQL type. A name whose meaning differs between vendors gets its standard meaning.
 pub fn kind_of(sql_type: &str) -> ColumnKind {
     let lower = sql_type.trim().to_lowercase();
     let (name, rest) = lower.split_once('(').unwrap_or((&lower, ""));
@@ -32,8 +32,8 @@ pub fn kind_of(sql_type: &str) -> ColumnKind {
     }
 }
 
-/// PostgreSQL's text form of a value that a warehouse has printed. What cannot be read as `kind` stays as it is.
-pub fn normal(kind: ColumnKind, text: String) -> String {
+/// Converts a value that a warehouse printed to PostgreSQL's text form. Text that is not a valid `kind` is unchanged.
+pub fn to_postgres_text(kind: ColumnKind, text: String) -> String {
     let readable = match kind {
         _ if kind.is_text() => return text,
         ColumnKind::Bool => if ["t", "true", "1"].contains(&&*text.to_lowercase()) { "t" } else { "f" }.to_owned(),
@@ -52,13 +52,14 @@ fn without_zeros(number: &str) -> &str {
     if number.contains('.') { number.trim_end_matches('0').trim_end_matches('.') } else { number }
 }
 
+/// The value in PostgreSQL's text form, or `None` for NULL.
 pub fn print(kind: ColumnKind, value: Value) -> Option<String> {
     let mut text = String::new();
     value.print(kind, &mut text);
     (value != Value::Null).then_some(text)
 }
 
-/// A cell of an array that [`crate::model::CellsBuilder`] has made.
+/// Reads one value from an array that [`crate::model::CellsBuilder`] built.
 pub fn cell(array: &ArrayRef, row: usize) -> Value<'_> {
     match array.data_type() {
         _ if array.is_null(row) => Value::Null,
@@ -97,7 +98,7 @@ mod tests {
             ("varchar(3)", "1.0", "1.0"),
             ("date", "soon", "soon"),
         ] {
-            assert_eq!(normal(kind_of(sql_type), printed.into()), wanted);
+            assert_eq!(to_postgres_text(kind_of(sql_type), printed.into()), wanted);
         }
     }
 }

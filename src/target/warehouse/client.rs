@@ -1,4 +1,4 @@
-//! What a vendor's API must do for the loader.
+//! What the loader needs from a vendor's API, and how a vendor's errors are classified.
 
 use std::sync::Arc;
 
@@ -19,34 +19,35 @@ pub type Cells = Vec<Option<String>>;
 
 /// A column of a table or of a result.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Heading {
+pub struct ColumnDef {
     pub name: String,
     pub kind: ColumnKind,
 }
 
-pub struct Answer {
-    pub columns: Vec<Heading>,
+pub struct QueryResult {
+    pub columns: Vec<ColumnDef>,
     /// A page may be empty.
     pub pages: BoxStream<'static, Result<Vec<Cells>>>,
 }
 
 /// A table that rows are bulk-loaded into.
-pub struct Stage {
+pub struct StagingTable {
     pub name: TableName,
-    pub columns: Vec<Heading>,
+    pub columns: Vec<ColumnDef>,
 }
 
-/// An error is `Unreachable` where a statement may or may not have taken effect, and may even still run. With any
-/// other reason it has failed: `ServerBusy` for now, and `TableNotFound` for want of a table or a schema.
+/// The reason of an error is part of the contract. `Unreachable` means that the statement may have taken effect, and
+/// may even still be running. Any other reason means that it failed: `ServerBusy` if the failure is transient, and
+/// `TableNotFound` if a table or a database schema is missing.
 #[async_trait]
 pub trait Client: Send + Sync {
-    /// `id` is new for each call. Where the vendor takes it, a request whose answer was lost is sent again.
+    /// `id` is unique to each call. If the vendor deduplicates by it, a request whose response was lost is sent again.
     async fn execute(&self, sql: &str, id: Uuid) -> Result<()>;
 
-    /// Cells are in any form that [`super::cells::normal`] reads.
-    async fn query(self: Arc<Self>, sql: &str) -> Result<Answer>;
+    /// Values may be in any form that [`super::cells::to_postgres_text`] accepts.
+    async fn query(self: Arc<Self>, sql: &str) -> Result<QueryResult>;
 
-    /// All or nothing, if the dialect has transactions.
+    /// Runs the statements atomically, if the warehouse has transactions.
     async fn transaction(&self, statements: &[String]) -> Result<()> {
         for statement in statements {
             self.execute(statement, Uuid::new_v4()).await?;
@@ -54,40 +55,40 @@ pub trait Client: Send + Sync {
         Ok(())
     }
 
-    /// Returns once the statement that another worker may have sent under this id no longer runs.
-    async fn settle(&self, _sql: &str, _id: Uuid) -> Result<()> {
+    /// Returns once the statement that another worker may have sent with this id is not running.
+    async fn wait_for_statement(&self, _sql: &str, _id: Uuid) -> Result<()> {
         Ok(())
     }
 
-    /// Fails if a setting of the warehouse would make loading unsound.
+    /// Fails if a warehouse setting would make loading unsafe.
     async fn check(self: Arc<Self>) -> Result<()> {
         Ok(())
     }
 
-    /// Hands over rows, as a file of this name where the vendor reads files.
-    async fn send(&self, stage: &Stage, file: &str, rows: Vec<RecordBatch>) -> Result<()>;
+    /// Uploads rows for a staging table. Vendors that load from files get a file named `file`.
+    async fn upload(&self, staging_table: &StagingTable, file: &str, rows: Vec<RecordBatch>) -> Result<()>;
 
-    /// Makes the rows of the files whose names start with `prefix` readable in the stage.
-    async fn load(&self, _stage: &Stage, _prefix: &str) -> Result<()> {
+    /// Loads the uploaded files whose names start with `prefix` into the staging table.
+    async fn load(&self, _staging_table: &StagingTable, _prefix: &str) -> Result<()> {
         Ok(())
     }
 
-    /// Removes the files that were sent to a stage, if there are any.
-    async fn discard(&self, _stage: &TableName) -> Result<()> {
+    /// Deletes the files that were uploaded for a staging table, if there are any.
+    async fn delete_files(&self, _staging_table: &TableName) -> Result<()> {
         Ok(())
     }
 }
 
-impl Heading {
+impl ColumnDef {
     pub fn new(name: impl Into<String>, kind: ColumnKind) -> Self {
         Self { name: name.into(), kind }
     }
 }
 
-impl Answer {
-    /// `fetch` gives the page at a token, and the next token.
+impl QueryResult {
+    /// `first` is the first page and the token of the second. `fetch` returns a token's page and the next token.
     pub fn paged<T, F>(
-        columns: Vec<Heading>,
+        columns: Vec<ColumnDef>,
         first: (Vec<Cells>, Option<T>),
         fetch: impl Fn(T) -> F + Send + 'static,
     ) -> Self
@@ -112,18 +113,19 @@ impl Answer {
     }
 }
 
-pub fn weight(row: &[Option<String>]) -> usize {
+pub fn row_bytes(row: &[Option<String>]) -> usize {
     size_of_val(row) + row.iter().flatten().map(String::len).sum::<usize>()
 }
 
-/// Pages for rows that come one by one. They are cut by size, since a row may be of any width.
+/// Groups a stream of rows into pages. Pages are limited by bytes, because a row may be of any size.
 pub fn into_pages<'a>(rows: impl Stream<Item = Result<Cells>> + Send + 'a) -> BoxStream<'a, Result<Vec<Cells>>> {
     let pages = stream::try_unfold(rows.boxed().fuse(), |mut rows| async move {
-        let (mut page, mut bytes) = (Vec::new(), 0);
+        let mut page = Vec::new();
+        let mut bytes = 0;
         while bytes < PAGE_BYTES
             && let Some(row) = rows.try_next().await?
         {
-            bytes += weight(&row);
+            bytes += row_bytes(&row);
             page.push(row);
         }
         Ok((!page.is_empty()).then_some((page, rows)))
@@ -131,8 +133,8 @@ pub fn into_pages<'a>(rows: impl Stream<Item = Result<Cells>> + Send + 'a) -> Bo
     pages.boxed()
 }
 
-/// A statement's failure, sorted by the words that each vendor uses for it.
-pub fn refusal(vendor: &str, message: &str) -> Error {
+/// Builds the error for a failed statement, choosing the reason from the words in the vendor's message.
+pub fn classify_error(vendor: &str, message: &str) -> Error {
     const BUSY: &[&str] = &[
         "concurrent",
         "serializable isolation",
@@ -167,32 +169,36 @@ pub fn refusal(vendor: &str, message: &str) -> Error {
         "invalid object name",
     ];
     let lower = message.to_lowercase();
-    let says = |words: &[&str]| words.iter().any(|word| lower.contains(word));
-    let reason = match () {
-        () if says(DENIED) => Reason::PermissionDenied,
-        () if says(MISSING) => Reason::TableNotFound,
-        () if says(&["does not exist"]) && !says(&["function ", "operator ", "column ", "type "]) => {
-            Reason::TableNotFound
-        }
-        () if says(BUSY) => Reason::ServerBusy,
-        () => Reason::StatementFailed,
+    let mentions = |words: &[&str]| words.iter().any(|word| lower.contains(word));
+    let is_missing = mentions(MISSING)
+        || mentions(&["does not exist"]) && !mentions(&["function ", "operator ", "column ", "type "]);
+    let reason = if mentions(DENIED) {
+        Reason::PermissionDenied
+    } else if is_missing {
+        Reason::TableNotFound
+    } else if mentions(BUSY) {
+        Reason::ServerBusy
+    } else {
+        Reason::StatementFailed
     };
-    refused(vendor, reason, message)
+    vendor_error(vendor, reason, message)
 }
 
-pub fn refused(vendor: &str, reason: Reason, message: &str) -> Error {
+/// Builds an error that quotes the vendor's message, with the usual remedy for `reason`.
+pub fn vendor_error(vendor: &str, reason: Reason, message: &str) -> Error {
     let remedy = match reason {
-        Reason::ServerBusy | Reason::Unreachable => "Tailrace tries again.",
-        Reason::AuthenticationFailed => "Correct the Target's login, or its Secret.",
-        Reason::PermissionDenied => "Give the Target's user the grants on this connector's page of the manual.",
-        Reason::TableNotFound => "Check that it exists, and that the Target's user may use it.",
-        _ => "Correct what the message names.",
+        Reason::ServerBusy | Reason::Unreachable => "Tailrace retries automatically.",
+        Reason::AuthenticationFailed => "Check the Target's credentials and its Secret.",
+        Reason::PermissionDenied => "Give the Target's user the grants that the manual lists for this connector.",
+        Reason::TableNotFound => "Check that the table or schema exists, and that the Target's user can access it.",
+        _ => "Fix the problem that the message describes.",
     };
     let message: String = message.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(600).collect();
     Error::new(reason, format!("{vendor} answered: {message}"), remedy)
 }
 
-pub fn garbled(vendor: &str, what: &str) -> Error {
-    let remedy = "Check that the Target's address is the warehouse's own, and not that of something in between.";
-    Error::new(Reason::ProtocolViolation, format!("An answer of {vendor} lacks {what}"), remedy)
+pub fn malformed_response(vendor: &str, what: &str) -> Error {
+    let remedy =
+        "Check that the Target's address points to the warehouse itself, and not to a proxy or another service.";
+    Error::new(Reason::ProtocolViolation, format!("A response from {vendor} does not contain {what}"), remedy)
 }

@@ -1,165 +1,211 @@
-//! Making prepared loads take effect, and finishing what a crash or a refusal left pending.
+//! Commits the prepared loads, and finishes the steps that a crash or a failed statement left pending.
 
 use futures::{StreamExt, stream};
 use uuid::Uuid;
 
 use super::{
-    Warehouse, explain,
-    journal::{Change, Pending, Step, moved},
-    session::{AT_ONCE, Session, patiently},
+    Warehouse,
+    commit_log::{CommitStep, LogRecord, PendingChange, checkpoint_moved},
+    session::{CONCURRENT_TABLES, Session, retry_while_busy},
+    with_table_context,
 };
 use crate::model::{Error, Reason, Result, TableName, testing::crash_point};
 
-/// Of a transaction's statements, those that are left for the journal.
-const JOURNAL_STATEMENTS: usize = 8;
+/// How many of a transaction's statements are reserved for the commit log.
+const COMMIT_LOG_STATEMENTS: usize = 8;
 
 impl Warehouse {
-    /// Works out every load. Returns the first table for which that fails.
-    pub(super) async fn prepare(&mut self) -> Option<(TableName, Error)> {
+    /// Prepares every load for the commit. Returns the first table that fails, with its error.
+    pub(super) async fn prepare_loads(&mut self) -> Option<(TableName, Error)> {
         let mut preparing = Vec::new();
         for load in self.loads.values_mut() {
             preparing.push(async move {
                 let error = load.prepare().await.err()?;
-                Some((load.form.table.target.clone(), explain(&load.form.table)(error)))
+                Some((load.schema.table.target.clone(), with_table_context(&load.schema.table)(error)))
             });
         }
-        let failures: Vec<_> = stream::iter(preparing).buffer_unordered(AT_ONCE).collect().await;
+        let failures: Vec<_> = stream::iter(preparing).buffer_unordered(CONCURRENT_TABLES).collect().await;
         failures.into_iter().flatten().next()
     }
 
-    pub(super) async fn take_effect(&mut self) -> Result<()> {
-        if let Some((_, error)) = self.prepare().await {
+    pub(super) async fn commit_loads(&mut self) -> Result<()> {
+        if let Some((_, error)) = self.prepare_loads().await {
             return Err(error);
         }
-        let (mut works, mut drafts) = (Vec::new(), std::mem::take(&mut self.drafts));
-        let mut positions = std::mem::take(&mut self.moves);
+        let mut pending_changes = Vec::new();
+        let mut checkpoints = std::mem::take(&mut self.new_checkpoints);
+        let mut positions = std::mem::take(&mut self.new_positions);
         for (name, load) in std::mem::take(&mut self.loads) {
-            self.litter.extend(load.scratch.iter().cloned());
+            self.temp_tables.extend(load.temp_tables.iter().cloned());
             let Some(step) = load.step.flatten() else { continue };
-            // A repair has no journal, and moves no position.
-            let Some(journal) = &self.journal else {
+            // A repair has no commit log, and advances no checkpoint.
+            let Some(commit_log) = &self.commit_log else {
                 self.session.script(&step.statements).await?;
                 continue;
             };
-            let mut next = drafts.remove(&name).unwrap_or_else(|| journal.state.stored.get(&name).cloned());
+            let mut next =
+                checkpoints.remove(&name).unwrap_or_else(|| commit_log.state.checkpoints.get(&name).cloned());
             if let (Some(next), Some(position)) = (&mut next, positions.remove(&name)) {
-                (next.batch, next.lsn) = position;
+                (next.batch, next.position) = position;
             }
-            let (attempt, table) = (fastrand::u64(..), load.form.table);
-            works.push(Pending { name, attempt, steps: vec![step], scratch: load.scratch, table, next });
+            let attempt = fastrand::u64(..);
+            let table = load.schema.table;
+            pending_changes.push(PendingChange {
+                name,
+                attempt,
+                steps: vec![step],
+                temp_tables: load.temp_tables,
+                table,
+                next,
+            });
         }
-        if self.journal.is_some() {
-            let mut changes: Vec<_> = drafts.into_iter().map(|(name, stored)| Change::Set(name, stored)).collect();
-            while let Some(&(batch, lsn)) = positions.values().next() {
-                let names = positions.extract_if(.., |_, position| *position == (batch, lsn)).map(|(name, _)| name);
-                changes.push(Change::Moved(names.collect(), batch, lsn));
+        if self.commit_log.is_some() {
+            let mut records: Vec<_> =
+                checkpoints.into_iter().map(|(name, stored)| LogRecord::Set(name, stored)).collect();
+            while let Some(&(batch, position)) = positions.values().next() {
+                let names = positions.extract_if(.., |_, other| *other == (batch, position)).map(|(name, _)| name);
+                records.push(LogRecord::Advance(names.collect(), batch, position));
             }
-            changes.push(Change::Clock(self.now));
-            // From here on they may be needed by whoever finishes.
-            let litter = std::mem::take(&mut self.litter);
-            match self.session.dialect.traits().transaction {
-                Some(most) => self.in_transactions(works, changes, most - JOURNAL_STATEMENTS).await?,
-                None => self.by_journal(works, changes).await?,
+            records.push(LogRecord::Clock(self.loaded_at));
+            // If the commit fails, the worker that finishes it may need these tables, so a rollback must not drop them.
+            let temp_tables = std::mem::take(&mut self.temp_tables);
+            match self.session.dialect.capabilities().max_transaction_statements {
+                Some(max_statements) => {
+                    self.commit_in_transactions(pending_changes, records, max_statements - COMMIT_LOG_STATEMENTS)
+                        .await?
+                }
+                None => self.commit_via_log(pending_changes, records).await?,
             }
-            self.litter = litter;
+            self.temp_tables = temp_tables;
         }
-        self.tidy().await;
+        self.drop_unused_tables().await;
         Ok(())
     }
 
-    /// As many tables at a time as a transaction takes.
-    async fn in_transactions(&mut self, mut works: Vec<Pending>, mut changes: Vec<Change>, most: usize) -> Result<()> {
+    /// Commits as many tables in each transaction as fit in `max_statements` statements.
+    async fn commit_in_transactions(
+        &mut self,
+        mut pending_changes: Vec<PendingChange>,
+        mut records: Vec<LogRecord>,
+        max_statements: usize,
+    ) -> Result<()> {
         loop {
             let mut total = 0;
-            let fits = |work: &&Pending| {
-                total += work.steps[0].statements.len();
-                total <= most
-            };
-            let group = &works[..works.iter().take_while(fits).count()];
-            let statements = group.iter().flat_map(|work| work.steps[0].statements.clone()).collect();
-            let sets = group.iter().map(|work| Change::Set(work.name.clone(), work.next.clone()));
-            match self.journal()?.write(changes.iter().cloned().chain(sets).collect(), statements).await {
-                Ok(()) => drop((works.drain(..group.len()), changes.drain(..))),
-                // The warehouse does not say for which table, so each must try alone.
-                Err(error) if !group.is_empty() && is_refusal(&error) => return self.by_journal(works, changes).await,
+            let mut fitting = 0;
+            for pending in &pending_changes {
+                total += pending.steps[0].statements.len();
+                if total > max_statements {
+                    break;
+                }
+                fitting += 1;
+            }
+            let group = &pending_changes[..fitting];
+            let statements = group.iter().flat_map(|pending| pending.steps[0].statements.clone()).collect();
+            let sets = group.iter().map(|pending| LogRecord::Set(pending.name.clone(), pending.next.clone()));
+            match self.commit_log()?.write(records.iter().cloned().chain(sets).collect(), statements).await {
+                Ok(()) => {
+                    pending_changes.drain(..fitting);
+                    records.clear();
+                }
+                // The error does not say which table failed, so each table is retried separately.
+                Err(error) if !group.is_empty() && is_rejected(&error) => {
+                    return self.commit_via_log(pending_changes, records).await;
+                }
                 Err(error) => return Err(error),
             }
-            if works.is_empty() {
+            if pending_changes.is_empty() {
                 return Ok(());
             }
         }
     }
 
-    async fn by_journal(&mut self, works: Vec<Pending>, mut changes: Vec<Change>) -> Result<()> {
-        changes.extend(works.iter().map(|work| Change::Pend(work.clone().into())));
-        self.journal()?.write(changes, Vec::new()).await?;
-        if works.is_empty() {
+    /// Records the steps in the commit log, runs them, and marks them as done.
+    async fn commit_via_log(&mut self, pending_changes: Vec<PendingChange>, mut records: Vec<LogRecord>) -> Result<()> {
+        records.extend(pending_changes.iter().map(|pending| LogRecord::SetPending(pending.clone().into())));
+        self.commit_log()?.write(records, Vec::new()).await?;
+        if pending_changes.is_empty() {
             return Ok(());
         }
         crash_point("warehouse.decided");
         let mut outcomes = Vec::new();
-        if self.journal()?.has_transactions() {
-            for work in &works {
-                outcomes.push(self.finish(&work.name, false).await);
+        if self.commit_log()?.has_transactions() {
+            for pending in &pending_changes {
+                outcomes.push(self.run_pending_steps(&pending.name, FirstStep::NotStarted).await);
             }
         } else {
-            let performing: Vec<_> = works.iter().map(|work| perform(&self.session, work)).collect();
-            // Members write to one table, where statements at the same time would conflict.
-            let at_once = if works.iter().any(|work| work.table.is_member()) { 1 } else { AT_ONCE };
-            outcomes = stream::iter(performing).buffered(at_once).collect().await;
+            let running: Vec<_> =
+                pending_changes.iter().map(|pending| run_first_step(&self.session, pending)).collect();
+            // Members share one table, on which concurrent statements would conflict.
+            let concurrency =
+                if pending_changes.iter().any(|pending| pending.table.is_member()) { 1 } else { CONCURRENT_TABLES };
+            outcomes = stream::iter(running).buffered(concurrency).collect().await;
             crash_point("warehouse.applied");
-            let done = works.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
-            self.journal()?.write(done.map(|(work, _)| Change::Stepped(work.name.clone())).collect(), vec![]).await?;
+            let done = pending_changes.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
+            self.commit_log()?
+                .write(done.map(|(pending, _)| LogRecord::StepDone(pending.name.clone())).collect(), vec![])
+                .await?;
         }
-        // Some tables have moved, so the loader must start afresh. The others then fail one by one.
-        let failure = outcomes.into_iter().find_map(Result::err);
-        failure.map_or(Ok(()), |error| {
-            Err(if is_refusal(&error) { Error { cause: error.cause, ..moved() } } else { error })
-        })
+        match outcomes.into_iter().find_map(Result::err) {
+            None => Ok(()),
+            // Some tables have advanced, so the loader must reread its checkpoints. The others then fail one by one.
+            Some(error) if is_rejected(&error) => Err(Error { cause: error.cause, ..checkpoint_moved() }),
+            Some(error) => Err(error),
+        }
     }
 
-    /// Runs a table's pending steps. With `doubt`, the first may have been tried before.
-    pub(super) async fn finish(&mut self, name: &TableName, mut doubt: bool) -> Result<()> {
+    /// Runs a table's pending steps.
+    pub(super) async fn run_pending_steps(&mut self, name: &TableName, first_step: FirstStep) -> Result<()> {
+        let mut may_have_started = first_step == FirstStep::MayHaveStarted;
         let session = self.session.clone();
-        while let Some(mut pending) = self.journal()?.state.pending.get(name).cloned() {
+        while let Some(mut pending) = self.commit_log()?.state.pending.get(name).cloned() {
             let step = pending.steps[0].clone();
-            let in_transaction = step.atomic && self.journal()?.has_transactions();
+            let in_transaction = step.atomic && self.commit_log()?.has_transactions();
             let mut is_done = in_transaction;
-            if std::mem::take(&mut doubt) && !in_transaction {
+            if may_have_started && !in_transaction {
                 for (number, statement) in step.statements.iter().enumerate() {
-                    session.client.settle(statement, id(&pending, number)).await?;
+                    session.client.wait_for_statement(statement, statement_id(&pending, number)).await?;
                 }
                 pending.attempt = fastrand::u64(..);
-                self.journal()?.write(vec![Change::Pend(pending.clone().into())], Vec::new()).await?;
-                is_done = take_up(&session, &pending, &step).await?;
+                self.commit_log()?.write(vec![LogRecord::SetPending(pending.clone().into())], Vec::new()).await?;
+                is_done = recover_step(&session, &pending, &step).await?;
             }
+            may_have_started = false;
             if !is_done {
-                perform(&session, &pending).await?;
+                run_first_step(&session, &pending).await?;
                 crash_point("warehouse.stepped");
             }
             let statements = if in_transaction { step.statements } else { Vec::new() };
-            self.journal()?.write(vec![Change::Stepped(name.clone())], statements).await?;
-            self.litter.extend(pending.scratch);
+            self.commit_log()?.write(vec![LogRecord::StepDone(name.clone())], statements).await?;
+            self.temp_tables.extend(pending.temp_tables);
         }
         Ok(())
     }
 
-    /// Drops the staging tables that nothing needs any more.
-    pub(super) async fn tidy(&mut self) {
-        let mut litter = std::mem::take(&mut self.litter);
-        litter.sort();
-        litter.dedup();
-        litter.retain(|table| self.journal.as_ref().is_none_or(|journal| !journal.state.needs(table)));
-        self.session.discard(litter).await;
+    /// Drops the staging tables that the commit log does not refer to.
+    pub(super) async fn drop_unused_tables(&mut self) {
+        let mut temp_tables = std::mem::take(&mut self.temp_tables);
+        temp_tables.sort();
+        temp_tables.dedup();
+        temp_tables.retain(|table| {
+            self.commit_log.as_ref().is_none_or(|commit_log| !commit_log.state.needs_temp_table(table))
+        });
+        self.session.drop_temp_tables(temp_tables).await;
     }
 }
 
-/// Runs the first step.
-async fn perform(session: &Session, pending: &Pending) -> Result<()> {
+/// Whether an earlier attempt may have run some of a table's first pending step.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum FirstStep {
+    NotStarted,
+    MayHaveStarted,
+}
+
+/// Runs the first pending step.
+async fn run_first_step(session: &Session, pending: &PendingChange) -> Result<()> {
     for (number, statement) in pending.steps[0].statements.iter().enumerate() {
-        match session.client.execute(statement, id(pending, number)).await {
+        match session.client.execute(statement, statement_id(pending, number)).await {
             Err(error) if error.reason == Reason::ServerBusy => {
-                patiently(|| session.client.execute(statement, Uuid::new_v4())).await?
+                retry_while_busy(|| session.client.execute(statement, Uuid::new_v4())).await?
             }
             outcome => outcome?,
         }
@@ -167,8 +213,8 @@ async fn perform(session: &Session, pending: &Pending) -> Result<()> {
     Ok(())
 }
 
-/// Makes ready to repeat a step. True if there is no need.
-async fn take_up(session: &Session, pending: &Pending, step: &Step) -> Result<bool> {
+/// Prepares to repeat a step that may have run before. Returns true if the step turns out to be done.
+async fn recover_step(session: &Session, pending: &PendingChange, step: &CommitStep) -> Result<bool> {
     if let Some(undo) = &step.undo {
         session.execute(undo).await?;
     }
@@ -177,11 +223,12 @@ async fn take_up(session: &Session, pending: &Pending, step: &Step) -> Result<bo
     Ok(columns.is_some_and(|columns| columns.iter().any(|column| session.same_name(&column.name, name)) == *present))
 }
 
-fn id(pending: &Pending, statement: usize) -> Uuid {
+/// The id depends only on what the commit log holds, so that the next worker can find the statement.
+fn statement_id(pending: &PendingChange, statement: usize) -> Uuid {
     Uuid::new_v5(&Uuid::from_u64_pair(pending.attempt, pending.steps.len() as u64), &statement.to_be_bytes())
 }
 
-/// Whether the warehouse works, and has said no.
-pub fn is_refusal(error: &Error) -> bool {
+/// Whether the warehouse is working, but rejected the statement.
+pub fn is_rejected(error: &Error) -> bool {
     matches!(error.reason, Reason::StatementFailed | Reason::PermissionDenied | Reason::TableNotFound)
 }

@@ -1,8 +1,8 @@
-//! How a vendor's SQL differs from the standard, which the defaults write.
+//! How a vendor's SQL differs from the standard. The default methods write standard SQL.
 
 use std::ops::RangeInclusive;
 
-use super::{Heading, Stage, dml::Dml, journal::Step};
+use super::{ColumnDef, StagingTable, commit_log::CommitStep, dml::Dml};
 use crate::{
     model::{ColumnKind, MergeMethod, TableName},
     target::plain::Limits,
@@ -11,36 +11,41 @@ use crate::{
 /// The years 1 to 9999, in days since 1970.
 pub const COMMON_ERA: RangeInclusive<i32> = -719_162..=2_932_896;
 
-pub struct Traits {
+/// What a warehouse supports.
+pub struct Capabilities {
     pub limits: Limits,
+    /// The opening and closing quotes of an identifier.
     pub quotes: (char, char),
-    /// A backslash escapes the next character of a string.
-    pub backslashes: bool,
-    /// The most statements in a transaction, if there are transactions.
-    pub transaction: Option<usize>,
-    /// The first is the default.
-    pub methods: &'static [MergeMethod],
+    /// Whether a backslash in a string literal escapes the next character.
+    pub backslash_escapes: bool,
+    /// `None` if the warehouse has no transactions.
+    pub max_transaction_statements: Option<usize>,
+    /// The supported methods. The first is the default.
+    pub merge_methods: &'static [MergeMethod],
 }
 
-/// What a change of columns involves.
+/// What a schema change involves, for [`Dialect::can_alter_in_place`].
 #[derive(Clone, Copy)]
 pub struct Alteration {
     pub only_adds: bool,
     pub touches_key: bool,
 }
 
+/// Writes SQL for one vendor. Each `rows` parameter is a query as [`super::dml`] describes, and each `spare` is an
+/// unused name that the statements may give to a temporary table.
 pub trait Dialect: Send + Sync {
-    fn traits(&self) -> &Traits;
+    fn capabilities(&self) -> &Capabilities;
 
-    /// For a kind that [`Dialect::stored`] gives.
+    /// The SQL type for a kind that [`Dialect::stored_kind`] returned.
     fn type_name(&self, kind: ColumnKind) -> String;
 
-    fn stored(&self, kind: ColumnKind) -> ColumnKind {
-        textual(kind)
+    /// The kind in which the warehouse stores a source column of this kind.
+    fn stored_kind(&self, kind: ColumnKind) -> ColumnKind {
+        text_if_unsupported(kind)
     }
 
-    /// What a stored kind is sent as. Where that is text, [`Dialect::parse`] reads it.
-    fn staged(&self, kind: ColumnKind) -> ColumnKind {
+    /// The kind in which a stored kind is uploaded. If that is text, [`Dialect::parse`] converts it back.
+    fn staged_kind(&self, kind: ColumnKind) -> ColumnKind {
         kind
     }
 
@@ -53,13 +58,13 @@ pub trait Dialect: Send + Sync {
         name.into()
     }
 
-    /// Whether every table has this column, whatever it was created with.
-    fn is_implied(&self, _column: &str) -> bool {
+    /// Whether the warehouse or this dialect adds this column by itself, so that it belongs to no source or user.
+    fn is_implicit(&self, _column: &str) -> bool {
         false
     }
 
     fn ident(&self, name: &str) -> String {
-        let (open, close) = self.traits().quotes;
+        let (open, close) = self.capabilities().quotes;
         format!("{open}{}{close}", name.replace(close, &format!("{close}{close}")))
     }
 
@@ -68,7 +73,7 @@ pub trait Dialect: Send + Sync {
     }
 
     fn string(&self, text: &str) -> String {
-        match self.traits().backslashes {
+        match self.capabilities().backslash_escapes {
             true => {
                 format!(
                     "'{}'",
@@ -79,11 +84,10 @@ pub trait Dialect: Send + Sync {
         }
     }
 
-    /// A value from PostgreSQL's text form.
+    /// A literal for a value in PostgreSQL's text form.
     fn literal(&self, kind: ColumnKind, text: Option<&str>) -> String {
-        match (self.stored(kind), text) {
+        match (self.stored_kind(kind), text) {
             (kind, None) => self.cast("NULL", kind),
-
             (ColumnKind::Bool, Some(text)) => self.boolean(text == "t"),
             (ColumnKind::Bytes, Some(text)) => self.unhex(&self.string(text.trim_start_matches("\\x"))),
             (kind, Some(text)) => self.parse(&self.string(text), kind),
@@ -98,7 +102,7 @@ pub trait Dialect: Send + Sync {
         format!("CAST({value} AS {})", self.type_name(kind))
     }
 
-    /// From text in PostgreSQL's form.
+    /// An expression that converts `text`, an expression for a value in PostgreSQL's text form, to `kind`.
     fn parse(&self, text: &str, kind: ColumnKind) -> String {
         self.cast(text, kind)
     }
@@ -107,13 +111,14 @@ pub trait Dialect: Send + Sync {
         format!("from_hex({text})")
     }
 
-    /// The value in a form that can be grouped by, and that tells all different values apart. None if it is one.
+    /// An expression that can be grouped by and that distinguishes all different values. `None` if `value` already
+    /// does.
     fn comparable(&self, _value: &str, _kind: ColumnKind) -> Option<String> {
         None
     }
 
-    /// The value in a form that a result carries without loss.
-    fn exactly(&self, value: &str, _kind: ColumnKind) -> String {
+    /// An expression that returns `value` in a query result with no loss of precision.
+    fn lossless(&self, value: &str, _kind: ColumnKind) -> String {
         value.into()
     }
 
@@ -130,8 +135,8 @@ pub trait Dialect: Send + Sync {
         format!("CREATE TABLE {} ({})", table.name(), table.definitions())
     }
 
-    /// None if the stage is made like any table.
-    fn create_stage(&self, _stage: &Stage) -> Option<String> {
+    /// `None` if a staging table is created like any other table.
+    fn create_staging_table(&self, _staging_table: &StagingTable) -> Option<String> {
         None
     }
 
@@ -143,13 +148,14 @@ pub trait Dialect: Send + Sync {
         format!("DROP TABLE IF EXISTS {}", self.table(name))
     }
 
-    /// Otherwise the table is built anew.
-    fn alters(&self, _alteration: Alteration) -> bool {
+    /// Whether `ALTER TABLE` can make this change. If not, the table is rebuilt.
+    fn can_alter_in_place(&self, _alteration: Alteration) -> bool {
         true
     }
 
-    fn add_column(&self, table: &TableName, column: &Heading, is_key: bool) -> String {
-        let (name, sql_type) = (self.ident(&column.name), self.column_type(column.kind, is_key));
+    fn add_column(&self, table: &TableName, column: &ColumnDef, is_key: bool) -> String {
+        let name = self.ident(&column.name);
+        let sql_type = self.column_type(column.kind, is_key);
         format!("ALTER TABLE {} ADD COLUMN {name} {sql_type}", self.table(table))
     }
 
@@ -157,11 +163,11 @@ pub trait Dialect: Send + Sync {
         format!("ALTER TABLE {} DROP COLUMN {}", self.table(table), self.ident(column))
     }
 
-    fn rename_column(&self, table: &TableName, from: &Heading, to: &str) -> String {
+    fn rename_column(&self, table: &TableName, from: &ColumnDef, to: &str) -> String {
         format!("ALTER TABLE {} RENAME COLUMN {} TO {}", self.table(table), self.ident(&from.name), self.ident(to))
     }
 
-    /// What to run before and after a change to the key's columns.
+    /// The statements to run before and after a change to the key columns.
     fn reindex(&self, _table: &Dml) -> (Option<String>, Option<String>) {
         (None, None)
     }
@@ -170,40 +176,40 @@ pub trait Dialect: Send + Sync {
         format!("UPDATE {} SET {assignments} WHERE 1 = 1", self.table(table))
     }
 
-    /// Ends a statement that must be ended.
+    /// The terminator to append to statements that require one, such as `MERGE` in T-SQL.
     fn terminator(&self) -> &'static str {
         ""
     }
 
-    /// Replaces all rows, in one step for a reader. `spare` is a name that may be used for a table.
+    /// Replaces all rows. Readers see either the old rows or the new ones.
     fn overwrite(&self, table: &Dml, rows: &str, _spare: &TableName) -> Vec<String> {
         vec![format!("DELETE FROM {} WHERE 1 = 1", table.name()), table.insert(rows)]
     }
 
-    /// Adds all rows or none.
-    fn add_all(&self, table: &Dml, rows: &str, _spare: &TableName) -> Vec<String> {
+    /// Inserts all of the rows or none of them.
+    fn insert_atomically(&self, table: &Dml, rows: &str, _spare: &TableName) -> Vec<String> {
         vec![table.insert(rows)]
     }
 
-    /// Replaces the table by one of other columns.
+    /// Replaces the table with one that has different columns.
     fn rebuild(&self, table: &Dml, rows: &str, _spare: &TableName) -> Vec<String> {
         vec![self.drop_table(table.name), self.create(table), table.insert(rows)]
     }
 
-    /// Adds rows. `ours` is true of those rows alone.
-    fn append(&self, table: &Dml, rows: &str, ours: &str) -> Step {
+    /// Inserts rows in a step that is safe to repeat. `ours` is a condition that matches only those rows.
+    fn append(&self, table: &Dml, rows: &str, ours: &str) -> CommitStep {
         let unless_there = format!(" WHERE NOT EXISTS (SELECT 1 FROM {} WHERE {ours})", table.name());
-        let condition = if self.traits().transaction.is_some() { "" } else { &unless_there };
-        Step::rows(vec![table.insert(rows) + condition])
+        let condition = if self.capabilities().max_transaction_statements.is_some() { "" } else { &unless_there };
+        CommitStep::dml(vec![table.insert(rows) + condition])
     }
 }
 
-/// UUIDs, JSON and all other types without a counterpart are text, which loses nothing.
-pub fn textual(kind: ColumnKind) -> ColumnKind {
+/// Maps UUIDs, JSON and all other types that warehouses lack to text, which loses nothing.
+pub fn text_if_unsupported(kind: ColumnKind) -> ColumnKind {
     if kind.is_text() || kind == ColumnKind::Uuid { ColumnKind::Text } else { kind }
 }
 
-/// The standard's names.
+/// The type's name in standard SQL.
 pub fn standard_type(kind: ColumnKind) -> String {
     match kind {
         ColumnKind::Bool => "BOOLEAN",

@@ -1,20 +1,21 @@
-//! The statements that change a table's rows. No I/O.
+//! Writes the statements that change a table's rows. No I/O.
 //!
-//! `rows` is a query with a column `c0`, `c1`, ... for each of the table's, and with [`GONE`] where keys are matched.
+//! Each `rows` parameter is a query whose columns `c0`, `c1`, ... match the table's columns. Where rows are matched by
+//! key, it also has the column [`IS_DELETE`].
 
-use super::{Dialect, Heading, dialect::list};
+use super::{ColumnDef, Dialect, dialect::list};
 use crate::model::{ColumnKind, MergeMethod, TableName};
 
-/// 1 in a row that removes its key, and otherwise 0.
-pub const GONE: &str = "tr_gone";
-/// The same in a table whose engine replaces rows.
+/// A column that is 1 in a row that deletes its key, and 0 otherwise.
+pub const IS_DELETE: &str = "tr_gone";
+/// The same flag as a column of the target table, for engines that replace rows by key, such as ClickHouse's.
 pub const TOMBSTONE: &str = "__gone";
 
 pub struct Dml<'a> {
     pub dialect: &'a dyn Dialect,
     pub name: &'a TableName,
-    pub columns: &'a [Heading],
-    /// Empty unless a key has one row at most.
+    pub columns: &'a [ColumnDef],
+    /// The indexes of the key columns. Empty if the table has no key, or can hold several rows per key.
     pub key: &'a [usize],
 }
 
@@ -23,67 +24,72 @@ impl Dml<'_> {
         self.dialect.table(self.name)
     }
 
-    pub fn column(&self, position: usize) -> String {
-        self.dialect.ident(&self.columns[position].name)
+    pub fn column(&self, index: usize) -> String {
+        self.dialect.ident(&self.columns[index].name)
     }
 
     pub fn names(&self) -> String {
-        self.each(|at| self.column(at))
+        self.map_columns(|index| self.column(index))
     }
 
     pub fn key_names(&self) -> String {
-        list(self.key.iter().map(|&at| self.column(at)))
+        list(self.key.iter().map(|&index| self.column(index)))
     }
 
     pub fn values(&self) -> String {
-        self.each(|at| format!("tr_new.c{at}"))
+        self.map_columns(|index| format!("tr_new.c{index}"))
     }
 
-    pub fn each(&self, text: impl Fn(usize) -> String) -> String {
+    pub fn map_columns(&self, text: impl Fn(usize) -> String) -> String {
         list((0..self.columns.len()).map(text))
     }
 
     pub fn definitions(&self) -> String {
-        let sql_type = |at: usize| self.dialect.column_type(self.columns[at].kind, self.key.contains(&at));
-        self.each(|at| format!("{} {}", self.column(at), sql_type(at)))
+        let sql_type = |index: usize| self.dialect.column_type(self.columns[index].kind, self.key.contains(&index));
+        self.map_columns(|index| format!("{} {}", self.column(index), sql_type(index)))
     }
 
-    /// The rows under the table's own column names.
+    /// A query for `rows` with the table's own column names.
     pub fn named(&self, rows: &str) -> String {
-        format!("SELECT {} FROM ({rows}) tr_new", self.each(|at| format!("tr_new.c{at} AS {}", self.column(at))))
+        format!(
+            "SELECT {} FROM ({rows}) tr_new",
+            self.map_columns(|index| format!("tr_new.c{index} AS {}", self.column(index)))
+        )
     }
 
-    /// A `WHERE` may follow.
+    /// The caller may append a `WHERE` clause.
     pub fn insert(&self, rows: &str) -> String {
         format!("INSERT INTO {} ({}) SELECT {} FROM ({rows}) tr_new", self.name(), self.names(), self.values())
     }
 
-    /// With `SwitchMerge`, see [`Dml::merged`].
+    /// Applies `rows` by key. This does not rewrite the table: for `SwitchMerge`, see [`Dml::merged`].
     pub fn upsert(&self, method: MergeMethod, rows: &str) -> Vec<String> {
-        let (name, names, values) = (self.name(), self.names(), self.values());
+        let name = self.name();
+        let names = self.names();
+        let values = self.values();
         match method {
             MergeMethod::InsertOnConflict => {
                 vec![format!(
-                    "INSERT INTO {name} ({names}, {TOMBSTONE}) SELECT {values}, tr_new.{GONE} FROM ({rows}) tr_new"
+                    "INSERT INTO {name} ({names}, {TOMBSTONE}) SELECT {values}, tr_new.{IS_DELETE} FROM ({rows}) tr_new"
                 )]
             }
             MergeMethod::DeleteInsert => {
                 let same_key = self.same_key(&self.dialect.ident(&self.name.name));
                 vec![
                     format!("DELETE FROM {name} WHERE EXISTS (SELECT 1 FROM ({rows}) tr_new WHERE {same_key})"),
-                    format!("{} WHERE tr_new.{GONE} = 0", self.insert(rows)),
+                    format!("{} WHERE tr_new.{IS_DELETE} = 0", self.insert(rows)),
                 ]
             }
             MergeMethod::Merge | MergeMethod::SwitchMerge => {
-                let others = (0..self.columns.len()).filter(|at| !self.key.contains(at));
-                let update = match list(others.map(|at| format!("{} = tr_new.c{at}", self.column(at)))) {
+                let others = (0..self.columns.len()).filter(|index| !self.key.contains(index));
+                let update = match list(others.map(|index| format!("{} = tr_new.c{index}", self.column(index)))) {
                     nothing if nothing.is_empty() => nothing,
                     assignments => format!("WHEN MATCHED THEN UPDATE SET {assignments} "),
                 };
                 vec![format!(
                     "MERGE INTO {name} AS tr_old USING ({rows}) AS tr_new ON {} \
-                     WHEN MATCHED AND tr_new.{GONE} = 1 THEN DELETE {update}\
-                     WHEN NOT MATCHED AND tr_new.{GONE} = 0 THEN INSERT ({names}) VALUES ({values}){}",
+                     WHEN MATCHED AND tr_new.{IS_DELETE} = 1 THEN DELETE {update}\
+                     WHEN NOT MATCHED AND tr_new.{IS_DELETE} = 0 THEN INSERT ({names}) VALUES ({values}){}",
                     self.same_key("tr_old"),
                     self.dialect.terminator()
                 )]
@@ -91,23 +97,26 @@ impl Dml<'_> {
         }
     }
 
-    /// A query for the new rows, and the old ones that they do not replace.
+    /// A query for the new rows, plus the existing rows that they do not replace.
     pub fn merged(&self, rows: &str) -> String {
-        let marked = |position: usize| format!("tr_new.c{position} AS c{position}");
-        let old = self.each(|at| format!("tr_old.{} AS c{at}", self.column(at)));
-        let (key, all) = (self.key.iter().map(|&at| (format!("q.c{at}"), self.columns[at].kind)), self.each(marked));
+        let marked = |index: usize| format!("tr_new.c{index} AS c{index}");
+        let old = self.map_columns(|index| format!("tr_old.{} AS c{index}", self.column(index)));
+        let key = self.key.iter().map(|&index| (format!("q.c{index}"), self.columns[index].kind));
+        let all = self.map_columns(marked);
         format!(
             "SELECT {all} FROM (SELECT q.*, ROW_NUMBER() OVER (PARTITION BY {} ORDER BY q.tr_age) AS tr_rank FROM (\
-             SELECT {all}, tr_new.{GONE} AS {GONE}, 0 AS tr_age FROM ({rows}) tr_new UNION ALL \
-             SELECT {old}, 0 AS {GONE}, 1 AS tr_age FROM {} tr_old) q) tr_new \
-             WHERE tr_new.tr_rank = 1 AND tr_new.{GONE} = 0",
-            groups(self.dialect, key),
+             SELECT {all}, tr_new.{IS_DELETE} AS {IS_DELETE}, 0 AS tr_age FROM ({rows}) tr_new UNION ALL \
+             SELECT {old}, 0 AS {IS_DELETE}, 1 AS tr_age FROM {} tr_old) q) tr_new \
+             WHERE tr_new.tr_rank = 1 AND tr_new.{IS_DELETE} = 0",
+            group_by_list(self.dialect, key),
             self.name()
         )
     }
 
     fn same_key(&self, old: &str) -> String {
-        let pair = |&at: &usize| (format!("{old}.{}", self.column(at)), format!("tr_new.c{at}"), self.columns[at].kind);
+        let pair = |&index: &usize| {
+            (format!("{old}.{}", self.column(index)), format!("tr_new.c{index}"), self.columns[index].kind)
+        };
         all_equal(self.dialect, self.key.iter().map(pair))
     }
 }
@@ -115,7 +124,7 @@ impl Dml<'_> {
 pub fn all_equal(dialect: &dyn Dialect, pairs: impl Iterator<Item = (String, String, ColumnKind)>) -> String {
     let equal = |(left, right, kind): (String, String, ColumnKind)| {
         match dialect.comparable(&left, kind).zip(dialect.comparable(&right, kind)) {
-            // The plain comparison is for the index.
+            // The plain comparison lets the warehouse use an index.
             Some((exact, other)) if kind == ColumnKind::Text => format!("{left} = {right} AND {exact} = {other}"),
             Some((exact, other)) => format!("{exact} = {other}"),
             None => format!("{left} = {right}"),
@@ -124,6 +133,6 @@ pub fn all_equal(dialect: &dyn Dialect, pairs: impl Iterator<Item = (String, Str
     pairs.map(equal).collect::<Vec<_>>().join(" AND ")
 }
 
-pub fn groups(dialect: &dyn Dialect, values: impl Iterator<Item = (String, ColumnKind)>) -> String {
+pub fn group_by_list(dialect: &dyn Dialect, values: impl Iterator<Item = (String, ColumnKind)>) -> String {
     list(values.map(|(value, kind)| dialect.comparable(&value, kind).unwrap_or(value)))
 }

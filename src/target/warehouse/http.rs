@@ -1,4 +1,4 @@
-//! The one retry layer under every client that speaks HTTP.
+//! The retry layer that all HTTP clients share. A request that may have taken effect is repeated only if marked safe.
 
 use std::time::Duration;
 
@@ -16,32 +16,33 @@ use url::Url;
 use super::{
     Cells,
     auth::Login,
-    client::{garbled, refusal, refused},
+    client::{classify_error, malformed_response, vendor_error},
 };
 use crate::model::{Error, Reason, Result, Secret, backoff, testing};
 
-const TRIES: u32 = 7;
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
-/// Some vendors say nothing until a statement has ended.
-const LONGEST_SILENCE: Duration = Duration::from_secs(3600);
-const LONGEST_SILENCE_WHEN_SAFE: Duration = Duration::from_secs(300);
+const MAX_ATTEMPTS: u32 = 7;
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
+/// Some vendors send nothing until a statement has finished.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(3600);
+const SAFE_RESPONSE_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Http {
     client: reqwest::Client,
     vendor: &'static str,
     login: Login,
-    /// Knows the vendor's own ways to say these things.
-    judge: fn(&Reply) -> Option<Verdict>,
+    /// Recognizes the vendor's own error codes. If it returns `None`, the HTTP status decides.
+    classify: fn(&Reply) -> Option<Verdict>,
 }
 
+/// What a response means for retrying.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Verdict {
-    /// It had no effect, and may be sent again.
+    /// The request had no effect, and can be sent again.
     Throttled,
-    /// It may have had its effect.
+    /// The request may have taken effect.
     Unknown,
     Unauthorized,
-    /// The caller reads what it says.
+    /// The response goes to the caller, whether it is a success or an error.
     Final,
 }
 
@@ -50,10 +51,10 @@ pub struct Call {
     pub url: Url,
     pub headers: Vec<(&'static str, String)>,
     pub body: Bytes,
-    /// It does no harm to send it twice.
+    /// Whether it is harmless to send the request twice.
     safe: bool,
-    /// A parameter that says so when it is.
-    again: Option<(&'static str, &'static str)>,
+    /// A query parameter that is added to retries.
+    retry_parameter: Option<(&'static str, &'static str)>,
 }
 
 pub struct Reply {
@@ -63,13 +64,20 @@ pub struct Reply {
 }
 
 impl Call {
-    /// Each part of `path` is one segment, whatever it holds.
+    /// Each element of `path` is escaped as one URL segment.
     pub fn new(method: Method, base: &Url, path: &[&str]) -> Self {
         let mut url = base.clone();
         if let (Ok(mut segments), false) = (url.path_segments_mut(), path.is_empty()) {
             segments.pop_if_empty().extend(path);
         }
-        Self { safe: method != Method::POST, method, url, headers: Vec::new(), body: Bytes::new(), again: None }
+        Self {
+            safe: method != Method::POST,
+            method,
+            url,
+            headers: Vec::new(),
+            body: Bytes::new(),
+            retry_parameter: None,
+        }
     }
 
     pub fn get(base: &Url, path: &[&str]) -> Self {
@@ -103,57 +111,61 @@ impl Call {
         self.body("application/x-www-form-urlencoded", body)
     }
 
+    /// Marks the request as safe to repeat.
     pub fn safe(self) -> Self {
         Self { safe: true, ..self }
     }
 
+    /// Marks the request as safe to repeat, provided that retries carry this query parameter.
     pub fn safe_with(self, name: &'static str, value: &'static str) -> Self {
-        Self { again: Some((name, value)), ..self.safe() }
+        Self { retry_parameter: Some((name, value)), ..self.safe() }
     }
 }
 
 impl Http {
     pub fn new(vendor: &'static str, login: Login, ca: Option<&Secret>) -> Result<Self> {
-        // The HTTP client panics without a provider. This fails only if there is one already.
+        // The HTTP client panics without a crypto provider. Installing fails only if there already is one.
         #[allow(deprecated, reason = "ring is our one provider, though it has no post-quantum key exchange")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let mut builder = reqwest::Client::builder()
             .user_agent(concat!("tailrace/", env!("CARGO_PKG_VERSION")))
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(Duration::from_secs(20))
-            // Servers close idle connections, and a request that meets that may not be safe to repeat.
+            // Servers close idle connections, and a request that fails on a closed one may not be safe to repeat.
             .pool_idle_timeout(Duration::from_secs(2))
-            .read_timeout(LONGEST_SILENCE);
+            .read_timeout(RESPONSE_TIMEOUT);
         if let Some(pem) = ca {
             let certificates = Certificate::from_pem_bundle(pem.expose().as_bytes()).ok().filter(|all| !all.is_empty());
-            builder = builder.tls_certs_only(certificates.ok_or_else(|| invalid("caFrom holds no PEM certificate"))?);
+            builder =
+                builder.tls_certs_only(certificates.ok_or_else(|| invalid("caFrom contains no PEM certificate"))?);
         }
         let client =
-            builder.build().map_err(|error| invalid(format!("TLS cannot be set up: {}", root_cause(&error))))?;
-        Ok(Self { client, vendor, login, judge: |_| None })
+            builder.build().map_err(|error| invalid(format!("Could not set up TLS: {}", root_cause(&error))))?;
+        Ok(Self { client, vendor, login, classify: |_| None })
     }
 
-    pub fn judged_by(self, judge: fn(&Reply) -> Option<Verdict>) -> Self {
-        Self { judge, ..self }
+    pub fn judged_by(self, classify: fn(&Reply) -> Option<Verdict>) -> Self {
+        Self { classify, ..self }
     }
 
-    /// Any reply but one that is worth trying again, or that refuses the login.
+    /// Returns the final response, even if it is an HTTP error. Transient and authentication failures become errors.
     pub async fn send(&self, call: Call) -> Result<Reply> {
         self.exchange(call, false).await.map(|(reply, _)| reply)
     }
 
-    /// The JSON of a reply that must be a success.
+    /// Returns the JSON of a successful response. Any other response is an error.
     pub async fn json(&self, call: Call) -> Result<Json> {
         let reply = self.send(call).await?;
         if !reply.is_success() {
             return Err(self.refusal(&reply));
         }
-        reply.json().ok_or_else(|| garbled(self.vendor, "valid JSON"))
+        reply.json().ok_or_else(|| malformed_response(self.vendor, "valid JSON"))
     }
 
-    /// The lines of a success as they come, without their ends. Any other reply is whole, and has none.
+    /// Streams the lines of a successful response, without newlines. Any other response has its body in the [`Reply`].
     pub async fn lines(&self, call: Call) -> Result<(Reply, BoxStream<'static, Result<Vec<u8>>>)> {
-        let (vendor, (reply, response)) = (self.vendor, self.exchange(call, true).await?);
+        let vendor = self.vendor;
+        let (reply, response) = self.exchange(call, true).await?;
         let chunks = futures::stream::iter(response).flat_map(Response::bytes_stream).map_err(std::io::Error::other);
         let lines = futures::stream::try_unfold(StreamReader::new(chunks.boxed()).split(b'\n'), async |mut lines| {
             Ok::<_, std::io::Error>(lines.next_segment().await?.map(|line| (line, lines)))
@@ -162,18 +174,18 @@ impl Http {
     }
 
     pub fn refusal(&self, reply: &Reply) -> Error {
-        match refusal(self.vendor, &self.said(reply)) {
+        match classify_error(self.vendor, &self.error_text(reply)) {
             error if reply.status == 403 && error.reason == Reason::StatementFailed => {
-                refused(self.vendor, Reason::PermissionDenied, &self.said(reply))
+                vendor_error(self.vendor, Reason::PermissionDenied, &self.error_text(reply))
             }
             error => error,
         }
     }
 
-    /// What a reply says, without our secrets.
-    pub fn said(&self, reply: &Reply) -> String {
+    /// Extracts the error message from a response, with secrets redacted.
+    pub fn error_text(&self, reply: &Reply) -> String {
         let json = reply.json().unwrap_or_default();
-        let places = [
+        let pointers = [
             "/__type",
             "/error_code",
             "/message",
@@ -183,18 +195,20 @@ impl Http {
             "/error_description",
             "/errors/0/description",
         ];
-        let words: Vec<_> = places.iter().filter_map(|place| json.pointer(place)?.as_str()).collect();
+        let words: Vec<_> = pointers.iter().filter_map(|pointer| json.pointer(pointer)?.as_str()).collect();
         let text = if words.is_empty() { String::from_utf8_lossy(&reply.body).into_owned() } else { words.join(": ") };
         self.login.redact(if text.trim().is_empty() { format!("HTTP {}", reply.status) } else { text })
     }
 
     async fn exchange(&self, mut call: Call, streams: bool) -> Result<(Reply, Option<Response>)> {
-        let (mut failures, mut renewed, mut doubtful) = (0, false, false);
+        let mut failures = 0;
+        let mut renewed_token = false;
+        let mut may_have_applied = false;
         loop {
-            let (verdict, error, asked_wait) = match self.attempt(&call, streams).await? {
+            let (verdict, error, retry_after) = match self.attempt(&call, streams).await? {
                 Ok((reply, response)) => {
                     let wait = reply.header(RETRY_AFTER.as_str()).and_then(|seconds| seconds.parse().ok());
-                    let verdict = (self.judge)(&reply).unwrap_or(match reply.status {
+                    let verdict = (self.classify)(&reply).unwrap_or(match reply.status {
                         401 => Verdict::Unauthorized,
                         429 => Verdict::Throttled,
                         503 if wait.is_some() => Verdict::Throttled,
@@ -206,61 +220,78 @@ impl Http {
                         Verdict::Unauthorized => Reason::AuthenticationFailed,
                         Verdict::Throttled | Verdict::Unknown => Reason::Unreachable,
                     };
-                    (verdict, refused(self.vendor, reason, &self.said(&reply)), wait.map(Duration::from_secs))
+                    (
+                        verdict,
+                        vendor_error(self.vendor, reason, &self.error_text(&reply)),
+                        wait.map(Duration::from_secs),
+                    )
                 }
-                Err(Lost { sent, cause }) if !sent && cause.to_lowercase().contains("certificate") => {
+                Err(NoResponse { sent, cause }) if !sent && cause.to_lowercase().contains("certificate") => {
                     let cause = format!("TLS with {} failed: {cause}", self.vendor);
-                    return Err(Error::new(Reason::TlsFailed, cause, "Check the Target's address, and its CA."));
+                    return Err(Error::new(
+                        Reason::TlsFailed,
+                        cause,
+                        "Check the Target's address and its CA certificate.",
+                    ));
                 }
-                // A server that is down is the worker's to wait for, since it shows the error meanwhile.
-                Err(Lost { sent: false, cause }) if failures >= 2 => return Err(unreachable(self.vendor, &cause)),
-                Err(Lost { sent, cause }) => {
+                // Fail early if the server is down. The worker retries, and reports the error while it waits.
+                Err(NoResponse { sent: false, cause }) if failures >= 2 => {
+                    return Err(unreachable(self.vendor, &cause));
+                }
+                Err(NoResponse { sent, cause }) => {
                     (if sent { Verdict::Unknown } else { Verdict::Throttled }, unreachable(self.vendor, &cause), None)
                 }
             };
             failures += 1;
-            doubtful |= verdict == Verdict::Unknown;
-            let goes_on = match verdict {
-                Verdict::Unauthorized => !std::mem::replace(&mut renewed, true) && self.login.forget().await,
-                verdict => failures < TRIES && (verdict == Verdict::Throttled || call.safe),
+            may_have_applied |= verdict == Verdict::Unknown;
+            let should_retry = match verdict {
+                Verdict::Unauthorized if renewed_token => false,
+                Verdict::Unauthorized => {
+                    renewed_token = true;
+                    self.login.invalidate_token().await
+                }
+                verdict => failures < MAX_ATTEMPTS && (verdict == Verdict::Throttled || call.safe),
             };
-            if !goes_on {
-                return Err(if doubtful { Error { reason: Reason::Unreachable, ..error } } else { error });
+            if !should_retry {
+                return Err(if may_have_applied { Error { reason: Reason::Unreachable, ..error } } else { error });
             }
-            if let Some((name, value)) = call.again.take() {
+            if let Some((name, value)) = call.retry_parameter.take() {
                 call = call.query(name, value);
             }
-            tokio::time::sleep(asked_wait.unwrap_or(backoff(failures - 1, LONGEST_WAIT)).min(LONGEST_WAIT)).await;
+            tokio::time::sleep(retry_after.unwrap_or(backoff(failures - 1, MAX_BACKOFF)).min(MAX_BACKOFF)).await;
         }
     }
 
-    async fn attempt(&self, call: &Call, streams: bool) -> Result<Result<(Reply, Option<Response>), Lost>> {
+    async fn attempt(&self, call: &Call, streams: bool) -> Result<Result<(Reply, Option<Response>), NoResponse>> {
         let mut request = self.client.request(call.method.clone(), call.url.clone()).body(call.body.clone());
         for (name, value) in &call.headers {
             request = request.header(*name, value);
         }
         let request = request.headers(self.login.headers(call).await?).build();
-        let request = request.map_err(|_| invalid("A name or a secret holds a character that HTTP cannot carry"))?;
+        let request =
+            request.map_err(|_| invalid("A name or a secret contains a character that is not valid in HTTP"))?;
         let exchange = async {
             let response = self.client.execute(request).await?;
-            let (status, headers) = (response.status(), response.headers().clone());
+            let status = response.status();
+            let headers = response.headers().clone();
             let (body, rest) = match streams && status.is_success() {
                 true => (Bytes::new(), Some(response)),
                 false => (response.bytes().await?, None),
             };
             Ok::<_, reqwest::Error>((Reply { status: status.as_u16(), headers, body }, rest))
         };
-        let patience = if call.safe && !streams { LONGEST_SILENCE_WHEN_SAFE } else { LONGEST_SILENCE };
-        Ok(match tokio::time::timeout(testing::interval("SILENCE_MS", patience), exchange).await {
-            Ok(outcome) => {
-                outcome.map_err(|error| Lost { sent: !error.is_connect(), cause: root_cause(&error.without_url()) })
-            }
-            Err(_) => Err(Lost { sent: true, cause: "it did not answer in time".into() }),
+        let timeout = if call.safe && !streams { SAFE_RESPONSE_TIMEOUT } else { RESPONSE_TIMEOUT };
+        Ok(match tokio::time::timeout(testing::interval("SILENCE_MS", timeout), exchange).await {
+            Ok(outcome) => outcome
+                .map_err(|error| NoResponse { sent: !error.is_connect(), cause: root_cause(&error.without_url()) }),
+            Err(_) => Err(NoResponse { sent: true, cause: "the request timed out".into() }),
         })
     }
 }
 
-struct Lost {
+/// A request that got no response.
+struct NoResponse {
+    /// Whether the request may have reached the server.
     sent: bool,
     cause: String,
 }
@@ -274,6 +305,7 @@ impl Reply {
         self.headers.get(name)?.to_str().ok()
     }
 
+    /// Whether this is an error response whose body contains one of the words.
     pub fn says(&self, words: &[&str]) -> bool {
         !self.is_success() && words.iter().any(|word| memchr::memmem::find(&self.body, word.as_bytes()).is_some())
     }
@@ -283,9 +315,10 @@ impl Reply {
     }
 }
 
-/// JSON in which every number has become a string of its digits, since parsing one could round it.
+/// Parses JSON with every number turned into a string of its digits, because parsing a number could round it.
 pub fn exact_json(text: &[u8]) -> Option<Json> {
-    let (mut quoted, mut in_string, mut escaped, mut in_number) = (Vec::with_capacity(text.len()), false, false, false);
+    let mut quoted = Vec::with_capacity(text.len());
+    let (mut in_string, mut escaped, mut in_number) = (false, false, false);
     for &byte in text {
         let is_numeric = !in_string && (matches!(byte, b'0'..=b'9' | b'-') || in_number && b"+.eE".contains(&byte));
         if std::mem::replace(&mut in_number, is_numeric) != is_numeric {
@@ -298,7 +331,7 @@ pub fn exact_json(text: &[u8]) -> Option<Json> {
     serde_json::from_slice(&quoted).ok()
 }
 
-/// A string, or "" for anything else.
+/// The string in `json`, or "" for any other type.
 pub fn text(json: &Json) -> &str {
     json.as_str().unwrap_or_default()
 }
@@ -311,24 +344,24 @@ pub fn cell(json: &Json) -> Option<String> {
     (!json.is_null()).then(|| json.as_str().map_or_else(|| json.to_string(), Into::into))
 }
 
-/// From an array of arrays.
+/// Reads rows from an array of arrays.
 pub fn rows(json: &Json) -> Vec<Cells> {
     items(json).iter().map(|row| items(row).iter().map(cell).collect()).collect()
 }
 
-/// The Target's own address, or else the vendor's.
-pub fn address(endpoint: Option<&String>, usual: &str) -> Result<Url> {
-    let url = Url::parse(endpoint.map_or(usual, String::as_str)).ok();
+/// Parses the endpoint that the Target sets, or else the vendor's default.
+pub fn address(endpoint: Option<&String>, default_url: &str) -> Result<Url> {
+    let url = Url::parse(endpoint.map_or(default_url, String::as_str)).ok();
     let url = url.filter(|url| ["http", "https"].contains(&url.scheme()) && !url.authority().contains('@'));
-    url.ok_or_else(|| invalid("The warehouse's address is not an http:// or https:// address without a login"))
+    url.ok_or_else(|| invalid("The warehouse's address must be an http:// or https:// URL with no user or password"))
 }
 
-/// Asks until `ask` has an answer. A statement may be running meanwhile, so no error says that it has failed.
+/// Polls until `ask` returns a value. Every error becomes `Unreachable`, because the statement may still be running.
 pub async fn poll<T, F: Future<Output = Result<Option<T>>>>(ask: impl Fn() -> F) -> Result<T> {
     let mut wait = Duration::from_millis(20);
     loop {
-        if let Some(answer) = ask().await.map_err(|error| Error { reason: Reason::Unreachable, ..error })? {
-            return Ok(answer);
+        if let Some(result) = ask().await.map_err(|error| Error { reason: Reason::Unreachable, ..error })? {
+            return Ok(result);
         }
         tokio::time::sleep(wait).await;
         wait = (wait * 3 / 2).min(Duration::from_secs(3));
@@ -336,11 +369,11 @@ pub async fn poll<T, F: Future<Output = Result<Option<T>>>>(ask: impl Fn() -> F)
 }
 
 pub fn invalid(cause: impl Into<String>) -> Error {
-    Error::new(Reason::InvalidSpec, cause, "Correct the Target or its Secret.")
+    Error::new(Reason::InvalidSpec, cause, "Fix the Target or its Secret.")
 }
 
 pub fn unreachable(vendor: &str, cause: &str) -> Error {
-    let remedy = "Check the Target's address, and that the worker may reach it. Tailrace tries again.";
+    let remedy = "Check the Target's address, and that the worker can reach it. Tailrace retries automatically.";
     Error::new(Reason::Unreachable, format!("{vendor} cannot be reached: {cause}"), remedy)
 }
 

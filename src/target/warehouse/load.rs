@@ -1,16 +1,17 @@
-//! What one transaction does to one table, worked out in staging tables. Nothing here changes the table itself.
+//! Computes one transaction's changes to one table, in staging tables. Nothing here changes the table itself.
 //!
-//! Whatever depends on the table's present rows is computed before the commit, so that what is left for the commit
-//! reads only staging tables and can be repeated.
+//! Everything that depends on the table's current rows is computed before the commit. The commit's step then reads only
+//! staging tables, so it gives the same result if it is repeated after a crash.
 
 use std::collections::BTreeSet;
 
 use super::{
-    Session, diverged,
-    dml::GONE,
-    form::{Form, SLICE, same},
-    journal::{Segment, Step},
-    stage::{Extra, Filling, Mark},
+    Session,
+    commit_log::{CommitStep, SnapshotSegment},
+    diverged,
+    dml::IS_DELETE,
+    staging_writer::{PartialRow, RowAction, RowTag, StagingWriter},
+    table_schema::{SEQUENCE, TableSchema, column_ref},
 };
 use crate::{
     model::{BackfillMode, ChangeMetadata, ChangeSet, MergeMethod, Op, Position, Result, TableName, Value},
@@ -20,298 +21,355 @@ use crate::{
     },
 };
 
-pub struct Load {
+pub struct TableLoad {
     session: Session,
     prefix: String,
-    pub form: Form,
-    now: i64,
-    /// The table's present rows come before `logs`. Otherwise they go.
-    keeps: bool,
-    logs: Vec<String>,
-    /// The stage of one of the logs, while rows can be added to it.
-    pub filling: Option<Filling>,
-    slice: i64,
-    /// How many rows of the logs can have one key.
-    layers: usize,
-    /// A keyless table loses rows.
-    cancels: bool,
-    pub scratch: Vec<TableName>,
-    /// Once it is worked out, what the commit must run, if anything.
-    pub step: Option<Option<Step>>,
+    pub schema: TableSchema,
+    loaded_at: i64,
+    /// Whether the changes apply on top of the table's current rows. If not, they replace those rows.
+    keeps_existing_rows: bool,
+    /// The changes so far, as change queries (see [`TableSchema`]).
+    change_queries: Vec<String>,
+    /// Writes the staging table behind one of the change queries, for as long as rows can be added to it.
+    pub writer: Option<StagingWriter>,
+    sequence: i64,
+    /// An upper bound on how many rows of the change queries can share a key.
+    max_rows_per_key: usize,
+    /// Whether rows are deleted from a keyless table, which means rewriting it.
+    has_keyless_deletes: bool,
+    pub temp_tables: Vec<TableName>,
+    /// The step that the commit must run. `None` before [`TableLoad::prepare`], and `Some(None)` if there is nothing to
+    /// do.
+    pub step: Option<Option<CommitStep>>,
 }
 
-impl Load {
-    pub fn new(session: &Session, prefix: &str, form: Form, now: i64) -> Self {
+impl TableLoad {
+    pub fn new(session: &Session, prefix: &str, schema: TableSchema, loaded_at: i64) -> Self {
         Self {
             session: session.clone(),
             prefix: prefix.into(),
-            form,
-            now,
-            keeps: true,
-            logs: Vec::new(),
-            filling: None,
-            slice: 0,
-            layers: 0,
-            cancels: false,
-            scratch: Vec::new(),
+            schema,
+            loaded_at,
+            keeps_existing_rows: true,
+            change_queries: Vec::new(),
+            writer: None,
+            sequence: 0,
+            max_rows_per_key: 0,
+            has_keyless_deletes: false,
+            temp_tables: Vec::new(),
             step: None,
         }
     }
 
-    pub async fn reload(&mut self, segments: &[Segment], strategy: Strategy, stamp: ChangeMetadata) -> Result<()> {
+    pub async fn reload(
+        &mut self,
+        segments: &[SnapshotSegment],
+        strategy: Strategy,
+        metadata: ChangeMetadata,
+    ) -> Result<()> {
         match strategy {
             Strategy::Create | Strategy::Convert | Strategy::Empty | Strategy::UpdateInPlace => self.restart(None),
-            Strategy::Merge(Merge::ReplaceLiveRows) => self.keep_only(&self.form.is_deleted(true)).await?,
-            Strategy::Merge(Merge::SoftDeleteMissing) => self.mark_all_deleted(stamp).await?,
+            Strategy::Merge(Merge::ReplaceLiveRows) => self.keep_only(&self.schema.is_deleted(true)).await?,
+            Strategy::Merge(Merge::SoftDeleteMissing) => self.mark_all_deleted(metadata).await?,
             Strategy::Merge(Merge::AppendToHistory) => {
-                let (marks, zero) = (self.form.marks(Op::Truncate, stamp, self.now)?, self.form.number(0));
-                self.logs.push(self.form.select(|at| marks[at].clone(), &zero, &zero, ""));
+                let marks = self.schema.metadata_literals(Op::Truncate, metadata, self.loaded_at)?;
+                let zero = self.schema.int_literal(0);
+                self.change_queries.push(self.schema.select(|index| marks[index].clone(), &zero, &zero, ""));
             }
             Strategy::Merge(Merge::KeepAdopted) => {
-                let order = self.form.position(Fill::Order).unwrap_or_default();
-                self.keep_only(&format!("{} IS NULL", same(order))).await?;
+                let order = self.schema.field_index(Fill::Order).unwrap_or_default();
+                self.keep_only(&format!("{} IS NULL", column_ref(order))).await?;
             }
             Strategy::Merge(Merge::Skip | Merge::Append | Merge::KeepMissing) => {}
         }
         if segments.is_empty() {
             return Ok(());
         }
-        let form = &self.form;
-        let parts: Option<Vec<_>> = segments.iter().map(|segment| form.segment(segment)).collect::<Result<_>>()?;
-        let changed = || diverged(format!("A column of {} changed its type during the snapshot", form.table.name));
-        let mut log = parts.ok_or_else(changed)?.join(" UNION ALL ");
-        if segments.iter().any(|segment| segment.removes) {
-            log = form.latest(&log);
+        let schema = &self.schema;
+        let parts: Option<Vec<_>> =
+            segments.iter().map(|segment| schema.segment_rows(segment)).collect::<Result<_>>()?;
+        let changed = || diverged(format!("A column of {} changed its type during the snapshot", schema.table.name));
+        let mut query = parts.ok_or_else(changed)?.join(" UNION ALL ");
+        if segments.iter().any(|segment| segment.has_deletes) {
+            query = schema.latest_per_key(&query);
         }
-        (self.slice, self.layers) = (self.slice + 1, self.layers + 1);
-        let (loaded_at, now) = self.loaded_at()?;
-        let value = |at| if at == loaded_at { now.clone() } else { same(at) };
-        let from = format!("FROM ({log}) q WHERE q.{GONE} = 0");
-        self.logs.push(form.select(value, &form.number(self.slice), &form.number(0), &from));
+        self.sequence += 1;
+        self.max_rows_per_key += 1;
+        let (loaded_at_index, loaded_at) = self.loaded_at()?;
+        let value = |index| if index == loaded_at_index { loaded_at.clone() } else { column_ref(index) };
+        let from = format!("FROM ({query}) q WHERE q.{IS_DELETE} = 0");
+        self.change_queries.push(schema.select(
+            value,
+            &schema.int_literal(self.sequence),
+            &schema.int_literal(0),
+            &from,
+        ));
         Ok(())
     }
 
-    pub async fn merge(&mut self, delta: &ChangeSet) -> Result<()> {
-        let (soft, keyless) = (self.form.table.has_soft_deletes(), self.form.key.is_empty());
-        self.slice += 1;
-        let completed = self.complete(delta, soft && !keyless).await?;
-        match delta.truncate {
-            Some(row) if soft => self.mark_all_deleted(delta.metadata(row)).await?,
+    pub async fn merge(&mut self, changes: &ChangeSet) -> Result<()> {
+        let soft_deletes = self.schema.table.has_soft_deletes();
+        let keyless = self.schema.key.is_empty();
+        self.sequence += 1;
+        let completed = self.fill_partial_rows(changes, soft_deletes && !keyless).await?;
+        match changes.truncate {
+            Some(row) if soft_deletes => self.mark_all_deleted(changes.metadata(row)).await?,
             Some(_) => self.restart(None),
             None => {}
         }
-        self.logs.extend(completed);
-        self.layers += 1;
+        self.change_queries.extend(completed);
+        self.max_rows_per_key += 1;
 
-        let whole = delta.writes.iter().filter(|write| write.image.origin().is_none());
-        self.add(delta, &whole.map(Row::from).collect::<Vec<_>>(), false)?;
+        let complete_writes = changes.writes.iter().filter(|write| write.image.origin().is_none());
+        self.add(changes, &complete_writes.map(Row::from).collect::<Vec<_>>(), RowAction::Write)?;
         let copies =
-            delta.removals.iter().flat_map(|removal| std::iter::repeat_n(removal.row, removal.copies as usize));
+            changes.removals.iter().flat_map(|removal| std::iter::repeat_n(removal.row, removal.copies as usize));
         let removed: Vec<_> = copies.map(Row::removed).collect();
-        self.cancels |= keyless && !removed.is_empty();
-        match (soft, keyless) {
-            (false, _) => self.add(delta, &removed, true),
+        self.has_keyless_deletes |= keyless && !removed.is_empty();
+        match (soft_deletes, keyless) {
+            (false, _) => self.add(changes, &removed, RowAction::Delete),
+            // `fill_partial_rows` has already added the rows that are marked as deleted.
             (true, false) => Ok(()),
-            // A live copy goes, and a marked one comes.
+            // Delete one live copy of the row, and insert one that is marked as deleted.
             (true, true) => {
-                self.add(delta, &removed.iter().map(|&row| Row { op: Op::Update, ..row }).collect::<Vec<_>>(), true)?;
-                self.add(delta, &removed, false)
+                let live: Vec<_> = removed.iter().map(|&row| Row { op: Op::Update, ..row }).collect();
+                self.add(changes, &live, RowAction::Delete)?;
+                self.add(changes, &removed, RowAction::Write)
             }
         }
     }
 
-    pub async fn rewind(&mut self, lsn: Position) -> Result<()> {
-        let position = self.form.position(Fill::Lsn).unwrap_or_default();
-        self.keep_only(&format!("coalesce(q.c{position}, 0) < {}", lsn.0)).await
+    /// Removes the rows that were written at or after `position`.
+    pub async fn rewind(&mut self, position: Position) -> Result<()> {
+        let index = self.schema.field_index(Fill::Lsn).unwrap_or_default();
+        self.keep_only(&format!("coalesce(q.c{index}, 0) < {}", position.0)).await
     }
 
-    /// Works out [`Load::step`].
+    /// Computes [`TableLoad::step`].
     pub async fn prepare(&mut self) -> Result<()> {
         if self.step.is_none() {
-            self.step = Some(if self.keeps && self.logs.is_empty() { None } else { Some(self.last_step().await?) });
+            self.step = Some(if self.keeps_existing_rows && self.change_queries.is_empty() {
+                None
+            } else {
+                Some(self.commit_step().await?)
+            });
         }
         Ok(())
     }
 
-    async fn last_step(&mut self) -> Result<Step> {
-        let (method, keyed) = (self.form.method()?, !self.form.dml().key.is_empty());
-        let shares = self.form.table.is_member();
-        let overwrites = !self.keeps || self.cancels || keyed && method == MergeMethod::SwitchMerge;
-        self.load_stage().await?;
-        let mut rows = match self.logs.join(" UNION ALL ") {
-            _ if overwrites && shares && keyed => self.replacing().await?,
-            _ if overwrites => self.present().await?,
-            log if keyed && self.layers > 1 => self.form.latest(&log),
-            log => log,
+    async fn commit_step(&mut self) -> Result<CommitStep> {
+        let method = self.schema.merge_method()?;
+        let keyed = !self.schema.dml().key.is_empty();
+        let is_member = self.schema.table.is_member();
+        let overwrites =
+            !self.keeps_existing_rows || self.has_keyless_deletes || keyed && method == MergeMethod::SwitchMerge;
+        self.flush_staged_rows().await?;
+        let mut rows = match self.change_queries.join(" UNION ALL ") {
+            _ if overwrites && is_member && keyed => self.member_replacement().await?,
+            _ if overwrites => self.resulting_rows().await?,
+            query if keyed && self.max_rows_per_key > 1 => self.schema.latest_per_key(&query),
+            query => query,
         };
-        let calculates = !self.form.table.shaping.calculated.is_empty();
+        let calculates = !self.schema.table.shaping.calculated.is_empty();
         if calculates {
-            rows = self.form.calculated(&rows);
+            rows = self.schema.with_calculated(&rows);
         }
-        // An expression must fail before the commit, and a statement that reads no staging table could not be fenced.
+        // Materialize the rows if an expression could fail, which must happen before the commit, or if the query reads
+        // the target table. Do so too if it reads no staging table, because dropping one is what fences a late
+        // statement.
         if calculates
-            || overwrites && (self.keeps || shares)
-            || !self.scratch.iter().any(|table| rows.contains(&table.name))
+            || overwrites && (self.keeps_existing_rows || is_member)
+            || !self.temp_tables.iter().any(|table| rows.contains(&table.name))
         {
-            rows = format!("SELECT * FROM {}", self.store(&rows).await?);
+            rows = format!("SELECT * FROM {}", self.materialize(&rows).await?);
         }
-        let spare = self.session.scratch(&self.prefix);
-        let (dialect, table) = (&*self.session.dialect, self.form.dml());
-        let own = self.form.is_own(|at| table.column(at));
-        Ok(if overwrites && shares && !keyed {
-            // It reads the staging table only so that it cannot outlive it.
+        let spare = self.session.temp_table_name(&self.prefix);
+        let dialect = &*self.session.dialect;
+        let table = self.schema.dml();
+        let own = self.schema.is_own(|index| table.column(index));
+        Ok(if overwrites && is_member && !keyed {
+            // The DELETE reads the staging table only so that it fails once that table is dropped.
             let delete = format!("DELETE FROM {} WHERE {own} AND (SELECT count(*) FROM ({rows}) q) >= 0", table.name());
-            Step::rows(vec![delete, table.insert(&rows)])
-        } else if overwrites && !shares {
+            CommitStep::dml(vec![delete, table.insert(&rows)])
+        } else if overwrites && !is_member {
             let statements = dialect.overwrite(&table, &rows, &spare);
-            self.scratch.extend(statements.iter().any(|sql| sql.contains(&spare.name)).then_some(spare));
-            Step::rows(statements)
+            if statements.iter().any(|sql| sql.contains(&spare.name)) {
+                self.temp_tables.push(spare);
+            }
+            CommitStep::dml(statements)
         } else if keyed {
-            Step::rows(table.upsert(method, &rows))
+            CommitStep::dml(table.upsert(method, &rows))
         } else {
-            let (position, now) = self.loaded_at()?;
-            dialect.append(&table, &rows, &format!("{} = {now} AND {own}", table.column(position)))
+            let (index, loaded_at) = self.loaded_at()?;
+            dialect.append(&table, &rows, &format!("{} = {loaded_at} AND {own}", table.column(index)))
         })
     }
 
-    fn add(&mut self, delta: &ChangeSet, rows: &[Row], gone: bool) -> Result<()> {
+    fn add(&mut self, changes: &ChangeSet, rows: &[Row], action: RowAction) -> Result<()> {
         if rows.is_empty() {
             return Ok(());
         }
-        let mut filling = self.filling.take().unwrap_or_else(|| {
-            let name = self.new_name();
-            self.logs.push(self.form.staged(&self.session.dialect.table(&name)));
-            Filling::new(name)
+        let mut writer = self.writer.take().unwrap_or_else(|| {
+            let name = self.new_temp_table();
+            self.change_queries.push(self.schema.staged_rows(&self.session.dialect.table(&name)));
+            StagingWriter::new(name)
         });
-        filling.add(&self.form, delta, rows, Mark { slice: self.slice, gone, now: self.now }, &[])?;
-        self.filling = Some(filling);
+        let tag = RowTag { sequence: self.sequence, action, loaded_at: self.loaded_at };
+        writer.add(&self.schema, changes, rows, tag, &[])?;
+        self.writer = Some(writer);
         Ok(())
     }
 
-    /// A log of the rows that need values of their old rows: those with an unchanged large value, and with `marks`
-    /// those that are deleted softly.
-    async fn complete(&mut self, delta: &ChangeSet, marks: bool) -> Result<Option<String>> {
-        let writes: Vec<_> = delta.writes.iter().filter_map(|write| Some((write, write.image.origin()?))).collect();
-        let removals = if marks { &delta.removals[..] } else { &[] };
+    /// Returns a change query for the rows that need values from their old rows: updates with an unchanged TOAST value
+    /// and, if `soft_deletes` is set, deletes.
+    async fn fill_partial_rows(&mut self, changes: &ChangeSet, soft_deletes: bool) -> Result<Option<String>> {
+        let writes: Vec<_> = changes.writes.iter().filter_map(|write| Some((write, write.image.origin()?))).collect();
+        let removals = if soft_deletes { &changes.removals[..] } else { &[] };
         if writes.is_empty() && removals.is_empty() {
             return Ok(None);
         }
         let cells =
-            writes.iter().flat_map(|(write, _)| write.image.unchanged_toast.iter().flat_map(|carried| &carried.cells));
-        let mut carried: BTreeSet<_> = cells.map(|cell| cell.0).collect();
+            writes.iter().flat_map(|(write, _)| write.image.unchanged_toast.iter().flat_map(|toast| &toast.cells));
+        let mut missing_columns: BTreeSet<_> = cells.map(|cell| cell.0).collect();
         if !removals.is_empty() {
-            carried.extend((0..self.form.table.columns.len()).filter(|at| !self.form.key.contains(at)));
+            missing_columns
+                .extend((0..self.schema.table.columns.len()).filter(|index| !self.schema.key.contains(index)));
         }
-        let carried: Vec<_> = carried.into_iter().collect();
-        let lacking = writes.iter().map(|&(write, origin)| {
-            let lacks =
-                carried.iter().map(|&at| if write.image.row_holding(at).is_none() { 'y' } else { 'n' }).collect();
-            (Row::from(write), Extra { origin, lacks, needed: true })
+        let missing_columns: Vec<_> = missing_columns.into_iter().collect();
+        let partial_writes = writes.iter().map(|&(write, origin)| {
+            let missing_flags = missing_columns
+                .iter()
+                .map(|&index| if write.image.row_holding(index).is_none() { 'y' } else { 'n' })
+                .collect();
+            (Row::from(write), PartialRow { origin, missing_flags, is_required: true })
         });
-        let marked = removals.iter().map(|removal| {
-            (Row::removed(removal.row), Extra { origin: removal.row, lacks: "y".repeat(carried.len()), needed: false })
+        let marked_deleted = removals.iter().map(|removal| {
+            let missing_flags = "y".repeat(missing_columns.len());
+            (Row::removed(removal.row), PartialRow { origin: removal.row, missing_flags, is_required: false })
         });
-        let (rows, extras): (Vec<_>, Vec<_>) = lacking.chain(marked).unzip();
+        let (rows, partial_rows): (Vec<_>, Vec<_>) = partial_writes.chain(marked_deleted).unzip();
 
-        let mut filling = Filling::new(self.new_name());
-        filling.add(&self.form, delta, &rows, Mark { slice: self.slice, gone: false, now: self.now }, &extras)?;
-        filling.load(&self.session).await?;
-        self.load_stage().await?;
-        let stage = self.session.dialect.table(&filling.stage.name);
-        let completed = self.store(&self.form.completed(&stage, &self.history(), &carried)).await?;
+        let mut writer = StagingWriter::new(self.new_temp_table());
+        let tag = RowTag { sequence: self.sequence, action: RowAction::Write, loaded_at: self.loaded_at };
+        writer.add(&self.schema, changes, &rows, tag, &partial_rows)?;
+        writer.load(&self.session).await?;
+        self.flush_staged_rows().await?;
+        let staging_table = self.session.dialect.table(&writer.table.name);
+        let completed = self
+            .materialize(&self.schema.fill_from_old_rows(&staging_table, &self.all_changes(), &missing_columns))
+            .await?;
         if !writes.is_empty() {
-            let found = self.session.number(&format!("SELECT count(*) FROM {completed} WHERE tr_needed = 1")).await?;
-            self.expect_all(writes.len() as i64 - found)?;
+            let found =
+                self.session.query_number(&format!("SELECT count(*) FROM {completed} WHERE tr_needed = 1")).await?;
+            self.expect_none_missing(writes.len() as i64 - found)?;
         }
-        Ok(Some(self.form.pass(&format!("FROM {completed} q"))))
+        Ok(Some(self.schema.select_all(&format!("FROM {completed} q"))))
     }
 
-    async fn mark_all_deleted(&mut self, stamp: ChangeMetadata) -> Result<()> {
-        let present = self.present().await?;
-        let (form, marks) = (&self.form, self.form.marks(Op::Truncate, stamp, self.now)?);
-        let value = |at: usize| match form.layout.fields[at].fill {
-            Fill::Data(_) => same(at),
-            _ => format!("CASE WHEN {} THEN q.c{at} ELSE {} END", form.is_deleted(true), marks[at]),
+    async fn mark_all_deleted(&mut self, metadata: ChangeMetadata) -> Result<()> {
+        let rows = self.resulting_rows().await?;
+        let schema = &self.schema;
+        let marks = self.schema.metadata_literals(Op::Truncate, metadata, self.loaded_at)?;
+        let value = |index: usize| match schema.layout.fields[index].fill {
+            Fill::Data(_) => column_ref(index),
+            _ => format!("CASE WHEN {} THEN q.c{index} ELSE {} END", schema.is_deleted(true), marks[index]),
         };
-        let marked = form.select(value, &form.number(0), &format!("q.{GONE}"), &format!("FROM ({present}) q"));
-        let stored = self.store(&marked).await?;
+        let marked_deleted =
+            schema.select(value, &schema.int_literal(0), &format!("q.{IS_DELETE}"), &format!("FROM ({rows}) q"));
+        let stored = self.materialize(&marked_deleted).await?;
         self.restart(Some(stored));
         Ok(())
     }
 
     async fn keep_only(&mut self, condition: &str) -> Result<()> {
-        let present = self.present().await?;
-        let stored = self.store(&self.form.filter(&present, condition)).await?;
+        let rows = self.resulting_rows().await?;
+        let stored = self.materialize(&self.schema.filter(&rows, condition)).await?;
         self.restart(Some(stored));
         Ok(())
     }
 
-    /// From here on, the table's rows are those of this staging table, or none.
+    /// Discards the table's rows and the changes so far, and starts from the rows of the staging table `from`, if any.
     fn restart(&mut self, from: Option<String>) {
-        self.logs = from.iter().map(|table| self.form.pass(&format!("FROM {table} q"))).collect();
-        (self.keeps, self.filling, self.layers, self.cancels) = (false, None, self.logs.len(), false);
+        self.change_queries = from.iter().map(|table| self.schema.select_all(&format!("FROM {table} q"))).collect();
+        self.keeps_existing_rows = false;
+        self.writer = None;
+        self.max_rows_per_key = self.change_queries.len();
+        self.has_keyless_deletes = false;
     }
 
-    /// A log of the rows that the table would have if the transaction ended here.
-    async fn present(&mut self) -> Result<String> {
-        self.load_stage().await?;
-        let (form, history) = (&self.form, self.history());
-        if self.cancels {
-            // A table that began blank lacks the older rows.
-            if form.table.start != BackfillMode::Skipped {
-                self.expect_all(self.session.number(&form.overdrawn(&history)).await?)?;
+    /// A change query for the rows that the table would have if the transaction committed here.
+    async fn resulting_rows(&mut self) -> Result<String> {
+        self.flush_staged_rows().await?;
+        let schema = &self.schema;
+        let history = self.all_changes();
+        if self.has_keyless_deletes {
+            // A table whose backfill was skipped does not have the older rows, so deletes may match nothing.
+            if schema.table.start != BackfillMode::Skipped {
+                self.expect_none_missing(self.session.query_number(&schema.count_unmatched_deletes(&history)).await?)?;
             }
-            return Ok(form.uncancelled(&history));
+            return Ok(schema.apply_keyless_deletes(&history));
         }
-        let folds = !form.dml().key.is_empty() && self.layers + usize::from(self.keeps) > 1;
-        Ok(form.filter(&if folds { form.latest(&history) } else { history }, &format!("q.{GONE} = 0")))
+        let needs_dedup =
+            !schema.dml().key.is_empty() && self.max_rows_per_key + usize::from(self.keeps_existing_rows) > 1;
+        let latest = if needs_dedup { schema.latest_per_key(&history) } else { history };
+        Ok(schema.filter(&latest, &format!("q.{IS_DELETE} = 0")))
     }
 
-    /// The same for a member with a key, and a removal of each of its other rows.
-    async fn replacing(&mut self) -> Result<String> {
-        let (present, form) = (self.present().await?, &self.form);
-        let removals = form.select(same, &form.number(-1), &form.number(1), &format!("FROM ({}) q", form.installed()));
-        Ok(form.latest(&format!("{removals} UNION ALL {present}")))
+    /// Like [`TableLoad::resulting_rows`], plus a delete for each row that goes away. For a member that has a key.
+    async fn member_replacement(&mut self) -> Result<String> {
+        let rows = self.resulting_rows().await?;
+        let schema = &self.schema;
+        let removals = schema.select(
+            column_ref,
+            &schema.int_literal(-1),
+            &schema.int_literal(1),
+            &format!("FROM ({}) q", schema.current_rows()),
+        );
+        Ok(schema.latest_per_key(&format!("{removals} UNION ALL {rows}")))
     }
 
-    fn history(&self) -> String {
-        let own = match self.keeps {
-            true => Some(self.form.installed()),
-            false => self.logs.is_empty().then(|| self.form.filter(&self.form.installed(), &format!("q.{SLICE} < 0"))),
+    /// A change query for the existing rows that are kept, and all changes so far.
+    fn all_changes(&self) -> String {
+        let own = match self.keeps_existing_rows {
+            true => Some(self.schema.current_rows()),
+            false => self
+                .change_queries
+                .is_empty()
+                .then(|| self.schema.filter(&self.schema.current_rows(), &format!("q.{SEQUENCE} < 0"))),
         };
-        own.into_iter().chain(self.logs.iter().cloned()).collect::<Vec<_>>().join(" UNION ALL ")
+        own.into_iter().chain(self.change_queries.iter().cloned()).collect::<Vec<_>>().join(" UNION ALL ")
     }
 
-    async fn load_stage(&mut self) -> Result<()> {
-        match &mut self.filling {
-            Some(filling) => filling.load(&self.session).await,
+    async fn flush_staged_rows(&mut self) -> Result<()> {
+        match &mut self.writer {
+            Some(writer) => writer.load(&self.session).await,
             None => Ok(()),
         }
     }
 
-    /// Puts a query's result in a staging table, and returns its quoted name.
-    async fn store(&mut self, query: &str) -> Result<String> {
-        let name = self.new_name();
+    /// Stores a query's result in a new staging table, and returns its quoted name.
+    async fn materialize(&mut self, query: &str) -> Result<String> {
+        let name = self.new_temp_table();
         self.session.execute(&self.session.dialect.create_as(&name, query)).await?;
         Ok(self.session.dialect.table(&name))
     }
 
-    fn new_name(&mut self) -> TableName {
-        let name = self.session.scratch(&self.prefix);
-        self.scratch.push(name.clone());
+    fn new_temp_table(&mut self) -> TableName {
+        let name = self.session.temp_table_name(&self.prefix);
+        self.temp_tables.push(name.clone());
         name
     }
 
     fn loaded_at(&self) -> Result<(usize, String)> {
-        let position = self.form.position(Fill::LoadedAt).unwrap_or_default();
-        Ok((position, self.form.literal(&self.form.layout.fields[position], Value::Int64(self.now))?))
+        let index = self.schema.field_index(Fill::LoadedAt).unwrap_or_default();
+        Ok((index, self.schema.literal(&self.schema.layout.fields[index], Value::Int64(self.loaded_at))?))
     }
 
-    fn expect_all(&self, missing: i64) -> Result<()> {
+    fn expect_none_missing(&self, missing: i64) -> Result<()> {
         if missing <= 0 {
             return Ok(());
         }
-        let table = &self.form.table.target;
-        Err(diverged(format!("{table} in the target lacks {missing} of the rows that the source has changed")))
+        let table = &self.schema.table.target;
+        Err(diverged(format!("The target table {table} is missing {missing} of the rows that changed in the source")))
     }
 }

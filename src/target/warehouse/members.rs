@@ -1,14 +1,14 @@
-//! The columns of a table that `mergeInto` fills from several: all that some member has, in types that hold all.
+//! Plans schema changes for a `mergeInto` table. It has every column of every member, in a type that fits them all.
 
 use std::sync::Arc;
 
 use super::{
-    Heading, Warehouse,
+    ColumnDef, Warehouse,
     alter::cleared_columns,
+    commit_log::CommitStep,
     dialect::{Alteration, list},
     diverged,
-    form::Form,
-    journal::Step,
+    table_schema::TableSchema,
 };
 use crate::{
     model::{ColumnKind, Error, Reason, Result, SchemaDiff, Table},
@@ -16,75 +16,82 @@ use crate::{
 };
 
 impl Warehouse {
+    /// Returns the steps that give the shared table the columns of `new`, without changing other members' values.
     pub(super) async fn member_steps(
         &mut self,
-        actual: &[Heading],
-        old: Option<&Form>,
-        new: &Form,
+        actual: &[ColumnDef],
+        old: Option<&TableSchema>,
+        new: &TableSchema,
         existing_rows: ExistingRows,
-    ) -> Result<Vec<Step>> {
+    ) -> Result<Vec<CommitStep>> {
         let others = self.other_members(&new.table)?;
-        let (session, table) = (&self.session, new.dml());
+        let session = &self.session;
+        let table = new.dml();
         let dialect = &*session.dialect;
         let find = |name: &str| actual.iter().find(|column| session.same_name(&column.name, name));
-        let has = |form: &Form, name: &str| form.columns.iter().any(|column| session.same_name(&column.name, name));
-        let may = |only_adds, touches_key| dialect.alters(Alteration { only_adds, touches_key });
-        let add = |column: &Heading, is_key| {
-            Step::alone(dialect.add_column(table.name, column, is_key), Some((&column.name, true)))
+        let has = |schema: &TableSchema, name: &str| {
+            schema.columns.iter().any(|column| session.same_name(&column.name, name))
         };
-        let drop = |name: &str| Step::alone(dialect.drop_column(table.name, name), Some((name, false)));
-        let own = new.is_own(|at| table.column(at));
+        let can_add = |touches_key| dialect.can_alter_in_place(Alteration { only_adds: true, touches_key });
+        let can_drop = dialect.can_alter_in_place(Alteration { only_adds: false, touches_key: false });
+        let add = |column: &ColumnDef, is_key| {
+            CommitStep::single(dialect.add_column(table.name, column, is_key), Some((&column.name, true)))
+        };
+        let drop = |name: &str| CommitStep::single(dialect.drop_column(table.name, name), Some((name, false)));
+        let own = new.is_own(|index| table.column(index));
         let set =
             |name: &str, value: &str| format!("{0} = CASE WHEN {own} THEN {value} ELSE {0} END", dialect.ident(name));
         let update = |assignments: Vec<String>| {
-            (!assignments.is_empty()).then(|| Step::alone(dialect.update_all(table.name, &list(assignments)), None))
+            (!assignments.is_empty())
+                .then(|| CommitStep::single(dialect.update_all(table.name, &list(assignments)), None))
         };
         if old.is_some_and(|old| old.dml().key_names() != table.key_names())
-            && session.number(&format!("SELECT count(*) FROM {} WHERE {own}", table.name())).await? > 0
+            && session.query_number(&format!("SELECT count(*) FROM {} WHERE {own}", table.name())).await? > 0
         {
             return Err(conflict(new, "cannot change its key or its loadingMode while its members have rows".into()));
         }
 
         let cleared = old.map(|old| cleared_columns(old, new, existing_rows)).unwrap_or_default();
         let (mut steps, mut values) = (Vec::new(), Vec::new());
-        for (at, column) in new.columns.iter().enumerate() {
-            let (is_key, was) = (table.key.contains(&at), old.and_then(|old| Some((old, new.origin(old, at)?))));
+        for (index, column) in new.columns.iter().enumerate() {
+            let is_key = table.key.contains(&index);
+            let previous = old.and_then(|old| Some((old, new.index_in(old, index)?)));
             match find(&column.name) {
-                None if may(true, is_key) => steps.push(add(column, is_key)),
-                None => return Err(conflict(new, format!("cannot be given the column {}", column.name))),
+                None if can_add(is_key) => steps.push(add(column, is_key)),
+                None => return Err(conflict(new, format!("cannot be altered to add the column {}", column.name))),
                 Some(found) if dialect.type_name(found.kind) == dialect.type_name(column.kind) => {}
                 Some(found) if found.kind.holds(column.kind) => {}
-                // One entry of the spec changes the type for all members, and one of them must be first.
+                // One entry in the spec changes the type for all members, so the first to get here converts the column.
                 Some(found)
-                    if !is_key && may(false, false) && (column.kind.holds(found.kind) || is_retyped(old, new, at)) =>
+                    if !is_key && can_drop && (column.kind.holds(found.kind) || is_retyped(old, new, index)) =>
                 {
-                    let spare = Heading::new(format!("tailrace_{at}"), column.kind);
+                    let spare = ColumnDef::new(format!("tailrace_{index}"), column.kind);
                     let cast = dialect.cast(&dialect.ident(&found.name), column.kind);
-                    session.number(&format!("SELECT count({cast}) FROM {}", table.name())).await?;
+                    session.query_number(&format!("SELECT count({cast}) FROM {}", table.name())).await?;
                     steps.push(add(&spare, false));
                     steps.extend(update(vec![format!("{} = {cast}", dialect.ident(&spare.name))]));
                     steps.push(drop(&found.name));
-                    steps.push(Step::alone(
+                    steps.push(CommitStep::single(
                         dialect.rename_column(table.name, &spare, &column.name),
                         Some((&column.name, true)),
                     ));
                 }
-                Some(found) => return Err(disagreement(new, column, found.kind)),
+                Some(found) => return Err(type_conflict(new, column, found.kind)),
             }
             let Some((old, field)) =
-                old.zip(new.layout.fields.get(at)).filter(|_| existing_rows != ExistingRows::Discarded)
+                old.zip(new.layout.fields.get(index)).filter(|_| existing_rows != ExistingRows::Discarded)
             else {
                 continue;
             };
             let null = || dialect.literal(column.kind, None);
-            let value = match was.map(|(_, from)| (from, &old.columns[from].name)) {
-                Some((from, _)) if old.table.columns.get(from).is_some_and(|was| cleared.contains(&was)) => {
+            let value = match previous.map(|(_, from)| (from, &old.columns[from].name)) {
+                Some((from, _)) if old.table.columns.get(from).is_some_and(|previous| cleared.contains(&previous)) => {
                     (!is_key).then(null)
                 }
                 Some((_, name)) if *name == column.name => None,
-                // A step must be safe to repeat, which one that reads a column that it writes is not.
+                // A step must be safe to repeat, so it cannot read a column that it also writes.
                 Some((_, name)) if has(new, name) && existing_rows == ExistingRows::Current => {
-                    return Err(diverged(format!("Columns of {} traded their names", new.table.name)));
+                    return Err(diverged(format!("Columns of {} swapped their names", new.table.name)));
                 }
                 Some((_, name)) if !has(new, name) && find(name).is_some() => {
                     Some(dialect.cast(&dialect.ident(name), column.kind))
@@ -98,44 +105,48 @@ impl Warehouse {
         steps.extend(update(values));
         let calculated = (new.layout.fields.len()..new.columns.len())
             .filter(|_| is_changed && existing_rows != ExistingRows::Discarded);
-        steps.extend(update(calculated.map(|at| set(&new.columns[at].name, &new.expression(at))).collect()));
+        steps.extend(update(calculated.map(|index| set(&new.columns[index].name, &new.expression(index))).collect()));
 
-        let left = old.iter().flat_map(|old| &old.columns).filter(|column| !has(new, &column.name));
-        let is_shared = |column: &&Heading| !may(false, false) || others.iter().any(|other| has(other, &column.name));
-        let (kept, dropped): (Vec<_>, Vec<_>) = left.filter_map(|column| find(&column.name)).partition(is_shared);
+        let removed = old.iter().flat_map(|old| &old.columns).filter(|column| !has(new, &column.name));
+        let is_shared = |column: &&ColumnDef| !can_drop || others.iter().any(|other| has(other, &column.name));
+        let (kept, dropped): (Vec<_>, Vec<_>) = removed.filter_map(|column| find(&column.name)).partition(is_shared);
         steps
             .extend(update(kept.iter().map(|column| set(&column.name, &dialect.literal(column.kind, None))).collect()));
         steps.extend(dropped.iter().map(|column| drop(&column.name)));
         Ok(steps)
     }
 
-    /// Those that this transaction is putting in place too.
-    fn other_members(&mut self, table: &Table) -> Result<Vec<Form>> {
-        let mut tables: Vec<Arc<Table>> = self.loads.values().map(|load| load.form.table.clone()).collect();
-        tables.extend(self.journal()?.state.stored.values().map(|stored| stored.built().clone()));
+    /// The other members of the table's `mergeInto`, including those that the open transaction is reloading.
+    fn other_members(&mut self, table: &Table) -> Result<Vec<TableSchema>> {
+        let mut tables: Vec<Arc<Table>> = self.loads.values().map(|load| load.schema.table.clone()).collect();
+        tables.extend(self.commit_log()?.state.checkpoints.values().map(|stored| stored.built().clone()));
         tables.retain(|other| other.is_member() && other.target == table.target && other.name != table.name);
-        Ok(tables.into_iter().map(|other| Form::new(&self.session.dialect, other)).collect())
+        Ok(tables.into_iter().map(|other| TableSchema::new(&self.session.dialect, other)).collect())
     }
 }
 
 /// Whether the spec has just changed the type of the column at `index`, or the column is a calculated one.
-fn is_retyped(old: Option<&Form>, new: &Form, index: usize) -> bool {
+fn is_retyped(old: Option<&TableSchema>, new: &TableSchema, index: usize) -> bool {
     let Some(old) = old else { return false };
     let diff = SchemaDiff::between(&old.table, &new.table);
     index >= new.layout.fields.len()
         || new.table.columns.get(index).is_some_and(|column| diff.changes_derivation_of(column))
 }
 
-fn conflict(form: &Form, fault: String) -> Error {
-    let remedy = "Drop that table, and Tailrace loads all of its members again. Or choose another mergeInto.";
-    Error::new(Reason::TargetConflict, format!("{} in the target {fault}", form.table.target), remedy)
+fn conflict(schema: &TableSchema, problem: String) -> Error {
+    let remedy = "Drop that table, so that Tailrace resyncs all of its members, or choose another mergeInto.";
+    Error::new(Reason::TargetConflict, format!("The target table {} {problem}", schema.table.target), remedy)
 }
 
-fn disagreement(form: &Form, column: &Heading, found: ColumnKind) -> Error {
-    let (own, theirs) = (form.dialect.type_name(column.kind), form.dialect.type_name(found));
+fn type_conflict(schema: &TableSchema, column: &ColumnDef, found: ColumnKind) -> Error {
+    let own = schema.dialect.type_name(column.kind);
+    let theirs = schema.dialect.type_name(found);
     Error::new(
         Reason::TargetConflict,
-        format!("The column {} is {own} in {}, but {theirs} in {}", column.name, form.table.name, form.table.target),
-        "Give the column one type in the River's tables. If that is not the table's, drop the table in the target too.",
+        format!(
+            "The column {} is {own} in {}, but {theirs} in {}",
+            column.name, schema.table.name, schema.table.target
+        ),
+        "Give the column one type in the River's `tables`. If the target table has another type, also drop that table.",
     )
 }

@@ -1,35 +1,37 @@
-//! Ten warehouses behind one loader: a [`Dialect`] writes each one's SQL, and a [`Client`] speaks its API.
+//! One loader for ten warehouses. A [`Dialect`] writes each vendor's SQL, and a [`Client`] calls its API.
 //!
-//! A warehouse cannot hold a transaction open across many requests, and some have none. So until `commit`, rows are
-//! only bulk-loaded into staging tables and folded there. What is left for each table is one step that reads staging
-//! tables alone, and that can be repeated.
+//! A table's rows and its checkpoint must change together. One long transaction cannot ensure that, because a warehouse
+//! cannot keep a transaction open across many requests, and some have no transactions. So until `commit`, changes are
+//! only bulk-loaded into staging tables and combined there. That leaves one step for each table, which reads only
+//! staging tables and is safe to repeat.
 //!
-//! With transactions, these steps commit together with the positions. Without, they are first written to the
-//! [`journal`], then run, then marked as done, and a worker that finds them there runs them again. DDL always goes
-//! that second way. A statement that outlives its worker fails, at the journal's token or for want of its staging
-//! table.
+//! If the warehouse has transactions, these steps commit together with the checkpoints. Otherwise they are written to
+//! the [`commit_log`], run, and marked as done, and a worker that finds unfinished steps there runs them again. DDL
+//! always takes this second route. A statement that outlives its worker fails, either at the commit log's fencing token
+//! or because its staging table has been dropped.
+//!
+//! A *staging table* is in the warehouse. The *staging location* is the bucket from which some vendors read files.
 
 mod alter;
 mod alter_columns;
-mod aside;
-
 pub(super) mod auth;
 mod cells;
 mod client;
 mod commit;
+mod commit_log;
 mod dialect;
 mod dml;
-mod errand;
-mod files;
-mod form;
 pub(super) mod http;
-mod journal;
 mod load;
 mod members;
 mod read_back;
 mod reload;
 mod session;
-mod stage;
+mod sql_step;
+mod staged_snapshot;
+mod staging_location;
+mod staging_writer;
+mod table_schema;
 mod tables;
 mod vendors;
 
@@ -38,19 +40,19 @@ use std::{collections::BTreeMap, sync::Arc};
 use arrow_array::Int64Array;
 use async_trait::async_trait;
 pub use cells::{cell, print};
-pub use client::{Answer, Cells, Heading};
-use client::{Client, Stage};
+pub use client::{Cells, ColumnDef, QueryResult};
+use client::{Client, StagingTable};
 pub use dialect::Dialect;
-pub use errand::{BadKey, Errand};
 pub use session::Session;
+pub use sql_step::{BadKey, SqlStep};
 
 use self::{
-    aside::Aside,
-    commit::is_refusal,
-    form::Form,
-    journal::{Change, Journal, State, Stored, moved},
-    load::Load,
-    stage::Filling,
+    commit::{FirstStep, is_rejected},
+    commit_log::{CommitLog, LogRecord, LogState, StoredCheckpoint, checkpoint_moved},
+    load::TableLoad,
+    staged_snapshot::StagedSnapshot,
+    staging_writer::StagingWriter,
+    table_schema::TableSchema,
 };
 use super::{LoaderIdentity, ReadBack, TableCheckpoint, TableRole, Target, reload_plan::ExistingRows};
 use crate::model::{
@@ -58,29 +60,34 @@ use crate::model::{
     TableName, calendar::now_ms, testing,
 };
 
-/// Rows wait in memory up to about this much, so that files are few.
+/// Rows are buffered in memory up to about this size, so that they are uploaded in few files.
 const UNSENT_BYTES: u64 = 16 << 20;
 
+/// A warehouse as a [`Target`]. All maps are keyed by [`Table::checkpoint_name`].
 pub struct Warehouse {
     session: Session,
-    /// The River's id, fit for a table's name.
+    /// The River's id, in a form that is valid in a table name.
     river: String,
-    place: TableRole,
-    /// Of this connection's staging tables.
-    prefix: String,
-    /// None until `open`.
-    journal: Option<Journal>,
-    /// The journal of snapshots, as it was last read.
-    asides: State,
-    /// All by [`Table::record_name`].
-    building: BTreeMap<TableName, Aside>,
-    loads: BTreeMap<TableName, Load>,
-    drafts: BTreeMap<TableName, Option<Stored>>,
-    moves: BTreeMap<TableName, (BatchId, Position)>,
-    /// Staging tables to drop, unless the journal needs them.
-    litter: Vec<TableName>,
-    /// The `__loaded_at` of the open transaction. It tells that transaction's rows from all others.
-    now: i64,
+    /// Whether this connection loads live tables or stages snapshots.
+    role: TableRole,
+    /// The names of this connection's staging tables start with this.
+    staging_prefix: String,
+    /// `None` before `open`, and during a repair, which never calls `open`.
+    commit_log: Option<CommitLog>,
+    /// The commit log of the connection that stages snapshots, as it was last read.
+    snapshot_log: LogState,
+    /// The snapshots that are being staged.
+    snapshots: BTreeMap<TableName, StagedSnapshot>,
+    /// The open transaction's changes to rows.
+    loads: BTreeMap<TableName, TableLoad>,
+    /// The checkpoints that the open transaction replaces. `None` deletes one.
+    new_checkpoints: BTreeMap<TableName, Option<StoredCheckpoint>>,
+    /// The checkpoints that the open transaction only advances.
+    new_positions: BTreeMap<TableName, (BatchId, Position)>,
+    /// Staging tables to drop, unless the commit log still refers to them.
+    temp_tables: Vec<TableName>,
+    /// The `__loaded_at` of the open transaction. It is unique, so it identifies that transaction's rows.
+    loaded_at: i64,
 }
 
 impl Warehouse {
@@ -88,263 +95,291 @@ impl Warehouse {
         Ok(Self {
             session: Session::connect(warehouse).await?,
             river: String::new(),
-            place: TableRole::Live,
-            prefix: "repair_".into(),
-            journal: None,
-            asides: State::default(),
-            building: BTreeMap::new(),
+            role: TableRole::Live,
+            staging_prefix: "repair_".into(),
+            commit_log: None,
+            snapshot_log: LogState::default(),
+            snapshots: BTreeMap::new(),
             loads: BTreeMap::new(),
-            drafts: BTreeMap::new(),
-            moves: BTreeMap::new(),
-            litter: Vec::new(),
-            now: 0,
+            new_checkpoints: BTreeMap::new(),
+            new_positions: BTreeMap::new(),
+            temp_tables: Vec::new(),
+            loaded_at: 0,
         })
     }
 
-    fn journal(&mut self) -> Result<&mut Journal> {
-        self.journal.as_mut().ok_or_else(|| Error::internal("a target was used before it was opened"))
+    fn commit_log(&mut self) -> Result<&mut CommitLog> {
+        self.commit_log.as_mut().ok_or_else(|| Error::internal("a target was used before it was opened"))
     }
 
-    fn journal_name(&self, place: TableRole) -> TableName {
-        let kind = if place == TableRole::Staging { "snapshots" } else { "positions" };
-        TableName::new(&self.session.home, format!("{kind}_{}", self.river))
+    fn commit_log_name(&self, role: TableRole) -> TableName {
+        let kind = if role == TableRole::Staging { "snapshots" } else { "positions" };
+        TableName::new(&self.session.internal_schema, format!("{kind}_{}", self.river))
     }
 
-    fn expect(&mut self, record: &TableCheckpoint) -> Result<()> {
-        let stored = self.journal()?.state.stored.get(&record.table.checkpoint_name());
-        if stored.is_some_and(|stored| stored.stands_at(record)) { Ok(()) } else { Err(moved()) }
+    /// Fails unless the commit log holds this checkpoint.
+    fn expect_checkpoint(&mut self, checkpoint: &TableCheckpoint) -> Result<()> {
+        let stored = self.commit_log()?.state.checkpoints.get(&checkpoint.table.checkpoint_name());
+        if stored.is_some_and(|stored| stored.matches(checkpoint)) { Ok(()) } else { Err(checkpoint_moved()) }
     }
 
-    fn aside_of(&mut self, table: &Table) -> Result<&mut Aside> {
+    fn snapshot_of(&mut self, table: &Table) -> Result<&mut StagedSnapshot> {
         let name = table.checkpoint_name();
-        let stored =
-            self.journal()?.state.stored.get(&name).filter(|stored| stored.table.generation == table.generation);
+        let stored = self
+            .commit_log()?
+            .state
+            .checkpoints
+            .get(&name)
+            .filter(|stored| stored.table.generation == table.generation);
         let segments = stored.map(|stored| stored.segments.clone()).unwrap_or_default();
-        Ok(self.building.entry(name).or_insert(Aside { segments, filling: None }))
+        Ok(self.snapshots.entry(name).or_insert(StagedSnapshot { segments, writer: None }))
     }
 
-    /// Keeps what waits in memory within bounds.
-    async fn relieve(&mut self) -> Result<()> {
-        let loading = self.loads.values_mut().filter_map(|load| load.filling.as_mut());
-        let fillings: Vec<_> =
-            loading.chain(self.building.values_mut().filter_map(|aside| aside.filling.as_mut())).collect();
-        let most = testing::setting("UNSENT_BYTES").unwrap_or(UNSENT_BYTES);
-        if fillings.iter().map(|filling| filling.bytes() as u64).sum::<u64>() > most {
-            // With several, the rows may be another table's than the one that would get the blame.
-            let is_alone = fillings.iter().filter(|filling| filling.bytes() > 0).count() == 1;
-            for filling in fillings {
-                let sent = filling.send(&self.session).await;
+    /// Uploads all buffered rows if they exceed the memory limit.
+    async fn limit_buffered_rows(&mut self) -> Result<()> {
+        let loading = self.loads.values_mut().filter_map(|load| load.writer.as_mut());
+        let writers: Vec<_> =
+            loading.chain(self.snapshots.values_mut().filter_map(|snapshot| snapshot.writer.as_mut())).collect();
+        let limit = testing::setting("UNSENT_BYTES").unwrap_or(UNSENT_BYTES);
+        if writers.iter().map(|writer| writer.buffered_bytes() as u64).sum::<u64>() > limit {
+            // The loader blames an error on the table that it is writing. If several tables have buffered rows, that
+            // may be the wrong one, so the error is reported as the connection's.
+            let is_alone = writers.iter().filter(|writer| writer.buffered_bytes() > 0).count() == 1;
+            for writer in writers {
+                let sent = writer.upload(&self.session).await;
                 sent.map_err(|error| if is_alone { error } else { Error { reason: Reason::Unreachable, ..error } })?;
             }
         }
         Ok(())
     }
 
-    /// Drops the staging tables of earlier connections, and with them the ground under their statements.
-    async fn sweep(&mut self) -> Result<()> {
-        let home = &self.session.home;
+    /// Drops the staging tables of earlier connections, so that any statement that they still have in flight fails.
+    async fn drop_leftover_tables(&mut self) -> Result<()> {
+        let home = &self.session.internal_schema;
         let names = self.session.query(&self.session.dialect.list_tables(home)).await?.rows().await?;
-        let ours = names.into_iter().filter_map(|mut row| row.pop()?).filter(|name| name.starts_with(&self.prefix));
-        self.litter.extend(ours.map(|name| TableName::new(home, name)));
-        self.tidy().await;
+        let ours =
+            names.into_iter().filter_map(|mut row| row.pop()?).filter(|name| name.starts_with(&self.staging_prefix));
+        self.temp_tables.extend(ours.map(|name| TableName::new(home, name)));
+        self.drop_unused_tables().await;
         Ok(())
     }
 }
 
 fn diverged(cause: String) -> Error {
-    Error::new(Reason::TargetDiverged, cause, "Tailrace loads the table again. Let nothing else write to it.")
+    Error::new(Reason::TargetDiverged, cause, "Tailrace resyncs the table. Make sure that nothing else writes to it.")
 }
 
-fn explain(table: &Table) -> impl Fn(Error) -> Error {
+/// Adds the table's name to a statement's error. A missing table means that the target has diverged.
+fn with_table_context(table: &Table) -> impl Fn(Error) -> Error {
     |error| match format!("Could not load {}. {}", table.target, error.cause) {
         cause if error.reason == Reason::TableNotFound => diverged(cause),
-        cause if is_refusal(&error) => Error { cause, ..error },
+        cause if is_rejected(&error) => Error { cause, ..error },
         _ => error,
     }
 }
 
 #[async_trait]
 impl Target for Warehouse {
-    async fn open(&mut self, claim: LoaderIdentity) -> Result<Vec<TableCheckpoint>> {
-        let digest = ring::digest::digest(&ring::digest::SHA256, claim.river.as_bytes());
-        let short: String = digest.as_ref()[..6].iter().map(|byte| format!("{byte:02x}")).collect();
-        let plain = claim.river.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-        (self.river, self.place) = (format!("{plain:.48}_{short}"), claim.role);
-        self.prefix = format!("{}_{short}_", if claim.role == TableRole::Staging { "aside" } else { "stage" });
-        self.journal = Some(Journal::claim(&self.session, self.journal_name(claim.role)).await?);
+    async fn open(&mut self, loader: LoaderIdentity) -> Result<Vec<TableCheckpoint>> {
+        let digest = ring::digest::digest(&ring::digest::SHA256, loader.river.as_bytes());
+        let hash: String = digest.as_ref()[..6].iter().map(|byte| format!("{byte:02x}")).collect();
+        let sanitized = loader.river.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        self.river = format!("{sanitized:.48}_{hash}");
+        self.role = loader.role;
+        self.staging_prefix = format!("{}_{hash}_", if loader.role == TableRole::Staging { "aside" } else { "stage" });
+        self.commit_log = Some(CommitLog::claim(&self.session, self.commit_log_name(loader.role)).await?);
 
-        for name in self.journal()?.state.pending.keys().cloned().collect::<Vec<_>>() {
-            match self.finish(&name, true).await {
-                // It fails again, and for that table alone, when the loader comes to it.
-                Err(error) if is_refusal(&error) => {}
+        for name in self.commit_log()?.state.pending.keys().cloned().collect::<Vec<_>>() {
+            match self.run_pending_steps(&name, FirstStep::MayHaveStarted).await {
+                // The step fails again when the loader reaches this table, and then stops only this table.
+                Err(error) if is_rejected(&error) => {}
                 outcome => outcome?,
             }
         }
-        let mut records = Vec::new();
-        if claim.role == TableRole::Staging {
-            let installed = Journal::peek(&self.session, &self.journal_name(TableRole::Live)).await?.stored;
-            // The connection that installs a snapshot writes only its own journal.
-            let is_installed = |(name, aside): &(&TableName, &Stored)| {
-                installed
-                    .get(name)
-                    .is_some_and(|own| own.zone == aside.zone && own.table.generation >= aside.table.generation)
+        let mut checkpoints = Vec::new();
+        if loader.role == TableRole::Staging {
+            let live = CommitLog::read_state(&self.session, &self.commit_log_name(TableRole::Live)).await?.checkpoints;
+            // The connection that reloads a table writes only its own commit log, so used snapshots are removed here.
+            let is_reloaded = |(name, staged): &(&TableName, &StoredCheckpoint)| {
+                live.get(name)
+                    .is_some_and(|live| live.zone == staged.zone && live.table.generation >= staged.table.generation)
             };
-            let asides = self.journal()?.state.stored.iter().filter(is_installed);
-            let gone: Vec<_> = asides.map(|(name, _)| Change::Set(name.clone(), None)).collect();
-            if !gone.is_empty() {
-                self.journal()?.write(gone, Vec::new()).await?;
+            let reloaded = self.commit_log()?.state.checkpoints.iter().filter(is_reloaded);
+            let removals: Vec<_> = reloaded.map(|(name, _)| LogRecord::Set(name.clone(), None)).collect();
+            if !removals.is_empty() {
+                self.commit_log()?.write(removals, Vec::new()).await?;
             }
-            records.extend(installed.values().map(|stored| stored.record(TableRole::Live)));
+            checkpoints.extend(live.values().map(|stored| stored.to_checkpoint(TableRole::Live)));
         }
-        self.sweep().await?;
-        records.extend(self.journal()?.state.stored.values().map(|stored| stored.record(claim.role)));
-        Ok(records)
+        self.drop_leftover_tables().await?;
+        checkpoints
+            .extend(self.commit_log()?.state.checkpoints.values().map(|stored| stored.to_checkpoint(loader.role)));
+        Ok(checkpoints)
     }
 
-    /// Sends a row the way that all rows go, and reads it back.
+    /// Loads one row through a staging table, as a real load would, and reads it back.
     async fn check(&mut self, schema: Option<&str>) -> Result<String> {
-        let (session, vendor) = (&self.session, self.session.dialect.traits().limits.name);
+        let session = &self.session;
+        let vendor = self.session.dialect.capabilities().limits.name;
         session.client.clone().check().await?;
-        let mut filling = Filling::new(session.scratch("check_"));
-        let mut made = vec![filling.stage.name.clone()];
-        filling.push(vec![(Heading::new("c0", ColumnKind::Int64), Arc::new(Int64Array::from(vec![1])))])?;
-        let tried = async {
-            filling.load(session).await?;
-            let rows = format!("SELECT c0 FROM {}", session.dialect.table(&filling.stage.name));
-            if session.number(&format!("SELECT count(*) FROM ({rows}) q")).await? != 1 {
-                let remedy = "Check that the warehouse reads the same location that the Target's staging names.";
+        let mut writer = StagingWriter::new(session.temp_table_name("check_"));
+        let mut created = vec![writer.table.name.clone()];
+        writer.push(vec![(ColumnDef::new("c0", ColumnKind::Int64), Arc::new(Int64Array::from(vec![1])))])?;
+        let round_trip = async {
+            writer.load(session).await?;
+            let rows = format!("SELECT c0 FROM {}", session.dialect.table(&writer.table.name));
+            if session.query_number(&format!("SELECT count(*) FROM ({rows}) q")).await? != 1 {
+                let remedy = "Check that the warehouse reads from the location in the Target's `staging`.";
                 return Err(Error::new(
                     Reason::InvalidSpec,
-                    format!("A row that was sent to {vendor} did not arrive"),
+                    format!("A test row that was uploaded to {vendor} did not arrive in its staging table"),
                     remedy,
                 ));
             }
             let Some(schema) = schema else { return Ok(()) };
-            // A schema that is missing is made by the first load, not by a check.
-            let probe = TableName::new(schema, session.scratch("tailrace_check_").name);
+            // A check does not create a missing database schema. The first load does.
+            let probe = TableName::new(schema, session.temp_table_name("tailrace_check_").name);
             match session.execute(&session.dialect.create_as(&probe, &rows)).await {
                 Err(error) if error.reason == Reason::TableNotFound => Ok(()),
-                outcome => outcome.map(|()| made.push(probe)),
+                Err(error) => Err(error),
+                Ok(()) => {
+                    created.push(probe);
+                    Ok(())
+                }
             }
         };
-        let tried = tried.await;
-        if !tried.as_ref().is_err_and(|error| {
+        let outcome = round_trip.await;
+        let is_disconnected = outcome.as_ref().is_err_and(|error| {
             matches!(error.reason, Reason::Unreachable | Reason::AuthenticationFailed | Reason::TlsFailed)
-        }) {
-            session.discard(made).await;
+        });
+        if !is_disconnected {
+            session.drop_temp_tables(created).await;
         }
-        tried.map(|()| format!("{vendor}, writable"))
+        outcome.map(|()| format!("{vendor}, writable"))
     }
 
-    /// The expressions are tried on one row of NULLs.
+    /// Validates the calculated columns by evaluating them on one row of NULLs.
     async fn preview(&mut self, table: &Table) -> Result<Vec<(String, String)>> {
-        let (form, dialect) = (Form::new(&self.session.dialect, Arc::new(table.clone())), &self.session.dialect);
-        form.method()?;
+        let schema = TableSchema::new(&self.session.dialect, Arc::new(table.clone()));
+        let dialect = &self.session.dialect;
+        schema.merge_method()?;
         if !table.shaping.calculated.is_empty() {
-            let nulls = form.select(|at| dialect.literal(form.columns[at].kind, None), "0", "1", "");
-            self.session.query(&form.calculated(&nulls)).await.map_err(|error| match error.reason {
+            let nulls = schema.select(|index| dialect.literal(schema.columns[index].kind, None), "0", "1", "");
+            self.session.query(&schema.with_calculated(&nulls)).await.map_err(|error| match error.reason {
                 Reason::StatementFailed | Reason::TableNotFound => {
-                    let cause = format!("An expression of {} is refused. {}", table.name, error.cause);
-                    Error::new(Reason::InvalidRule, cause, "Write it in the target's SQL, over the target's names.")
+                    let cause = format!("The target rejected an expression of {}. {}", table.name, error.cause);
+                    let remedy = "Write the expression in the target's SQL dialect, with the target's column names.";
+                    Error::new(Reason::InvalidRule, cause, remedy)
                 }
                 _ => error,
             })?;
         }
-        let key = form.dml().key;
-        let typed = |(at, column): (usize, &Heading)| {
-            (column.name.clone(), dialect.column_type(column.kind, key.contains(&at)))
+        let key = schema.dml().key;
+        let typed = |(index, column): (usize, &ColumnDef)| {
+            (column.name.clone(), dialect.column_type(column.kind, key.contains(&index)))
         };
-        Ok(form.columns.iter().enumerate().map(typed).collect())
+        Ok(schema.columns.iter().enumerate().map(typed).collect())
     }
 
     async fn has_rows(&mut self, table: &Table) -> Result<bool> {
-        self.holds_rows(&table.target).await
+        self.table_has_rows(&table.target).await
     }
 
     async fn read_back(&mut self, table: &Arc<Table>) -> Result<ReadBack> {
-        read_back::read_back(&self.session, Form::new(&self.session.dialect, table.clone())).await
+        read_back::read_back(&self.session, TableSchema::new(&self.session.dialect, table.clone())).await
     }
 
     async fn begin(&mut self) -> Result<()> {
-        let last = self.journal.as_ref().map_or(0, |journal| journal.state.clock).max(self.now);
-        self.now = (now_ms() * 1000).max(last + 1000);
+        let last = self.commit_log.as_ref().map_or(0, |commit_log| commit_log.state.clock).max(self.loaded_at);
+        self.loaded_at = (now_ms() * 1000).max(last + 1000);
         Ok(())
     }
 
     async fn violation(&mut self) -> Result<Option<(TableName, Error)>> {
-        Ok(self.prepare().await)
+        Ok(self.prepare_loads().await)
     }
 
     async fn commit(&mut self) -> Result<()> {
-        self.take_effect().await
+        self.commit_loads().await
     }
 
     async fn rollback(&mut self) -> Result<()> {
-        let scratch = std::mem::take(&mut self.loads).into_values().flat_map(|load| load.scratch);
-        self.litter.extend(scratch.filter(|table| table.name.starts_with(&self.prefix)));
-        // Only a snapshot that has changed since its last commit must go on in a new stage.
-        let state = self.journal.as_ref().map(|journal| &journal.state);
-        let is_ahead = |name: &TableName, aside: &mut Aside| {
-            let stored = state.and_then(|state| state.stored.get(name)?.segments.last());
-            let end = |segment: &journal::Segment| (segment.name.clone(), segment.last);
-            stored.map(end) != aside.segments.last().map(end) || self.drafts.contains_key(name)
+        let temp_tables = std::mem::take(&mut self.loads).into_values().flat_map(|load| load.temp_tables);
+        self.temp_tables.extend(temp_tables.filter(|table| table.name.starts_with(&self.staging_prefix)));
+        // A snapshot that has changed since its last commit must continue in a new staging table. The others are kept.
+        let state = self.commit_log.as_ref().map(|commit_log| &commit_log.state);
+        let has_uncommitted_rows = |name: &TableName, snapshot: &mut StagedSnapshot| {
+            let stored = state.and_then(|state| state.checkpoints.get(name)?.segments.last());
+            let end = |segment: &commit_log::SnapshotSegment| (segment.name.clone(), segment.last_sequence);
+            stored.map(end) != snapshot.segments.last().map(end) || self.new_checkpoints.contains_key(name)
         };
-        let undone: Vec<_> = self.building.extract_if(.., is_ahead).flat_map(|(_, aside)| aside.segments).collect();
-        self.litter.extend(undone.into_iter().map(|segment| segment.name));
-        self.drafts.clear();
-        self.moves.clear();
-        self.tidy().await;
+        let undone: Vec<_> =
+            self.snapshots.extract_if(.., has_uncommitted_rows).flat_map(|(_, snapshot)| snapshot.segments).collect();
+        self.temp_tables.extend(undone.into_iter().map(|segment| segment.name));
+        self.new_checkpoints.clear();
+        self.new_positions.clear();
+        self.drop_unused_tables().await;
         Ok(())
     }
 
     async fn replace_checkpoint(&mut self, old: Option<&TableCheckpoint>, new: Option<&TableCheckpoint>) -> Result<()> {
-        if let Some(old) = old.filter(|old| old.role == self.place) {
-            self.expect(old)?;
-            self.drafts.insert(old.table.checkpoint_name(), None);
+        if let Some(old) = old.filter(|old| old.role == self.role) {
+            self.expect_checkpoint(old)?;
+            self.new_checkpoints.insert(old.table.checkpoint_name(), None);
         }
         let Some(new) = new else { return Ok(()) };
-        let (mut stored, session) = (Stored::new(new.clone()), self.session.clone());
+        let mut stored = StoredCheckpoint::new(new.clone());
+        let session = self.session.clone();
         if new.role == TableRole::Staging {
-            let aside = self.aside_of(&new.table)?;
-            aside.load(&session).await.map_err(explain(&new.table))?;
-            stored.segments.clone_from(&aside.segments);
+            let snapshot = self.snapshot_of(&new.table)?;
+            snapshot.load(&session).await.map_err(with_table_context(&new.table))?;
+            stored.segments.clone_from(&snapshot.segments);
         }
-        if new.position > Position(0) {
-            self.building.remove(&new.table.checkpoint_name());
+        // A staged snapshot's position is `START` until the snapshot is complete.
+        if new.position > Position::START {
+            self.snapshots.remove(&new.table.checkpoint_name());
         }
-        self.drafts.insert(new.table.checkpoint_name(), Some(stored));
+        self.new_checkpoints.insert(new.table.checkpoint_name(), Some(stored));
         Ok(())
     }
 
-    async fn advance(&mut self, records: &[&TableCheckpoint], batch: BatchId, lsn: Position) -> Result<()> {
-        for record in records {
-            self.expect(record)?;
-            self.moves.insert(record.table.checkpoint_name(), (batch, lsn));
+    async fn advance(&mut self, checkpoints: &[&TableCheckpoint], batch: BatchId, position: Position) -> Result<()> {
+        for checkpoint in checkpoints {
+            self.expect_checkpoint(checkpoint)?;
+            self.new_positions.insert(checkpoint.table.checkpoint_name(), (batch, position));
         }
         Ok(())
     }
 
     async fn check_name_available(&mut self, table: &Table, policy: OnExistingTable) -> Result<()> {
-        Form::new(&self.session.dialect, Arc::new(table.clone())).method()?;
-        self.owner_of(table).await.and_then(|owner| owner.check_policy(table, policy)).map_err(explain(table))
+        TableSchema::new(&self.session.dialect, Arc::new(table.clone())).merge_method()?;
+        self.owner_of(table)
+            .await
+            .and_then(|owner| owner.check_policy(table, policy))
+            .map_err(with_table_context(table))
     }
 
     async fn create_staging(&mut self, table: &Table) -> Result<()> {
-        self.building.insert(table.checkpoint_name(), Aside::default());
+        self.snapshots.insert(table.checkpoint_name(), StagedSnapshot::default());
         Ok(())
     }
 
     async fn drop_staging(&mut self, table: &Table) -> Result<()> {
-        let segments = std::mem::take(&mut self.aside_of(table)?.segments);
-        self.litter.extend(segments.into_iter().map(|segment| segment.name));
-        self.building.remove(&table.checkpoint_name());
+        let segments = std::mem::take(&mut self.snapshot_of(table)?.segments);
+        self.temp_tables.extend(segments.into_iter().map(|segment| segment.name));
+        self.snapshots.remove(&table.checkpoint_name());
         Ok(())
     }
 
-    async fn fill_staging(&mut self, table: &Table, delta: &ChangeSet) -> Result<()> {
-        let (session, prefix, now) = (self.session.clone(), self.prefix.clone(), self.now);
-        self.aside_of(table)?.fill(&session, &prefix, table, delta, now).await.map_err(explain(table))?;
-        self.relieve().await
+    async fn fill_staging(&mut self, table: &Table, changes: &ChangeSet) -> Result<()> {
+        let session = self.session.clone();
+        let prefix = self.staging_prefix.clone();
+        let loaded_at = self.loaded_at;
+        self.snapshot_of(table)?
+            .append(&session, &prefix, table, changes, loaded_at)
+            .await
+            .map_err(with_table_context(table))?;
+        self.limit_buffered_rows().await
     }
 
     async fn finish_staging(&mut self, _: &Table, _: ChangeMetadata) -> Result<()> {
@@ -356,26 +391,26 @@ impl Target for Warehouse {
         _: Option<&Table>,
         table: &Table,
         policy: OnExistingTable,
-        stamp: ChangeMetadata,
+        metadata: ChangeMetadata,
     ) -> Result<()> {
-        self.reload_table(table, policy, stamp).await.map_err(explain(table))
+        self.reload_table(table, policy, metadata).await.map_err(with_table_context(table))
     }
 
-    /// Aside, each segment keeps the columns that it has.
-    async fn alter_columns(&mut self, place: TableRole, _: &Table, new: &Table) -> Result<()> {
-        if place == TableRole::Live {
-            self.catch_up(new).await.map_err(explain(new))?;
-            self.apply_column_changes(new, ExistingRows::Current).await.map_err(explain(new))?;
+    /// A staged snapshot needs no DDL, because each of its segments keeps the columns that it was written with.
+    async fn alter_columns(&mut self, role: TableRole, _: &Table, new: &Table) -> Result<()> {
+        if role == TableRole::Live {
+            self.finish_pending(new).await.map_err(with_table_context(new))?;
+            self.apply_column_changes(new, ExistingRows::Current).await.map_err(with_table_context(new))?;
         }
         Ok(())
     }
 
-    async fn merge(&mut self, table: &Table, delta: &ChangeSet, _: super::MergeAttempt) -> Result<()> {
-        async { self.load_of(table).await?.merge(delta).await }.await.map_err(explain(table))?;
-        self.relieve().await
+    async fn merge(&mut self, table: &Table, changes: &ChangeSet, _: super::MergeAttempt) -> Result<()> {
+        async { self.load_of(table).await?.merge(changes).await }.await.map_err(with_table_context(table))?;
+        self.limit_buffered_rows().await
     }
 
-    async fn rewind(&mut self, table: &Table, lsn: Position) -> Result<()> {
-        async { self.load_of(table).await?.rewind(lsn).await }.await.map_err(explain(table))
+    async fn rewind(&mut self, table: &Table, position: Position) -> Result<()> {
+        async { self.load_of(table).await?.rewind(position).await }.await.map_err(with_table_context(table))
     }
 }

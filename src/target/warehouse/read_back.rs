@@ -1,42 +1,56 @@
-//! The rows of a table that stand for the source's present ones, for `verify`.
+//! Reads the rows of a target table that correspond to the source's current rows, for `verify`.
 
 use futures::{StreamExt, TryStreamExt};
 
 use super::{
     Cells, Session,
-    cells::normal,
+    cells::to_postgres_text,
     dialect::list,
-    dml::GONE,
-    form::{Form, same},
+    dml::IS_DELETE,
+    table_schema::{TableSchema, column_ref},
 };
 use crate::{
     model::{ColumnKind, Op, Result},
     target::{ReadBack, plain::Fill},
 };
 
-pub async fn read_back(session: &Session, form: Form) -> Result<ReadBack> {
-    let (dialect, mut log) = (&session.dialect, form.installed());
-    if let (Some(op), Some(order)) = (form.position(Fill::Op), form.position(Fill::Order)) {
+pub async fn read_back(session: &Session, schema: TableSchema) -> Result<ReadBack> {
+    let dialect = &session.dialect;
+    let mut changes = schema.current_rows();
+    if let (Some(op), Some(order)) = (schema.field_index(Fill::Op), schema.field_index(Fill::Order)) {
         let truncate = dialect.string(Op::Truncate.as_str());
-        let last = session.number(&format!("SELECT max(q.c{order}) FROM ({log}) q WHERE q.c{op} = {truncate}")).await?;
-        log = form.filter(&log, &format!("q.c{order} > {last}"));
-        log = if form.key.is_empty() { balance(&form, &log) } else { form.latest(&log) };
+        let last = session
+            .query_number(&format!("SELECT max(q.c{order}) FROM ({changes}) q WHERE q.c{op} = {truncate}"))
+            .await?;
+        changes = schema.filter(&changes, &format!("q.c{order} > {last}"));
+        changes = if schema.key.is_empty() {
+            keyless_current_rows(&schema, &changes)
+        } else {
+            schema.latest_per_key(&changes)
+        };
     }
-    let positions: Vec<_> = (0..form.table.columns.len()).chain(form.position(Fill::Order)).collect();
-    let kinds: Vec<_> = positions.iter().map(|&at| form.columns[at].kind).collect();
-    let values = positions.iter().map(|&at| format!("{} AS v{at}", dialect.exactly(&same(at), form.columns[at].kind)));
-    let select = format!("SELECT {} FROM ({log}) q WHERE {}", list(values), form.is_deleted(false));
+    let indexes: Vec<_> = (0..schema.table.columns.len()).chain(schema.field_index(Fill::Order)).collect();
+    let kinds: Vec<_> = indexes.iter().map(|&index| schema.columns[index].kind).collect();
+    let values = indexes
+        .iter()
+        .map(|&index| format!("{} AS v{index}", dialect.lossless(&column_ref(index), schema.columns[index].kind)));
+    let select = format!("SELECT {} FROM ({changes}) q WHERE {}", list(values), schema.is_deleted(false));
     let read = move |page: Vec<Cells>| {
-        let text = |(cell, &kind): (Option<String>, &ColumnKind)| Some(normal(kind, cell?));
+        let text = |(cell, &kind): (Option<String>, &ColumnKind)| Some(to_postgres_text(kind, cell?));
         page.into_iter().map(|row| row.into_iter().zip(&kinds).map(text).collect()).collect()
     };
-    Ok(ReadBack { pages: session.query(&select).await?.pages.map_ok(read).boxed(), layout: form.layout })
+    Ok(ReadBack { pages: session.query(&select).await?.pages.map_ok(read).boxed(), layout: schema.layout })
 }
 
-/// In the history of a keyless table, each delete cancels a row.
-fn balance(form: &Form, log: &str) -> String {
-    let live = form.dialect.literal(ColumnKind::Bool, Some("f"));
-    let value = |at| if Some(at) == form.position(Fill::Deleted) { live.clone() } else { same(at) };
-    let gone = format!("CASE WHEN {} THEN 1 ELSE q.{GONE} END", form.is_deleted(true));
-    form.uncancelled(&form.select(value, &form.number(0), &gone, &format!("FROM ({log}) q")))
+/// Reduces the history of a keyless table to its current rows. Each delete cancels one identical row.
+fn keyless_current_rows(schema: &TableSchema, changes: &str) -> String {
+    let live = schema.dialect.literal(ColumnKind::Bool, Some("f"));
+    let value = |index| if Some(index) == schema.field_index(Fill::Deleted) { live.clone() } else { column_ref(index) };
+    let is_delete = format!("CASE WHEN {} THEN 1 ELSE q.{IS_DELETE} END", schema.is_deleted(true));
+    schema.apply_keyless_deletes(&schema.select(
+        value,
+        &schema.int_literal(0),
+        &is_delete,
+        &format!("FROM ({changes}) q"),
+    ))
 }

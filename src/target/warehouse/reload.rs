@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{
     Warehouse,
-    form::Form,
-    journal::{Change, Journal, Pending, Segment, Stored, moved},
+    commit_log::{CommitLog, LogRecord, PendingChange, SnapshotSegment, StoredCheckpoint, checkpoint_moved},
+    table_schema::TableSchema,
 };
 use crate::{
     model::{ChangeMetadata, OnExistingTable, Result, Table, TableName, metadata},
@@ -16,24 +16,24 @@ use crate::{
 };
 
 impl Warehouse {
-    /// A table that this River's journal knows counts as this River's, even if someone has dropped it.
+    /// A table that is in this River's commit log belongs to this River, even if someone has dropped it.
     pub(super) async fn owner_of(&mut self, table: &Table) -> Result<Owner> {
         let target = &table.target;
-        if self.is_in_journal(target).await? {
+        if self.is_in_commit_log(target).await? {
             return Ok(Owner::ThisRiver);
         }
-        if !self.holds_rows(target).await? {
+        if !self.table_has_rows(target).await? {
             return Ok(Owner::Nobody);
         }
         // The rows may be those of a member whose reload has committed since the first query.
-        Ok(if self.is_in_journal(target).await? { Owner::ThisRiver } else { Owner::Unknown })
+        Ok(if self.is_in_commit_log(target).await? { Owner::ThisRiver } else { Owner::Unknown })
     }
 
-    async fn is_in_journal(&mut self, target: &TableName) -> Result<bool> {
-        Ok(match self.place {
-            TableRole::Live => self.journal()?.state.knows(target),
+    async fn is_in_commit_log(&mut self, target: &TableName) -> Result<bool> {
+        Ok(match self.role {
+            TableRole::Live => self.commit_log()?.state.has_target(target),
             TableRole::Staging => {
-                Journal::peek(&self.session, &self.journal_name(TableRole::Live)).await?.knows(target)
+                CommitLog::read_state(&self.session, &self.commit_log_name(TableRole::Live)).await?.has_target(target)
             }
         })
     }
@@ -42,14 +42,14 @@ impl Warehouse {
         &mut self,
         table: &Table,
         policy: OnExistingTable,
-        stamp: ChangeMetadata,
+        change_metadata: ChangeMetadata,
     ) -> Result<()> {
         let name = table.checkpoint_name();
-        let segments = self.snapshot_segments(table, stamp).await?;
+        let segments = self.snapshot_segments(table, change_metadata).await?;
         self.abandon_older_steps(table).await?;
-        self.catch_up(table).await?;
+        self.finish_pending(table).await?;
 
-        let earlier = self.journal()?.state.stored.get(&name).map(|stored| stored.table.clone());
+        let earlier = self.commit_log()?.state.checkpoints.get(&name).map(|stored| stored.table.clone());
         let existing = self.inspect(earlier.as_deref(), table, policy).await?;
         let plan = ReloadPlan::new(earlier.as_deref(), table, policy, &existing)?;
         if plan.strategy == Strategy::Convert {
@@ -58,8 +58,8 @@ impl Warehouse {
         self.apply_column_changes(table, plan.existing_rows()).await?;
 
         let mut load = self.new_load(table);
-        load.scratch.extend(segments.iter().map(|segment| segment.name.clone()));
-        self.loads.entry(name).or_insert(load).reload(&segments, plan.strategy, stamp).await
+        load.temp_tables.extend(segments.iter().map(|segment| segment.name.clone()));
+        self.loads.entry(name).or_insert(load).reload(&segments, plan.strategy, change_metadata).await
     }
 
     async fn inspect(
@@ -76,14 +76,14 @@ impl Warehouse {
 
         let mut has_rows_to_adopt = false;
         if may_adopt_on_joining(earlier, table, policy, &owner) {
-            let form = Form::new(&session.dialect, Arc::new(table.clone()));
+            let schema = TableSchema::new(&session.dialect, Arc::new(table.clone()));
             let condition = if lacks_source_column {
                 format!("{} IS NULL", session.dialect.ident(&session.dialect.column_name(metadata::TRANSACTION_ORDER)))
             } else {
-                form.is_own(|index| form.dml().column(index))
+                schema.is_own(|index| schema.dml().column(index))
             };
-            let count = format!("SELECT count(*) FROM {} WHERE {condition}", form.dml().name());
-            has_rows_to_adopt = session.number(&count).await? > 0;
+            let count = format!("SELECT count(*) FROM {} WHERE {condition}", schema.dml().name());
+            has_rows_to_adopt = session.query_number(&count).await? > 0;
         }
         Ok(ExistingTable {
             owner,
@@ -95,26 +95,34 @@ impl Warehouse {
         })
     }
 
-    /// Returns the staging tables that hold the snapshot. Another connection built it, so its journal may need rereading.
-    async fn snapshot_segments(&mut self, table: &Table, stamp: ChangeMetadata) -> Result<Vec<Segment>> {
+    /// Returns the staging tables that hold the snapshot. Another connection built it, so this may reread its commit
+    /// log.
+    async fn snapshot_segments(
+        &mut self,
+        table: &Table,
+        change_metadata: ChangeMetadata,
+    ) -> Result<Vec<SnapshotSegment>> {
         let name = table.checkpoint_name();
-        let is_this = |stored: &&Stored| stored.table.generation == table.generation && stored.lsn == stamp.position;
-        if self.asides.stored.get(&name).filter(is_this).is_none() {
-            self.asides = Journal::peek(&self.session, &self.journal_name(TableRole::Staging)).await?;
+        let is_this = |stored: &&StoredCheckpoint| {
+            stored.table.generation == table.generation && stored.position == change_metadata.position
+        };
+        if self.snapshot_log.checkpoints.get(&name).filter(is_this).is_none() {
+            self.snapshot_log = CommitLog::read_state(&self.session, &self.commit_log_name(TableRole::Staging)).await?;
         }
-        Ok(self.asides.stored.get(&name).filter(is_this).ok_or_else(moved)?.segments.clone())
+        Ok(self.snapshot_log.checkpoints.get(&name).filter(is_this).ok_or_else(checkpoint_moved)?.segments.clone())
     }
 
     /// Drops the pending steps that an earlier generation could not finish, since the reload supersedes them.
     async fn abandon_older_steps(&mut self, table: &Table) -> Result<()> {
         let name = table.checkpoint_name();
-        let state = &self.journal()?.state;
+        let state = &self.commit_log()?.state;
         let older = state.pending.get(&name).filter(|pending| pending.table.generation != table.generation).cloned();
-        let Some(Pending { next, scratch, .. }) = older else { return Ok(()) };
-        // Some of its rows may have been written, so the journal must go on showing the table as this River's.
-        let stored = state.stored.get(&name).cloned().or(next.map(|next| Stored { zone: String::new(), ..next }));
-        self.journal()?.write(vec![Change::Set(name, stored)], Vec::new()).await?;
-        self.litter.extend(scratch);
+        let Some(PendingChange { next, temp_tables, .. }) = older else { return Ok(()) };
+        // Some of its rows may have been written, so the commit log must still show that the table is this River's.
+        let stored =
+            state.checkpoints.get(&name).cloned().or(next.map(|next| StoredCheckpoint { zone: String::new(), ..next }));
+        self.commit_log()?.write(vec![LogRecord::Set(name, stored)], Vec::new()).await?;
+        self.temp_tables.extend(temp_tables);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! SQL on any warehouse. No state is kept on the server between calls.
+//! Runs SQL on any warehouse, retrying while it is busy. No state is kept on the server between calls.
 
 use std::{sync::Arc, time::Duration};
 
@@ -6,24 +6,24 @@ use futures::{StreamExt, TryStreamExt, stream};
 use uuid::Uuid;
 
 use super::{
-    Answer, Client, Dialect, Heading,
-    cells::normal,
-    client::{Cells, garbled},
+    Client, ColumnDef, Dialect, QueryResult,
+    cells::to_postgres_text,
+    client::{Cells, malformed_response},
     vendors,
 };
 use crate::model::{self, NameCase, Reason, Result, TableName, backoff};
 
-/// How many tables are worked on at once. A statement's time is mostly waiting.
-pub const AT_ONCE: usize = 4;
-const TRIES_WHEN_BUSY: u32 = 7;
+/// How many tables are processed concurrently. Most of a statement's time is spent waiting.
+pub const CONCURRENT_TABLES: usize = 4;
+const MAX_BUSY_RETRIES: u32 = 7;
 
 #[derive(Clone)]
 pub struct Session {
     pub dialect: Arc<dyn Dialect>,
     pub(super) client: Arc<dyn Client>,
-    /// The schema of Tailrace's own tables.
-    pub(super) home: String,
-    case_blind: bool,
+    /// The database schema that holds Tailrace's own tables.
+    pub(super) internal_schema: String,
+    case_insensitive: bool,
 }
 
 impl Session {
@@ -31,25 +31,30 @@ impl Session {
         let (dialect, client) = vendors::connect(warehouse).await?;
         let upper = warehouse.naming(NameCase::Native).case == NameCase::Upper;
         let home = if upper { "TAILRACE" } else { "tailrace" }.into();
-        Ok(Self { dialect, client, home, case_blind: warehouse.naming(NameCase::Preserve).case_insensitive })
+        Ok(Self {
+            dialect,
+            client,
+            internal_schema: home,
+            case_insensitive: warehouse.naming(NameCase::Preserve).case_insensitive,
+        })
     }
 
     pub async fn execute(&self, sql: &str) -> Result<()> {
-        patiently(|| self.client.execute(sql, Uuid::new_v4())).await
+        retry_while_busy(|| self.client.execute(sql, Uuid::new_v4())).await
     }
 
-    /// For a statement that does no harm twice, even if the first still runs.
-    pub(super) async fn insist(&self, sql: &str) -> Result<()> {
+    /// Retries once if the response is lost. The statement must be safe to repeat, even while the first is running.
+    pub(super) async fn execute_idempotent(&self, sql: &str) -> Result<()> {
         match self.execute(sql).await {
             Err(error) if error.reason == Reason::Unreachable => self.execute(sql).await,
             outcome => outcome,
         }
     }
 
-    /// One transaction, where the warehouse has them.
+    /// Runs the statements in order, in one transaction if the warehouse has transactions.
     pub async fn script(&self, statements: &[String]) -> Result<()> {
-        if self.dialect.traits().transaction.is_some() {
-            return patiently(|| self.client.transaction(statements)).await;
+        if self.dialect.capabilities().max_transaction_statements.is_some() {
+            return retry_while_busy(|| self.client.transaction(statements)).await;
         }
         for statement in statements {
             self.execute(statement).await?;
@@ -57,74 +62,77 @@ impl Session {
         Ok(())
     }
 
-    /// Cells are in PostgreSQL's text form.
-    pub async fn query(&self, sql: &str) -> Result<Answer> {
-        let Answer { columns, pages } = patiently(|| self.client.clone().query(sql)).await?;
+    /// Runs a query, and returns its values in PostgreSQL's text form.
+    pub async fn query(&self, sql: &str) -> Result<QueryResult> {
+        let QueryResult { columns, pages } = retry_while_busy(|| self.client.clone().query(sql)).await?;
         let kinds: Vec<_> = columns.iter().map(|column| column.kind).collect();
         let read = move |page: Vec<Cells>| {
-            let row = |row: Cells| row.into_iter().zip(&kinds).map(|(cell, &kind)| Some(normal(kind, cell?))).collect();
+            let row = |row: Cells| {
+                row.into_iter().zip(&kinds).map(|(cell, &kind)| Some(to_postgres_text(kind, cell?))).collect()
+            };
             page.into_iter().map(row).collect()
         };
-        Ok(Answer { columns, pages: pages.map_ok(read).boxed() })
+        Ok(QueryResult { columns, pages: pages.map_ok(read).boxed() })
     }
 
-    /// The one whole number that a query gives. NULL is 0.
-    pub(super) async fn number(&self, sql: &str) -> Result<i64> {
+    /// Runs a query that returns one integer. NULL counts as 0.
+    pub(super) async fn query_number(&self, sql: &str) -> Result<i64> {
         let rows = self.query(sql).await?.rows().await?;
         let number = rows.first().and_then(|row| row.first()?.as_deref().unwrap_or("0").parse().ok());
-        number.ok_or_else(|| garbled(self.dialect.traits().limits.name, "the number that was asked for"))
+        number.ok_or_else(|| malformed_response(self.dialect.capabilities().limits.name, "the expected number"))
     }
 
-    /// None if there is no such table.
-    pub async fn columns(&self, table: &TableName) -> Result<Option<Vec<Heading>>> {
+    /// Returns the table's columns, or `None` if the table does not exist.
+    pub async fn columns(&self, table: &TableName) -> Result<Option<Vec<ColumnDef>>> {
         match self.query(&format!("SELECT * FROM {} WHERE 1 = 0", self.dialect.table(table))).await {
-            Ok(answer) => Ok(Some(answer.columns)),
+            Ok(result) => Ok(Some(result.columns)),
             Err(error) if error.reason == Reason::TableNotFound => Ok(None),
             Err(error) => Err(error),
         }
     }
 
     pub(super) fn same_name(&self, one: &str, other: &str) -> bool {
-        one == other || self.case_blind && one.to_lowercase() == other.to_lowercase()
+        one == other || self.case_insensitive && one.to_lowercase() == other.to_lowercase()
     }
 
-    /// Runs a statement that creates a table. Its schema is made only if need be, since that takes another grant.
+    /// Runs a statement that creates a table. The database schema is created only if missing, as that needs another
+    /// grant.
     pub(super) async fn create(&self, table: &TableName, sql: &str) -> Result<()> {
         match self.execute(sql).await {
             Err(error) if error.reason == Reason::TableNotFound => {
-                // Another worker may be making it too.
-                let made = self.execute(&self.dialect.create_schema(&table.schema)).await;
-                self.execute(sql).await.map_err(|error| made.err().unwrap_or(error))
+                // Another worker may be creating it too, so this error matters only if the retry fails.
+                let created = self.execute(&self.dialect.create_schema(&table.schema)).await;
+                self.execute(sql).await.map_err(|error| created.err().unwrap_or(error))
             }
             outcome => outcome,
         }
     }
 
-    /// A new name in Tailrace's own schema.
-    pub(super) fn scratch(&self, prefix: &str) -> TableName {
-        TableName::new(&self.home, format!("{prefix}{:016x}", Uuid::new_v4().as_u64_pair().1))
+    /// Returns a unique table name in Tailrace's own database schema.
+    pub(super) fn temp_table_name(&self, prefix: &str) -> TableName {
+        TableName::new(&self.internal_schema, format!("{prefix}{:016x}", Uuid::new_v4().as_u64_pair().1))
     }
 
-    /// A table that stays is dropped at the next start.
-    pub(super) async fn discard(&self, tables: Vec<TableName>) {
+    /// Drops staging tables and their files. A failure is only logged, since the next start drops what is left.
+    pub(super) async fn drop_temp_tables(&self, tables: Vec<TableName>) {
         let drop_one = |table: TableName| async move {
-            // The table goes last, as it is what shows that there may be files.
-            self.client.discard(&table).await?;
-            self.insist(&self.dialect.drop_table(&table)).await
+            // Drop the table last, because it is the only sign that there may be files to delete.
+            self.client.delete_files(&table).await?;
+            self.execute_idempotent(&self.dialect.drop_table(&table)).await
         };
-        let outcomes: Vec<_> = stream::iter(tables).map(drop_one).buffer_unordered(AT_ONCE).collect().await;
+        let outcomes: Vec<_> = stream::iter(tables).map(drop_one).buffer_unordered(CONCURRENT_TABLES).collect().await;
         if let Some(error) = outcomes.into_iter().find_map(Result::err) {
-            tracing::warn!("A staging table could not be dropped. {}", error.cause);
+            tracing::warn!("Could not drop a staging table. {}", error.cause);
         }
     }
 }
 
-/// Tries again what has failed for the moment, and so had no effect.
-pub async fn patiently<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
+/// Retries after `ServerBusy`, which means that the attempt had no effect.
+pub async fn retry_while_busy<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
     let mut failures = 0;
     loop {
         match attempt().await {
-            Err(error) if error.reason == Reason::ServerBusy && failures < TRIES_WHEN_BUSY => failures += 1,
+            Err(error) if error.reason == Reason::ServerBusy && failures < MAX_BUSY_RETRIES => failures += 1,
             outcome => return outcome,
         }
         tokio::time::sleep(backoff(failures, Duration::from_secs(10))).await;

@@ -1,6 +1,6 @@
-//! Athena, with Iceberg tables in Glue. A stage is an external table over files in S3.
+//! Athena, with Iceberg tables in Glue. A staging table is an external table over files in S3.
 //!
-//! Its DDL is Hive's and its queries are Trino's, with other quotes and other names for the types.
+//! DDL uses Hive's syntax and queries use Trino's. The two differ in their quotes and their type names.
 
 use std::sync::Arc;
 
@@ -15,44 +15,44 @@ use crate::{
     target::{
         plain::Limits,
         warehouse::{
-            Answer, Cells, Client, Dialect, Heading, Stage,
+            Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
             cells::kind_of,
-            client::{PAGE_BYTES, refusal, refused, weight},
-            dialect::{COMMON_ERA, Traits, list, standard_type, textual},
+            client::{PAGE_BYTES, classify_error, row_bytes, vendor_error},
+            dialect::{COMMON_ERA, Capabilities, list, standard_type, text_if_unsupported},
             dml::Dml,
-            files::Staging,
             http::{cell, items, poll, text},
+            staging_location::StagingLocation,
         },
     },
 };
 
-const FIRST_PAGE: usize = 16;
-const LONGEST_PAGE: usize = 1000;
+const FIRST_PAGE_ROWS: usize = 16;
+const MAX_PAGE_ROWS: usize = 1000;
 
 /// A page's token, and how many rows to ask for.
-type Next = (String, usize);
+type NextPage = (String, usize);
 
 const NAME: &str = "Athena";
 
-const TRAITS: Traits = Traits {
+const CAPABILITIES: Capabilities = Capabilities {
     limits: Limits { name: NAME, days: COMMON_ERA, longest: 32_000_000, ..Limits::PARQUET },
     quotes: ('"', '"'),
-    backslashes: false,
-    transaction: None,
-    methods: &[MergeMethod::Merge],
+    backslash_escapes: false,
+    max_transaction_statements: None,
+    merge_methods: &[MergeMethod::Merge],
 };
 
 pub struct Athena {
     aws: Aws,
     settings: warehouse::Athena,
-    staging: Staging,
+    staging_location: StagingLocation,
 }
 
 impl Athena {
     pub fn new(settings: &warehouse::Athena, warehouse: &Warehouse) -> Result<Self> {
         let service = Service { vendor: NAME, name: "athena", target: "AmazonAthena" };
         Ok(Self {
-            staging: Staging::open(warehouse, NAME, Some("s3://"))?,
+            staging_location: StagingLocation::open(warehouse, NAME, Some("s3://"))?,
             aws: Aws::new(service, &settings.region, settings.endpoint.as_ref(), warehouse)?,
             settings: settings.clone(),
         })
@@ -68,49 +68,55 @@ impl Athena {
         });
         let id = text(&self.aws.call("StartQueryExecution", request).await?["QueryExecutionId"]).to_owned();
         let status = poll(|| async {
-            let mut about = self.aws.call("GetQueryExecution", json!({"QueryExecutionId": id})).await?;
-            let status = about.pointer_mut("/QueryExecution/Status").map(Json::take);
+            let mut description = self.aws.call("GetQueryExecution", json!({"QueryExecutionId": id})).await?;
+            let status = description.pointer_mut("/QueryExecution/Status").map(Json::take);
             Ok(status.filter(|status| !["QUEUED", "RUNNING"].contains(&text(&status["State"]))))
         });
         let status = status.await?;
         match text(&status["StateChangeReason"]) {
             _ if status["State"] == "SUCCEEDED" => Ok(id),
-            said if status["AthenaError"]["Retryable"] == true => Err(refused(NAME, Reason::ServerBusy, said)),
-            // Glue's word for it, and Trino's.
-            said if (said.contains("Database") || said.contains("Schema")) && said.contains("not found") => {
-                Err(refused(NAME, Reason::TableNotFound, said))
+            message if status["AthenaError"]["Retryable"] == true => {
+                Err(vendor_error(NAME, Reason::ServerBusy, message))
             }
-            said => Err(refusal(NAME, said)),
+            // Glue says "Database", and Trino says "Schema".
+            message
+                if (message.contains("Database") || message.contains("Schema")) && message.contains("not found") =>
+            {
+                Err(vendor_error(NAME, Reason::TableNotFound, message))
+            }
+            message => Err(classify_error(NAME, message)),
         }
     }
 
-    /// Athena pages by rows, however wide they are. So the first page is short, and each sets the length of the next.
-    async fn page(&self, id: &str, next: Option<Next>) -> Result<(Vec<Heading>, (Vec<Cells>, Option<Next>))> {
-        let (token, length) = next.map_or((None, FIRST_PAGE), |(token, length)| (Some(token), length));
+    /// Athena's page size is in rows, however wide. So the first page is short, and each page's widest row sizes the
+    /// next.
+    async fn page(&self, id: &str, next: Option<NextPage>) -> Result<(Vec<ColumnDef>, (Vec<Cells>, Option<NextPage>))> {
+        let (token, length) = next.map_or((None, FIRST_PAGE_ROWS), |(token, length)| (Some(token), length));
         let has_names = token.is_none();
         let request = json!({"QueryExecutionId": id, "NextToken": token, "MaxResults": length});
         let page = self.aws.call("GetQueryResults", request).await?;
-        let heading = |column: &Json| {
+        let column_def = |column: &Json| {
             let kind = match text(&column["Type"]) {
                 "float" => ColumnKind::Float32,
                 "decimal" => kind_of(&format!("decimal({}, {})", text(&column["Precision"]), text(&column["Scale"]))),
                 other => kind_of(other),
             };
-            Heading::new(text(&column["Name"]), kind)
+            ColumnDef::new(text(&column["Name"]), kind)
         };
-        let columns = items(&page["ResultSet"]["ResultSetMetadata"]["ColumnInfo"]).iter().map(heading).collect();
+        let columns = items(&page["ResultSet"]["ResultSetMetadata"]["ColumnInfo"]).iter().map(column_def).collect();
         let read = |row: &Json| items(&row["Data"]).iter().map(|value| cell(&value["VarCharValue"])).collect();
         let rows: Vec<Cells> = items(&page["ResultSet"]["Rows"]).iter().skip(has_names.into()).map(read).collect();
-        let widest = rows.iter().map(|row| weight(row)).max();
-        let length = widest.map_or(length, |widest| (PAGE_BYTES / widest.max(1)).clamp(1, LONGEST_PAGE));
+        let widest = rows.iter().map(|row| row_bytes(row)).max();
+        let length = widest.map_or(length, |widest| (PAGE_BYTES / widest.max(1)).clamp(1, MAX_PAGE_ROWS));
         Ok((columns, (rows, cell(&page["NextToken"]).map(|token| (token, length)))))
     }
 
-    /// A new folder, since one that a dropped table had may not be empty.
+    /// Picks a unique folder for a table, because the folder of a dropped table may not be empty.
     fn folder(&self, table: &TableName) -> String {
         let plain = |name: &str| name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-        let (root, schema, name) =
-            (self.settings.location.trim_end_matches('/'), plain(&table.schema), plain(&table.name));
+        let root = self.settings.location.trim_end_matches('/');
+        let schema = plain(&table.schema);
+        let name = plain(&table.name);
         self.string(&format!("{root}/{schema}/{name}-{:08x}/", fastrand::u32(..)))
     }
 }
@@ -123,7 +129,7 @@ fn hive_table(table: &TableName) -> String {
     format!("{}.{}", hive_name(&table.schema), hive_name(&table.name))
 }
 
-fn hive_column(Heading { name, kind }: &Heading) -> String {
+fn hive_column(ColumnDef { name, kind }: &ColumnDef) -> String {
     let sql_type = match kind {
         ColumnKind::Int32 => "INT".into(),
         ColumnKind::Float32 => "FLOAT".into(),
@@ -142,35 +148,36 @@ impl Client for Athena {
         self.run(sql, id).await.map(drop)
     }
 
-    async fn query(self: Arc<Self>, sql: &str) -> Result<Answer> {
+    async fn query(self: Arc<Self>, sql: &str) -> Result<QueryResult> {
         let id = self.run(sql, Uuid::new_v4()).await?;
         let (columns, first) = self.page(&id, None).await?;
-        Ok(Answer::paged(columns, first, move |token| {
-            let (this, id) = (self.clone(), id.clone());
+        Ok(QueryResult::paged(columns, first, move |token| {
+            let this = self.clone();
+            let id = id.clone();
             async move { Ok(this.page(&id, Some(token)).await?.1) }
         }))
     }
 
-    /// The same token joins the execution, or else starts it, which does no harm.
-    async fn settle(&self, sql: &str, id: Uuid) -> Result<()> {
+    /// Resending the token waits for the existing execution. If there is none, it starts one, which is harmless.
+    async fn wait_for_statement(&self, sql: &str, id: Uuid) -> Result<()> {
         match self.run(sql, id).await {
             Err(error) if error.reason == Reason::Unreachable => Err(error),
             _ => Ok(()),
         }
     }
 
-    async fn send(&self, stage: &Stage, file: &str, rows: Vec<RecordBatch>) -> Result<()> {
-        self.staging.put(stage, file, rows).await
+    async fn upload(&self, staging_table: &StagingTable, file: &str, rows: Vec<RecordBatch>) -> Result<()> {
+        self.staging_location.put(staging_table, file, rows).await
     }
 
-    async fn discard(&self, stage: &TableName) -> Result<()> {
-        self.staging.discard(stage).await
+    async fn delete_files(&self, staging_table: &TableName) -> Result<()> {
+        self.staging_location.discard(staging_table).await
     }
 }
 
 impl Dialect for Athena {
-    fn traits(&self) -> &Traits {
-        &TRAITS
+    fn capabilities(&self) -> &Capabilities {
+        &CAPABILITIES
     }
 
     fn type_name(&self, kind: ColumnKind) -> String {
@@ -181,16 +188,16 @@ impl Dialect for Athena {
         }
     }
 
-    fn stored(&self, kind: ColumnKind) -> ColumnKind {
+    fn stored_kind(&self, kind: ColumnKind) -> ColumnKind {
         match kind {
             ColumnKind::Int16 => ColumnKind::Int32,
             ColumnKind::Time => ColumnKind::Text,
-            kind => textual(kind),
+            kind => text_if_unsupported(kind),
         }
     }
 
     /// An external table would round timestamps to milliseconds.
-    fn staged(&self, kind: ColumnKind) -> ColumnKind {
+    fn staged_kind(&self, kind: ColumnKind) -> ColumnKind {
         if matches!(kind, ColumnKind::Timestamp | ColumnKind::TimestampTz) { ColumnKind::Text } else { kind }
     }
 
@@ -206,16 +213,18 @@ impl Dialect for Athena {
     }
 
     fn create(&self, table: &Dml) -> String {
-        let (name, columns) = (hive_table(table.name), list(table.columns.iter().map(hive_column)));
+        let name = hive_table(table.name);
+        let columns = list(table.columns.iter().map(hive_column));
         format!(
             "CREATE TABLE {name} ({columns}) LOCATION {} TBLPROPERTIES ('table_type' = 'ICEBERG')",
             self.folder(table.name)
         )
     }
 
-    fn create_stage(&self, stage: &Stage) -> Option<String> {
-        let (name, columns) = (hive_table(&stage.name), list(stage.columns.iter().map(hive_column)));
-        let folder = self.string(&self.staging.url(&stage.name));
+    fn create_staging_table(&self, staging_table: &StagingTable) -> Option<String> {
+        let name = hive_table(&staging_table.name);
+        let columns = list(staging_table.columns.iter().map(hive_column));
+        let folder = self.string(&self.staging_location.url(&staging_table.name));
         Some(format!("CREATE EXTERNAL TABLE {name} ({columns}) STORED AS PARQUET LOCATION {folder}"))
     }
 
@@ -228,7 +237,7 @@ impl Dialect for Athena {
         format!("DROP TABLE IF EXISTS {}", hive_table(name))
     }
 
-    fn add_column(&self, table: &TableName, column: &Heading, _: bool) -> String {
+    fn add_column(&self, table: &TableName, column: &ColumnDef, _: bool) -> String {
         format!("ALTER TABLE {} ADD COLUMNS ({})", hive_table(table), hive_column(column))
     }
 
@@ -236,16 +245,16 @@ impl Dialect for Athena {
         format!("ALTER TABLE {} DROP COLUMN {}", hive_table(table), hive_name(column))
     }
 
-    fn rename_column(&self, table: &TableName, from: &Heading, to: &str) -> String {
-        let to = hive_column(&Heading::new(to, from.kind));
+    fn rename_column(&self, table: &TableName, from: &ColumnDef, to: &str) -> String {
+        let to = hive_column(&ColumnDef::new(to, from.kind));
         format!("ALTER TABLE {} CHANGE COLUMN {} {to}", hive_table(table), hive_name(&from.name))
     }
 
-    /// One MERGE is the only way to delete and insert in one commit. All old rows match one extra row of the source,
-    /// by an equality, so that the join is not a product.
+    /// A single MERGE is the only way to delete and insert in one commit. All old rows match one extra source row. The
+    /// join condition is an equality, so that the join is not a cross product.
     fn overwrite(&self, table: &Dml, rows: &str, _: &TableName) -> Vec<String> {
-        let new = table.each(|at| format!("q.c{at} AS c{at}"));
-        let extra = table.each(|at| format!("NULL AS c{at}"));
+        let new = table.map_columns(|index| format!("q.c{index} AS c{index}"));
+        let extra = table.map_columns(|index| format!("NULL AS c{index}"));
         vec![format!(
             "MERGE INTO {} AS tr_old USING (SELECT {new}, 2 AS tr_mark FROM ({rows}) q UNION ALL SELECT {extra}, 1 AS tr_mark) \
              AS tr_new ON tr_new.tr_mark = CASE WHEN tr_old.{} IS NULL THEN 1 ELSE 1 END WHEN MATCHED THEN DELETE \

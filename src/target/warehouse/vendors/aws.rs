@@ -13,9 +13,9 @@ use crate::{
 
 pub struct Service {
     pub vendor: &'static str,
-    /// As in its host name and its signatures.
+    /// The service's name in its host name and in request signatures.
     pub name: &'static str,
-    /// What the names of its operations start with.
+    /// The prefix of its operations in the `x-amz-target` header.
     pub target: &'static str,
 }
 
@@ -27,25 +27,25 @@ pub struct Aws {
 
 impl Aws {
     pub fn new(service: Service, region: &str, endpoint: Option<&String>, warehouse: &Warehouse) -> Result<Self> {
-        let judge = |reply: &Reply| match () {
-            () if reply.says(&["ThrottlingException", "TooManyRequestsException", "ExceededException"]) => {
+        let classify = |reply: &Reply| {
+            if reply.says(&["ThrottlingException", "TooManyRequestsException", "ExceededException"]) {
                 Some(Verdict::Throttled)
-            }
-            () if reply.says(&["ExpiredToken", "UnrecognizedClient", "InvalidSignature"]) => {
+            } else if reply.says(&["ExpiredToken", "UnrecognizedClient", "InvalidSignature"]) {
                 Some(Verdict::Unauthorized)
+            } else {
+                None
             }
-            () => None,
         };
         let login = Login::aws(warehouse.staging_credentials(), service.name, region)?;
         let suffix = if region.starts_with("cn-") { ".cn" } else { "" };
         Ok(Self {
-            http: Http::new(service.vendor, login, None)?.judged_by(judge),
+            http: Http::new(service.vendor, login, None)?.judged_by(classify),
             url: address(endpoint, &format!("https://{}.{region}.amazonaws.com{suffix}", service.name))?,
             target: service.target,
         })
     }
 
-    /// Every operation only reads, or carries a token that makes a repeat harmless. Fields that are null are left out.
+    /// Calls an operation, omitting null fields. It is retried, so it must be a read or carry an idempotency token.
     pub async fn call(&self, operation: &str, mut body: Json) -> Result<Json> {
         if let Some(fields) = body.as_object_mut() {
             fields.retain(|_, value| !value.is_null());

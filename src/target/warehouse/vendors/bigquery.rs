@@ -10,19 +10,19 @@ use serde_json::{Value as Json, json};
 use url::Url;
 use uuid::Uuid;
 
-use super::{from_base64, no_login, script};
+use super::{from_base64, no_credentials, script};
 use crate::{
     model::{ColumnKind, MergeMethod::*, Reason, Result, Secret, Value, Warehouse, warehouse},
     target::{
         plain::Limits,
         warehouse::{
-            Answer, Cells, Client, Dialect, Heading, Stage,
+            Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
             auth::{Login, Signer, Tokens, no_identity},
             cells::{kind_of, print},
-            client::{garbled, refusal, refused},
-            dialect::{COMMON_ERA, Traits, standard_type, textual},
-            files::parquet,
+            client::{classify_error, malformed_response, vendor_error},
+            dialect::{COMMON_ERA, Capabilities, standard_type, text_if_unsupported},
             http::{Call, Http, Reply, Verdict, address, cell, invalid, items, poll, text},
+            staging_location::parquet,
         },
     },
 };
@@ -32,13 +32,13 @@ const SCOPE: &str = "https://www.googleapis.com/auth/bigquery";
 const RESERVED: [&str; 7] =
     ["_PARTITION", "_TABLE_", "_FILE_", "_ROW_TIMESTAMP", "__ROOT__", "_COLIDENTIFIER", "_CHANGE_"];
 
-const TRAITS: Traits = Traits {
+const CAPABILITIES: Capabilities = Capabilities {
     limits: Limits { name: NAME, days: COMMON_ERA, longest: 100_000_000, ..Limits::PARQUET },
     quotes: ('`', '`'),
-    backslashes: true,
-    // A transaction changes 100 tables at most.
-    transaction: Some(100),
-    methods: &[Merge, DeleteInsert, SwitchMerge],
+    backslash_escapes: true,
+    // A transaction can change at most 100 tables.
+    max_transaction_statements: Some(100),
+    merge_methods: &[Merge, DeleteInsert, SwitchMerge],
 };
 
 pub struct BigQuery {
@@ -52,7 +52,7 @@ impl BigQuery {
         let tokens = match &warehouse.login {
             warehouse::Login::Key(key) => service_account(key)?,
             warehouse::Login::Ambient => {
-                // Only for the builder's search for credentials, which it caches and renews. No bucket is asked.
+                // The builder is used only for its credential provider, which caches and renews. No bucket is accessed.
                 let store = GoogleCloudStorageBuilder::from_env().with_bucket_name("unused").build();
                 let provider = store.map_err(no_identity)?.credentials().clone();
                 Tokens::new(move || {
@@ -63,15 +63,19 @@ impl BigQuery {
                     }
                 })
             }
-            _ => return Err(no_login()),
+            _ => return Err(no_credentials()),
         };
-        let judge = |reply: &Reply| match () {
-            () if reply.says(&["\"rateLimitExceeded\""]) => Some(Verdict::Throttled),
-            () if reply.says(&["\"backendError\"", "\"internalError\""]) => Some(Verdict::Unknown),
-            () => None,
+        let classify = |reply: &Reply| {
+            if reply.says(&["\"rateLimitExceeded\""]) {
+                Some(Verdict::Throttled)
+            } else if reply.says(&["\"backendError\"", "\"internalError\""]) {
+                Some(Verdict::Unknown)
+            } else {
+                None
+            }
         };
         Ok(Self {
-            http: Http::new(NAME, Login::Bearer(tokens), None)?.judged_by(judge),
+            http: Http::new(NAME, Login::Bearer(tokens), None)?.judged_by(classify),
             url: address(settings.endpoint.as_ref(), "https://bigquery.googleapis.com")?,
             settings: settings.clone(),
         })
@@ -87,10 +91,10 @@ impl BigQuery {
         json!({"jobReference": {"projectId": project, "location": location, "jobId": id}, "configuration": configuration})
     }
 
-    /// Sends the call that makes a job, and waits for its end. Returns the job's id.
+    /// Sends a request that creates a job, and waits for the job to finish. Returns the job's id.
     async fn complete(&self, call: Call, id: String) -> Result<String> {
         let reply = self.http.send(call.safe()).await?;
-        // With 409, an earlier try of this call made it.
+        // A 409 means that an earlier attempt of this request created the job.
         if !reply.is_success() && reply.status != 409 {
             return Err(self.http.refusal(&reply));
         }
@@ -98,14 +102,19 @@ impl BigQuery {
         let id = first["jobReference"]["jobId"].as_str().map_or(id, Into::into);
         let job = if first["status"]["state"] == "DONE" { first } else { self.wait(&id).await? };
         let failure = &job["status"]["errorResult"];
-        let (reason, message) = (text(&failure["reason"]).to_lowercase(), text(&failure["message"]));
+        let reason = text(&failure["reason"]).to_lowercase();
+        let message = text(&failure["message"]);
         match reason.trim_start_matches("job") {
             _ if failure.is_null() => Ok(id),
-            "ratelimitexceeded" | "backenderror" | "internalerror" => Err(refused(NAME, Reason::ServerBusy, message)),
-            "notfound" => Err(refused(NAME, Reason::TableNotFound, message)),
-            // This is its answer where the dataset is missing.
-            _ if message.contains("or perhaps it does not exist") => Err(refused(NAME, Reason::TableNotFound, message)),
-            _ => Err(refusal(NAME, message)),
+            "ratelimitexceeded" | "backenderror" | "internalerror" => {
+                Err(vendor_error(NAME, Reason::ServerBusy, message))
+            }
+            "notfound" => Err(vendor_error(NAME, Reason::TableNotFound, message)),
+            // BigQuery reports a missing dataset this way.
+            _ if message.contains("or perhaps it does not exist") => {
+                Err(vendor_error(NAME, Reason::TableNotFound, message))
+            }
+            _ => Err(classify_error(NAME, message)),
         }
     }
 
@@ -122,12 +131,12 @@ impl BigQuery {
         self.complete(call.json(&job), job_id(id)).await
     }
 
-    async fn page(&self, id: &str, token: Option<String>) -> Result<(Vec<Heading>, (Vec<Cells>, Option<String>))> {
+    async fn page(&self, id: &str, token: Option<String>) -> Result<(Vec<ColumnDef>, (Vec<Cells>, Option<String>))> {
         let call =
             self.get("queries", id).query("formatOptions.useInt64Timestamp", "true").query("maxResults", "10000");
         let page = self.http.json(token.iter().fold(call, |call, token| call.query("pageToken", token))).await?;
-        let columns: Vec<_> = items(&page["schema"]["fields"]).iter().map(heading).collect();
-        let read = |(value, column): (&Json, &Heading)| {
+        let columns: Vec<_> = items(&page["schema"]["fields"]).iter().map(column_def).collect();
+        let read = |(value, column): (&Json, &ColumnDef)| {
             cell(&value["v"]).map(|text| match column.kind {
                 ColumnKind::Bytes => from_base64(text),
                 ColumnKind::TimestampTz => {
@@ -144,7 +153,7 @@ impl BigQuery {
 
 fn service_account(key: &Secret) -> Result<Tokens> {
     let key: Json =
-        serde_json::from_str(key.expose()).map_err(|_| invalid("keyFrom holds no service account's JSON key"))?;
+        serde_json::from_str(key.expose()).map_err(|_| invalid("keyFrom is not a service account's JSON key"))?;
     let signer = Signer::new(text(&key["private_key"]), "The private_key in keyFrom")?;
     let url = address(cell(&key["token_uri"]).as_ref(), "https://oauth2.googleapis.com/token")?;
     let claims = json!({"iss": key["client_email"], "scope": SCOPE, "aud": url.as_str()});
@@ -158,7 +167,7 @@ fn job_id(id: Uuid) -> String {
     format!("tailrace_{}", id.simple())
 }
 
-fn heading(field: &Json) -> Heading {
+fn column_def(field: &Json) -> ColumnDef {
     let kind = match text(&field["type"]) {
         _ if field["mode"] == "REPEATED" => ColumnKind::Other,
         "INTEGER" => ColumnKind::Int64,
@@ -166,7 +175,7 @@ fn heading(field: &Json) -> Heading {
         "NUMERIC" => ColumnKind::Decimal { precision: 38, scale: 9 },
         other => kind_of(other),
     };
-    Heading::new(text(&field["name"]), kind)
+    ColumnDef::new(text(&field["name"]), kind)
 }
 
 #[async_trait]
@@ -175,11 +184,12 @@ impl Client for BigQuery {
         self.run(sql, id).await.map(drop)
     }
 
-    async fn query(self: Arc<Self>, sql: &str) -> Result<Answer> {
+    async fn query(self: Arc<Self>, sql: &str) -> Result<QueryResult> {
         let id = self.run(sql, Uuid::new_v4()).await?;
         let (columns, first) = self.page(&id, None).await?;
-        Ok(Answer::paged(columns, first, move |token| {
-            let (this, id) = (self.clone(), id.clone());
+        Ok(QueryResult::paged(columns, first, move |token| {
+            let this = self.clone();
+            let id = id.clone();
             async move { Ok(this.page(&id, Some(token)).await?.1) }
         }))
     }
@@ -188,17 +198,18 @@ impl Client for BigQuery {
         self.execute(&script("BEGIN TRANSACTION", statements, "COMMIT TRANSACTION"), Uuid::new_v4()).await
     }
 
-    async fn settle(&self, _: &str, id: Uuid) -> Result<()> {
+    async fn wait_for_statement(&self, _: &str, id: Uuid) -> Result<()> {
         if self.http.send(self.get("jobs", &job_id(id))).await?.is_success() {
             self.wait(&job_id(id)).await?;
         }
         Ok(())
     }
 
-    async fn send(&self, stage: &Stage, _: &str, rows: Vec<RecordBatch>) -> Result<()> {
-        let (id, project) = (job_id(Uuid::new_v4()), &self.settings.project);
+    async fn upload(&self, staging_table: &StagingTable, _: &str, rows: Vec<RecordBatch>) -> Result<()> {
+        let id = job_id(Uuid::new_v4());
+        let project = &self.settings.project;
         let load = json!({"load": {
-            "destinationTable": {"projectId": project, "datasetId": stage.name.schema, "tableId": stage.name.name},
+            "destinationTable": {"projectId": project, "datasetId": staging_table.name.schema, "tableId": staging_table.name.name},
             "sourceFormat": "PARQUET",
             "createDisposition": "CREATE_NEVER",
             "writeDisposition": "WRITE_APPEND",
@@ -209,12 +220,13 @@ impl Client for BigQuery {
         if !begun.is_success() {
             return Err(self.http.refusal(&begun));
         }
-        let place = begun.header("location").and_then(|place| Url::parse(place).ok());
-        let place = place.ok_or_else(|| garbled(NAME, "a place to upload to"))?;
-        // The token goes to no other host, and a private endpoint names the public one.
+        let location = begun.header("location").and_then(|location| Url::parse(location).ok());
+        let location = location.ok_or_else(|| malformed_response(NAME, "an upload URL"))?;
+        // Keep the configured host. The token must go to no other, and a private endpoint returns the public host's
+        // URL.
         let mut url = self.url.clone();
-        url.set_path(place.path());
-        url.set_query(place.query());
+        url.set_path(location.path());
+        url.set_query(location.query());
         let file = parquet(rows).await?;
         let range = format!("bytes 0-{}/{}", file.len() - 1, file.len());
         let upload = Call::new(Method::PUT, &url, &[]).header("content-range", range);
@@ -223,8 +235,8 @@ impl Client for BigQuery {
 }
 
 impl Dialect for BigQuery {
-    fn traits(&self) -> &Traits {
-        &TRAITS
+    fn capabilities(&self) -> &Capabilities {
+        &CAPABILITIES
     }
 
     fn type_name(&self, kind: ColumnKind) -> String {
@@ -243,16 +255,16 @@ impl Dialect for BigQuery {
         .into()
     }
 
-    fn stored(&self, kind: ColumnKind) -> ColumnKind {
+    fn stored_kind(&self, kind: ColumnKind) -> ColumnKind {
         match kind {
             ColumnKind::Int16 | ColumnKind::Int32 => ColumnKind::Int64,
             ColumnKind::Float32 => ColumnKind::Float64,
-            kind => textual(kind),
+            kind => text_if_unsupported(kind),
         }
     }
 
-    /// Every timestamp in Parquet would be a TIMESTAMP.
-    fn staged(&self, kind: ColumnKind) -> ColumnKind {
+    /// BigQuery loads every Parquet timestamp as a TIMESTAMP, so a DATETIME is uploaded as text.
+    fn staged_kind(&self, kind: ColumnKind) -> ColumnKind {
         if kind == ColumnKind::Timestamp { ColumnKind::Text } else { kind }
     }
 

@@ -1,4 +1,4 @@
-//! ClickHouse, over its HTTP interface. It has no merge: a keyed table is a ReplacingMergeTree.
+//! ClickHouse, over its HTTP interface. It has no MERGE, so a table with a key is a ReplacingMergeTree.
 
 use std::sync::Arc;
 
@@ -13,35 +13,35 @@ use crate::{
     target::{
         plain::Limits,
         warehouse::{
-            Answer, Cells, Client, Dialect, Heading, Stage,
+            Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
             auth::Login,
             cells::kind_of,
-            client::{garbled, into_pages, refusal, refused},
-            dialect::{Alteration, Traits},
+            client::{classify_error, into_pages, malformed_response, vendor_error},
+            commit_log::CommitStep,
+            dialect::{Alteration, Capabilities},
             dml::{Dml, TOMBSTONE},
-            files::parquet,
             http::{Call, Http, Reply, Verdict, address},
-            journal::Step,
+            staging_location::parquet,
         },
     },
 };
 
 const NAME: &str = "ClickHouse";
 const EXCEPTION: &str = "x-clickhouse-exception-code";
-/// Newer servers want to be told that an empty table may replace a full one, and older ones refuse the setting.
+/// Newer servers need this setting to replace a partition with an empty one, and older servers reject it.
 const FROM_EMPTY: &str = "allow_replace_partition_from_empty_source";
 
-const TRAITS: Traits = Traits {
+const CAPABILITIES: Capabilities = Capabilities {
     // The years 1900 to 2299.
     limits: Limits { name: NAME, days: -25_567..=120_529, ..Limits::PARQUET },
     quotes: ('`', '`'),
-    backslashes: true,
-    transaction: None,
-    methods: &[MergeMethod::InsertOnConflict],
+    backslash_escapes: true,
+    max_transaction_statements: None,
+    merge_methods: &[MergeMethod::InsertOnConflict],
 };
 
 const SETTINGS: [(&str, &str); 7] = [
-    // Otherwise an error can follow a 200.
+    // Without this, a query can fail after the server has sent status 200.
     ("wait_end_of_query", "1"),
     ("final", "1"),
     ("mutations_sync", "2"),
@@ -63,15 +63,15 @@ impl ClickHouse {
             model::warehouse::Login::Password(password) => Login::Fixed("x-clickhouse-key", "", password.clone()),
             _ => Login::None,
         };
-        let judge = |reply: &Reply| match reply.header(EXCEPTION)? {
+        let classify = |reply: &Reply| match reply.header(EXCEPTION)? {
             "192" | "193" | "194" | "516" => Some(Verdict::Unauthorized),
             "202" => Some(Verdict::Throttled),
-            // Timeouts, memory, too many parts, a read-only replica, Keeper, and an insert of unknown fate.
+            // Timeouts, out of memory, too many parts, a read-only replica, Keeper, and an insert with unknown outcome.
             "159" | "209" | "210" | "241" | "242" | "252" | "319" | "999" => Some(Verdict::Unknown),
             _ => Some(Verdict::Final),
         };
         Ok(Self {
-            http: Http::new(NAME, login, warehouse.ca.as_ref())?.judged_by(judge),
+            http: Http::new(NAME, login, warehouse.ca.as_ref())?.judged_by(classify),
             url: address(Some(&settings.url), "")?,
             user: settings.user.clone().unwrap_or("default".into()),
         })
@@ -91,22 +91,23 @@ impl ClickHouse {
     }
 
     fn expect(&self, reply: &Reply) -> Result<()> {
-        let said = || self.http.said(reply);
+        let message = || self.http.error_text(reply);
         match reply.header(EXCEPTION) {
             None if reply.is_success() => Ok(()),
-            Some("60" | "81") => Err(refused(NAME, Reason::TableNotFound, &said())),
-            Some("497") => Err(refused(NAME, Reason::PermissionDenied, &said())),
-            Some(_) => Err(refused(NAME, Reason::StatementFailed, &said())),
-            None => Err(refusal(NAME, &said())),
+            Some("60" | "81") => Err(vendor_error(NAME, Reason::TableNotFound, &message())),
+            Some("497") => Err(vendor_error(NAME, Reason::PermissionDenied, &message())),
+            Some(_) => Err(vendor_error(NAME, Reason::StatementFailed, &message())),
+            None => Err(classify_error(NAME, &message())),
         }
     }
 
     fn definition(&self, table: &Dml) -> String {
-        let (name, columns) = (table.name(), table.definitions());
+        let name = table.name();
+        let columns = table.definitions();
         if table.key.is_empty() {
             return format!("{name} ({columns}) ENGINE = MergeTree ORDER BY tuple()");
         }
-        // The version of a row cannot be Nullable.
+        // The version column of a ReplacingMergeTree cannot be Nullable.
         let version = format!("{} {}", self.ident(metadata::LOADED_AT), self.type_name(ColumnKind::TimestampTz));
         let columns =
             columns.replace(&version, &format!("{} {}", metadata::LOADED_AT, plain_type(ColumnKind::TimestampTz)));
@@ -128,7 +129,7 @@ fn plain_type(kind: ColumnKind) -> String {
         | ColumnKind::Float64 => format!("{kind:?}"),
         ColumnKind::Decimal { precision, scale } => format!("Decimal({precision}, {scale})"),
         ColumnKind::Date => "Date32".into(),
-        // With no zone, a value would be shown in the server's.
+        // Without a time zone, values would be shown in the server's.
         ColumnKind::Timestamp | ColumnKind::TimestampTz => "DateTime64(6, 'UTC')".into(),
         _ => "String".into(),
     }
@@ -149,10 +150,11 @@ fn kind(sql_type: &str) -> ColumnKind {
     }
 }
 
-/// A line of TabSeparated.
+/// Parses one line of the TabSeparated format.
 fn fields(line: &[u8]) -> Cells {
     let unescape = |field: &[u8]| {
-        let (mut bytes, mut rest) = (Vec::with_capacity(field.len()), field.iter().copied());
+        let mut bytes = Vec::with_capacity(field.len());
+        let mut rest = field.iter().copied();
         while let Some(byte) = rest.next() {
             bytes.push(match (byte == b'\\').then(|| rest.next()).flatten() {
                 Some(b'n') => b'\n',
@@ -179,51 +181,52 @@ impl Client for ClickHouse {
         }
     }
 
-    async fn query(self: Arc<Self>, sql: &str) -> Result<Answer> {
+    async fn query(self: Arc<Self>, sql: &str) -> Result<QueryResult> {
         let call = self.statement(sql).query("default_format", "TabSeparatedWithNamesAndTypes").safe();
         let (reply, lines) = self.http.lines(call).await?;
         self.expect(&reply)?;
         let mut rows = lines.map_ok(|line| fields(&line));
         let (names, types) =
-            rows.try_next().await?.zip(rows.try_next().await?).ok_or_else(|| garbled(NAME, "columns"))?;
+            rows.try_next().await?.zip(rows.try_next().await?).ok_or_else(|| malformed_response(NAME, "columns"))?;
         let columns = names.into_iter().flatten().zip(types.iter().flatten());
-        Ok(Answer {
-            columns: columns.map(|(name, sql_type)| Heading::new(name, kind(sql_type))).collect(),
+        Ok(QueryResult {
+            columns: columns.map(|(name, sql_type)| ColumnDef::new(name, kind(sql_type))).collect(),
             pages: into_pages(rows),
         })
     }
 
-    async fn settle(&self, _: &str, id: Uuid) -> Result<()> {
+    async fn wait_for_statement(&self, _: &str, id: Uuid) -> Result<()> {
         match self.run(self.statement(&format!("KILL QUERY WHERE query_id = '{id}' SYNC")).safe()).await {
             Err(Error { cause, .. }) if cause.contains("NOTHING_TO_KILL") => Ok(()),
             outcome => outcome,
         }
     }
 
-    async fn send(&self, stage: &Stage, _: &str, rows: Vec<RecordBatch>) -> Result<()> {
-        let call = self.call().query("query", &format!("INSERT INTO {} FORMAT Parquet", self.table(&stage.name)));
+    async fn upload(&self, staging_table: &StagingTable, _: &str, rows: Vec<RecordBatch>) -> Result<()> {
+        let call =
+            self.call().query("query", &format!("INSERT INTO {} FORMAT Parquet", self.table(&staging_table.name)));
         self.run(call.body("application/octet-stream", parquet(rows).await?)).await
     }
 }
 
 impl Dialect for ClickHouse {
-    fn traits(&self) -> &Traits {
-        &TRAITS
+    fn capabilities(&self) -> &Capabilities {
+        &CAPABILITIES
     }
 
     fn type_name(&self, kind: ColumnKind) -> String {
         format!("Nullable({})", plain_type(kind))
     }
 
-    fn stored(&self, kind: ColumnKind) -> ColumnKind {
-        if kind == ColumnKind::Time { ColumnKind::Text } else { super::super::dialect::textual(kind) }
+    fn stored_kind(&self, kind: ColumnKind) -> ColumnKind {
+        if kind == ColumnKind::Time { ColumnKind::Text } else { super::super::dialect::text_if_unsupported(kind) }
     }
 
     fn column_type(&self, kind: ColumnKind, is_key: bool) -> String {
         if is_key { plain_type(kind) } else { self.type_name(kind) }
     }
 
-    fn is_implied(&self, column: &str) -> bool {
+    fn is_implicit(&self, column: &str) -> bool {
         column == TOMBSTONE
     }
 
@@ -231,7 +234,7 @@ impl Dialect for ClickHouse {
         format!("`{}`", name.replace('\\', "\\\\").replace('`', "\\`"))
     }
 
-    /// Older servers read no zone, and the type's is UTC.
+    /// Older servers cannot parse a UTC offset. It is safe to remove, because the column's time zone is UTC.
     fn parse(&self, text: &str, kind: ColumnKind) -> String {
         self.cast(
             &if kind == ColumnKind::TimestampTz { format!("replaceOne({text}, '+00', '')") } else { text.into() },
@@ -243,7 +246,7 @@ impl Dialect for ClickHouse {
         format!("unhex({text})")
     }
 
-    fn exactly(&self, value: &str, kind: ColumnKind) -> String {
+    fn lossless(&self, value: &str, kind: ColumnKind) -> String {
         if kind == ColumnKind::Bytes { format!("hex({value})") } else { value.into() }
     }
 
@@ -267,7 +270,7 @@ impl Dialect for ClickHouse {
         format!("DROP TABLE IF EXISTS {} SYNC", self.table(name))
     }
 
-    fn alters(&self, alteration: Alteration) -> bool {
+    fn can_alter_in_place(&self, alteration: Alteration) -> bool {
         !alteration.touches_key
     }
 
@@ -285,7 +288,7 @@ impl Dialect for ClickHouse {
         ]
     }
 
-    fn add_all(&self, table: &Dml, rows: &str, spare: &TableName) -> Vec<String> {
+    fn insert_atomically(&self, table: &Dml, rows: &str, spare: &TableName) -> Vec<String> {
         let mut statements = self.overwrite(table, rows, spare);
         statements.pop();
         statements.push(format!("ALTER TABLE {} ATTACH PARTITION ALL FROM {}", table.name(), self.table(spare)));
@@ -298,11 +301,11 @@ impl Dialect for ClickHouse {
         vec![self.drop_table(spare), self.create(&copy), copy.insert(rows), exchange]
     }
 
-    /// An insert of many blocks can land in part.
-    fn append(&self, table: &Dml, rows: &str, ours: &str) -> Step {
-        Step {
+    /// An insert of several blocks can be applied partly, so its rows are deleted before it is repeated.
+    fn append(&self, table: &Dml, rows: &str, ours: &str) -> CommitStep {
+        CommitStep {
             undo: Some(format!("ALTER TABLE {} DELETE WHERE {ours}", table.name())),
-            ..Step::rows(vec![table.insert(rows)])
+            ..CommitStep::dml(vec![table.insert(rows)])
         }
     }
 }

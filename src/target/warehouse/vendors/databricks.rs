@@ -9,20 +9,20 @@ use serde_json::{Value as Json, json};
 use url::Url;
 use uuid::Uuid;
 
-use super::{from_base64, no_login};
+use super::{from_base64, no_credentials};
 use crate::{
     model::{ColumnKind, MergeMethod::*, Result, TableName, Warehouse, warehouse},
     target::{
         plain::Limits,
         warehouse::{
-            Answer, Cells, Client, Dialect, Heading, Stage,
+            Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
             auth::{Login, Tokens},
             cells::kind_of,
-            client::refusal,
-            dialect::{COMMON_ERA, Traits, standard_type, textual},
+            client::classify_error,
+            dialect::{COMMON_ERA, Capabilities, standard_type, text_if_unsupported},
             dml::Dml,
-            files::parquet,
             http::{Call, Http, Reply, Verdict, address, cell, items, poll, rows, text},
+            staging_location::parquet,
         },
     },
 };
@@ -30,17 +30,17 @@ use crate::{
 const NAME: &str = "Databricks";
 const VOLUME: &str = "staging";
 
-const TRAITS: Traits = Traits {
+const CAPABILITIES: Capabilities = Capabilities {
     limits: Limits { name: NAME, days: COMMON_ERA, ..Limits::PARQUET },
     quotes: ('`', '`'),
-    backslashes: true,
-    transaction: None,
-    methods: &[Merge, DeleteInsert, SwitchMerge],
+    backslash_escapes: true,
+    max_transaction_statements: None,
+    merge_methods: &[Merge, DeleteInsert, SwitchMerge],
 };
 
 pub struct Databricks {
     http: Http,
-    /// For links to results, which must not get the token.
+    /// Downloads results from external links, which must not receive the token.
     anonymous: Http,
     url: Url,
     settings: warehouse::Databricks,
@@ -58,16 +58,17 @@ impl Databricks {
                     Ok([fixed, own].concat().into_iter().map(|(name, value)| (name, value.into())).collect())
                 }))
             }
-            _ => return Err(no_login()),
+            _ => return Err(no_credentials()),
         };
-        let judge = |reply: &Reply| match reply.status {
+        let classify = |reply: &Reply| match reply.status {
             403 if reply.says(&["Invalid access token", "Token is expired", "Invalid Token"]) => {
                 Some(Verdict::Unauthorized)
             }
             _ if reply.says(&["TEMPORARILY_UNAVAILABLE", "RESOURCE_EXHAUSTED"]) => Some(Verdict::Throttled),
             _ => None,
         };
-        let (http, anonymous) = (Http::new(NAME, login, None)?.judged_by(judge), Http::new(NAME, Login::None, None)?);
+        let http = Http::new(NAME, login, None)?.judged_by(classify);
+        let anonymous = Http::new(NAME, Login::None, None)?;
         Ok(Self { http, anonymous, url, settings: settings.clone() })
     }
 
@@ -76,13 +77,23 @@ impl Databricks {
     }
 
     /// `kind` is `files` or `directories`.
-    fn volume(&self, method: Method, kind: &str, stage: &TableName, file: Option<&str>) -> Call {
-        let folder = ["api", "2.0", "fs", kind, "Volumes", &self.settings.catalog, &stage.schema, VOLUME, &stage.name];
+    fn volume(&self, method: Method, kind: &str, staging_table: &TableName, file: Option<&str>) -> Call {
+        let folder = [
+            "api",
+            "2.0",
+            "fs",
+            kind,
+            "Volumes",
+            &self.settings.catalog,
+            &staging_table.schema,
+            VOLUME,
+            &staging_table.name,
+        ];
         Call::new(method, &self.url, &[&folder[..], file.as_slice()].concat())
     }
 
-    /// There is no request id, so only a statement that `reads` is sent again.
-    async fn run(&self, sql: &str, disposition: &str, reads: bool) -> Result<Json> {
+    /// The API has no idempotency token, so a statement is resent only if it is `read_only`.
+    async fn run(&self, sql: &str, disposition: &str, read_only: bool) -> Result<Json> {
         let call = self.statements(Method::POST, &[]).json(&json!({
             "statement": sql,
             "warehouse_id": self.settings.warehouse_id,
@@ -92,34 +103,37 @@ impl Databricks {
             "format": "JSON_ARRAY",
             "disposition": disposition,
         }));
-        let has_ended = |about: &Json| !["PENDING", "RUNNING"].contains(&text(&about["status"]["state"]));
-        let mut about = self.http.json(if reads { call.safe() } else { call }).await?;
-        if !has_ended(&about) {
-            let id = text(&about["statement_id"]).to_owned();
-            about = poll(|| async {
+        let has_ended = |description: &Json| !["PENDING", "RUNNING"].contains(&text(&description["status"]["state"]));
+        let mut description = self.http.json(if read_only { call.safe() } else { call }).await?;
+        if !has_ended(&description) {
+            let id = text(&description["statement_id"]).to_owned();
+            description = poll(|| async {
                 Ok(Some(self.http.json(self.statements(Method::GET, &[&id])).await?).filter(has_ended))
             })
             .await?;
         }
-        match (text(&about["status"]["state"]), &about["status"]["error"]) {
-            ("SUCCEEDED", _) => Ok(about),
-            (state, error) => {
-                Err(refusal(NAME, &format!("{state} {} {}", text(&error["error_code"]), text(&error["message"]))))
-            }
+        match (text(&description["status"]["state"]), &description["status"]["error"]) {
+            ("SUCCEEDED", _) => Ok(description),
+            (state, error) => Err(classify_error(
+                NAME,
+                &format!("{state} {} {}", text(&error["error_code"]), text(&error["message"])),
+            )),
         }
     }
 
-    async fn chunk(&self, chunk: &Json, columns: &[Heading]) -> Result<(Vec<Cells>, Option<String>)> {
-        let (mut all, mut next) = (rows(&chunk["data_array"]), cell(&chunk["next_chunk_index"]));
+    async fn chunk(&self, chunk: &Json, columns: &[ColumnDef]) -> Result<(Vec<Cells>, Option<String>)> {
+        let mut all = rows(&chunk["data_array"]);
+        let mut next = cell(&chunk["next_chunk_index"]);
         for link in items(&chunk["external_links"]) {
             let url = address(cell(&link["external_link"]).as_ref(), "")?;
             all.extend(rows(&self.anonymous.json(Call::get(&url, &[])).await?));
             next = cell(&link["next_chunk_index"]);
         }
-        let cells = all.iter_mut().flat_map(|row| row.iter_mut().zip(columns));
-        cells
-            .filter(|(_, column)| column.kind == ColumnKind::Bytes)
-            .for_each(|(cell, _)| *cell = cell.take().map(from_base64));
+        for (cell, column) in all.iter_mut().flat_map(|row| row.iter_mut().zip(columns)) {
+            if column.kind == ColumnKind::Bytes {
+                *cell = cell.take().map(from_base64);
+            }
+        }
         Ok((all, next))
     }
 
@@ -135,71 +149,75 @@ impl Client for Databricks {
         self.run(sql, "INLINE", false).await.map(drop)
     }
 
-    async fn query(self: Arc<Self>, sql: &str) -> Result<Answer> {
-        let about = match self.run(sql, "INLINE", true).await {
+    async fn query(self: Arc<Self>, sql: &str) -> Result<QueryResult> {
+        let description = match self.run(sql, "INLINE", true).await {
             Err(error) if error.cause.contains("EXTERNAL_LINKS") => self.run(sql, "EXTERNAL_LINKS", true).await?,
-            about => about?,
+            description => description?,
         };
-        let heading = |column: &Json| {
+        let column_def = |column: &Json| {
             let kind = match &*text(&column["type_text"]).to_uppercase() {
                 "FLOAT" => ColumnKind::Float32,
                 "TIMESTAMP" => ColumnKind::TimestampTz,
                 other => kind_of(other),
             };
-            Heading::new(text(&column["name"]), kind)
+            ColumnDef::new(text(&column["name"]), kind)
         };
-        let columns: Vec<_> = items(&about["manifest"]["schema"]["columns"]).iter().map(heading).collect();
-        let (first, id) = (self.chunk(&about["result"], &columns).await?, text(&about["statement_id"]).to_owned());
-        Ok(Answer::paged(columns.clone(), first, move |index| {
-            let (this, columns) = (self.clone(), columns.clone());
+        let columns: Vec<_> = items(&description["manifest"]["schema"]["columns"]).iter().map(column_def).collect();
+        let first = self.chunk(&description["result"], &columns).await?;
+        let id = text(&description["statement_id"]).to_owned();
+        Ok(QueryResult::paged(columns.clone(), first, move |index| {
+            let this = self.clone();
+            let columns = columns.clone();
             let call = self.statements(Method::GET, &[&id, "result", "chunks", &index]);
             async move { this.chunk(&this.http.json(call).await?, &columns).await }
         }))
     }
 
-    async fn send(&self, stage: &Stage, file: &str, rows: Vec<RecordBatch>) -> Result<()> {
+    async fn upload(&self, staging_table: &StagingTable, file: &str, rows: Vec<RecordBatch>) -> Result<()> {
         let bytes = parquet(rows).await?;
         let upload = || {
-            let call = self.volume(Method::PUT, "files", &stage.name, Some(file)).query("overwrite", "true");
+            let call = self.volume(Method::PUT, "files", &staging_table.name, Some(file)).query("overwrite", "true");
             self.http.send(call.body("application/octet-stream", bytes.clone()))
         };
         let mut reply = upload().await?;
         if reply.status == 404 {
-            let volume = self.table(&TableName::new(&stage.name.schema, VOLUME));
+            let volume = self.table(&TableName::new(&staging_table.name.schema, VOLUME));
             self.execute(&format!("CREATE VOLUME IF NOT EXISTS {volume}"), Uuid::new_v4()).await?;
             reply = upload().await?;
         }
         if reply.is_success() { Ok(()) } else { Err(self.http.refusal(&reply)) }
     }
 
-    async fn load(&self, stage: &Stage, prefix: &str) -> Result<()> {
-        let TableName { schema, name } = &stage.name;
+    async fn load(&self, staging_table: &StagingTable, prefix: &str) -> Result<()> {
+        let TableName { schema, name } = &staging_table.name;
         let folder = self.string(&format!("/Volumes/{}/{schema}/{VOLUME}/{name}/", self.settings.catalog));
-        let copy =
-            format!("COPY INTO {} FROM {folder} FILEFORMAT = PARQUET PATTERN = '{prefix}*'", self.table(&stage.name));
+        let copy = format!(
+            "COPY INTO {} FROM {folder} FILEFORMAT = PARQUET PATTERN = '{prefix}*'",
+            self.table(&staging_table.name)
+        );
         self.execute(&copy, Uuid::new_v4()).await
     }
 
-    async fn discard(&self, stage: &TableName) -> Result<()> {
+    async fn delete_files(&self, staging_table: &TableName) -> Result<()> {
         loop {
-            let listed = self.http.send(self.volume(Method::GET, "directories", stage, None)).await?;
+            let listed = self.http.send(self.volume(Method::GET, "directories", staging_table, None)).await?;
             if listed.status == 404 {
                 return Ok(());
             }
             let listing = listed.json().filter(|_| listed.is_success()).ok_or_else(|| self.http.refusal(&listed))?;
             for file in items(&listing["contents"]) {
-                self.delete(self.volume(Method::DELETE, "files", stage, Some(text(&file["name"])))).await?;
+                self.delete(self.volume(Method::DELETE, "files", staging_table, Some(text(&file["name"])))).await?;
             }
             if listing["next_page_token"].is_null() || items(&listing["contents"]).is_empty() {
-                return self.delete(self.volume(Method::DELETE, "directories", stage, None)).await;
+                return self.delete(self.volume(Method::DELETE, "directories", staging_table, None)).await;
             }
         }
     }
 }
 
 impl Dialect for Databricks {
-    fn traits(&self) -> &Traits {
-        &TRAITS
+    fn capabilities(&self) -> &Capabilities {
+        &CAPABILITIES
     }
 
     fn type_name(&self, kind: ColumnKind) -> String {
@@ -215,12 +233,12 @@ impl Dialect for Databricks {
         .into()
     }
 
-    fn stored(&self, kind: ColumnKind) -> ColumnKind {
-        if kind == ColumnKind::Time { ColumnKind::Text } else { textual(kind) }
+    fn stored_kind(&self, kind: ColumnKind) -> ColumnKind {
+        if kind == ColumnKind::Time { ColumnKind::Text } else { text_if_unsupported(kind) }
     }
 
-    /// Spark refuses old dates in Parquet, for fear of another calendar.
-    fn staged(&self, kind: ColumnKind) -> ColumnKind {
+    /// Spark rejects old dates in Parquet, because they could have been written in a different calendar.
+    fn staged_kind(&self, kind: ColumnKind) -> ColumnKind {
         if matches!(kind, ColumnKind::Date | ColumnKind::Timestamp | ColumnKind::TimestampTz) {
             ColumnKind::Text
         } else {
@@ -232,8 +250,8 @@ impl Dialect for Databricks {
         format!("unhex({text})")
     }
 
-    /// A result has milliseconds.
-    fn exactly(&self, value: &str, kind: ColumnKind) -> String {
+    /// Query results have only millisecond precision.
+    fn lossless(&self, value: &str, kind: ColumnKind) -> String {
         match kind {
             ColumnKind::Timestamp => self.cast(value, ColumnKind::Text),
             ColumnKind::TimestampTz => {
@@ -243,7 +261,7 @@ impl Dialect for Databricks {
         }
     }
 
-    /// Only columns that are mapped by name can be renamed and dropped.
+    /// Delta Lake can rename and drop columns only if they are mapped by name.
     fn create(&self, table: &Dml) -> String {
         format!(
             "CREATE TABLE {} ({}) TBLPROPERTIES ('delta.columnMapping.mode' = 'name')",

@@ -18,10 +18,10 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use super::{Client, Dialect, cells::print, http::invalid};
 use crate::model::{ColumnKind, Error, Result, Value, Warehouse, warehouse::Vendor};
 
-type Both = (Arc<dyn Dialect>, Arc<dyn Client>);
+type DialectAndClient = (Arc<dyn Dialect>, Arc<dyn Client>);
 
-pub async fn connect(warehouse: &Warehouse) -> Result<Both> {
-    fn both(vendor: impl Dialect + Client + 'static) -> Both {
+pub async fn connect(warehouse: &Warehouse) -> Result<DialectAndClient> {
+    fn both(vendor: impl Dialect + Client + 'static) -> DialectAndClient {
         let vendor = Arc::new(vendor);
         (vendor.clone(), vendor)
     }
@@ -39,17 +39,17 @@ pub async fn connect(warehouse: &Warehouse) -> Result<Both> {
     })
 }
 
-fn no_login() -> Error {
-    invalid("The Target gives no way to log in")
+fn no_credentials() -> Error {
+    invalid("The Target has no credentials")
 }
 
-/// One request of several statements. Each may end in a comment.
+/// Joins statements into one request. Each semicolon gets its own line, because a statement may end in a comment.
 fn script(first: &str, statements: &[String], last: &str) -> String {
     let ended = statements.iter().map(|statement| format!("{}\n;\n", statement.trim_end().trim_end_matches(';')));
     format!("{first};\n{}{last};", ended.collect::<String>())
 }
 
-/// Bytes in PostgreSQL's form, from Base64.
+/// Converts Base64 to PostgreSQL's text form of bytes.
 fn from_base64(text: String) -> String {
     BASE64_STANDARD.decode(&text).ok().and_then(|bytes| print(ColumnKind::Bytes, Value::Bytes(&bytes))).unwrap_or(text)
 }

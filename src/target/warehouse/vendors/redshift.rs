@@ -16,38 +16,38 @@ use crate::{
     target::{
         plain::Limits,
         warehouse::{
-            Answer, Cells, Client, Dialect, Heading, Stage,
+            Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
             cells::kind_of,
-            client::refusal,
-            dialect::{COMMON_ERA, Traits, standard_type},
-            files::Staging,
+            client::classify_error,
+            dialect::{COMMON_ERA, Capabilities, standard_type},
             http::{cell, items, poll, text},
+            staging_location::StagingLocation,
         },
     },
 };
 
 const NAME: &str = "Redshift";
 
-const TRAITS: Traits = Traits {
+const CAPABILITIES: Capabilities = Capabilities {
     limits: Limits { name: NAME, days: COMMON_ERA, longest: 65_535, ..Limits::PARQUET },
     quotes: ('"', '"'),
-    backslashes: true,
-    transaction: Some(40),
-    // Its MERGE cannot both update and delete.
-    methods: &[DeleteInsert, SwitchMerge],
+    backslash_escapes: true,
+    max_transaction_statements: Some(40),
+    // Redshift's MERGE cannot both update and delete.
+    merge_methods: &[DeleteInsert, SwitchMerge],
 };
 
 pub struct Redshift {
     aws: Aws,
     settings: warehouse::Redshift,
-    staging: Staging,
+    staging_location: StagingLocation,
 }
 
 impl Redshift {
     pub fn new(settings: &warehouse::Redshift, warehouse: &Warehouse) -> Result<Self> {
         let service = Service { vendor: NAME, name: "redshift-data", target: "RedshiftData" };
         Ok(Self {
-            staging: Staging::open(warehouse, NAME, Some("s3://"))?,
+            staging_location: StagingLocation::open(warehouse, NAME, Some("s3://"))?,
             aws: Aws::new(service, &settings.region, settings.endpoint.as_ref(), warehouse)?,
             settings: settings.clone(),
         })
@@ -67,21 +67,21 @@ impl Redshift {
             "SecretArn": secret_arn,
         });
         let id = text(&self.aws.call(operation, request).await?["Id"]).to_owned();
-        let has_ended = |about: &Json| ["FINISHED", "FAILED", "ABORTED"].contains(&text(&about["Status"]));
-        let about =
+        let has_ended = |description: &Json| ["FINISHED", "FAILED", "ABORTED"].contains(&text(&description["Status"]));
+        let description =
             poll(|| async { Ok(Some(self.aws.call("DescribeStatement", json!({"Id": id})).await?).filter(has_ended)) })
                 .await?;
-        match about["Error"].as_str() {
-            _ if about["Status"] == "FINISHED" => Ok(id),
-            error => Err(refusal(NAME, error.unwrap_or("The statement was cancelled"))),
+        match description["Error"].as_str() {
+            _ if description["Status"] == "FINISHED" => Ok(id),
+            error => Err(classify_error(NAME, error.unwrap_or("The statement was cancelled"))),
         }
     }
 
-    async fn page(&self, id: &str, token: Option<String>) -> Result<(Vec<Heading>, (Vec<Cells>, Option<String>))> {
+    async fn page(&self, id: &str, token: Option<String>) -> Result<(Vec<ColumnDef>, (Vec<Cells>, Option<String>))> {
         let page = self.aws.call("GetStatementResult", json!({"Id": id, "NextToken": token})).await?;
-        let heading = |column: &Json| {
+        let column_def = |column: &Json| {
             let [name, precision, scale] = ["typeName", "precision", "scale"].map(|field| text(&column[field]));
-            Heading::new(text(&column["name"]), kind_of(&format!("{name}({precision}, {scale})")))
+            ColumnDef::new(text(&column["name"]), kind_of(&format!("{name}({precision}, {scale})")))
         };
         let read = |field: &Json| {
             let plain =
@@ -90,7 +90,7 @@ impl Redshift {
         };
         let rows = items(&page["Records"]).iter().map(|row| items(row).iter().map(read).collect()).collect();
         let next = cell(&page["NextToken"]).filter(|token| !token.is_empty());
-        Ok((items(&page["ColumnMetadata"]).iter().map(heading).collect(), (rows, next)))
+        Ok((items(&page["ColumnMetadata"]).iter().map(column_def).collect(), (rows, next)))
     }
 }
 
@@ -100,11 +100,12 @@ impl Client for Redshift {
         self.run("ExecuteStatement", ("Sql", sql.into()), id).await.map(drop)
     }
 
-    async fn query(self: Arc<Self>, sql: &str) -> Result<Answer> {
+    async fn query(self: Arc<Self>, sql: &str) -> Result<QueryResult> {
         let id = self.run("ExecuteStatement", ("Sql", sql.into()), Uuid::new_v4()).await?;
         let (columns, first) = self.page(&id, None).await?;
-        Ok(Answer::paged(columns, first, move |token| {
-            let (this, id) = (self.clone(), id.clone());
+        Ok(QueryResult::paged(columns, first, move |token| {
+            let this = self.clone();
+            let id = id.clone();
             async move { Ok(this.page(&id, Some(token)).await?.1) }
         }))
     }
@@ -113,24 +114,25 @@ impl Client for Redshift {
         self.run("BatchExecuteStatement", ("Sqls", statements.into()), Uuid::new_v4()).await.map(drop)
     }
 
-    async fn send(&self, stage: &Stage, file: &str, rows: Vec<RecordBatch>) -> Result<()> {
-        self.staging.put(stage, file, rows).await
+    async fn upload(&self, staging_table: &StagingTable, file: &str, rows: Vec<RecordBatch>) -> Result<()> {
+        self.staging_location.put(staging_table, file, rows).await
     }
 
-    async fn load(&self, stage: &Stage, prefix: &str) -> Result<()> {
+    async fn load(&self, staging_table: &StagingTable, prefix: &str) -> Result<()> {
         let role = self.settings.iam_role.as_ref().map_or("default".into(), |role| self.string(role));
-        let (table, files) = (self.table(&stage.name), self.string(&(self.staging.url(&stage.name) + prefix)));
+        let table = self.table(&staging_table.name);
+        let files = self.string(&(self.staging_location.url(&staging_table.name) + prefix));
         self.execute(&format!("COPY {table} FROM {files} IAM_ROLE {role} FORMAT AS PARQUET"), Uuid::new_v4()).await
     }
 
-    async fn discard(&self, stage: &TableName) -> Result<()> {
-        self.staging.discard(stage).await
+    async fn delete_files(&self, staging_table: &TableName) -> Result<()> {
+        self.staging_location.discard(staging_table).await
     }
 }
 
 impl Dialect for Redshift {
-    fn traits(&self) -> &Traits {
-        &TRAITS
+    fn capabilities(&self) -> &Capabilities {
+        &CAPABILITIES
     }
 
     fn type_name(&self, kind: ColumnKind) -> String {
@@ -141,17 +143,17 @@ impl Dialect for Redshift {
         }
     }
 
-    /// COPY takes no time from Parquet.
-    fn staged(&self, kind: ColumnKind) -> ColumnKind {
+    /// COPY cannot load a TIME from Parquet.
+    fn staged_kind(&self, kind: ColumnKind) -> ColumnKind {
         if kind == ColumnKind::Time { ColumnKind::Text } else { kind }
     }
 
-    /// Trailing blanks would not count.
+    /// Redshift ignores trailing spaces in comparisons.
     fn comparable(&self, value: &str, kind: ColumnKind) -> Option<String> {
         (kind == ColumnKind::Text).then(|| format!("({value} || '.')"))
     }
 
-    fn exactly(&self, value: &str, kind: ColumnKind) -> String {
+    fn lossless(&self, value: &str, kind: ColumnKind) -> String {
         if kind == ColumnKind::Bytes { format!("TO_HEX({value})") } else { value.into() }
     }
 }

@@ -9,31 +9,31 @@ use serde_json::{Value as Json, json};
 use url::Url;
 use uuid::Uuid;
 
-use super::{no_login, script};
+use super::{no_credentials, script};
 use crate::{
     model::{ColumnKind, MergeMethod::*, Result, Secret, TableName, Value, Warehouse, metadata, warehouse},
     target::{
         plain::Limits,
         warehouse::{
-            Answer, Cells, Client, Dialect, Heading, Stage,
+            Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
             auth::{Login, Signer, Tokens},
             cells::{kind_of, print},
-            client::garbled,
-            dialect::{COMMON_ERA, Traits, standard_type, textual},
-            files::Staging,
+            client::malformed_response,
+            dialect::{COMMON_ERA, Capabilities, standard_type, text_if_unsupported},
             http::{Call, Http, Reply, address, exact_json, items, poll, rows, text},
+            staging_location::StagingLocation,
         },
     },
 };
 
 const NAME: &str = "Snowflake";
 
-const TRAITS: Traits = Traits {
+const CAPABILITIES: Capabilities = Capabilities {
     limits: Limits { name: NAME, days: COMMON_ERA, longest: 16 << 20, ..Limits::PARQUET },
     quotes: ('"', '"'),
-    backslashes: true,
-    transaction: Some(500),
-    methods: &[Merge, DeleteInsert, SwitchMerge],
+    backslash_escapes: true,
+    max_transaction_statements: Some(500),
+    merge_methods: &[Merge, DeleteInsert, SwitchMerge],
 };
 
 pub struct Snowflake {
@@ -41,7 +41,7 @@ pub struct Snowflake {
     url: Url,
     settings: warehouse::Snowflake,
     token_type: &'static str,
-    staging: Staging,
+    staging_location: StagingLocation,
 }
 
 impl Snowflake {
@@ -52,21 +52,21 @@ impl Snowflake {
             }
             warehouse::Login::Key(key) => {
                 let signer = Signer::new(key.expose(), "privateKeyFrom")?;
-                // An account locator loses its region.
+                // The token names the account without an account locator's region suffix.
                 let account = settings.account.split('.').next().unwrap_or_default();
                 let user = format!("{account}.{}", settings.user).to_uppercase();
                 let issuer = format!("{user}.SHA256:{}", BASE64_STANDARD.encode(signer.fingerprint()));
                 let sign = move || signer.sign(json!({"iss": issuer, "sub": user}));
-                let token = move || std::future::ready(sign().map(|token| (Secret::new(token), Signer::GOOD_FOR)));
+                let token = move || std::future::ready(sign().map(|token| (Secret::new(token), Signer::LIFETIME)));
                 (Login::Bearer(Tokens::new(token)), "KEYPAIR_JWT")
             }
-            _ => return Err(no_login()),
+            _ => return Err(no_credentials()),
         };
-        let usual = format!("https://{}.snowflakecomputing.com", settings.account.replace('_', "-"));
+        let default_url = format!("https://{}.snowflakecomputing.com", settings.account.replace('_', "-"));
         Ok(Self {
             http: Http::new(NAME, login, None)?,
-            url: address(settings.endpoint.as_ref(), &usual)?,
-            staging: Staging::open(warehouse, NAME, None)?,
+            url: address(settings.endpoint.as_ref(), &default_url)?,
+            staging_location: StagingLocation::open(warehouse, NAME, None)?,
             settings: settings.clone(),
             token_type,
         })
@@ -98,7 +98,8 @@ impl Snowflake {
         let mut reply = self.call(call.json(&body).safe_with("retry", "true")).await?;
         if reply.status == 202 {
             let started = reply.json().unwrap_or_default();
-            let handle = started["statementHandle"].as_str().ok_or_else(|| garbled(NAME, "a statement's handle"))?;
+            let handle =
+                started["statementHandle"].as_str().ok_or_else(|| malformed_response(NAME, "a statement's handle"))?;
             reply =
                 poll(|| async { Ok(Some(self.call(self.result(handle)).await?).filter(|reply| reply.status != 202)) })
                     .await?;
@@ -106,32 +107,33 @@ impl Snowflake {
         self.read(&reply)
     }
 
-    /// Later partitions come gzipped.
+    /// Parses a result. Partitions after the first are gzipped.
     fn read(&self, reply: &Reply) -> Result<Json> {
         if !reply.is_success() {
             return Err(self.http.refusal(reply));
         }
         let mut plain = Vec::new();
         let unpacked = flate2::read::GzDecoder::new(&reply.body[..]).read_to_end(&mut plain).is_ok();
-        exact_json(if unpacked { &plain } else { &reply.body }).ok_or_else(|| garbled(NAME, "valid JSON"))
+        exact_json(if unpacked { &plain } else { &reply.body }).ok_or_else(|| malformed_response(NAME, "valid JSON"))
     }
 }
 
-fn heading(column: &Json) -> Heading {
+fn column_def(column: &Json) -> ColumnDef {
     let kind = match text(&column["type"]).to_lowercase().as_str() {
         "fixed" => kind_of(&format!("number({}, {})", text(&column["precision"]), text(&column["scale"]))),
         "real" => ColumnKind::Float64,
         other => kind_of(other),
     };
-    Heading::new(text(&column["name"]), kind)
+    ColumnDef::new(text(&column["name"]), kind)
 }
 
-/// Dates come as days, and times as seconds that a zone may follow.
-fn page(json: &Json, columns: &[Heading]) -> Vec<Cells> {
+/// Reads a page of rows. Dates arrive as days, and times as seconds with an optional time zone after them.
+fn page(json: &Json, columns: &[ColumnDef]) -> Vec<Cells> {
     let read = |cell: &str, kind: ColumnKind| match kind {
         ColumnKind::Date => print(kind, Value::Int32(cell.parse().ok()?)),
         ColumnKind::Time | ColumnKind::Timestamp | ColumnKind::TimestampTz => {
-            let (seconds, mut scratch) = (cell.split(' ').next()?.as_bytes(), Vec::new());
+            let seconds = cell.split(' ').next()?.as_bytes();
+            let mut scratch = Vec::new();
             let Ok(Value::Decimal(nanos)) =
                 Value::parse(ColumnKind::Decimal { precision: 38, scale: 9 }, seconds, &mut scratch)
             else {
@@ -141,7 +143,7 @@ fn page(json: &Json, columns: &[Heading]) -> Vec<Cells> {
         }
         _ => None,
     };
-    let cell = |(cell, column): (Option<String>, &Heading)| cell.map(|cell| read(&cell, column.kind).unwrap_or(cell));
+    let cell = |(cell, column): (Option<String>, &ColumnDef)| cell.map(|cell| read(&cell, column.kind).unwrap_or(cell));
     rows(&json["data"]).into_iter().map(|row| row.into_iter().zip(columns).map(cell).collect()).collect()
 }
 
@@ -151,14 +153,16 @@ impl Client for Snowflake {
         self.run(sql, 1, id).await.map(drop)
     }
 
-    async fn query(self: Arc<Self>, sql: &str) -> Result<Answer> {
+    async fn query(self: Arc<Self>, sql: &str) -> Result<QueryResult> {
         let result = self.run(sql, 1, Uuid::new_v4()).await?;
-        let (about, handle) = (&result["resultSetMetaData"], text(&result["statementHandle"]).to_owned());
-        let columns: Vec<_> = items(&about["rowType"]).iter().map(heading).collect();
-        let count = items(&about["partitionInfo"]).len();
+        let description = &result["resultSetMetaData"];
+        let handle = text(&result["statementHandle"]).to_owned();
+        let columns: Vec<_> = items(&description["rowType"]).iter().map(column_def).collect();
+        let count = items(&description["partitionInfo"]).len();
         let after = move |partition: usize| Some(partition + 1).filter(|next| *next < count);
-        Ok(Answer::paged(columns.clone(), (page(&result, &columns), after(0)), move |partition| {
-            let (this, columns) = (self.clone(), columns.clone());
+        Ok(QueryResult::paged(columns.clone(), (page(&result, &columns), after(0)), move |partition| {
+            let this = self.clone();
+            let columns = columns.clone();
             let call = self.result(&handle).query("partition", &partition.to_string());
             async move { Ok((page(&this.read(&this.call(call).await?)?, &columns), after(partition))) }
         }))
@@ -168,29 +172,29 @@ impl Client for Snowflake {
         self.run(&script("BEGIN", statements, "COMMIT"), statements.len() + 2, Uuid::new_v4()).await.map(drop)
     }
 
-    async fn send(&self, stage: &Stage, file: &str, rows: Vec<RecordBatch>) -> Result<()> {
-        self.staging.put(stage, file, rows).await
+    async fn upload(&self, staging_table: &StagingTable, file: &str, rows: Vec<RecordBatch>) -> Result<()> {
+        self.staging_location.put(staging_table, file, rows).await
     }
 
-    async fn load(&self, stage: &Stage, prefix: &str) -> Result<()> {
+    async fn load(&self, staging_table: &StagingTable, prefix: &str) -> Result<()> {
         let copy = format!(
             "COPY INTO {} FROM @{}/{}/{prefix} FILE_FORMAT = (TYPE = PARQUET USE_LOGICAL_TYPE = TRUE BINARY_AS_TEXT = FALSE) \
              MATCH_BY_COLUMN_NAME = CASE_INSENSITIVE",
-            self.table(&stage.name),
+            self.table(&staging_table.name),
             self.settings.stage,
-            stage.name.name
+            staging_table.name.name
         );
         self.execute(&copy, Uuid::new_v4()).await
     }
 
-    async fn discard(&self, stage: &TableName) -> Result<()> {
-        self.staging.discard(stage).await
+    async fn delete_files(&self, staging_table: &TableName) -> Result<()> {
+        self.staging_location.discard(staging_table).await
     }
 }
 
 impl Dialect for Snowflake {
-    fn traits(&self) -> &Traits {
-        &TRAITS
+    fn capabilities(&self) -> &Capabilities {
+        &CAPABILITIES
     }
 
     fn type_name(&self, kind: ColumnKind) -> String {
@@ -201,15 +205,15 @@ impl Dialect for Snowflake {
         }
     }
 
-    fn stored(&self, kind: ColumnKind) -> ColumnKind {
+    fn stored_kind(&self, kind: ColumnKind) -> ColumnKind {
         match kind {
             ColumnKind::Int16 | ColumnKind::Int32 => ColumnKind::Int64,
             ColumnKind::Float32 => ColumnKind::Float64,
-            kind => textual(kind),
+            kind => text_if_unsupported(kind),
         }
     }
 
-    /// Our own columns need no quotes.
+    /// Metadata columns are upper case, so that users can query them without quotes.
     fn column_name(&self, name: &str) -> String {
         if metadata::RESERVED.contains(&name) { name.to_uppercase() } else { name.into() }
     }
@@ -218,8 +222,8 @@ impl Dialect for Snowflake {
         format!("HEX_DECODE_BINARY({text})")
     }
 
-    /// A result has a float's first ten digits.
-    fn exactly(&self, value: &str, kind: ColumnKind) -> String {
+    /// Query results have only a float's first ten digits.
+    fn lossless(&self, value: &str, kind: ColumnKind) -> String {
         if kind == ColumnKind::Float64 {
             format!("TRIM(TO_VARCHAR({value}, 'S9.9999999999999999EEEEE'))")
         } else {
@@ -227,8 +231,13 @@ impl Dialect for Snowflake {
         }
     }
 
-    fn create_stage(&self, stage: &Stage) -> Option<String> {
-        let columns = stage.columns.iter().map(|column| format!("{} {}", column.name, self.type_name(column.kind)));
-        Some(format!("CREATE TRANSIENT TABLE {} ({})", self.table(&stage.name), columns.collect::<Vec<_>>().join(", ")))
+    fn create_staging_table(&self, staging_table: &StagingTable) -> Option<String> {
+        let columns =
+            staging_table.columns.iter().map(|column| format!("{} {}", column.name, self.type_name(column.kind)));
+        Some(format!(
+            "CREATE TRANSIENT TABLE {} ({})",
+            self.table(&staging_table.name),
+            columns.collect::<Vec<_>>().join(", ")
+        ))
     }
 }

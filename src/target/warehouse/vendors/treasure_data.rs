@@ -1,4 +1,5 @@
-//! Treasure Data: Trino jobs, and bulk imports of MessagePack. It has no merge, so a table is built aside and swapped.
+//! Treasure Data, with Trino jobs and bulk imports of MessagePack. It has no MERGE, so a table is rebuilt and swapped
+//! in.
 
 use std::{io::Write, sync::Arc};
 
@@ -11,17 +12,17 @@ use serde_json::{Value as Json, json};
 use url::Url;
 use uuid::Uuid;
 
-use super::no_login;
+use super::no_credentials;
 use crate::{
     model::{ColumnKind, Error, MergeMethod, Reason, Result, TableName, Value, Warehouse, calendar::now_ms, warehouse},
     target::{
         plain::Limits,
         warehouse::{
-            Answer, Client, Dialect, Heading, Stage,
+            Client, ColumnDef, Dialect, QueryResult, StagingTable,
             auth::Login,
             cells::{self, kind_of},
-            client::{garbled, into_pages, refusal, refused},
-            dialect::{Alteration, Traits, standard_type},
+            client::{classify_error, into_pages, malformed_response, vendor_error},
+            dialect::{Alteration, Capabilities, standard_type},
             dml::Dml,
             http::{Call, Http, address, cell, exact_json, items, poll, text},
         },
@@ -29,17 +30,17 @@ use crate::{
 };
 
 const NAME: &str = "Treasure Data";
-/// Every job runs in a database.
-const HOME: &str = "tailrace";
-/// Starts a statement that is the path of a call, as a JSON array, for what SQL cannot do there.
+/// The database that jobs run in. Every job must name one.
+const JOB_DATABASE: &str = "tailrace";
+/// Marks a statement that is really an API call, for what SQL cannot do. The call's path follows as a JSON array.
 const API: &str = "POST ";
 
-const TRAITS: Traits = Traits {
+const CAPABILITIES: Capabilities = Capabilities {
     limits: Limits { name: NAME, finite: true, ..Limits::PARQUET },
     quotes: ('"', '"'),
-    backslashes: false,
-    transaction: None,
-    methods: &[MergeMethod::SwitchMerge],
+    backslash_escapes: false,
+    max_transaction_statements: None,
+    merge_methods: &[MergeMethod::SwitchMerge],
 };
 
 pub struct TreasureData {
@@ -49,11 +50,11 @@ pub struct TreasureData {
 
 impl TreasureData {
     pub async fn connect(settings: &warehouse::TreasureData, warehouse: &Warehouse) -> Result<Self> {
-        let warehouse::Login::Password(key) = &warehouse.login else { return Err(no_login()) };
+        let warehouse::Login::Password(key) = &warehouse.login else { return Err(no_credentials()) };
         let http = Http::new(NAME, Login::Fixed("authorization", "TD1 ", key.clone()), None)?;
         let this = Self { http, url: address(settings.endpoint.as_ref(), "https://api.treasuredata.com")? };
-        if this.http.send(this.call(Method::GET, &["database", "show", HOME])).await?.status == 404 {
-            this.ensure(&["database", "create", HOME]).await?;
+        if this.http.send(this.call(Method::GET, &["database", "show", JOB_DATABASE])).await?.status == 404 {
+            this.ensure(&["database", "create", JOB_DATABASE]).await?;
         }
         Ok(this)
     }
@@ -66,7 +67,7 @@ impl TreasureData {
         self.http.json(self.call(Method::GET, path)).await
     }
 
-    /// A call that answers 409 if it has been made before.
+    /// Makes an idempotent call. A 409 means that it was made before, and counts as success.
     async fn ensure(&self, path: &[&str]) -> Result<()> {
         let reply = self.http.send(self.call(Method::POST, path).form(&[]).safe()).await?;
         if reply.is_success() || reply.status == 409 { Ok(()) } else { Err(self.http.refusal(&reply)) }
@@ -75,7 +76,7 @@ impl TreasureData {
     /// Returns the job's id.
     async fn run(&self, sql: &str, id: Uuid) -> Result<String> {
         let key = id.to_string();
-        let issue = self.call(Method::POST, &["job", "issue", "presto", HOME]);
+        let issue = self.call(Method::POST, &["job", "issue", "presto", JOB_DATABASE]);
         let reply = self.http.send(issue.form(&[("query", sql), ("domain_key", &key)]).safe()).await?;
         let job = match reply.status {
             409 => self.get(&["job", "status_by_domain_key", &key]).await?,
@@ -85,36 +86,41 @@ impl TreasureData {
         if self.wait(job).await? {
             return Ok(job.into());
         }
-        Err(refusal(NAME, text(&self.get(&["job", "show", job]).await?["debug"]["stderr"])))
+        Err(classify_error(NAME, text(&self.get(&["job", "show", job]).await?["debug"]["stderr"])))
     }
 
-    /// Whether the job has succeeded.
+    /// Waits for the job to finish, and returns whether it succeeded.
     async fn wait(&self, job: &str) -> Result<bool> {
         poll(|| async {
-            let about = self.get(&["job", "status", job]).await?;
-            Ok(["success", "error", "killed"].contains(&text(&about["status"])).then(|| about["status"] == "success"))
+            let description = self.get(&["job", "status", job]).await?;
+            Ok(["success", "error", "killed"]
+                .contains(&text(&description["status"]))
+                .then(|| description["status"] == "success"))
         })
         .await
     }
 
-    /// Waits while an import has this status.
+    /// Waits until the import leaves `status`, and returns its description.
     async fn import_after(&self, name: &str, status: &str) -> Result<Json> {
         poll(|| async {
-            Ok(Some(self.get(&["bulk_import", "show", name]).await?).filter(|about| about["status"] != status))
+            Ok(Some(self.get(&["bulk_import", "show", name]).await?)
+                .filter(|description| description["status"] != status))
         })
         .await
     }
 }
 
-/// One for each round of a stage.
-fn import_name(stage: &Stage, file: &str) -> String {
-    format!("{}_{}", stage.name.name, file.split('-').next().unwrap_or_default())
+/// Names the bulk import. There is one for each round of files that is loaded into a staging table.
+fn import_name(staging_table: &StagingTable, file: &str) -> String {
+    format!("{}_{}", staging_table.name.name, file.split('-').next().unwrap_or_default())
 }
 
-/// Gzipped, with a map for each row.
+/// Encodes rows as gzipped MessagePack, with one map for each row.
 fn message_pack(batches: &[RecordBatch]) -> std::io::Result<Vec<u8>> {
     use rmp::encode::*;
-    let (mut file, mut packed, time) = (GzEncoder::new(Vec::new(), Compression::fast()), Vec::new(), now_ms() / 1000);
+    let mut file = GzEncoder::new(Vec::new(), Compression::fast());
+    let mut packed = Vec::new();
+    let time = now_ms() / 1000;
     for (batch, row) in batches.iter().flat_map(|batch| (0..batch.num_rows()).map(move |row| (batch, row))) {
         packed.clear();
         write_map_len(&mut packed, batch.num_columns() as u32 + 1)?;
@@ -146,12 +152,12 @@ impl Client for TreasureData {
         }
     }
 
-    async fn query(self: Arc<Self>, sql: &str) -> Result<Answer> {
+    async fn query(self: Arc<Self>, sql: &str) -> Result<QueryResult> {
         let job = self.run(sql, Uuid::new_v4()).await?;
-        let about = self.get(&["job", "show", &job]).await?;
-        let schema =
-            exact_json(text(&about["hive_result_schema"]).as_bytes()).ok_or_else(|| garbled(NAME, "columns"))?;
-        let columns = items(&schema).iter().map(|column| Heading::new(text(&column[0]), kind_of(text(&column[1]))));
+        let description = self.get(&["job", "show", &job]).await?;
+        let schema = exact_json(text(&description["hive_result_schema"]).as_bytes())
+            .ok_or_else(|| malformed_response(NAME, "columns"))?;
+        let columns = items(&schema).iter().map(|column| ColumnDef::new(text(&column[0]), kind_of(text(&column[1]))));
         let (reply, lines) =
             self.http.lines(self.call(Method::GET, &["job", "result", &job]).query("format", "json")).await?;
         if !reply.is_success() {
@@ -159,13 +165,13 @@ impl Client for TreasureData {
         }
         let read = |line: Vec<u8>| {
             let row = exact_json(&line).map(|row| items(&row).iter().map(cell).collect());
-            ready(row.ok_or_else(|| garbled(NAME, "valid JSON")))
+            ready(row.ok_or_else(|| malformed_response(NAME, "valid JSON")))
         };
         let rows = lines.try_filter(|line| ready(!line.is_empty())).and_then(read);
-        Ok(Answer { columns: columns.collect(), pages: into_pages(rows) })
+        Ok(QueryResult { columns: columns.collect(), pages: into_pages(rows) })
     }
 
-    async fn settle(&self, _: &str, id: Uuid) -> Result<()> {
+    async fn wait_for_statement(&self, _: &str, id: Uuid) -> Result<()> {
         let reply = self.http.send(self.call(Method::GET, &["job", "status_by_domain_key", &id.to_string()])).await?;
         match reply.json().filter(|_| reply.is_success()) {
             Some(job) => self.wait(text(&job["job_id"])).await.map(drop),
@@ -173,46 +179,48 @@ impl Client for TreasureData {
         }
     }
 
-    async fn send(&self, stage: &Stage, file: &str, rows: Vec<RecordBatch>) -> Result<()> {
-        let (name, part) = (import_name(stage, file), file.replace(['-', '.'], "_"));
-        self.ensure(&["bulk_import", "create", &name, &stage.name.schema, &stage.name.name]).await?;
+    async fn upload(&self, staging_table: &StagingTable, file: &str, rows: Vec<RecordBatch>) -> Result<()> {
+        let name = import_name(staging_table, file);
+        let part = file.replace(['-', '.'], "_");
+        self.ensure(&["bulk_import", "create", &name, &staging_table.name.schema, &staging_table.name.name]).await?;
         let packed = tokio::task::spawn_blocking(move || message_pack(&rows)).await.map_err(Error::internal)?;
         let upload = self.call(Method::PUT, &["bulk_import", "upload_part", &name, &part]);
         self.http.json(upload.body("application/octet-stream", packed.map_err(Error::internal)?)).await.map(drop)
     }
 
-    async fn load(&self, stage: &Stage, prefix: &str) -> Result<()> {
-        let name = import_name(stage, prefix);
+    async fn load(&self, staging_table: &StagingTable, prefix: &str) -> Result<()> {
+        let name = import_name(staging_table, prefix);
         self.ensure(&["bulk_import", "freeze", &name]).await?;
         self.ensure(&["bulk_import", "perform", &name]).await?;
-        let about = self.import_after(&name, "performing").await?;
-        // It skips what it cannot read.
-        let skipped = ["error_records", "error_parts"].iter().any(|field| !["", "0"].contains(&text(&about[field])));
-        if skipped || about["status"] != "ready" {
-            return Err(refused(
+        let description = self.import_after(&name, "performing").await?;
+        // An import skips the records that it cannot parse, and does not fail.
+        let skipped =
+            ["error_records", "error_parts"].iter().any(|field| !["", "0"].contains(&text(&description[field])));
+        if skipped || description["status"] != "ready" {
+            return Err(vendor_error(
                 NAME,
                 Reason::StatementFailed,
-                &format!("The bulk import {name} did not take every row"),
+                &format!("The bulk import {name} did not import every row"),
             ));
         }
         self.ensure(&["bulk_import", "commit", &name]).await?;
         if self.import_after(&name, "committing").await?["status"] != "committed" {
-            return Err(refused(NAME, Reason::Unreachable, &format!("The bulk import {name} was not committed")));
+            return Err(vendor_error(NAME, Reason::Unreachable, &format!("The bulk import {name} was not committed")));
         }
         self.http.send(self.call(Method::POST, &["bulk_import", "delete", &name]).form(&[]).safe()).await.map(drop)
     }
 }
 
 impl Dialect for TreasureData {
-    fn traits(&self) -> &Traits {
-        &TRAITS
+    fn capabilities(&self) -> &Capabilities {
+        &CAPABILITIES
     }
 
     fn type_name(&self, kind: ColumnKind) -> String {
         if kind == ColumnKind::Float64 { "DOUBLE".into() } else { standard_type(kind) }
     }
 
-    fn stored(&self, kind: ColumnKind) -> ColumnKind {
+    fn stored_kind(&self, kind: ColumnKind) -> ColumnKind {
         match kind {
             ColumnKind::Int16 | ColumnKind::Int32 | ColumnKind::Int64 => ColumnKind::Int64,
             ColumnKind::Float32 | ColumnKind::Float64 => ColumnKind::Float64,
@@ -221,11 +229,11 @@ impl Dialect for TreasureData {
     }
 
     fn column_name(&self, name: &str) -> String {
-        let is_barred = self.is_implied(name) || name.starts_with(|first: char| first.is_ascii_digit());
-        if is_barred { format!("_{name}") } else { name.into() }
+        let is_reserved = self.is_implicit(name) || name.starts_with(|first: char| first.is_ascii_digit());
+        if is_reserved { format!("_{name}") } else { name.into() }
     }
 
-    fn is_implied(&self, column: &str) -> bool {
+    fn is_implicit(&self, column: &str) -> bool {
         column == "time"
     }
 
@@ -233,11 +241,11 @@ impl Dialect for TreasureData {
         format!("{API}{}", json!(["database", "create", schema]))
     }
 
-    fn alters(&self, _: Alteration) -> bool {
+    fn can_alter_in_place(&self, _: Alteration) -> bool {
         false
     }
 
-    /// Tables are swapped within one database.
+    /// Only tables in the same database can be swapped, so the copy is built in the target table's database.
     fn overwrite(&self, table: &Dml, rows: &str, spare: &TableName) -> Vec<String> {
         let TableName { schema, name } = table.name;
         let copy = TableName::new(schema, format!("tailrace_{}", spare.name));

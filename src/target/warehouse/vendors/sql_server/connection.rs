@@ -1,4 +1,4 @@
-//! Logging in to Azure SQL or Synapse, and what their errors mean.
+//! Connects to Azure SQL or Synapse, and classifies their errors.
 
 use std::{
     io,
@@ -21,38 +21,38 @@ use tokio_util::{
 };
 
 use super::{
-    super::no_login,
+    super::no_credentials,
     tunnel::{PIPE, Tunnel},
 };
 use crate::{
     model::{Error, Reason, Result, Secret, Warehouse, warehouse},
     target::warehouse::{
         auth::Tokens,
-        client::{refusal, refused},
+        client::{classify_error, vendor_error},
         http::{Call, address, invalid, unreachable},
     },
 };
 
 const SCOPE: &str = "https://database.windows.net/.default";
-const LONGEST_LOGIN: Duration = Duration::from_secs(60);
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(60);
 /// Azure closes idle connections.
-const LONGEST_IDLE: Duration = Duration::from_secs(60);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Connection {
     pub client: tiberius::Client<Compat<DuplexStream>>,
     _tunnel: AbortOnDropHandle<()>,
 }
 
-/// A connection that has had an error is not given back, and closing it rolls back what it began.
+/// A pool of connections. One that had an error is closed instead of returned, which rolls back its transaction.
 pub struct Pool {
     vendor: &'static str,
     settings: warehouse::SqlServer,
-    login: Login,
+    login: SqlLogin,
     tls: Arc<ClientConfig>,
     idle: Mutex<Vec<(Instant, Connection)>>,
 }
 
-enum Login {
+enum SqlLogin {
     Password(String, Secret),
     Entra(Tokens),
 }
@@ -60,8 +60,8 @@ enum Login {
 impl Pool {
     pub fn new(vendor: &'static str, settings: &warehouse::SqlServer, warehouse: &Warehouse) -> Result<Self> {
         let login = match (&warehouse.login, &settings.user) {
-            (warehouse::Login::Password(password), Some(user)) => Login::Password(user.clone(), password.clone()),
-            (login, _) => Login::Entra(entra(vendor, settings, login)?),
+            (warehouse::Login::Password(password), Some(user)) => SqlLogin::Password(user.clone(), password.clone()),
+            (login, _) => SqlLogin::Entra(entra(vendor, settings, login)?),
         };
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(match &warehouse.ca {
@@ -69,58 +69,58 @@ impl Pool {
             None => rustls_native_certs::load_native_certs().certs,
         });
         if roots.is_empty() {
-            return Err(invalid("There is no certificate to trust: give caFrom one as PEM"));
+            return Err(invalid("No trusted CA certificate was found. Set caFrom to a PEM certificate"));
         }
         #[allow(deprecated, reason = "ring is our one provider, though it has no post-quantum key exchange")]
         let builder = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
         let builder = builder.with_protocol_versions(&[&rustls::version::TLS12]).map_err(Error::internal)?;
         let mut tls = builder.with_root_certificates(roots).with_no_client_auth();
-        // In a resumed handshake, the client would have the last word.
+        // The tunnel needs the server to send the last handshake message. In a resumed session, the client sends it.
         tls.resumption = rustls::client::Resumption::disabled();
         Ok(Self { vendor, settings: settings.clone(), login, tls: tls.into(), idle: Mutex::default() })
     }
 
     pub async fn take(&self) -> Result<Connection> {
         let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        if let Some((_, connection)) = idle.filter(|(since, _)| since.elapsed() < LONGEST_IDLE) {
+        if let Some((_, connection)) = idle.filter(|(since, _)| since.elapsed() < IDLE_TIMEOUT) {
             return Ok(connection);
         }
         let login = match &self.login {
-            Login::Password(user, password) => AuthMethod::sql_server(user, password.expose()),
-            Login::Entra(tokens) => AuthMethod::aad_token(tokens.get().await?.expose()),
+            SqlLogin::Password(user, password) => AuthMethod::sql_server(user, password.expose()),
+            SqlLogin::Entra(tokens) => AuthMethod::aad_token(tokens.get().await?.expose()),
         };
         let connecting = async {
             match self.connect(&self.settings.server, self.settings.port.unwrap_or(1433), login.clone()).await? {
-                // Azure's gateway names the node that has the database.
+                // Azure's gateway redirects to the node that has the database.
                 Err(TdsError::Routing { host, port }) => self.connect(&host, port, login).await,
                 outcome => Ok(outcome),
             }
         };
-        match tokio::time::timeout(LONGEST_LOGIN, connecting).await.unwrap_or(Err(io::ErrorKind::TimedOut.into())) {
-            Ok(outcome) => outcome.map_err(|error| self.explain(error)),
+        match tokio::time::timeout(LOGIN_TIMEOUT, connecting).await.unwrap_or(Err(io::ErrorKind::TimedOut.into())) {
+            Ok(outcome) => outcome.map_err(|error| self.classify(error)),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                 let cause = format!("TLS with {} failed: {error}", self.vendor);
-                Err(Error::new(Reason::TlsFailed, cause, "Check the Target's server, and its caFrom."))
+                Err(Error::new(Reason::TlsFailed, cause, "Check the Target's `server` and `caFrom`."))
             }
             Err(error) => Err(unreachable(self.vendor, &error.to_string())),
         }
     }
 
-    pub fn give_back(&self, connection: Connection) {
+    pub fn release(&self, connection: Connection) {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner).push((Instant::now(), connection));
     }
 
-    pub fn explain(&self, error: TdsError) -> Error {
-        let TdsError::Server(said) = error else { return unreachable(self.vendor, &error.to_string()) };
-        let reason = match said.code() {
+    pub fn classify(&self, error: TdsError) -> Error {
+        let TdsError::Server(server_error) = error else { return unreachable(self.vendor, &error.to_string()) };
+        let reason = match server_error.code() {
             4060 | 18456 => Reason::AuthenticationFailed,
             208 | 2760 => Reason::TableNotFound,
             229 | 230 | 262 => Reason::PermissionDenied,
             1205 | 1222 | 10928 | 10929 | 40501 | 49918..=49920 => Reason::ServerBusy,
             40197 | 40613 => Reason::Unreachable,
-            _ => return refusal(self.vendor, said.message()),
+            _ => return classify_error(self.vendor, server_error.message()),
         };
-        refused(self.vendor, reason, said.message())
+        vendor_error(self.vendor, reason, server_error.message())
     }
 
     async fn connect(&self, host: &str, port: u16, login: AuthMethod) -> io::Result<Result<Connection, TdsError>> {
@@ -131,11 +131,12 @@ impl Pool {
         config.application_name("tailrace");
         config.authentication(login);
         config.command_timeout(None);
-        // The tunnel encrypts.
+        // The tunnel does the encryption.
         config.encryption(EncryptionLevel::NotSupported);
 
         let host = host.split('\\').next().unwrap_or(host);
-        let (socket, (near, far)) = (TcpStream::connect((host, port)).await?, duplex(PIPE));
+        let socket = TcpStream::connect((host, port)).await?;
+        let (near, far) = duplex(PIPE);
         socket.set_nodelay(true)?;
         socket2::SockRef::from(&socket)
             .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(30)))?;
@@ -152,7 +153,7 @@ impl Pool {
 fn entra(vendor: &'static str, settings: &warehouse::SqlServer, login: &warehouse::Login) -> Result<Tokens> {
     let variable = |name: &str| {
         std::env::var(name).map_err(|_| {
-            let remedy = "Give the ServiceAccount a workload identity, and the pod its label.";
+            let remedy = "Give the ServiceAccount a workload identity, and give the pod the workload identity label.";
             Error::new(
                 Reason::AuthenticationFailed,
                 format!("The pod has no Azure identity: {name} is not set"),
@@ -160,7 +161,7 @@ fn entra(vendor: &'static str, settings: &warehouse::SqlServer, login: &warehous
             )
         })
     };
-    // The pod's own token goes only to the authority that came with it.
+    // The pod's own token is sent only to the authority in the pod's environment, never to one that the Target names.
     let (authority, tenant, client, secret) = match (login, settings.tenant_id.clone().zip(settings.client_id.clone()))
     {
         (warehouse::Login::Key(secret), Some((tenant, client))) => {
@@ -169,7 +170,7 @@ fn entra(vendor: &'static str, settings: &warehouse::SqlServer, login: &warehous
         (warehouse::Login::Ambient, _) => {
             (variable("AZURE_AUTHORITY_HOST").ok(), variable("AZURE_TENANT_ID")?, variable("AZURE_CLIENT_ID")?, None)
         }
-        _ => return Err(no_login()),
+        _ => return Err(no_credentials()),
     };
     let authority = address(authority.as_ref(), "https://login.microsoftonline.com")?;
     Ok(Tokens::oauth(vendor, Call::post(&authority, &[&tenant, "oauth2", "v2.0", "token"]).url, move || {

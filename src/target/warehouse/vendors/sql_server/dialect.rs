@@ -1,30 +1,30 @@
-//! T-SQL.
+//! The T-SQL dialect of Azure SQL and Synapse.
 
 use super::SqlServer;
 use crate::{
     model::{ColumnKind, TableName},
     target::warehouse::{
-        Dialect, Heading,
-        dialect::{Traits, standard_type},
+        ColumnDef, Dialect,
+        dialect::{Capabilities, standard_type},
         dml::Dml,
     },
 };
 
-/// The usual collations would take keys that differ in case for one.
+/// The default collations would treat keys that differ only in case as equal.
 const COLLATION: &str = "COLLATE Latin1_General_100_BIN2";
 const INDEX: &str = "tailrace_key";
-/// A columnstore has no `(max)` types.
+/// Synapse's default, a columnstore, does not support `(max)` types.
 const HEAP: &str = "WITH (HEAP, DISTRIBUTION = ROUND_ROBIN)";
 
 impl SqlServer {
     fn is_indexed(&self, table: &Dml) -> bool {
-        self.staging.is_none() && !table.key.is_empty()
+        self.staging_location.is_none() && !table.key.is_empty()
     }
 }
 
 impl Dialect for SqlServer {
-    fn traits(&self) -> &Traits {
-        &self.traits
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
     }
 
     fn type_name(&self, kind: ColumnKind) -> String {
@@ -41,18 +41,18 @@ impl Dialect for SqlServer {
         .into()
     }
 
-    /// Synapse's COPY takes neither from Parquet.
-    fn staged(&self, kind: ColumnKind) -> ColumnKind {
-        if self.staging.is_some() && matches!(kind, ColumnKind::Time | ColumnKind::TimestampTz) {
+    /// Synapse's COPY cannot load TIME or DATETIMEOFFSET from Parquet.
+    fn staged_kind(&self, kind: ColumnKind) -> ColumnKind {
+        if self.staging_location.is_some() && matches!(kind, ColumnKind::Time | ColumnKind::TimestampTz) {
             ColumnKind::Text
         } else {
             kind
         }
     }
 
-    /// An index takes no `(max)` type.
+    /// Key columns have a length limit, because a `(max)` type cannot be indexed.
     fn column_type(&self, kind: ColumnKind, is_key: bool) -> String {
-        match (kind, is_key && self.staging.is_none()) {
+        match (kind, is_key && self.staging_location.is_none()) {
             (ColumnKind::Text, true) => format!("NVARCHAR(450) {COLLATION}"),
             (ColumnKind::Text, false) => format!("NVARCHAR(MAX) {COLLATION}"),
             (ColumnKind::Bytes, true) => "VARBINARY(900)".into(),
@@ -60,7 +60,7 @@ impl Dialect for SqlServer {
         }
     }
 
-    /// A backslash before a line break would vanish with it.
+    /// T-SQL removes a backslash and the line break after it as a line continuation, so both are doubled.
     fn string(&self, text: &str) -> String {
         let text = text.replace('\'', "''").replace("\\\n", "\\\\\n\n").replace("\\\r\n", "\\\\\r\n\r\n");
         format!("N'{text}'")
@@ -86,7 +86,7 @@ impl Dialect for SqlServer {
         format!("CONVERT(VARBINARY(MAX), {text}, 2)")
     }
 
-    /// Trailing blanks and zero bytes would not count.
+    /// SQL Server ignores trailing spaces and zero bytes in comparisons.
     fn comparable(&self, value: &str, kind: ColumnKind) -> Option<String> {
         match kind {
             ColumnKind::Text => Some(format!("({value} + N'.')")),
@@ -107,12 +107,12 @@ impl Dialect for SqlServer {
     fn create(&self, table: &Dml) -> String {
         let index =
             if self.is_indexed(table) { format!(", INDEX {INDEX} ({})", table.key_names()) } else { String::new() };
-        let options = if self.staging.is_some() { HEAP } else { "" };
+        let options = if self.staging_location.is_some() { HEAP } else { "" };
         format!("CREATE TABLE {} ({}{index}) {options}", table.name(), table.definitions())
     }
 
     fn create_as(&self, name: &TableName, select: &str) -> String {
-        match self.staging {
+        match self.staging_location {
             Some(_) => format!("CREATE TABLE {} {HEAP} AS {select}", self.table(name)),
             None => format!("SELECT * INTO {} FROM ({select}) q", self.table(name)),
         }
@@ -122,7 +122,7 @@ impl Dialect for SqlServer {
         format!("IF OBJECT_ID({}) IS NOT NULL DROP TABLE {}", self.string(&self.table(name)), self.table(name))
     }
 
-    fn add_column(&self, table: &TableName, column: &Heading, is_key: bool) -> String {
+    fn add_column(&self, table: &TableName, column: &ColumnDef, is_key: bool) -> String {
         format!(
             "ALTER TABLE {} ADD {} {}",
             self.table(table),
@@ -131,22 +131,22 @@ impl Dialect for SqlServer {
         )
     }
 
-    fn rename_column(&self, table: &TableName, from: &Heading, to: &str) -> String {
+    fn rename_column(&self, table: &TableName, from: &ColumnDef, to: &str) -> String {
         let from = self.string(&format!("{}.{}", self.table(table), self.ident(&from.name)));
         format!("EXEC sp_rename {from}, {}, 'COLUMN'", self.string(to))
     }
 
-    /// A table that someone else made may have key columns that no index takes.
+    /// The index is skipped if a key column has a `(max)` type, as it may in a table that Tailrace did not create.
     fn reindex(&self, table: &Dml) -> (Option<String>, Option<String>) {
         let name = table.name();
         let unfit = format!(
             "SELECT 1 FROM sys.columns WHERE object_id = OBJECT_ID({}) AND max_length = -1 AND name IN ({})",
             self.string(&name),
-            table.key.iter().map(|&at| self.string(&table.columns[at].name)).collect::<Vec<_>>().join(", ")
+            table.key.iter().map(|&index| self.string(&table.columns[index].name)).collect::<Vec<_>>().join(", ")
         );
         let drop = format!("DROP INDEX IF EXISTS {INDEX} ON {name}");
         let create = format!("{drop}; IF NOT EXISTS ({unfit}) CREATE INDEX {INDEX} ON {name} ({})", table.key_names());
-        (self.staging.is_none().then_some(drop), self.is_indexed(table).then_some(create))
+        (self.staging_location.is_none().then_some(drop), self.is_indexed(table).then_some(create))
     }
 
     fn terminator(&self) -> &'static str {

@@ -1,8 +1,8 @@
-//! TLS for a TDS client that has none of its own.
+//! Adds TLS to a TDS client that is built without it.
 //!
-//! TDS agrees on encryption in its first exchange, carries the TLS handshake inside its own packets, and then runs
-//! inside TLS. The client is given one end of a pipe. This end answers for it that it wants encryption, shakes hands,
-//! and from there on only passes bytes. Nothing but that first exchange is ever sent in the clear.
+//! TDS negotiates encryption in its PRELOGIN exchange, wraps the TLS handshake in TDS packets, and then runs inside
+//! TLS. The client gets one end of a pipe. The tunnel, at the other end, rewrites PRELOGIN to request encryption,
+//! performs the handshake, and then only forwards bytes. Nothing but PRELOGIN is ever sent unencrypted.
 
 use std::{io, sync::Arc};
 
@@ -24,12 +24,12 @@ pub const PIPE: usize = 64 << 10;
 pub struct Tunnel {
     client: DuplexStream,
     tls: TlsStream<DuplexStream>,
-    sealed: DuplexStream,
+    encrypted: DuplexStream,
     server: TcpStream,
 }
 
 impl Tunnel {
-    /// The configuration must be for TLS 1.2, in which the server has the handshake's last word.
+    /// `config` must be for TLS 1.2, in which the server sends the last message of the handshake.
     pub async fn open(
         mut client: DuplexStream,
         mut server: TcpStream,
@@ -40,16 +40,16 @@ impl Tunnel {
         *encryption(&mut request)? = ENCRYPT_ON;
         server.write_all(&request).await?;
         let mut reply = read_packet(&mut server).await?;
-        if ![ENCRYPT_ON, ENCRYPT_REQUIRED].contains(&std::mem::replace(encryption(&mut reply)?, ENCRYPT_NOT_SUPPORTED))
-        {
+        let offered = std::mem::replace(encryption(&mut reply)?, ENCRYPT_NOT_SUPPORTED);
+        if ![ENCRYPT_ON, ENCRYPT_REQUIRED].contains(&offered) {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the server offers no encryption"));
         }
 
-        let (inner, mut sealed) = duplex(PIPE);
+        let (inner, mut encrypted) = duplex(PIPE);
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
         let tls = {
-            let ((mut from_tls, mut to_tls), (mut from_server, mut to_server)) =
-                (tokio::io::split(&mut sealed), server.split());
+            let (mut from_tls, mut to_tls) = tokio::io::split(&mut encrypted);
+            let (mut from_server, mut to_server) = server.split();
             tokio::select! {
                 biased;
                 tls = TlsConnector::from(config).connect(name, inner) => tls?,
@@ -58,13 +58,13 @@ impl Tunnel {
             }
         };
         client.write_all(&reply).await?;
-        Ok(Self { client, tls, sealed, server })
+        Ok(Self { client, tls, encrypted, server })
     }
 
-    /// Until either end closes.
+    /// Forwards bytes until either end closes.
     pub async fn run(mut self) {
         let plain = copy_bidirectional(&mut self.client, &mut self.tls);
-        let _ = tokio::try_join!(plain, copy_bidirectional(&mut self.sealed, &mut self.server));
+        let _ = tokio::try_join!(plain, copy_bidirectional(&mut self.encrypted, &mut self.server));
     }
 }
 

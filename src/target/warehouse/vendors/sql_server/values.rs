@@ -1,4 +1,4 @@
-//! Values as TDS carries them.
+//! Converts values to and from their TDS representation.
 
 use tiberius::{
     ColumnData, ColumnType,
@@ -11,12 +11,13 @@ use crate::{
     target::warehouse::cells::print,
 };
 
-/// From the year 1 to 1970.
+/// The days from the year 1 to 1970.
 const EPOCH_DAYS: i64 = 719_162;
-/// From 1900, where the older types begin.
+/// The days from 1900, the epoch of DATETIME and SMALLDATETIME, to 1970.
 const OLD_EPOCH_DAYS: i64 = 25_567;
 
-/// The client takes the mark of a `(max)` column for its length. Text is sent as UTF-16, which may double it.
+/// Whether a bulk load accepts the value. The TDS client mistakes the `(max)` marker, 0xffff, for the column's length.
+/// Text is sent as UTF-16, which can double its size.
 pub fn fits_bulk(value: Value) -> bool {
     const LONGEST: usize = 0xffff;
     match value {
@@ -34,7 +35,7 @@ pub fn to_tds(kind: ColumnKind, value: Value<'_>) -> ColumnData<'_> {
     }
     let date = |days: i64| Date::new((days + EPOCH_DAYS) as u32);
     let time = |micros: i64| Time::new(micros.rem_euclid(MICROS_PER_DAY) as u64, 6);
-    let moment = |micros: i64| DateTime2::new(date(micros.div_euclid(MICROS_PER_DAY)), time(micros));
+    let timestamp = |micros: i64| DateTime2::new(date(micros.div_euclid(MICROS_PER_DAY)), time(micros));
     match kind {
         ColumnKind::Bool => ColumnData::Bit(take!(Bool)),
         ColumnKind::Int16 => ColumnData::I16(take!(Int16)),
@@ -47,21 +48,22 @@ pub fn to_tds(kind: ColumnKind, value: Value<'_>) -> ColumnData<'_> {
         }
         ColumnKind::Date => ColumnData::Date(take!(Int32).map(|days| date(days.into()))),
         ColumnKind::Time => ColumnData::Time(take!(Int64).map(time)),
-        ColumnKind::Timestamp => ColumnData::DateTime2(take!(Int64).map(moment)),
+        ColumnKind::Timestamp => ColumnData::DateTime2(take!(Int64).map(timestamp)),
         ColumnKind::TimestampTz => {
-            ColumnData::DateTimeOffset(take!(Int64).map(|micros| DateTimeOffset::new(moment(micros), 0)))
+            ColumnData::DateTimeOffset(take!(Int64).map(|micros| DateTimeOffset::new(timestamp(micros), 0)))
         }
         ColumnKind::Bytes => ColumnData::Binary(take!(Bytes).map(Into::into)),
         _ => ColumnData::String(take!(Text).map(Into::into)),
     }
 }
 
-/// PostgreSQL's text form.
+/// Converts a value to PostgreSQL's text form.
 pub fn to_text(data: &ColumnData) -> Option<String> {
     let time =
         |time: Time| (i128::from(time.increments()) * 1_000_000 / 10_i128.pow(time.scale().min(9).into())) as i64;
     let days = |date: Date| i64::from(date.days()) - EPOCH_DAYS;
-    let moment = |moment: DateTime2| Value::Int64(days(moment.date()) * MICROS_PER_DAY + time(moment.time()));
+    let timestamp =
+        |timestamp: DateTime2| Value::Int64(days(timestamp.date()) * MICROS_PER_DAY + time(timestamp.time()));
     let old = |days: i64, micros: i64| {
         print(ColumnKind::Timestamp, Value::Int64((days - OLD_EPOCH_DAYS) * MICROS_PER_DAY + micros))
     };
@@ -82,8 +84,8 @@ pub fn to_text(data: &ColumnData) -> Option<String> {
         ColumnData::Binary(value) => print(ColumnKind::Bytes, Value::Bytes(value.as_deref()?)),
         ColumnData::Date(value) => print(ColumnKind::Date, Value::Int32(days((*value)?) as i32)),
         ColumnData::Time(value) => print(ColumnKind::Time, Value::Int64(time((*value)?))),
-        ColumnData::DateTime2(value) => print(ColumnKind::Timestamp, moment((*value)?)),
-        ColumnData::DateTimeOffset(value) => print(ColumnKind::TimestampTz, moment((*value)?.datetime2())),
+        ColumnData::DateTime2(value) => print(ColumnKind::Timestamp, timestamp((*value)?)),
+        ColumnData::DateTimeOffset(value) => print(ColumnKind::TimestampTz, timestamp((*value)?.datetime2())),
         ColumnData::DateTime(value) => {
             old((*value)?.days().into(), i64::from((*value)?.seconds_fragments()) * 10_000 / 3)
         }
@@ -93,7 +95,7 @@ pub fn to_text(data: &ColumnData) -> Option<String> {
     }
 }
 
-/// The client does not tell a decimal column's scale, but each of its values shows it, so also the `first`.
+/// The kind of a result column. The client does not report a decimal's scale, so it is taken from the `first` value.
 pub fn kind(column: ColumnType, first: Option<&str>) -> ColumnKind {
     use ColumnType::*;
     let scale = first.map(|text| text.split_once('.').map_or(0, |(_, fraction)| fraction.len() as u8));
