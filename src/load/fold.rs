@@ -1,7 +1,8 @@
-//! Reduces a run of one table's changes to what the target must do. No I/O.
+//! Folds a sequence of one table's changes into their net effect on the target. No I/O.
 //!
-//! An update does not send a large value that it left alone. The value is either in an earlier row of the run, or in
-//! the target under the key that the row had when the run began, however often the key has changed since.
+//! An update does not send an unchanged TOAST value, so keeping only each key's last change would lose it. The value is
+//! either in an earlier change of the sequence, or in the target under the key that the row had when the sequence
+//! began, however often the key has changed since.
 
 use std::{hash::BuildHasher, ops::Range};
 
@@ -9,40 +10,42 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 
 use crate::model::{ChangeSet, Op, Position, Removal, RowImage, RowRef, Rows, Table, Truncates, UnchangedToast, Write};
 
-/// Only the rows that commit within `commits` count.
+/// Folds the changes whose commit position is within `commits`, and ignores the rest.
 pub fn fold(table: &Table, parts: Vec<Rows>, commits: Range<Position>) -> ChangeSet {
     let rows = parts.iter().zip(0..).flat_map(|(rows, part)| (0..rows.len()).map(move |row| (rows, part, row)));
     let wanted = rows.filter(|(rows, _, row)| commits.contains(&rows.metadata(*row).position));
     let changes = wanted.map(|(rows, part, row)| (rows.op(row), RowRef { part, row: row as u32 }));
     let changes: Vec<_> =
         changes.filter(|(op, _)| *op != Op::Truncate || table.loading.truncates == Truncates::Apply).collect();
-    let delta = if table.is_append_only() {
-        log(table, &parts, &changes)
+    let folded = if table.is_append_only() {
+        fold_append_only(table, &parts, &changes)
     } else if table.key.is_empty() {
-        count(table, &parts, &changes)
+        fold_keyless(table, &parts, &changes)
     } else {
-        latest(table, &parts, &changes)
+        fold_by_key(table, &parts, &changes)
     };
-    ChangeSet { parts, ..delta }
+    ChangeSet { parts, ..folded }
 }
 
-/// Every change as a row of its own. An old key that is given up is a delete.
-fn log(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> ChangeSet {
-    let carries = changes.iter().any(|(_, at)| unchanged(parts, *at).next().is_some());
-    let mut keys = carries.then(|| History::new(table, parts));
+/// Keeps every change as a row of its own. When an update changes the key, the old key gets a delete.
+fn fold_append_only(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> ChangeSet {
+    let has_unchanged_toast = changes.iter().any(|(_, at)| unchanged_columns(parts, *at).next().is_some());
+    let mut keys = has_unchanged_toast.then(|| KeyTracker::new(table, parts));
     let write = |&(op, at): &(Op, RowRef)| {
-        let followed = keys.as_mut().and_then(|keys| keys.follow(op, at));
-        let image = followed.unwrap_or(RowImage { row: at, unchanged_toast: None });
+        let resolved = keys.as_mut().and_then(|keys| keys.apply(op, at));
+        let image = resolved.unwrap_or(RowImage { row: at, unchanged_toast: None });
         Write { op: if op == Op::Before { Op::Delete } else { op }, metadata_row: at, image, is_new_key: true }
     };
     ChangeSet { writes: changes.iter().map(write).collect(), ..ChangeSet::default() }
 }
 
-/// Without a key, equal rows are counted up and down.
-fn count(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> ChangeSet {
-    let cut = changes.iter().rposition(|(op, _)| *op == Op::Truncate);
-    let (truncate, changes) = (cut.map(|cut| changes[cut].1), &changes[cut.map_or(0, |cut| cut + 1)..]);
-    let mut delta = ChangeSet { truncate, ..ChangeSet::default() };
+/// Counts the copies of each distinct row, so that a delete cancels an earlier insert of an equal row.
+fn fold_keyless(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> ChangeSet {
+    let (truncate, changes) = match changes.iter().rposition(|(op, _)| *op == Op::Truncate) {
+        Some(last) => (Some(changes[last].1), &changes[last + 1..]),
+        None => (None, changes),
+    };
+    let mut folded = ChangeSet { truncate, ..ChangeSet::default() };
     let write = |at| Write {
         op: Op::Insert,
         metadata_row: at,
@@ -50,10 +53,10 @@ fn count(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> ChangeSet {
         is_new_key: true,
     };
     if changes.iter().all(|(op, _)| *op == Op::Insert) {
-        delta.writes.extend(changes.iter().map(|(_, at)| write(*at)));
-        return delta;
+        folded.writes.extend(changes.iter().map(|(_, at)| write(*at)));
+        return folded;
     }
-    let mut rows = Keyed::<(Vec<RowRef>, Option<Removal>)>::new(parts, (0..table.columns.len()).collect());
+    let mut rows = RowMap::<(Vec<RowRef>, Option<Removal>)>::new(parts, (0..table.columns.len()).collect());
     for &(op, at) in changes {
         let (added, removed) = rows.entry(at, Default::default);
         if matches!(op, Op::Insert | Op::Update) {
@@ -63,83 +66,90 @@ fn count(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> ChangeSet {
         }
     }
     for (_, (added, removed)) in rows.slots {
-        delta.writes.extend(added.into_iter().map(write));
-        delta.removals.extend(removed);
+        folded.writes.extend(added.into_iter().map(write));
+        folded.removals.extend(removed);
     }
-    delta
+    folded
 }
 
-/// The last state of each key, in the order of the keys, which is kind to the target's index.
-fn latest(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> ChangeSet {
-    let (mut keys, soft) = (History::new(table, parts), table.has_soft_deletes());
-    let mut delta = ChangeSet::default();
+/// Keeps the last state of each key. The result is sorted by key, which makes the target's index lookups faster.
+fn fold_by_key(table: &Table, parts: &[Rows], changes: &[(Op, RowRef)]) -> ChangeSet {
+    let mut keys = KeyTracker::new(table, parts);
+    let has_soft_deletes = table.has_soft_deletes();
+    let mut folded = ChangeSet::default();
     for &(op, at) in changes {
         if op == Op::Truncate {
-            // Rows that an earlier one marked stay as that one left them.
-            delta.truncate.get_or_insert(at);
+            // The first truncate counts, because a later one does not change rows that are already marked as deleted.
+            folded.truncate.get_or_insert(at);
         }
-        keys.follow(op, at);
+        keys.apply(op, at);
     }
-    let is_exact = !soft && table.loading.truncates == Truncates::Apply;
-    let Keyed { mut slots, bytes, .. } = keys.keys;
+    // Otherwise the target may still have a row for a key that is new in the source.
+    let mirrors_source = !has_soft_deletes && table.loading.truncates == Truncates::Apply;
+    let RowMap { mut slots, bytes, .. } = keys.keys;
     slots.sort_unstable_by(|(left, _), (right, _)| bytes[left.clone()].cmp(&bytes[right.clone()]));
-    for (_, Slot { last, image, deleted, new }) in slots {
+    for (_, KeyState { last_change: last, image, deleted, is_new }) in slots {
         match image {
-            Some(image) if soft || !deleted => {
+            Some(image) if has_soft_deletes || !deleted => {
                 let op = if deleted { Op::Delete } else { Op::Update };
-                delta.writes.push(Write { op, metadata_row: last, image, is_new_key: new && is_exact });
+                folded.writes.push(Write { op, metadata_row: last, image, is_new_key: is_new && mirrors_source });
             }
-            // The row of a truncate holds no key, and the truncate itself removes the old row.
+            // A truncate has no key to remove, and it removes the old row anyway.
             _ if parts[last.part as usize].op(last.row as usize) == Op::Truncate => {}
-            _ => delta.removals.push(Removal { row: last, copies: 1 }),
+            _ => folded.removals.push(Removal { row: last, copies: 1 }),
         }
     }
-    delta
+    folded
 }
 
-fn unchanged(parts: &[Rows], at: RowRef) -> impl Iterator<Item = usize> {
+/// The indexes of the columns in which the row has an unchanged TOAST value.
+fn unchanged_columns(parts: &[Rows], at: RowRef) -> impl Iterator<Item = usize> {
     parts[at.part as usize].unchanged(at.row as usize)
 }
 
-struct Slot {
-    last: RowRef,
-    /// The last values that the key had in this run.
+struct KeyState {
+    last_change: RowRef,
+    /// The last values that the key had in this sequence.
     image: Option<RowImage>,
     deleted: bool,
-    /// Its first change was an insert.
-    new: bool,
+    /// The key's first change was an insert, or an update that moved a row to it.
+    is_new: bool,
 }
 
-/// What each key holds as the run goes on.
-struct History<'a> {
-    keys: Keyed<'a, Slot>,
-    /// The row that the next update moves to another key, and its old key.
+/// Tracks the state of each key from one change to the next.
+struct KeyTracker<'a> {
+    keys: RowMap<'a, KeyState>,
+    /// After an [`Op::Before`]: the row that the next update moves to another key, and its old key.
     moving: Option<(Option<RowImage>, RowRef)>,
 }
 
-impl<'a> History<'a> {
+impl<'a> KeyTracker<'a> {
     fn new(table: &Table, parts: &'a [Rows]) -> Self {
-        Self { keys: Keyed::new(parts, table.key_indexes()), moving: None }
+        Self { keys: RowMap::new(parts, table.key_indexes()), moving: None }
     }
 
-    /// Returns the new row, if the change leaves one.
-    fn follow(&mut self, op: Op, at: RowRef) -> Option<RowImage> {
+    /// Applies one change. Returns the resulting row, unless the change deletes it.
+    fn apply(&mut self, op: Op, at: RowRef) -> Option<RowImage> {
         if op == Op::Truncate {
-            let live = self.keys.slots.iter_mut().map(|(_, slot)| slot).filter(|slot| !slot.deleted);
-            live.for_each(|slot| (slot.deleted, slot.last) = (true, at));
+            for (_, slot) in self.keys.slots.iter_mut().filter(|(_, slot)| !slot.deleted) {
+                slot.deleted = true;
+                slot.last_change = at;
+            }
             return None;
         }
-        let (parts, moved) = (self.keys.parts, self.moving.take());
-        let new = op == Op::Insert || moved.is_some();
-        let slot = self.keys.entry(at, || Slot { last: at, image: None, deleted: false, new });
-        (slot.last, slot.deleted) = (at, matches!(op, Op::Delete | Op::Before));
+        let parts = self.keys.parts;
+        let moved = self.moving.take();
+        let is_new = op == Op::Insert || moved.is_some();
+        let slot = self.keys.entry(at, || KeyState { last_change: at, image: None, deleted: false, is_new });
+        slot.last_change = at;
+        slot.deleted = matches!(op, Op::Delete | Op::Before);
         if slot.deleted {
             self.moving = (op == Op::Before).then(|| (slot.image.clone(), at));
             return None;
         }
         let (before, old_key) = moved.unwrap_or_else(|| (slot.image.take(), at));
-        let cells: Vec<_> = unchanged(parts, at)
-            .map(|position| (position, before.as_ref().and_then(|before| before.row_holding(position))))
+        let cells: Vec<_> = unchanged_columns(parts, at)
+            .map(|column| (column, before.as_ref().and_then(|before| before.row_holding(column))))
             .collect();
         let origin = before.and_then(|before| before.origin()).unwrap_or(old_key);
         slot.image = Some(RowImage {
@@ -150,8 +160,8 @@ impl<'a> History<'a> {
     }
 }
 
-/// A map from some columns of a row, with all keys in one allocation.
-struct Keyed<'a, T> {
+/// A map whose key is some columns of a row. All keys are encoded into one allocation.
+struct RowMap<'a, T> {
     parts: &'a [Rows],
     columns: Vec<usize>,
     bytes: Vec<u8>,
@@ -160,21 +170,25 @@ struct Keyed<'a, T> {
     hasher: DefaultHashBuilder,
 }
 
-impl<'a, T> Keyed<'a, T> {
+impl<'a, T> RowMap<'a, T> {
     fn new(parts: &'a [Rows], columns: Vec<usize>) -> Self {
         let index = HashTable::with_capacity(parts.iter().map(Rows::len).sum());
         Self { parts, columns, bytes: Vec::new(), slots: Vec::new(), index, hasher: DefaultHashBuilder::default() }
     }
 
-    fn entry(&mut self, at: RowRef, first: impl FnOnce() -> T) -> &mut T {
+    /// Returns the value for the row's key, and calls `initial` to create it if the key is new.
+    fn entry(&mut self, at: RowRef, initial: impl FnOnce() -> T) -> &mut T {
         let Self { parts, columns, bytes, slots, index, hasher } = self;
         let start = bytes.len();
-        columns.iter().for_each(|&position| parts[at.part as usize].value(position, at.row as usize).write_key(bytes));
-        let (key, key_of) = (&bytes[start..], |&slot: &usize| &bytes[slots[slot].0.clone()]);
+        for &column in columns.iter() {
+            parts[at.part as usize].value(column, at.row as usize).write_key(bytes);
+        }
+        let key = &bytes[start..];
+        let key_of = |&slot: &usize| &bytes[slots[slot].0.clone()];
         let found = index.entry(hasher.hash_one(key), |slot| key_of(slot) == key, |slot| hasher.hash_one(key_of(slot)));
         let slot = *found.or_insert(slots.len()).get();
         if slot == slots.len() {
-            slots.push((start..bytes.len(), first()));
+            slots.push((start..bytes.len(), initial()));
         } else {
             bytes.truncate(start);
         }

@@ -1,25 +1,30 @@
-//! The File Zone into a target.
+//! Loads the File Zone into a target.
 //!
-//! Two loops, each with a connection of its own. The builder copies snapshots into tables aside as fast as they come.
-//! The merger applies changes to all tables in one transaction, and in that same transaction puts a finished snapshot
-//! in place and brings it up to the others, so that a reader sees only states that the source had.
+//! A reader of the target must see only states that the source had. Loading a snapshot straight into its table would
+//! show a partial table, at another position than the rest. So there are two loops, each with its own connection:
+//!
+//! - The [`stager`] copies snapshots into staging tables as their files arrive.
+//! - The [`applier`] applies changes to all tables in one transaction. In that same transaction it reloads a table from
+//!   its complete snapshot and brings it up to the position of the others.
+//!
+//! Every checkpoint is committed with its rows, so after a crash both loops resume from what the target has recorded.
 
-mod builder;
+mod applier;
+mod checkpoints;
+mod control;
 mod fold;
-mod gate;
-mod ledger;
-mod merger;
 mod reload_guard;
 mod reposition;
 mod restore;
-mod step;
-mod timetable;
+mod schedule;
+mod stager;
+mod transaction;
 
 use std::{sync::Arc, time::Duration};
 
+use checkpoints::{Checkpoints, EffectiveSchema};
+pub use control::{ControlGuard, HeldAtPosition, LoaderControl};
 pub use fold::fold;
-pub use gate::{ControlGuard, HeldAtPosition, LoaderControl};
-use ledger::{Checkpoints, Shape};
 pub use reposition::Move;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
@@ -41,130 +46,138 @@ pub struct Loader {
     commands: CaptureCommands,
     positions: LoaderPositions,
     pub control: LoaderControl,
-    /// Sets a restore's records and connections apart from the River's.
-    guest: Option<String>,
+    /// Set only in a restore's loader, to keep its checkpoints and connections separate from the River's.
+    restore_id: Option<String>,
 }
 
 impl Loader {
-    pub fn new(plan: Arc<Plan>, zone: Arc<Zone>, state: &WorkerState, gate: LoaderControl) -> Self {
+    pub fn new(plan: Arc<Plan>, zone: Arc<Zone>, state: &WorkerState, control: LoaderControl) -> Self {
         let WorkerState { status, commands, positions, .. } = state.clone();
-        Self { plan, zone, status, commands, positions, control: gate, guest: None }
+        Self { plan, zone, status, commands, positions, control, restore_id: None }
     }
 
-    /// A loader of the same zone that the target takes for another River.
-    pub fn as_guest(&self, name: String) -> Self {
+    /// Returns a loader for a restore. It reads the same zone, but the target sees it as another River.
+    pub fn as_guest(&self, restore_id: String) -> Self {
         let mut plan = (*self.plan).clone();
-        (plan.id, plan.target.on_existing_table) = (format!("{:.29}-restore-{name}", plan.id), OnExistingTable::Fail);
+        plan.id = format!("{:.29}-restore-{restore_id}", plan.id);
+        plan.target.on_existing_table = OnExistingTable::Fail;
         Self {
-            guest: Some(name),
+            restore_id: Some(restore_id),
             ..Self::new(Arc::new(plan), self.zone.clone(), &WorkerState::default(), LoaderControl::default())
         }
     }
 
+    /// Loads until an error stops all tables. A pause closes the connections, and resuming opens new ones.
     pub async fn run(&self) -> Result<()> {
-        let mut wishes = self.control.wishes.subscribe();
+        let mut overrides = self.control.overrides.subscribe();
         loop {
-            wishes.wait_for(|wishes| !wishes.rest()).await.map(drop).map_err(Error::internal)?;
-            let _pen = self.control.write_lock().await;
+            overrides.wait_for(|overrides| !overrides.is_paused()).await.map(drop).map_err(Error::internal)?;
+            let _write_lock = self.control.write_lock().await;
             tokio::select! {
                 biased;
-                _ = async { wishes.wait_for(|wishes| wishes.rest()).await.map(drop) } => {}
-                failed = self.load() => return failed,
+                _ = async { overrides.wait_for(|overrides| overrides.is_paused()).await.map(drop) } => {}
+                result = self.load() => return result,
             }
         }
     }
 
     async fn load(&self) -> Result<()> {
-        let (merging, _) = self.open(TableRole::Live).await?;
-        let (building, records) = self.open(TableRole::Staging).await?;
-        // Only now are we sure to be found by a successor.
+        let (live_target, _) = self.open(TableRole::Live).await?;
+        let (staging_target, stored) = self.open(TableRole::Staging).await?;
+        // A worker that takes over from here on will find both connections and end them. One that took over while they
+        // were being opened may have missed them, so the claim is checked again.
         self.zone.check_claim().await?;
-        let ledger = watch::Sender::new(Checkpoints::new(self.zone_id(), records));
-        self.report_records(&ledger.borrow());
+        let checkpoints = watch::Sender::new(Checkpoints::new(self.zone_id(), stored));
+        self.report_checkpoints(&checkpoints.borrow());
 
-        let builder = AbortOnDropHandle::new(tokio::spawn(builder::run(self.clone(), building, ledger.clone())));
+        let stager = tokio::spawn(stager::run(self.clone(), staging_target, checkpoints.clone()));
+        let stager = AbortOnDropHandle::new(stager);
         tokio::select! {
-            built = builder => built.map_err(Error::internal)?,
-            merged = merger::run(self, merging, &ledger) => merged,
+            result = stager => result.map_err(Error::internal)?,
+            result = applier::run(self, live_target, &checkpoints) => result,
         }
     }
 
-    /// Drops every snapshot that is still aside.
+    /// Drops every staging table of this loader, with its checkpoint.
     pub async fn abandon_snapshots(&self) -> Result<()> {
-        let (mut target, records) = self.open(TableRole::Staging).await?;
-        for aside in records.iter().filter(|record| record.role == TableRole::Staging) {
-            builder::discard(&mut *target, aside).await?;
+        let (mut target, checkpoints) = self.open(TableRole::Staging).await?;
+        for staged in checkpoints.iter().filter(|checkpoint| checkpoint.role == TableRole::Staging) {
+            stager::discard(&mut *target, staged).await?;
         }
         Ok(())
     }
 
-    /// Replaces what an earlier connection found, since the target may have been restored or emptied meanwhile.
-    fn report_records(&self, ledger: &Checkpoints) {
+    /// Replaces the progress that an earlier connection reported, since the target may have been restored or emptied.
+    fn report_checkpoints(&self, checkpoints: &Checkpoints) {
         let zone = self.zone.state();
-        let is_known =
-            |record: &&TableCheckpoint| record.zone == ledger.zone && zone.tables.contains_key(&record.table.name);
-        let mut records: Vec<_> = ledger.installed.values().filter(is_known).collect();
-        // A table that was given another target has a record for each, and the latest counts.
-        records.sort_by_key(|record| record.table.generation);
-        let loaded = |TableCheckpoint { table, batch, position: lsn, .. }: &TableCheckpoint| {
-            (
-                table.name.clone(),
-                LoadedTable { generation: table.generation, position: *lsn, checkpoint_batch: *batch, batch: *batch },
-            )
-        };
+        let mut live: Vec<_> = checkpoints.live_in(&zone).collect();
+        // A table whose target name was changed has a checkpoint for each name, and the latest generation counts.
+        live.sort_by_key(|checkpoint| checkpoint.table.generation);
         self.update_progress(|progress| {
-            progress.tables = records.into_iter().map(loaded).collect();
+            progress.tables = live.into_iter().map(|live| (live.table.name.clone(), loaded_table(live))).collect();
             progress.staged.clear();
             progress.batch = None;
             progress.has_read_checkpoints = true;
         });
     }
 
-    /// The columns in which a snapshot is loaded. Fails if it must not replace what the target has.
-    fn shape_of_snapshot(&self, table: &Arc<Table>, zone: &ZoneState, ledger: &Checkpoints) -> Result<Shape> {
-        let shape = ledger.shape(table, &self.plan)?;
-        if let Some(log) = zone.generation(&table.name, table.generation) {
-            reload_guard::check(&shape, log, zone, ledger, self.plan.target.on_existing_table)?;
+    /// Returns the schema in which a snapshot is loaded. Fails if the snapshot must not replace what the target has.
+    fn snapshot_schema(
+        &self,
+        table: &Arc<Table>,
+        zone: &ZoneState,
+        checkpoints: &Checkpoints,
+    ) -> Result<EffectiveSchema> {
+        let schema = checkpoints.effective_schema(table, &self.plan)?;
+        if let Some(generation) = zone.generation(&table.name, table.generation) {
+            reload_guard::check(&schema, generation, zone, checkpoints, self.plan.target.on_existing_table)?;
         }
-        Ok(shape)
+        Ok(schema)
     }
 
     fn update_progress(&self, change: impl FnOnce(&mut LoadProgress)) {
         self.positions.update(Consumer::TARGET, change);
     }
 
+    /// The zone's id as this loader writes it in its checkpoints.
     fn zone_id(&self) -> String {
         let zone = self.zone.state().zone.clone();
-        self.guest.iter().fold(zone, |zone, guest| format!("{zone}-{guest}"))
+        match &self.restore_id {
+            Some(restore_id) => format!("{zone}-{restore_id}"),
+            None => zone,
+        }
     }
 
-    async fn open(&self, place: TableRole) -> Result<(Box<dyn Target>, Vec<TableCheckpoint>)> {
+    /// Connects to the target, and returns the connection with all of the River's checkpoints.
+    async fn open(&self, role: TableRole) -> Result<(Box<dyn Target>, Vec<TableCheckpoint>)> {
         self.zone.check_claim().await?;
-        let claim =
-            LoaderIdentity { river: self.plan.id.clone(), zone: self.zone_id(), epoch: self.zone.epoch(), role: place };
+        let identity =
+            LoaderIdentity { river: self.plan.id.clone(), zone: self.zone_id(), epoch: self.zone.epoch(), role };
         let mut target = target::connect(&self.plan.target.connector).await?;
-        let records = target.open(claim).await?;
-        Ok((target, records))
+        let checkpoints = target.open(identity).await?;
+        Ok((target, checkpoints))
     }
 
-    /// Deals with an error that came while loading one table. One that is not the table's own is handed back.
-    fn blame(&self, table: &Table, error: Error, retries: &mut Retries) -> Result<()> {
+    /// Reports an error on the table and schedules its retry, with a resync if its target table has diverged.
+    /// Returns the error instead if it affects all tables.
+    fn handle_table_error(&self, table: &Table, error: Error, retries: &mut Retries) -> Result<()> {
         use Reason::*;
         match error.reason {
             Unreachable | ProtocolViolation | PositionMoved | ZoneUnavailable | ZoneRefused | NewerFormat | Fenced => {
                 return Err(error);
             }
-            // Whatever harmed a shared table has probably harmed the other members' rows too.
+            // Whatever damaged the table of a `mergeInto` has probably damaged the other members' rows too.
             TargetDiverged if table.is_member() => {
-                let tables: Vec<_> = self.zone.state().tables.values().map(|log| log.table().clone()).collect();
+                let tables: Vec<_> = self.zone.state().tables.values().map(|state| state.table().clone()).collect();
                 for member in tables.iter().filter(|other| other.target == table.target) {
-                    self.commands.resync(member, error.cause.clone());
+                    self.commands.resync(member, resync_reason(member, &error.cause));
                 }
             }
-            TargetDiverged => self.commands.resync(table, error.cause.clone()),
+            TargetDiverged => self.commands.resync(table, resync_reason(table, &error.cause)),
             _ => {}
         }
-        // The state is held so that no reload begins in between: this error says nothing about a newer generation.
+        // The zone's state stays borrowed so that no resync begins between the check and the report. This error says
+        // nothing about a newer generation.
         let zone = self.zone.state();
         if zone.generation(&table.name, table.generation).is_some() {
             self.status.set_table_error(&table.name, Stage::Load, Some(error));
@@ -174,8 +187,43 @@ impl Loader {
     }
 }
 
-/// The target lacks something that the zone no longer has.
-fn beyond_reach(table: &Table) -> Error {
-    let cause = format!("{} in the target needs data that the File Zone does not hold", table.target);
-    Error::new(Reason::TargetDiverged, cause, "Tailrace loads the table again.")
+/// The progress of a table that is exactly at its checkpoint.
+fn loaded_table(TableCheckpoint { table, batch, position, .. }: &TableCheckpoint) -> LoadedTable {
+    LoadedTable { generation: table.generation, position: *position, batch: *batch, checkpoint_batch: *batch }
+}
+
+/// Turns the cause of a `TargetDiverged` error into a clause that completes "Resyncing TABLE, because ...".
+fn resync_reason(table: &Table, cause: &str) -> String {
+    let cause = cause.trim_end_matches('.');
+    match cause.strip_prefix(&format!("{} in the target ", table.target)) {
+        Some(problem) => format!("its target table {problem}"),
+        None => format!("its target table has diverged ({cause})"),
+    }
+}
+
+/// The error for a table that cannot catch up from what the zone still holds.
+fn missing_from_zone(table: &Table) -> Error {
+    diverged(table, "needs data that the File Zone does not hold")
+}
+
+/// An error that makes the table resync. `problem` is a clause without its subject, such as "has missed changes".
+fn diverged(table: &Table, problem: &str) -> Error {
+    let cause = format!("{} in the target {problem}", table.target);
+    Error::new(Reason::TargetDiverged, cause, "Tailrace resyncs the table automatically.")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::ColumnKind;
+
+    #[test]
+    fn a_resync_reason_is_one_clause_whatever_the_cause() {
+        let table = Table::sample(&[ColumnKind::Int32], 1);
+        assert_eq!(
+            resync_reason(&table, &missing_from_zone(&table).cause),
+            "its target table needs data that the File Zone does not hold"
+        );
+        assert_eq!(resync_reason(&table, "A file is missing."), "its target table has diverged (A file is missing)");
+    }
 }

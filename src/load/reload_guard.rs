@@ -1,8 +1,12 @@
-//! What must hold before a snapshot replaces rows that the target has. No I/O.
+//! Checks that a snapshot may replace the rows that the target has. No I/O.
 //!
-//! The target's records decide, because they outlast a File Zone that was lost or torn down.
+//! A reload must not destroy another table's rows, or history that exists only in the target. The checks go by the
+//! target's checkpoints, because those survive a File Zone that was lost or torn down.
 
-use super::ledger::{Checkpoints, Shape};
+use super::{
+    checkpoints::{Checkpoints, EffectiveSchema},
+    diverged,
+};
 use crate::{
     model::{BackfillMode, Error, KeptRows, OnExistingTable, Reason, Result, Table, history_at_risk},
     target::TableCheckpoint,
@@ -10,16 +14,16 @@ use crate::{
 };
 
 pub fn check(
-    shape: &Shape,
-    log: &GenerationState,
+    schema: &EffectiveSchema,
+    generation: &GenerationState,
     zone: &ZoneState,
-    ledger: &Checkpoints,
+    checkpoints: &Checkpoints,
     policy: OnExistingTable,
 ) -> Result<()> {
-    let table = &*shape.table;
-    for record in ledger.replaced_by(table) {
-        let earlier = &*record.table;
-        if let Some(cause) = foreign_rows(table, record, zone) {
+    let table = &*schema.table;
+    for checkpoint in checkpoints.replaced_by(table) {
+        let earlier = &*checkpoint.table;
+        if let Some(cause) = foreign_rows(table, checkpoint, zone) {
             if policy == OnExistingTable::Replace {
                 continue;
             }
@@ -27,44 +31,47 @@ pub fn check(
                           target.onExistingTable to Replace.";
             return Err(Error::new(Reason::TableExists, cause, remedy));
         }
-        if let Some(what) = table.would_discard(earlier).or_else(|| truncated_rows(table, earlier, log)) {
+        if let Some(what) =
+            table.would_discard(earlier).or_else(|| rows_kept_after_truncate(table, earlier, generation))
+        {
             return Err(history_at_risk(&table.name, what));
         }
-        if table.start == BackfillMode::Skipped && (record.zone != zone.zone || earlier.source_id != table.source_id) {
-            let cause = format!("{} in the target has missed changes since it was last loaded", table.target);
-            return Err(Error::new(Reason::TargetDiverged, cause, "Tailrace loads the table again."));
+        if table.start == BackfillMode::Skipped
+            && (checkpoint.zone != zone.zone || earlier.source_id != table.source_id)
+        {
+            return Err(diverged(table, "has missed changes since it was last loaded"));
         }
     }
     Ok(())
 }
 
-/// Says whose the rows are, if this zone has no reason to take them for its own.
-fn foreign_rows(table: &Table, record: &TableCheckpoint, zone: &ZoneState) -> Option<String> {
-    let (earlier, target) = (&record.table, &table.target);
-    if record.zone == zone.zone && zone.tables.contains_key(&earlier.name) {
+/// If the checkpoint's rows came from another source or another table, returns a sentence that says so.
+fn foreign_rows(table: &Table, checkpoint: &TableCheckpoint, zone: &ZoneState) -> Option<String> {
+    let (earlier, target) = (&checkpoint.table, &table.target);
+    if checkpoint.zone == zone.zone && zone.tables.contains_key(&earlier.name) {
         return None;
     }
     let is_same_source = match (&earlier.source_database, &table.source_database) {
-        (Some(then), Some(now)) => then == now,
-        // A record of format 1 does not name its source.
+        (Some(earlier_database), Some(database)) => earlier_database == database,
+        // A checkpoint of format 1 does not name its source database.
         _ => earlier.source_id == table.source_id,
     };
-    if record.zone != zone.zone && !is_same_source {
+    if checkpoint.zone != zone.zone && !is_same_source {
         Some(format!("{target} in the target was loaded from another source, by a River with the same id"))
     } else if earlier.name != table.name && earlier.source_id != table.source_id {
-        Some(format!("{target} in the target has the rows of another table, {}", earlier.name))
+        Some(format!("{target} in the target holds the rows of another table, {}", earlier.name))
     } else {
         None
     }
 }
 
-/// Without one key for old and new rows, a reload cannot tell which rows `truncates: Ignore` has kept.
-fn truncated_rows(table: &Table, earlier: &Table, log: &GenerationState) -> Option<&'static str> {
+/// Describes the rows that `truncates: Ignore` has kept, if the reload would lose them. It can keep them only if the
+/// old and the new rows have the same key.
+fn rows_kept_after_truncate(table: &Table, earlier: &Table, generation: &GenerationState) -> Option<&'static str> {
     let kept = KeptRows::of(Some(earlier), table, OnExistingTable::Fail, false);
-    let is_lost = table.start == BackfillMode::Snapshot && kept != KeptRows::Unreplaced;
-    (is_lost
-        && log.outlived_truncate
+    let replaces_rows = table.start == BackfillMode::Snapshot && kept != KeptRows::Unreplaced;
+    let has_kept_rows = generation.outlived_truncate
         && earlier.ignores_truncates()
-        && table.loading.truncates == earlier.loading.truncates)
-        .then_some("the rows that truncates: Ignore has kept")
+        && table.loading.truncates == earlier.loading.truncates;
+    (replaces_rows && has_kept_rows).then_some("the rows that truncates: Ignore has kept")
 }

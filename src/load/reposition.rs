@@ -1,111 +1,123 @@
-//! Moving tables' records to another position, while the loader rests.
+//! Moves tables' checkpoints to another position, while the loader is paused.
 //!
-//! Replaying changes over newer rows ends in the right rows as long as each keeps its key. Where one does not, or there
-//! is no key, only a reload does.
+//! Replaying changes over newer rows ends with the right rows as long as every row keeps its key. If a key changed, or
+//! the table has none, the table must be resynced instead.
 
-use std::sync::Arc;
-
-use super::{Loader, ledger::Checkpoints};
+use super::{Loader, checkpoints::Checkpoints, loaded_table};
 use crate::{
     model::{Error, Op, Position, Reason, Result, testing::crash_point},
     target::{TableCheckpoint, TableRole},
-    worker_state::{LoadedTable, Stage},
+    worker_state::Stage,
     zone::{BatchDraft, Entry, GenerationState, HistoryView, Reposition},
 };
 
+/// What repositioning did to one table.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Move {
     Back,
-    /// Over changes from this position on, if there are any.
+    /// If the move skips any changes, this holds the position at which they begin.
     Forward(Option<Position>),
-    /// The record stays, and the table needs a new generation, for this reason.
+    /// The checkpoint was not moved, and the table needs a resync. The reason is a clause that follows "because".
     Reload(&'static str),
 }
 
 impl Loader {
-    /// All the tables move, or none does.
-    pub async fn reposition(&self, past: &HistoryView, logs: &[GenerationState], by: u32) -> Result<Vec<Move>> {
-        let (mut target, records) = self.open(TableRole::Live).await?;
-        let ledger = Checkpoints::new(self.zone_id(), records);
-        let (mut moves, mut marks, mut changed) = (Vec::new(), Vec::new(), Vec::new());
-        let captured = self.zone.state().captured.unwrap_or_default();
-        for log in logs {
-            let table = log.table();
-            let old = ledger.find(TableRole::Live, table).ok_or_else(|| {
-                let cause = format!("{} is not in the target yet, so it has no position to change", table.name);
-                Error::new(Reason::OutOfReach, cause, "Wait until it is streaming, or leave it out.")
+    /// Moves the tables to the position of `history` in one transaction. `action` is a digest of the action's name.
+    pub async fn reposition(
+        &self,
+        history: &HistoryView,
+        generations: &[GenerationState],
+        action: u32,
+    ) -> Result<Vec<Move>> {
+        let (mut target, stored) = self.open(TableRole::Live).await?;
+        let checkpoints = Checkpoints::new(self.zone_id(), stored);
+        let captured = self.zone.state().captured.unwrap_or(Position::START);
+        let mut moves = Vec::new();
+        let mut skipped_ranges = Vec::new();
+        let mut replacements = Vec::new();
+        for generation in generations {
+            let table = generation.table();
+            let old = checkpoints.find(TableRole::Live, table).ok_or_else(|| {
+                let cause =
+                    format!("Cannot change the position of {}, because it is not in the target yet", table.name);
+                Error::new(Reason::OutOfReach, cause, "Wait until the table is streaming, or leave it out.")
             })?;
-            let how = self.choose_move(past, log, old).await?;
-            moves.push(how);
-            let passed_over = match (how, log.reposition.skipped_range) {
-                (Move::Reload(_), _) => continue,
-                (Move::Back, earlier) => earlier.filter(|(from, _)| *from < past.position),
-                (Move::Forward(from), earlier) => {
-                    from.map(|from| (earlier.map_or(from, |earlier| earlier.0), past.position)).or(earlier)
-                }
+            let chosen = self.choose_move(history, generation, old).await?;
+            moves.push(chosen);
+            let skipped_before = generation.reposition.skipped_range;
+            let skipped_range = match chosen {
+                Move::Reload(_) => continue,
+                Move::Back => skipped_before.filter(|(start, _)| *start < history.position),
+                Move::Forward(None) => skipped_before,
+                Move::Forward(Some(from)) => Some((skipped_before.map_or(from, |(start, _)| start), history.position)),
             };
-            marks.push((table, passed_over));
-            changed.push((
-                old,
-                TableCheckpoint { batch: past.batch.max(log.began - 1), position: past.position, ..old.clone() },
-            ));
+            skipped_ranges.push((table, skipped_range));
+            let batch = history.batch.max(generation.began - 1);
+            replacements.push((old, TableCheckpoint { batch, position: history.position, ..old.clone() }));
         }
         target.begin().await?;
-        for (old, new) in &changed {
+        for (old, new) in &replacements {
             if old.table.is_append_only() && new.position < old.position {
                 target.rewind(&old.table, new.position).await?;
             }
             target.replace_checkpoint(Some(old), Some(new)).await?;
         }
 
-        let marks = |by| {
-            BatchDraft::of(marks.iter().map(|&(table, passed_over)| {
-                let moved = Reposition { replays_until: captured, skipped_range: passed_over, by };
-                Entry::Repositioned { table: table.name.clone(), generation: table.generation, reposition: moved }
+        let journal_entries = |by| {
+            BatchDraft::of(skipped_ranges.iter().map(|&(table, skipped_range)| {
+                let reposition = Reposition { replays_until: captured, skipped_range, by };
+                Entry::Repositioned { table: table.name.clone(), generation: table.generation, reposition }
             }))
         };
-        // First, since a mark without its move only makes the loader careful.
-        self.zone.commit(marks(None)).await?;
+        // The zone is written first. If a crash then loses the move, the loader only merges in a slower way, whereas a
+        // move that the zone did not record would make it take replayed keys for new ones.
+        self.zone.commit(journal_entries(None)).await?;
         target.commit().await?;
         crash_point("action.moved");
-        self.zone.commit(marks(Some(by))).await?;
-        changed.iter().for_each(|(_, new)| self.note_move(new));
+        self.zone.commit(journal_entries(Some(action))).await?;
+        for (_, new) in &replacements {
+            self.report_move(new);
+        }
         Ok(moves)
     }
 
-    async fn choose_move(&self, past: &HistoryView, log: &GenerationState, record: &TableCheckpoint) -> Result<Move> {
-        let table: &Arc<_> = log.table();
-        if past.position >= record.position {
-            // A change that cannot be read is a good reason to pass over it.
-            let skips = match self
-                .zone
-                .has_change(table.generation, record.batch, record.position..past.position, |_| true)
-                .await
-            {
+    async fn choose_move(
+        &self,
+        history: &HistoryView,
+        generation: &GenerationState,
+        live: &TableCheckpoint,
+    ) -> Result<Move> {
+        let table = generation.table();
+        if history.position >= live.position {
+            let skipped = live.position..history.position;
+            let skips_changes = match self.zone.has_change(table.generation, live.batch, skipped, |_| true).await {
+                // An unreadable change may be the very reason for the move, so it must not make the move fail.
                 Err(error) if error.reason == Reason::ZoneDamaged => true,
                 found => found?,
             };
-            return Ok(Move::Forward(skips.then_some(record.position)));
+            return Ok(Move::Forward(skips_changes.then_some(live.position)));
         }
-        let keyless = table.key.is_empty();
-        let spoils = |op| keyless || op == Op::Before;
+        let is_keyless = table.key.is_empty();
+        let prevents_replay = |op| is_keyless || op == Op::Before;
+        let replayed = history.position..live.position;
         if table.is_append_only()
-            || !self.zone.has_change(table.generation, past.batch, past.position..record.position, spoils).await?
+            || !self.zone.has_change(table.generation, history.batch, replayed, prevents_replay).await?
         {
             return Ok(Move::Back);
         }
-        Ok(Move::Reload(if keyless {
-            "it has no key to replay changes by"
+        Ok(Move::Reload(if is_keyless {
+            "it has no key, so its changes cannot be replayed"
         } else {
-            "a key changed since that position"
+            "a row's key changed after that position"
         }))
     }
 
-    fn note_move(&self, TableCheckpoint { table, batch, position: lsn, .. }: &TableCheckpoint) {
-        // What stopped it at the old position may lie behind it now.
-        self.status.set_table_error(&table.name, Stage::Load, None);
-        let loaded =
-            LoadedTable { generation: table.generation, position: *lsn, batch: *batch, checkpoint_batch: *batch };
-        self.update_progress(|progress| progress.tables.extend([(table.name.clone(), loaded)]));
+    fn report_move(&self, checkpoint: &TableCheckpoint) {
+        let name = &checkpoint.table.name;
+        // The move may have skipped the change that made the table fail.
+        self.status.set_table_error(name, Stage::Load, None);
+        self.update_progress(|progress| {
+            progress.tables.insert(name.clone(), loaded_table(checkpoint));
+        });
     }
 }

@@ -1,87 +1,89 @@
-//! Loading tables as they once were, beside the River's own.
+//! Loads tables as they were at an earlier position, into new tables next to the River's own.
 //!
-//! It is an ordinary load that stops at a position, by a loader with a name of its own. So the target's records let it
-//! go on after a crash, and it disturbs no other.
+//! A restore is an ordinary load that stops at a position. Its loader has its own River id, so it resumes from its own
+//! checkpoints after a crash, and does not disturb the River's loader.
 
 use std::{collections::HashSet, sync::Arc};
 
 use super::{
     Loader,
-    builder::{self, FILES_A_TRANSACTION},
-    ledger::{Checkpoints, Shape},
-    merger::INSTALLS_A_STEP,
-    step::{Job, LoadPosition, Step},
+    applier::RELOADS_PER_TRANSACTION,
+    checkpoints::{Checkpoints, EffectiveSchema},
+    stager::{self, FILES_PER_TRANSACTION, StagingTask},
+    transaction::{LoadPosition, LoadTransaction, TableLoad},
 };
 use crate::{
-    model::{Position, Result, Table},
+    model::{Result, Table},
     target::{TableCheckpoint, TableRole, Target},
     zone::{GenerationHistory, HistoryView},
 };
 
 impl Loader {
-    /// Each table is given as it is to be in the target. The plan's id must not be the River's.
-    pub async fn restore(&self, past: &HistoryView, tables: &[(Arc<Table>, &GenerationHistory)]) -> Result<()> {
-        let (mut building, records) = self.open(TableRole::Staging).await?;
-        let ledger = Checkpoints::new(self.zone_id(), records);
-        let mut jobs = Vec::new();
-        for (table, life) in tables.iter().filter(|(table, _)| ledger.find(TableRole::Live, table).is_none()) {
-            let aside =
-                self.build_base(&mut *building, table, life, ledger.find(TableRole::Staging, table).cloned()).await?;
-            jobs.push(Job {
-                shape: Shape { table: table.clone(), ignored: Vec::new() },
-                from: LoadPosition {
-                    batch: life.began - 1,
-                    lsn: aside.as_ref().map_or(Position(0), |aside| aside.position),
-                },
-                aside,
-                installed: None,
-                last_change: life.last_change,
-                active: true,
-                unsure: false,
-                touched: false,
-                recorded: false,
+    /// Restores each table under the name and with the columns given. The plan's id must not be the River's.
+    pub async fn restore(&self, history: &HistoryView, tables: &[(Arc<Table>, &GenerationHistory)]) -> Result<()> {
+        let (mut staging_target, stored) = self.open(TableRole::Staging).await?;
+        let checkpoints = Checkpoints::new(self.zone_id(), stored);
+        let mut loads = Vec::new();
+        for (table, generation) in tables.iter().filter(|(table, _)| checkpoints.find(TableRole::Live, table).is_none())
+        {
+            let staged = checkpoints.find(TableRole::Staging, table).cloned();
+            let staged = self.stage_whole_snapshot(&mut *staging_target, table, generation, staged).await?;
+            loads.push(TableLoad {
+                schema: EffectiveSchema::all_columns(table),
+                from: LoadPosition { batch: generation.began - 1, position: staged.position },
+                staged: Some(staged),
+                live: None,
+                last_change: generation.last_change,
+                is_active: true,
+                was_repositioned: false,
+                has_merged: false,
+                is_checkpointed: false,
             });
         }
         let (mut target, _) = self.open(TableRole::Live).await?;
-        while !jobs.is_empty() {
-            let step = Step {
+        while !loads.is_empty() {
+            let transaction = LoadTransaction {
                 loader: self,
                 target: &mut *target,
-                jobs: jobs.drain(..jobs.len().min(INSTALLS_A_STEP)).collect(),
-                careful: &HashSet::new(),
-                head: LoadPosition { batch: past.batch, lsn: past.position },
-                until: Some(past.position),
-                record_all: false,
-                begun: false,
+                loads: loads.drain(..loads.len().min(RELOADS_PER_TRANSACTION)).collect(),
+                conflicted: &HashSet::new(),
+                head: LoadPosition { batch: history.batch, position: history.position },
+                until: Some(history.position),
+                checkpoints_idle_tables: false,
+                has_begun: false,
             };
-            step.run().await.map_err(|failure| failure.error)?;
+            transaction.run().await.map_err(|failure| failure.error)?;
         }
         Ok(())
     }
 
-    async fn build_base(
+    /// Stages the generation's snapshot, resuming after `staged`. Returns the checkpoint of the complete snapshot.
+    async fn stage_whole_snapshot(
         &self,
         target: &mut dyn Target,
         table: &Arc<Table>,
-        life: &GenerationHistory,
-        mut aside: Option<TableCheckpoint>,
-    ) -> Result<Option<TableCheckpoint>> {
-        let taken_ms = life.snapshot.iter().filter_map(|(_, part)| part.taken_ms()).max().unwrap_or_default();
-        while aside.as_ref().is_none_or(|aside| aside.position == Position(0)) {
-            let built = aside.as_ref().map_or(0, |aside| aside.batch);
-            let mut unbuilt = life.snapshot.iter().filter(|(batch, _)| *batch > built).peekable();
-            let mut files: Vec<_> = unbuilt.by_ref().take(FILES_A_TRANSACTION).cloned().collect();
-            // A record names a batch, so a batch's files go together.
-            while let Some(file) = unbuilt.next_if(|next| files.last().is_some_and(|last| last.0 == next.0)) {
+        generation: &GenerationHistory,
+        mut staged: Option<TableCheckpoint>,
+    ) -> Result<TableCheckpoint> {
+        let taken_ms = generation.snapshot.iter().filter_map(|(_, part)| part.taken_ms()).max().unwrap_or_default();
+        loop {
+            if let Some(complete) = staged.take_if(|staged| staged.is_snapshot_complete()) {
+                return Ok(complete);
+            }
+            let last_staged = staged.as_ref().map_or(0, |staged| staged.batch);
+            let mut remaining = generation.snapshot.iter().filter(|(batch, _)| *batch > last_staged).peekable();
+            let mut files: Vec<_> = remaining.by_ref().take(FILES_PER_TRANSACTION).cloned().collect();
+            // A checkpoint counts whole batches, so all files of a batch must be in the same transaction.
+            while let Some(file) = remaining.next_if(|next| files.last().is_some_and(|last| last.0 == next.0)) {
                 files.push(file.clone());
             }
-            let ends_at = life.snapshot_position.filter(|_| unbuilt.peek().is_none());
-            let job = builder::Job { table: table.clone(), aside, files, ends_at, taken_ms, beyond_reach: false };
-            let shape = Shape { table: table.clone(), ignored: Vec::new() };
+            let completes_at = generation.snapshot_position.filter(|_| remaining.peek().is_none());
+            let task =
+                StagingTask { table: table.clone(), staged, files, completes_at, taken_ms, has_missing_files: false };
             target.begin().await?;
-            aside = Some(builder::build(self, target, &job, shape, self.zone_id()).await?);
+            staged =
+                Some(stager::stage(self, target, &task, EffectiveSchema::all_columns(table), self.zone_id()).await?);
             target.commit().await?;
         }
-        Ok(aside)
     }
 }

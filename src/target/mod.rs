@@ -1,4 +1,7 @@
-//! What a connector must do for the loader.
+//! The [`Target`] trait, which every connector implements, and the connectors.
+//!
+//! The loader applies each change exactly once because a table's checkpoint is committed together with its rows. A
+//! checkpoint kept anywhere else could be ahead of the rows or behind them after a crash.
 
 mod delta;
 mod files;
@@ -19,40 +22,53 @@ pub use plain::Layout;
 pub use read_back::ReadBack;
 
 use crate::model::{
-    BatchId, ChangeMetadata, ChangeSet, ColumnId, Connector, Error, OnExistingTable, Position, Result, Table, TableName,
+    BatchId, ChangeMetadata, ChangeSet, ColumnId, Connector, Error, OnExistingTable, Position, Reason, Result, Table,
+    TableName,
 };
 
-/// Who is loading.
+/// Identifies one connection of a loader, so that a later worker can fence it off.
 #[derive(Clone)]
 pub struct LoaderIdentity {
+    /// The River's id. Checkpoints are kept per River.
     pub river: String,
+    /// The id of the File Zone that is being loaded.
     pub zone: String,
+    /// Increases each time a worker takes over the zone.
     pub epoch: BatchId,
-    /// A worker has one connection for each place.
+    /// A worker has one connection for each role, and uses both at the same time.
     pub role: TableRole,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TableRole {
-    /// The table that people read.
+    /// The table that users query.
     Live,
-    /// Where its snapshot is built.
+    /// The table in which a snapshot is built before it is loaded into the live table.
     Staging,
 }
 
-/// What a target knows of one table.
+/// How far one table is loaded. A River has at most one for each role and [`Table::checkpoint_name`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct TableCheckpoint {
     pub role: TableRole,
+    /// The id of the File Zone that `batch` refers to.
     pub zone: String,
-    /// With the columns that the target has.
+    /// The table's generation and settings, with the columns that the target has.
     pub table: Arc<Table>,
-    /// Columns of the source that `IgnoreNewColumns` has kept out.
+    /// The source's columns that `IgnoreNewColumns` has left out.
     pub ignored: Vec<ColumnId>,
-    /// Everything up to this batch is loaded.
+    /// Every batch up to and including this one is loaded.
     pub batch: BatchId,
-    /// So is every commit before this position. Aside, it is zero until the snapshot is whole.
+    /// Every commit before this position is loaded. In a staging checkpoint, it is [`Position::START`] until the
+    /// snapshot is complete, and then the snapshot's position.
     pub position: Position,
+}
+
+impl TableCheckpoint {
+    /// Whether the staging table of this checkpoint holds its whole snapshot.
+    pub fn is_snapshot_complete(&self) -> bool {
+        self.position > Position::START
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,77 +80,137 @@ pub enum MergeAttempt {
 
 /// A connection to a target.
 ///
-/// What is done between `begin` and `commit` takes effect together or not at all, records included. After an error
-/// the loader calls `rollback`, or drops the connection. Changing a record fails with `PositionMoved` unless it is
-/// still as the loader believes, because a statement can outlive the worker that sent it.
+/// # Order of calls
+///
+/// The methods that only inspect the target can be called on a new connection. To load, the loader calls `open` once,
+/// and then makes every other call between `begin` and `commit`. It uses two connections at the same time:
+///
+/// - The staging connection builds each snapshot over several transactions: `check_name_available` and
+///   `create_staging` in the first, `fill_staging` for each file, and `finish_staging` in the last.
+/// - The live connection loads many tables in each transaction: first `alter_columns` and `reload`, then `merge`.
+///
+/// Both write the checkpoints of the tables that they changed before they commit.
+///
+/// # Guarantees that a connector must give
+///
+/// - A table's rows and its checkpoint take effect together or not at all, wherever the worker crashes. If the target
+///   has transactions that span tables, so must everything else between `begin` and `commit`.
+/// - A checkpoint changes only if it still has the value that the loader passes as the old one. Otherwise the call, or
+///   at the latest `commit`, fails with `PositionMoved`. This matters because a statement can outlive its worker.
+///
+/// # Errors
+///
+/// After an error, the loader calls `rollback` or drops the connection. It may also drop the connection in the middle
+/// of any call. When a call for one table fails, the error's [`Reason`] decides what happens next:
+///
+/// - `Unreachable`, `ProtocolViolation`, `PositionMoved`, `NewerFormat` and `Fenced` stop all tables. A retry begins
+///   with a new connection, and reads the checkpoints again.
+/// - `TargetDiverged` resyncs the table. Its cause should begin with "TABLE in the target", and say what is wrong.
+/// - `TargetConflict` on the live connection gets one immediate retry, with [`MergeAttempt::AfterConflict`].
+/// - Any other error is reported on the table. The other tables are loaded without it, and it is retried later.
 #[async_trait]
 pub trait Target: Send {
-    /// Ends any earlier connection with this claim, makes what the connector needs, and returns the River's records.
-    async fn open(&mut self, claim: LoaderIdentity) -> Result<Vec<TableCheckpoint>>;
+    /// Prepares the connection for loading, and returns all of the River's checkpoints: of both roles, and of any zone.
+    ///
+    /// It fences off every earlier connection with the same zone and role, and creates what the connector needs to
+    /// store checkpoints. Fails with `NewerFormat` if it finds checkpoints in a format that it does not know.
+    async fn open(&mut self, identity: LoaderIdentity) -> Result<Vec<TableCheckpoint>>;
 
-    /// Proves that loading is allowed, and changes nothing. Returns a few words on the server.
+    /// Checks that the credentials allow loading, into the database schema `schema` if one is given. Returns a short
+    /// description of the server for the user. It needs no `open`, and must leave nothing behind.
     async fn check(&mut self, schema: Option<&str>) -> Result<String>;
 
-    /// The name and type of each column that the table would get. Changes nothing, and fails if the target refuses one
-    /// of its expressions. By default the types are PostgreSQL's.
+    /// Returns the name and type of each column that the table would get. Fails if the target refuses one of the
+    /// table's expressions. It must change nothing. The default returns PostgreSQL's types.
     async fn preview(&mut self, table: &Table) -> Result<Vec<(String, String)>> {
         Ok(postgres::columns_of(table))
     }
 
-    /// What would keep these tables from loading rightly. It needs no `open`, and changes nothing.
+    /// Returns what in the target, such as a trigger, would keep these tables from loading correctly. Each problem is
+    /// paired with its table's target name. It needs no `open`, and must change nothing.
     async fn check_tables(&mut self, _tables: &[Arc<Table>]) -> Result<Vec<(TableName, Error)>> {
         Ok(Vec::new())
     }
 
-    /// Whether the target has a table of this name with rows in it. It needs no `open`.
+    /// Whether a table with this target name exists and has rows. It needs no `open`.
     async fn has_rows(&mut self, table: &Table) -> Result<bool>;
 
-    /// A table's rows, for `verify`. It needs no `open`, and loading is held until they are read.
+    /// Returns a live table's rows, for `verify`. It needs no `open`. The loader is held until the rows have been read.
     async fn read_back(&mut self, _table: &Arc<Table>) -> Result<ReadBack> {
-        let cause = "Tailrace cannot read this kind of target back, and so cannot compare it with the source";
-        Err(Error::new(crate::model::Reason::InvalidSpec, cause, "Compare them with a query of your own."))
+        let cause = "Tailrace cannot read this kind of target back, so it cannot compare it with the source";
+        Err(Error::new(Reason::InvalidSpec, cause, "Compare the tables with your own query."))
     }
 
+    /// Begins a transaction. Each call in it must see the effects of the earlier ones.
     async fn begin(&mut self) -> Result<()>;
-    /// A table that must not be committed, for example because a deferred constraint fails.
+
+    /// Runs the last checks before changes are committed. If a table must not be committed, for example because a
+    /// deferred constraint fails, returns its target name and the error. The loader rolls back, and retries without it.
     async fn violation(&mut self) -> Result<Option<(TableName, Error)>>;
+
+    /// Makes the transaction durable. After success, the zone may delete the data that the checkpoints cover. After an
+    /// error, the loader assumes nothing about the outcome, and reads the checkpoints again on a new connection.
     async fn commit(&mut self) -> Result<()>;
+
+    /// Discards the transaction, and leaves the connection ready for `begin`. It must also succeed if none is open.
     async fn rollback(&mut self) -> Result<()>;
 
+    /// Creates (`old` is `None`), replaces or deletes (`new` is `None`) one checkpoint. With neither, it does nothing.
+    /// `open` must later return the checkpoint with all of its fields.
     async fn replace_checkpoint(&mut self, old: Option<&TableCheckpoint>, new: Option<&TableCheckpoint>) -> Result<()>;
-    /// Moves installed tables to one position.
-    async fn advance(&mut self, records: &[&TableCheckpoint], batch: BatchId, lsn: Position) -> Result<()>;
 
-    /// Fails if the table's name is taken and `policy` does not allow taking it over.
+    /// Sets the batch and position of these live checkpoints, and keeps their other fields. This is the usual way in
+    /// which checkpoints change, so it should be cheap for thousands of tables. The list may be empty.
+    async fn advance(&mut self, checkpoints: &[&TableCheckpoint], batch: BatchId, position: Position) -> Result<()>;
+
+    /// Fails with `TableExists` if the table's target name is taken and `policy` does not allow taking it over. It is
+    /// called before a snapshot is staged, to fail early.
     async fn check_name_available(&mut self, table: &Table, policy: OnExistingTable) -> Result<()>;
-    async fn create_staging(&mut self, table: &Table) -> Result<()>;
-    async fn drop_staging(&mut self, table: &Table) -> Result<()>;
-    /// Removes the rows with the keys of the delta's removals, and adds its writes as they are.
-    async fn fill_staging(&mut self, table: &Table, delta: &ChangeSet) -> Result<()>;
-    /// `stamp` is that of the snapshot as a whole, which a target may give to every row.
-    async fn finish_staging(&mut self, table: &Table, stamp: ChangeMetadata) -> Result<()>;
 
-    /// Puts the rows built aside in place. `earlier` is what this River loaded there before, and `stamp` marks what
-    /// the reload itself does to kept rows.
+    /// Creates an empty staging table, and replaces any that an earlier attempt left. The live table does not change.
+    async fn create_staging(&mut self, table: &Table) -> Result<()>;
+
+    /// Drops the staging table of a snapshot that will not be loaded. It must succeed if there is none.
+    async fn drop_staging(&mut self, table: &Table) -> Result<()>;
+
+    /// Adds one snapshot file to the staging table. It deletes the rows with the keys of `changes.removals`, and then
+    /// appends `changes.writes` unchecked: a resumed snapshot may hold a key twice until it is complete.
+    async fn fill_staging(&mut self, table: &Table, changes: &ChangeSet) -> Result<()>;
+
+    /// Completes the staging table after its last file, for example by building its index. `metadata` describes the
+    /// snapshot as a whole, and the connector may give it to every row.
+    async fn finish_staging(&mut self, table: &Table, metadata: ChangeMetadata) -> Result<()>;
+
+    /// Loads the complete staging table into the live table, which is created if necessary, and removes the staging
+    /// table. [`reload_plan::ReloadPlan`] decides which of the existing rows are kept.
+    ///
+    /// `earlier` is the table in this River's live checkpoint, if it has one. `metadata` goes on the rows that the
+    /// reload itself marks as deleted, and on the truncate row that it adds to a history. Fails with `TableExists` if
+    /// `policy` does not allow taking over the table.
     async fn reload(
         &mut self,
         earlier: Option<&Table>,
         table: &Table,
         policy: OnExistingTable,
-        stamp: ChangeMetadata,
+        metadata: ChangeMetadata,
     ) -> Result<()>;
 
-    /// Adds, drops, renames and widens columns within one generation.
-    async fn alter_columns(&mut self, place: TableRole, old: &Table, new: &Table) -> Result<()>;
+    /// Adds, drops, renames and widens the columns of the live or the staging table, and keeps its rows. `old` and
+    /// `new` are of the same generation. Fails with `TargetDiverged` if only a resync can make the change.
+    async fn alter_columns(&mut self, role: TableRole, old: &Table, new: &Table) -> Result<()>;
 
-    /// Fails with `TargetDiverged` if a row that the delta needs is not there, and with `TargetConflict` if a unique
-    /// index objects. The loader then tries again with [`MergeAttempt::AfterConflict`].
-    async fn merge(&mut self, table: &Table, delta: &ChangeSet, attempt: MergeAttempt) -> Result<()>;
+    /// Applies changes to the live table, in the order that [`ChangeSet`] describes. It can be called several times for
+    /// one table in a transaction, in the order of the source's commits.
+    ///
+    /// Fails with `TargetDiverged` if a row that the changes need is missing, such as one that holds an unchanged TOAST
+    /// value, and with `TargetConflict` if a unique index refuses a row.
+    async fn merge(&mut self, table: &Table, changes: &ChangeSet, attempt: MergeAttempt) -> Result<()>;
 
-    /// Removes an `AppendOnly` table's rows from this position on.
-    async fn rewind(&mut self, table: &Table, _lsn: Position) -> Result<()> {
-        let cause = format!("This connector cannot take changes back out of {}", table.target);
-        Err(Error::new(crate::model::Reason::OutOfReach, cause, "Restart the table's historical load instead."))
+    /// Deletes the rows of an `AppendOnly` table from this position on, so that replaying their changes does not
+    /// duplicate them. The default refuses.
+    async fn rewind(&mut self, table: &Table, _position: Position) -> Result<()> {
+        let cause = format!("This kind of target cannot remove changes that were already loaded into {}", table.target);
+        Err(Error::new(Reason::OutOfReach, cause, "Restart the table's historical load instead."))
     }
 }
 

@@ -7,9 +7,9 @@ use proptest::prelude::*;
 use super::*;
 use crate::model::{ChangeMetadata, ColumnKind, Deletes, LoadingMode, RowsBuilder, Value, testing::seeded};
 
-/// By key: a large value, and whether the row is marked as deleted.
+/// For each key: its TOAST value, and whether the row is marked as deleted.
 type Contents = BTreeMap<i32, (i32, bool)>;
-/// None is an unchanged value.
+/// An operation, a key and a TOAST value, which is `None` if it is unchanged.
 type Change = (Op, i32, Option<i32>);
 
 /// Plays `(action, key, other key)` on a source that keeps its deleted rows. Returns the changes of each action.
@@ -35,9 +35,9 @@ fn play(actions: &[(u8, i32, i32)], source: &mut Contents) -> Vec<Vec<Change>> {
 
 fn rows(table: &Table, changes: &[Change]) -> Rows {
     let mut rows = RowsBuilder::with_metadata(&table.columns);
-    for &(op, key, large) in changes {
+    for &(op, key, toast) in changes {
         rows.push(0, Value::Int32(key)).unwrap();
-        rows.push(1, large.map_or(if op == Op::Update { Value::Unchanged } else { Value::Null }, Value::Int32))
+        rows.push(1, toast.map_or(if op == Op::Update { Value::Unchanged } else { Value::Null }, Value::Int32))
             .unwrap();
         rows.end_change(op, ChangeMetadata::default());
     }
@@ -51,23 +51,24 @@ fn number(value: Value) -> i32 {
     }
 }
 
-fn apply(table: &Table, delta: &ChangeSet, target: &mut Contents) {
+fn apply(table: &Table, folded: &ChangeSet, target: &mut Contents) {
     let before = target.clone();
-    let key = |row| number(delta.value(row, 0));
-    let large =
-        |image: &RowImage| image.origin().map_or_else(|| number(delta.cell(image, 1)), |origin| before[&key(origin)].0);
-    if delta.truncate.is_some() {
+    let key = |row| number(folded.value(row, 0));
+    let toast = |image: &RowImage| {
+        image.origin().map_or_else(|| number(folded.cell(image, 1)), |origin| before[&key(origin)].0)
+    };
+    if folded.truncate.is_some() {
         target.values_mut().for_each(|row| row.1 = true);
     }
-    for removal in &delta.removals {
+    for removal in &folded.removals {
         target.entry(key(removal.row)).and_modify(|row| row.1 = true);
     }
-    for write in &delta.writes {
+    for write in &folded.writes {
         match write.op {
             Op::Truncate => target.values_mut().for_each(|row| row.1 = true),
             Op::Delete if table.is_append_only() => target.get_mut(&key(write.image.row)).unwrap().1 = true,
             op => {
-                let replaced = target.insert(key(write.image.row), (large(&write.image), op == Op::Delete));
+                let replaced = target.insert(key(write.image.row), (toast(&write.image), op == Op::Delete));
                 assert!(
                     table.is_append_only() || !write.is_new_key || replaced.is_none_or(|row| row.1),
                     "a new row was there already"
@@ -95,11 +96,12 @@ proptest! {
         ][..]),
     ) {
         let mut table = Table::sample(&[ColumnKind::Int32; 2], 1);
-        (table.loading.mode, table.loading.deletes) = (mode, deletes);
+        table.loading.mode = mode;
+        table.loading.deletes = deletes;
         let (mut source, mut target) = (Contents::new(), Contents::new());
         for slice in play(&actions, &mut source).chunks(slice) {
             let parts = slice.chunks(3).map(|part| rows(&table, &part.concat())).collect();
-            apply(&table, &fold(&table, parts, Position(0)..Position::MAX), &mut target);
+            apply(&table, &fold(&table, parts, Position::START..Position::MAX), &mut target);
         }
         if deletes == Deletes::Hard {
             source.retain(|_, row| !row.1);
@@ -122,10 +124,10 @@ proptest! {
             (op, row, Some(0))
         };
         for slice in actions.iter().map(&mut change).collect::<Vec<_>>().chunks(slice) {
-            let delta = fold(&table, vec![rows(&table, slice)], Position(0)..Position::MAX);
-            target = if delta.truncate.is_some() { [0; 5] } else { target };
-            delta.removals.iter().for_each(|removal| target[number(delta.value(removal.row, 0)) as usize] -= removal.copies);
-            delta.writes.iter().for_each(|write| target[number(delta.cell(&write.image, 0)) as usize] += 1);
+            let folded = fold(&table, vec![rows(&table, slice)], Position::START..Position::MAX);
+            target = if folded.truncate.is_some() { [0; 5] } else { target };
+            folded.removals.iter().for_each(|removal| target[number(folded.value(removal.row, 0)) as usize] -= removal.copies);
+            folded.writes.iter().for_each(|write| target[number(folded.cell(&write.image, 0)) as usize] += 1);
         }
         prop_assert_eq!(target, source);
     }

@@ -1,26 +1,26 @@
-//! What a statement must know about a target table that someone else defined, as `pg_dump --schema-only` does.
+//! Reads what statements must know about a target table that the user created, such as with `pg_dump --schema-only`.
 
 use std::sync::{Arc, PoisonError};
 
-use super::{Loading, Postgres};
+use super::{LoadContext, Postgres};
 use crate::{
     model::{Result, Table, TableName},
     postgres::{Session, qualified},
 };
 
 pub struct Definition {
-    /// The table for UPDATE, DELETE and FROM. It leaves out inheritance children that are loaded as tables of their own.
+    /// How to name the table in UPDATE, DELETE and FROM. It has ONLY if an inheritance child is loaded separately.
     pub rows: String,
     /// The server computes these columns, and refuses a value for them.
     pub generated: Vec<String>,
-    /// `GENERATED ALWAYS AS IDENTITY`: these take a value on INSERT, and none on UPDATE.
+    /// The `GENERATED ALWAYS AS IDENTITY` columns, which accept a value on INSERT but not on UPDATE.
     pub always_identity: Vec<String>,
-    /// A publication of the target may cover it, and would then refuse its updates and deletes.
+    /// A publication in the target may include the table, and without a replica identity its updates and deletes fail.
     lacks_replica_identity: bool,
 }
 
 impl Definition {
-    /// Of a table that Tailrace made.
+    /// The definition of a table that Tailrace created.
     pub fn plain(name: &TableName) -> Self {
         Self {
             rows: qualified(name),
@@ -66,8 +66,8 @@ impl Definition {
         self.can_insert(column) && !self.always_identity.iter().any(|name| name == column)
     }
 
-    /// The identity columns outside the key. Only deleting and inserting a row can change their values.
-    pub fn unkeyed_identity(&self, table: &Table) -> Vec<&String> {
+    /// Returns the identity columns outside the key. Only deleting and inserting a row can change their values.
+    pub fn non_key_identity_columns(&self, table: &Table) -> Vec<&String> {
         let is_unkeyed = |name: &&String| {
             table.columns.iter().any(|column| column.target == **name && !table.key.contains(&column.id))
         };
@@ -76,22 +76,22 @@ impl Definition {
 }
 
 impl Postgres {
-    /// Of an installed table that is about to be written. Gives it a replica identity if it needs one.
+    /// Returns the cached definition of a live table that is about to be written. Sets a replica identity if needed.
     pub(super) async fn definition(&self, table: &Table) -> Result<Arc<Definition>> {
-        let known = || self.definitions.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(definition) = known().get(&table.target) {
+        let cache = || self.definitions.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(definition) = cache().get(&table.target) {
             return Ok(definition.clone());
         }
-        let definition = Arc::new(Definition::read(&self.session, &table.target).await.loading(table)?);
+        let definition = Arc::new(Definition::read(&self.session, &table.target).await.load_context(table)?);
         if definition.lacks_replica_identity {
             self.run(table, &format!("ALTER TABLE {} REPLICA IDENTITY FULL", qualified(&table.target))).await?;
         }
-        known().insert(table.target.clone(), definition.clone());
+        cache().insert(table.target.clone(), definition.clone());
         Ok(definition)
     }
 
-    /// After DDL, and after any error, which someone else's DDL may have caused.
-    pub(super) fn forget_definitions(&self) {
+    /// Call this after DDL, and after any error, because someone else's DDL may have caused it.
+    pub(super) fn clear_definitions(&self) {
         self.definitions.lock().unwrap_or_else(PoisonError::into_inner).clear();
     }
 }

@@ -1,4 +1,4 @@
-//! When the target refuses a table: naming the cause, and keeping that table from holding up the others.
+//! Explains why the target refused a table, and keeps a locked table from blocking the others.
 
 use super::Postgres;
 use crate::{
@@ -7,7 +7,7 @@ use crate::{
     target::Target,
 };
 
-/// The sessions that hold the strongest locks on the table. Row locks show only as their table's weak lock.
+/// Lists the sessions with the strongest locks on the table. A row lock shows only as a weak lock on its table.
 const LOCK_HOLDERS: &str = "
     SELECT string_agg(DISTINCT holder, ', ') FROM (
         SELECT CASE WHEN l.pid IS NULL THEN 'a prepared transaction'
@@ -20,10 +20,10 @@ const LOCK_HOLDERS: &str = "
     WHERE rank = 1";
 
 impl Postgres {
-    /// Call before the statements on an installed table, and [`Postgres::end_table`] after them.
+    /// Call this before the statements on a live table, and [`Postgres::end_table`] after them.
     ///
-    /// All tables share one transaction, so they all wait for one's lock. A table that was locked before is therefore
-    /// tried only briefly, except now and then, so that DDL gets its turn among steady readers.
+    /// All tables share one transaction, so waiting for one table's lock delays them all. A table that was locked last
+    /// time therefore gets a short timeout. Every tenth attempt waits longer, so that DDL can get past busy readers.
     pub(super) async fn begin_table(&mut self, table: &Table) -> Result<()> {
         self.written.insert(table.target.clone());
         let Some(failures) = self.lock_failures.get(&table.target) else { return Ok(()) };
@@ -31,7 +31,7 @@ impl Postgres {
         self.run(table, &format!("SET LOCAL lock_timeout = '{timeout}'")).await
     }
 
-    /// After an error, this may roll the transaction back.
+    /// Restores the lock timeout, or explains the error. Explaining it may roll back the transaction.
     pub(super) async fn end_table(&mut self, table: &Table, outcome: Result<()>) -> Result<()> {
         match outcome {
             Err(error) => Err(self.explain_failure(&table.target, error).await),
@@ -42,24 +42,24 @@ impl Postgres {
         }
     }
 
-    /// Adds who holds the lock, or which right would have avoided the failure.
+    /// Adds to the error who holds the lock, or which privilege would have avoided it. It rolls back to find out.
     pub(super) async fn explain_failure(&mut self, table: &TableName, error: Error) -> Error {
-        let may_lack_right = error.reason == Reason::StatementFailed && !self.is_replica;
-        if !(error.reason == Reason::ServerBusy || may_lack_right) || self.rollback().await.is_err() {
+        let may_lack_privilege = error.reason == Reason::StatementFailed && !self.is_replica;
+        if !(error.reason == Reason::ServerBusy || may_lack_privilege) || self.rollback().await.is_err() {
             return error;
         }
-        if may_lack_right {
-            let found = self.acting_objects(std::slice::from_ref(table)).await.unwrap_or_default();
-            let Some(acting) = found.into_values().next() else { return error };
-            self.ask_for_new_session();
-            return Error { remedy: acting.to_string(), ..error };
+        if may_lack_privilege {
+            let found = self.find_active_objects(std::slice::from_ref(table)).await.unwrap_or_default();
+            let Some(problem) = found.into_values().next() else { return error };
+            self.request_new_session();
+            return Error { remedy: problem.to_string(), ..error };
         }
         *self.lock_failures.entry(table.clone()).or_default() += 1;
         match self.session.query_one_scalar::<Option<String>, _>(LOCK_HOLDERS, &[&qualified(table)]).await {
             Ok(Some(holders)) => Error::new(
                 Reason::ServerBusy,
                 format!("{table} in the target is locked by {holders}"),
-                "The other tables go on, and this one follows when that transaction ends.",
+                "The other tables keep loading, and this one catches up when that transaction ends.",
             ),
             _ => error,
         }

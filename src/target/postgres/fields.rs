@@ -5,21 +5,22 @@ use crate::{
     postgres::{ident, literal},
 };
 
+/// One column of a target table: a source column, a metadata column or a calculated column.
 pub struct Field {
     pub name: String,
     pub sql_type: String,
-    /// How its values are sent.
+    /// The type in which its values are sent.
     pub kind: ColumnKind,
-    /// Whether what is sent must be cast, which COPY cannot do.
-    pub is_cast: bool,
-    pub fill: Fill,
+    /// The values must be cast to `sql_type`, which COPY cannot do.
+    pub needs_cast: bool,
+    pub content: FieldContent,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Fill {
-    /// The position of a source column.
+pub enum FieldContent {
+    /// The source column with this index.
     Data(usize),
-    /// By the target, from the other fields. Nothing is sent.
+    /// The target calculates it from the other fields, so nothing is sent.
     Calculated,
     Transaction,
     Order,
@@ -30,70 +31,69 @@ pub enum Fill {
     Op,
 }
 
-/// The type that a column has in the target.
-fn stored_form(table: &Table, column: &Column) -> String {
-    let rivery = match column.kind {
+/// Returns the type that a source column has in the target.
+fn target_type(table: &Table, column: &Column) -> String {
+    let mapped_type = match column.kind {
         _ if table.mapping_of(column) == TypeMapping::Native => return column.canonical_type.clone(),
         ColumnKind::Bool | ColumnKind::Json | ColumnKind::Jsonb => &column.canonical_type,
         ColumnKind::Int16 | ColumnKind::Int32 | ColumnKind::Int64 => "bigint",
         _ if column.is_numeric() => "double precision",
         _ => "text",
     };
-    rivery.into()
+    mapped_type.into()
 }
 
-/// The source's columns in their order, then ours, and last the calculated ones.
+/// Returns the source's columns in their order, then the metadata columns, and then the calculated ones.
 pub fn fields(table: &Table) -> Vec<Field> {
-    let data = table.columns.iter().enumerate().map(|(position, column)| {
-        let sql_type = stored_form(table, column);
-        let is_cast = match column.kind {
+    let data = table.columns.iter().enumerate().map(|(index, column)| {
+        let sql_type = target_type(table, column);
+        let needs_cast = match column.kind {
             ColumnKind::Text | ColumnKind::Json => false,
             ColumnKind::Other => sql_type != "text",
             _ => sql_type != column.canonical_type,
         };
-        Field { name: column.target.clone(), sql_type, kind: column.kind, is_cast, fill: Fill::Data(position) }
+        Field {
+            name: column.target.clone(),
+            sql_type,
+            kind: column.kind,
+            needs_cast,
+            content: FieldContent::Data(index),
+        }
     });
-    let ours = [
-        (metadata::TRANSACTION_ID, "bigint", ColumnKind::Int64, Fill::Transaction, true),
-        (metadata::TRANSACTION_ORDER, "bigint", ColumnKind::Int64, Fill::Order, true),
-        (metadata::LSN, "bigint", ColumnKind::Int64, Fill::Lsn, true),
-        (metadata::TS_MS, "bigint", ColumnKind::Int64, Fill::Time, true),
-        (metadata::LOADED_AT, "timestamp with time zone", ColumnKind::TimestampTz, Fill::LoadedAt, true),
-        (
-            metadata::DELETED,
-            "boolean",
-            ColumnKind::Bool,
-            Fill::Deleted,
-            table.is_append_only() || table.has_soft_deletes(),
-        ),
-        (metadata::OP, "text", ColumnKind::Text, Fill::Op, table.is_append_only()),
-    ];
-    let ours = ours.into_iter().filter(|field| field.4);
-    data.chain(ours.map(|(name, sql_type, kind, fill, _)| Field {
-        name: name.into(),
-        sql_type: sql_type.into(),
-        kind,
-        is_cast: false,
-        fill,
-    }))
-    .chain(table.shaping.calculated.iter().map(|column| Field {
+    let mut fields: Vec<_> = data.collect();
+    let mut add_metadata = |name: &str, sql_type: &str, kind, content| {
+        fields.push(Field { name: name.into(), sql_type: sql_type.into(), kind, needs_cast: false, content });
+    };
+    add_metadata(metadata::TRANSACTION_ID, "bigint", ColumnKind::Int64, FieldContent::Transaction);
+    add_metadata(metadata::TRANSACTION_ORDER, "bigint", ColumnKind::Int64, FieldContent::Order);
+    add_metadata(metadata::LSN, "bigint", ColumnKind::Int64, FieldContent::Lsn);
+    add_metadata(metadata::TS_MS, "bigint", ColumnKind::Int64, FieldContent::Time);
+    add_metadata(metadata::LOADED_AT, "timestamp with time zone", ColumnKind::TimestampTz, FieldContent::LoadedAt);
+    if table.is_append_only() || table.has_soft_deletes() {
+        add_metadata(metadata::DELETED, "boolean", ColumnKind::Bool, FieldContent::Deleted);
+    }
+    if table.is_append_only() {
+        add_metadata(metadata::OP, "text", ColumnKind::Text, FieldContent::Op);
+    }
+    fields.extend(table.shaping.calculated.iter().map(|column| Field {
         name: column.target.clone(),
         sql_type: column.canonical_type.clone(),
         kind: column.kind,
-        is_cast: true,
-        fill: Fill::Calculated,
-    }))
-    .collect()
-}
-
-/// Ours are the same in every row of a snapshot, so a table aside gets them last, as defaults that no row has to store.
-pub fn while_filling(table: &Table) -> Vec<Field> {
-    let mut fields = fields(table);
-    fields.retain(|field| !field.is_ours());
+        needs_cast: true,
+        content: FieldContent::Calculated,
+    }));
     fields
 }
 
-/// A condition for the rows of `t` that are this table's, which in a `mergeInto` are not all.
+/// Returns the fields of a staging table that is still being filled. The metadata columns are the same in every row of
+/// a snapshot, so they are added at the end, as defaults that no row has to store.
+pub fn staging_fields(table: &Table) -> Vec<Field> {
+    let mut fields = fields(table);
+    fields.retain(|field| !field.is_metadata());
+    fields
+}
+
+/// Returns a condition for the rows of `t` that belong to this table. In a `mergeInto`, the rest are other members'.
 pub fn own_rows(table: &Table) -> String {
     table.member_name().map_or("true".into(), |member| format!("t.{} = {}", metadata::SOURCE, literal(&member)))
 }
@@ -102,8 +102,8 @@ pub fn own_rows(table: &Table) -> String {
 #[derive(Clone, Copy)]
 pub struct Row<'a> {
     pub op: Op,
-    pub stamp: RowRef,
-    /// None takes the values of the stamp's own row.
+    pub metadata_row: RowRef,
+    /// With `None`, the values come from `metadata_row`.
     pub image: Option<&'a RowImage>,
 }
 
@@ -113,47 +113,51 @@ impl Field {
     }
 
     pub fn is_data(&self) -> bool {
-        matches!(self.fill, Fill::Data(_))
+        matches!(self.content, FieldContent::Data(_))
     }
 
-    pub fn is_ours(&self) -> bool {
-        !self.is_data() && self.fill != Fill::Calculated
+    pub fn is_metadata(&self) -> bool {
+        !self.is_data() && self.content != FieldContent::Calculated
     }
 
     #[inline(always)]
-    pub fn value<'a>(&self, delta: &'a ChangeSet, row: Row, now: i64) -> Value<'a> {
-        match self.fill {
-            Fill::Data(position) => {
-                row.image.map_or_else(|| delta.value(row.stamp, position), |image| delta.cell(image, position))
+    pub fn value<'a>(&self, changes: &'a ChangeSet, row: Row, now: i64) -> Value<'a> {
+        match self.content {
+            FieldContent::Data(index) => {
+                row.image.map_or_else(|| changes.value(row.metadata_row, index), |image| changes.cell(image, index))
             }
-            Fill::Calculated => Value::Null,
-            Fill::Transaction => delta.metadata(row.stamp).transaction.map_or(Value::Null, Value::Int64),
-            Fill::Order => Value::Int64(delta.metadata(row.stamp).order),
-            Fill::Lsn => Value::Int64(delta.metadata(row.stamp).position.0 as i64),
-            Fill::Time => Value::Int64(delta.metadata(row.stamp).time_ms),
-            Fill::LoadedAt => Value::Int64(now),
-            Fill::Deleted => Value::Bool(matches!(row.op, Op::Delete | Op::Truncate)),
-            Fill::Op => Value::Text(row.op.as_str()),
+            FieldContent::Calculated => Value::Null,
+            FieldContent::Transaction => {
+                changes.metadata(row.metadata_row).transaction.map_or(Value::Null, Value::Int64)
+            }
+            FieldContent::Order => Value::Int64(changes.metadata(row.metadata_row).order),
+            FieldContent::Lsn => Value::Int64(changes.metadata(row.metadata_row).position.0 as i64),
+            FieldContent::Time => Value::Int64(changes.metadata(row.metadata_row).time_ms),
+            FieldContent::LoadedAt => Value::Int64(now),
+            FieldContent::Deleted => Value::Bool(matches!(row.op, Op::Delete | Op::Truncate)),
+            FieldContent::Op => Value::Text(row.op.as_str()),
         }
     }
 
-    /// What every row of a snapshot holds in it, if it is one of ours.
-    pub fn snapshot_value(&self, stamp: ChangeMetadata) -> String {
-        match self.fill {
-            Fill::Order => stamp.order.to_string(),
-            Fill::Lsn => stamp.position.0.to_string(),
-            Fill::Time => stamp.time_ms.to_string(),
-            Fill::LoadedAt => "now()".into(),
-            Fill::Deleted => "false".into(),
-            Fill::Op => literal(Op::Snapshot.as_str()),
-            Fill::Transaction | Fill::Data(_) | Fill::Calculated => "NULL".into(),
+    /// Returns SQL for the value that this metadata column has in every row of a snapshot.
+    pub fn snapshot_value(&self, metadata: ChangeMetadata) -> String {
+        match self.content {
+            FieldContent::Order => metadata.order.to_string(),
+            FieldContent::Lsn => metadata.position.0.to_string(),
+            FieldContent::Time => metadata.time_ms.to_string(),
+            FieldContent::LoadedAt => "now()".into(),
+            FieldContent::Deleted => "false".into(),
+            FieldContent::Op => literal(Op::Snapshot.as_str()),
+            FieldContent::Transaction | FieldContent::Data(_) | FieldContent::Calculated => "NULL".into(),
         }
     }
 
-    /// What rows that are older than this column hold in it.
-    pub fn older_value(&self, table: &Table) -> Option<String> {
-        let Fill::Data(position) = self.fill else { return (self.fill == Fill::Deleted).then(|| "false".into()) };
-        let column = &table.columns[position];
+    /// Returns SQL for this column's value in the rows that existed before it was added, unless that is NULL.
+    pub fn value_in_older_rows(&self, table: &Table) -> Option<String> {
+        let FieldContent::Data(index) = self.content else {
+            return (self.content == FieldContent::Deleted).then(|| "false".into());
+        };
+        let column = &table.columns[index];
         let sent_as = if column.kind == ColumnKind::Other || column.kind == ColumnKind::Text {
             "text"
         } else {

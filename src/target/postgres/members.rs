@@ -1,10 +1,11 @@
-//! One table that `mergeInto` fills from several. It has every column that some member has, in a type that holds all.
+//! Schema changes of a table that `mergeInto` fills from several members. It has every column that any member has, in a
+//! type that holds the values of all.
 
 use std::collections::{HashMap, HashSet};
 
 use super::{
-    Loading, Postgres,
-    fields::{Field, Fill, fields, list, own_rows},
+    LoadContext, Postgres,
+    fields::{Field, FieldContent, fields, list, own_rows},
 };
 use crate::{
     model::{Error, Reason, Result, SchemaDiff, Table, common_canonical_type},
@@ -13,94 +14,106 @@ use crate::{
 };
 
 impl Postgres {
-    /// `actual` is each column's type by name.
-    pub(super) async fn member_steps(
+    /// Returns the statements that apply one member's schema change. `actual` maps each existing column to its type.
+    pub(super) async fn member_alterations(
         &self,
         mut actual: HashMap<String, String>,
         old: Option<&Table>,
         new: &Table,
         existing_rows: ExistingRows,
     ) -> Result<Vec<String>> {
-        let (name, wanted, earlier) = (qualified(&new.target), fields(new), old.map(fields).unwrap_or_default());
-        let (mut steps, mut assignments) = (Vec::new(), Vec::new());
-        let mut alter = |change: String| steps.push(format!("ALTER TABLE {name} {change}"));
-        let mut left: Vec<_> = earlier.iter().filter(|was| wanted.iter().all(|is| is.name != was.name)).collect();
+        let name = qualified(&new.target);
+        let wanted = fields(new);
+        let earlier = old.map(fields).unwrap_or_default();
+        let mut statements = Vec::new();
+        let mut assignments = Vec::new();
+        let mut alter = |change: String| statements.push(format!("ALTER TABLE {name} {change}"));
+        let mut removed: Vec<_> = earlier.iter().filter(|old| wanted.iter().all(|new| new.name != old.name)).collect();
         for field in &wanted {
             let (column, sql_type) = (field.ident(), &field.sql_type);
-            let mut was = old.and_then(|old| earlier_name(field, old, new)).filter(|was| actual.contains_key(*was));
-            if let Some(from) =
-                was.filter(|was| **was != field.name && is_key(field, new) && !actual.contains_key(&field.name))
+            let mut old_name =
+                old.and_then(|old| earlier_name(field, old, new)).filter(|old_name| actual.contains_key(*old_name));
+            if let Some(from) = old_name
+                .filter(|old_name| **old_name != field.name && is_key(field, new) && !actual.contains_key(&field.name))
             {
-                // Members agree on their key, so the others are about to ask for the same.
+                // All members have the same key, so the others are about to need the same rename.
                 alter(format!("RENAME {} TO {column}", ident(from)));
-                let renamed = actual.remove(from).map(|sql_type| (field.name.clone(), sql_type));
-                actual.extend(renamed);
-                was = None;
+                if let Some(sql_type) = actual.remove(from) {
+                    actual.insert(field.name.clone(), sql_type);
+                }
+                old_name = None;
             }
             match actual.get(&field.name) {
                 None => alter(format!("ADD {column} {sql_type}")),
-                Some(has) => match common_canonical_type(has, sql_type) {
-                    Some(both) if both == has => {}
-                    Some(both) => alter(format!("ALTER {column} TYPE {both}")),
-                    None if !leads(field, old, new) && self.others_fill(new, field).await? => {
-                        return Err(disagreement(new, field, has));
+                Some(actual_type) => match common_canonical_type(actual_type, sql_type) {
+                    Some(common_type) if common_type == actual_type => {}
+                    Some(common_type) => alter(format!("ALTER {column} TYPE {common_type}")),
+                    None if !is_retyped_by_spec(field, old, new) && self.others_have_values(new, field).await? => {
+                        return Err(type_conflict(new, field, actual_type));
                     }
                     None => alter(format!("ALTER {column} TYPE {sql_type} USING {column}::text::{sql_type}")),
                 },
             }
-            let value = match was {
-                Some(was) => (*was != field.name).then(|| format!("{}::text::{sql_type}", ident(was))),
+            let value = match old_name {
+                Some(old_name) => (*old_name != field.name).then(|| format!("{}::text::{sql_type}", ident(old_name))),
                 None if is_key(field, new) || existing_rows != ExistingRows::Current => None,
                 None if field.is_data() => field
-                    .older_value(new)
-                    .or_else(|| earlier.iter().any(|was| was.name == field.name).then(|| "NULL".into())),
+                    .value_in_older_rows(new)
+                    .or_else(|| earlier.iter().any(|old| old.name == field.name).then(|| "NULL".into())),
                 None => None,
             };
-            assignments.extend(value.map(|value| format!("{column} = {value}")));
+            if let Some(value) = value {
+                assignments.push(format!("{column} = {value}"));
+            }
         }
 
-        left.retain(|field| actual.contains_key(&field.name));
-        let others = if left.is_empty() { Vec::new() } else { self.other_members(new).await? };
+        // A column that this member has lost is dropped only if no other member has it.
+        removed.retain(|field| actual.contains_key(&field.name));
+        let others = if removed.is_empty() { Vec::new() } else { self.other_members(new).await? };
         let shared: HashSet<_> = others.iter().flat_map(|other| fields(other)).map(|field| field.name).collect();
-        let (kept, dropped): (Vec<_>, Vec<_>) = left.into_iter().partition(|field| shared.contains(&field.name));
+        let (kept, dropped): (Vec<_>, Vec<_>) = removed.into_iter().partition(|field| shared.contains(&field.name));
         assignments.extend(kept.iter().map(|field| format!("{} = NULL", field.ident())));
         if !assignments.is_empty() {
-            steps.push(format!("UPDATE {name} t SET {} WHERE {}", list(assignments), own_rows(new)));
+            statements.push(format!("UPDATE {name} t SET {} WHERE {}", list(assignments), own_rows(new)));
         }
-        steps.extend(dropped.iter().map(|field| format!("ALTER TABLE {name} DROP {}", field.ident())));
-        self.note_columns(new).await?;
-        Ok(steps)
+        statements.extend(dropped.iter().map(|field| format!("ALTER TABLE {name} DROP {}", field.ident())));
+        self.store_member_columns(new).await?;
+        Ok(statements)
     }
 
-    async fn others_fill(&self, table: &Table, field: &Field) -> Result<bool> {
+    async fn others_have_values(&self, table: &Table, field: &Field) -> Result<bool> {
         let (name, column) = (qualified(&table.target), field.ident());
         let filled = format!("SELECT FROM {name} t WHERE NOT ({}) AND {column} IS NOT NULL LIMIT 1", own_rows(table));
-        Ok(self.session.execute(&filled, &[]).await.loading(table)? > 0)
+        Ok(self.session.execute(&filled, &[]).await.load_context(table)? > 0)
     }
 }
 
 fn is_key(field: &Field, table: &Table) -> bool {
-    matches!(field.fill, Fill::Data(position) if table.key.contains(&table.columns[position].id))
+    matches!(field.content, FieldContent::Data(index) if table.key.contains(&table.columns[index].id))
 }
 
-/// Whether the spec has just changed the column's type. One entry does that for all members, and one must be first.
-fn leads(field: &Field, old: Option<&Table>, new: &Table) -> bool {
-    let (Some(old), Fill::Data(position)) = (old, field.fill) else { return old.is_some() };
-    SchemaDiff::between(old, new).changes_derivation_of(&new.columns[position])
+/// Whether the spec has just changed the column's type. One entry does that for all members, so the first one to be
+/// loaded may convert the column although the others still have values in it.
+fn is_retyped_by_spec(field: &Field, old: Option<&Table>, new: &Table) -> bool {
+    let (Some(old), FieldContent::Data(index)) = (old, field.content) else { return old.is_some() };
+    SchemaDiff::between(old, new).changes_derivation_of(&new.columns[index])
 }
 
 fn earlier_name<'a>(field: &Field, old: &'a Table, new: &'a Table) -> Option<&'a String> {
-    let Fill::Data(position) = field.fill else { return None };
-    SchemaDiff::between(old, new).predecessor(&new.columns[position]).map(|column| &column.target)
+    let FieldContent::Data(index) = field.content else { return None };
+    SchemaDiff::between(old, new).predecessor(&new.columns[index]).map(|column| &column.target)
 }
 
-fn disagreement(table: &Table, field: &Field, has: &str) -> Error {
+fn type_conflict(table: &Table, field: &Field, actual_type: &str) -> Error {
     let (column, target, sql_type) = (field.ident(), &table.target, &field.sql_type);
     Error::new(
         Reason::TargetConflict,
-        format!("The column {column} is {sql_type} in {}, but {has} in the other members of {target}", table.name),
         format!(
-            "Give the column the type {has} in the River's tables. Or, if all members are changing, run in the target: \
+            "The column {column} is {sql_type} in {}, but {actual_type} in the other members of {target}",
+            table.name
+        ),
+        format!(
+            "Give the column the type {actual_type} in the River's tables. Or, if all members are changing to the new type, run in the target: \
              ALTER TABLE {target} ALTER {column} TYPE {sql_type} USING {column}::text::{sql_type};"
         ),
     )

@@ -1,15 +1,15 @@
-//! PostgreSQL as a target.
+//! PostgreSQL as a target. A load is one transaction, which also updates the tables' [`checkpoints`].
 
 mod alter_columns;
 mod calculated;
+mod checkpoints;
 mod ddl;
 mod definition;
 mod failures;
 mod fields;
-mod lanes;
 mod members;
 mod merge;
-mod records;
+mod parallel_copy;
 mod refill;
 mod reload;
 mod send;
@@ -28,36 +28,37 @@ pub use calculated::cast;
 pub use definition::Definition;
 use tokio_postgres::error::SqlState;
 
-use super::{LoaderIdentity, TableCheckpoint, TableRole, Target, reload_plan::ExistingRows};
+use super::{LoaderIdentity, MergeAttempt, TableCheckpoint, TableRole, Target, reload_plan::ExistingRows};
 use crate::{
     model::{
         BatchId, ChangeMetadata, ChangeSet, Connection, Error, MergeMethod, OnExistingTable, Position, Reason, Result,
-        Table, TableName,
+        Table, TableName, metadata,
     },
     postgres::{Server, Session, Side, SqlContext, ident, qualified},
 };
 
-/// A lock on one table must not hold up all the others for long. This is enough to make an autovacuum step aside.
+/// A lock on one table must not block the others for long. This is long enough for an autovacuum to be cancelled.
 const LOCK_TIMEOUT: &str = "2s";
 
 pub struct Postgres {
     session: Session,
     river: String,
-    /// The start of the open transaction, in microseconds since 1970.
-    now: i64,
-    /// Within that transaction, the planner is told to find rows by index.
-    by_index: bool,
+    /// When the open transaction began, in microseconds since 1970.
+    began_us: i64,
+    /// The open transaction has told the planner to find rows only by index.
+    forces_index: bool,
     connection: Connection,
-    claim: Option<LoaderIdentity>,
-    lanes: lanes::Lanes,
-    /// Quoted, for a statement that a person is to run.
-    role: String,
+    /// Set by `open`.
+    identity: Option<LoaderIdentity>,
+    parallel_copy: parallel_copy::ParallelCopy,
+    /// The database role, quoted for the statements that error messages suggest.
+    quoted_user: String,
     /// The session has `session_replication_role = replica`.
     is_replica: bool,
     definitions: Mutex<HashMap<TableName, Arc<Definition>>>,
-    /// The installed tables that the open transaction has written.
+    /// The live tables that the open transaction has written.
     written: BTreeSet<TableName>,
-    /// How many times in a row each table was found locked.
+    /// How many attempts in a row found each table locked.
     lock_failures: HashMap<TableName, u32>,
     needs_new_session: AtomicBool,
 }
@@ -77,12 +78,12 @@ impl Postgres {
         Ok(Self {
             session,
             river: String::new(),
-            now: 0,
-            by_index: false,
+            began_us: 0,
+            forces_index: false,
             connection: connection.clone(),
-            claim: None,
-            lanes: Default::default(),
-            role: ident(server.user()),
+            identity: None,
+            parallel_copy: Default::default(),
+            quoted_user: ident(server.user()),
             is_replica: role == "replica",
             definitions: Mutex::default(),
             written: BTreeSet::new(),
@@ -91,29 +92,29 @@ impl Postgres {
         })
     }
 
-    /// A second connection under the same claim.
-    async fn another(&self) -> Result<Self> {
-        let another = Self { river: self.river.clone(), ..Self::connect(&self.connection).await? };
-        if let Some(claim) = &self.claim {
-            another.hold_claim(claim).await?;
+    /// Opens another connection with the same identity, so that a later worker ends that one too.
+    async fn connect_again(&self) -> Result<Self> {
+        let other = Self { river: self.river.clone(), ..Self::connect(&self.connection).await? };
+        if let Some(identity) = &self.identity {
+            other.take_identity_lock(identity).await?;
         }
-        Ok(another)
+        Ok(other)
     }
 
-    /// The next rollback then connects anew.
-    fn ask_for_new_session(&self) {
+    /// Makes the next rollback replace the session with a new one.
+    fn request_new_session(&self) {
         self.needs_new_session.store(true, Ordering::Relaxed);
     }
 
-    /// For reading what was loaded.
+    /// Returns the session, for a caller that only reads what was loaded.
     pub fn into_session(self) -> Session {
         self.session
     }
 
-    fn name(&self, place: TableRole, table: &Table) -> TableName {
-        match place {
+    fn table_name(&self, role: TableRole, table: &Table) -> TableName {
+        match role {
             TableRole::Live => table.target.clone(),
-            // In the table's own schema, so that default privileges there apply to it.
+            // It is in the live table's database schema, so that the default privileges there apply to it.
             TableRole::Staging => {
                 let digest = ring::digest::digest(
                     &ring::digest::SHA256,
@@ -125,20 +126,16 @@ impl Postgres {
         }
     }
 
+    /// Runs statements that have no parameters. An error is reported as a failure to load `table`.
     async fn run(&self, table: &Table, statements: &str) -> Result<()> {
-        self.session.batch_execute(statements).await.loading(table)
+        self.session.batch_execute(statements).await.load_context(table)
     }
 
     async fn ensure_schema(&self, schema: &str) -> Result<()> {
-        // IF NOT EXISTS would ask for the right to create one even where it exists.
+        // IF NOT EXISTS alone would need the privilege to create a schema even when it exists.
         let what = format!("create the schema {}", ident(schema));
-        if self
-            .session
-            .execute("SELECT FROM pg_namespace WHERE nspname = $1::text", &[&schema])
-            .await
-            .context(Side::Target, &what)?
-            == 0
-        {
+        let found = self.session.execute("SELECT FROM pg_namespace WHERE nspname = $1::text", &[&schema]).await;
+        if found.context(Side::Target, &what)? == 0 {
             let create = format!(
                 "SELECT pg_advisory_xact_lock(hashtext('tailrace')); CREATE SCHEMA IF NOT EXISTS {}",
                 ident(schema)
@@ -149,24 +146,27 @@ impl Postgres {
     }
 }
 
-/// Errors of a statement on one table, with the two kinds that the loader can mend by itself.
-trait Loading<T> {
-    fn loading(self, table: &Table) -> Result<T>;
+/// Converts the error of a statement on one table. It recognizes the two kinds from which the loader can recover: a
+/// conflict with a unique index, and a table or column that is missing.
+trait LoadContext<T> {
+    fn load_context(self, table: &Table) -> Result<T>;
 }
 
-impl<T> Loading<T> for Result<T, tokio_postgres::Error> {
-    fn loading(self, table: &Table) -> Result<T> {
-        let refusal = self.as_ref().err().and_then(|error| error.as_db_error());
-        // What a user's trigger cannot find is not ours to mend.
-        let (code, ours) =
-            (refusal.map(|error| error.code().clone()), refusal.is_some_and(|error| error.where_().is_none()));
+impl<T> LoadContext<T> for Result<T, tokio_postgres::Error> {
+    fn load_context(self, table: &Table) -> Result<T> {
+        let db_error = self.as_ref().err().and_then(|error| error.as_db_error());
+        let code = db_error.map(|error| error.code().clone());
+        // If it is a user's trigger that cannot find a table or a column, a resync would not help.
+        let is_own_statement = db_error.is_some_and(|error| error.where_().is_none());
         self.context(Side::Target, &format!("load {}", table.target)).map_err(|error| match code {
             Some(SqlState::UNIQUE_VIOLATION | SqlState::EXCLUSION_VIOLATION) => Error::new(
                 Reason::TargetConflict,
                 error.cause,
                 "Drop that index or constraint in the target, or give the table a key that is unique.",
             ),
-            Some(SqlState::UNDEFINED_TABLE | SqlState::UNDEFINED_COLUMN | SqlState::INVALID_SCHEMA_NAME) if ours => {
+            Some(SqlState::UNDEFINED_TABLE | SqlState::UNDEFINED_COLUMN | SqlState::INVALID_SCHEMA_NAME)
+                if is_own_statement =>
+            {
                 diverged(error.cause)
             }
             _ => error,
@@ -174,32 +174,34 @@ impl<T> Loading<T> for Result<T, tokio_postgres::Error> {
     }
 }
 
+/// Returns the name and type of each column that the table gets in a PostgreSQL target.
 pub fn columns_of(table: &Table) -> Vec<(String, String)> {
-    ddl::in_order(table).into_iter().map(|field| (field.name, field.sql_type)).collect()
+    ddl::fields_in_display_order(table).into_iter().map(|field| (field.name, field.sql_type)).collect()
 }
 
 fn diverged(cause: String) -> Error {
-    Error::new(Reason::TargetDiverged, cause, "Tailrace loads the table again. Let nothing else write to it.")
+    let remedy = "Tailrace resyncs the table automatically. Make sure that nothing else writes to it.";
+    Error::new(Reason::TargetDiverged, cause, remedy)
 }
 
 #[async_trait]
 impl Target for Postgres {
-    async fn open(&mut self, claim: LoaderIdentity) -> Result<Vec<TableCheckpoint>> {
-        self.river.clone_from(&claim.river);
-        self.end_predecessors(&claim).await?;
-        self.hold_claim(&claim).await?;
-        self.claim = Some(claim);
+    async fn open(&mut self, identity: LoaderIdentity) -> Result<Vec<TableCheckpoint>> {
+        self.river.clone_from(&identity.river);
+        self.end_predecessors(&identity).await?;
+        self.take_identity_lock(&identity).await?;
+        self.identity = Some(identity);
         self.begin().await?;
-        self.ensure_records().await?;
+        self.ensure_checkpoint_table().await?;
         self.commit().await?;
-        self.records().await
+        self.read_checkpoints().await
     }
 
     async fn check(&mut self, schema: Option<&str>) -> Result<String> {
         self.begin().await?;
-        self.ensure_records().await?;
-        self.records().await?;
-        let schema = schema.unwrap_or(records::SCHEMA);
+        self.ensure_checkpoint_table().await?;
+        self.read_checkpoints().await?;
+        let schema = schema.unwrap_or(checkpoints::SCHEMA);
         self.ensure_schema(schema).await?;
         let probe = format!("CREATE TABLE {}._tailrace_check_{:x} ()", ident(schema), fastrand::u32(..));
         self.session
@@ -211,36 +213,38 @@ impl Target for Postgres {
     }
 
     async fn preview(&mut self, table: &Table) -> Result<Vec<(String, String)>> {
-        self.vet(table).await?;
+        self.check_expressions(table).await?;
         Ok(columns_of(table))
     }
 
     async fn check_tables(&mut self, tables: &[Arc<Table>]) -> Result<Vec<(TableName, Error)>> {
         let names: Vec<_> = tables.iter().map(|table| table.target.clone()).collect();
-        Ok(self.acting_objects(&names).await?.into_iter().collect())
+        Ok(self.find_active_objects(&names).await?.into_iter().collect())
     }
 
     async fn has_rows(&mut self, table: &Table) -> Result<bool> {
         let any_row = format!("SELECT FROM {} LIMIT 1", qualified(&table.target));
-        Ok(self.exists(&table.target, table).await? && self.session.execute(&any_row, &[]).await.loading(table)? > 0)
+        Ok(self.exists(&table.target, table).await?
+            && self.session.execute(&any_row, &[]).await.load_context(table)? > 0)
     }
 
     async fn begin(&mut self) -> Result<()> {
-        self.lanes.begin();
+        self.parallel_copy.begin();
         self.written.clear();
         let now = self.session.query_typed_one("SELECT (extract(epoch FROM now()) * 1000000)::int8", &[]);
         let begun =
             tokio::try_join!(biased; self.session.batch_execute("BEGIN"), now).and_then(|((), now)| now.try_get(0));
-        (self.now, self.by_index) = (begun.context(Side::Target, "begin a load")?, false);
+        self.began_us = begun.context(Side::Target, "begin a load")?;
+        self.forces_index = false;
         Ok(())
     }
 
     async fn violation(&mut self) -> Result<Option<(TableName, Error)>> {
-        // Asked last, when our locks keep anyone from adding a trigger.
-        let acting = self.acting_objects(&Vec::from_iter(self.written.iter().cloned())).await?;
-        if let Some(harmful) = acting.into_iter().find(|(_, error)| error.reason != Reason::ForeignKeyEnforced) {
-            // A right that is granted as a setting of the role reaches only new sessions.
-            self.ask_for_new_session();
+        // This is checked last, because by then this transaction's locks keep anyone from adding a trigger.
+        let problems = self.find_active_objects(&Vec::from_iter(self.written.iter().cloned())).await?;
+        if let Some(harmful) = problems.into_iter().find(|(_, error)| error.reason != Reason::ForeignKeyEnforced) {
+            // If the user fixes this with ALTER ROLE ... SET, only a new session gets the setting.
+            self.request_new_session();
             return Ok(Some(harmful));
         }
         let checked = self.session.batch_execute("SET CONSTRAINTS ALL IMMEDIATE").await;
@@ -256,27 +260,28 @@ impl Target for Postgres {
     }
 
     async fn commit(&mut self) -> Result<()> {
-        self.join_lanes().await?;
+        self.commit_helpers().await?;
         self.session.batch_execute("COMMIT").await.context(Side::Target, "commit a load")
     }
 
     async fn rollback(&mut self) -> Result<()> {
-        self.lanes.close();
-        self.forget_definitions();
+        self.parallel_copy.close();
+        self.clear_definitions();
         if self.needs_new_session.swap(false, Ordering::Relaxed) {
-            let Self { session, is_replica, .. } = self.another().await?;
-            (self.session, self.is_replica) = (session, is_replica);
+            let Self { session, is_replica, .. } = self.connect_again().await?;
+            self.session = session;
+            self.is_replica = is_replica;
             return Ok(());
         }
         self.session.batch_execute("ROLLBACK").await.context(Side::Target, "roll back a load")
     }
 
     async fn replace_checkpoint(&mut self, old: Option<&TableCheckpoint>, new: Option<&TableCheckpoint>) -> Result<()> {
-        self.swap_record(old, new).await
+        self.swap_checkpoint(old, new).await
     }
 
-    async fn advance(&mut self, records: &[&TableCheckpoint], batch: BatchId, lsn: Position) -> Result<()> {
-        self.move_records(records, batch, lsn).await
+    async fn advance(&mut self, checkpoints: &[&TableCheckpoint], batch: BatchId, position: Position) -> Result<()> {
+        self.advance_all(checkpoints, batch, position).await
     }
 
     async fn check_name_available(&mut self, table: &Table, policy: OnExistingTable) -> Result<()> {
@@ -284,25 +289,25 @@ impl Target for Postgres {
     }
 
     async fn create_staging(&mut self, table: &Table) -> Result<()> {
-        self.join_lanes().await?;
-        self.vet(table).await?;
+        self.commit_helpers().await?;
+        self.check_expressions(table).await?;
         self.ensure_schema(&table.target.schema).await?;
-        self.run(table, &ddl::create(&self.name(TableRole::Staging, table), table)).await
+        self.run(table, &ddl::create_staging(&self.table_name(TableRole::Staging, table), table)).await
     }
 
     async fn drop_staging(&mut self, table: &Table) -> Result<()> {
-        self.lanes.close();
-        self.run(table, &ddl::drop(&self.name(TableRole::Staging, table))).await
+        self.parallel_copy.close();
+        self.run(table, &ddl::drop_staging(&self.table_name(TableRole::Staging, table))).await
     }
 
-    async fn fill_staging(&mut self, table: &Table, delta: &ChangeSet) -> Result<()> {
-        self.fill(table, delta).await
+    async fn fill_staging(&mut self, table: &Table, changes: &ChangeSet) -> Result<()> {
+        self.copy_into_staging(table, changes).await
     }
 
-    async fn finish_staging(&mut self, table: &Table, stamp: ChangeMetadata) -> Result<()> {
-        self.go_alone(table).await?;
-        self.lanes.close();
-        self.run(table, &ddl::finish(&self.name(TableRole::Staging, table), table, stamp)).await
+    async fn finish_staging(&mut self, table: &Table, metadata: ChangeMetadata) -> Result<()> {
+        self.stop_parallel_copy(table).await?;
+        self.parallel_copy.close();
+        self.run(table, &ddl::finish_staging(&self.table_name(TableRole::Staging, table), table, metadata)).await
     }
 
     async fn reload(
@@ -310,44 +315,47 @@ impl Target for Postgres {
         earlier: Option<&Table>,
         table: &Table,
         policy: OnExistingTable,
-        stamp: ChangeMetadata,
+        metadata: ChangeMetadata,
     ) -> Result<()> {
         self.begin_table(table).await?;
-        // It may be the child of a table whose definition is known.
-        self.forget_definitions();
-        let outcome = self.reload_table(earlier, table, policy, stamp).await;
+        // The table may be an inheritance child, and loading it changes the cached definition of its parent.
+        self.clear_definitions();
+        let outcome = self.reload_table(earlier, table, policy, metadata).await;
         self.end_table(table, outcome).await
     }
 
-    async fn alter_columns(&mut self, place: TableRole, old: &Table, new: &Table) -> Result<()> {
-        if place == TableRole::Staging {
-            self.go_alone(old).await?;
-            return self.apply_column_changes(&self.name(place, new), Some(old), new, ExistingRows::Current).await;
+    async fn alter_columns(&mut self, role: TableRole, old: &Table, new: &Table) -> Result<()> {
+        if role == TableRole::Staging {
+            self.stop_parallel_copy(old).await?;
+            return self.apply_column_changes(&self.table_name(role, new), Some(old), new, ExistingRows::Current).await;
         }
         self.begin_table(new).await?;
         let outcome = self.apply_column_changes(&new.target, Some(old), new, ExistingRows::Current).await;
         self.end_table(new, outcome).await
     }
 
-    async fn rewind(&mut self, table: &Table, lsn: Position) -> Result<()> {
-        let (name, own) = (&self.definition(table).await?.rows, fields::own_rows(table));
-        self.run(table, &format!("DELETE FROM {name} t WHERE {} >= {} AND {own}", crate::model::metadata::LSN, lsn.0))
-            .await
+    async fn rewind(&mut self, table: &Table, position: Position) -> Result<()> {
+        let definition = self.definition(table).await?;
+        let own_rows = fields::own_rows(table);
+        let delete =
+            format!("DELETE FROM {} t WHERE {} >= {} AND {own_rows}", definition.rows, metadata::LSN, position.0);
+        self.run(table, &delete).await
     }
 
-    async fn merge(&mut self, table: &Table, delta: &ChangeSet, attempt: super::MergeAttempt) -> Result<()> {
-        // Left to itself, the planner scans the whole table for each slice of a backlog.
-        let by_index = !table.key.is_empty() && table.loading.merge_method != Some(MergeMethod::SwitchMerge);
-        if std::mem::replace(&mut self.by_index, by_index) != by_index {
-            let value = if by_index { "off" } else { "DEFAULT" };
+    async fn merge(&mut self, table: &Table, changes: &ChangeSet, attempt: MergeAttempt) -> Result<()> {
+        // By default, the planner would scan the whole table for each slice of a backlog.
+        let forces_index = !table.key.is_empty() && table.loading.merge_method != Some(MergeMethod::SwitchMerge);
+        if self.forces_index != forces_index {
+            self.forces_index = forces_index;
+            let value = if forces_index { "off" } else { "DEFAULT" };
             let settings = ["seqscan", "hashjoin", "mergejoin", "bitmapscan"]
                 .map(|plan| format!("SET LOCAL enable_{plan} = {value}"));
             self.run(table, &settings.join("; ")).await?;
         }
         self.begin_table(table).await?;
         let merged = async {
-            let load = merge::Load::installed(self, table, delta).await?;
-            self.calculating(table, load.merge(attempt)).await
+            let writer = merge::TableWriter::live(self, table, changes).await?;
+            self.with_expression_search_path(table, writer.merge(attempt)).await
         };
         let outcome = merged.await;
         self.end_table(table, outcome).await

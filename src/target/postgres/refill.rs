@@ -2,7 +2,7 @@
 
 use super::{
     Definition,
-    fields::{Field, Fill, fields, key_list, list, own_rows},
+    fields::{Field, FieldContent, fields, key_list, list, own_rows},
 };
 use crate::{
     model::{ChangeMetadata, Table, metadata::*},
@@ -13,10 +13,10 @@ use crate::{
 pub struct Refill<'a> {
     pub table: &'a Table,
     pub definition: &'a Definition,
-    /// The quoted name of the table that holds the snapshot.
-    pub aside: String,
-    /// Marks what the reload itself does to kept rows.
-    pub stamp: ChangeMetadata,
+    /// The quoted name of the staging table.
+    pub staging: String,
+    /// The metadata of the rows that the reload marks as deleted, and of the truncate row that it adds to a history.
+    pub metadata: ChangeMetadata,
 }
 
 impl Refill<'_> {
@@ -33,7 +33,7 @@ impl Refill<'_> {
             Strategy::Merge(Merge::ReplaceLiveRows) => format!("{delete} AND NOT {DELETED}; {insert}"),
             Strategy::Merge(Merge::KeepMissing) => self.upsert(),
             Strategy::Merge(Merge::SoftDeleteMissing) => {
-                let mark_deleted = mark_all_deleted(self.table, self.definition, self.stamp);
+                let mark_deleted = mark_all_deleted(self.table, self.definition, self.metadata);
                 format!("{mark_deleted} AND {is_missing}; {}", self.upsert())
             }
             Strategy::Merge(Merge::KeepAdopted) => {
@@ -45,7 +45,7 @@ impl Refill<'_> {
     fn upsert(&self) -> String {
         let mut statements = String::new();
         // An identity column cannot be updated, so a row whose value there differs is deleted and inserted again.
-        for column in self.definition.unkeyed_identity(self.table) {
+        for column in self.definition.non_key_identity_columns(self.table) {
             let differs = format!("s.{0} <> t.{0}", ident(column));
             statements += &format!("{} AND EXISTS ({} AND {differs});", self.delete(), self.row_in_snapshot());
         }
@@ -61,36 +61,38 @@ impl Refill<'_> {
     fn row_in_snapshot(&self) -> String {
         let key = self.table.key_columns();
         let same_key: Vec<_> = key.iter().map(|column| format!("s.{0} = t.{0}", ident(&column.target))).collect();
-        format!("SELECT FROM {} s WHERE {}", self.aside, same_key.join(" AND "))
+        format!("SELECT FROM {} s WHERE {}", self.staging, same_key.join(" AND "))
     }
 
-    /// A query with a row if the target has computed a value that the snapshot does not have.
+    /// Returns a query that finds a row if a generated column differs from the snapshot, or `None` if there is none.
     pub fn differing_generated_values(&self) -> Option<String> {
         let generated = self.table.columns.iter().filter(|column| !self.definition.can_insert(&column.target));
         let generated: Vec<_> = generated.filter(|column| !column.is_dropped()).cloned().collect();
         let columns = self.table.key_columns().into_iter().chain(generated.clone());
         let row = format!("ROW({})::text", list(columns.map(|column| ident(&column.target))));
-        let differing = format!("SELECT {row} FROM {} EXCEPT SELECT {row} FROM {}", self.aside, self.definition.rows);
+        let differing = format!("SELECT {row} FROM {} EXCEPT SELECT {row} FROM {}", self.staging, self.definition.rows);
         (!generated.is_empty()).then_some(differing + " LIMIT 1")
     }
 
     fn insert(&self) -> String {
         let mut columns = fields(self.table);
         columns.retain(|field| self.definition.can_insert(&field.name));
-        let value = |field: &Field| if field.fill == Fill::LoadedAt { "now()".into() } else { field.ident() };
+        let value =
+            |field: &Field| if field.content == FieldContent::LoadedAt { "now()".into() } else { field.ident() };
         format!(
             "INSERT INTO {} ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM {}",
             qualified(&self.table.target),
             list(columns.iter().map(Field::ident)),
             list(columns.iter().map(value)),
-            self.aside
+            self.staging
         )
     }
 
+    /// Returns the INSERT of the row that separates two generations in an `AppendOnly` table.
     fn truncate_row(&self) -> String {
-        let ChangeMetadata { order, position: lsn, time_ms, .. } = self.stamp;
+        let ChangeMetadata { order, position, time_ms, .. } = self.metadata;
         let mut names = format!("{TRANSACTION_ORDER}, {LSN}, {TS_MS}, {LOADED_AT}, {DELETED}, {OP}");
-        let mut values = format!("{order}, {}, {time_ms}, now(), true, 'truncate'", lsn.0);
+        let mut values = format!("{order}, {}, {time_ms}, now(), true, 'truncate'", position.0);
         if let Some(member) = self.table.member_name() {
             names += &format!(", {SOURCE}");
             values += &format!(", {}", literal(&member));
@@ -105,14 +107,15 @@ pub fn on_conflict(table: &Table, fields: &[Field], definition: &Definition) -> 
     format!("ON CONFLICT ({}) DO UPDATE SET {assignments}", key_list(table))
 }
 
-/// The table is `t`, and the statement ends in a condition.
-pub fn mark_all_deleted(table: &Table, definition: &Definition, stamp: ChangeMetadata) -> String {
-    let ChangeMetadata { transaction, order, position: lsn, time_ms } = stamp;
-    let (name, own) = (&definition.rows, own_rows(table));
+/// Returns a statement that soft-deletes the table's own rows. It calls the table `t`, and ends in a condition.
+pub fn mark_all_deleted(table: &Table, definition: &Definition, metadata: ChangeMetadata) -> String {
+    let ChangeMetadata { transaction, order, position, time_ms } = metadata;
+    let name = &definition.rows;
+    let own = own_rows(table);
     let transaction = transaction.map_or("NULL".into(), |id| id.to_string());
     format!(
         "UPDATE {name} t SET ({DELETED}, {TRANSACTION_ID}, {TRANSACTION_ORDER}, {LSN}, {TS_MS}, {LOADED_AT}) = \
          (true, {transaction}, {order}, {}, {time_ms}, now()) WHERE {own} AND NOT {DELETED}",
-        lsn.0
+        position.0
     )
 }

@@ -4,7 +4,7 @@
 //! A table that exists is therefore refilled, and never replaced.
 
 use super::{
-    Definition, Loading, Postgres, ddl,
+    Definition, LoadContext, Postgres, ddl,
     fields::{key_list, list, own_rows},
     refill::Refill,
 };
@@ -23,14 +23,14 @@ impl Postgres {
         if !self.exists(target, table).await? {
             return Ok(Owner::NoTable);
         }
-        let rows = Definition::read(&self.session, target).await.loading(table)?.rows;
-        let mut river = self.loader_of(target).await?;
+        let rows = Definition::read(&self.session, target).await.load_context(table)?.rows;
+        let mut river = self.owning_river(target).await?;
         if river.is_none() {
-            if self.session.execute(&format!("SELECT FROM {rows} LIMIT 1"), &[]).await.loading(table)? == 0 {
+            if self.session.execute(&format!("SELECT FROM {rows} LIMIT 1"), &[]).await.load_context(table)? == 0 {
                 return Ok(Owner::Nobody);
             }
             // The rows may be those of a member whose reload has committed since the first query.
-            river = self.loader_of(target).await?;
+            river = self.owning_river(target).await?;
         }
         Ok(match river {
             Some(river) if river == self.river => Owner::ThisRiver,
@@ -44,22 +44,35 @@ impl Postgres {
         earlier: Option<&Table>,
         table: &Table,
         policy: OnExistingTable,
-        stamp: ChangeMetadata,
+        metadata: ChangeMetadata,
     ) -> Result<()> {
+        let existing = self.take_over_table(earlier, table, policy).await?;
+        let plan = ReloadPlan::new(earlier, table, policy, &existing)?;
+        self.execute_reload(&plan, table, metadata).await
+    }
+
+    /// Makes this River the owner of the table's name, and returns what was there.
+    async fn take_over_table(
+        &self,
+        earlier: Option<&Table>,
+        table: &Table,
+        policy: OnExistingTable,
+    ) -> Result<ExistingTable> {
         let owner = self.owner_of(table).await?;
-        // Checked here too, since `take_over` deletes the checkpoints of other Rivers.
+        // The plan checks this too, but only after the checkpoints of other Rivers have been deleted.
         owner.check_policy(table, policy)?;
-        let changes_merging = self.take_over(table).await?;
+        let changes_merging = self.take_over_checkpoints(table).await?;
         let lacks_source_column = table.is_member() && !self.has_source_column(table).await?;
         let has_rows_to_adopt =
             may_adopt_on_joining(earlier, table, policy, &owner) && self.has_rows_to_adopt(table).await?;
         let is_referenced = owner != Owner::NoTable && self.is_referenced(table).await?;
-        let existing = ExistingTable { owner, changes_merging, lacks_source_column, has_rows_to_adopt, is_referenced };
-        let plan = ReloadPlan::new(earlier, table, policy, &existing)?;
+        Ok(ExistingTable { owner, changes_merging, lacks_source_column, has_rows_to_adopt, is_referenced })
+    }
 
-        let staging = self.name(TableRole::Staging, table);
+    async fn execute_reload(&self, plan: &ReloadPlan<'_>, table: &Table, metadata: ChangeMetadata) -> Result<()> {
+        let staging = self.table_name(TableRole::Staging, table);
         match plan.strategy {
-            Strategy::Create => return self.rename(&staging, table).await,
+            Strategy::Create => return self.rename_to_live(&staging, table).await,
             Strategy::Convert => self.convert(table).await?,
             Strategy::Empty => {
                 // TRUNCATE would be faster, but it shows an empty table to a reader whose transaction began earlier.
@@ -71,15 +84,15 @@ impl Postgres {
         if plan.drops_key {
             self.drop_key(table).await?;
         }
-        self.clear_columns(&plan, table).await?;
+        self.clear_columns(plan, table).await?;
         let not_null_columns = self.clear_retyped_columns(&plan.retyped, table).await?;
         self.apply_column_changes(&table.target, plan.earlier, table, plan.existing_rows()).await?;
         self.ensure_key(table).await?;
-        self.refill(table, &staging, plan.strategy, stamp).await?;
+        self.refill(table, &staging, plan.strategy, metadata).await?;
 
         let set_not_null = |column| format!("ALTER TABLE {} ALTER {column} SET NOT NULL;", qualified(&table.target));
         let constraints: String = not_null_columns.iter().map(set_not_null).collect();
-        self.run(table, &(constraints + &ddl::drop(&staging))).await
+        self.run(table, &(constraints + &ddl::drop_staging(&staging))).await
     }
 
     /// Copies the staging table's rows into the table, and checks the columns that the target generates itself.
@@ -88,19 +101,19 @@ impl Postgres {
         table: &Table,
         staging: &TableName,
         strategy: Strategy,
-        stamp: ChangeMetadata,
+        metadata: ChangeMetadata,
     ) -> Result<()> {
-        self.forget_definitions();
+        self.clear_definitions();
         let definition = self.definition(table).await?;
-        let refill = Refill { table, definition: &definition, aside: qualified(staging), stamp };
+        let refill = Refill { table, definition: &definition, staging: qualified(staging), metadata };
         self.run(table, &refill.statements(strategy)).await?;
         if strategy != Strategy::Merge(Merge::Skip)
             && let Some(differing) = refill.differing_generated_values()
-            && self.session.execute(&differing, &[]).await.loading(table)? > 0
+            && self.session.execute(&differing, &[]).await.load_context(table)? > 0
         {
             let columns = definition.generated.join(", ");
             let cause =
-                format!("{} in the target generates other values than the source has in {columns}", table.target);
+                format!("{} in the target generates values that differ from the source's, in {columns}", table.target);
             let remedy =
                 "Give those columns the source's expressions, or run ALTER COLUMN ... DROP EXPRESSION on them.";
             return Err(Error::new(Reason::TargetConflict, cause, remedy));
@@ -127,7 +140,7 @@ impl Postgres {
         let mut not_null_columns = Vec::new();
         for pair in retyped {
             let column = ident(&pair.earlier.target);
-            if self.session.execute(is_not_null, &[&name, &pair.earlier.target]).await.loading(table)? > 0 {
+            if self.session.execute(is_not_null, &[&name, &pair.earlier.target]).await.load_context(table)? > 0 {
                 self.run(table, &format!("ALTER TABLE {name} ALTER {column} DROP NOT NULL")).await?;
                 not_null_columns.push(ident(&pair.later.target));
             }
@@ -151,7 +164,7 @@ impl Postgres {
 
     async fn has_source_column(&self, table: &Table) -> Result<bool> {
         let column = "SELECT FROM pg_attribute WHERE attrelid = to_regclass($1) AND attname = '__source'";
-        Ok(self.session.execute(column, &[&qualified(&table.target)]).await.loading(table)? > 0)
+        Ok(self.session.execute(column, &[&qualified(&table.target)]).await.load_context(table)? > 0)
     }
 
     /// See [`ExistingTable::has_rows_to_adopt`].
@@ -162,22 +175,27 @@ impl Postgres {
             format!("{} IS NULL", metadata::TRANSACTION_ORDER)
         };
         let any_row = format!("SELECT FROM {} t WHERE {condition} LIMIT 1", self.definition(table).await?.rows);
-        Ok(self.session.execute(&any_row, &[]).await.loading(table)? > 0)
+        Ok(self.session.execute(&any_row, &[]).await.load_context(table)? > 0)
     }
 
     /// Whether a foreign key points at the table.
     pub(super) async fn is_referenced(&self, table: &Table) -> Result<bool> {
         let keys = "SELECT FROM pg_constraint WHERE confrelid = to_regclass($1) LIMIT 1";
-        Ok(self.session.execute(keys, &[&qualified(&table.target)]).await.loading(table)? > 0)
+        Ok(self.session.execute(keys, &[&qualified(&table.target)]).await.load_context(table)? > 0)
     }
 
     pub(super) async fn exists(&self, name: &TableName, table: &Table) -> Result<bool> {
-        self.session.query_one_scalar("SELECT to_regclass($1) IS NOT NULL", &[&qualified(name)]).await.loading(table)
+        self.session
+            .query_one_scalar("SELECT to_regclass($1) IS NOT NULL", &[&qualified(name)])
+            .await
+            .load_context(table)
     }
 
-    async fn rename(&self, staging: &TableName, table: &Table) -> Result<()> {
+    /// Turns the staging table into the live table. Its index gets the usual name too, if that is free and fits.
+    async fn rename_to_live(&self, staging: &TableName, table: &Table) -> Result<()> {
         let indexes = "SELECT relname::text FROM pg_index JOIN pg_class c ON c.oid = indexrelid WHERE indrelid = $1::text::regclass";
-        let indexes: Vec<String> = self.session.query_scalar(indexes, &[&qualified(staging)]).await.loading(table)?;
+        let indexes: Vec<String> =
+            self.session.query_scalar(indexes, &[&qualified(staging)]).await.load_context(table)?;
         let mut renames = format!("ALTER TABLE {} RENAME TO {}", qualified(staging), ident(&table.target.name));
         let usual = TableName::new(
             &staging.schema,
@@ -197,7 +215,7 @@ impl Postgres {
 
     async fn primary_key(&self, table: &Table) -> Result<Option<String>> {
         let key = "SELECT conname::text FROM pg_constraint WHERE conrelid = to_regclass($1) AND contype = 'p'";
-        self.session.query_opt_scalar(key, &[&qualified(&table.target)]).await.loading(table)
+        self.session.query_opt_scalar(key, &[&qualified(&table.target)]).await.load_context(table)
     }
 
     /// Drops the primary key that the catalog shows, since another member of a `mergeInto` may have changed it already.
@@ -208,14 +226,18 @@ impl Postgres {
             FROM pg_constraint JOIN pg_attribute ON attrelid = conrelid AND attnum = ANY (conkey)
             WHERE conrelid = to_regclass($1) AND contype = 'p' GROUP BY conname";
         let drops: Option<String> =
-            self.session.query_opt_scalar(drops, &[&qualified(&table.target)]).await.loading(table)?;
-        self.forget_definitions();
+            self.session.query_opt_scalar(drops, &[&qualified(&table.target)]).await.load_context(table)?;
+        self.clear_definitions();
         self.run(table, &drops.unwrap_or_default()).await
     }
 
+    /// Creates an index on the key, unless the table has a suitable one.
     async fn ensure_key(&self, table: &Table) -> Result<()> {
         let mut columns: Vec<String> = table.key_columns().into_iter().map(|column| column.target).collect();
-        columns.extend(table.is_append_only().then(|| metadata::TRANSACTION_ORDER.into()));
+        if table.is_append_only() {
+            columns.push(metadata::TRANSACTION_ORDER.into());
+        }
+        // `$3` says whether an index that is not unique will do.
         let indexes = "
             SELECT FROM pg_index, LATERAL (SELECT array_agg(attname::text) AS names FROM pg_attribute
                                            WHERE attrelid = indrelid AND attnum = ANY (indkey)) a
@@ -223,7 +245,7 @@ impl Postgres {
               AND names @> $2 AND names <@ $2";
         let name = qualified(&table.target);
         if table.key.is_empty()
-            || self.session.execute(indexes, &[&name, &columns, &table.is_append_only()]).await.loading(table)? > 0
+            || self.session.execute(indexes, &[&name, &columns, &table.is_append_only()]).await.load_context(table)? > 0
         {
             return Ok(());
         }
@@ -232,8 +254,8 @@ impl Postgres {
             SELECT NOT EXISTS (SELECT FROM pg_partitioned_table, unnest(partattrs::int2[]) number
                                LEFT JOIN pg_attribute ON attrelid = to_regclass($1) AND attnum = number
                                WHERE partrelid = to_regclass($1) AND (attname::text = ANY ($2)) IS NOT TRUE)";
-        if !self.session.query_one_scalar(can_be_unique, &[&name, &columns]).await.loading(table)? {
-            if self.session.execute(indexes, &[&name, &columns, &true]).await.loading(table)? > 0 {
+        if !self.session.query_one_scalar(can_be_unique, &[&name, &columns]).await.load_context(table)? {
+            if self.session.execute(indexes, &[&name, &columns, &true]).await.load_context(table)? > 0 {
                 return Ok(());
             }
             return self

@@ -1,7 +1,7 @@
-//! Rows from Arrow to the server, in binary.
+//! Sends rows from Arrow to the server, in binary format.
 //!
-//! New rows go by COPY. Rows to be joined with the table go as one array for each column, which spares a staging table
-//! and the catalog rows, locks and vacuuming that thousands of those would cost.
+//! New rows are sent with COPY. Rows that must be joined with the table are sent as one array per column. That avoids a
+//! staging table for each batch, and the catalog rows, locks and vacuuming that thousands of those would cost.
 
 use std::pin::pin;
 
@@ -9,33 +9,34 @@ use bytes::Bytes;
 use futures::{SinkExt, TryStreamExt, stream::FuturesOrdered};
 
 use super::{
-    Loading, calculated,
-    fields::{Field, Fill, Row, list},
-    merge::Load,
+    LoadContext, calculated,
+    fields::{Field, FieldContent, Row, list},
+    merge::TableWriter,
 };
 use crate::{
     model::{ColumnKind, Error, Result, Value, Write},
     postgres::binary::{self, ArrayParameter, COPY_HEADER, COPY_TRAILER},
 };
 
-const CELLS_A_PIECE: usize = 15_000;
-/// Each statement is parsed and planned, which takes longer the more columns it has.
-const FEWEST_ROWS_A_PIECE: usize = 500;
-const PIECES_AHEAD: usize = 4;
-const COPY_CHUNK: usize = 256 << 10;
-/// Rows may share one large value, so a delta can be far larger on the wire than in memory.
-const RUN_BYTES: usize = 8 << 20;
+const CELLS_PER_CHUNK: usize = 15_000;
+/// Every statement is parsed and planned, which is slow for a wide table, so each must still carry enough rows.
+const MIN_ROWS_PER_CHUNK: usize = 500;
+const PIPELINE_DEPTH: usize = 4;
+const COPY_BUFFER_BYTES: usize = 256 << 10;
+/// Many rows can share one TOAST value in memory, so a change set can be far larger on the wire. It is sent in groups
+/// with about this many bytes of such values.
+const GROUP_BYTES: usize = 8 << 20;
 
-/// Rows as a subquery. The column for field number `n` is `cn`.
+/// Rows that are sent as array parameters and read as a subquery. The field with index `n` is its column `cn`.
 #[derive(Default)]
-pub struct Sent {
+pub struct SentRows {
     columns: Vec<String>,
     pub arrays: Vec<ArrayParameter>,
-    /// Over those columns, and after them.
+    /// Expressions over `columns`, which follow them in the subquery.
     calculated: Vec<String>,
 }
 
-impl Sent {
+impl SentRows {
     pub fn add<'a>(
         &mut self,
         alias: String,
@@ -59,61 +60,59 @@ impl Sent {
     }
 }
 
-pub fn row(write: &Write) -> Row<'_> {
-    Row { op: write.op, stamp: write.metadata_row, image: Some(&write.image) }
+pub fn row_of(write: &Write) -> Row<'_> {
+    Row { op: write.op, metadata_row: write.metadata_row, image: Some(&write.image) }
 }
 
-impl Load<'_> {
-    /// The fields that `wanted` picks, of these rows.
-    pub fn send(&self, rows: &[Row], wanted: impl Fn(usize, &Field) -> bool) -> Result<Sent> {
-        let mut sent = Sent::default();
-        for (number, field) in self.sent_fields().filter(|(number, field)| wanted(*number, field)) {
-            let values = rows.iter().map(|&row| field.value(self.delta, row, self.target.now));
-            sent.add(format!("c{number}"), field.kind, Some(&field.sql_type), values)?;
+impl TableWriter<'_> {
+    /// Encodes the fields for which `wanted` is true. It is given each field's index.
+    pub fn send(&self, rows: &[Row], wanted: impl Fn(usize, &Field) -> bool) -> Result<SentRows> {
+        let mut sent = SentRows::default();
+        for (index, field) in self.sent_fields().filter(|(index, field)| wanted(*index, field)) {
+            let values = rows.iter().map(|&row| field.value(self.changes, row, self.target.began_us));
+            sent.add(format!("c{index}"), field.kind, Some(&field.sql_type), values)?;
         }
         Ok(sent)
     }
 
     fn sent_fields(&self) -> impl Iterator<Item = (usize, &Field)> {
-        self.fields.iter().enumerate().filter(|(_, field)| field.fill != Fill::Calculated)
+        self.fields.iter().enumerate().filter(|(_, field)| field.content != FieldContent::Calculated)
     }
 
-    /// Rows that hold all their values.
-    pub fn send_whole(&self, writes: &[&Write]) -> Result<Sent> {
-        let values: Vec<_> = self.sent_fields().map(|(number, _)| format!("s.c{number}")).collect();
-        let calculated = calculated::over(self.table, &values).into_iter().zip(values.len()..);
-        let calculated = calculated.map(|(value, number)| format!("{value} AS c{number}")).collect();
-        Ok(Sent { calculated, ..self.send_writes(writes)? })
+    /// Encodes rows that need no value from the target, with their calculated columns.
+    pub fn send_complete(&self, writes: &[&Write]) -> Result<SentRows> {
+        let values: Vec<_> = self.sent_fields().map(|(index, _)| format!("s.c{index}")).collect();
+        let calculated = calculated::expressions_over(self.table, &values).into_iter().zip(values.len()..);
+        let calculated = calculated.map(|(value, index)| format!("{value} AS c{index}")).collect();
+        Ok(SentRows { calculated, ..self.send_writes(writes)? })
     }
 
-    /// Rows for [`Load::add_origins`] to complete.
-    pub fn send_writes(&self, writes: &[&Write]) -> Result<Sent> {
-        self.send(&writes.iter().map(|write| row(write)).collect::<Vec<_>>(), |_, _| true)
+    /// Encodes rows without their calculated columns. For partial rows, call [`TableWriter::add_origins`] next.
+    pub fn send_writes(&self, writes: &[&Write]) -> Result<SentRows> {
+        self.send(&writes.iter().map(|write| row_of(write)).collect::<Vec<_>>(), |_, _| true)
     }
 
     /// Returns how many rows the statement changed.
-    pub async fn execute(&self, statement: &str, sent: &Sent) -> Result<usize> {
-        Ok(self
-            .target
-            .session
-            .execute_typed(statement, &ArrayParameter::parameters(&sent.arrays))
-            .await
-            .loading(self.table)? as usize)
+    pub async fn execute(&self, statement: &str, sent: &SentRows) -> Result<usize> {
+        let parameters = ArrayParameter::parameters(&sent.arrays);
+        let changed = self.target.session.execute_typed(statement, &parameters).await.load_context(self.table)?;
+        Ok(changed as usize)
     }
 
-    /// One statement for each few rows, sent ahead so that the server never waits. Returns how many rows each changed.
+    /// Runs a statement per chunk of rows, pipelined so that the server never waits. Returns each one's row count.
     ///
-    /// The server copies its parameters several times over, which is cheap only while they fit its processor's cache.
-    pub async fn execute_in_pieces<T: Sync>(
+    /// The server copies its parameters several times, which is cheap only while they fit in its CPU cache.
+    pub async fn execute_in_chunks<T: Sync>(
         &self,
         rows: &[T],
-        statement: impl Fn(&[T]) -> Result<(String, Sent)>,
+        statement: impl Fn(&[T]) -> Result<(String, SentRows)>,
     ) -> Result<Vec<usize>> {
-        let (mut sending, mut counts) = (FuturesOrdered::new(), Vec::new());
-        for piece in rows.chunks(self.rows_a_piece()) {
-            let (statement, sent) = statement(piece)?;
+        let mut sending = FuturesOrdered::new();
+        let mut counts = Vec::new();
+        for chunk in rows.chunks(self.rows_per_chunk()) {
+            let (statement, sent) = statement(chunk)?;
             sending.push_back(async move { self.execute(&statement, &sent).await });
-            if sending.len() > PIECES_AHEAD {
+            if sending.len() > PIPELINE_DEPTH {
                 counts.extend(sending.try_next().await?);
             }
         }
@@ -123,11 +122,12 @@ impl Load<'_> {
         Ok(counts)
     }
 
-    pub fn rows_a_piece(&self) -> usize {
-        (CELLS_A_PIECE / self.fields.len()).max(FEWEST_ROWS_A_PIECE)
+    pub fn rows_per_chunk(&self) -> usize {
+        (CELLS_PER_CHUNK / self.fields.len()).max(MIN_ROWS_PER_CHUNK)
     }
 
-    /// The query has the columns of a [`Sent`], and is `s` in what follows this statement.
+    /// Returns an INSERT from the query `rows`, which has the columns of [`SentRows`]. A condition that the caller
+    /// appends can refer to it as `s`.
     pub fn insert_from(&self, rows: &str) -> String {
         let (names, values) = (self.inserted_names(), self.inserted_values());
         format!("INSERT INTO {} ({names}) OVERRIDING SYSTEM VALUE SELECT {values} FROM ({rows}) s", self.name)
@@ -142,24 +142,26 @@ impl Load<'_> {
     }
 
     pub fn inserted_values(&self) -> String {
-        list(self.inserted_fields().map(|(number, _)| format!("s.c{number}")))
+        list(self.inserted_fields().map(|(index, _)| format!("s.c{index}")))
     }
 
     pub async fn insert(&self, writes: &[&Write]) -> Result<()> {
-        if !self.fields.iter().any(|field| field.is_cast) && !self.is_shared && writes.len() > 20 {
+        if !self.fields.iter().any(|field| field.needs_cast) && !self.is_shared && writes.len() > 20 {
             return self.copy(writes).await;
         }
-        for run in self.runs(writes) {
-            let insert = |piece: &[&Write]| self.send_whole(piece).map(|sent| (self.insert_from(&sent.select()), sent));
-            self.execute_in_pieces(run, insert).await?;
+        for group in self.groups_by_size(writes) {
+            let insert =
+                |chunk: &[&Write]| self.send_complete(chunk).map(|sent| (self.insert_from(&sent.select()), sent));
+            self.execute_in_chunks(group, insert).await?;
         }
         Ok(())
     }
 
-    pub fn runs<'a, 'b>(&self, writes: &'a [&'b Write]) -> Vec<&'a [&'b Write]> {
+    /// Splits the writes into groups of about [`GROUP_BYTES`].
+    pub fn groups_by_size<'a, 'b>(&self, writes: &'a [&'b Write]) -> Vec<&'a [&'b Write]> {
         let size = |write: &Write| {
-            let carried = write.image.unchanged_toast.iter().flat_map(|carried| &carried.cells);
-            let sizes = carried.map(|(position, _)| match self.delta.cell(&write.image, *position) {
+            let cells = write.image.unchanged_toast.iter().flat_map(|toast| &toast.cells);
+            let sizes = cells.map(|(index, _)| match self.changes.cell(&write.image, *index) {
                 Value::Text(text) => text.len(),
                 Value::Bytes(bytes) => bytes.len(),
                 _ => 0,
@@ -167,66 +169,62 @@ impl Load<'_> {
             sizes.sum::<usize>()
         };
         let mut bytes = 0;
-        let same_run = |write: &&Write, _: &&Write| {
-            bytes = if bytes < RUN_BYTES { bytes + size(write) } else { 0 };
-            bytes < RUN_BYTES
+        let same_group = |write: &&Write, _: &&Write| {
+            bytes = if bytes < GROUP_BYTES { bytes + size(write) } else { 0 };
+            bytes < GROUP_BYTES
         };
-        writes.chunk_by(same_run).collect()
+        writes.chunk_by(same_group).collect()
     }
 
     async fn copy(&self, writes: &[&Write]) -> Result<()> {
         let copy = format!("COPY {} ({}) FROM STDIN (FORMAT binary)", self.name, self.inserted_names());
         let begun = self.target.session.copy_in::<_, Bytes>(&copy).await;
-        // If the server refuses to begin, the client still ends the COPY, and then misreads every later answer.
-        let mut sink = pin!(begun.inspect_err(|_| self.target.ask_for_new_session()).loading(self.table)?);
+        // If the server refuses the COPY, the client still sends its end, and then misreads every later response.
+        let mut sink = pin!(begun.inspect_err(|_| self.target.request_new_session()).load_context(self.table)?);
         let fields: Vec<_> = self.inserted_fields().map(|(_, field)| field).collect();
-        let mut chunk = COPY_HEADER.to_vec();
+        let mut buffer = COPY_HEADER.to_vec();
         for write in writes {
-            chunk.extend_from_slice(&(fields.len() as i16).to_be_bytes());
+            buffer.extend_from_slice(&(fields.len() as i16).to_be_bytes());
             for field in &fields {
-                binary::encode(field.kind, field.value(self.delta, row(write), self.target.now), &mut chunk)
+                binary::encode(field.kind, field.value(self.changes, row_of(write), self.target.began_us), &mut buffer)
                     .map_err(Error::internal)?;
             }
-            if chunk.len() >= COPY_CHUNK {
-                let full = std::mem::replace(&mut chunk, Vec::with_capacity(COPY_CHUNK + COPY_CHUNK / 8));
-                sink.send(full.into()).await.loading(self.table)?;
+            if buffer.len() >= COPY_BUFFER_BYTES {
+                let full =
+                    std::mem::replace(&mut buffer, Vec::with_capacity(COPY_BUFFER_BYTES + COPY_BUFFER_BYTES / 8));
+                sink.send(full.into()).await.load_context(self.table)?;
             }
         }
-        chunk.extend_from_slice(COPY_TRAILER);
-        sink.send(chunk.into()).await.loading(self.table)?;
-        sink.finish().await.map(drop).loading(self.table)
+        buffer.extend_from_slice(COPY_TRAILER);
+        sink.send(buffer.into()).await.load_context(self.table)?;
+        sink.finish().await.map(drop).load_context(self.table)
     }
 
-    /// Adds to each row which of its values the target holds (`kn`), and under which key (`on`).
-    /// Returns the expression for each field, where `t` is the row that holds them.
-    pub fn add_origins(&self, sent: &mut Sent, writes: &[&Write]) -> Result<Vec<String>> {
-        for &position in &self.key {
+    /// Adds the columns that complete partial rows from the target: `on` is the old value of key column `n`, and `kn`
+    /// is true if field `n` is an unchanged TOAST value. Returns each field's expression, in which `t` is the old row.
+    pub fn add_origins(&self, sent: &mut SentRows, writes: &[&Write]) -> Result<Vec<String>> {
+        for &index in &self.key {
             let origins =
-                writes.iter().map(|write| self.delta.value(write.image.origin().unwrap_or(write.image.row), position));
-            sent.add(
-                format!("o{position}"),
-                self.fields[position].kind,
-                Some(&self.fields[position].sql_type),
-                origins,
-            )?;
+                writes.iter().map(|write| self.changes.value(write.image.origin().unwrap_or(write.image.row), index));
+            sent.add(format!("o{index}"), self.fields[index].kind, Some(&self.fields[index].sql_type), origins)?;
         }
         let mut expressions = Vec::new();
-        for (number, field) in self.sent_fields() {
-            let is_held =
-                |write: &&Write| field.fill == Fill::Data(number) && write.image.row_holding(number).is_none();
-            expressions.push(if writes.iter().any(is_held) {
+        for (index, field) in self.sent_fields() {
+            let is_unchanged_toast =
+                |write: &&Write| field.content == FieldContent::Data(index) && write.image.row_holding(index).is_none();
+            expressions.push(if writes.iter().any(is_unchanged_toast) {
                 sent.add(
-                    format!("k{number}"),
+                    format!("k{index}"),
                     ColumnKind::Bool,
                     None,
-                    writes.iter().map(|write| Value::Bool(is_held(write))),
+                    writes.iter().map(|write| Value::Bool(is_unchanged_toast(write))),
                 )?;
-                format!("CASE WHEN s.k{number} THEN t.{} ELSE s.c{number} END", field.ident())
+                format!("CASE WHEN s.k{index} THEN t.{} ELSE s.c{index} END", field.ident())
             } else {
-                format!("s.c{number}")
+                format!("s.c{index}")
             });
         }
-        expressions.extend(calculated::over(self.table, &expressions));
+        expressions.extend(calculated::expressions_over(self.table, &expressions));
         Ok(expressions)
     }
 }

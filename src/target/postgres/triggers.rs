@@ -1,7 +1,8 @@
-//! The target's triggers, rules and foreign keys, which must not act on rows that the source has already settled.
+//! Finds triggers, rules and foreign keys in the target that would act on loaded rows.
 //!
-//! Like a subscription, Tailrace loads with `session_replication_role = replica`, which turns them off. A role that may
-//! not set that can load only tables on which they can do no harm.
+//! The source has already run its own, so running them again could change the rows. Like a subscription, Tailrace loads
+//! with `session_replication_role = replica`, which turns them off. A role that may not set that can load only tables
+//! on which they can do no harm.
 
 use std::collections::BTreeMap;
 
@@ -11,9 +12,9 @@ use crate::{
     postgres::{Side, SqlContext, qualified},
 };
 
-/// By the number of its table in `$1`: each object that would act on a load, whether it can change rows, and the
-/// statement that does without the right. A foreign key counts only between two tables that Tailrace loads.
-const ACTING: &str = "
+/// Lists each object that would act on a load: its table's number in `$1`, its description, whether it can change rows,
+/// and the statement that disables it. A foreign key counts only if Tailrace loads both of its tables.
+const ACTIVE_OBJECTS: &str = "
     WITH RECURSIVE tree (number, oid) AS (
         SELECT number, to_regclass(name)::oid FROM unnest($1::text[]) WITH ORDINALITY u (name, number)
         UNION ALL
@@ -36,38 +37,41 @@ const ACTING: &str = "
     ORDER BY 3 DESC, 2";
 
 impl Postgres {
-    /// For each of these tables that has such an object, the worst one. The reason is `ForeignKeyEnforced` if that can
-    /// only refuse a load, and not change its rows.
-    pub(super) async fn acting_objects(&self, tables: &[TableName]) -> Result<BTreeMap<TableName, Error>> {
+    /// Returns an error about the most harmful such object on each of these tables. Its reason is `ForeignKeyEnforced`
+    /// if the object can only refuse a load, and cannot change its rows.
+    pub(super) async fn find_active_objects(&self, tables: &[TableName]) -> Result<BTreeMap<TableName, Error>> {
         let mut found = BTreeMap::new();
         if self.is_replica || tables.is_empty() {
             return Ok(found);
         }
         let names: Vec<_> = tables.iter().map(qualified).collect();
         let read = async {
-            for row in self.session.query(ACTING, &[&names]).await? {
+            for row in self.session.query(ACTIVE_OBJECTS, &[&names]).await? {
                 let Some(table) = tables.get(row.try_get::<_, i64>(0)? as usize - 1) else { continue };
-                let (object, instead): (String, String) = (row.try_get(1)?, row.try_get(3)?);
-                let (reason, effect) = match row.try_get(2)? {
-                    true => (Reason::PermissionDenied, "would act on the loaded rows a second time"),
-                    false => (Reason::ForeignKeyEnforced, "can refuse changes because of their order"),
+                let object: String = row.try_get(1)?;
+                let can_change_rows: bool = row.try_get(2)?;
+                let disable: String = row.try_get(3)?;
+                let (reason, effect) = if can_change_rows {
+                    (Reason::PermissionDenied, "would act on the loaded rows a second time")
+                } else {
+                    (Reason::ForeignKeyEnforced, "can refuse changes because of their order")
                 };
                 let cause = format!(
                     "On {table} in the target, {object} {effect}, because the role may not set session_replication_role"
                 );
-                let remedy = format!("Run as a superuser: {} Or run: {instead}", self.grant_of_replica_role());
+                let remedy = format!("Run as a superuser: {} Or run: {disable}", self.grant_of_replica_role());
                 found.entry(table.clone()).or_insert(Error::new(reason, cause, remedy));
             }
             Ok::<_, tokio_postgres::Error>(found)
         };
-        read.await.context(Side::Target, "look for triggers")
+        read.await.context(Side::Target, "check for triggers")
     }
 
     fn grant_of_replica_role(&self) -> String {
         if self.session.version() >= 15 {
-            format!("GRANT SET ON PARAMETER session_replication_role TO {};", self.role)
+            format!("GRANT SET ON PARAMETER session_replication_role TO {};", self.quoted_user)
         } else {
-            format!("ALTER ROLE {} SET session_replication_role = replica;", self.role)
+            format!("ALTER ROLE {} SET session_replication_role = replica;", self.quoted_user)
         }
     }
 }

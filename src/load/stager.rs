@@ -1,0 +1,217 @@
+//! The loop that copies each snapshot into a staging table, a few files per transaction.
+//!
+//! Each transaction also moves the staging checkpoint, so a restart resumes after the last committed file. The last one
+//! gives the checkpoint the snapshot's position, which tells the applier that it can reload the table.
+
+use std::{collections::HashMap, sync::Arc};
+
+use futures::{StreamExt, stream};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    LONGEST_RETRY, Loader,
+    checkpoints::{Checkpoints, EffectiveSchema},
+    missing_from_zone,
+};
+use crate::{
+    model::{
+        BatchId, ChangeMetadata, ChangeSet, Error, Generation, Position, Removal, Result, Retries, Rows, Table,
+        large_rows, testing::crash_point,
+    },
+    target::{TableCheckpoint, TableRole, Target},
+    worker_state::{Stage, StagedSnapshot},
+    zone::{GenerationState, Part, PartContent, ZoneState},
+};
+
+pub const FILES_PER_TRANSACTION: usize = 32;
+
+/// One transaction's work on one staging table.
+pub struct StagingTask {
+    pub table: Arc<Table>,
+    /// The staging table's checkpoint, or `None` if the table is still to be created.
+    pub staged: Option<TableCheckpoint>,
+    pub files: Vec<(BatchId, Arc<Part>)>,
+    /// The snapshot's position, if these are its last files.
+    pub completes_at: Option<Position>,
+    /// When the snapshot was taken.
+    pub taken_ms: i64,
+    /// The zone has deleted files that the table needs.
+    pub has_missing_files: bool,
+}
+
+pub async fn run(loader: Loader, mut target: Box<dyn Target>, checkpoints: watch::Sender<Checkpoints>) -> Result<()> {
+    let mut zone_states = loader.zone.watch();
+    let mut retries = Retries::new(LONGEST_RETRY);
+    let zone_id = checkpoints.borrow().zone.clone();
+    for staged in checkpoints.borrow().staging.values().filter(|staged| staged.zone == zone_id) {
+        report_progress(&loader, staged);
+    }
+    loop {
+        let (obsolete, mut tasks) = {
+            let zone = zone_states.borrow_and_update();
+            let checkpoints = checkpoints.borrow();
+            (obsolete_snapshots(&zone, &checkpoints), plan_tasks(&zone, &checkpoints))
+        };
+        for staged in obsolete {
+            discard(&mut *target, &staged).await?;
+            checkpoints.send_modify(|checkpoints| {
+                checkpoints.staging.remove(&staged.table.checkpoint_name());
+            });
+        }
+        tasks.retain(|task| retries.is_due(&task.table.name));
+        for task in &tasks {
+            let schema = loader.snapshot_schema(&task.table, &loader.zone.state(), &checkpoints.borrow());
+            target.begin().await?;
+            let result = match schema {
+                Ok(schema) => stage(&loader, &mut *target, task, schema, zone_id.clone()).await,
+                Err(error) => Err(error),
+            };
+            match result {
+                Ok(staged) => {
+                    crash_point("load.aside_filled");
+                    target.commit().await?;
+                    report_progress(&loader, &staged);
+                    retries.succeed(&task.table.name);
+                    loader.status.set_table_error(&task.table.name, Stage::Load, None);
+                    checkpoints.send_modify(|checkpoints| {
+                        checkpoints.staging.insert(task.table.checkpoint_name(), staged);
+                    });
+                }
+                Err(error) => {
+                    loader.handle_table_error(&task.table, error, &mut retries)?;
+                    target.rollback().await?;
+                }
+            }
+        }
+        if tasks.is_empty() {
+            tokio::select! {
+                _ = zone_states.changed() => {}
+                () = retries.next() => {}
+            }
+        }
+    }
+}
+
+/// Drops a staging table and its checkpoint, in a transaction of their own.
+pub async fn discard(target: &mut dyn Target, staged: &TableCheckpoint) -> Result<()> {
+    target.begin().await?;
+    target.replace_checkpoint(Some(staged), None).await?;
+    target.drop_staging(&staged.table).await?;
+    target.commit().await
+}
+
+fn report_progress(loader: &Loader, TableCheckpoint { table, batch, .. }: &TableCheckpoint) {
+    loader.update_progress(|progress| {
+        progress.staged.insert(table.name.clone(), StagedSnapshot { generation: table.generation, batch: *batch });
+    });
+}
+
+/// Returns the staging checkpoints that belong to no active generation of this zone.
+fn obsolete_snapshots(zone: &ZoneState, checkpoints: &Checkpoints) -> Vec<TableCheckpoint> {
+    let is_needed = |staged: &TableCheckpoint| {
+        let generation = zone.generation(&staged.table.name, staged.table.generation);
+        staged.zone == zone.zone && generation.is_some_and(|generation| generation.tracked.is_active())
+    };
+    checkpoints.staging.values().filter(|staged| !is_needed(staged)).cloned().collect()
+}
+
+/// Returns the next task of every table whose snapshot is not fully staged.
+fn plan_tasks(zone: &ZoneState, checkpoints: &Checkpoints) -> Vec<StagingTask> {
+    let mut files = HashMap::<Generation, Vec<_>>::new();
+    for file in zone.files.iter().filter(|(_, part)| part.is_snapshot()) {
+        files.entry(file.1.generation).or_default().push(file);
+    }
+    let is_loading = |state: &&GenerationState| state.tracked.is_active() && !state.tracked.loading_stopped;
+    let mut tasks = Vec::new();
+    for generation in zone.tables.values().filter(is_loading) {
+        let Some(snapshot) = &generation.snapshot else { continue };
+        let table = generation.table();
+        let staged = checkpoints.find(TableRole::Staging, table);
+        let is_live = checkpoints.find(TableRole::Live, table).is_some();
+        if is_live || staged.is_some_and(TableCheckpoint::is_snapshot_complete) {
+            continue;
+        }
+        let last_staged = staged.map_or(0, |staged| staged.batch);
+        let own_files = files.remove(&table.generation).unwrap_or_default();
+        let mut remaining = own_files.into_iter().filter(|(batch, _)| *batch > last_staged);
+        let files: Vec<_> = remaining.by_ref().take(FILES_PER_TRANSACTION).cloned().collect();
+        let is_last = snapshot.done.is_some() && remaining.next().is_none();
+        let has_missing_files = last_staged < generation.released || generation.began < zone.floor_of(generation);
+        if !files.is_empty() || is_last || has_missing_files {
+            tasks.push(StagingTask {
+                table: table.clone(),
+                staged: staged.cloned(),
+                files,
+                completes_at: is_last.then_some(snapshot.position),
+                taken_ms: snapshot.taken_ms,
+                has_missing_files,
+            });
+        }
+    }
+    tasks
+}
+
+/// Runs a task inside the caller's transaction, and returns the new staging checkpoint.
+pub async fn stage(
+    loader: &Loader,
+    target: &mut dyn Target,
+    task: &StagingTask,
+    schema: EffectiveSchema,
+    zone_id: String,
+) -> Result<TableCheckpoint> {
+    let table = &schema.table.clone();
+    if task.has_missing_files || task.staged.as_ref().is_some_and(|staged| schema.needs_ignored_column(staged)) {
+        return Err(missing_from_zone(table));
+    }
+    match &task.staged {
+        Some(staged) if schema.matches(staged) => {}
+        Some(staged) => target.alter_columns(TableRole::Staging, &staged.table, table).await?,
+        None => {
+            target.check_name_available(table, loader.plan.target.on_existing_table).await?;
+            target.create_staging(table).await?;
+        }
+    }
+    // The next file is decoded while the target loads this one.
+    let read = |(_, part): (BatchId, Arc<Part>)| {
+        let zone = loader.zone.clone();
+        let table = table.clone();
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            let rows = zone.rows(None, &part, &table.columns).await?;
+            Ok(snapshot_changes(&part, rows))
+        }))
+    };
+    let has_large_rows = task.files.iter().any(|(_, part)| part.has_large_row());
+    let _permit = if has_large_rows { Some(large_rows::permit_to_load().await) } else { None };
+    let mut decoded = stream::iter(task.files.clone()).map(read).buffered(if has_large_rows { 1 } else { 2 });
+    while let Some(changes) = decoded.next().await {
+        let changes: Result<ChangeSet> = changes.map_err(Error::internal)?;
+        target.fill_staging(table, &changes?).await?;
+    }
+    if let Some(position) = task.completes_at {
+        target.finish_staging(table, ChangeMetadata::of_snapshot(table.generation, position, task.taken_ms)).await?;
+    }
+    let last_staged = task.staged.as_ref().map_or(0, |staged| staged.batch);
+    let checkpoint = TableCheckpoint {
+        role: TableRole::Staging,
+        zone: zone_id,
+        table: schema.table,
+        ignored: schema.ignored,
+        batch: task.files.last().map_or(last_staged, |(batch, _)| *batch),
+        position: task.completes_at.unwrap_or(Position::START),
+    };
+    target.replace_checkpoint(task.staged.as_ref(), Some(&checkpoint)).await?;
+    Ok(checkpoint)
+}
+
+/// Returns what one snapshot file does to the staging table. A file may replace or retract the rows of earlier files.
+fn snapshot_changes(part: &Part, rows: Rows) -> ChangeSet {
+    let mut changes = ChangeSet::of_snapshot(rows);
+    if matches!(part.content, PartContent::Retracted | PartContent::Snapshot { replaces: true, .. }) {
+        changes.removals = changes.writes.iter().map(|write| Removal { row: write.metadata_row, copies: 1 }).collect();
+    }
+    if part.content == PartContent::Retracted {
+        changes.writes.clear();
+    }
+    changes
+}

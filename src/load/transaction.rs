@@ -1,0 +1,336 @@
+//! One transaction of the applier, which brings every table that can be loaded to the same position.
+//!
+//! Schema changes, reloads, changed rows and checkpoints all commit together. A crash before the commit leaves the
+//! target as it was, and a crash after it leaves checkpoints that cover exactly what was loaded.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
+
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Loader, checkpoints::EffectiveSchema, fold};
+use crate::{
+    model::{
+        BatchId, ChangeMetadata, ChangeSet, Error, Generation, Position, Table, calendar::now_ms, large_rows,
+        testing::crash_point,
+    },
+    target::{MergeAttempt, TableCheckpoint, TableRole, Target},
+    zone::Batch,
+};
+
+/// Changes are folded and sent in slices of about this many bytes of Arrow data. Two slices are in memory at a time.
+const SLICE_BYTES: u64 = 20 << 20;
+/// What a part adds to a slice, however few rows it has.
+const PART_OVERHEAD_BYTES: u64 = 2048;
+/// A backlog is committed in transactions of about this size, so that its progress shows.
+const TRANSACTION_BYTES: u64 = 256 << 20;
+
+/// How far a table is loaded: through `batch`, and up to but not including `position`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LoadPosition {
+    pub batch: BatchId,
+    pub position: Position,
+}
+
+impl LoadPosition {
+    const START: Self = Self { batch: 0, position: Position::START };
+
+    pub fn of(checkpoint: &TableCheckpoint) -> Self {
+        Self { batch: checkpoint.batch, position: checkpoint.position }
+    }
+}
+
+/// One table's share of a transaction.
+pub struct TableLoad {
+    pub schema: EffectiveSchema,
+    /// The live table's checkpoint. If `staged` is set, this is of an earlier generation.
+    pub live: Option<TableCheckpoint>,
+    /// The checkpoint of a complete snapshot, from which the table is reloaded first.
+    pub staged: Option<TableCheckpoint>,
+    pub from: LoadPosition,
+    /// The last batch that has changes for the table.
+    pub last_change: BatchId,
+    /// Capture still adds to this generation.
+    pub is_active: bool,
+    /// The table was repositioned, so the target may have rows that the source did not have at `from`.
+    pub was_repositioned: bool,
+    /// Set once the transaction has merged changes into the table.
+    pub has_merged: bool,
+    /// Set if the transaction writes the table's checkpoint.
+    pub is_checkpointed: bool,
+}
+
+/// An error, and the tables that it stops. If there are none, it stops all tables.
+pub struct LoadFailure {
+    pub tables: Vec<Arc<Table>>,
+    pub error: Error,
+}
+
+impl From<Error> for LoadFailure {
+    fn from(error: Error) -> Self {
+        Self { tables: Vec::new(), error }
+    }
+}
+
+fn failure_of(table: &Arc<Table>) -> impl Fn(Error) -> LoadFailure {
+    |error| LoadFailure { tables: vec![table.clone()], error }
+}
+
+pub struct LoadTransaction<'a> {
+    pub loader: &'a Loader,
+    pub target: &'a mut dyn Target,
+    pub loads: Vec<TableLoad>,
+    /// The generations that hit a unique index in an earlier attempt. See [`MergeAttempt::AfterConflict`].
+    pub conflicted: &'a HashSet<Generation>,
+    /// The end of what the zone holds.
+    pub head: LoadPosition,
+    /// If set, the transaction ends exactly at this position, however large it gets.
+    pub until: Option<Position>,
+    /// Also write the checkpoints of the tables that had nothing to load.
+    pub checkpoints_idle_tables: bool,
+    /// The target's transaction begins only when there is something to write.
+    pub has_begun: bool,
+}
+
+/// The parts to fold together, keyed by the index of their [`TableLoad`]. Each is a batch and an index into its parts.
+type Slice = BTreeMap<usize, Vec<(Arc<Batch>, usize)>>;
+
+/// A task that folds a [`Slice`] into one change set for each of its tables.
+type FoldTask = AbortOnDropHandle<Result<Vec<(usize, ChangeSet)>, LoadFailure>>;
+
+impl LoadTransaction<'_> {
+    /// Returns the tables and the position that they reached. After a failure, the caller must roll back.
+    pub async fn run(mut self) -> Result<(Vec<TableLoad>, LoadPosition), LoadFailure> {
+        for index in 0..self.loads.len() {
+            let table = self.loads[index].schema.table.clone();
+            self.alter_and_reload(index).await.map_err(failure_of(&table))?;
+        }
+        let end = self.load_changes().await?;
+        self.write_checkpoints(end).await?;
+        if self.has_begun {
+            if let Some((name, error)) = self.target.violation().await? {
+                let tables = self.loads.iter().map(|load| load.schema.table.clone());
+                return Err(LoadFailure { tables: tables.filter(|table| table.target == name).collect(), error });
+            }
+            crash_point("load.before_commit");
+            self.target.commit().await?;
+            crash_point("load.committed");
+        }
+        Ok((self.loads, end))
+    }
+
+    async fn ensure_begun(&mut self) -> Result<(), Error> {
+        if !self.has_begun {
+            self.has_begun = true;
+            self.target.begin().await?;
+        }
+        Ok(())
+    }
+
+    /// Applies the table's schema changes, and reloads it if it has a complete snapshot.
+    async fn alter_and_reload(&mut self, index: usize) -> Result<(), Error> {
+        if !self.loads[index].alters_or_reloads() {
+            return Ok(());
+        }
+        self.ensure_begun().await?;
+        let TableLoad { schema, live, staged, .. } = &self.loads[index];
+        if let Some(checkpoint) = staged.as_ref().or(live.as_ref())
+            && !schema.matches(checkpoint)
+        {
+            self.target.alter_columns(checkpoint.role, &checkpoint.table, &schema.table).await?;
+        }
+        if let Some(staged) = staged {
+            crash_point("load.before_install");
+            let metadata = ChangeMetadata {
+                transaction: None,
+                order: schema.table.generation.truncate_order(),
+                position: staged.position,
+                time_ms: now_ms(),
+            };
+            let earlier = live.as_ref().map(|checkpoint| &*checkpoint.table);
+            self.target.reload(earlier, &schema.table, self.loader.plan.target.on_existing_table, metadata).await?;
+        }
+        Ok(())
+    }
+
+    /// Merges the batches that the tables lack, slice by slice. Returns where it stopped.
+    async fn load_changes(&mut self) -> Result<LoadPosition, LoadFailure> {
+        let behind = || self.loads.iter().filter(|load| load.has_changes());
+        let first_batch = behind().map(|load| load.from.batch + 1).min().unwrap_or(BatchId::MAX);
+        let last_batch = behind().map(|load| load.last_change).max().unwrap_or(0);
+        // A table cannot go back, so the transaction must not end before the table that is furthest ahead.
+        let min_end = self.loads.iter().fold(LoadPosition::START, |min_end, load| load.position_at(min_end));
+        let by_generation: HashMap<_, _> =
+            self.loads.iter().enumerate().map(|(index, load)| (load.schema.table.generation, index)).collect();
+
+        let mut end = LoadPosition { position: self.until.unwrap_or(self.head.position), ..self.head };
+        let mut slice = Slice::new();
+        let mut folding = None;
+        let mut slice_bytes = 0;
+        let mut total_bytes = 0;
+        for batch_id in first_batch..=last_batch {
+            let batch = self.loader.zone.batch_or_remainder(batch_id).await;
+            let batch = batch.map_err(|error| self.failure_of_batch(batch_id, error))?;
+            self.check_batch_has_tables(&batch)?;
+            // A part keeps its whole batch in memory, so the first one that is used is charged for that.
+            let mut uncounted_batch_bytes = batch.memory();
+            for (part_index, part) in batch.manifest.parts.iter().enumerate().filter(|(_, part)| part.is_changes()) {
+                let Some(&load_index) = by_generation.get(&part.generation) else { continue };
+                if self.loads[load_index].from.batch >= batch_id {
+                    continue;
+                }
+                total_bytes += part.memory;
+                if part.has_large_row() {
+                    // This part is loaded alone, with no other slice in memory.
+                    let earlier = self.spawn_fold(std::mem::take(&mut slice));
+                    self.merge(folding.take()).await?;
+                    self.merge(Some(earlier)).await?;
+                    let _permit = large_rows::permit_to_load().await;
+                    let alone = self.spawn_fold(Slice::from([(load_index, vec![(batch.clone(), part_index)])]));
+                    self.merge(Some(alone)).await?;
+                    slice_bytes = 0;
+                    continue;
+                }
+                if slice_bytes > 0 && slice_bytes + part.memory > SLICE_BYTES {
+                    let previous = folding.replace(self.spawn_fold(std::mem::take(&mut slice)));
+                    self.merge(previous).await?;
+                    slice_bytes = 0;
+                }
+                slice.entry(load_index).or_default().push((batch.clone(), part_index));
+                slice_bytes += part.memory + PART_OVERHEAD_BYTES + std::mem::take(&mut uncounted_batch_bytes);
+            }
+
+            let Some(captured) = batch.manifest.captured() else { continue };
+            if let Some(until) = self.until {
+                if captured > until {
+                    // This batch is only partly loaded, so the next transaction must read it again.
+                    end.batch = batch_id - 1;
+                    break;
+                }
+            } else if total_bytes >= TRANSACTION_BYTES && batch_id >= min_end.batch && captured >= min_end.position {
+                end = LoadPosition { batch: batch_id, position: captured };
+                break;
+            }
+        }
+        let last_slice = (!slice.is_empty()).then(|| self.spawn_fold(slice));
+        self.merge(folding).await?;
+        self.merge(last_slice).await?;
+        Ok(end)
+    }
+
+    /// Reads and folds a slice on a task of its own, while the target merges the previous one.
+    fn spawn_fold(&self, slice: Slice) -> FoldTask {
+        let until = self.until.unwrap_or(Position::MAX);
+        let mut work = Vec::new();
+        for (load_index, parts) in slice {
+            let TableLoad { schema, from, .. } = &self.loads[load_index];
+            // A poll is a whole batch, and its rows are not ordered among the stream's positions.
+            let commits =
+                if schema.table.is_streamed() { from.position..until } else { Position::START..Position::MAX };
+            work.push((load_index, schema.table.clone(), commits, parts));
+        }
+        let zone = self.loader.zone.clone();
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            let mut change_sets = Vec::new();
+            for (load_index, table, commits, parts) in work {
+                let mut rows = Vec::with_capacity(parts.len());
+                for (batch, part_index) in parts {
+                    let part = &batch.manifest.parts[part_index];
+                    rows.push(zone.rows(Some(&batch), part, &table.columns).await.map_err(failure_of(&table))?);
+                }
+                let changes = tokio::task::spawn_blocking(move || fold(&table, rows, commits));
+                change_sets.push((load_index, changes.await.map_err(Error::internal)?));
+            }
+            Ok(change_sets)
+        }))
+    }
+
+    async fn merge(&mut self, folding: Option<FoldTask>) -> Result<(), LoadFailure> {
+        let Some(folding) = folding else { return Ok(()) };
+        for (index, mut changes) in folding.await.map_err(Error::internal)?? {
+            if self.loads[index].was_repositioned {
+                for write in &mut changes.writes {
+                    write.is_new_key = false;
+                }
+            }
+            self.ensure_begun().await?;
+            self.loads[index].has_merged = true;
+            let table = &self.loads[index].schema.table;
+            let has_conflicted = self.conflicted.contains(&table.generation);
+            let attempt = if has_conflicted { MergeAttempt::AfterConflict } else { MergeAttempt::First };
+            self.target.merge(table, &changes, attempt).await.map_err(failure_of(table))?;
+        }
+        Ok(())
+    }
+
+    async fn write_checkpoints(&mut self, end: LoadPosition) -> Result<(), Error> {
+        for load in &mut self.loads {
+            let is_behind = load.is_active && load.live.as_ref().is_some_and(|live| live.batch < end.batch);
+            load.is_checkpointed =
+                load.has_merged || load.alters_or_reloads() || (self.checkpoints_idle_tables && is_behind);
+        }
+        if !self.loads.iter().any(|load| load.is_checkpointed) {
+            return Ok(());
+        }
+        self.ensure_begun().await?;
+        let (advanced, replaced): (Vec<_>, Vec<_>) = self
+            .loads
+            .iter()
+            .filter(|load| load.is_checkpointed)
+            .partition(|load| !load.alters_or_reloads() && load.position_at(end) == end);
+        for load in replaced {
+            self.target.replace_checkpoint(load.staged.as_ref(), None).await?;
+            self.target.replace_checkpoint(load.live.as_ref(), load.checkpoint_at(end).as_ref()).await?;
+        }
+        let advanced: Vec<_> = advanced.iter().filter_map(|load| load.live.as_ref()).collect();
+        self.target.advance(&advanced, end.batch, end.position).await
+    }
+
+    /// Fails for a table that needs the batch but is not in it. Retention may keep an old batch for only some tables.
+    fn check_batch_has_tables(&self, batch: &Batch) -> Result<(), LoadFailure> {
+        for load in self.loads.iter().filter(|load| load.needs(batch.manifest.batch)) {
+            let table = &load.schema.table;
+            batch.check_has(table.generation).map_err(failure_of(table))?;
+        }
+        Ok(())
+    }
+
+    /// Attributes the error to every table that needs the batch.
+    fn failure_of_batch(&self, batch: BatchId, error: Error) -> LoadFailure {
+        let affected = self.loads.iter().filter(|load| load.needs(batch));
+        LoadFailure { tables: affected.map(|load| load.schema.table.clone()).collect(), error }
+    }
+}
+
+impl TableLoad {
+    pub fn has_changes(&self) -> bool {
+        self.from.batch < self.last_change
+    }
+
+    pub fn is_reload(&self) -> bool {
+        self.staged.is_some()
+    }
+
+    fn needs(&self, batch: BatchId) -> bool {
+        (self.from.batch + 1..=self.last_change).contains(&batch)
+    }
+
+    fn alters_or_reloads(&self) -> bool {
+        self.is_reload() || self.live.as_ref().is_some_and(|live| !self.schema.matches(live))
+    }
+
+    /// Where the table is after a transaction that ends at `end`. A table that was already further stays there.
+    pub fn position_at(&self, end: LoadPosition) -> LoadPosition {
+        LoadPosition { batch: end.batch.max(self.from.batch), position: end.position.max(self.from.position) }
+    }
+
+    /// The table's live checkpoint after a transaction that ends at `end`.
+    pub fn checkpoint_at(&self, end: LoadPosition) -> Option<TableCheckpoint> {
+        let LoadPosition { batch, position } = self.position_at(end);
+        let EffectiveSchema { table, ignored } = self.schema.clone();
+        let zone = self.staged.as_ref().or(self.live.as_ref())?.zone.clone();
+        Some(TableCheckpoint { role: TableRole::Live, zone, table, ignored, batch, position })
+    }
+}
