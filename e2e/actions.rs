@@ -27,9 +27,9 @@ fn an_action_runs_once_for_each_name() {
     river.once_fails(&["RiverAction typo", "The nearest are public.items"]);
     river.once();
 
-    // A running worker takes up a new document.
+    // A running worker picks up a new document.
     let worker = river.start();
-    river.act("anew", json!({"tables": ["public.items"], "restartHistoricalLoad": {"discardHistory": true}}));
+    river.act("restart", json!({"tables": ["public.items"], "restartHistoricalLoad": {"discardHistory": true}}));
     river.target.await_answer(TRUNCATES, "0");
     assert_eq!(river.target.sql("SELECT count(*) FROM items"), "5");
     worker.stop();
@@ -54,7 +54,7 @@ fn verify_as_an_action_fails_without_naming_rows_and_repairs() {
     river.target.sql("INSERT INTO items (id) VALUES (987654)");
     let said = river.act("look", json!({"verify": {}})).once_fails(&["1 table could not be proved equal"]);
     assert!(!said.contains("987654"), "{said}");
-    river.act("mend", json!({"verify": {"repair": true}})).once();
+    river.act("repair", json!({"verify": {"repair": true}})).once();
     river.assert_equal(&["items"]);
 }
 
@@ -102,7 +102,7 @@ fn commands_skip_include_and_restart_tables_of_a_running_worker() {
 }
 
 #[test]
-fn commands_steer_a_historical_load() {
+fn commands_control_a_historical_load() {
     let mut river = River::new(&format!("{ITEMS} {OTHERS}"));
     let paused = |name| json!({"name": name, "historicalLoad": "Paused"});
     let worker = river.set("tables", json!([paused("public.items"), paused("public.others")])).start();

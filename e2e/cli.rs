@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::rig::{CHANGES, ITEMS, Ran, River, eventually, holds, program};
+use crate::rig::{CHANGES, CommandOutput, ITEMS, River, eventually, holds, program};
 
 #[test]
 fn a_wrong_call_or_manifest_exits_2_and_starts_nothing() {
@@ -27,7 +27,7 @@ fn status_and_teardown_follow_a_river_through_its_life() {
     river.once();
     river.cli(&["status"]).expect(0, &["Streaming, 1/1 tables", "public.items"]);
     river.set("deletionPolicy", "Retain").cli(&["teardown"]).expect(0, &["pg_drop_replication_slot"]);
-    river.follow(CHANGES, &["items"]);
+    river.replicate(CHANGES, &["items"]);
     river.set("deletionPolicy", "Delete").cli(&["teardown"]).expect(0, &[]);
     assert!(river.source.slots().is_empty() && !river.zone().exists());
     assert_eq!(river.ready()["reason"], "NotStarted");
@@ -57,7 +57,7 @@ fn a_river_keeps_the_zone_that_it_began_with() {
     river.once();
     let elsewhere = river.path("elsewhere");
     river.set_target("fileZone.url", format!("file://{}", elsewhere.display()));
-    river.follow(CHANGES, &["items"]);
+    river.replicate(CHANGES, &["items"]);
     assert!(!elsewhere.exists());
 }
 
@@ -68,7 +68,7 @@ fn several_rivers_run_from_a_folder_and_from_standard_input() {
     let piped = fs::read_to_string(second.path("river.yaml")).unwrap().replace(r#""metadata": {"#, in_namespace);
     let mut command = program(&first.binary);
     command.current_dir(first.path("")).args(["run", "--once", "--log-format", "json", "-f", ".", "-f", "-"]);
-    let ran = Ran::of(&mut command, &piped);
+    let ran = CommandOutput::of(&mut command, &piped);
     assert!(ran.expect(0, &[]).stderr.lines().all(|line| line.starts_with('{')), "{}", ran.stderr);
     first.assert_equal(&["items"]);
     second.assert_equal(&["items"]);

@@ -67,7 +67,7 @@ fn every_way_to_give_a_password() {
             river.once_fails(&["password"]);
             let password = river.secret("password", "pä ss");
             river.set("source.postgres.passwordFrom", password);
-            river.follow(CHANGES, &["items"]);
+            river.replicate(CHANGES, &["items"]);
         }
     });
 }
@@ -102,7 +102,7 @@ fn sslmode_means_what_it_means_in_libpq() {
         }
         match refusal {
             Some(words) => drop(river.once_fails(&[words])),
-            None => river.follow(CHANGES, &["items"]),
+            None => river.replicate(CHANGES, &["items"]),
         }
     });
 }
@@ -122,7 +122,7 @@ fn a_client_certificate_logs_in_to_a_self_signed_server() {
         let reference = river.secret(field, &certificates.read(file));
         river.set(&format!("source.postgres.tls.{field}"), reference);
     }
-    river.follow(CHANGES, &["items"]);
+    river.replicate(CHANGES, &["items"]);
 }
 
 #[test]
@@ -132,5 +132,5 @@ fn a_unix_socket_is_reached_after_an_address_that_is_down() {
     let (folder, port, closed) = (server.socket_folder().display(), server.port, free_port());
     river
         .set("source.postgres.url", format!("host=127.0.0.1,{folder} port={closed},{port} user=app dbname={database}"));
-    river.follow(CHANGES, &["items"]);
+    river.replicate(CHANGES, &["items"]);
 }

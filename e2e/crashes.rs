@@ -136,7 +136,7 @@ fn of_the_source_the_target_and_the_object_store() {
     each(STREAMED, |mode| {
         let (source, target, mut store) = (Postgres::with(&[]), Postgres::with(&[]), ObjectStore::start(Cloud::S3));
         let mut river = mode.apply(River::between(source.database(), target.database(), Bank::TABLES));
-        store.hold_zone_of(&mut river);
+        store.host_zone_of(&mut river);
         let worker = river.stream();
         for server in [&target, &source] {
             let bank = Bank::open(&river.source);
@@ -184,7 +184,7 @@ fn a_snapshot_resumes_without_reading_finished_ranges_while_keys_move() {
         .source
         .sql("UPDATE many SET id = id + 20000 WHERE id < 10; UPDATE many SET id = -id WHERE id BETWEEN 9990 AND 10000");
     crash_at(&river, "snapshot.chunk_committed:3");
-    river.follow("UPDATE many SET name = NULL WHERE id % 500 = 0; DELETE FROM many WHERE id % 777 = 0", &["many"]);
+    river.replicate("UPDATE many SET name = NULL WHERE id % 500 = 0; DELETE FROM many WHERE id % 777 = 0", &["many"]);
     let read = duckdb(&river.zone(), "SELECT count(*) FROM 'data/public.many/snapshot/*.parquet'").unwrap();
     assert!((9_900..11_500).contains(&read.parse().unwrap()), "{read} rows were read");
 }
@@ -208,8 +208,8 @@ fn a_frozen_worker_that_wakes_after_its_successor_can_do_nothing() {
     each(points, |point| {
         let river = Mode::AppendOnly.apply(River::new(Bank::TABLES));
         let bank = Bank::open(&river.source);
-        let mut sleeper = river.start_to_freeze(point);
-        sleeper.await_frozen();
+        let mut stale_worker = river.start_to_freeze(point);
+        stale_worker.await_frozen();
         let successor = river.start();
         await_retention_past_the_present(&river);
         bank.close();
@@ -222,8 +222,8 @@ fn a_frozen_worker_that_wakes_after_its_successor_can_do_nothing() {
             || (river.source.sql(slot), river.target.sql("SELECT count(*) FROM accounts; SELECT count(*) FROM audit"));
         let before = traces();
         river.source.sql("INSERT INTO audit VALUES (0)");
-        sleeper.signal(Signal::CONT);
-        assert_eq!(sleeper.wait().code(), Some(1), "{}", sleeper.log());
+        stale_worker.signal(Signal::CONT);
+        assert_eq!(stale_worker.wait().code(), Some(1), "{}", stale_worker.log());
         assert_eq!(traces(), before);
         Mode::AppendOnly.assert_recovers(&river);
     });

@@ -1,4 +1,4 @@
-//! The source becomes another server.
+//! Failover, and other ways in which the source is replaced by another server.
 
 use std::sync::Arc;
 
@@ -26,8 +26,8 @@ fn assert_stops_then_resnapshots(river: &mut River) {
     let before = river.target.sql("TABLE items");
     river.once_fails(&["onSlotLost"]);
     assert_eq!(river.target.sql("TABLE items"), before);
-    river.set("source.postgres.onSlotLost", "Resnapshot").follow("", &["items"]);
-    river.follow(CHANGES, &["items"]);
+    river.set("source.postgres.onSlotLost", "Resnapshot").replicate("", &["items"]);
+    river.replicate(CHANGES, &["items"]);
 }
 
 #[test]
@@ -51,7 +51,7 @@ fn a_promoted_standby_with_the_synchronised_slot_carries_on_with_nothing_lost() 
     standby.admin().sql("SELECT pg_promote()");
 
     move_to(&mut river, &standby);
-    river.follow("INSERT INTO items VALUES (-2, 'after')", &["items"]);
+    river.replicate("INSERT INTO items VALUES (-2, 'after')", &["items"]);
     assert_eq!(river.target.number("SELECT count(*) FROM items WHERE __op = 'snapshot'"), 5);
 }
 
@@ -62,7 +62,7 @@ fn a_promoted_standby_without_the_slot_is_a_lost_slot() {
     river.once();
     let standby = standby_of(&primary, "off");
     standby.admin().sql("SELECT pg_promote()");
-    river.follow("INSERT INTO items VALUES (50, 'only on the old primary')", &["items"]);
+    river.replicate("INSERT INTO items VALUES (50, 'only on the old primary')", &["items"]);
     move_to(&mut river, &standby);
     assert_stops_then_resnapshots(&mut river);
 }
@@ -76,7 +76,7 @@ fn a_source_restored_with_its_slot_from_an_older_disk_is_noticed() {
         server.crash();
         let restored = server.disk_image();
         server.resume();
-        river.follow("INSERT INTO items SELECT generate_series(100, 5000)", &["items"]);
+        river.replicate("INSERT INTO items SELECT generate_series(100, 5000)", &["items"]);
         restored.resume();
         move_to(&mut river, &restored);
         river.source.sql(written_since);

@@ -1,4 +1,4 @@
-//! What one version of Tailrace leaves for the next.
+//! Compatibility of stored formats between versions of Tailrace.
 
 use std::{fs, path::Path};
 
@@ -33,7 +33,7 @@ fn a_river_whose_zone_is_lost_does_not_carry_on_in_silence() {
     river.source.sql(CHANGES);
     river.set("target.paused", true).once();
     fs::remove_dir_all(river.zone()).unwrap();
-    river.set("target.paused", false).follow(CHANGES, &["items"]);
+    river.set("target.paused", false).replicate(CHANGES, &["items"]);
 }
 
 #[test]

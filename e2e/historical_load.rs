@@ -15,12 +15,12 @@ fn a_skipped_load_takes_only_changes_until_it_is_included() {
     each(["Log", "Xmin"], |mode| {
         let mut river = River::new(&format!("{ITEMS} {OTHERS}"));
         with_history(&mut river, "Skip", mode);
-        river.follow("", &["others"]);
+        river.replicate("", &["others"]);
         assert_eq!(river.target.number("SELECT count(*) FROM items"), 0);
-        river.follow(CHANGES, &[]);
+        river.replicate(CHANGES, &[]);
         assert_eq!(river.target.sql("SELECT id, name FROM items ORDER BY id"), "5|item 5+\n6|new");
         with_history(&mut river, "Include", mode);
-        river.follow("", &["items"]);
+        river.replicate("", &["items"]);
     });
 }
 
@@ -36,7 +36,7 @@ fn adopting_a_table_and_skipping_its_load_is_a_cut_over() {
         .once();
     // The other tool has loaded this one too.
     river.target.sql("INSERT INTO items VALUES (6, 'new')");
-    river.follow(
+    river.replicate(
         &format!("{CHANGES} INSERT INTO lines VALUES ('old'), ('new'); DELETE FROM lines WHERE line = 'old'"),
         &["lines"],
     );
@@ -53,7 +53,7 @@ fn a_paused_load_goes_on_where_it_stopped() {
         );
         river.set("snapshot.parallelism", 1).tune("CHUNK_ROWS", 200);
         with_history(&mut river, "Paused", mode);
-        river.follow("", &["others"]);
+        river.replicate("", &["others"]);
         assert_eq!(river.table("public.items")["state"], "SnapshotPaused");
 
         with_history(&mut river, "Include", mode);
@@ -115,14 +115,14 @@ fn a_restart_loads_a_skipped_table_once_and_leaves_a_paused_one_waiting() {
         {"name": "public.never", "skip": true},
         {"name": "public.others", "historicalLoad": "Paused"},
     ]);
-    river.set("tables", tables).follow("", &["soft"]);
-    river.follow("DELETE FROM soft WHERE id = 1", &[]);
+    river.set("tables", tables).replicate("", &["soft"]);
+    river.replicate("DELETE FROM soft WHERE id = 1", &[]);
     let counts = ["items", "polled", "soft"].map(|table| river.target.number(&format!("SELECT count(*) FROM {table}")));
     assert_eq!(counts, [0, 0, 5]);
 
     river.act("all", json!({"tables": ["*.*", "public.never"], "restartHistoricalLoad": {"discardHistory": true}}));
-    river.follow("", &["items", "polled", "soft", "never"]);
-    river.follow("INSERT INTO items VALUES (6); DELETE FROM never", &["items", "polled"]);
+    river.replicate("", &["items", "polled", "soft", "never"]);
+    river.replicate("INSERT INTO items VALUES (6); DELETE FROM never", &["items", "polled"]);
     assert_eq!(river.target.number("SELECT count(*) FROM never"), 5);
     assert_eq!(river.status()["tableCounts"], json!({"Streaming": 2, "Polling": 1, "Skipped": 1, "SnapshotPaused": 1}));
 }

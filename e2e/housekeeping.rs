@@ -40,7 +40,7 @@ fn small_batches_become_plain_parquet_and_their_manifests_go() {
     // What a start must read does not grow with the history.
     eventually(|| holds(under(&river, "manifests").len() + under(&river, "checkpoints").len() < 8, "too much is left"));
     worker.stop();
-    river.follow("DELETE FROM sales WHERE id < 5", &["sales"]);
+    river.replicate("DELETE FROM sales WHERE id < 5", &["sales"]);
 }
 
 #[test]

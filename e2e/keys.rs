@@ -23,8 +23,8 @@ fn large_values_follow_their_rows_through_key_changes_under_every_merge_method()
             UPDATE docs SET body = large(50) WHERE place = 5; UPDATE docs SET place = 55 WHERE place = 5;
             DELETE FROM docs WHERE place = 6; UPDATE docs SET place = 6 WHERE place = 7;
             UPDATE docs SET notes = NULL WHERE place = 8;";
-        river.follow(changes, &["docs"]);
-        river.follow("UPDATE docs SET place = place + 100; UPDATE docs SET n = n + 1", &["docs"]);
+        river.replicate(changes, &["docs"]);
+        river.replicate("UPDATE docs SET place = place + 100; UPDATE docs SET n = n + 1", &["docs"]);
     });
 }
 
@@ -47,7 +47,7 @@ fn a_key_that_is_itself_stored_outside_its_row() {
          INSERT INTO docs SELECT left(large(g), 2500), g FROM generate_series(1, 3) g"
     ));
     river.once();
-    river.follow("UPDATE docs SET n = 10 WHERE n = 1; DELETE FROM docs WHERE n = 2", &["docs"]);
+    river.replicate("UPDATE docs SET n = 10 WHERE n = 1; DELETE FROM docs WHERE n = 2", &["docs"]);
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn keys_that_are_equal_but_read_differently_are_one_row() {
     river.once();
     let changes =
         "UPDATE prices SET id = 1.00 WHERE n = 1; DELETE FROM prices WHERE n = 2; INSERT INTO prices VALUES (2.0, 3)";
-    river.follow(changes, &["prices"]);
+    river.replicate(changes, &["prices"]);
 }
 
 #[test]
@@ -70,12 +70,12 @@ fn duplicate_rows_of_a_keyless_table_are_counted() {
     let changes = "DELETE FROM marks WHERE ctid IN (SELECT ctid FROM marks WHERE b IS NULL LIMIT 5);
                    UPDATE marks SET a = 1 - a WHERE ctid IN (SELECT ctid FROM marks WHERE b IS NOT NULL LIMIT 3);
                    INSERT INTO marks VALUES (NULL, NULL), (NULL, NULL);";
-    river.follow(changes, &["marks"]);
-    river.follow(changes, &["marks"]);
+    river.replicate(changes, &["marks"]);
+    river.replicate(changes, &["marks"]);
 }
 
 #[test]
-fn a_table_with_no_identity_fails_alone_and_joins_once_mended() {
+fn a_table_with_no_identity_fails_alone_and_joins_once_fixed() {
     let river = River::new(&format!("{OTHERS} CREATE TABLE events (n int); INSERT INTO events VALUES (1), (2)"));
     river.cli(&["check"]).expect(1, &["REPLICA IDENTITY FULL"]);
     let worker = river.start();
@@ -107,8 +107,8 @@ fn a_chosen_key_must_be_covered_by_the_identity() {
         River::new("CREATE TABLE people (id int PRIMARY KEY, email text); INSERT INTO people VALUES (1, 'a')");
     river.set("tables", json!([{"name": "public.people", "key": ["email"]}]));
     river.once_fails(&["email", "REPLICA IDENTITY"]);
-    river.follow("ALTER TABLE people REPLICA IDENTITY FULL, ADD UNIQUE (email)", &["people"]);
-    river.follow("UPDATE people SET email = 'b'; INSERT INTO people VALUES (2, 'a')", &["people"]);
+    river.replicate("ALTER TABLE people REPLICA IDENTITY FULL, ADD UNIQUE (email)", &["people"]);
+    river.replicate("UPDATE people SET email = 'b'; INSERT INTO people VALUES (2, 'a')", &["people"]);
 }
 
 #[test]
@@ -121,7 +121,7 @@ fn a_generated_column_under_full_identity_never_breaks_the_applications_updates(
         let code = river.cli(&["run", "--once"]).status.code();
         river.source.sql("UPDATE tiles SET w = 3");
         match kind {
-            "STORED" => river.follow("", &["tiles"]),
+            "STORED" => river.replicate("", &["tiles"]),
             _ => assert_eq!((code, &river.table("public.tiles")["state"]), (Some(1), &json!("Failed"))),
         }
     });

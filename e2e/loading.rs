@@ -75,7 +75,7 @@ fn metadata_columns_describe_the_source_transaction() {
 }
 
 #[test]
-fn the_rows_of_a_snapshot_share_its_stamp_and_leave_no_defaults() {
+fn the_rows_of_a_snapshot_share_its_metadata_and_leave_no_defaults() {
     let river = River::new(ITEMS);
     let (lsn, clock) = ("SELECT pg_current_wal_insert_lsn() - '0/0'", "SELECT floor(extract(epoch FROM now()) * 1000)");
     let before = [lsn, clock].map(|query| river.source.number(query));
@@ -95,8 +95,8 @@ fn the_rows_of_a_snapshot_share_its_stamp_and_leave_no_defaults() {
 #[test]
 fn overwrite_reads_the_whole_table_each_time_and_needs_no_identity() {
     let mut river = River::new(&format!("{ITEMS} ALTER TABLE items DROP CONSTRAINT items_pkey"));
-    river.set("target.loadingMode", "Overwrite").follow("", &["items"]);
-    river.follow(CHANGES, &["items"]);
+    river.set("target.loadingMode", "Overwrite").replicate("", &["items"]);
+    river.replicate(CHANGES, &["items"]);
     assert_eq!(river.source.number("SELECT count(*) FROM pg_publication_tables"), 0);
 }
 
@@ -104,7 +104,7 @@ fn overwrite_reads_the_whole_table_each_time_and_needs_no_identity() {
 fn a_table_may_ignore_truncates() {
     let mut river = River::new(&format!("{ITEMS} {OTHERS}"));
     river.set("tables", json!([{"name": "public.*"}, {"name": "public.items", "truncates": "Ignore"}])).once();
-    river.follow("TRUNCATE items, others; INSERT INTO items VALUES (5, 'again'), (6, 'new')", &["others"]);
+    river.replicate("TRUNCATE items, others; INSERT INTO items VALUES (5, 'again'), (6, 'new')", &["others"]);
     assert_eq!(river.target.sql("SELECT count(*), min(name) FROM items"), "6|again");
 }
 
@@ -140,7 +140,7 @@ fn views_grants_and_indexes_survive_every_way_to_replace_rows() {
             "CREATE VIEW names AS SELECT id, name FROM items; CREATE INDEX by_name ON items (name);
              GRANT SELECT ON items TO pg_monitor",
         );
-        river.follow(changes, &["items"]);
+        river.replicate(changes, &["items"]);
         same(&river.source, "items", &river.target, "names", "names").unwrap();
         let kept = "SELECT has_table_privilege('pg_monitor', 'items', 'SELECT'), tablename FROM pg_indexes WHERE indexname = 'by_name'";
         assert_eq!(river.target.sql(kept), "t|items");
@@ -156,11 +156,11 @@ fn a_view_that_blocks_a_change_of_column_is_named() {
     river.once_fails(&["public.items", "report"]);
     river.assert_equal(&["others"]);
     river.target.sql("DROP VIEW report");
-    river.follow("", &["items"]);
+    river.replicate("", &["items"]);
 }
 
 #[test]
-fn a_failed_load_changes_nothing_and_its_table_catches_up_when_mended() {
+fn a_failed_load_changes_nothing_and_its_table_catches_up_when_fixed() {
     let river = River::new(&format!("{ITEMS} {OTHERS}"));
     let worker = river.stream();
     river.target.sql("ALTER TABLE items ADD CONSTRAINT polite CHECK (name <> 'private')");
@@ -185,7 +185,7 @@ fn values_swap_under_a_users_unique_index_with_every_merge_method() {
         let mut river = River::new(ITEMS);
         river.set("target.mergeMethod", method).once();
         river.target.sql("CREATE UNIQUE INDEX ON items (name)");
-        river.follow("UPDATE items SET name = 'item ' || 6 - id", &["items"]);
+        river.replicate("UPDATE items SET name = 'item ' || 6 - id", &["items"]);
     });
 }
 
@@ -203,7 +203,7 @@ fn an_update_never_fires_a_users_cascade() {
 }
 
 #[test]
-fn a_target_table_that_someone_dropped_is_not_passed_over_in_silence() {
+fn a_target_table_that_someone_dropped_is_loaded_again() {
     let river = River::new(ITEMS);
     river.once();
     river.target.sql("DROP TABLE items");

@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::rig::{Ran, program, run, scratch};
+use crate::rig::{CommandOutput, program, run, scratch};
 
 /// A River, a Target and one more object, built around a YAML block. A block is either a whole object or a few
 /// fields, and each field goes into the object that has a field of that name.
@@ -49,7 +49,8 @@ fn every_manifest_in_the_manual_is_valid() {
         for block in text.split("```yaml\n").skip(1).map(|rest| rest.split_once("```").unwrap().0) {
             let documents = documents(&serde_saphyr::from_str(block).unwrap()).map(|it| it.to_string());
             let mut status = program(env!("CARGO_BIN_EXE_tailrace"));
-            let ran = Ran::of(status.args(["status", "-f", "-"]).current_dir(&folder), &documents.join("\n---\n"));
+            let ran =
+                CommandOutput::of(status.args(["status", "-f", "-"]).current_dir(&folder), &documents.join("\n---\n"));
             assert!(ran.status.success(), "{page}:\n{block}\n{}", ran.said());
             checked += 1;
         }

@@ -1,14 +1,14 @@
-//! The files that are shipped beside the binary.
+//! The files that are shipped with the binary.
 
 use std::{fs, path::Path};
 
-use crate::rig::{Ran, program, run, scratch};
+use crate::rig::{CommandOutput, program, run, scratch};
 
 const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 
-fn helm(words: &str) -> Ran {
+fn helm(words: &str) -> CommandOutput {
     let mut helm = program("helm");
-    Ran::of(helm.current_dir(REPOSITORY).env("KUBECONFIG", "/dev/null").args(words.split(' ')), "")
+    CommandOutput::of(helm.current_dir(REPOSITORY).env("KUBECONFIG", "/dev/null").args(words.split(' ')), "")
 }
 
 #[test]

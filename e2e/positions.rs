@@ -1,4 +1,4 @@
-//! Going back, passing over, and restoring.
+//! Moving a table's position backward or forward, and restoring tables to an earlier position.
 
 use serde_json::json;
 
@@ -40,7 +40,7 @@ fn going_back_loads_the_changes_again_and_doubles_none() {
     river.cli(&["run-now"]).expect(0, &[]);
     river.await_packed();
 
-    // What a replay mends, and what only a reload would.
+    // A replay fixes the first of these, and only a resync would fix the second.
     river.target.sql("DELETE FROM items WHERE id = 7; UPDATE items SET name = 'own' WHERE id = 3");
     let reloads = ["public.marks: it is copied again", "public.renumbered: it is copied again"];
     river.cli(&["position", "*.*", "--lsn", &before]).expect(0, &reloads);
@@ -60,8 +60,8 @@ fn going_back_loads_the_changes_again_and_doubles_none() {
 }
 
 #[test]
-fn going_forward_passes_over_a_mistake_and_says_so_until_it_is_mended() {
-    each(["going back", "repair"], |mend| {
+fn going_forward_skips_a_mistake_and_says_so_until_it_is_fixed() {
+    each(["going back", "repair"], |fix| {
         let mut river = River::new(ITEMS);
         river.once();
         let before = river.time();
@@ -75,7 +75,7 @@ fn going_forward_passes_over_a_mistake_and_says_so_until_it_is_mended() {
         assert!(river.table("public.items")["message"].as_str().unwrap().contains("differs from its source"));
 
         let command =
-            if mend == "repair" { vec!["verify", "--repair"] } else { vec!["position", "items", "--time", &before] };
+            if fix == "repair" { vec!["verify", "--repair"] } else { vec!["position", "items", "--time", &before] };
         river.cli(&command).expect(0, &[]);
         river.assert_equal(&["items"]);
         assert_eq!(river.table("public.items")["message"], "");
@@ -152,7 +152,7 @@ fn a_restore_shows_the_tables_as_they_were_while_the_river_goes_on() {
 fn a_restore_goes_on_after_a_crash_and_fails_once_retention_has_taken_its_base() {
     let mut river = River::new(&format!("{ITEMS} {OTHERS}"));
     river.set_target("fileZone.url", format!("file://{}", river.path(".tailrace/zone").display())).once();
-    river.follow(CHANGES, &["items"]);
+    river.replicate(CHANGES, &["items"]);
     let lsn = river.lsn();
     river.act("back", json!({"restore": {"lsn": lsn, "schema": "old"}}));
     for point in ["load.before_commit", "action.done"] {

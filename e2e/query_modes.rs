@@ -57,16 +57,16 @@ fn every_mode_follows_its_rows_with_no_slot_and_no_right_to_replicate() {
     let advice = r#"CREATE INDEX ON public.by_time ("at")"#;
     let said = river.cli(&["check"]).expect(0, &["none is needed", "warning table public.by_time:", advice]).said();
     assert!(!said.contains("table public.by_count:"), "{said}");
-    river.follow("", &all());
+    river.replicate("", &all());
     assert_eq!(river.status()["tableCounts"], json!({"Polling": 7}));
     assert_eq!(river.source.number("SELECT count(*) FROM pg_publication"), 0);
 
     // A row from the future must not hide those that follow it.
-    river.follow(
+    river.replicate(
         &for_each_table("INSERT INTO TBL (name, at) VALUES ('early', '2999-01-01'), ('undated', NULL)"),
         &all(),
     );
-    river.follow(&for_each_table("INSERT INTO TBL (name) VALUES ('new')"), &all());
+    river.replicate(&for_each_table("INSERT INTO TBL (name) VALUES ('new')"), &all());
     river.cli(&["verify"]).expect(0, &["public.by_time_view", "303"]);
 
     let worker = river.start();
@@ -81,7 +81,7 @@ fn every_mode_follows_its_rows_with_no_slot_and_no_right_to_replicate() {
     river.cli(&["verify"]).expect(1, &["public.by_time", "(id) = (2)"]);
     river.cli(&["verify", "--repair"]).expect(0, &[]);
     river.assert_equal(&all());
-    river.follow("ALTER TABLE by_xmin ADD note text DEFAULT 'x'; TRUNCATE by_count", &["by_xmin", "by_count"]);
+    river.replicate("ALTER TABLE by_xmin ADD note text DEFAULT 'x'; TRUNCATE by_count", &["by_xmin", "by_count"]);
     river.cli(&["teardown"]).expect(0, &[]);
 }
 
@@ -90,19 +90,19 @@ fn ties_and_late_commits_arrive_exactly_once() {
     let mut river = every_mode(&PLAIN);
     river.set("target.loadingMode", "AppendOnly").once();
     let insert = |name: &str| for_each_table(&format!("INSERT INTO TBL (name) VALUES ('{name}')"));
-    river.follow(&for_each_table("INSERT INTO TBL (name, at) VALUES ('tie', '2020-01-01')"), &all());
+    river.replicate(&for_each_table("INSERT INTO TBL (name, at) VALUES ('tie', '2020-01-01')"), &all());
 
     let late = river.source.begin(&format!("{} SAVEPOINT s; {} RELEASE s", insert("late"), insert("nested")));
-    river.follow(&insert("overtakes"), &all());
-    river.follow(&insert("overtakes again"), &all());
+    river.replicate(&insert("overtakes"), &all());
+    river.replicate(&insert("overtakes again"), &all());
     late.commit();
-    river.follow("", &all());
-    river.follow("", &all());
+    river.replicate("", &all());
+    river.replicate("", &all());
     assert_eq!(river.target.sql("SELECT DISTINCT __op FROM by_count ORDER BY 1"), "insert\nsnapshot");
 
     river.source.sql(&format!("BEGIN; {} PREPARE TRANSACTION 'late'", insert("prepared")));
-    river.follow(&insert("overtakes"), &all());
-    river.follow("COMMIT PREPARED 'late'", &all());
+    river.replicate(&insert("overtakes"), &all());
+    river.replicate("COMMIT PREPARED 'late'", &all());
 
     // The same beside a historical load.
     let late = river.source.begin(&insert("late"));
@@ -111,7 +111,7 @@ fn ties_and_late_commits_arrive_exactly_once() {
     river.cli(&["history", "restart", "*.*", "--discard-history"]).expect(0, &[]);
     river.assert_equal(&all());
     late.commit();
-    river.follow("", &all());
+    river.replicate("", &all());
 }
 
 #[test]
@@ -124,18 +124,18 @@ fn xmin_goes_on_across_wraparound() {
         .once();
     let late = river.source.begin("INSERT INTO items VALUES (6, 'late')");
     let inserts: String = (7..507).map(|id| format!("INSERT INTO items VALUES ({id});")).collect();
-    river.follow(&inserts, &["items"]);
+    river.replicate(&inserts, &["items"]);
     assert_eq!(
         river.source.sql("SELECT txid_current() >> 32, min(xmin::text::int8), max(xmin::text::int8) >> 31 FROM items"),
         "1|3|1"
     );
     late.commit();
-    river.follow("", &["items"]);
-    river.follow("INSERT INTO items VALUES (507)", &["items"]);
+    river.replicate("", &["items"]);
+    river.replicate("INSERT INTO items VALUES (507)", &["items"]);
 }
 
 #[test]
-fn full_loads_and_queries_go_beside_the_log_and_a_change_of_mode_starts_over() {
+fn full_loads_and_queries_run_alongside_the_log_and_a_change_of_mode_resyncs() {
     let mut river = River::new(&format!(
         "{ITEMS} CREATE TABLE notes (line text); INSERT INTO notes VALUES ('a'), ('a');
          CREATE VIEW totals AS SELECT id % 2 AS odd, count(*) FROM items GROUP BY 1;
@@ -152,7 +152,7 @@ fn full_loads_and_queries_go_beside_the_log_and_a_change_of_mode_starts_over() {
     let query = "SELECT id % 2 AS odd, count(*) FROM items GROUP BY 1 -- by parity";
     let has_sums = |river: &River| same(&river.source, "totals", &river.target, "sums", "sums");
     let names = ["items", "notes", "frozen"];
-    river.set("tables", tables("Xmin", query)).follow("", &names);
+    river.set("tables", tables("Xmin", query)).replicate("", &names);
     assert_eq!((has_sums(&river), river.source.slots().as_str()), (Ok(()), ""));
     assert!(!river.target.has_table("totals"), "a pattern takes no view");
 
@@ -161,7 +161,7 @@ fn full_loads_and_queries_go_beside_the_log_and_a_change_of_mode_starts_over() {
     river.source.sql(&format!("{CHANGES} DELETE FROM notes; REFRESH MATERIALIZED VIEW frozen"));
     river.await_equal(&["notes", "frozen"]);
     eventually(|| has_sums(&river));
-    // Xmin has not seen the delete, and starting over does.
+    // Xmin has not seen the delete, and the resync does.
     river.set("tables", tables("Log", query)).await_state("public.items", "Streaming");
     river.source.sql(CHANGES);
     river.await_equal(&["items"]);
@@ -171,7 +171,7 @@ fn full_loads_and_queries_go_beside_the_log_and_a_change_of_mode_starts_over() {
     river.source.await_answer("SELECT count(*) FROM pg_publication", "0");
     assert_eq!(river.source.slots(), "");
     worker.stop();
-    river.follow(CHANGES, &["items"]);
+    river.replicate(CHANGES, &["items"]);
     assert_eq!(river.target.columns("sums").unwrap(), "name");
     river.cli(&["verify"]).expect(0, &["public.sums"]);
 }
@@ -207,10 +207,10 @@ fn what_cannot_be_polled_says_why_and_the_rest_goes_on() {
     }
     river.assert_equal(&["pairs"]);
 
-    river.set("tables", json!([pairs])).follow("INSERT INTO pairs VALUES (2, 'it''s'), (3, 'a')", &["pairs"]);
+    river.set("tables", json!([pairs])).replicate("INSERT INTO pairs VALUES (2, 'it''s'), (3, 'a')", &["pairs"]);
     river.source.sql("INSERT INTO pairs VALUES (4, NULL)");
     river.once_fails(&["column b of public.pairs is NULL"]);
-    river.follow("UPDATE pairs SET b = 'mended' WHERE a = 4", &["pairs"]);
+    river.replicate("UPDATE pairs SET b = 'fixed' WHERE a = 4", &["pairs"]);
 
     river.set("tables", json!([{"name": "public.pairs", "extract": {"mode": "DeltaTimestamp"}}]));
     river.cli(&["run", "--once"]).expect(2, &["timestampColumn"]);
@@ -227,18 +227,18 @@ fn a_crash_at_any_step_of_a_poll_loses_and_repeats_nothing() {
     ["snapshot.chunk_committed:2", "snapshot.file_written:3", "snapshot.reread"]
         .into_iter()
         .for_each(crash_after_inserts);
-    river.follow("", &all());
+    river.replicate("", &all());
     ["poll.spilled", "poll.before_commit:2", "poll.committed:2", "load.before_commit"]
         .into_iter()
         .for_each(crash_after_inserts);
-    river.follow("", &all());
+    river.replicate("", &all());
 }
 
 #[test]
 fn the_oldest_server_is_polled_alike() {
     let river = every_mode(&Postgres::shared("sources", 10));
     river.once();
-    river.follow(&for_each_table("INSERT INTO TBL (name) VALUES ('new')"), &all());
+    river.replicate(&for_each_table("INSERT INTO TBL (name) VALUES ('new')"), &all());
 }
 
 #[test]
@@ -281,7 +281,7 @@ fn more_ties_than_a_cursor_remembers_are_not_sent_again_while_nothing_changes() 
     river.tune("TOKENS", 10).once();
     river.once();
     assert_eq!(river.table("public.by_time_view")["updates"], 0);
-    river.follow("INSERT INTO by_time (name, at) VALUES ('tie', '2020-01-01')", &["by_time_view"]);
+    river.replicate("INSERT INTO by_time (name, at) VALUES ('tie', '2020-01-01')", &["by_time_view"]);
     let sent = river.table("public.by_time_view")["updates"].clone();
     river.once();
     assert_eq!(river.table("public.by_time_view")["updates"], sent);
@@ -312,7 +312,7 @@ fn a_foreign_table_whose_server_is_away_fails_alone() {
     river.once_fails(&["public.far", "could not connect"]);
     river.assert_equal(&["items"]);
     river.source.as_superuser().sql(&format!("ALTER SERVER remote OPTIONS (SET dbname '{}')", river.source.name));
-    river.follow("", &["far"]);
+    river.replicate("", &["far"]);
 }
 
 #[test]
@@ -320,7 +320,7 @@ fn a_cursor_of_any_mode_is_set_once_and_a_wrong_one_is_refused() {
     let mut river = every_mode(&PLAIN);
     river.set("target.loadingMode", "AppendOnly").once();
     let xmin = river.source.sql("SELECT txid_current()");
-    river.follow(&for_each_table("INSERT INTO TBL (name, at) VALUES ('again', '2021-01-01')"), &all());
+    river.replicate(&for_each_table("INSERT INTO TBL (name, at) VALUES ('again', '2021-01-01')"), &all());
     let cursors = [
         ("by_time", json!({"at": "2021-01-01"})),
         ("by_both", json!({"at": "2021-01-01", "id": "301"})),

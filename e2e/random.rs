@@ -102,7 +102,7 @@ fn any_history_ends_equal() {
             river.await_equal(&TABLES);
             river.source.sql(&author.script());
             drop(worker);
-            river.follow(&author.script(), &TABLES);
+            river.replicate(&author.script(), &TABLES);
         }
         river.cli(&["verify"]).expect(0, &[]);
     });

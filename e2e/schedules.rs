@@ -34,7 +34,7 @@ fn changes_wait_in_the_zone_until_someone_runs_them() {
     river.source.sql(CHANGES);
     river.cli(&["run-now"]).expect(0, &[]);
     river.assert_equal(&["items"]);
-    river.follow(CHANGES, &["items"]);
+    river.replicate(CHANGES, &["items"]);
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn a_suspended_river_holds_its_place_and_keeps_its_wal_budget_in_view() {
     river.await_equal(&["items"]);
     assert_eq!(river.target.number("SELECT count(__transaction_id) FROM items"), 2, "the table was reloaded");
 
-    // The files have the last word, once they speak.
+    // Editing the field in the file overrides the command.
     river.set("suspend", true).await_reason("Suspended");
     river.set("suspend", json!(null)).await_reason("Running");
     worker.stop();

@@ -44,7 +44,7 @@ fn simple_changes_apply_in_place() {
     each(IN_PLACE, |ddl| {
         let river = River::new(SETUP);
         river.once();
-        river.follow(&amid_rows(ddl), &["things"]);
+        river.replicate(&amid_rows(ddl), &["things"]);
         let streamed = river.target.number("SELECT count(*) FROM things WHERE __transaction_id IS NOT NULL");
         assert_eq!(streamed, 2, "the table was reloaded");
     });
@@ -55,7 +55,7 @@ fn a_change_that_the_stream_cannot_express_reloads_its_table_alone() {
     each(REWRITING, |ddl| {
         let river = River::new(&format!("{SETUP} {ITEMS}"));
         river.once();
-        river.follow(&format!("{CHANGES} {}", amid_rows(ddl)), &["things", "items"]);
+        river.replicate(&format!("{CHANGES} {}", amid_rows(ddl)), &["things", "items"]);
         assert_eq!(river.target.number("SELECT count(__transaction_id) FROM items"), 2);
     });
 }
@@ -83,7 +83,7 @@ fn stop_holds_the_changed_table_until_the_policy_is_lifted() {
         assert_eq!(river.target.columns("things"), columns);
         assert_eq!(river.target.number("SELECT count(*) FROM things WHERE label = 'late'"), 0);
 
-        river.set("schemaChanges", "Apply").follow("", &["things"]);
+        river.set("schemaChanges", "Apply").replicate("", &["things"]);
     });
 }
 
@@ -105,10 +105,10 @@ fn ignore_new_columns_applies_everything_else() {
 fn a_dropped_table_stays_in_the_target_and_is_reported() {
     let river = River::new(&format!("{ITEMS} {OTHERS}"));
     river.once();
-    river.follow(&format!("DROP TABLE others; {CHANGES}"), &["items"]);
+    river.replicate(&format!("DROP TABLE others; {CHANGES}"), &["items"]);
     assert_says(&river.await_state("public.others", "Skipped"), &["dropped"]);
     assert_eq!(river.target.number("SELECT count(*) FROM others"), 1);
-    river.follow(&format!("{OTHERS} INSERT INTO others DEFAULT VALUES"), &["others"]);
+    river.replicate(&format!("{OTHERS} INSERT INTO others DEFAULT VALUES"), &["others"]);
 }
 
 #[test]
@@ -117,5 +117,5 @@ fn two_tables_that_swap_names_swap_rows() {
     river.once();
     let swap = "BEGIN; ALTER TABLE items RENAME TO passing; ALTER TABLE spare RENAME TO items;
                 ALTER TABLE passing RENAME TO spare; COMMIT; INSERT INTO items VALUES (9, 'after')";
-    river.follow(swap, &["items", "spare"]);
+    river.replicate(swap, &["items", "spare"]);
 }

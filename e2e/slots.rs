@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::rig::{CHANGES, ITEMS, OTHERS, Postgres, Process, River, Worker, assert_says, each, eventually, holds};
 
-/// Some 40 MB of WAL that no River follows.
+/// Some 40 MB of WAL that no River captures.
 const NOISE: &str = "SELECT pg_logical_emit_message(false, 'noise', repeat('x', 10000000)) FROM generate_series(1, 4);";
 
 fn await_confirmed_to_the_present(river: &River) {
@@ -22,7 +22,7 @@ fn an_idle_slot_advances_while_another_database_writes() {
         server.database().sql("CREATE TABLE elsewhere AS SELECT generate_series(1, 10000)");
         await_confirmed_to_the_present(&river);
         drop(worker);
-        river.follow(CHANGES, &["items"]);
+        river.replicate(CHANGES, &["items"]);
     });
 }
 
@@ -60,13 +60,13 @@ fn a_gap_in_the_slot_is_never_passed_over() {
         assert_eq!(river.ready()["reason"], "SlotLost");
         assert_eq!(river.target.sql("TABLE items"), before);
 
-        river.set("source.postgres.onSlotLost", "Resnapshot").follow("", &["items"]);
-        river.follow(CHANGES, &["items"]);
+        river.set("source.postgres.onSlotLost", "Resnapshot").replicate("", &["items"]);
+        river.replicate(CHANGES, &["items"]);
     });
 }
 
 #[test]
-fn a_stranger_on_the_slot_is_named_and_left_alone() {
+fn another_client_on_the_slot_is_named_and_left_alone() {
     let river = River::on(&Postgres::with(&[]), ITEMS);
     river.once();
     river.await_slot("NOT active");
@@ -121,7 +121,7 @@ fn a_publication_younger_than_its_slot_does_not_stop_the_stream() {
              {CHANGES} CREATE PUBLICATION late FOR TABLE items"
         ));
         river.set("source.postgres.slot", "early").set("source.postgres.publication", "late").once();
-        river.follow(CHANGES, &["items"]);
+        river.replicate(CHANGES, &["items"]);
     });
 }
 
@@ -137,8 +137,8 @@ fn changes_made_while_a_table_was_unpublished_still_arrive() {
     each(gaps, |gap| {
         let river = River::new(ITEMS);
         river.once();
-        river.follow(&gap.replace("OURS", &river.slot()).replace("CHANGES", CHANGES), &["items"]);
-        river.follow(CHANGES, &["items"]);
+        river.replicate(&gap.replace("OURS", &river.slot()).replace("CHANGES", CHANGES), &["items"]);
+        river.replicate(CHANGES, &["items"]);
     });
 }
 
@@ -151,7 +151,7 @@ fn a_table_that_leaves_someone_elses_publication_fails() {
         .sql(&format!("ALTER PUBLICATION theirs DROP TABLE items; {CHANGES} INSERT INTO others DEFAULT VALUES"));
     river.once_fails(&["public.items", "theirs"]);
     river.assert_equal(&["others"]);
-    river.follow("ALTER PUBLICATION theirs ADD TABLE items", &["items"]);
+    river.replicate("ALTER PUBLICATION theirs ADD TABLE items", &["items"]);
 }
 
 /// A River whose capture is stuck, since a file stands where its zone should be.
@@ -159,36 +159,36 @@ fn over_budget(action: &str) -> (River, Worker, impl FnOnce()) {
     let mut river = River::on(&Postgres::with(&[]), ITEMS);
     river.set("source.postgres.walBudget", json!({"limit": "20Mi", "action": action}));
     let worker = river.stream();
-    let (manifests, aside) = (river.zone().join("manifests"), river.path("manifests"));
+    let (manifests, moved) = (river.zone().join("manifests"), river.path("manifests"));
     eventually(|| {
-        let _ = std::fs::rename(&manifests, &aside);
+        let _ = std::fs::rename(&manifests, &moved);
         std::fs::write(&manifests, "").map_err(|error| error.to_string())
     });
     river.source.sql(&format!("{CHANGES} {NOISE} {CHANGES}"));
-    let mend = move || {
+    let repair_zone = move || {
         std::fs::remove_file(&manifests).unwrap();
-        std::fs::rename(&aside, &manifests).unwrap();
+        std::fs::rename(&moved, &manifests).unwrap();
     };
-    (river, worker, mend)
+    (river, worker, repair_zone)
 }
 
 #[test]
 fn a_wal_budget_warns_and_keeps_the_slot() {
-    let (river, worker, mend) = over_budget("Warn");
+    let (river, worker, repair_zone) = over_budget("Warn");
     river.await_warning("walBudget");
     assert_eq!(river.source.slots(), river.slot());
     drop(worker);
-    mend();
-    river.follow("", &["items"]);
+    repair_zone();
+    river.replicate("", &["items"]);
 }
 
 #[test]
-fn a_wal_budget_may_give_the_slot_up_and_snapshot_again_later() {
-    let (river, worker, mend) = over_budget("DropSlot");
+fn a_wal_budget_may_drop_the_slot_and_resync_later() {
+    let (river, worker, repair_zone) = over_budget("DropSlot");
     river.source.await_answer("SELECT count(*) FROM pg_replication_slots", "0");
     river.source.sql(CHANGES);
-    mend();
+    repair_zone();
     river.await_equal(&["items"]);
     worker.stop();
-    river.follow(CHANGES, &["items"]);
+    river.replicate(CHANGES, &["items"]);
 }

@@ -1,4 +1,4 @@
-//! Sources and networks that get in the way.
+//! Source settings, poolers and concurrent sessions that get in the way of capture.
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -154,5 +154,5 @@ fn large_values_are_not_filled_from_an_old_row_that_only_claims_to_be_full() {
          CREATE PUBLICATION theirs FOR TABLE docs WITH (publish_via_partition_root)"
     ));
     river.set("source.postgres.publication", "theirs").once();
-    river.follow("UPDATE docs SET n = 1; UPDATE docs SET id = 3 WHERE id = 2", &["docs"]);
+    river.replicate("UPDATE docs SET n = 1; UPDATE docs SET id = 3 WHERE id = 2", &["docs"]);
 }

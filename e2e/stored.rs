@@ -12,7 +12,7 @@ use std::{
 use serde_json::json;
 
 use crate::{
-    conformance::{Found, Subject, Trial},
+    conformance::targets::{Pipeline, TableContents, TestTarget},
     lakes::lake::{Format, Lake},
     rig::{LARGE, Outcome, River, assert_says, each, eventually, files, holds, program, run, try_run},
     warehouses::StandIn,
@@ -74,8 +74,8 @@ fn add_action(river: &mut River) {
 /// A lake at [`LAKE`], which its readers find from the River's folder.
 struct LakeInFolder(Lake, PathBuf);
 
-impl Subject for LakeInFolder {
-    fn read(&self, schema: &str, table: &str) -> Outcome<Found> {
+impl TestTarget for LakeInFolder {
+    fn read(&self, schema: &str, table: &str) -> Outcome<TableContents> {
         self.0.read_from(&self.1, schema, table)
     }
 
@@ -84,13 +84,13 @@ impl Subject for LakeInFolder {
     }
 }
 
-/// Returns the subject, and ClickHouse if that is the target.
-fn attach(river: &mut River, target: &str) -> (Box<dyn Subject>, Option<Rc<StandIn>>) {
+/// Returns the target's reader, and ClickHouse if that is the target.
+fn attach(river: &mut River, target: &str) -> (Box<dyn TestTarget>, Option<Rc<StandIn>>) {
     let format = match target {
         "postgres" => return (Box::new(river.target.clone()), None),
         "clickhouse" => {
             let clickhouse = Rc::new(StandIn::start("clickhouse"));
-            clickhouse.aim(river);
+            clickhouse.set_as_target(river);
             return (Box::new(clickhouse.clone()), Some(clickhouse));
         }
         "iceberg" => Format::Iceberg,
@@ -104,10 +104,10 @@ fn releases() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/e2e/stored"))
 }
 
-fn assert_loaded(trial: &Trial) {
-    trial.assert_equal(&["plain", "history", "soft", "keyless", "polled"]);
-    trial.compare("shaped", "expected.shaped").unwrap();
-    trial.compare_member("part_a").and(trial.compare_member("part_b")).unwrap();
+fn assert_loaded(pipeline: &Pipeline) {
+    pipeline.assert_equal(&["plain", "history", "soft", "keyless", "polled"]);
+    pipeline.compare("shaped", "expected.shaped").unwrap();
+    pipeline.compare_member("part_a").and(pipeline.compare_member("part_b")).unwrap();
 }
 
 #[test]
@@ -118,7 +118,7 @@ fn what_each_release_stored_opens_and_carries_on() {
         let mut river = River::new(&(setup() + &(1..=3).map(changes).collect::<String>()));
         configure(&mut river, target, Some("Paused"));
         add_action(&mut river);
-        let (subject, clickhouse) = attach(&mut river, target);
+        let (test_target, clickhouse) = attach(&mut river, target);
         run(program("tar").arg("-xmzf").arg(releases().join(&archive)).current_dir(river.path("")));
         let dump = fs::read_to_string(river.path("target.sql")).unwrap();
         match clickhouse {
@@ -132,17 +132,17 @@ fn what_each_release_stored_opens_and_carries_on() {
 
         // The stored slot is on no server, but a teardown loads what is captured without one.
         river.set("deletionPolicy", "Retain").cli(&["teardown"]).expect(0, &[]);
-        let mut trial = Trial::of(river, subject);
-        assert_loaded(&trial);
-        assert_eq!(trial.tally("history", "__op"), "delete: 3, insert: 3, snapshot: 8, update: 3");
+        let mut pipeline = Pipeline::of(river, test_target);
+        assert_loaded(&pipeline);
+        assert_eq!(pipeline.count_by("history", "__op"), "delete: 3, insert: 3, snapshot: 8, update: 3");
 
-        configure(&mut trial.river, target, Some("Include"));
-        trial.river.set("source.postgres.onSlotLost", "Resnapshot");
-        trial.follow(&changes(4), &["unfinished"]);
-        assert_loaded(&trial);
-        assert_says(&trial.tally("history", "__op"), &["delete: 3, insert: 3", "truncate: 1, update: 3"]);
-        assert_eq!(trial.river.table("public.left_out")["state"], "Skipped", "a command had skipped it");
-        let activity = trial.river.cli(&["activity"]).said();
+        configure(&mut pipeline.river, target, Some("Include"));
+        pipeline.river.set("source.postgres.onSlotLost", "Resnapshot");
+        pipeline.replicate(&changes(4), &["unfinished"]);
+        assert_loaded(&pipeline);
+        assert_says(&pipeline.count_by("history", "__op"), &["delete: 3, insert: 3", "truncate: 1, update: 3"]);
+        assert_eq!(pipeline.river.table("public.left_out")["state"], "Skipped", "a command had skipped it");
+        let activity = pipeline.river.cli(&["activity"]).said();
         assert_eq!(activity.matches("reload-once began").count(), 1, "{activity}");
     });
 }
@@ -156,7 +156,7 @@ fn store_a_release() {
         let mut river = River::new(&setup());
         river.binary = env::var("BINARY").unwrap().into();
         configure(&mut river, target, None);
-        let (_subject, clickhouse) = attach(&mut river, target);
+        let (_test_target, clickhouse) = attach(&mut river, target);
         river.once();
         river.cli(&["skip", "public.left_out"]).expect(0, &[]);
         add_action(&mut river);

@@ -1,4 +1,4 @@
-//! Which tables are followed, and what they are called.
+//! Which tables are selected, and what they are named in the target.
 
 use serde_json::{Value, json};
 
@@ -36,7 +36,7 @@ fn a_name_once_given_stays_when_a_clash_comes_later() {
     river.source.sql(
         "CREATE SCHEMA archive; CREATE TABLE archive.items (id int PRIMARY KEY); INSERT INTO archive.items VALUES (9)",
     );
-    river.follow(CHANGES, &["items"]);
+    river.replicate(CHANGES, &["items"]);
     assert_eq!(target_tables(&river), "public.archive_items public.items");
     assert_eq!(river.target.sql("SELECT id FROM archive_items"), "9");
 }
@@ -61,7 +61,7 @@ fn new_tables_are_included_unless_the_river_says_otherwise() {
     for (policy, tables) in [("Include", "public.items public.others"), ("Ignore", "public.items")] {
         let mut river = River::new(ITEMS);
         river.set("newTables", policy).once();
-        river.follow(&format!("{OTHERS} {CHANGES}"), &["items"]);
+        river.replicate(&format!("{OTHERS} {CHANGES}"), &["items"]);
         assert_eq!(target_tables(&river), tables);
     }
 }
@@ -106,7 +106,7 @@ fn a_named_table_that_is_missing_fails_alone() {
     river.set("tables", json!([{"name": "public.items"}, {"name": "public.others"}]));
     river.once_fails(&["public.others"]);
     river.assert_equal(&["items"]);
-    river.follow(OTHERS, &["others"]);
+    river.replicate(OTHERS, &["others"]);
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn a_table_of_another_owner_fails_with_the_sql_that_publishes_it() {
     river.once_fails(&["ALTER PUBLICATION", "ADD TABLE"]);
     river.assert_equal(&["items"]);
     admin.sql(&format!("ALTER PUBLICATION {} ADD TABLE ONLY others", river.slot()));
-    river.follow("", &["others"]);
+    river.replicate("", &["others"]);
 }
 
 const PARTITIONED: &str = "
@@ -130,10 +130,10 @@ const PARTITIONED: &str = "
 #[test]
 fn nested_partitions_with_their_own_column_order_arrive_as_one_table() {
     let river = River::new(PARTITIONED);
-    river.follow("", &["logs"]);
+    river.replicate("", &["logs"]);
     let changes = "CREATE TABLE logs_3 PARTITION OF logs FOR VALUES IN (3); INSERT INTO logs VALUES (40, 3), (50, 2);
                    UPDATE logs SET year = 3 WHERE id = 20";
-    river.follow(changes, &["logs"]);
+    river.replicate(changes, &["logs"]);
     assert_eq!(target_tables(&river), "public.logs");
 }
 
@@ -142,8 +142,8 @@ fn someone_elses_publication_may_publish_through_the_root() {
     let publication = "CREATE PUBLICATION theirs FOR TABLE logs WITH (publish_via_partition_root)";
     let mut river = River::new(&format!("{PARTITIONED} {publication}"));
     river.set("source.postgres.publication", "theirs").once();
-    river.follow("INSERT INTO logs VALUES (40, 2); UPDATE logs SET year = 1 WHERE id = 20", &["logs"]);
-    river.follow("TRUNCATE logs_1", &["logs"]);
+    river.replicate("INSERT INTO logs VALUES (40, 2); UPDATE logs SET year = 1 WHERE id = 20", &["logs"]);
+    river.replicate("TRUNCATE logs_1", &["logs"]);
 }
 
 #[test]
@@ -158,5 +158,5 @@ fn a_new_partition_or_child_without_identity_never_breaks_the_applications_updat
     river.source.sql(writes);
     river.once_fails(&[]);
     river.source.sql(writes);
-    river.follow("ALTER TABLE logs_2 REPLICA IDENTITY FULL; DROP TABLE child", &["logs", "items"]);
+    river.replicate("ALTER TABLE logs_2 REPLICA IDENTITY FULL; DROP TABLE child", &["logs", "items"]);
 }

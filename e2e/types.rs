@@ -111,8 +111,8 @@ fn built_in_types_keep_their_type_and_every_value_whatever_the_databases_styles(
     let river = River::new(&table);
     river.source.sql(ODD_STYLES);
     river.target.sql(ODD_STYLES);
-    river.follow("", &["every"]);
-    river.follow(double, &["every"]);
+    river.replicate("", &["every"]);
+    river.replicate(double, &["every"]);
     assert_eq!(river.target.sql(COLUMN_TYPES), river.source.sql(COLUMN_TYPES));
     river.cli(&["verify"]).expect(0, &[]);
 }
@@ -129,7 +129,7 @@ fn every_type_is_hashed_and_evaluated_alike_by_snapshot_and_by_stream() {
         (0..types.len()).flat_map(|at| [format!("c{at}"), format!("a{at}")]).flat_map(rules).collect();
     river.source.sql(ODD_STYLES);
     river.set("tables", json!([{"name": "public.every", "columns": columns}])).once();
-    river.follow(double, &[]);
+    river.replicate(double, &[]);
     let names = river.target.columns("every").unwrap().replace("id, ", "");
     let rows = |ids| river.target.sql(&format!("SELECT {names} FROM every WHERE id {ids} ORDER BY abs(id)"));
     crate::rig::same_lines(&rows("> 0"), &rows("< 0")).unwrap();
@@ -142,8 +142,8 @@ fn every_type_can_identify_a_row_of_a_keyless_table() {
     let (table, double) = table_of(BUILT_IN);
     let river = River::new(&format!("{table} ALTER TABLE every DROP CONSTRAINT every_pkey, REPLICA IDENTITY FULL"));
     river.once();
-    river.follow(double, &["every"]);
-    river.follow("DELETE FROM every WHERE id > 0; UPDATE every SET id = 0", &["every"]);
+    river.replicate(double, &["every"]);
+    river.replicate("DELETE FROM every WHERE id > 0; UPDATE every SET id = 0", &["every"]);
 }
 
 #[test]
@@ -151,7 +151,7 @@ fn a_domain_arrives_as_its_base_type_and_other_types_of_the_user_as_text() {
     let (table, double) = table_of(OF_THE_USER);
     let river = River::new(&format!("{USER_TYPES} {table}"));
     river.once();
-    river.follow(double, &["every"]);
+    river.replicate(double, &["every"]);
     let types =
         river.target.sql("SELECT pg_typeof(c0), pg_typeof(c1), pg_typeof(c2), pg_typeof(c4) FROM every LIMIT 1");
     assert_eq!(types, "text|text|integer|text");
@@ -185,18 +185,18 @@ fn encoded(encoding: &str, setup: &str) -> River {
 fn a_single_byte_source_arrives_as_utf_8() {
     let river = encoded("WIN1252", "CREATE TABLE café (clé text PRIMARY KEY); INSERT INTO café VALUES ('€ß')");
     river.once();
-    river.follow("INSERT INTO café VALUES ('œ')", &["café"]);
+    river.replicate("INSERT INTO café VALUES ('œ')", &["café"]);
 }
 
 #[test]
 fn bytes_that_are_not_utf_8_fail_their_table_and_name_the_column() {
-    let spoil = r"UPDATE items SET name = E'caf\xe9' WHERE id = 1; INSERT INTO others DEFAULT VALUES;";
+    let write_bad_bytes = r"UPDATE items SET name = E'caf\xe9' WHERE id = 1; INSERT INTO others DEFAULT VALUES;";
     for in_snapshot in [true, false] {
         let river = encoded("SQL_ASCII", &format!("{ITEMS} {OTHERS} UPDATE items SET name = 'café'"));
         if !in_snapshot {
-            river.follow("", &["items"]);
+            river.replicate("", &["items"]);
         }
-        river.source.sql(spoil);
+        river.source.sql(write_bad_bytes);
         river.once_fails(&[]);
         assert_says(&river.await_state("public.items", "Failed"), &["items", "name", "UTF-8"]);
         river.assert_equal(&["others"]);

@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use crate::rig::{Ran, program, run, scratch};
+use crate::rig::{CommandOutput, program, run, scratch};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_tailrace");
 
 /// Runs a command on a Target and one other object, whose spec gets the fields in `extra`.
-fn tailrace(command: &str, kind: &str, extra: Value) -> Ran {
+fn tailrace(command: &str, kind: &str, extra: Value) -> CommandOutput {
     let postgres = json!({"postgres": {"url": "host=/nonexistent user=app"}});
     let mut spec = match kind {
         "River" => json!({"source": postgres, "target": {"name": "copy"}, "tables": [{"name": "*.*"}]}),
@@ -17,7 +17,7 @@ fn tailrace(command: &str, kind: &str, extra: Value) -> Ran {
     let object = |kind, name, spec| json!({"apiVersion": "tailrace.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec});
     let manifests = format!("{}\n---\n{}", object("Target", "copy", postgres), object(kind, "shop", spec));
     let folder = scratch();
-    Ran::of(program(BINARY).args([command, "-f", "-"]).current_dir(&folder), &manifests)
+    CommandOutput::of(program(BINARY).args([command, "-f", "-"]).current_dir(&folder), &manifests)
 }
 
 #[test]

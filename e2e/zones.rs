@@ -11,7 +11,7 @@ fn a_river_runs_through_each_object_store_and_fences_its_predecessor() {
     each([Cloud::S3, Cloud::Azure], |cloud| {
         let store = ObjectStore::start(cloud);
         let mut river = River::new(Bank::TABLES);
-        store.hold_zone_of(&mut river);
+        store.host_zone_of(&mut river);
         river
             .set("target.loadingMode", "AppendOnly")
             .set_target("fileZone.retention", "1s")
@@ -35,7 +35,7 @@ fn a_river_runs_through_each_object_store_and_fences_its_predecessor() {
 fn wrong_or_missing_credentials_are_refused_before_a_slot_is_made() {
     let store = ObjectStore::start(Cloud::S3);
     let mut river = River::new(ITEMS);
-    store.hold_zone_of(&mut river);
+    store.host_zone_of(&mut river);
     river.secret("AWS_SECRET_ACCESS_KEY", "hunter2-hunter2");
     river.once_fails(&["s3://lake/zone", "credentials"]);
     assert_eq!(river.ready()["reason"], "ZoneRefused");

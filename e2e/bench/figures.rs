@@ -1,4 +1,4 @@
-//! What was measured.
+//! Collects the measurements of each round, and reports their medians.
 
 use std::collections::BTreeMap;
 

@@ -1,20 +1,20 @@
-//! Delay, memory and processor time, which need no contender.
+//! Measures Tailrace's latency, memory and CPU time.
 
 use std::{thread, time::Duration};
 
 use crate::{
     figures::Figures,
     rig::{ITEMS, run},
-    stage::{Stage, assert_copied, processor_seconds},
+    testbed::{Testbed, assert_copied, processor_seconds},
 };
 
 /// For every transaction, from its commit at the source to the commit that loaded it.
-pub fn latency(stage: &Stage, figures: &mut Figures, seconds: u64) {
-    let source = stage.sources.database();
-    let pgbench = |options: &str| run(stage.sources.program("pgbench").args(options.split(' ')).arg(source.url()));
+pub fn latency(testbed: &Testbed, figures: &mut Figures, seconds: u64) {
+    let source = testbed.sources.database();
+    let pgbench = |options: &str| run(testbed.sources.program("pgbench").args(options.split(' ')).arg(source.url()));
     pgbench(&format!("-i -q -s {}", seconds.div_ceil(2)));
     source.sql("ALTER TABLE pgbench_history REPLICA IDENTITY FULL");
-    let mut river = stage.river(&source);
+    let mut river = testbed.river(&source);
     let worker = river.set("flushInterval", "100ms").stream();
     pgbench(&format!("-n -M prepared -c 8 -R 1000 -T {seconds}"));
     let count = "SELECT count(*) FROM pgbench_history";
@@ -32,8 +32,8 @@ pub fn latency(stage: &Stage, figures: &mut Figures, seconds: u64) {
     assert_copied(&source, &[&river.target]);
 }
 
-pub fn idle(stage: &Stage, figures: &mut Figures, seconds: u64) {
-    let river = stage.river(&stage.sources.database());
+pub fn idle(testbed: &Testbed, figures: &mut Figures, seconds: u64) {
+    let river = testbed.river(&testbed.sources.database());
     river.source.sql(ITEMS);
     let worker = river.start();
     river.await_equal(&["items"]);
@@ -55,23 +55,23 @@ fn insert_blobs(rows: u64, bytes: u64) -> String {
 
 const BLOBS: &str = "CREATE TABLE blobs (id int PRIMARY KEY, content text STORAGE EXTERNAL);";
 
-pub fn huge_transaction(stage: &Stage, figures: &mut Figures, kilobytes: u64) {
-    peak(stage, figures, BLOBS, Some(&insert_blobs(kilobytes, 1000)));
+pub fn huge_transaction(testbed: &Testbed, figures: &mut Figures, kilobytes: u64) {
+    peak(testbed, figures, BLOBS, Some(&insert_blobs(kilobytes, 1000)));
 }
 
-pub fn huge_rows(stage: &Stage, figures: &mut Figures, megabytes: u64) {
-    peak(stage, figures, &format!("{BLOBS} {}", insert_blobs(megabytes, 1 << 20)), None);
+pub fn huge_rows(testbed: &Testbed, figures: &mut Figures, megabytes: u64) {
+    peak(testbed, figures, &format!("{BLOBS} {}", insert_blobs(megabytes, 1 << 20)), None);
 }
 
 /// Measures the changes if there are any, and else the snapshot.
-fn peak(stage: &Stage, figures: &mut Figures, setup: &str, changes: Option<&str>) {
-    let river = stage.river(&stage.sources.database());
+fn peak(testbed: &Testbed, figures: &mut Figures, setup: &str, changes: Option<&str>) {
+    let river = testbed.river(&testbed.sources.database());
     river.source.sql(setup);
     if let Some(changes) = changes {
         river.once();
         river.source.sql(changes);
     }
-    let run = stage.once(&river);
+    let run = testbed.once(&river);
     figures.record("seconds", run.seconds);
     figures.record("peak MiB", run.peak_mib);
     assert_copied(&river.source, &[&river.target]);

@@ -1,4 +1,4 @@
-//! Into a lake on disk.
+//! Measures loads into a lake on disk.
 
 use std::process::Stdio;
 
@@ -7,28 +7,28 @@ use serde_json::{Value, json};
 use crate::{
     figures::Figures,
     rig::{River, duckdb},
-    stage::Stage,
+    testbed::Testbed,
     workloads::Workload,
 };
 
-/// As many loads as this are timed, of which the median counts.
+/// How many loads are timed. The median is reported.
 const LOADS: u64 = 5;
 
-fn river(stage: &Stage, workload: &Workload, connector: &str) -> River {
-    let mut river = stage.river(&stage.sources.database());
+fn river(testbed: &Testbed, workload: &Workload, connector: &str) -> River {
+    let mut river = testbed.river(&testbed.sources.database());
     river.source.sql(&format!("\\set rows {}\n{}", workload.rows, workload.tables));
     let url = format!("file://{}", river.path("lake").display());
     river.set_target("postgres", Value::Null).set_target(connector, json!({"url": url}));
     river
 }
 
-/// A snapshot into Parquet files, beside a COPY whose rows are thrown away.
-pub fn files(stage: &Stage, figures: &mut Figures, rows: u64) {
-    let river = river(stage, &Workload::orders(rows), "files");
+/// A snapshot into Parquet files, compared with a COPY whose rows are thrown away.
+pub fn files(testbed: &Testbed, figures: &mut Figures, rows: u64) {
+    let river = river(testbed, &Workload::orders(rows), "files");
     let copy =
         || river.source.psql().args(["-c", "COPY orders TO STDOUT (FORMAT binary)"]).stdout(Stdio::null()).status();
-    let read_only = stage.time(|| assert!(copy().unwrap().success()));
-    let run = stage.once(&river);
+    let read_only = testbed.time(|| assert!(copy().unwrap().success()));
+    let run = testbed.once(&river);
     figures.record("read only, rows a second", rows as f64 / read_only);
     figures.record("tailrace, rows a second", rows as f64 / run.seconds);
     figures.record("tailrace, times read only", read_only / run.seconds);
@@ -39,15 +39,16 @@ pub fn files(stage: &Stage, figures: &mut Figures, rows: u64) {
 }
 
 /// The same number of changes, spread evenly over a table and over one with ten times the rows.
-pub fn tenfold(stage: &Stage, figures: &mut Figures, connector: &str, rows: u64) {
+pub fn tenfold(testbed: &Testbed, figures: &mut Figures, connector: &str, rows: u64) {
     for (key, expression) in [("bigint", "g"), ("uuid", "md5(g::text)::uuid")] {
         let [small, large] = [("small", rows), ("large", rows * 10)].map(|(size, all)| {
             let mut workload = Workload::orders(all);
             if key == "uuid" {
                 workload.tables += "ALTER TABLE orders DROP CONSTRAINT orders_pkey, ADD PRIMARY KEY (reference);";
             }
-            let (river, column) = (river(stage, &workload, connector), if key == "uuid" { "reference" } else { "id" });
-            let snapshot = stage.once(&river);
+            let (river, column) =
+                (river(testbed, &workload, connector), if key == "uuid" { "reference" } else { "id" });
+            let snapshot = testbed.once(&river);
             let mut loads: Vec<_> = (1..=LOADS)
                 .map(|load| {
                     let step = all / (rows / 50).max(1);
@@ -55,7 +56,7 @@ pub fn tenfold(stage: &Stage, figures: &mut Figures, connector: &str, rows: u64)
                     river
                         .source
                         .sql(&format!("UPDATE orders SET amount = amount + 1 WHERE {column} = ANY (ARRAY({keys}))"));
-                    stage.once(&river)
+                    testbed.once(&river)
                 })
                 .collect();
             loads.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));

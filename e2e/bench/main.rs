@@ -1,24 +1,24 @@
-//! Times a Tailrace binary beside PostgreSQL's own tools, on the same work in one run, with fsync on.
+//! Times a Tailrace binary against PostgreSQL's own tools, on the same work in one run, with fsync on.
 //!
 //! Every target is compared with its source afterwards. The last line is JSON: the median of each figure.
 
+mod comparison;
 mod figures;
 mod footprint;
 mod lakes;
-mod race;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest of it")]
 #[path = "../rig/mod.rs"]
 mod rig;
-mod stage;
+mod testbed;
 mod workloads;
 
 use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum};
 
+use comparison::Comparison;
 use figures::Figures;
-use race::Race;
-use stage::Stage;
+use testbed::Testbed;
 use workloads::Workload;
 
 #[derive(Parser)]
@@ -59,7 +59,7 @@ enum Shape {
     MoreRows,
     /// 200 tables, then 2,000.
     MoreTables,
-    /// A snapshot of 2 million rows into Parquet files, beside a COPY that only reads.
+    /// A snapshot of 2 million rows into Parquet files, compared with a COPY that only reads.
     Files,
     /// Loads of 4,000 scattered updates into 200,000 rows, then into 2 million.
     Iceberg,
@@ -67,24 +67,24 @@ enum Shape {
 }
 
 impl Shape {
-    fn measure(self, stage: &Stage, figures: &mut Figures, scale: f64) {
+    fn measure(self, testbed: &Testbed, figures: &mut Figures, scale: f64) {
         let sized = |count: u64| (count as f64 * scale).ceil() as u64;
-        let mut race = |workload: Workload| Race::new(stage, &workload).against_postgres(figures);
+        let mut compare = |workload: Workload| Comparison::new(testbed, &workload).against_postgres(figures);
         match self {
-            Self::Orders => race(Workload::orders(sized(2_000_000))),
-            Self::HotRows => race(Workload::hot_rows(sized(100))),
-            Self::Wide => race(Workload::wide(sized(50_000))),
-            Self::TextKeys => race(Workload::keyed_by("text", sized(400_000))),
-            Self::UuidKeys => race(Workload::keyed_by("uuid", sized(400_000))),
-            Self::Latency => footprint::latency(stage, figures, sized(20)),
-            Self::Idle => footprint::idle(stage, figures, sized(20)),
-            Self::HugeTransaction => footprint::huge_transaction(stage, figures, sized(2_000_000)),
-            Self::HugeRows => footprint::huge_rows(stage, figures, sized(1000)),
-            Self::MoreRows => race::tenfold(stage, figures, sized(200_000), Workload::orders),
-            Self::MoreTables => race::tenfold(stage, figures, sized(200), Workload::tables),
-            Self::Files => lakes::files(stage, figures, sized(2_000_000)),
-            Self::Iceberg => lakes::tenfold(stage, figures, "iceberg", sized(200_000)),
-            Self::Delta => lakes::tenfold(stage, figures, "delta", sized(200_000)),
+            Self::Orders => compare(Workload::orders(sized(2_000_000))),
+            Self::HotRows => compare(Workload::hot_rows(sized(100))),
+            Self::Wide => compare(Workload::wide(sized(50_000))),
+            Self::TextKeys => compare(Workload::keyed_by("text", sized(400_000))),
+            Self::UuidKeys => compare(Workload::keyed_by("uuid", sized(400_000))),
+            Self::Latency => footprint::latency(testbed, figures, sized(20)),
+            Self::Idle => footprint::idle(testbed, figures, sized(20)),
+            Self::HugeTransaction => footprint::huge_transaction(testbed, figures, sized(2_000_000)),
+            Self::HugeRows => footprint::huge_rows(testbed, figures, sized(1000)),
+            Self::MoreRows => comparison::tenfold(testbed, figures, sized(200_000), Workload::orders),
+            Self::MoreTables => comparison::tenfold(testbed, figures, sized(200), Workload::tables),
+            Self::Files => lakes::files(testbed, figures, sized(2_000_000)),
+            Self::Iceberg => lakes::tenfold(testbed, figures, "iceberg", sized(200_000)),
+            Self::Delta => lakes::tenfold(testbed, figures, "delta", sized(200_000)),
         }
     }
 }
@@ -97,8 +97,8 @@ fn main() {
     for _ in 0..options.rounds {
         for shape in shapes {
             figures.begin(shape.to_possible_value().unwrap().get_name());
-            let target_settings = if matches!(shape, Shape::Latency) { stage::COMMIT_TIMES } else { &[] };
-            shape.measure(&Stage::new(&binary, target_settings), &mut figures, options.scale);
+            let target_settings = if matches!(shape, Shape::Latency) { testbed::COMMIT_TIMES } else { &[] };
+            shape.measure(&Testbed::new(&binary, target_settings), &mut figures, options.scale);
         }
     }
     println!("{}", figures.medians());

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::space::{BINARY, Space, health, kubectl, resource, tool};
-use crate::rig::{CHANGES, NEVER, Ran, assert_says, eventually, same};
+use super::namespace::{BINARY, Namespace, health, kubectl, resource, tool};
+use crate::rig::{CHANGES, CommandOutput, NEVER, assert_says, eventually, same};
 
 fn action(name: &str, mut spec: Value) -> Value {
     spec["river"] = json!({"name": "shop"});
@@ -11,94 +11,95 @@ fn action(name: &str, mut spec: Value) -> Value {
 }
 
 pub fn every_action_and_command_works_on_one_worker() {
-    let space = Space::streaming("actions", json!({"schedule": NEVER}));
-    let tailrace = |words: &str| Ran::of(tool(BINARY).args(words.split(' ')).args(["-n", "actions"]), "");
-    let pod = space.worker()["metadata"]["uid"].clone();
+    let namespace = Namespace::streaming("actions", json!({"schedule": NEVER}));
+    let tailrace = |words: &str| CommandOutput::of(tool(BINARY).args(words.split(' ')).args(["-n", "actions"]), "");
+    let pod = namespace.worker()["metadata"]["uid"].clone();
     let ended =
-        |name: &str| space.await_that(&format!("riveraction/{name}"), |it| it["status"]["finishedAt"].is_string());
+        |name: &str| namespace.await_that(&format!("riveraction/{name}"), |it| it["status"]["finishedAt"].is_string());
 
-    let before = space.source.sql("SELECT pg_current_wal_insert_lsn()");
-    space.source.sql(CHANGES);
+    let before = namespace.source.sql("SELECT pg_current_wal_insert_lsn()");
+    namespace.source.sql(CHANGES);
     tailrace("run-now shop").expect(0, &["is loaded"]);
-    space.compare("items").unwrap();
+    namespace.compare("items").unwrap();
     tailrace("sample shop --table public.items --limit 1 -o json").expect(0, &[r#""__op":"delete""#]);
     tailrace("check shop --plan").expect(0, &["ok      target", "public.items -> public.items"]);
 
-    space.target.sql("DELETE FROM items WHERE id = 6");
+    namespace.target.sql("DELETE FROM items WHERE id = 6");
     tailrace("verify shop").expect(1, &["DIFFERS", "(6)"]);
-    space.apply(&[action("look", json!({"verify": {}}))]);
+    namespace.apply(&[action("look", json!({"verify": {}}))]);
     let look = ended("look");
     assert_eq!((look["status"]["phase"].as_str(), health(&look).as_str()), (Some("Failed"), "Degraded"));
     assert!(!look["status"].to_string().contains("(6)"));
     tailrace(&format!("position shop public.items --lsn {before}")).expect(0, &[]);
-    space.compare("items").unwrap();
+    namespace.compare("items").unwrap();
     tailrace(&format!("restore shop --lsn {before} --schema old")).expect(0, &[]);
-    assert_eq!(space.target.sql("SELECT string_agg(id::text, '' ORDER BY id) FROM old.items"), "12345");
+    assert_eq!(namespace.target.sql("SELECT string_agg(id::text, '' ORDER BY id) FROM old.items"), "12345");
 
     // Once for each name, though it is deleted and applied again.
     let restart = [action("again", json!({"tables": ["public.items"], "restartHistoricalLoad": {}}))];
-    let loaded_at = || space.target.sql("SELECT max(__loaded_at) FROM items");
-    space.apply(&restart);
+    let loaded_at = || namespace.target.sql("SELECT max(__loaded_at) FROM items");
+    namespace.apply(&restart);
     let (first, first_load) = (ended("again"), loaded_at());
-    assert_eq!(space.target.number("SELECT count(__transaction_id) FROM items"), 0);
-    space.kubectl("delete riveraction again");
-    space.apply(&restart);
+    assert_eq!(namespace.target.number("SELECT count(__transaction_id) FROM items"), 0);
+    namespace.kubectl("delete riveraction again");
+    namespace.apply(&restart);
     assert_eq!((&ended("again")["status"]["startedAt"], loaded_at()), (&first["status"]["startedAt"], first_load));
     assert_eq!(health(&first), "Healthy");
-    let line = space.kubectl("get riveraction again --no-headers");
+    let line = namespace.kubectl("get riveraction again --no-headers");
     assert_eq!(
         line.split_whitespace().take(4).collect::<Vec<_>>(),
         ["again", "shop", "RestartHistoricalLoad", "Succeeded"]
     );
     let patch = json!({"spec": {"tables": ["*.*"]}}).to_string();
-    Ran::of(kubectl("actions", "patch riveraction again --type merge -p").arg(patch), "").expect(1, &["cannot change"]);
+    CommandOutput::of(kubectl("actions", "patch riveraction again --type merge -p").arg(patch), "")
+        .expect(1, &["cannot change"]);
 
-    space.kubectl("label river shop kustomize.toolkit.fluxcd.io/name=apps");
+    namespace.kubectl("label river shop kustomize.toolkit.fluxcd.io/name=apps");
     tailrace("suspend shop").expect(0, &["Flux manages this River"]);
-    assert_eq!(health(&space.get("river/shop")), "Suspended");
-    space.source.sql(CHANGES);
-    space.apply(&[action("later", json!({"runNow": {}}))]);
+    assert_eq!(health(&namespace.get("river/shop")), "Suspended");
+    namespace.source.sql(CHANGES);
+    namespace.apply(&[action("later", json!({"runNow": {}}))]);
     let waits = |it: &Value| it["status"]["message"].as_str().is_some_and(|message| message.contains("suspended"));
-    assert_eq!(health(&space.await_that("riveraction/later", waits)), "Progressing");
-    a_worker_writes_only_its_open_actions(&space);
+    assert_eq!(health(&namespace.await_that("riveraction/later", waits)), "Progressing");
+    a_worker_writes_only_its_open_actions(&namespace);
     tailrace("resume shop").expect(0, &[]);
-    space.kubectl("wait riveraction/later --for condition=Ready --timeout 90s");
-    space.compare("items").unwrap();
+    namespace.kubectl("wait riveraction/later --for condition=Ready --timeout 90s");
+    namespace.compare("items").unwrap();
 
     tailrace("skip shop public.items").expect(0, &[]);
-    space.source.sql(CHANGES);
+    namespace.source.sql(CHANGES);
     tailrace("include shop public.items").expect(0, &[]);
-    same(&space.source, "items", &space.target, "items", "items").unwrap();
+    same(&namespace.source, "items", &namespace.target, "items", "items").unwrap();
     tailrace("history pause shop public.items").expect(0, &[]);
     tailrace("skip shop public.itemz").expect(2, &["The nearest are public.items"]);
     tailrace("status shpo").expect(1, &["Did you mean shop?"]);
 
-    authors_are_kubernetes_users(&space, tailrace);
-    let worker = &space.worker();
+    authors_are_kubernetes_users(&namespace, tailrace);
+    let worker = &namespace.worker();
     assert_eq!(
         (&worker["metadata"]["uid"], &worker["status"]["containerStatuses"][0]["restartCount"]),
         (&pod, &json!(0))
     );
-    space.kubectl("delete river shop --timeout 90s");
-    space.apply(&[action("orphan", json!({"runNow": {}}))]);
-    space.await_reason("riveraction/orphan", "Pending", &["Waiting for River shop. Create it"]);
+    namespace.kubectl("delete river shop --timeout 90s");
+    namespace.apply(&[action("orphan", json!({"runNow": {}}))]);
+    namespace.await_reason("riveraction/orphan", "Pending", &["Waiting for River shop. Create it"]);
 }
 
-fn a_worker_writes_only_its_open_actions(space: &Space) {
+fn a_worker_writes_only_its_open_actions(namespace: &Namespace) {
     for (name, wanted) in [("later", "yes"), ("again", "no"), ("another", "no")] {
         let worker = "system:serviceaccount:actions:tailrace-worker-shop";
         let request = format!("auth can-i patch riveractions/{name} --subresource status --as {worker}");
-        assert_eq!(Ran::of(&mut kubectl(&space.name, &request), "").stdout, wanted, "{name}");
+        assert_eq!(CommandOutput::of(&mut kubectl(&namespace.name, &request), "").stdout, wanted, "{name}");
     }
 }
 
-fn authors_are_kubernetes_users(space: &Space, tailrace: impl Fn(&str) -> Ran) {
-    let me = space.kubectl("auth whoami -o jsonpath={.status.userInfo.username}");
+fn authors_are_kubernetes_users(namespace: &Namespace, tailrace: impl Fn(&str) -> CommandOutput) {
+    let me = namespace.kubectl("auth whoami -o jsonpath={.status.userInfo.username}");
     tailrace(&format!("activity shop --author {me}"))
         .expect(0, &["Suspended the River", "Skipped public.items", "run now"]);
 
-    space.kubectl("create rolebinding editor --clusterrole edit --user editor");
-    let as_editor = |words: &str| Ran::of(&mut kubectl(&space.name, &format!("{words} --as editor")), "");
+    namespace.kubectl("create rolebinding editor --clusterrole edit --user editor");
+    let as_editor = |words: &str| CommandOutput::of(&mut kubectl(&namespace.name, &format!("{words} --as editor")), "");
     let refusal = ["must be your own name, editor"];
     as_editor("annotate river shop --overwrite tailrace.dev/author=another").expect(1, &refusal);
     as_editor("annotate river shop --overwrite tailrace.dev/author-generation=1").expect(1, &refusal);

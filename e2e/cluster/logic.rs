@@ -2,10 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::space::{BINARY, Space, cluster_file, health, kubectl, metrics, repository, resource, river, secret, tool};
+use super::namespace::{
+    BINARY, Namespace, cluster_file, health, kubectl, metrics, repository, resource, river, secret, tool,
+};
 use crate::{
     logic::{ORDERS, step},
-    rig::{Ran, assert_says, run},
+    rig::{CommandOutput, assert_says, run},
 };
 
 const IMAGE: &str = "localhost/python:test";
@@ -15,8 +17,8 @@ pub fn every_kind_of_step_runs_and_a_lost_pod_repeats_none() {
     let image = cluster_file("python");
     run(tool(repository("e2e/tools/python-root")).arg(&image));
     run(tool(cluster_file("bin/load-image")).arg(IMAGE).arg(&image).arg("python3"));
-    let space = Space::empty("logic", ORDERS).furnished();
-    let command = |words: &str| Ran::of(tool(BINARY).args(words.split(' ')).args(["-n", "logic"]), "");
+    let namespace = Namespace::empty("logic", ORDERS).with_target_and_secrets();
+    let command = |words: &str| CommandOutput::of(tool(BINARY).args(words.split(' ')).args(["-n", "logic"]), "");
 
     // The sample has every kind of step and container. The River loads only when a step asks it to.
     let sample = include_str!("../../config/samples/logic-river.yaml").replace("python:3.13-slim", IMAGE);
@@ -28,61 +30,61 @@ pub fn every_kind_of_step_runs_and_a_lost_pod_repeats_none() {
         json!({"name": "note", "sql": "INSERT INTO runs VALUES ({{run.number}})"}),
         json!({"name": "gated", "sql": "LOCK gate"}),
     ]);
-    space.target.sql("CREATE TABLE runs (n int); CREATE TABLE gate ()");
-    space.apply(&[daily, secret("keys", json!({"KEY": "value"}))]);
-    assert_eq!(health(&space.await_reason(DAILY, "RiverNotFound", &["shop"])), "Progressing");
-    space.apply(&[river("shop", json!({"target": {"name": "copy", "schema": "shop"}, "schedule": "0 0 29 2 *"}))]);
-    assert_eq!(health(&space.await_reason(DAILY, "Idle", &[])), "Healthy");
-    space.await_streaming("shop");
-    space.source.sql("INSERT INTO orders VALUES (5, 'US', 1000)");
+    namespace.target.sql("CREATE TABLE runs (n int); CREATE TABLE gate ()");
+    namespace.apply(&[daily, secret("keys", json!({"KEY": "value"}))]);
+    assert_eq!(health(&namespace.await_reason(DAILY, "RiverNotFound", &["shop"])), "Progressing");
+    namespace.apply(&[river("shop", json!({"target": {"name": "copy", "schema": "shop"}, "schedule": "0 0 29 2 *"}))]);
+    assert_eq!(health(&namespace.await_reason(DAILY, "Idle", &[])), "Healthy");
+    namespace.await_streaming("shop");
+    namespace.source.sql("INSERT INTO orders VALUES (5, 'US', 1000)");
 
-    let gate = space.target.begin("LOCK gate");
+    let gate = namespace.target.begin("LOCK gate");
     let action = resource("RiverAction", "first", json!({"logicRiver": {"name": "daily"}, "runNow": {}}));
-    space.apply(std::slice::from_ref(&action));
-    space.await_that(DAILY, |found| step(&found["status"], "gated")["state"] == "Running");
-    space.await_that("riveraction/first", |found| found["status"]["phase"] == "Running");
-    space.kubectl("delete pods -l app.kubernetes.io/component=logic");
+    namespace.apply(std::slice::from_ref(&action));
+    namespace.await_that(DAILY, |found| step(&found["status"], "gated")["state"] == "Running");
+    namespace.await_that("riveraction/first", |found| found["status"]["phase"] == "Running");
+    namespace.kubectl("delete pods -l app.kubernetes.io/component=logic");
     gate.commit();
-    space.await_that("riveraction/first", |found| found["status"]["phase"] == "Succeeded");
-    let target = &space.target;
+    namespace.await_that("riveraction/first", |found| found["status"]["phase"] == "Succeeded");
+    let target = &namespace.target;
     assert_eq!(target.sql("TABLE mart.totals ORDER BY 1"), "EU|2|110.50\nO'Hare|1|300.00\nUS|2|1009.00");
     assert_eq!(target.sql("TABLE mart.ranks ORDER BY 1; TABLE runs"), "1|US\n2|O'Hare\n3|EU\n1");
-    space.await_reason(DAILY, "Succeeded", &["Run 1"]);
-    assert_says(&space.kubectl("get logicrivers"), &["LAST SUCCESS", "Succeeded", "13/13"]);
+    namespace.await_reason(DAILY, "Succeeded", &["Run 1"]);
+    assert_says(&namespace.kubectl("get logicrivers"), &["LAST SUCCESS", "Succeeded", "13/13"]);
     command("status daily").expect(0, &["└─ score", "3 regions are above the threshold"]);
 
-    space.kubectl("delete riveraction first");
-    space.patch(DAILY, json!({"steps": [{"name": "bad", "sql": "TABLE absent"}]}));
+    namespace.kubectl("delete riveraction first");
+    namespace.patch(DAILY, json!({"steps": [{"name": "bad", "sql": "TABLE absent"}]}));
     command("run-now daily").expect(1, &["Run 2 failed at step bad", "\"absent\" does not exist"]);
-    assert_eq!(health(&space.await_reason(DAILY, "RunFailed", &["absent"])), "Degraded");
-    assert_says(&space.await_event("RunFailed"), &["absent"]);
+    assert_eq!(health(&namespace.await_reason(DAILY, "RunFailed", &["absent"])), "Degraded");
+    assert_says(&namespace.await_event("RunFailed"), &["absent"]);
     command("run-now daily --name first").expect(0, &["Run 1 succeeded"]);
     command("activity daily --severity Critical").expect(0, &["admin", "Run 2 failed"]);
-    assert_measured_and_confined(&space);
+    assert_measured_and_confined(&namespace);
 
     let nested = json!({"name": "outer", "sequence": {"steps": [{"name": "inner", "sql": "SELECT {{nothing}}"}]}});
-    space.patch(DAILY, json!({"steps": [nested]}));
-    space.await_reason(DAILY, "InvalidSpec", &["sequence.steps[0].sql", "unknown variable nothing"]);
+    namespace.patch(DAILY, json!({"steps": [nested]}));
+    namespace.await_reason(DAILY, "InvalidSpec", &["sequence.steps[0].sql", "unknown variable nothing"]);
     let unpullable = json!({"name": "py", "python": {"script": "pass", "image": "localhost/Not An Image"}});
-    space.patch(DAILY, json!({"steps": [unpullable], "schedule": "@every 1s"}));
-    space.await_reason(DAILY, "ImagePullFailed", &["python.image"]);
+    namespace.patch(DAILY, json!({"steps": [unpullable], "schedule": "@every 1s"}));
+    namespace.await_reason(DAILY, "ImagePullFailed", &["python.image"]);
     let count = json!({"name": "n", "sql": "SELECT count(*) FROM shop.orders", "into": {"table": "mart.n"}});
-    space.patch(DAILY, json!({"steps": [count]}));
+    namespace.patch(DAILY, json!({"steps": [count]}));
     let last = |found: &Value, trigger: &str| found["status"]["history"][0]["request"]["trigger"] == trigger;
-    space.await_that(DAILY, |found| last(found, "Schedule"));
+    namespace.await_that(DAILY, |found| last(found, "Schedule"));
     command("suspend daily").expect(0, &["is suspended"]);
-    assert_eq!(health(&space.await_reason(DAILY, "Suspended", &[])), "Suspended");
+    assert_eq!(health(&namespace.await_reason(DAILY, "Suspended", &[])), "Suspended");
 
-    space.patch(DAILY, json!({"schedule": null, "afterRiver": {"name": "shop"}, "suspend": false}));
-    space.source.sql("DELETE FROM orders WHERE id < 3");
+    namespace.patch(DAILY, json!({"schedule": null, "afterRiver": {"name": "shop"}, "suspend": false}));
+    namespace.source.sql("DELETE FROM orders WHERE id < 3");
     command("run-now shop").expect(0, &[]);
     target.await_answer("TABLE mart.n", "3");
-    space.await_that(DAILY, |found| last(found, "RiverLoad"));
-    space.kubectl("delete logicrivers,rivers --all --timeout 90s");
-    space.await_gone("pvc/tailrace-logic-daily");
+    namespace.await_that(DAILY, |found| last(found, "RiverLoad"));
+    namespace.kubectl("delete logicrivers,rivers --all --timeout 90s");
+    namespace.await_gone("pvc/tailrace-logic-daily");
 }
 
-fn assert_measured_and_confined(space: &Space) {
+fn assert_measured_and_confined(namespace: &Namespace) {
     let operators: Value = serde_json::from_str(&run(&mut kubectl("tailrace", "get pods -o json"))).unwrap();
     let measured: String = operators["items"].as_array().unwrap().iter().map(metrics).collect();
     assert_says(&measured, &[r#"logic_river_runs_total{namespace="logic",logic_river="daily",result="failure"} 1"#]);
@@ -95,6 +97,6 @@ fn assert_measured_and_confined(space: &Space) {
         ("get secrets/keys", "no"),
     ] {
         let ask = format!("auth can-i {request} --as system:serviceaccount:logic:tailrace-logic-daily");
-        assert_eq!(Ran::of(&mut kubectl(&space.name, &ask), "").stdout, wanted, "may a run {request}?");
+        assert_eq!(CommandOutput::of(&mut kubectl(&namespace.name, &ask), "").stdout, wanted, "may a run {request}?");
     }
 }

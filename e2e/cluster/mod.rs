@@ -5,11 +5,11 @@
 
 mod actions;
 mod deletion;
+mod lifecycle;
 mod logic;
+mod namespace;
 mod operator;
 mod privilege;
-mod space;
-mod spine;
 mod workers;
 
 use std::{env, fmt, process::Command, thread};
@@ -33,14 +33,14 @@ macro_rules! scenarios {
 #[test]
 fn in_a_real_cluster() {
     if env::var_os(INSIDE).is_none() {
-        let mut again = Command::new(space::repository("e2e/tools/with-cluster"));
+        let mut again = Command::new(namespace::repository("e2e/tools/with-cluster"));
         again.arg(env::current_exe().unwrap()).args(["--exact", "cluster::in_a_real_cluster", "--nocapture"]);
         let passed = again.env(INSIDE, "1").status().unwrap().success();
         return assert!(passed, "see above. The cluster needs root, and `e2e/tools/install cluster stores`.");
     }
 
-    let side_by_side = scenarios![
-        spine::pgbench_is_copied_through_kills,
+    let concurrent = scenarios![
+        lifecycle::pgbench_is_copied_through_kills,
         actions::every_action_and_command_works_on_one_worker,
         logic::every_kind_of_step_runs_and_a_lost_pod_repeats_none,
         workers::a_river_waits_for_what_it_lacks_and_follows_changes,
@@ -54,21 +54,21 @@ fn in_a_real_cluster() {
         privilege::the_api_server_and_files_refuse_the_same_specs,
     ];
     // These change the release, or load the whole cluster.
-    let in_turn = scenarios![
+    let sequential = scenarios![
         operator::the_standby_takes_over,
         operator::an_upgrade_rolls_workers_in_turn_and_an_uninstall_leaves_them,
         operator::a_confined_release_keeps_zones_in_one_bucket,
         operator::two_hundred_rivers_cost_little_and_cause_no_writes,
     ];
 
-    space::install();
+    namespace::install();
     let only = env::var("ONLY").unwrap_or_default();
     let timed = |Scenario(name, scenario)| {
         let start = std::time::Instant::now();
         scenario();
         eprintln!("{name} ... ok in {} s", start.elapsed().as_secs());
     };
-    let chosen: Vec<_> = in_turn.into_iter().filter(|scenario| scenario.0.contains(&only)).collect();
+    let chosen: Vec<_> = sequential.into_iter().filter(|scenario| scenario.0.contains(&only)).collect();
     if only.is_empty() || chosen.is_empty() {
         thread::scope(|scope| {
             // It only waits, and for minutes.
@@ -76,7 +76,7 @@ fn in_a_real_cluster() {
             if only.is_empty() {
                 scope.spawn(|| timed(slow));
             }
-            each(side_by_side, timed);
+            each(concurrent, timed);
         });
     }
     chosen.into_iter().for_each(timed);

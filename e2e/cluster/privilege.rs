@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::space::{BINARY, OPERATOR, Space, kubectl, repository, resource, river, tool};
-use crate::rig::{Ran, run};
+use super::namespace::{BINARY, Namespace, OPERATOR, kubectl, repository, resource, river, tool};
+use crate::rig::{CommandOutput, run};
 
 pub fn each_part_has_only_the_rights_that_it_needs() {
-    let space = Space::streaming("rights", json!({}));
-    space.kubectl("create rolebinding viewer --clusterrole view --user viewer");
-    space.kubectl("create rolebinding editor --clusterrole edit --user editor");
+    let namespace = Namespace::streaming("rights", json!({}));
+    namespace.kubectl("create rolebinding viewer --clusterrole view --user viewer");
+    namespace.kubectl("create rolebinding editor --clusterrole edit --user editor");
     let worker = "system:serviceaccount:rights:tailrace-worker-shop";
     for (user, request, wanted) in [
         (OPERATOR, "get secrets", "no"),
@@ -28,10 +28,11 @@ pub fn each_part_has_only_the_rights_that_it_needs() {
         ("editor", "create targets", "yes"),
         ("editor", "patch rivers --subresource status", "no"),
     ] {
-        let answer = Ran::of(&mut kubectl(&space.name, &format!("auth can-i {request} --as {user}")), "").stdout;
+        let answer =
+            CommandOutput::of(&mut kubectl(&namespace.name, &format!("auth can-i {request} --as {user}")), "").stdout;
         assert_eq!(answer, wanted, "may {user} {request}?");
     }
-    let rights = space.kubectl(&format!("auth can-i --list --no-headers --as {worker}"));
+    let rights = namespace.kubectl(&format!("auth can-i --list --no-headers --as {worker}"));
     let writes = rights
         .lines()
         .filter(|line| ["create", "update", "patch", "delete", "[*]"].iter().any(|verb| line.contains(verb)));
@@ -39,19 +40,19 @@ pub fn each_part_has_only_the_rights_that_it_needs() {
     assert_eq!(written.collect::<Vec<_>>(), ["events.events.k8s.io", "rivers.tailrace.dev/status"]);
 
     // A spec may not name a file of the pod.
-    let url = space.target.url();
+    let url = namespace.target.url();
     for (name, spec, word) in [
         ("folder", json!({"postgres": {"url": url}, "fileZone": {"url": "file:///tmp"}}), "outside a cluster"),
         ("file", json!({"postgres": {"url": format!("{url}?passfile=/tmp/passwords")}}), "passwordFrom"),
     ] {
-        space.apply(&[resource("Target", name, spec)]);
-        space.await_reason(&format!("target/{name}"), "InvalidSpec", &[word]);
+        namespace.apply(&[resource("Target", name, spec)]);
+        namespace.await_reason(&format!("target/{name}"), "InvalidSpec", &[word]);
     }
-    space.kubectl("delete rivers,targets --all --timeout 90s");
+    namespace.kubectl("delete rivers,targets --all --timeout 90s");
 }
 
 pub fn the_api_server_and_files_refuse_the_same_specs() {
-    let space = Space::empty("rules", "");
+    let namespace = Namespace::empty("rules", "");
     let source = |postgres: Value| river("shop", json!({"source": {"postgres": postgres}}));
     let zone = |zone: Value| resource("Target", "copy", json!({"postgres": {"url": "x"}, "fileZone": zone}));
     let key = json!({"name": "db", "key": "uri"});
@@ -82,16 +83,18 @@ pub fn the_api_server_and_files_refuse_the_same_specs() {
         (zone(json!({"url": "s3://lake"})), "credentialsFrom"),
         (zone(json!({"url": "ftp://lake", "ambientCredentials": true})), "fileZone.url"),
     ] {
-        Ran::of(&mut kubectl(&space.name, "create --dry-run=server -f -"), &object.to_string()).expect(1, &[word]);
-        Ran::of(tool(BINARY).args(["status", "-f", "-"]), &object.to_string()).expect(2, &[word]);
+        CommandOutput::of(&mut kubectl(&namespace.name, "create --dry-run=server -f -"), &object.to_string())
+            .expect(1, &[word]);
+        CommandOutput::of(tool(BINARY).args(["status", "-f", "-"]), &object.to_string()).expect(2, &[word]);
     }
 
-    space.apply(&[river("shop", json!({"id": "first"}))]);
+    namespace.apply(&[river("shop", json!({"id": "first"}))]);
     for id in [json!("second"), Value::Null] {
         let patch = json!({"spec": {"id": id}}).to_string();
-        Ran::of(kubectl(&space.name, "patch river shop --type merge -p").arg(patch), "").expect(1, &["id cannot be"]);
+        CommandOutput::of(kubectl(&namespace.name, "patch river shop --type merge -p").arg(patch), "")
+            .expect(1, &["id cannot be"]);
     }
     let samples = repository("config/samples");
     run(kubectl("default", "create --dry-run=server -f").arg(samples));
-    space.kubectl("delete river shop --timeout 30s");
+    namespace.kubectl("delete river shop --timeout 30s");
 }

@@ -5,9 +5,9 @@ use std::{fs, path::Path, process::Command};
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::{Format, Lake, mirrors::race};
+use super::{Format, Lake, table_formats::race};
 use crate::{
-    conformance::Trial,
+    conformance::targets::Pipeline,
     rig::{CHANGES, ITEMS, Process, River, SECRET_KEY, eventually, free_port, is_listening, program, scratch, tools},
 };
 
@@ -19,20 +19,20 @@ fn serve(command: &mut Command, folder: &Path, port: u16) -> Process {
 }
 
 /// Loads, a schema change, another writer that rewrites the table, and an expiry that spares a tag.
-fn exercise(mut trial: Trial, lake: &Lake, catalog: &str) {
-    trial.river.cli(&["check"]).expect(0, &[catalog]);
-    trial.follow("", &["items"]);
-    trial.follow(
+fn exercise(mut pipeline: Pipeline, lake: &Lake, catalog: &str) {
+    pipeline.river.cli(&["check"]).expect(0, &[catalog]);
+    pipeline.replicate("", &["items"]);
+    pipeline.replicate(
         &format!("{CHANGES} ALTER TABLE items RENAME name TO title; ALTER TABLE items ADD name text"),
         &["items"],
     );
     let table = "table = lake.iceberg_table('public', 'items')";
     let tag = "table.manage_snapshots().create_tag(table.current_snapshot().snapshot_id, 'kept').commit()";
-    race(&mut trial, lake, &format!("{table}\n{tag}\ntable.overwrite(table.scan().to_arrow())\nNone"));
+    race(&mut pipeline, lake, &format!("{table}\n{tag}\ntable.overwrite(table.scan().to_arrow())\nNone"));
 
-    trial.river.tune("LAKE_RETENTION_MS", 1);
-    trial.follow(CHANGES, &["items"]);
-    trial.follow(CHANGES, &["items"]);
+    pipeline.river.tune("LAKE_RETENTION_MS", 1);
+    pipeline.replicate(CHANGES, &["items"]);
+    pipeline.replicate(CHANGES, &["items"]);
     let left = "[len(table.snapshots()), len(table.scan(snapshot_id=table.refs()['kept'].snapshot_id).to_arrow())]";
     let left = lake.python(&format!("{table}\n{left}"));
     assert!(left[0].as_u64() <= Some(3) && left[1] == 5, "{left}");
@@ -74,7 +74,7 @@ fn a_rest_catalog_behind_a_login_that_loses_answers() {
     lake.set(&mut river, "catalog.rest", rest);
     assert!(!river.cli(&["check"]).expect(1, &["invalid_client"]).said().contains("wrong-secret"));
     river.secret("client", "tailrace:right-secret");
-    exercise(Trial::of(river, Box::new(lake.clone())), &lake, "a REST catalog");
+    exercise(Pipeline::of(river, Box::new(lake.clone())), &lake, "a REST catalog");
 }
 
 #[test]
@@ -84,5 +84,5 @@ fn glue() {
     let (mut lake, endpoint) = (Lake::on_minio(&mut river, Format::Iceberg), format!("http://127.0.0.1:{port}"));
     lake.place["catalog"] = json!({"type": "glue", "glue.endpoint": endpoint});
     lake.set(&mut river, "catalog.glue", json!({"region": "us-east-1", "endpoint": endpoint}));
-    exercise(Trial::of(river, Box::new(lake.clone())), &lake, "Glue");
+    exercise(Pipeline::of(river, Box::new(lake.clone())), &lake, "Glue");
 }

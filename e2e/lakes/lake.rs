@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
-    conformance::{Found, Subject},
+    conformance::targets::{TableContents, TestTarget},
     rig::{Cloud, ObjectStore, Outcome, River, SECRET_KEY, program, scratch, tools},
 };
 
@@ -98,7 +98,7 @@ impl Lake {
     }
 
     /// Reads a table with this folder as the readers' working directory.
-    pub fn read_from(&self, folder: &Path, schema: &str, table: &str) -> Outcome<Found> {
+    pub fn read_from(&self, folder: &Path, schema: &str, table: &str) -> Outcome<TableContents> {
         let reader = format!("{:?}", self.format).to_lowercase().replace("jsonlines", "jsonl");
         let code =
             format!("import os; os.chdir({})\nlake.{reader}({}, {})", json!(folder), json!(schema), json!(table));
@@ -111,8 +111,8 @@ impl Lake {
     }
 }
 
-impl Subject for Lake {
-    fn read(&self, schema: &str, table: &str) -> Outcome<Found> {
+impl TestTarget for Lake {
+    fn read(&self, schema: &str, table: &str) -> Outcome<TableContents> {
         self.read_from(Path::new("/"), schema, table)
     }
 

@@ -3,41 +3,41 @@
 mod catalogs;
 mod files;
 pub mod lake;
-mod mirrors;
+mod table_formats;
 
 use lake::{Format, Lake};
 
 use crate::{
-    conformance::{Subject, Trial},
+    conformance::targets::{Pipeline, TestTarget},
     rig::River,
 };
 
-fn on_disk(format: Format) -> impl Fn(&mut River) -> Box<dyn Subject> {
+fn on_disk(format: Format) -> impl Fn(&mut River) -> Box<dyn TestTarget> {
     move |river| Box::new(Lake::on_disk(river, format))
 }
 
-fn on_minio(format: Format) -> impl Fn(&mut River) -> Box<dyn Subject> {
+fn on_minio(format: Format) -> impl Fn(&mut River) -> Box<dyn TestTarget> {
     move |river| Box::new(Lake::on_minio(river, format))
 }
 
 /// A River of all tables into a lake on disk.
-fn trial(format: Format, setup: &str) -> (Trial, Lake) {
+fn pipeline(format: Format, setup: &str) -> (Pipeline, Lake) {
     let mut river = River::new(setup);
     let lake = Lake::on_disk(&mut river, format);
-    (Trial::of(river, Box::new(lake.clone())), lake)
+    (Pipeline::of(river, Box::new(lake.clone())), lake)
 }
 
-/// Each subject as a module with the whole suite, or with the tests that are named.
-macro_rules! subjects {
+/// Defines a module for each target, with the whole suite, or with the tests that are named.
+macro_rules! targets {
     ($($name:ident: $attach:expr $(=> $($module:ident::$test:ident),+)?;)*) => {$(
         mod $name {
             use super::*;
-            crate::conformance::conforms!($attach $(; $($module::$test),+)?);
+            crate::conformance::targets::target_suite!($attach $(; $($module::$test),+)?);
         }
     )*};
 }
 
-subjects! {
+targets! {
     parquet: on_disk(Format::Parquet);
     iceberg: on_disk(Format::Iceberg);
     delta: on_disk(Format::Delta);

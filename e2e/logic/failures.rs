@@ -78,16 +78,16 @@ fn a_failed_step_changes_no_table_and_stops_what_follows() {
         (json!({"name": "bad", "condition": {"branches": [fail]}}), ["step bad", "action is Fail"]),
         (json!({"name": "both", "sequence": {"steps": looping}}), ["step long", "10001 times"]),
     ] {
-        let beside = json!({"name": "beside", "sql": "SELECT 1"});
+        let sibling = json!({"name": "sibling", "sql": "SELECT 1"});
         let steps = json!([
-            {"name": "all", "parallel": {"maxParallel": 1, "steps": [step, beside]}},
+            {"name": "all", "parallel": {"maxParallel": 1, "steps": [step, sibling]}},
             {"name": "after", "sql": "DELETE FROM kept"},
         ]);
         logic.write(&json!({"steps": steps}).to_string());
         logic.fails(&words);
         assert_eq!(target.sql("TABLE kept"), "0");
         let status = logic.status();
-        let states = ["all", "beside", "after"].map(|name| super::step(&status, name)["state"].clone());
+        let states = ["all", "sibling", "after"].map(|name| super::step(&status, name)["state"].clone());
         assert_eq!(states, ["Failed", "Succeeded", "Skipped"]);
         assert_eq!([&status["phase"], &status["conditions"][0]["reason"]], ["Failed", "RunFailed"]);
     }

@@ -1,9 +1,9 @@
 //! LogicRivers from files, against PostgreSQL.
 
 mod failures;
+pub mod memory;
 mod python;
 mod runs;
-pub mod size;
 mod steps;
 pub mod warehouse;
 
@@ -11,12 +11,12 @@ use std::{fs, path::PathBuf, process::Command};
 
 use serde_json::{Value, json};
 
-use crate::rig::{Database, Ran, River, Worker, eventually, holds, program, run};
+use crate::rig::{CommandOutput, Database, River, Worker, eventually, holds, program, run};
 
 pub const ORDERS: &str = "CREATE TABLE orders (id int PRIMARY KEY, region text, amount numeric(8, 2));
                           INSERT INTO orders VALUES (1, 'EU', 70), (2, 'EU', 40.5), (3, 'O''Hare', 300), (4, 'US', 9);";
 
-/// The LogicRiver `daily`, beside the River `test` and its Target `copy`.
+/// The LogicRiver `daily`, together with the River `test` and its Target `copy`.
 pub struct Logic {
     pub river: River,
     /// Whether the River is among the files.
@@ -60,9 +60,9 @@ impl Logic {
     }
 
     #[track_caller]
-    pub fn cli(&self, arguments: &[&str]) -> Ran {
+    pub fn cli(&self, arguments: &[&str]) -> CommandOutput {
         let mut process = self.start(arguments);
-        Ran { status: process.wait(), stdout: process.log(), stderr: String::new() }
+        CommandOutput { status: process.wait(), stdout: process.log(), stderr: String::new() }
     }
 
     #[track_caller]
@@ -75,7 +75,7 @@ impl Logic {
         self.cli(&["run", "--once"]).expect(1, words);
     }
 
-    /// Dies between the commit of this task, counted from 1, and its record in the File Zone.
+    /// Crashes between the commit of this task, counted from 1, and its record in the File Zone.
     #[track_caller]
     pub fn crash_after(&self, task: u32, arguments: &[&str]) {
         let mut doomed =

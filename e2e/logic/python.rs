@@ -94,9 +94,9 @@ fn a_script_that_fails_says_why_and_one_that_is_given_up_is_killed() {
     assert!(!logic.target().has_table("t"));
 
     let pid_file = logic.river.path("pid");
-    let sleeper =
+    let stale_worker =
         format!("import subprocess; subprocess.run(['sh', '-c', 'echo $$ >{}; exec sleep 600'])", pid_file.display());
-    write(&sleeper, None);
+    write(&stale_worker, None);
     let mut run = logic.start(&["run", "--once"]);
     let pid = eventually(|| {
         fs::read_to_string(&pid_file).unwrap_or_default().trim().parse::<u32>().map_err(|e| e.to_string())

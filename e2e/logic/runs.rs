@@ -1,10 +1,10 @@
-//! What begins a run, and what becomes of one that is cut off.
+//! What triggers a run, and what happens to a run that is interrupted.
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{Logic, step};
-use crate::rig::{Ran, each, eventually, holds, program};
+use crate::rig::{CommandOutput, each, eventually, holds, program};
 
 const NOTE: &str =
     "{name: note, sql: 'SELECT {{run.number}} AS run', into: {table: public.runs, loadingMode: AppendOnly}}";
@@ -128,7 +128,7 @@ fn an_action_runs_once_for_each_name() {
 
     let manifests = std::fs::read_to_string(logic.river.path("logic.yaml")).unwrap();
     let mut piped = program(&logic.river.binary);
-    Ran::of(piped.args(["run", "--once", "-f", "-"]).current_dir(logic.river.path("")), &manifests)
+    CommandOutput::of(piped.args(["run", "--once", "-f", "-"]).current_dir(logic.river.path("")), &manifests)
         .expect(0, &["Run 4"]);
     logic.cli(&["check"]).expect(0, &["LogicRiver daily", "ok"]);
     logic.cli(&["teardown"]).expect(0, &["LogicRiver daily"]);

@@ -38,7 +38,7 @@ steps:
 
 pub fn steps(vendor: &'static str) {
     let (stand_in, mut logic) = (StandIn::start(vendor), Logic::new("steps: []"));
-    stand_in.aim(&mut logic.river);
+    stand_in.set_as_target(&mut logic.river);
     logic.with_river = true;
     // Firebolt has one schema, so a table's name begins with that of its own.
     let own = |sql: &str| {

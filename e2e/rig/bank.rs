@@ -45,7 +45,7 @@ impl Bank {
         Self { source: source.clone(), pgbench, _folder: folder }
     }
 
-    /// Waits for this many more.
+    /// Waits until `count` more transfers have committed.
     #[track_caller]
     pub fn await_transfers(&self, count: i64) {
         let made = || self.source.number("SELECT count(*) FROM transfers");

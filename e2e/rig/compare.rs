@@ -1,16 +1,19 @@
-//! Source against target, value by value.
+//! Compares a source table with its target table, value by value.
 
 use super::{Database, Outcome, holds};
 
-const ONE_STYLE: &str = "SET DateStyle = ISO; SET IntervalStyle = postgres; SET bytea_output = hex;
+const OUTPUT_SETTINGS: &str = "SET DateStyle = ISO; SET IntervalStyle = postgres; SET bytea_output = hex;
                          SET extra_float_digits = 3; SET statement_timeout = 0;";
 
-/// Both tables have the same columns and the same rows, as often. The target's rows come from `rows`, a FROM item.
+/// Checks that both tables have the same columns and rows, counting duplicates. The target's rows come from `rows`,
+/// a FROM item.
 pub fn same(source: &Database, table: &str, target: &Database, copy: &str, rows: &str) -> Outcome {
     let (columns, copied) = (source.columns(table)?, target.columns(copy)?);
     holds(columns == copied, format!("{copy} has the columns {copied}, not {columns}"))?;
     let query = |from| {
-        format!("{ONE_STYLE} SELECT ROW({columns})::text FROM {from} ORDER BY convert_to(ROW({columns})::text, 'UTF8')")
+        format!(
+            "{OUTPUT_SETTINGS} SELECT ROW({columns})::text FROM {from} ORDER BY convert_to(ROW({columns})::text, 'UTF8')"
+        )
     };
     let wanted = source.try_sql(&query(table))?;
     same_lines(&wanted, &target.try_sql(&query(rows))?).map_err(|difference| format!("{copy}: {difference}"))

@@ -7,9 +7,9 @@ mod network;
 mod postgres;
 mod process;
 mod river;
-mod steering;
 mod stores;
 mod wait;
+mod worker_waits;
 
 /// A small table, for tests in which the rows do not matter.
 pub const ITEMS: &str = "CREATE TABLE items (id int PRIMARY KEY, name text);
@@ -20,7 +20,7 @@ pub const CHANGES: &str = "INSERT INTO items SELECT max(id) + 1, 'new' FROM item
                            UPDATE items SET name = name || '+' WHERE id = (SELECT max(id) - 1 FROM items);
                            DELETE FROM items WHERE id = (SELECT min(id) FROM items);";
 
-/// A second table, which must go on while `ITEMS` is in trouble.
+/// A second table, which must keep replicating while `ITEMS` has failed.
 pub const OTHERS: &str = "CREATE TABLE others (id serial PRIMARY KEY); INSERT INTO others DEFAULT VALUES;";
 
 /// Defines `large(seed)`: text that does not compress, so that it is stored outside its row.
@@ -30,10 +30,10 @@ pub const LARGE: &str = "CREATE FUNCTION large(seed int) RETURNS text LANGUAGE s
 pub use bank::Bank;
 pub use compare::{same, same_lines};
 pub use database::Database;
-pub use network::{Link, PgBouncer};
+pub use network::{PgBouncer, Proxy};
 pub use postgres::{NEWEST, Postgres, Setup};
-pub use process::{Process, Ran, free_port, is_listening, program, run, scratch, tools, try_run};
+pub use process::{CommandOutput, Process, free_port, is_listening, program, run, scratch, tools, try_run};
 pub use river::{River, Worker};
-pub use steering::NEVER;
 pub use stores::{Cloud, ObjectStore, SECRET_KEY, Volume, copy_folder, duckdb, files};
 pub use wait::{Outcome, assert_says, each, eventually, eventually_within, holds};
+pub use worker_waits::NEVER;

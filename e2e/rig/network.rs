@@ -1,4 +1,4 @@
-//! What can stand between a worker and its server.
+//! A connection pooler and a faulty proxy, to put between a worker and its server.
 
 use std::{
     fs,
@@ -36,73 +36,74 @@ impl PgBouncer {
     }
 }
 
-/// A proxy that can lose its connections without a word to either end, while TCP sees nothing wrong.
-pub struct Link {
+/// A proxy that can discard the traffic of its connections without closing them, so that TCP sees nothing wrong.
+pub struct Proxy {
     pub url: String,
-    state: Arc<Mutex<LinkState>>,
+    state: Arc<Mutex<ProxyState>>,
 }
 
 #[derive(Default)]
-struct LinkState {
+struct ProxyState {
     outages: u32,
-    fatal_words: Option<String>,
+    trigger: Option<String>,
     /// All that clients have sent.
-    heard: String,
+    sent: String,
 }
 
-impl Link {
+impl Proxy {
     pub fn to(database: &Database) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let Database { server, name, user } = database;
         let url = format!("postgres://{user}@{}/{name}?sslmode=disable", listener.local_addr().unwrap());
-        let (state, port) = (Arc::<Mutex<LinkState>>::default(), server.port);
-        let link = Self { url, state: state.clone() };
+        let (state, port) = (Arc::<Mutex<ProxyState>>::default(), server.port);
+        let proxy = Self { url, state: state.clone() };
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let Ok(server) = TcpStream::connect(("127.0.0.1", port)) else { continue };
-                let (born, asking, answering) = (state.lock().unwrap().outages, state.clone(), state.clone());
-                relay(&client, &server, move |bytes| asking.lock().unwrap().hear(bytes, born));
-                relay(&server, &client, move |_| answering.lock().unwrap().outages == born);
+                let (outages_at_connect, asking, answering) =
+                    (state.lock().unwrap().outages, state.clone(), state.clone());
+                relay(&client, &server, move |bytes| asking.lock().unwrap().record(bytes, outages_at_connect));
+                relay(&server, &client, move |_| answering.lock().unwrap().outages == outages_at_connect);
             }
         });
-        link
+        proxy
     }
 
     /// The open connections carry nothing from now on, not even their end. New ones work.
-    pub fn fall_silent(&self) {
+    pub fn blackhole(&self) {
         self.state.lock().unwrap().outages += 1;
     }
 
-    /// Falls silent once, on the first message with these words. The server still gets that message.
-    pub fn fall_silent_at(&self, words: &str) {
-        self.state.lock().unwrap().fatal_words = Some(words.into());
+    /// Blackholes the open connections once, at the first message with these words. The server still gets that message.
+    pub fn blackhole_at(&self, words: &str) {
+        self.state.lock().unwrap().trigger = Some(words.into());
     }
 
-    pub fn times_heard(&self, words: &str) -> usize {
-        self.state.lock().unwrap().heard.matches(words).count()
+    pub fn times_sent(&self, words: &str) -> usize {
+        self.state.lock().unwrap().sent.matches(words).count()
     }
 }
 
-impl LinkState {
-    fn hear(&mut self, bytes: &[u8], born: u32) -> bool {
-        let (text, is_alive) = (String::from_utf8_lossy(bytes), self.outages == born);
-        self.outages += u32::from(self.fatal_words.take_if(|words| text.contains(&**words)).is_some());
-        self.heard += &text;
+impl ProxyState {
+    fn record(&mut self, bytes: &[u8], outages_at_connect: u32) -> bool {
+        let (text, is_alive) = (String::from_utf8_lossy(bytes), self.outages == outages_at_connect);
+        self.outages += u32::from(self.trigger.take_if(|words| text.contains(&**words)).is_some());
+        self.sent += &text;
         is_alive
     }
 }
 
-fn relay(from: &TcpStream, to: &TcpStream, carries: impl Fn(&[u8]) -> bool + Send + 'static) {
+fn relay(from: &TcpStream, to: &TcpStream, should_forward: impl Fn(&[u8]) -> bool + Send + 'static) {
     let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
     to.set_nodelay(true).unwrap();
     thread::spawn(move || {
         let mut buffer = [0; 16384];
         while let Ok(count @ 1..) = from.read(&mut buffer) {
-            if carries(&buffer[..count]) && to.write_all(&buffer[..count]).is_err() {
+            if should_forward(&buffer[..count]) && to.write_all(&buffer[..count]).is_err() {
                 break;
             }
         }
-        if carries(&[]) {
+        if should_forward(&[]) {
             let _ = to.shutdown(Shutdown::Both);
         } else {
             std::mem::forget(to);

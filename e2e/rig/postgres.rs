@@ -40,7 +40,7 @@ pub struct Setup<'a> {
     pub settings: &'a [(&'a str, &'a str)],
     /// Lines for pg_hba.conf. Whoever they do not match is trusted.
     pub hba: &'a str,
-    /// Copied into the data folder, for the server's eyes only.
+    /// Copied into the data folder, where the server's user owns them.
     pub files: &'a [PathBuf],
 }
 
@@ -50,7 +50,7 @@ impl Default for Setup<'_> {
     }
 }
 
-/// Has the superuser `postgres`, and `app`, who may replicate, limit its temporary files, and nothing more.
+/// A server with the superuser `postgres` and the role `app`, which may only replicate and set `temp_file_limit`.
 pub struct Postgres {
     pub version: u32,
     pub host: String,
@@ -72,7 +72,7 @@ impl Postgres {
     }
 
     pub fn start(setup: Setup) -> Arc<Self> {
-        let server = Self::vacant(setup.version, setup.host);
+        let server = Self::without_data(setup.version, setup.host);
         copy_folder(&initialised(setup.version), &server.data());
         for file in setup.files {
             let copy = server.data().join(file.file_name().unwrap());
@@ -93,13 +93,13 @@ impl Postgres {
 
     /// A copy of this server as it is now. `options` go to pg_basebackup, where `-R` makes a standby.
     pub fn backup(&self, options: &[&str]) -> Arc<Self> {
-        let copy = Self::vacant(self.version, &self.host);
+        let copy = Self::without_data(self.version, &self.host);
         let mut backup = as_owner(self.program("pg_basebackup"));
         run(backup.args(["-d", &self.url("postgres", "postgres"), "-c", "fast", "-D"]).arg(copy.data()).args(options));
         copy
     }
 
-    fn vacant(version: u32, host: &str) -> Arc<Self> {
+    fn without_data(version: u32, host: &str) -> Arc<Self> {
         Arc::new(Self {
             version,
             host: host.into(),
@@ -111,7 +111,7 @@ impl Postgres {
 
     /// A copy of the disk of a server that is down, slots included.
     pub fn disk_image(&self) -> Arc<Self> {
-        let copy = Self::vacant(self.version, &self.host);
+        let copy = Self::without_data(self.version, &self.host);
         copy_folder(&self.data(), &copy.data());
         copy
     }
@@ -120,7 +120,7 @@ impl Postgres {
     pub fn upgrade(&self) -> Arc<Self> {
         run(as_owner(self.program("pg_ctl")).args(["stop", "--no-wait", "-m", "fast", "-D"]).arg(self.data()));
         self.postmaster.lock().unwrap().take().unwrap().wait();
-        let new = Self::vacant(NEWEST, &self.host);
+        let new = Self::without_data(NEWEST, &self.host);
         run(as_owner(new.program("initdb"))
             .args(["-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "-N", "--no-data-checksums"])
             .arg(new.data()));

@@ -33,9 +33,9 @@ pub fn program(name: impl AsRef<Path>) -> Command {
 }
 
 /// Runs a shell script when this process ends, however it ends, unless it is dropped first.
-struct Legacy(Child);
+struct ExitHook(Child);
 
-impl Legacy {
+impl ExitHook {
     fn new(script: &str, argument: impl AsRef<std::ffi::OsStr>) -> Self {
         let mut shell = program("sh");
         shell.args(["-c", &format!("read -r _ || {{ {script}; }}"), "sh"]).arg(argument).process_group(0);
@@ -43,7 +43,7 @@ impl Legacy {
     }
 }
 
-impl Drop for Legacy {
+impl Drop for ExitHook {
     fn drop(&mut self) {
         let _ = self.0.stdin.take().map(|mut stdin| stdin.write_all(b"\n"));
         let _ = self.0.wait();
@@ -57,15 +57,15 @@ pub fn scratch() -> TempDir {
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
         folder
     }
-    static ROOT: LazyLock<(PathBuf, Legacy)> = LazyLock::new(|| {
-        let root = open_folder(&quickest_place(), "tailrace.").keep();
-        (root.clone(), Legacy::new(r#"sleep 1; rm -rf "$1""#, root))
+    static ROOT: LazyLock<(PathBuf, ExitHook)> = LazyLock::new(|| {
+        let root = open_folder(&fastest_temp_folder(), "tailrace.").keep();
+        (root.clone(), ExitHook::new(r#"sleep 1; rm -rf "$1""#, root))
     });
     open_folder(&ROOT.0, "")
 }
 
 /// Memory where there is plenty, since the tests make hundreds of databases. The benchmark needs a real disk.
-fn quickest_place() -> PathBuf {
+fn fastest_temp_folder() -> PathBuf {
     let is_roomy = rustix::fs::statvfs("/dev/shm").is_ok_and(|memory| memory.f_bavail * memory.f_frsize > 6 << 30);
     if is_roomy && env!("CARGO_CRATE_NAME") != "bench" { "/dev/shm".into() } else { env::temp_dir() }
 }
@@ -80,17 +80,17 @@ pub fn free_port() -> u16 {
 /// A program in the background, with its output in a log. It is ended when this is dropped.
 pub struct Process {
     child: Child,
-    ending: Signal,
+    stop_signal: Signal,
     log: PathBuf,
-    legacy: Option<Legacy>,
+    exit_hook: Option<ExitHook>,
 }
 
 impl Process {
-    pub fn start(command: &mut Command, log: &Path, ending: Signal) -> Self {
+    pub fn start(command: &mut Command, log: &Path, stop_signal: Signal) -> Self {
         let output = fs::File::options().create(true).append(true).open(log).unwrap();
         let child = spawn(command.stdin(Stdio::null()).stdout(output.try_clone().unwrap()).stderr(output));
-        let legacy = Legacy::new(&format!(r#"kill -{} "$1""#, ending.as_raw()), child.id().to_string());
-        Self { child, ending, log: log.to_owned(), legacy: Some(legacy) }
+        let exit_hook = ExitHook::new(&format!(r#"kill -{} "$1""#, stop_signal.as_raw()), child.id().to_string());
+        Self { child, stop_signal, log: log.to_owned(), exit_hook: Some(exit_hook) }
     }
 
     pub fn pid(&self) -> u32 {
@@ -112,7 +112,7 @@ impl Process {
 
     pub fn exited(&mut self) -> Option<ExitStatus> {
         // Its id may now become another process's.
-        self.child.try_wait().unwrap().inspect(|_| self.legacy = None)
+        self.child.try_wait().unwrap().inspect(|_| self.exit_hook = None)
     }
 
     #[track_caller]
@@ -136,7 +136,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.signal(self.ending);
+        self.signal(self.stop_signal);
         let _ = self.child.wait();
     }
 }
@@ -146,15 +146,15 @@ fn spawn(command: &mut Command) -> Child {
     command.spawn().unwrap_or_else(|error| panic!("cannot start {name:?}: {error}. Run e2e/tools/install."))
 }
 
-/// What a finished program left.
+/// The exit status and output of a finished program.
 #[derive(Debug)]
-pub struct Ran {
+pub struct CommandOutput {
     pub status: ExitStatus,
     pub stdout: String,
     pub stderr: String,
 }
 
-impl Ran {
+impl CommandOutput {
     pub fn of(command: &mut Command, input: &str) -> Self {
         let mut stdin = tempfile::tempfile().unwrap();
         stdin.write_all(input.as_bytes()).and_then(|()| stdin.rewind()).unwrap();
@@ -181,7 +181,7 @@ impl Ran {
 }
 
 pub fn try_run(command: &mut Command, input: &str) -> Outcome<String> {
-    let ran = Ran::of(command, input);
+    let ran = CommandOutput::of(command, input);
     if ran.status.success() { Ok(ran.stdout) } else { Err(format!("{:?}: {}", command.get_program(), ran.said())) }
 }
 

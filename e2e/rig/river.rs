@@ -13,7 +13,9 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Database, NEWEST, Outcome, Postgres, Process, Ran, eventually, holds, program, run, same, scratch};
+use super::{
+    CommandOutput, Database, NEWEST, Outcome, Postgres, Process, eventually, holds, program, run, same, scratch,
+};
 
 pub struct River {
     pub id: String,
@@ -28,7 +30,7 @@ pub struct River {
 }
 
 impl River {
-    /// Follows every table of a new source database, which `setup` fills.
+    /// Replicates every table of a new source database, which `setup` fills.
     pub fn new(setup: &str) -> Self {
         Self::on(&Postgres::shared("sources", NEWEST), setup)
     }
@@ -138,9 +140,9 @@ impl River {
 
     /// Runs a command to its end.
     #[track_caller]
-    pub fn cli(&self, arguments: &[&str]) -> Ran {
+    pub fn cli(&self, arguments: &[&str]) -> CommandOutput {
         let mut process = self.spawn(&mut self.command(arguments));
-        Ran { status: process.wait(), stdout: process.log(), stderr: String::new() }
+        CommandOutput { status: process.wait(), stdout: process.log(), stderr: String::new() }
     }
 
     pub fn spawn(&self, command: &mut Command) -> Worker {
@@ -250,7 +252,7 @@ impl River {
 
     /// Makes changes at the source, runs once, and compares.
     #[track_caller]
-    pub fn follow(&self, changes: &str, tables: &[&str]) {
+    pub fn replicate(&self, changes: &str, tables: &[&str]) {
         self.source.sql(changes);
         self.once();
         self.assert_equal(tables);

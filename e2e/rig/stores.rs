@@ -98,7 +98,7 @@ impl ObjectStore {
         String::from_utf8_lossy(&answer[..length]).into_owned()
     }
 
-    pub fn hold_zone_of(&self, river: &mut River) {
+    pub fn host_zone_of(&self, river: &mut River) {
         let (url, path, user, key) = match self.cloud {
             Cloud::S3 => ("s3://lake/zone", "", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
             Cloud::Azure => ("az://lake/zone", "/dummy", "AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT_KEY"),

@@ -1,4 +1,4 @@
-//! Nothing is destroyed unasked.
+//! History and soft-deleted rows are never discarded unless the user asks for it.
 
 use serde_json::{Value, json};
 
@@ -14,30 +14,30 @@ fn an_edit_that_would_discard_history_stops_its_table_until_that_is_asked_for() 
     each(
         Engine::ALL.into_iter().flat_map(|engine| keepers.map(|keeper| (engine, keeper))),
         |(engine, (field, value))| {
-            let mut trial = engine.trial(&format!("{ITEMS} {OTHERS}"));
+            let mut pipeline = engine.pipeline(&format!("{ITEMS} {OTHERS}"));
             let keeping = json!([{"name": "public.items", field: value}]);
-            trial.refine(keeping.clone());
-            trial.river.once();
-            trial.follow(CHANGES, &["items"]);
-            let kept = trial.tally("items", "name");
+            pipeline.override_tables(keeping.clone());
+            pipeline.river.once();
+            pipeline.replicate(CHANGES, &["items"]);
+            let kept = pipeline.count_by("items", "name");
 
-            trial.refine(json!([]));
-            trial.river.cli(&["check", "--plan"]).expect(1, &["would be stopped", "--discard-history"]);
-            trial.river.source.sql(&format!("{CHANGES} INSERT INTO others DEFAULT VALUES"));
-            trial.river.once_fails(&["public.items is stopped", "discardHistory"]);
-            trial.assert_equal(&["others"]);
-            assert_eq!(trial.tally("items", "name"), kept);
+            pipeline.override_tables(json!([]));
+            pipeline.river.cli(&["check", "--plan"]).expect(1, &["would be stopped", "--discard-history"]);
+            pipeline.river.source.sql(&format!("{CHANGES} INSERT INTO others DEFAULT VALUES"));
+            pipeline.river.once_fails(&["public.items is stopped", "discardHistory"]);
+            pipeline.assert_equal(&["others"]);
+            assert_eq!(pipeline.count_by("items", "name"), kept);
 
             // Undoing the edit needs no reload, which would have brought snapshot rows with no transaction.
-            trial.refine(keeping);
-            trial.follow("", &["items"]);
+            pipeline.override_tables(keeping);
+            pipeline.replicate("", &["items"]);
             let snapshot_rows = if value == "Soft" { "null: 2" } else { "null: 5" };
-            assert!(trial.tally("items", "__transaction_id").ends_with(snapshot_rows));
+            assert!(pipeline.count_by("items", "__transaction_id").ends_with(snapshot_rows));
 
-            trial.refine(json!([]));
-            trial.river.cli(&["history", "restart", "public.items", "--discard-history"]).expect(0, &[]);
-            trial.follow("", &["items"]);
-            assert_eq!(trial.rows("items").len(), 5);
+            pipeline.override_tables(json!([]));
+            pipeline.river.cli(&["history", "restart", "public.items", "--discard-history"]).expect(0, &[]);
+            pipeline.replicate("", &["items"]);
+            assert_eq!(pipeline.rows("items").len(), 5);
         },
     );
 }
@@ -58,30 +58,30 @@ fn a_table_with_history_keeps_a_dropped_column_unless_it_is_told_otherwise() {
     each(Engine::ALL, |engine| {
         let tables = ["history", "soft", "mirror_that_keeps", "history_that_drops", "mirror"];
         let on_all = |script: &str| tables.map(|table| script.replace("items", table)).concat();
-        let mut trial = engine.trial(&on_all(ITEMS));
-        trial.refine(json!([
+        let mut pipeline = engine.pipeline(&on_all(ITEMS));
+        pipeline.override_tables(json!([
             {"name": "public.history*", "loadingMode": "AppendOnly"},
             {"name": "public.soft", "deletes": "Soft"},
             {"name": "public.*_keeps", "droppedColumns": "Keep"},
             {"name": "public.*_drops", "droppedColumns": "Drop"},
         ]));
-        trial.river.once();
-        trial
+        pipeline.river.once();
+        pipeline
             .river
             .source
             .sql(&on_all("DELETE FROM items WHERE id > 1; ALTER TABLE items DROP name; INSERT INTO items VALUES (6);"));
-        trial.follow("", &tables[3..]);
-        assert_eq!(trial.tally("mirror_that_keeps", "name"), "item 1: 1, null: 1");
+        pipeline.replicate("", &tables[3..]);
+        assert_eq!(pipeline.count_by("mirror_that_keeps", "name"), "item 1: 1, null: 1");
         let old_names = "item 1: 1, item 2: 1, item 3: 1, item 4: 1, item 5: 1";
-        assert_eq!(trial.tally("soft", "name"), format!("{old_names}, null: 1"));
+        assert_eq!(pipeline.count_by("soft", "name"), format!("{old_names}, null: 1"));
 
         // The old values outlast a new column of that name, and a reload.
-        trial.river.source.sql(&on_all("ALTER TABLE items ADD name int DEFAULT 7;"));
-        trial.river.once();
-        trial.river.source.sql(&on_all("ALTER TABLE items ALTER id TYPE bigint;"));
-        trial.river.cli(&["verify"]).expect(0, &[]);
-        assert!(trial.tally("history", "name__old").starts_with(old_names));
-        assert!(trial.tally("soft", "name__old").contains("item 2: 1, item 3: 1, item 4: 1, item 5: 1"));
+        pipeline.river.source.sql(&on_all("ALTER TABLE items ADD name int DEFAULT 7;"));
+        pipeline.river.once();
+        pipeline.river.source.sql(&on_all("ALTER TABLE items ALTER id TYPE bigint;"));
+        pipeline.river.cli(&["verify"]).expect(0, &[]);
+        assert!(pipeline.count_by("history", "name__old").starts_with(old_names));
+        assert!(pipeline.count_by("soft", "name__old").contains("item 2: 1, item 3: 1, item 4: 1, item 5: 1"));
     });
 }
 
@@ -90,19 +90,19 @@ fn a_retyped_column_reloads_and_its_old_values_stay_where_rows_are_kept() {
     each(Engine::ALL, |engine| {
         let flags = "CREATE TABLE @ (id int PRIMARY KEY, v bool); INSERT INTO @ VALUES (1, true), (2, false);";
         let on_both = |script: &str| script.replace('@', "history") + &script.replace('@', "soft");
-        let mut trial = engine.trial(&on_both(flags));
-        trial.refine(json!([
+        let mut pipeline = engine.pipeline(&on_both(flags));
+        pipeline.override_tables(json!([
             {"name": "public.history", "loadingMode": "AppendOnly"},
             {"name": "public.soft", "deletes": "Soft"},
         ]));
-        trial.river.once();
-        trial.river.source.sql(&on_both("DELETE FROM @ WHERE id = 2;"));
-        trial.river.once();
-        trial.river.source.sql(&on_both("ALTER TABLE @ ALTER v TYPE int USING v::int + 6;"));
-        trial.river.cli(&["verify"]).expect(0, &[]);
-        assert_eq!(trial.tally("soft", "v"), "7: 1, null: 1");
-        assert_eq!(trial.tally("soft", "v__old").to_lowercase(), "false: 1, null: 1");
-        assert_eq!(trial.tally("history", "v__old").to_lowercase().matches(": 1").count(), 2);
+        pipeline.river.once();
+        pipeline.river.source.sql(&on_both("DELETE FROM @ WHERE id = 2;"));
+        pipeline.river.once();
+        pipeline.river.source.sql(&on_both("ALTER TABLE @ ALTER v TYPE int USING v::int + 6;"));
+        pipeline.river.cli(&["verify"]).expect(0, &[]);
+        assert_eq!(pipeline.count_by("soft", "v"), "7: 1, null: 1");
+        assert_eq!(pipeline.count_by("soft", "v__old").to_lowercase(), "false: 1, null: 1");
+        assert_eq!(pipeline.count_by("history", "v__old").to_lowercase().matches(": 1").count(), 2);
     });
 }
 
@@ -111,33 +111,33 @@ fn a_retyped_column_reloads_under_a_foreign_key_of_the_target() {
     let river = River::new("CREATE TABLE flags (id int PRIMARY KEY, v bool); INSERT INTO flags VALUES (1, true)");
     river.once();
     river.target.sql("CREATE TABLE notes (flag int REFERENCES flags ON DELETE CASCADE); INSERT INTO notes VALUES (1)");
-    river.follow("ALTER TABLE flags ALTER v TYPE int USING v::int", &["flags"]);
+    river.replicate("ALTER TABLE flags ALTER v TYPE int USING v::int", &["flags"]);
     assert_eq!(river.target.sql("TABLE notes"), "1");
 }
 
 #[test]
 fn a_river_of_the_same_id_leaves_another_sources_rows_alone() {
     each(Engine::ALL, |engine| {
-        let mut trial = engine.trial(ITEMS);
-        trial.river.once();
-        std::fs::remove_dir_all(trial.river.path(".tailrace")).unwrap();
+        let mut pipeline = engine.pipeline(ITEMS);
+        pipeline.river.once();
+        std::fs::remove_dir_all(pipeline.river.path(".tailrace")).unwrap();
         let staging = Postgres::shared("sources", 13).database();
         staging.sql("CREATE TABLE items (id int PRIMARY KEY, name text)");
-        trial.river.set("source.postgres.url", staging.url()).once_fails(&["another source", "onExistingTable"]);
-        trial.assert_equal(&["items"]);
-        trial.river.set("target.onExistingTable", "Replace").once();
-        assert!(trial.rows("items").is_empty());
+        pipeline.river.set("source.postgres.url", staging.url()).once_fails(&["another source", "onExistingTable"]);
+        pipeline.assert_equal(&["items"]);
+        pipeline.river.set("target.onExistingTable", "Replace").once();
+        assert!(pipeline.rows("items").is_empty());
     });
 }
 
 #[test]
 fn a_repair_keeps_the_rows_of_an_ignored_truncate() {
     each(Engine::ALL, |engine| {
-        let mut trial = engine.trial(ITEMS);
-        trial.river.set("target.truncates", "Ignore").once();
-        trial.river.source.sql("TRUNCATE items; INSERT INTO items VALUES (1, 'again')");
-        trial.river.cli(&["verify", "--repair"]).expect(0, &["1 row, and 4 that only the target keeps"]);
-        assert_eq!(trial.rows("items").len(), 5);
+        let mut pipeline = engine.pipeline(ITEMS);
+        pipeline.river.set("target.truncates", "Ignore").once();
+        pipeline.river.source.sql("TRUNCATE items; INSERT INTO items VALUES (1, 'again')");
+        pipeline.river.cli(&["verify", "--repair"]).expect(0, &["1 row, and 4 that only the target keeps"]);
+        assert_eq!(pipeline.rows("items").len(), 5);
     });
 }
 
@@ -207,7 +207,7 @@ fn an_edit_to_overwrite_keeps_the_slot_until_the_history_may_go() {
 
     river.set("target.loadingMode", "Overwrite");
     river.cli(&["history", "restart", "public.items", "--discard-history"]).expect(0, &[]);
-    river.follow(CHANGES, &["items"]);
+    river.replicate(CHANGES, &["items"]);
     assert_eq!(river.source.slots(), "");
 }
 

@@ -20,7 +20,7 @@ fn a_byte_with_no_utf8_form_costs_only_its_table_a_reload() {
         river.target.sql("SELECT string_agg(__op, ' ' ORDER BY id) FROM others"),
         "snapshot insert insert insert"
     );
-    river.follow("UPDATE items SET name = 'é' WHERE id = 50", &["items"]);
+    river.replicate("UPDATE items SET name = 'é' WHERE id = 50", &["items"]);
 }
 
 #[test]

@@ -1,21 +1,21 @@
-//! What makes a River safe beside a production database, with default settings.
+//! What makes a River safe to run against a production database, with default settings.
 
 mod bounded_state;
-mod differences;
 mod history;
 mod isolation;
-mod mixed;
+mod randomized;
+mod silent_differences;
 mod source;
 mod status;
 mod target_schema;
 
 use crate::{
-    conformance::Trial,
+    conformance::targets::Pipeline,
     lakes::lake::{Format, Lake},
     rig::River,
 };
 
-/// The three engines that merge rows in this repository. The warehouses' has the conformance suite.
+/// The three engines that merge rows in this repository. The conformance suite covers the warehouses.
 #[derive(Clone, Copy, Debug)]
 enum Engine {
     Postgres,
@@ -26,14 +26,14 @@ enum Engine {
 impl Engine {
     const ALL: [Self; 3] = [Self::Postgres, Self::Iceberg, Self::Delta];
 
-    fn trial(self, setup: &str) -> Trial {
-        let attach = |river: &mut River| -> Box<dyn crate::conformance::Subject> {
+    fn pipeline(self, setup: &str) -> Pipeline {
+        let attach = |river: &mut River| -> Box<dyn crate::conformance::targets::TestTarget> {
             match self {
                 Self::Postgres => Box::new(river.target.clone()),
                 Self::Iceberg => Box::new(Lake::on_disk(river, Format::Iceberg)),
                 Self::Delta => Box::new(Lake::on_disk(river, Format::Delta)),
             }
         };
-        Trial::new(&attach, setup)
+        Pipeline::new(&attach, setup)
     }
 }

@@ -108,7 +108,7 @@ fn the_application_can_write_after_pg_upgrade() {
 }
 
 #[test]
-fn a_restore_from_a_dump_succeeds_beside_a_worker() {
+fn a_restore_from_a_dump_succeeds_while_a_worker_runs() {
     let slow = "CREATE TABLE slow (id int PRIMARY KEY); INSERT INTO slow VALUES (3);
         ALTER TABLE slow ADD CHECK (pg_sleep(id * (current_setting('application_name') = 'pg_restore')::int)::text = '')";
     let river = River::on(&Postgres::with(&[]), &format!("{ITEMS} {slow}"));
@@ -131,7 +131,7 @@ fn the_sources_event_triggers_run_as_in_any_session() {
          CREATE EVENT TRIGGER log_ddl ON ddl_command_end EXECUTE PROCEDURE log_ddl()",
     );
     river.once();
-    river.follow(CHANGES, &["items", "ddl_log"]);
+    river.replicate(CHANGES, &["items", "ddl_log"]);
     river.cli(&["teardown"]).expect(0, &[]);
     assert_eq!(river.source.sql("SELECT tag FROM ddl_log ORDER BY id DESC LIMIT 1"), "DROP PUBLICATION");
 }
@@ -196,6 +196,6 @@ fn a_river_that_is_given_another_slot_and_publication_removes_the_old_ones() {
     river.once();
     let name = format!("feed_{}", river.id);
     river.set("source.postgres.slot", name.clone()).set("source.postgres.publication", name.clone());
-    river.set("source.postgres.onSlotLost", "Resnapshot").follow(CHANGES, &["items"]);
+    river.set("source.postgres.onSlotLost", "Resnapshot").replicate(CHANGES, &["items"]);
     assert_eq!([river.source.slots(), river.source.sql("SELECT pubname FROM pg_publication")], [name.as_str(); 2]);
 }

@@ -1,4 +1,4 @@
-//! The status tells the truth.
+//! The status reports the River's real state.
 
 use crate::rig::{CHANGES, ITEMS, OTHERS, River, eventually, holds};
 
@@ -43,8 +43,8 @@ fn a_loaded_table_is_not_shown_as_waiting_for_its_snapshot_while_the_target_is_a
 fn schema_changes_are_in_the_activity_log() {
     let river = River::new(ITEMS);
     river.once();
-    river.follow("ALTER TABLE items ADD note text; ALTER TABLE items RENAME name TO title", &["items"]);
-    river.follow("ALTER TABLE items DROP note", &["items"]);
+    river.replicate("ALTER TABLE items ADD note text; ALTER TABLE items RENAME name TO title", &["items"]);
+    river.replicate("ALTER TABLE items DROP note", &["items"]);
     river
         .cli(&["activity", "--table", "public.items"])
         .expect(0, &["the column name was renamed to title; the column note was added", "the column note was dropped"]);
@@ -64,7 +64,7 @@ fn an_edit_of_the_file_zone_that_is_not_followed_is_reported() {
 fn a_rows_lsn_is_accepted_by_commands_and_in_manifests() {
     let mut river = River::new(ITEMS);
     river.once();
-    river.follow("UPDATE items SET name = 'good'; UPDATE items SET name = 'bad'", &["items"]);
+    river.replicate("UPDATE items SET name = 'good'; UPDATE items SET name = 'bad'", &["items"]);
     let lsn = river.target.number("SELECT max(__lsn) FROM items");
     river.cli(&["restore", "public.items", "--lsn", &lsn.to_string(), "--schema", "by_command"]).expect(0, &[]);
     let restore = serde_json::json!({"tables": ["public.items"], "restore": {"lsn": lsn, "schema": "by_manifest"}});

@@ -49,8 +49,8 @@ fn foreign_keys_triggers_and_generated_columns_leave_the_sources_values() {
         let (mut river, grant) = river_with_a_role();
         river.target.as_superuser().sql(&grant);
         river.set("target.mergeMethod", method).cli(&["check"]).expect(0, &[]);
-        river.follow("", TABLES);
-        river.follow(CHANGES, TABLES);
+        river.replicate("", TABLES);
+        river.replicate(CHANGES, TABLES);
         river.cli(&["history", "restart", "public.customers", "public.orders"]).expect(0, &[]);
         river.assert_equal(TABLES);
     });
@@ -81,7 +81,7 @@ fn a_target_that_is_itself_published_takes_every_change() {
     for change in
         ["DELETE FROM bag WHERE v = 1; UPDATE bag SET v = 4 WHERE v = 2;", "ALTER TABLE bag ALTER v TYPE bigint;"]
     {
-        river.follow(&format!("{change} {}", change.replace("bag", "made_before")), &["bag", "made_before"]);
+        river.replicate(&format!("{change} {}", change.replace("bag", "made_before")), &["bag", "made_before"]);
     }
 }
 
@@ -93,6 +93,6 @@ fn loading_needs_no_right_to_make_temporary_tables() {
         ));
         river.target.sql(&format!("REVOKE TEMPORARY ON DATABASE {} FROM PUBLIC, app", river.target.name));
         river.set("target.mergeMethod", method).once();
-        river.follow("UPDATE docs SET id = 2", &["docs"]);
+        river.replicate("UPDATE docs SET id = 2", &["docs"]);
     });
 }

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use super::{CRYPTO, assert_nowhere, compare, follow};
+use super::{CRYPTO, assert_nowhere, compare, replicate};
 use crate::rig::{LARGE, NEWEST, OTHERS, Postgres, River, each, eventually};
 
 const ORDERS: &str = "
@@ -62,8 +62,8 @@ fn every_rule_gives_the_same_by_snapshot_and_by_stream() {
             // Changes then lie in files of their own, and are read as a backlog.
             river.tune("BATCH_BYTES", 1000);
         }
-        follow(&river, "", &["orders"]);
-        follow(&river, CHANGES, &["orders"]);
+        replicate(&river, "", &["orders"]);
+        replicate(&river, CHANGES, &["orders"]);
         assert!(!river.logs().contains("loaded again"), "{}", river.logs());
         if method.is_none() {
             river.cli(&["verify"]).expect(0, &[]);
@@ -98,8 +98,8 @@ fn every_rule_gives_the_same_by_polling() {
             river.source.sql(&format!(
             "DROP VIEW wanted.orders; {WANTED} WHERE qty < 5; UPDATE orders SET created_at = created_at - interval '15 years'"
         ));
-            follow(&river, "", &["orders"]);
-            follow(
+            replicate(&river, "", &["orders"]);
+            replicate(
                 &river,
                 "SELECT fill(31, 40); UPDATE orders SET qty = 6 - qty, created_at = now() WHERE id % 3 = 0 OR id > 30",
                 &["orders"],
@@ -243,10 +243,10 @@ fn neither_a_sample_nor_a_restore_shows_what_was_hidden_since() {
     let mut river = River::new(
         "CREATE TABLE people (id int PRIMARY KEY, email text, card text, age int); INSERT INTO people VALUES (1, 'SECRET', 'SECRET', 5)",
     );
-    river.follow("", &[]);
-    river.follow("UPDATE people SET age = 6", &[]);
+    river.replicate("", &[]);
+    river.replicate("UPDATE people SET age = 6", &[]);
     let lsn = river.source.sql("SELECT pg_current_wal_insert_lsn()");
-    river.follow("UPDATE people SET age = 7", &[]);
+    river.replicate("UPDATE people SET age = 7", &[]);
     let columns = json!([{"name": "email", "hash": {}}, {"name": "card", "exclude": true}, {"name": "age", "targetName": "years"}]);
     river.set("tables", json!([{"name": "public.people", "columns": columns}])).once();
     let hash = river.target.sql("SELECT email FROM people");

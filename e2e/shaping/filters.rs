@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::{compare, follow};
+use super::{compare, replicate};
 use crate::rig::{LARGE, River, each};
 
 const SALES: &str = "
@@ -41,12 +41,12 @@ fn rows_enter_and_leave_with_their_large_values() {
     let cases = [(region, ""), (region, full), (region, keyless), ("id % 2 = 0", ""), ("doc < '8' OR n = 1", "")];
     each(cases, |(filter, identity)| {
         let (river, mut random) = (sales(filter, identity), fastrand::Rng::with_seed(7));
-        follow(&river, "", &["sales"]);
+        replicate(&river, "", &["sales"]);
         for _ in 0..3 {
-            follow(&river, &churn(&mut random), &["sales"]);
+            replicate(&river, &churn(&mut random), &["sales"]);
         }
         river.cli(&["verify"]).expect(0, &[]);
-        follow(&river, "TRUNCATE sales; INSERT INTO sales VALUES (1, 'US', 0, '9'), (2, 'EU', 1, '1')", &["sales"]);
+        replicate(&river, "TRUNCATE sales; INSERT INTO sales VALUES (1, 'US', 0, '9'), (2, 'EU', 1, '1')", &["sales"]);
         assert!(!river.logs().contains("loaded again"), "{}", river.logs());
     });
 }
@@ -87,7 +87,7 @@ fn a_snapshot_that_is_cut_off_resumes_while_rows_cross_the_filter() {
         sales("region = 'EU'", "INSERT INTO sales SELECT g, 'EU', 0, g FROM generate_series(31, 5000) g; ANALYZE");
     river.set("snapshot.parallelism", 1).tune("CHUNK_ROWS", 500);
     assert!(!river.start_to_crash("snapshot.chunk_committed:4").wait().success());
-    follow(
+    replicate(
         &river,
         "UPDATE sales SET region = CASE region WHEN 'EU' THEN 'US' ELSE 'EU' END WHERE id % 7 = 0",
         &["sales"],
@@ -105,7 +105,7 @@ fn a_row_whose_load_was_skipped_arrives_with_its_large_values() {
     let changes =
         "INSERT INTO sales VALUES (40, 'EU', 1, 'small'); UPDATE sales SET n = n + 1 WHERE id IN (1, 2, 3, 40);
                    DELETE FROM sales WHERE id = 2; UPDATE sales SET id = 33 WHERE id = 3";
-    follow(&river, changes, &["sales"]);
+    replicate(&river, changes, &["sales"]);
     assert!(!river.logs().contains("loaded again"), "{}", river.logs());
 }
 
@@ -119,15 +119,15 @@ fn a_poll_does_not_cast_a_key_that_the_filter_keeps_out() {
             json!([{"name": "public.codes", "where": "code < 'a'", "columns": columns, "extract": {"mode": "Xmin"}}]),
         )
         .once();
-    river.follow("INSERT INTO codes VALUES ('2'), ('y')", &[]);
+    river.replicate("INSERT INTO codes VALUES ('2'), ('y')", &[]);
     assert_eq!(river.target.sql("SELECT sum(code) FROM codes"), "3");
 }
 
 #[test]
 fn streamed_values_keep_their_collation() {
     let river = sales("region < 'b'", "ALTER TABLE sales ALTER region TYPE text COLLATE \"und-x-icu\"");
-    follow(&river, "", &["sales"]);
-    follow(&river, "INSERT INTO sales VALUES (41, 'A'), (42, 'Z')", &["sales"]);
+    replicate(&river, "", &["sales"]);
+    replicate(&river, "INSERT INTO sales VALUES (41, 'A'), (42, 'Z')", &["sales"]);
     assert_eq!(river.target.sql("SELECT id FROM sales"), "41");
 }
 
@@ -145,7 +145,7 @@ fn sql_means_what_it_means_in_the_roles_own_sessions() {
         let entry =
             json!({"name": "public.places", "where": "region = 'EU'", "columns": columns, "extract": {"mode": mode}});
         river.set("tables", json!([entry])).once();
-        river.follow("UPDATE places SET region = 'eU' WHERE path = 'b'", &[]);
+        river.replicate("UPDATE places SET region = 'eU' WHERE path = 'b'", &[]);
         assert_eq!(river.target.sql("SELECT path, n, m, length(doc) FROM places ORDER BY 1"), "a|2|4|0\nb|4|8|9600");
         river.cli(&["verify"]).expect(0, &[]);
         assert!(!river.logs().contains("loaded again"), "{}", river.logs());

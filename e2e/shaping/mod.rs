@@ -2,7 +2,7 @@
 
 mod columns;
 mod filters;
-mod members;
+mod merge_into;
 mod refusals;
 
 use crate::rig::{Outcome, River, duckdb, files, same};
@@ -18,7 +18,7 @@ fn compare(river: &River, table: &str, rows: &str) -> Outcome {
 }
 
 #[track_caller]
-fn follow(river: &River, changes: &str, tables: &[&str]) {
+fn replicate(river: &River, changes: &str, tables: &[&str]) {
     river.source.sql(changes);
     river.once();
     for table in tables {

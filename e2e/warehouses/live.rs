@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{stand_in::cannot_hold, suite};
 use crate::{
-    conformance::{Found, Subject},
+    conformance::targets::{TableContents, TestTarget},
     rig::{Outcome, River, try_run},
 };
 
@@ -16,11 +16,11 @@ struct Live {
     spec: Value,
     /// The keys of the Secret `keys`.
     secret: std::collections::BTreeMap<String, String>,
-    /// A program that is given a schema and a table, and prints a [`Found`] as JSON.
+    /// A program that is given a schema and a table, and prints a [`TableContents`] as JSON.
     reader: String,
 }
 
-fn attach(river: &mut River) -> Box<dyn Subject> {
+fn attach(river: &mut River) -> Box<dyn TestTarget> {
     let file = env::var("TAILRACE_LIVE").expect("TAILRACE_LIVE names no file");
     let live: Live = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
     for (key, value) in &live.secret {
@@ -33,8 +33,8 @@ fn attach(river: &mut River) -> Box<dyn Subject> {
     Box::new(live)
 }
 
-impl Subject for Live {
-    fn read(&self, schema: &str, table: &str) -> Outcome<Found> {
+impl TestTarget for Live {
+    fn read(&self, schema: &str, table: &str) -> Outcome<TableContents> {
         serde_json::from_str(&try_run(Command::new(&self.reader).args([schema, table]), "")?)
             .map_err(|error| error.to_string())
     }

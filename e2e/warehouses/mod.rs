@@ -1,18 +1,18 @@
 //! Every warehouse, over the wire. ClickHouse runs with the other tests, and `make test-warehouses` runs them all.
 
+mod actions;
+mod emulators;
 mod live;
-mod members;
-mod others;
-mod size;
+mod memory;
+mod merge_into;
+mod scenarios;
 mod stand_in;
-mod steering;
-mod trials;
 
 pub use stand_in::StandIn;
 
-use crate::{conformance::Subject, rig::River};
+use crate::{conformance::targets::TestTarget, rig::River};
 
-fn attach(vendor: &'static str, river: &mut River) -> Box<dyn Subject> {
+fn attach(vendor: &'static str, river: &mut River) -> Box<dyn TestTarget> {
     StandIn::start(vendor).attach(river)
 }
 
@@ -35,7 +35,7 @@ macro_rules! suite {
         }
     };
     ($attributes:tt $attach:expr; $($module:ident::$test:ident),*) => {$(
-        $crate::warehouses::suite! { $attributes $test => $crate::conformance::$module::$test(&$attach) }
+        $crate::warehouses::suite! { $attributes $test => $crate::conformance::targets::$module::$test(&$attach) }
     )*};
 }
 use suite;
@@ -46,14 +46,14 @@ macro_rules! warehouses {
             use super::*;
 
             suite!($attributes |river: &mut River| attach($vendor, river));
-            suite!($attributes lost_answers_and_throttling_change_nothing => trials::faults($vendor));
-            suite!($attributes each_member_keeps_to_its_own_rows => members::each_member_keeps_to_its_own_rows($vendor));
-            suite!($attributes methods_expressions_and_verify => trials::features($vendor));
+            suite!($attributes lost_answers_and_throttling_change_nothing => scenarios::faults($vendor));
+            suite!($attributes each_member_keeps_to_its_own_rows => merge_into::each_member_keeps_to_its_own_rows($vendor));
+            suite!($attributes methods_expressions_and_verify => scenarios::features($vendor));
             suite!($attributes a_logic_river_runs_its_steps => crate::logic::warehouse::steps($vendor));
-            suite!($attributes a_load_that_is_cut_off_or_refused_is_finished => trials::interruptions($vendor));
-            suite!($attributes history_is_steered => steering::history_is_skipped_replayed_discarded_and_adopted($vendor));
-            suite!($attributes a_large_result_stays_within_memory => crate::logic::size::on_a_warehouse($vendor));
-            suite!($attributes a_large_load_stays_within_memory => size::a_large_load_stays_within_memory($vendor));
+            suite!($attributes a_load_that_is_cut_off_or_refused_is_finished => scenarios::interruptions($vendor));
+            suite!($attributes actions_control_the_history => actions::history_is_skipped_replayed_discarded_and_adopted($vendor));
+            suite!($attributes a_large_result_stays_within_memory => crate::logic::memory::on_a_warehouse($vendor));
+            suite!($attributes a_large_load_stays_within_memory => memory::a_large_load_stays_within_memory($vendor));
         }
     )*};
 }

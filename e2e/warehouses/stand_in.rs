@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
-    conformance::{Found, Subject},
+    conformance::targets::{TableContents, TestTarget},
     rig::{Cloud, ObjectStore, Outcome, Process, River, SECRET_KEY, free_port, is_listening, program, scratch, tools},
 };
 
@@ -30,7 +30,7 @@ impl StandIn {
         Self::run("warehouses", vendor, vendor)
     }
 
-    /// With an engine that others wrote.
+    /// Starts a stand-in that runs on a third-party engine.
     pub fn on(engine: &str, vendor: &'static str) -> Self {
         Self::run(if engine == "trino" { "warehouses" } else { engine }, engine, vendor)
     }
@@ -77,7 +77,7 @@ impl StandIn {
     }
 
     /// Points a River at the schema `shop` here.
-    pub fn aim(&self, river: &mut River) {
+    pub fn set_as_target(&self, river: &mut River) {
         let (spec, secret) = self.spec();
         for (key, value) in secret.as_object().unwrap() {
             river.secret(key, value.as_str().unwrap());
@@ -86,8 +86,8 @@ impl StandIn {
         river.set("schedule", "@every 1s");
     }
 
-    pub fn attach(self, river: &mut River) -> Box<dyn Subject> {
-        self.aim(river);
+    pub fn attach(self, river: &mut River) -> Box<dyn TestTarget> {
+        self.set_as_target(river);
         Box::new(Rc::new(self))
     }
 
@@ -116,8 +116,8 @@ impl StandIn {
     }
 }
 
-impl Subject for Rc<StandIn> {
-    fn read(&self, schema: &str, table: &str) -> Outcome<Found> {
+impl TestTarget for Rc<StandIn> {
+    fn read(&self, schema: &str, table: &str) -> Outcome<TableContents> {
         Ok(serde_json::from_value(self.try_ask("read", json!([schema, table]))?).unwrap())
     }
 

@@ -1,4 +1,4 @@
-//! The chart's release, and a namespace with two databases for each scenario.
+//! Installs the chart, and gives each scenario a namespace with a source and a target database.
 
 use std::{
     env, fs,
@@ -108,8 +108,9 @@ pub fn condition(object: &Value, kind: &str) -> Value {
     conditions.find(|condition| condition["type"] == kind).cloned().unwrap_or_default()
 }
 
-/// A pod is at work, and may even lead, before its kubelet has reported its address and container.
-pub fn reported(pod: Value) -> Outcome<Value> {
+/// Fails until the kubelet has reported the pod's address and container. A pod can be working, and even be the
+/// leader, before that.
+pub fn running_pod(pod: Value) -> Outcome<Value> {
     let status = &pod["status"];
     let runs = status["podIP"].is_string() && status["containerStatuses"][0]["state"]["running"].is_object();
     holds(runs, format!("the pod has {status:#}")).map(|()| pod)
@@ -134,14 +135,14 @@ pub fn writes_by(user: &str) -> Vec<Value> {
     entries.filter(|entry| entry["user"]["username"] == user).collect()
 }
 
-pub struct Space {
+pub struct Namespace {
     pub name: String,
     pub source: Database,
     pub target: Database,
 }
 
-impl Space {
-    /// Has nothing applied. `setup` fills the source.
+impl Namespace {
+    /// A namespace with no resources in it. `setup` fills the source.
     pub fn empty(name: &str, setup: &str) -> Self {
         static SERVER: LazyLock<Arc<Postgres>> = LazyLock::new(server);
         Self::between(name, SERVER.database(), SERVER.database(), setup)
@@ -153,19 +154,19 @@ impl Space {
         Self { name: name.into(), source, target }
     }
 
-    /// Has the Secrets and the Target that `river` refers to.
-    pub fn furnished(self) -> Self {
+    /// Creates the Secrets and the Target that `river` refers to.
+    pub fn with_target_and_secrets(self) -> Self {
         let uri = |database: &Database| json!({"uri": database.url()});
         self.apply(&[secret("source", uri(&self.source)), secret("target", uri(&self.target)), target()]);
         self
     }
 
-    /// Has the River `shop`, which has copied the table `items`.
+    /// A namespace with the River `shop`, which has copied the table `items`.
     pub fn streaming(name: &str, more: Value) -> Self {
-        let space = Self::empty(name, ITEMS).furnished();
-        space.apply(&[river("shop", more)]);
-        space.await_streaming("shop");
-        space
+        let namespace = Self::empty(name, ITEMS).with_target_and_secrets();
+        namespace.apply(&[river("shop", more)]);
+        namespace.await_streaming("shop");
+        namespace
     }
 
     #[track_caller]
@@ -195,7 +196,7 @@ impl Space {
 
     #[track_caller]
     pub fn worker(&self) -> Value {
-        eventually(|| reported(self.workers().into_iter().next().unwrap_or_default()))
+        eventually(|| running_pod(self.workers().into_iter().next().unwrap_or_default()))
     }
 
     pub fn restarted_once(&self) -> Outcome {
@@ -245,13 +246,13 @@ impl Space {
 
     /// Changes rows at the source, and waits for them in the target.
     #[track_caller]
-    pub fn assert_flows(&self) {
+    pub fn assert_replicates(&self) {
         self.source.sql(CHANGES);
         eventually(|| self.compare("items"));
     }
 }
 
-impl Drop for Space {
+impl Drop for Namespace {
     fn drop(&mut self) {
         let say = |namespace, words| eprintln!("{}", try_run(&mut kubectl(namespace, words), "").unwrap_or_else(|e| e));
         if std::thread::panicking() {

@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::{
-    Attach, Trial,
-    trial::{is_deleted, text},
+    Attach, Pipeline,
+    pipeline::{is_deleted, text},
 };
 use crate::rig::LARGE;
 
@@ -36,25 +36,26 @@ pub fn every_loading_mode_follows_the_source(attach: Attach) {
     let others = "CREATE TABLE empty (id int PRIMARY KEY);
                   CREATE TABLE pairs (region text, id uuid, n int, PRIMARY KEY (region, id));
                   INSERT INTO pairs SELECT 'r' || g % 2, md5(g::text)::uuid, g FROM generate_series(1, 6) g;";
-    let mut trial = Trial::new(attach, &format!("{LARGE} {} {} {others}", on(KEYED, keyed), on(KEYLESS, keyless)));
-    trial.refine(json!([
+    let mut pipeline =
+        Pipeline::new(attach, &format!("{LARGE} {} {} {others}", on(KEYED, keyed), on(KEYLESS, keyless)));
+    pipeline.override_tables(json!([
         {"name": "public.*soft*", "deletes": "Soft"},
         {"name": "public.*history", "loadingMode": "AppendOnly"},
         {"name": "public.overwritten", "loadingMode": "Overwrite"},
         {"name": "public.accumulated", "truncates": "Ignore"},
     ]));
     let all = [KEYED, KEYLESS, &["pairs"]].concat();
-    trial.river.cli(&["check"]).expect(0, &[]);
-    trial.follow("", &all);
-    let mirrors = !trial.subject.only_appends();
-    assert!(!mirrors || trial.rows("empty").is_empty());
+    pipeline.river.cli(&["check"]).expect(0, &[]);
+    pipeline.replicate("", &all);
+    let table_formats = !pipeline.target.only_appends();
+    assert!(!table_formats || pipeline.rows("empty").is_empty());
 
     let one_copy = "DELETE FROM @ WHERE ctid = (SELECT min(ctid) FROM @ WHERE n = 1);
                     UPDATE @ SET n = 4 WHERE ctid = (SELECT min(ctid) FROM @ WHERE n = 2); INSERT INTO @ VALUES (3, '');";
     let pairs = "UPDATE pairs SET region = 'r2' WHERE n = 1; UPDATE pairs SET n = 0 WHERE n = 2; DELETE FROM pairs WHERE n = 3;";
-    trial.follow(&format!("{} {} {pairs}", on(KEYED, FIRST), on(KEYLESS, one_copy)), &all);
-    assert_eq!(trial.tally("history", "__op"), "delete: 6, insert: 3, snapshot: 10, update: 7");
-    let rows = trial.rows("merged");
+    pipeline.replicate(&format!("{} {} {pairs}", on(KEYED, FIRST), on(KEYLESS, one_copy)), &all);
+    assert_eq!(pipeline.count_by("history", "__op"), "delete: 6, insert: 3, snapshot: 10, update: 7");
+    let rows = pipeline.rows("merged");
     let new = rows.iter().find(|row| text(row, "id") == "21").unwrap();
     for column in ["__transaction_id", "__transaction_order", "__lsn", "__ts_ms"] {
         assert!(text(new, column).parse::<i64>().is_ok_and(|number| number > 0), "{column} in {new:?}");
@@ -65,20 +66,20 @@ pub fn every_loading_mode_follows_the_source(attach: Attach) {
                     INSERT INTO emptied VALUES (1, 'after', NULL); INSERT INTO emptied_softly VALUES (1, 'after', NULL);
                     CREATE SCHEMA expected; CREATE TABLE expected.accumulated AS TABLE was;";
     let all_but_one: Vec<_> = all.iter().copied().filter(|table| *table != "accumulated").collect();
-    trial.follow(&format!("{} {} {truncate}", on(KEYED, SECOND), on(KEYLESS, one_copy)), &all_but_one);
-    trial.compare("accumulated", "expected.accumulated").unwrap();
+    pipeline.replicate(&format!("{} {} {truncate}", on(KEYED, SECOND), on(KEYLESS, one_copy)), &all_but_one);
+    pipeline.compare("accumulated", "expected.accumulated").unwrap();
 
     // Deleted rows keep their values, and a reload keeps them and the history.
     let deleted = |table| {
-        let rows = trial.rows(table).into_iter().filter(is_deleted);
+        let rows = pipeline.rows(table).into_iter().filter(is_deleted);
         let mut names: Vec<_> = rows.map(|row| text(&row, "name").to_owned()).collect();
         names.sort();
         names
     };
     let reloaded = ["merged", "soft", "history"];
-    let before = mirrors.then(|| deleted("soft"));
-    trial.follow(&on(&reloaded, "ALTER TABLE @ ALTER id TYPE bigint;"), &reloaded);
-    assert_eq!(trial.tally("history", "__op"), "delete: 8, insert: 4, snapshot: 20, truncate: 1, update: 11");
+    let before = table_formats.then(|| deleted("soft"));
+    pipeline.replicate(&on(&reloaded, "ALTER TABLE @ ALTER id TYPE bigint;"), &reloaded);
+    assert_eq!(pipeline.count_by("history", "__op"), "delete: 8, insert: 4, snapshot: 20, truncate: 1, update: 11");
     if let Some(before) = before {
         assert!(
             ["gone again", "new", "row 4", "row 8"].iter().all(|name| before.contains(&name.to_string())),
@@ -88,5 +89,5 @@ pub fn every_loading_mode_follows_the_source(attach: Attach) {
         assert_eq!(deleted("soft_bag"), ["a", "a", "null", "null"]);
         assert!(deleted("emptied_softly").contains(&"row 10".into()));
     }
-    trial.follow(&on(&reloaded, "UPDATE @ SET name = 'after the reload' WHERE id < 4;"), &reloaded);
+    pipeline.replicate(&on(&reloaded, "UPDATE @ SET name = 'after the reload' WHERE id < 4;"), &reloaded);
 }

@@ -1,6 +1,6 @@
 //! Loads that are larger than the worker's memory.
 
-use super::trials::{begin, named};
+use super::scenarios::{begin, named};
 use crate::rig::River;
 
 /// 300 MB, which the source stores in far less.
@@ -8,7 +8,7 @@ const BULK: &str = "CREATE TABLE bulk (id int PRIMARY KEY, n int, body text);
                     INSERT INTO bulk SELECT g, 0, repeat(md5(g::text), 313) FROM generate_series(1, 30000) g;";
 
 pub fn a_large_load_stays_within_memory(vendor: &'static str) {
-    let (mut trial, stand_in) = begin(vendor, BULK);
+    let (mut pipeline, stand_in) = begin(vendor, BULK);
     let load = |river: &River| {
         let worker = river.start();
         river.await_worker();
@@ -20,8 +20,9 @@ pub fn a_large_load_stays_within_memory(vendor: &'static str) {
         assert!(peak < 256.0, "{peak} MiB");
         worker.stop();
     };
-    load(&trial.river);
+    load(&pipeline.river);
     // A key that changes twice is in two slices of one load.
-    trial.capture("UPDATE bulk SET n = 1; UPDATE bulk SET n = 2 WHERE id % 9 = 0; DELETE FROM bulk WHERE id % 7 = 0");
-    load(&trial.river);
+    pipeline
+        .capture("UPDATE bulk SET n = 1; UPDATE bulk SET n = 2 WHERE id % 9 = 0; DELETE FROM bulk WHERE id % 7 = 0");
+    load(&pipeline.river);
 }

@@ -1,10 +1,12 @@
-use super::{Found, Subject, conforms};
+//! Runs the target suite on PostgreSQL.
+
+use super::{TableContents, TestTarget, target_suite};
 use crate::rig::{Database, Outcome, River};
 
-conforms!(|river: &mut River| Box::new(river.target.clone()) as Box<dyn Subject>);
+target_suite!(|river: &mut River| Box::new(river.target.clone()) as Box<dyn TestTarget>);
 
-impl Subject for Database {
-    fn read(&self, schema: &str, table: &str) -> Outcome<Found> {
+impl TestTarget for Database {
+    fn read(&self, schema: &str, table: &str) -> Outcome<TableContents> {
         let found = self.try_sql(&format!(
             r"SELECT format('SELECT json_build_object(''columns'', %L::json, ''rows'', coalesce(json_agg(ARRAY[%s]), ''[]''))
                              FROM %s', json_agg(attname ORDER BY attnum),

@@ -1,4 +1,4 @@
-//! The conformance suite on engines and imitations that others wrote. `docs/warehouses/README.md` has their gaps.
+//! The conformance suite on third-party engines and emulators. `docs/warehouses/README.md` has their gaps.
 
 use super::{StandIn, suite};
 use crate::rig::River;

@@ -1,8 +1,8 @@
-//! The first mistakes that people make. Each gives one message, with its cause and its remedy.
+//! Common mistakes in a first setup. Each gives one message, with its cause and its fix.
 
 use crate::rig::{CHANGES, ITEMS, Postgres, River, Setup, eventually, free_port, holds};
 
-/// From `run --once`, from `check`, and in the status of a worker that goes on trying.
+/// Asserts that `run --once`, `check` and the status of a retrying worker all report the error.
 #[track_caller]
 fn assert_reported(river: &River, reason: &str, words: &[&str]) {
     let worker = river.start();
@@ -108,7 +108,7 @@ fn teardown_leaves_what_someone_else_made() {
     river.source.sql(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')"));
     river.set("source.postgres.slot", slot.as_str()).set("source.postgres.publication", "theirs");
     river.once();
-    river.follow(CHANGES, &["items"]);
+    river.replicate(CHANGES, &["items"]);
     river.cli(&["teardown"]).expect(0, &[]);
     assert_eq!(river.source.slots(), slot);
     assert_eq!(river.source.sql("SELECT pubname, tablename FROM pg_publication_tables"), "theirs|items");

@@ -1,6 +1,6 @@
 //! Types at their extremes, by snapshot and by stream.
 
-use super::{Attach, Trial};
+use super::{Attach, Pipeline};
 use crate::rig::assert_says;
 
 /// A type, and values that every target holds.
@@ -69,16 +69,16 @@ pub fn extreme_values_arrive_or_fail_their_table(attach: Attach) {
         setup += &extreme_rows(name, 0, if number % 2 == 0 { values } else { &[] });
         changes += &extreme_rows(name, 100, values);
     }
-    let trial = Trial::new(attach, &setup);
-    let refused = trial.subject.cannot_hold();
-    trial.river.cli(&["run", "--once"]);
-    trial.assert_equal(&["usual"]);
-    trial.river.source.sql(&changes);
-    trial.river.cli(&["run", "--once"]).expect(i32::from(!refused.is_empty()), &[]);
+    let pipeline = Pipeline::new(attach, &setup);
+    let refused = pipeline.target.cannot_hold();
+    pipeline.river.cli(&["run", "--once"]);
+    pipeline.assert_equal(&["usual"]);
+    pipeline.river.source.sql(&changes);
+    pipeline.river.cli(&["run", "--once"]).expect(i32::from(!refused.is_empty()), &[]);
 
     let held = EXTREMES.iter().map(|extreme| extreme.0).filter(|name| !refused.contains(name));
-    trial.assert_equal(&held.chain(["usual"]).collect::<Vec<_>>());
+    pipeline.assert_equal(&held.chain(["usual"]).collect::<Vec<_>>());
     for name in refused {
-        assert_says(&trial.river.await_state(&format!("public.{name}"), "Failed"), &["extreme", "type: text"]);
+        assert_says(&pipeline.river.await_state(&format!("public.{name}"), "Failed"), &["extreme", "type: text"]);
     }
 }

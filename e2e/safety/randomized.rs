@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::Engine;
 use crate::{
-    conformance::Trial,
+    conformance::targets::Pipeline,
     random::{Author, SETUP, TABLES},
     rig::{LARGE, each},
 };
@@ -40,9 +40,9 @@ fn random_entries(random: &mut Rng) -> Vec<Value> {
     TABLES.map(&mut entry).into()
 }
 
-fn set_entries(trial: &mut Trial, mut entries: Vec<Value>, ledger_deletes: &str) {
+fn set_entries(pipeline: &mut Pipeline, mut entries: Vec<Value>, ledger_deletes: &str) {
     entries.push(json!({"name": "public.ledger", "deletes": ledger_deletes}));
-    trial.refine(entries.into());
+    pipeline.override_tables(entries.into());
 }
 
 #[test]
@@ -53,36 +53,39 @@ fn any_mix_of_changes_edits_and_kills_ends_equal_and_keeps_history() {
         let (mut author, mut random) = (Author::new(seed), Rng::with_seed(seed));
         // A lake cannot hold an infinite date.
         author.date = "2020-02-29";
-        let mut trial = engine.trial(&format!("{LARGE} {SETUP} {LEDGER} {}", author.script()));
-        set_entries(&mut trial, Vec::new(), "Soft");
-        trial.river.tune("CHUNK_ROWS", 10).tune("BATCH_BYTES", 50_000).tune("HOUSEKEEPING_MS", 500).once();
+        let mut pipeline = engine.pipeline(&format!("{LARGE} {SETUP} {LEDGER} {}", author.script()));
+        set_entries(&mut pipeline, Vec::new(), "Soft");
+        pipeline.river.tune("CHUNK_ROWS", 10).tune("BATCH_BYTES", 50_000).tune("HOUSEKEEPING_MS", 500).once();
 
         for round in 1..=ROUNDS {
             let point = format!("{}:{}", random.choice(CRASH_POINTS).unwrap(), random.u32(1..4));
-            let worker = if random.bool() { trial.river.start_to_crash(&point) } else { trial.river.start() };
-            trial.river.source.sql(&author.script());
-            set_entries(&mut trial, random_entries(&mut random), random.choice(["Soft", "Soft", "Hard"]).unwrap());
+            let worker = if random.bool() { pipeline.river.start_to_crash(&point) } else { pipeline.river.start() };
+            pipeline.river.source.sql(&author.script());
+            set_entries(&mut pipeline, random_entries(&mut random), random.choice(["Soft", "Soft", "Hard"]).unwrap());
             let ddl = [
                 "",
                 "",
                 "ALTER TABLE ledger DROP IF EXISTS spare",
                 "ALTER TABLE ledger ALTER id TYPE bigint USING id + 0",
             ];
-            trial.river.source.sql(&format!("DELETE FROM ledger WHERE id = {round}; {}", random.choice(ddl).unwrap()));
-            trial.river.source.sql(&author.script());
+            pipeline
+                .river
+                .source
+                .sql(&format!("DELETE FROM ledger WHERE id = {round}; {}", random.choice(ddl).unwrap()));
+            pipeline.river.source.sql(&author.script());
             drop(worker);
             if random.bool() {
                 // It exits 1 while the ledger is stopped.
-                assert!(trial.river.cli(&["run", "--once"]).status.code().is_some_and(|code| code < 2));
+                assert!(pipeline.river.cli(&["run", "--once"]).status.code().is_some_and(|code| code < 2));
             }
         }
 
-        set_entries(&mut trial, Vec::new(), "Soft");
-        trial.follow(&author.script(), &TABLES);
-        trial.river.cli(&["verify"]).expect(0, &[]);
-        let entries: BTreeSet<_> = trial.rows("ledger").into_iter().filter_map(|row| row["entry"].clone()).collect();
+        set_entries(&mut pipeline, Vec::new(), "Soft");
+        pipeline.replicate(&author.script(), &TABLES);
+        pipeline.river.cli(&["verify"]).expect(0, &[]);
+        let entries: BTreeSet<_> = pipeline.rows("ledger").into_iter().filter_map(|row| row["entry"].clone()).collect();
         assert_eq!(entries.len(), 20, "{entries:?}");
-        let logs = trial.river.logs();
+        let logs = pipeline.river.logs();
         assert!(!logs.contains("panicked") && !logs.contains("defect"), "{logs}");
     });
 }

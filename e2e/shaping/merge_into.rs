@@ -1,6 +1,8 @@
+//! `mergeInto`: several source tables, its members, load into one target table.
+
 use serde_json::json;
 
-use super::{CRYPTO, compare, follow};
+use super::{CRYPTO, compare, replicate};
 use crate::rig::{LARGE, River, each};
 
 /// The same keys in both, and neither has quite the other's columns.
@@ -114,9 +116,9 @@ fn a_table_becomes_a_member_under_its_own_name_and_leaves_again() {
     let apart = json!([{"name": "public.marks", "targetName": "marks"}]);
     river.set("tables", apart.clone()).once();
     river.set("tables", json!([{"name": "public.marks*", "mergeInto": "marks"}]));
-    follow(&river, "", &["marks"]);
-    follow(&river, "DELETE FROM marks_old WHERE n = 1; UPDATE marks SET n = 2", &["marks"]);
-    river.set("tables", apart).follow("INSERT INTO marks VALUES (3)", &["marks"]);
+    replicate(&river, "", &["marks"]);
+    replicate(&river, "DELETE FROM marks_old WHERE n = 1; UPDATE marks SET n = 2", &["marks"]);
+    river.set("tables", apart).replicate("INSERT INTO marks VALUES (3)", &["marks"]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Two durable servers, and the stopwatch.
+//! A source and a target server with durable settings, and the timing of work on them.
 
 use std::{
     fs,
@@ -25,7 +25,7 @@ const DURABLE: &[(&str, &str)] = &[
 
 const RECEIVING: &[(&str, &str)] = &[("wal_level", "replica"), ("wal_retrieve_retry_interval", "50ms")];
 
-/// Not for a race: with it, a subscription logs a conflict for each copied row that it changes.
+/// Only for measuring latency: with it, a subscription logs a conflict for each copied row that it changes.
 pub const COMMIT_TIMES: &[(&str, &str)] = &[("track_commit_timestamp", "on")];
 
 /// A line for each table: its rows, and a hash of their values.
@@ -35,7 +35,7 @@ const DIGEST: &str = r"
     FROM pg_class JOIN pg_attribute ON attrelid = oid AND attnum > 0 AND attname NOT LIKE '\_\_%'
     WHERE relnamespace = 'public'::regnamespace AND relkind = 'r' GROUP BY relname ORDER BY relname \gexec";
 
-pub struct Stage {
+pub struct Testbed {
     pub sources: Arc<Postgres>,
     pub targets: Arc<Postgres>,
     binary: PathBuf,
@@ -46,7 +46,7 @@ pub struct Run {
     pub peak_mib: f64,
 }
 
-impl Stage {
+impl Testbed {
     pub fn new(binary: &Path, target_settings: &[(&str, &str)]) -> Self {
         Self {
             sources: Postgres::with(DURABLE),

@@ -1,4 +1,4 @@
-//! Nothing differs in silence.
+//! A target never differs from its source without an error or a warning.
 
 use std::fs;
 
@@ -49,7 +49,7 @@ fn a_change_that_is_made_and_undone_while_no_worker_runs_is_noticed() {
         river.source.as_superuser().sql(&format!("CREATE PUBLICATION mine {scope}"));
         river.set("source.postgres.publication", "mine").once();
         river.source.as_superuser().sql(change);
-        river.follow("INSERT INTO notes VALUES (3)", &["notes", "numbers"]);
+        river.replicate("INSERT INTO notes VALUES (3)", &["notes", "numbers"]);
     });
 }
 
@@ -62,40 +62,40 @@ fn a_parent_fails_until_the_spec_says_what_becomes_of_its_children() {
     river.set("tables", json!([{"name": "public.*"}])).once_fails(&["public.items", "internal.chunk", "mergeInto"]);
     river.assert_equal(&["others"]);
     let merged = ["public.items", "internal.*"].map(|name| json!({"name": name, "mergeInto": "items"}));
-    river.set("tables", json!(merged)).follow("", &["items"]);
+    river.set("tables", json!(merged)).replicate("", &["items"]);
 }
 
 #[test]
 fn a_lost_zone_leaves_no_gap_where_the_historical_load_was_skipped() {
     each(Engine::ALL, |engine| {
-        let mut trial = engine.trial("CREATE TABLE items (id int PRIMARY KEY, name text)");
-        trial.river.set("tables", json!([{"name": "public.items", "historicalLoad": "Skip"}])).once();
-        trial.follow("INSERT INTO items VALUES (1, 'a'), (2, 'b')", &["items"]);
-        fs::remove_dir_all(trial.river.path(".tailrace")).unwrap();
-        trial.follow(CHANGES, &["items"]);
+        let mut pipeline = engine.pipeline("CREATE TABLE items (id int PRIMARY KEY, name text)");
+        pipeline.river.set("tables", json!([{"name": "public.items", "historicalLoad": "Skip"}])).once();
+        pipeline.replicate("INSERT INTO items VALUES (1, 'a'), (2, 'b')", &["items"]);
+        fs::remove_dir_all(pipeline.river.path(".tailrace")).unwrap();
+        pipeline.replicate(CHANGES, &["items"]);
     });
 }
 
 #[test]
 fn a_type_change_that_alters_only_the_text_form_reaches_a_lake() {
     each([Engine::Iceberg, Engine::Delta], |engine| {
-        let trial = engine
-            .trial("CREATE TABLE hosts (net cidr PRIMARY KEY, n int); INSERT INTO hosts VALUES ('10.0.0.1/32', 1)");
-        trial.river.once();
-        trial.follow("ALTER TABLE hosts ALTER net TYPE inet; UPDATE hosts SET n = 2", &["hosts"]);
-        assert_eq!(trial.tally("hosts", "net"), "10.0.0.1: 1");
+        let pipeline = engine
+            .pipeline("CREATE TABLE hosts (net cidr PRIMARY KEY, n int); INSERT INTO hosts VALUES ('10.0.0.1/32', 1)");
+        pipeline.river.once();
+        pipeline.replicate("ALTER TABLE hosts ALTER net TYPE inet; UPDATE hosts SET n = 2", &["hosts"]);
+        assert_eq!(pipeline.count_by("hosts", "net"), "10.0.0.1: 1");
     });
 }
 
 #[test]
 fn a_numeric_that_is_widened_before_its_snapshot_loads_arrives() {
     each(Engine::ALL, |engine| {
-        let mut trial = engine.trial(
+        let mut pipeline = engine.pipeline(
             "CREATE TABLE prices (id int PRIMARY KEY, amount numeric(5,2)); INSERT INTO prices VALUES (1, 1.25)",
         );
-        trial.capture("");
-        trial.capture("ALTER TABLE prices ALTER amount TYPE numeric(20,2); INSERT INTO prices VALUES (2, 1e15)");
-        trial.follow("", &["prices"]);
+        pipeline.capture("");
+        pipeline.capture("ALTER TABLE prices ALTER amount TYPE numeric(20,2); INSERT INTO prices VALUES (2, 1e15)");
+        pipeline.replicate("", &["prices"]);
     });
 }
 
@@ -104,38 +104,40 @@ fn a_streamed_key_must_be_unique_by_an_index_and_never_null() {
     let mut river = River::new(&format!("{ITEMS} ALTER TABLE items REPLICA IDENTITY FULL"));
     river.set("tables", json!([{"name": "public.items", "key": ["name"]}]));
     river.once_fails(&["CREATE UNIQUE INDEX CONCURRENTLY ON public.items"]);
-    river.follow("CREATE UNIQUE INDEX ON items (name)", &["items"]);
+    river.replicate("CREATE UNIQUE INDEX ON items (name)", &["items"]);
     river.source.sql("INSERT INTO items VALUES (50, NULL), (51, NULL)");
     river.once_fails(&["key column name", "NULL"]);
-    river.follow("UPDATE items SET name = id WHERE name IS NULL", &["items"]);
+    river.replicate("UPDATE items SET name = id WHERE name IS NULL", &["items"]);
 }
 
 #[test]
 fn a_polled_key_that_two_rows_come_to_share_fails_its_table() {
     let mut river = River::new(ITEMS);
     let extract = json!({"mode": "UniqueIncrementing", "incrementingColumns": ["id"]});
-    river.set("tables", json!([{"name": "public.items", "key": ["name"], "extract": extract}])).follow("", &["items"]);
+    river
+        .set("tables", json!([{"name": "public.items", "key": ["name"], "extract": extract}]))
+        .replicate("", &["items"]);
     river.source.sql("INSERT INTO items VALUES (50, 'item 1')");
     river.once_fails(&["(name)", "not unique"]);
-    river.follow("UPDATE items SET name = 'its own' WHERE id = 50", &["items"]);
+    river.replicate("UPDATE items SET name = 'its own' WHERE id = 50", &["items"]);
 }
 
 #[test]
 fn partitions_whose_keys_are_unique_only_in_each_keep_all_their_rows() {
     each(Engine::ALL, |engine| {
-        let trial = engine.trial(
+        let pipeline = engine.pipeline(
             "CREATE TABLE audit (n int NOT NULL, day int NOT NULL, v text) PARTITION BY RANGE (day);
              CREATE TABLE audit_1 PARTITION OF audit (PRIMARY KEY (n)) FOR VALUES FROM (0) TO (10);
              CREATE TABLE audit_2 PARTITION OF audit (PRIMARY KEY (n)) FOR VALUES FROM (10) TO (20);
              INSERT INTO audit VALUES (1, 1, 'a'), (1, 11, 'b'), (2, 2, 'c'), (2, 12, 'd'), (3, 3, 'e')",
         );
-        trial.river.once();
-        trial.river.source.sql(
+        pipeline.river.once();
+        pipeline.river.source.sql(
             "UPDATE audit SET v = 'B' WHERE day = 11; DELETE FROM audit WHERE day = 2; UPDATE audit SET day = 13 WHERE n = 3",
         );
-        trial.river.once();
-        assert_eq!(trial.tally("audit", "v"), "B: 1, a: 1, d: 1, e: 1");
-        trial.river.cli(&["verify"]).expect(0, &[]);
+        pipeline.river.once();
+        assert_eq!(pipeline.count_by("audit", "v"), "B: 1, a: 1, d: 1, e: 1");
+        pipeline.river.cli(&["verify"]).expect(0, &[]);
     });
 }
 
@@ -162,7 +164,7 @@ fn an_entry_that_matches_nothing_is_reported_unless_it_once_did() {
     river.set("tables", json!([{"name": "public.*"}, {"name": "public.item", "skip": true}, {"name": "sales.*"}]));
     river.cli(&["check"]).expect(0, &["warning", "The entry sales.* of tables matches no table"]);
     river.once();
-    river.follow(&format!("DROP TABLE item; {CHANGES}"), &["items"]);
+    river.replicate(&format!("DROP TABLE item; {CHANGES}"), &["items"]);
     assert_says(&river.status()["warnings"].to_string(), &["The entry sales.* of tables"]);
 }
 
@@ -176,5 +178,5 @@ fn a_hiding_rule_that_has_matched_is_no_typo_when_its_table_goes() {
         json!([{"name": "public.*", "columns": [{"name": "email", "exclude": true, "optional": true}]}]),
     );
     river.once();
-    river.follow("DROP TABLE users; INSERT INTO totals VALUES (1, 7)", &["totals"]);
+    river.replicate("DROP TABLE users; INSERT INTO totals VALUES (1, 7)", &["totals"]);
 }

@@ -1,4 +1,4 @@
-//! `sample`, `activity` and `status --watch`.
+//! The commands that show what a River is doing: `sample`, `activity` and `status --watch`.
 
 use serde_json::{Value, json};
 
@@ -37,8 +37,9 @@ fn a_sample_shows_events_as_they_will_be_loaded() {
     river.cli(&["sample", "--table", "public.page"]).expect(2, &["The nearest are public.pages"]);
     river.set("target.paused", false).once();
     let loaded = river.target.sql("SELECT __transaction_id, __transaction_order, __lsn, __ts_ms FROM pages");
-    let stamp = ["__transaction_id", "__transaction_order", "__lsn", "__ts_ms"].map(|name| events[2][name].to_string());
-    assert_eq!(loaded, stamp.join("|"));
+    let metadata =
+        ["__transaction_id", "__transaction_order", "__lsn", "__ts_ms"].map(|name| events[2][name].to_string());
+    assert_eq!(loaded, metadata.join("|"));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Attach, Trial};
+use super::{Attach, Pipeline};
 use crate::rig::LARGE;
 
 const SETUP: &str = "
@@ -23,10 +23,10 @@ const CHANGES: &str = "
     CREATE TABLE coast (id int PRIMARY KEY, n int, name text); INSERT INTO coast VALUES (1, 1, 'coast')";
 
 pub fn rules_apply_or_are_refused(attach: Attach) {
-    let mut trial = Trial::new(attach, &format!("{LARGE} {SETUP}"));
-    let (calculates, merges) = (trial.subject.calculates(), trial.subject.merges_tables());
+    let mut pipeline = Pipeline::new(attach, &format!("{LARGE} {SETUP}"));
+    let (calculates, merges) = (pipeline.target.calculates(), pipeline.target.merges_tables());
     let one_type =
-        Vec::from_iter((!trial.subject.retypes_merged_columns()).then(|| json!({"name": "n", "type": "bigint"})));
+        Vec::from_iter((!pipeline.target.retypes_merged_columns()).then(|| json!({"name": "n", "type": "bigint"})));
     let rules = |calculates: bool, merges: bool| {
         let mut columns =
             vec![json!({"name": "qty", "targetName": "quantity"}), json!({"name": "due", "type": "text"})];
@@ -40,34 +40,34 @@ pub fn rules_apply_or_are_refused(attach: Attach) {
     };
     for (refused, word) in [((true, merges), "expression"), ((calculates, true), "mergeInto")] {
         if refused != (calculates, merges) {
-            trial.refine(rules(refused.0, refused.1));
-            trial.river.cli(&["run", "--once"]).expect(2, &[word]);
+            pipeline.override_tables(rules(refused.0, refused.1));
+            pipeline.river.cli(&["run", "--once"]).expect(2, &[word]);
         }
     }
-    trial.refine(rules(calculates, merges));
+    pipeline.override_tables(rules(calculates, merges));
 
-    let follow = |trial: &Trial, changes: &str, members: &[&str]| {
-        trial.follow(changes, &[]);
-        trial.compare("orders", if calculates { "expected.calculated" } else { "expected.plain" }).unwrap();
+    let replicate = |pipeline: &Pipeline, changes: &str, members: &[&str]| {
+        pipeline.replicate(changes, &[]);
+        pipeline.compare("orders", if calculates { "expected.calculated" } else { "expected.plain" }).unwrap();
         for member in members.iter().filter(|_| merges) {
-            trial.compare_member(member).unwrap();
+            pipeline.compare_member(member).unwrap();
         }
     };
     // Two members arrive in one load, and a third in a later one.
-    trial.river.tune("INSTALLS_TOGETHER", 3);
-    follow(&trial, "", &["east", "west"]);
-    trial.river.tune("INSTALLS_TOGETHER", 0);
+    pipeline.river.tune("INSTALLS_TOGETHER", 3);
+    replicate(&pipeline, "", &["east", "west"]);
+    pipeline.river.tune("INSTALLS_TOGETHER", 0);
     let members = &["east", "west", "coast"];
-    follow(&trial, CHANGES, members);
-    follow(
-        &trial,
+    replicate(&pipeline, CHANGES, members);
+    replicate(
+        &pipeline,
         "ALTER TABLE west ALTER n TYPE bigint USING n + 1; ALTER TABLE east ADD extra int DEFAULT 3; UPDATE east SET n = 5",
         members,
     );
-    if !trial.subject.only_appends() {
+    if !pipeline.target.only_appends() {
         // In one load, a member takes up the column that the next one gives up.
-        trial.capture("ALTER TABLE east ADD own text DEFAULT 'mine'; ALTER TABLE west DROP own");
-        follow(&trial, "", members);
-        follow(&trial, "ALTER TABLE east RENAME name TO title; UPDATE west SET n = 0", members);
+        pipeline.capture("ALTER TABLE east ADD own text DEFAULT 'mine'; ALTER TABLE west DROP own");
+        replicate(&pipeline, "", members);
+        replicate(&pipeline, "ALTER TABLE east RENAME name TO title; UPDATE west SET n = 0", members);
     }
 }

@@ -1,17 +1,17 @@
-//! A River into a subject, and comparing what the subject reads with the source.
+//! A River together with the target that it loads, and the comparison of that target's rows with the source's.
 
 use std::{cell::RefCell, collections::BTreeMap, os::unix::process::ExitStatusExt};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::{Attach, Subject};
+use super::{Attach, TestTarget};
 use crate::rig::{Outcome, River, holds};
 
 const OURS: &[&str] =
     &["__transaction_id", "__transaction_order", "__lsn", "__ts_ms", "__loaded_at", "__deleted", "__op", "__unchanged"];
 
-/// Has the source read the target's rows as its own types, and lists those that only one side has.
+/// Casts the target's rows to the source's types, on the source, and lists the rows that only one side has.
 const DIFFERENCES: &str = "
     CREATE FUNCTION pg_temp.differences(source text, copied json) RETURNS SETOF text LANGUAGE plpgsql AS $f$
     DECLARE own text; theirs text;
@@ -29,29 +29,29 @@ const DIFFERENCES: &str = "
             own, source::regclass, theirs) USING copied;
     END $f$;";
 
-/// By column name, in lower case.
+/// A row's values by column name, in lower case.
 pub type Row = BTreeMap<String, Option<String>>;
 
-pub struct Trial {
+pub struct Pipeline {
     pub river: River,
-    pub subject: Box<dyn Subject>,
+    pub target: Box<dyn TestTarget>,
     /// The status of each table, for its target name.
     tables: RefCell<Value>,
 }
 
-impl Trial {
+impl Pipeline {
     pub fn new(attach: Attach, setup: &str) -> Self {
         let mut river = River::new(setup);
-        let subject = attach(&mut river);
-        Self::of(river, subject)
+        let target = attach(&mut river);
+        Self::of(river, target)
     }
 
-    pub fn of(river: River, subject: Box<dyn Subject>) -> Self {
-        Self { river, subject, tables: RefCell::default() }
+    pub fn of(river: River, target: Box<dyn TestTarget>) -> Self {
+        Self { river, target, tables: RefCell::default() }
     }
 
-    /// Takes every table of `public`, and refines some.
-    pub fn refine(&mut self, entries: Value) {
+    /// Selects every table of `public`, and adds these entries after that pattern.
+    pub fn override_tables(&mut self, entries: Value) {
         let entries = [json!({"name": "public.*"})].into_iter().chain(entries.as_array().unwrap().clone());
         self.river.set("tables", entries.collect::<Value>());
     }
@@ -71,7 +71,7 @@ impl Trial {
 
     /// Makes changes at the source, runs once, and compares.
     #[track_caller]
-    pub fn follow(&self, changes: &str, tables: &[&str]) {
+    pub fn replicate(&self, changes: &str, tables: &[&str]) {
         self.river.source.sql(changes);
         self.river.once();
         self.assert_equal(tables);
@@ -87,14 +87,14 @@ impl Trial {
     pub fn compare(&self, table: &str, expected: &str) -> Outcome {
         let (columns, rows) = self.read(table)?;
         let wanted = self.source_columns(expected)?;
-        let has_no_others = columns.len() == wanted.len() || self.subject.only_appends();
+        let has_no_others = columns.len() == wanted.len() || self.target.only_appends();
         let has_all = wanted.iter().all(|name| columns.contains(name));
         holds(has_all && has_no_others, format!("{table} has the columns {columns:?}, not {wanted:?}"))?;
         self.same_rows(expected, &wanted, rows)
     }
 
     /// The same for a table whose columns have other names in the target.
-    pub fn compare_by_place(&self, table: &str) -> Outcome {
+    pub fn compare_by_index(&self, table: &str) -> Outcome {
         let (columns, rows) = self.read(table)?;
         self.same_rows(&format!("public.{table}"), &columns, rows)
     }
@@ -132,7 +132,7 @@ impl Trial {
 
     /// How many rows have each value of a column, as `a: 2, b: 1`.
     #[track_caller]
-    pub fn tally(&self, table: &str, column: &str) -> String {
+    pub fn count_by(&self, table: &str, column: &str) -> String {
         let mut counts = BTreeMap::<_, u32>::new();
         self.rows(table).iter().for_each(|row| *counts.entry(text(row, column).to_owned()).or_default() += 1);
         counts.iter().map(|(value, count)| format!("{value}: {count}")).collect::<Vec<_>>().join(", ")
@@ -141,7 +141,7 @@ impl Trial {
     /// The names of the source's columns, and the rows.
     fn read(&self, table: &str) -> Outcome<(Vec<String>, Vec<Row>)> {
         let (schema, name) = self.target_name(table)?;
-        let found = self.subject.read(&schema, &name).map_err(|error| format!("cannot read {table}: {error}"))?;
+        let found = self.target.read(&schema, &name).map_err(|error| format!("cannot read {table}: {error}"))?;
         let mut columns: Vec<String> = Vec::new();
         for name in found.columns.iter().map(|name| name.to_lowercase()) {
             columns.push(if columns.contains(&name) { format!("{name} again") } else { name });
@@ -172,7 +172,7 @@ pub fn is_deleted(row: &Row) -> bool {
     ["t", "true", "1"].contains(&text(row, "__deleted").to_lowercase().as_str())
 }
 
-/// The rows that stand for the source's. A log is replayed, and must hold each change once. Rows are known by `id`,
+/// Returns the rows that should equal the source's. A log is replayed, and must hold each change once. Rows match by `id`,
 /// or without one by all their values.
 fn live(mut rows: Vec<Row>, columns: &[String]) -> Outcome<Vec<Row>> {
     if rows.first().is_none_or(|row| !row.contains_key("__op")) {

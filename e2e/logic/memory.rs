@@ -23,7 +23,7 @@ assert int(peak.split()[1]) < 256 * 1024";
 fn a_large_result_streams_through_a_bucket_and_is_too_large_for_a_variable() {
     let store = ObjectStore::start(Cloud::S3);
     let mut logic = Logic::new("steps: []");
-    store.hold_zone_of(&mut logic.river);
+    store.host_zone_of(&mut logic.river);
     let query = "SELECT g, repeat(md5(g::text), 1024) AS body FROM generate_series(1, 9000) g";
     let steps = json!([
         {"name": "export", "sql": query, "into": {"file": "large.csv"}},
@@ -49,7 +49,7 @@ fn a_large_table_streams_from_one_script_to_the_next() {
 /// Few and wide rows, of values that every warehouse holds.
 pub fn on_a_warehouse(vendor: &'static str) {
     let (stand_in, mut logic) = (StandIn::start(vendor), Logic::new("steps: []"));
-    stand_in.aim(&mut logic.river);
+    stand_in.set_as_target(&mut logic.river);
     let table = |name: &str| format!("mart{}{name}", if vendor == "firebolt" { "_" } else { "." });
     let make = |name: &str, rows: &str| {
         let script = format!("tailrace.return_table({rows}, columns=['{name}'])");

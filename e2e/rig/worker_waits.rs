@@ -1,12 +1,12 @@
-//! Waiting for a worker to have seen what a person did.
+//! Waits for a worker to catch up with a change to the source or to the spec.
 
 use super::{River, eventually, holds};
 
-/// A schedule that a test is unlikely to meet.
+/// A schedule that fires only on 29 February.
 pub const NEVER: &str = "0 0 29 2 *";
 
 impl River {
-    /// Until all that the source has committed is in the File Zone.
+    /// Waits until all that the source has committed is in the File Zone.
     #[track_caller]
     pub fn await_captured(&self) {
         let lsn = self.source.sql("SELECT pg_current_wal_insert_lsn()");
@@ -21,13 +21,13 @@ impl River {
         eventually(|| holds(self.status()["observedGeneration"] == generation, "the worker has not seen the change"));
     }
 
-    /// Until the application's statement works on the source.
+    /// Waits until the application's statement works on the source.
     #[track_caller]
     pub fn await_writable(&self, statement: &str) {
         eventually(|| self.source.try_sql(statement));
     }
 
-    /// Until commands reach a worker.
+    /// Waits until commands reach a worker.
     #[track_caller]
     pub fn await_worker(&self) {
         let socket = self.path(".tailrace").join(&self.id).join("control.sock");

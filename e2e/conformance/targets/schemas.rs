@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Attach, Trial};
+use super::{Attach, Pipeline};
 use crate::rig::ITEMS;
 
 /// As the status prints them.
@@ -20,17 +20,17 @@ pub fn columns_and_names_follow_the_source(attach: Attach) {
         "CREATE TABLE @ {HOSTILE_COLUMNS};
          INSERT INTO @ SELECT g, 'a', 'b', 'c', 'd', 'e', 'f', 'g', 'h' FROM generate_series(1, 3) g;"
     ));
-    let mut trial = Trial::new(attach, &format!("{} {hostile}", both(&format!("{ITEMS} {more}"))));
-    trial.river.source.sql(&format!("{ITEMS} {more}").replace("items", "kept"));
-    trial.refine(json!([
+    let mut pipeline = Pipeline::new(attach, &format!("{} {hostile}", both(&format!("{ITEMS} {more}"))));
+    pipeline.river.source.sql(&format!("{ITEMS} {more}").replace("items", "kept"));
+    pipeline.override_tables(json!([
         {"name": "public.history", "loadingMode": "AppendOnly", "droppedColumns": "Drop"},
         {"name": "public.kept", "loadingMode": "AppendOnly"},
     ]));
     let tables = ["items", "history"];
-    trial.follow("", &tables);
+    pipeline.replicate("", &tables);
 
-    trial.river.source.sql(&on_hostile("UPDATE @ SET mixed = 'z' WHERE id = 1; DELETE FROM @ WHERE id = 2;"));
-    trial.river.source.sql("ALTER TABLE kept DROP code; INSERT INTO kept VALUES (6)");
+    pipeline.river.source.sql(&on_hostile("UPDATE @ SET mixed = 'z' WHERE id = 1; DELETE FROM @ WHERE id = 2;"));
+    pipeline.river.source.sql("ALTER TABLE kept DROP code; INSERT INTO kept VALUES (6)");
     for change in [
         "ALTER TABLE items ADD note text, ADD stock int DEFAULT 7; INSERT INTO items VALUES (6, 'six', 'x', 2, 3, 'n', 4)",
         "ALTER TABLE items RENAME name TO title; ALTER TABLE items DROP old, ALTER code TYPE text, ALTER price TYPE numeric(20,2);
@@ -38,20 +38,20 @@ pub fn columns_and_names_follow_the_source(attach: Attach) {
         "ALTER TABLE items ADD name int, ADD old text; UPDATE items SET name = 1, old = 'new' WHERE id = 2",
     ] {
         // What such a target has written keeps its columns.
-        let touch = if trial.subject.only_appends() { "; UPDATE items SET id = id" } else { "" };
-        trial.follow(&both(&format!("{change}{touch}")), &tables);
+        let touch = if pipeline.target.only_appends() { "; UPDATE items SET id = id" } else { "" };
+        pipeline.replicate(&both(&format!("{change}{touch}")), &tables);
     }
     for table in HOSTILE {
-        trial.compare_by_place(table).unwrap();
+        pipeline.compare_by_index(table).unwrap();
     }
 
-    assert_eq!(trial.tally("kept", "code"), "abc: 5, null: 1", "a history keeps a dropped column");
+    assert_eq!(pipeline.count_by("kept", "code"), "abc: 5, null: 1", "a history keeps a dropped column");
 
-    let other = format!("{}b", trial.river.id);
-    trial.river.set("tables", json!([{"name": "public.items"}])).set("id", other);
-    trial.river.source.sql("DELETE FROM items WHERE id = 3");
-    trial.river.once_fails(&["items", "onExistingTable"]);
-    assert!(trial.compare("items", "items").is_err(), "another River's table was changed");
-    trial.river.set("target.onExistingTable", "Replace");
-    trial.follow("", &["items"]);
+    let other = format!("{}b", pipeline.river.id);
+    pipeline.river.set("tables", json!([{"name": "public.items"}])).set("id", other);
+    pipeline.river.source.sql("DELETE FROM items WHERE id = 3");
+    pipeline.river.once_fails(&["items", "onExistingTable"]);
+    assert!(pipeline.compare("items", "items").is_err(), "another River's table was changed");
+    pipeline.river.set("target.onExistingTable", "Replace");
+    pipeline.replicate("", &["items"]);
 }

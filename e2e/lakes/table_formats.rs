@@ -1,13 +1,13 @@
-//! `iceberg` and `delta` over time, and beside other writers.
+//! `iceberg` and `delta` over many loads, and with other writers.
 
 use std::fs;
 
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::{Format, Lake, trial};
+use super::{Format, Lake, pipeline};
 use crate::{
-    conformance::Trial,
+    conformance::targets::Pipeline,
     random::{Author, SETUP, TABLES},
     rig::{CHANGES, Cloud, ITEMS, LARGE, OTHERS, ObjectStore, River, SECRET_KEY, each, eventually, files, holds},
 };
@@ -28,28 +28,28 @@ fn any_history_ends_equal() {
     each(setups.into_iter().zip(1..), |((format, field, value), seed)| {
         let mut author = Author::new(seed);
         let mut script = || author.script().replace("infinity", "2020-01-02");
-        let (mut trial, _) = trial(format, &format!("{LARGE} {SETUP} {}", script()));
-        trial.river.set(&format!("target.{field}"), value);
-        trial.river.tune("CHUNK_ROWS", 10).tune("BATCH_BYTES", 50_000).tune("FILE_ROWS", 7).tune("INDEX_ROWS", 5);
+        let (mut pipeline, _) = pipeline(format, &format!("{LARGE} {SETUP} {}", script()));
+        pipeline.river.set(&format!("target.{field}"), value);
+        pipeline.river.tune("CHUNK_ROWS", 10).tune("BATCH_BYTES", 50_000).tune("FILE_ROWS", 7).tune("INDEX_ROWS", 5);
         // The suite's replay takes `id` for a key.
         let tables: Vec<_> = TABLES.into_iter().filter(|table| value != "AppendOnly" || *table != "keyless").collect();
         for _ in 0..2 {
-            let worker = trial.river.stream();
-            trial.river.source.sql(&script());
+            let worker = pipeline.river.stream();
+            pipeline.river.source.sql(&script());
             drop(worker);
-            trial.follow(&script(), &tables);
+            pipeline.replicate(&script(), &tables);
         }
-        trial.river.cli(&["verify"]).expect(0, &[]);
+        pipeline.river.cli(&["verify"]).expect(0, &[]);
     });
 }
 
 #[test]
 fn a_long_stream_leaves_few_files_and_few_versions() {
     each(MIRRORS, |format| {
-        let (mut trial, lake) =
-            trial(format, &format!("{ITEMS} {OTHERS} INSERT INTO items SELECT generate_series(6, 200)"));
-        trial.river.set("flushInterval", "20ms").tune("LAKE_RETENTION_MS", 700).tune("HOUSEKEEPING_MS", 200);
-        let worker = trial.river.stream();
+        let (mut pipeline, lake) =
+            pipeline(format, &format!("{ITEMS} {OTHERS} INSERT INTO items SELECT generate_series(6, 200)"));
+        pipeline.river.set("flushInterval", "20ms").tune("LAKE_RETENTION_MS", 700).tune("HOUSEKEEPING_MS", 200);
+        let worker = pipeline.river.stream();
         let bystander =
             lake.folder("items").join(if format == Format::Iceberg { "data/mine.parquet" } else { "mine.parquet" });
         fs::write(&bystander, "never the table's").unwrap();
@@ -59,11 +59,11 @@ fn a_long_stream_leaves_few_files_and_few_versions() {
             _ => ("lake.delta_table('public', 'items').version()", ".json"),
         };
         eventually(|| {
-            trial.river.source.sql(&format!("{CHANGES} SELECT pg_sleep(0.03);").repeat(10));
+            pipeline.river.source.sql(&format!("{CHANGES} SELECT pg_sleep(0.03);").repeat(10));
             holds(lake.try_python(version)?.as_u64() >= Some(45), "there are few versions")
         });
         eventually(|| {
-            trial.river.source.sql("SELECT pg_logical_emit_message(true, 'test', '')");
+            pipeline.river.source.sql("SELECT pg_logical_emit_message(true, 'test', '')");
             let left = [count(&lake, "items", ".parquet"), count(&lake, "items", log), count(&lake, "items", ".bin")];
             holds(left.iter().all(|files| *files <= 16), format!("{left:?} files are left"))
         });
@@ -72,72 +72,72 @@ fn a_long_stream_leaves_few_files_and_few_versions() {
         assert!(bystander.exists());
         if format == Format::Iceberg {
             // A crash right after a commit must not leave the metadata file that the commit dropped from the log.
-            trial.capture(CHANGES);
-            trial.crash_at("iceberg.committed");
+            pipeline.capture(CHANGES);
+            pipeline.crash_at("iceberg.committed");
         }
         let versions = count(&lake, "items", ".json");
         assert!(versions <= 21, "{versions} versions are left");
-        trial.follow(&format!("{CHANGES} INSERT INTO others DEFAULT VALUES"), &["items", "others"]);
-        assert!(!trial.river.logs().contains("WARN"), "{}", trial.river.logs());
+        pipeline.replicate(&format!("{CHANGES} INSERT INTO others DEFAULT VALUES"), &["items", "others"]);
+        assert!(!pipeline.river.logs().contains("WARN"), "{}", pipeline.river.logs());
     });
 }
 
 #[test]
-fn a_load_reads_only_the_files_that_it_must_and_mends_its_index() {
+fn a_load_reads_only_the_files_that_it_must_and_repairs_its_index() {
     each(MIRRORS, |format| {
-        let (mut trial, lake) = trial(
+        let (mut pipeline, lake) = pipeline(
             format,
             "CREATE TABLE many (id text PRIMARY KEY, n int);
              INSERT INTO many SELECT md5(g::text), g FROM generate_series(1, 3000) g; ANALYZE many",
         );
-        trial.river.tune("CHUNK_ROWS", 700).tune("FILE_ROWS", 500).tune("INDEX_ROWS", 400).once();
+        pipeline.river.tune("CHUNK_ROWS", 700).tune("FILE_ROWS", 500).tune("INDEX_ROWS", 400).once();
         let data: Vec<_> = files(&lake.folder("many"))
             .into_iter()
             .filter(|file| file.extension().is_some_and(|end| end == "parquet"))
             .collect();
         assert!(data.len() > 2);
         data.iter().for_each(|file| fs::rename(file, file.with_extension("away")).unwrap());
-        trial.follow("UPDATE many SET n = -n WHERE n % 100 = 0; DELETE FROM many WHERE n % 77 = 0", &[]);
+        pipeline.replicate("UPDATE many SET n = -n WHERE n % 100 = 0; DELETE FROM many WHERE n % 77 = 0", &[]);
         data.iter().for_each(|file| fs::rename(file.with_extension("away"), file).unwrap());
-        trial.assert_equal(&["many"]);
+        pipeline.assert_equal(&["many"]);
 
-        let index = files(&trial.river.path("lake/_tailrace/tables/public/many/index"));
+        let index = files(&pipeline.river.path("lake/_tailrace/tables/public/many/index"));
         fs::write(index.iter().find(|file| file.extension().unwrap() == "keys").unwrap(), "damaged").unwrap();
-        trial.follow("UPDATE many SET n = 0 WHERE n % 10 = 1", &["many"]);
-        assert_eq!(trial.river.logs().matches("is in the target").count(), 1, "it was reloaded");
+        pipeline.replicate("UPDATE many SET n = 0 WHERE n % 10 = 1", &["many"]);
+        assert_eq!(pipeline.river.logs().matches("is in the target").count(), 1, "it was reloaded");
     });
 }
 
 /// Makes changes, and lets another program commit while the worker is about to.
-pub fn race(trial: &mut Trial, lake: &Lake, other: &str) {
-    trial.capture(CHANGES);
-    let mut worker = trial.river.start_to_freeze("load.before_commit");
+pub fn race(pipeline: &mut Pipeline, lake: &Lake, other: &str) {
+    pipeline.capture(CHANGES);
+    let mut worker = pipeline.river.start_to_freeze("load.before_commit");
     worker.await_frozen();
     lake.python(other);
     worker.signal(Signal::CONT);
-    eventually(|| trial.compare("items", "items"));
+    eventually(|| pipeline.compare("items", "items"));
     worker.stop();
 }
 
 #[test]
 fn delta_adopts_a_table_and_outlasts_another_writers_commits() {
-    let (mut trial, lake) = trial(Format::Delta, ITEMS);
+    let (mut pipeline, lake) = pipeline(Format::Delta, ITEMS);
     lake.python(
         "rows = pyarrow.table({'id': [1, 99], 'name': ['old', 'theirs']})
          deltalake.write_deltalake(lake.folder('public', 'items'), rows)",
     );
-    lake.set(&mut trial.river, "deletionVectors", false);
-    trial.river.once_fails(&["has rows that this River did not load"]);
-    trial.river.set("target.onExistingTable", "Adopt").once();
-    assert_eq!(trial.tally("items", "id"), "1: 1, 2: 1, 3: 1, 4: 1, 5: 1, 99: 1");
-    trial.river.cli(&["verify", "--repair"]).expect(0, &["1 that only the target keeps"]);
-    trial.river.set("target.onExistingTable", "Fail").cli(&["verify"]).expect(1, &["DIFFERS", "(99)"]);
-    trial.river.cli(&["verify", "--repair"]).expect(0, &[]);
+    lake.set(&mut pipeline.river, "deletionVectors", false);
+    pipeline.river.once_fails(&["has rows that this River did not load"]);
+    pipeline.river.set("target.onExistingTable", "Adopt").once();
+    assert_eq!(pipeline.count_by("items", "id"), "1: 1, 2: 1, 3: 1, 4: 1, 5: 1, 99: 1");
+    pipeline.river.cli(&["verify", "--repair"]).expect(0, &["1 that only the target keeps"]);
+    pipeline.river.set("target.onExistingTable", "Fail").cli(&["verify"]).expect(1, &["DIFFERS", "(99)"]);
+    pipeline.river.cli(&["verify", "--repair"]).expect(0, &[]);
 
     let table = "lake.delta_table('public', 'items')";
-    trial.follow("INSERT INTO items VALUES (6, 'a second file')", &["items"]);
-    race(&mut trial, &lake, &format!("{table}.optimize.compact()\n{table}.create_checkpoint()"));
-    race(&mut trial, &lake, &format!("{table}.alter.set_table_description('theirs')"));
+    pipeline.replicate("INSERT INTO items VALUES (6, 'a second file')", &["items"]);
+    race(&mut pipeline, &lake, &format!("{table}.optimize.compact()\n{table}.create_checkpoint()"));
+    race(&mut pipeline, &lake, &format!("{table}.alter.set_table_description('theirs')"));
     assert_eq!(
         lake.python(&format!("[{table}.metadata().description, {table}.to_pyarrow_table().num_rows]")),
         json!(["theirs", 6])
@@ -145,19 +145,19 @@ fn delta_adopts_a_table_and_outlasts_another_writers_commits() {
 }
 
 #[test]
-fn a_position_moves_back_and_a_restore_lands_beside() {
+fn a_position_moves_back_and_a_restore_lands_in_another_schema() {
     each(MIRRORS, |format| {
-        let (mut trial, lake) = trial(format, &format!("{ITEMS} {}", ITEMS.replace("items", "history")));
-        trial.refine(json!([{"name": "public.history", "loadingMode": "AppendOnly"}]));
-        trial.river.once();
-        let before = trial.river.source.sql("SELECT pg_current_wal_insert_lsn()");
-        trial.capture(&format!("{CHANGES} {}", CHANGES.replace("items", "history")));
-        trial.crash_at(if format == Format::Iceberg { "iceberg.committed" } else { "lake.table_committed" });
-        trial.follow("", &["items", "history"]);
-        trial.river.act("back", json!({"tables": ["*.*"], "changePosition": {"lsn": before}}));
-        trial.river.act("old", json!({"tables": ["*.*"], "restore": {"lsn": before, "schema": "old"}}));
-        trial.follow("", &["items", "history"]);
-        assert_eq!(trial.tally("history", "__op"), "delete: 1, insert: 1, snapshot: 5, update: 1");
+        let (mut pipeline, lake) = pipeline(format, &format!("{ITEMS} {}", ITEMS.replace("items", "history")));
+        pipeline.override_tables(json!([{"name": "public.history", "loadingMode": "AppendOnly"}]));
+        pipeline.river.once();
+        let before = pipeline.river.source.sql("SELECT pg_current_wal_insert_lsn()");
+        pipeline.capture(&format!("{CHANGES} {}", CHANGES.replace("items", "history")));
+        pipeline.crash_at(if format == Format::Iceberg { "iceberg.committed" } else { "lake.table_committed" });
+        pipeline.replicate("", &["items", "history"]);
+        pipeline.river.act("back", json!({"tables": ["*.*"], "changePosition": {"lsn": before}}));
+        pipeline.river.act("old", json!({"tables": ["*.*"], "restore": {"lsn": before, "schema": "old"}}));
+        pipeline.replicate("", &["items", "history"]);
+        assert_eq!(pipeline.count_by("history", "__op"), "delete: 1, insert: 1, snapshot: 5, update: 1");
         let names = format!("[row[1] for row in lake.{}('old', 'items')['rows']]", format.connector());
         assert_eq!(lake.python(&names), json!(["item 1", "item 2", "item 3", "item 4", "item 5"]));
     });

@@ -1,4 +1,4 @@
-//! Unusual sources and targets in which a copy could go wrong without a word.
+//! Unusual sources and targets, in which the target could silently end up with wrong rows.
 
 use serde_json::json;
 
@@ -15,7 +15,7 @@ fn a_key_that_is_only_deferrably_unique_is_refused() {
 fn a_primary_key_that_is_dropped_and_made_again_under_full_identity_loses_no_row() {
     let river = River::new(&format!("{ITEMS} ALTER TABLE items REPLICA IDENTITY FULL"));
     river.once();
-    river.follow(
+    river.replicate(
         "ALTER TABLE items DROP CONSTRAINT items_pkey; INSERT INTO items VALUES (1, 'new');
          DELETE FROM items WHERE id = 1 AND name <> 'new'; ALTER TABLE items ADD PRIMARY KEY (id)",
         &["items"],
@@ -53,7 +53,7 @@ fn a_column_that_was_added_to_the_target_first_gets_the_default() {
     let river = River::new(ITEMS);
     river.once();
     river.target.sql("ALTER TABLE items ADD n int");
-    river.follow("ALTER TABLE items ADD n int DEFAULT 5", &["items"]);
+    river.replicate("ALTER TABLE items ADD n int DEFAULT 5", &["items"]);
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn a_backlog_is_read_in_rounds_in_binary_and_in_text() {
         let mut river =
             River::new(&format!("CREATE TABLE t (id int PRIMARY KEY, at timestamptz, doc jsonb, extra {extra})"));
         river.tune("BATCH_BYTES", 16 << 10).once();
-        river.follow(
+        river.replicate(
             "DO $$ BEGIN FOR i IN 0..40 LOOP
                  INSERT INTO t SELECT i * 100 + g, now(), to_jsonb(g) FROM generate_series(1, 100) g;
                  UPDATE t SET id = -id, at = 'infinity' WHERE id = i * 100 + 1; DELETE FROM t WHERE id = i * 100 + 2;

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::attach;
 use crate::{
-    conformance::Trial,
+    conformance::targets::Pipeline,
     rig::{LARGE, River},
 };
 
@@ -22,8 +22,8 @@ pub fn each_member_keeps_to_its_own_rows(vendor: &'static str) {
     );
     let keyless = ["east", "west"]
         .map(|side| format!("ALTER TABLE bag_{side} DROP CONSTRAINT bag_{side}_pkey, REPLICA IDENTITY FULL;"));
-    let mut trial =
-        Trial::new(&|river: &mut River| attach(vendor, river), &format!("{LARGE} {tables} {}", keyless.concat()));
+    let mut pipeline =
+        Pipeline::new(&|river: &mut River| attach(vendor, river), &format!("{LARGE} {tables} {}", keyless.concat()));
     let rules = |columns: serde_json::Value| {
         json!([
             {"name": "public.*", "columns": columns},
@@ -34,37 +34,41 @@ pub fn each_member_keeps_to_its_own_rows(vendor: &'static str) {
         ])
     };
     let next = json!({"name": "later", "expression": "id + 1", "type": "bigint"});
-    let retypes = trial.subject.retypes_merged_columns();
-    trial.refine(rules(if retypes { json!([next]) } else { json!([next, {"name": "n", "type": "bigint"}]) }));
-    if !trial.subject.merges_tables() {
-        trial.river.cli(&["run", "--once"]).expect(2, &["mergeInto"]);
+    let retypes = pipeline.target.retypes_merged_columns();
+    pipeline.override_tables(rules(if retypes {
+        json!([next])
+    } else {
+        json!([next, {"name": "n", "type": "bigint"}])
+    }));
+    if !pipeline.target.merges_tables() {
+        pipeline.river.cli(&["run", "--once"]).expect(2, &["mergeInto"]);
         return;
     }
-    let follow = |trial: &Trial, changes: &str| {
-        trial.follow(&for_each(changes), &[]);
-        trial.river.cli(&["verify"]).expect(0, &[]);
+    let replicate = |pipeline: &Pipeline, changes: &str| {
+        pipeline.replicate(&for_each(changes), &[]);
+        pipeline.river.cli(&["verify"]).expect(0, &[]);
     };
-    follow(&trial, "");
-    follow(
-        &trial,
+    replicate(&pipeline, "");
+    replicate(
+        &pipeline,
         "UPDATE KIND_east SET n = 0 WHERE id = 1; DELETE FROM KIND_west WHERE id = 1; UPDATE KIND_west SET n = 5 WHERE id = 2",
     );
-    follow(&trial, "TRUNCATE KIND_east; INSERT INTO KIND_east VALUES (2, 2, 'after')");
-    follow(
-        &trial,
+    replicate(&pipeline, "TRUNCATE KIND_east; INSERT INTO KIND_east VALUES (2, 2, 'after')");
+    replicate(
+        &pipeline,
         "ALTER TABLE KIND_east ADD extra int DEFAULT 3;
          ALTER TABLE KIND_west RENAME body TO title; ALTER TABLE KIND_west DROP own",
     );
-    assert!(!trial.river.logs().contains("loaded again"), "{}", trial.river.logs());
+    assert!(!pipeline.river.logs().contains("loaded again"), "{}", pipeline.river.logs());
     let members =
         |east: usize, west: usize, kind: &str| format!("public.{kind}_east: {east}, public.{kind}_west: {west}");
-    assert_eq!(trial.tally("hard_east", "__source"), members(1, 3, "hard"));
-    assert_eq!(trial.tally("soft_east", "__source"), members(4, 4, "soft"));
-    assert_eq!(trial.tally("log_east", "__source"), members(7, 6, "log"));
-    assert_eq!(trial.tally("bag_east", "__source"), members(1, 3, "bag"));
-    assert_eq!(trial.tally("hard_east", "later"), "3: 2, 4: 1, 5: 1");
+    assert_eq!(pipeline.count_by("hard_east", "__source"), members(1, 3, "hard"));
+    assert_eq!(pipeline.count_by("soft_east", "__source"), members(4, 4, "soft"));
+    assert_eq!(pipeline.count_by("log_east", "__source"), members(7, 6, "log"));
+    assert_eq!(pipeline.count_by("bag_east", "__source"), members(1, 3, "bag"));
+    assert_eq!(pipeline.count_by("hard_east", "later"), "3: 2, 4: 1, 5: 1");
     assert_eq!(
-        trial
+        pipeline
             .rows("hard_east")
             .iter()
             .filter(|row| row["body"].is_some() || row.get("own").is_some_and(Option::is_some))
@@ -72,11 +76,11 @@ pub fn each_member_keeps_to_its_own_rows(vendor: &'static str) {
         1
     );
 
-    trial.refine(rules(json!([next, {"name": "n", "hash": {}}])));
+    pipeline.override_tables(rules(json!([next, {"name": "n", "hash": {}}])));
     if !retypes {
-        trial.river.once_fails(&["column n", "drop the table"]);
+        pipeline.river.once_fails(&["column n", "drop the table"]);
         return;
     }
-    follow(&trial, "DELETE FROM KIND_west WHERE id = 4");
-    assert!(trial.rows("log_east").iter().all(|row| row["n"].as_ref().is_none_or(|hash| hash.len() == 64)));
+    replicate(&pipeline, "DELETE FROM KIND_west WHERE id = 4");
+    assert!(pipeline.rows("log_east").iter().all(|row| row["n"].as_ref().is_none_or(|hash| hash.len() == 64)));
 }

@@ -1,0 +1,76 @@
+//! What every target must do. A [`TestTarget`] reads a target's tables back without using Tailrace, and
+//! `target_suite!` defines the tests for it.
+
+pub mod faults;
+pub mod modes;
+mod pipeline;
+mod postgres;
+pub mod schemas;
+pub mod shaping;
+pub mod types;
+
+pub use pipeline::Pipeline;
+
+use crate::rig::{Outcome, River};
+
+/// A whole table, with Tailrace's own columns.
+#[derive(Debug, Default, serde::Deserialize)]
+pub struct TableContents {
+    /// In the table's order.
+    pub columns: Vec<String>,
+    /// Each value as any text that PostgreSQL reads as the source column's type: `t` or `true`, `\x00ff`, ISO times.
+    pub rows: Vec<Vec<Option<String>>>,
+}
+
+pub trait TestTarget {
+    /// The names are those in the River's status.
+    fn read(&self, schema: &str, table: &str) -> Outcome<TableContents>;
+
+    /// The [`types::EXTREMES`] that must fail their table. All others must arrive.
+    fn cannot_hold(&self) -> &[&str] {
+        &[]
+    }
+
+    /// Whether it evaluates an `expression`. If not, it must refuse one.
+    fn calculates(&self) -> bool {
+        true
+    }
+
+    /// Whether it supports `mergeInto`. If not, it must refuse it.
+    fn merges_tables(&self) -> bool {
+        true
+    }
+
+    /// If not, a column whose width differs among members must be given one `type`.
+    fn retypes_merged_columns(&self) -> bool {
+        true
+    }
+
+    /// It keeps a log of changes whatever the loading mode, and never touches a row that it has written.
+    fn only_appends(&self) -> bool {
+        false
+    }
+}
+
+/// Points the River's Target at an empty place, and may set `target.schema`.
+pub type Attach<'a> = &'a dyn Fn(&mut River) -> Box<dyn TestTarget>;
+
+/// `target_suite!(attach)` defines the suite's tests in the module that calls it.
+macro_rules! target_suite {
+    ($attach:expr) => {
+        $crate::conformance::targets::target_suite! { $attach;
+            modes::every_loading_mode_follows_the_source,
+            types::extreme_values_arrive_or_fail_their_table,
+            faults::each_change_lands_once_despite_crashes_and_a_stale_writer,
+            schemas::columns_and_names_follow_the_source,
+            shaping::rules_apply_or_are_refused
+        }
+    };
+    ($attach:expr; $($module:ident::$test:ident),*) => {$(
+        #[test]
+        fn $test() {
+            $crate::conformance::targets::$module::$test(&$attach);
+        }
+    )*};
+}
+pub(crate) use target_suite;
