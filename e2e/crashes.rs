@@ -6,7 +6,7 @@ use std::{os::unix::process::ExitStatusExt, thread, time::Duration};
 
 use rustix::process::Signal;
 
-use crate::rig::{Bank, Cloud, ObjectStore, Outcome, Postgres, River, duckdb, each, eventually, files, holds};
+use crate::rig::{Bank, Cloud, ObjectStore, Outcome, Postgres, River, each, eventually, files, holds};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Mode {
@@ -170,23 +170,6 @@ fn a_reader_never_sees_half_of_a_transfer() {
     });
     bank.close();
     worker.stop();
-}
-
-#[test]
-fn a_snapshot_resumes_without_reading_finished_ranges_while_keys_move() {
-    let mut river = River::new(
-        "CREATE TABLE many (id int PRIMARY KEY, name text);
-         INSERT INTO many SELECT g, md5(g::text) FROM generate_series(1, 10000) g; ANALYZE many",
-    );
-    river.set("snapshot.parallelism", 1).tune("CHUNK_ROWS", 1000);
-    crash_at(&river, "snapshot.chunk_committed:4");
-    river
-        .source
-        .sql("UPDATE many SET id = id + 20000 WHERE id < 10; UPDATE many SET id = -id WHERE id BETWEEN 9990 AND 10000");
-    crash_at(&river, "snapshot.chunk_committed:3");
-    river.replicate("UPDATE many SET name = NULL WHERE id % 500 = 0; DELETE FROM many WHERE id % 777 = 0", &["many"]);
-    let read = duckdb(&river.zone(), "SELECT count(*) FROM 'data/public.many/snapshot/*.parquet'").unwrap();
-    assert!((9_900..11_500).contains(&read.parse().unwrap()), "{read} rows were read");
 }
 
 fn await_retention_past_the_present(river: &River) {

@@ -1,20 +1,10 @@
 //! Tables, views and queries that are polled.
 
-use std::{
-    os::unix::process::ExitStatusExt,
-    sync::{Arc, LazyLock},
-};
+use std::{os::unix::process::ExitStatusExt, sync::Arc};
 
 use serde_json::{Value, json};
 
 use crate::rig::{CHANGES, ITEMS, NEVER, Postgres, River, eventually, holds, same};
-
-/// It cannot make a logical slot, and `app` may not replicate.
-static PLAIN: LazyLock<Arc<Postgres>> = LazyLock::new(|| {
-    let server = Postgres::with(&[("wal_level", "replica"), ("max_prepared_transactions", "1")]);
-    server.admin().sql("ALTER ROLE app NOREPLICATION");
-    server
-});
 
 /// A table for each mode with a cursor, and a view of it for each mode that can read one.
 const TABLES: [&str; 4] = ["by_time", "by_both", "by_count", "by_xmin"];
@@ -53,7 +43,7 @@ fn all() -> Vec<&'static str> {
 
 #[test]
 fn every_mode_follows_its_rows_with_no_slot_and_no_right_to_replicate() {
-    let river = every_mode(&PLAIN);
+    let river = every_mode(&Postgres::for_polling());
     let advice = r#"CREATE INDEX ON public.by_time ("at")"#;
     let said = river.cli(&["check"]).expect(0, &["none is needed", "warning table public.by_time:", advice]).said();
     assert!(!said.contains("table public.by_count:"), "{said}");
@@ -83,35 +73,6 @@ fn every_mode_follows_its_rows_with_no_slot_and_no_right_to_replicate() {
     river.assert_equal(&all());
     river.replicate("ALTER TABLE by_xmin ADD note text DEFAULT 'x'; TRUNCATE by_count", &["by_xmin", "by_count"]);
     river.cli(&["teardown"]).expect(0, &[]);
-}
-
-#[test]
-fn ties_and_late_commits_arrive_exactly_once() {
-    let mut river = every_mode(&PLAIN);
-    river.set("target.loadingMode", "AppendOnly").once();
-    let insert = |name: &str| for_each_table(&format!("INSERT INTO TBL (name) VALUES ('{name}')"));
-    river.replicate(&for_each_table("INSERT INTO TBL (name, at) VALUES ('tie', '2020-01-01')"), &all());
-
-    let late = river.source.begin(&format!("{} SAVEPOINT s; {} RELEASE s", insert("late"), insert("nested")));
-    river.replicate(&insert("overtakes"), &all());
-    river.replicate(&insert("overtakes again"), &all());
-    late.commit();
-    river.replicate("", &all());
-    river.replicate("", &all());
-    assert_eq!(river.target.sql("SELECT DISTINCT __op FROM by_count ORDER BY 1"), "insert\nsnapshot");
-
-    river.source.sql(&format!("BEGIN; {} PREPARE TRANSACTION 'late'", insert("prepared")));
-    river.replicate(&insert("overtakes"), &all());
-    river.replicate("COMMIT PREPARED 'late'", &all());
-
-    // The same beside a historical load.
-    let late = river.source.begin(&insert("late"));
-    river.source.sql(&insert("overtakes"));
-    river.set("target.loadingMode", "UpsertMerge");
-    river.cli(&["history", "restart", "*.*", "--discard-history"]).expect(0, &[]);
-    river.assert_equal(&all());
-    late.commit();
-    river.replicate("", &all());
 }
 
 #[test]
@@ -179,7 +140,7 @@ fn full_loads_and_queries_run_alongside_the_log_and_a_change_of_mode_resyncs() {
 #[test]
 fn what_cannot_be_polled_says_why_and_the_rest_goes_on() {
     let mut river = River::on(
-        &PLAIN,
+        &Postgres::for_polling(),
         "CREATE TABLE pairs (a int, b text); INSERT INTO pairs VALUES (1, 'x'), (2, 'a');
          CREATE TABLE keyless (at date); CREATE TABLE untimed (id int PRIMARY KEY); CREATE VIEW v AS SELECT 1 AS id",
     );
@@ -218,7 +179,7 @@ fn what_cannot_be_polled_says_why_and_the_rest_goes_on() {
 
 #[test]
 fn a_crash_at_any_step_of_a_poll_loses_and_repeats_nothing() {
-    let mut river = every_mode(&PLAIN);
+    let mut river = every_mode(&Postgres::for_polling());
     river.set("target.loadingMode", "AppendOnly").tune("CHUNK_ROWS", 100).tune("BATCH_BYTES", 4000);
     let crash_after_inserts = |point| {
         river.source.sql(&for_each_table("INSERT INTO TBL (name) SELECT 'more' FROM generate_series(1, 150)"));
@@ -277,7 +238,7 @@ fn polled_rows_are_shaped_as_streamed_ones_are() {
 
 #[test]
 fn more_ties_than_a_cursor_remembers_are_not_sent_again_while_nothing_changes() {
-    let mut river = every_mode(&PLAIN);
+    let mut river = every_mode(&Postgres::for_polling());
     river.tune("TOKENS", 10).once();
     river.once();
     assert_eq!(river.table("public.by_time_view")["updates"], 0);
@@ -289,7 +250,7 @@ fn more_ties_than_a_cursor_remembers_are_not_sent_again_while_nothing_changes() 
 
 #[test]
 fn verify_raises_no_alarm_over_rows_that_were_written_after_a_poll() {
-    let mut river = River::on(&PLAIN, ITEMS);
+    let mut river = River::on(&Postgres::for_polling(), ITEMS);
     river.set("tables", json!([{"name": "public.items", "extract": {"mode": "Xmin"}}])).once();
     let script = river.path("inserts.sql");
     std::fs::write(&script, r"INSERT INTO items SELECT max(id) + 1 FROM items \watch 0.01").unwrap();
@@ -300,13 +261,13 @@ fn verify_raises_no_alarm_over_rows_that_were_written_after_a_poll() {
 
 #[test]
 fn a_foreign_table_whose_server_is_away_fails_alone() {
-    let mut river = River::on(&PLAIN, ITEMS);
+    let mut river = River::on(&Postgres::for_polling(), ITEMS);
     river.source.as_superuser().sql(&format!(
         "CREATE EXTENSION postgres_fdw;
          CREATE SERVER remote FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host '127.0.0.1', port '{}', dbname 'absent');
          CREATE USER MAPPING FOR app SERVER remote OPTIONS (user 'app', password_required 'false');
          CREATE FOREIGN TABLE far (id int, name text) SERVER remote OPTIONS (table_name 'items'); GRANT SELECT ON far TO app",
-        PLAIN.port
+        river.source.server.port
     ));
     river.set("tables", json!([{"name": "public.far"}, {"name": "public.*", "loadingMode": "Overwrite"}]));
     river.once_fails(&["public.far", "could not connect"]);
@@ -317,7 +278,7 @@ fn a_foreign_table_whose_server_is_away_fails_alone() {
 
 #[test]
 fn a_cursor_of_any_mode_is_set_once_and_a_wrong_one_is_refused() {
-    let mut river = every_mode(&PLAIN);
+    let mut river = every_mode(&Postgres::for_polling());
     river.set("target.loadingMode", "AppendOnly").once();
     let xmin = river.source.sql("SELECT txid_current()");
     river.replicate(&for_each_table("INSERT INTO TBL (name, at) VALUES ('again', '2021-01-01')"), &all());
@@ -346,7 +307,7 @@ fn a_cursor_of_any_mode_is_set_once_and_a_wrong_one_is_refused() {
 
 #[test]
 fn a_full_read_that_waits_for_the_schedule_gives_way_to_newer_ones() {
-    let mut river = River::on(&PLAIN, ITEMS);
+    let mut river = River::on(&Postgres::for_polling(), ITEMS);
     let items = json!({"name": "public.items", "extract": {"mode": "FullLoad", "every": "200ms"}});
     river.set("schedule", NEVER).set("tables", json!([items])).once();
     let worker = river.start();

@@ -7,11 +7,12 @@ const SETUP: &str = "
     CREATE TABLE things (id int PRIMARY KEY, n int, label varchar(5), feeling mood);
     INSERT INTO things SELECT g, g, 'x', 'sad' FROM generate_series(1, 4) g;";
 
-/// What keeps the old rows in place, untouched by a reload.
+/// The source suite checks that these apply in place.
+const ADD_AND_DROP: &[&str] = &["ALTER TABLE things ADD extra text", "ALTER TABLE things DROP n"];
+
+/// Changes that need no resync, so that the target's existing rows stay in place.
 const IN_PLACE: &[&str] = &[
-    "ALTER TABLE things ADD extra text",
     "ALTER TABLE things ADD extra int[] NOT NULL DEFAULT '{1,2}'",
-    "ALTER TABLE things DROP n",
     "ALTER TABLE things RENAME n TO m",
     "ALTER TABLE things RENAME id TO key; ALTER TABLE things RENAME n TO id; ALTER TABLE things RENAME key TO n",
     "ALTER TABLE things ALTER label TYPE varchar(50)",
@@ -62,7 +63,7 @@ fn a_change_that_the_stream_cannot_express_reloads_its_table_alone() {
 
 #[test]
 fn a_running_worker_notices_a_change_that_no_row_follows() {
-    each(IN_PLACE[..4].iter().chain(&REWRITING[..7]), |ddl| {
+    each(ADD_AND_DROP.iter().chain(&IN_PLACE[..2]).chain(&REWRITING[..7]), |ddl| {
         let river = River::new(SETUP);
         let worker = river.stream();
         river.source.sql(ddl);

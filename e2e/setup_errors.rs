@@ -76,32 +76,6 @@ fn an_unknown_field_is_refused_before_anything_is_made() {
 }
 
 #[test]
-fn check_changes_nothing() {
-    let river = River::new(ITEMS);
-    river.cli(&["check"]).expect(0, &[]);
-    assert_eq!(river.source.slots(), "");
-    assert_eq!(river.source.number("SELECT count(*) FROM pg_publication"), 0);
-    assert_eq!(river.target.number("SELECT count(*) FROM pg_stat_user_tables"), 0);
-}
-
-#[test]
-fn teardown_loads_what_is_captured_and_leaves_nothing_at_the_source() {
-    let mut river = River::new(ITEMS);
-    river.once();
-    river.set("target.paused", true);
-    river.source.sql(CHANGES);
-    river.once();
-    assert!(river.compare(&["items"]).is_err(), "a paused target was loaded");
-
-    river.set("target.paused", false);
-    river.cli(&["teardown"]).expect(0, &[]);
-    river.assert_equal(&["items"]);
-    assert_eq!(river.source.slots(), "");
-    assert_eq!(river.source.number("SELECT count(*) FROM pg_publication"), 0);
-    assert!(!river.zone().exists());
-}
-
-#[test]
 fn teardown_leaves_what_someone_else_made() {
     let mut river = River::new(&format!("{ITEMS} CREATE PUBLICATION theirs FOR TABLE items"));
     let slot = format!("theirs_{}", river.id);

@@ -1,12 +1,11 @@
-//! The slot and the publication: lost, taken, blocked, or holding too much.
+//! The slot and the publication: taken, blocked, or holding too much.
 
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::rig::{CHANGES, ITEMS, OTHERS, Postgres, Process, River, Worker, assert_says, each, eventually, holds};
-
-/// Some 40 MB of WAL that no River captures.
-const NOISE: &str = "SELECT pg_logical_emit_message(false, 'noise', repeat('x', 10000000)) FROM generate_series(1, 4);";
+use crate::rig::{
+    CHANGES, ITEMS, NOISE, OTHERS, Postgres, Process, River, Worker, assert_says, each, eventually, holds,
+};
 
 fn await_confirmed_to_the_present(river: &River) {
     let present = river.source.sql("SELECT pg_current_wal_lsn()");
@@ -39,30 +38,6 @@ fn with_the_target_down_capture_goes_on_and_the_slot_advances() {
     target.resume();
     river.await_equal(&["items"]);
     worker.stop();
-}
-
-#[test]
-fn a_gap_in_the_slot_is_never_passed_over() {
-    let drop_slot = "SELECT pg_drop_replication_slot('SLOT');";
-    let losses = [
-        ("dropped", drop_slot.to_owned()),
-        ("made anew", format!("{drop_slot} SELECT pg_create_logical_replication_slot('SLOT', 'pgoutput')")),
-        ("advanced", "SELECT pg_replication_slot_advance('SLOT', pg_current_wal_lsn())".into()),
-        ("invalidated", format!("{NOISE} CHECKPOINT")),
-    ];
-    each(losses, |(_, loss)| {
-        let mut river = River::on(&Postgres::with(&[("max_slot_wal_keep_size", "16MB")]), ITEMS);
-        river.once();
-        river.await_slot("NOT active");
-        let before = river.target.sql("TABLE items");
-        river.source.as_superuser().sql(&format!("{CHANGES} {}; {CHANGES}", loss.replace("SLOT", &river.slot())));
-        river.once_fails(&["onSlotLost"]);
-        assert_eq!(river.ready()["reason"], "SlotLost");
-        assert_eq!(river.target.sql("TABLE items"), before);
-
-        river.set("source.postgres.onSlotLost", "Resnapshot").replicate("", &["items"]);
-        river.replicate(CHANGES, &["items"]);
-    });
 }
 
 #[test]

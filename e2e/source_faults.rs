@@ -4,25 +4,8 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::rig::{
-    CHANGES, ITEMS, LARGE, OTHERS, PgBouncer, Postgres, River, Setup, assert_says, each, eventually, files, holds,
+    CHANGES, ITEMS, LARGE, OTHERS, PgBouncer, Postgres, River, Setup, assert_says, each, eventually, holds,
 };
-
-#[test]
-fn transactions_are_ordered_and_resumed_by_their_commits() {
-    let mut river = River::on(&Postgres::with(&[]), ITEMS);
-    river.set("target.loadingMode", "AppendOnly");
-    let worker = river.stream();
-    let slow = river.source.begin("INSERT INTO items VALUES (10, 'began first')");
-    river.source.sql("COPY items (id) FROM STDIN;\n21\n20\n22\n\\.\n");
-    river.target.await_answer("SELECT count(*) FROM items WHERE __op = 'insert'", "3");
-    drop(worker);
-    slow.commit();
-    river.once();
-    assert_eq!(
-        river.target.sql("SELECT id FROM items WHERE __op = 'insert' ORDER BY __transaction_order"),
-        "21\n20\n22\n10"
-    );
-}
 
 #[test]
 fn a_transaction_that_is_open_while_its_table_joins_is_not_missed() {
@@ -98,22 +81,6 @@ fn row_security_fails_its_table_and_names_the_right() {
     assert_says(&river.await_state("public.items", "Failed"), &["BYPASSRLS"]);
     river.assert_equal(&["others"]);
     assert!(!river.target.has_table("items"));
-}
-
-#[test]
-fn a_large_transaction_spills_to_files_and_shows_only_when_whole() {
-    let mut river = River::new(ITEMS);
-    river.tune("BATCH_BYTES", 100_000).once();
-    let data = river.zone().join("data");
-    let before = files(&data).len();
-    river.source.sql("INSERT INTO items SELECT g, md5(g::text) FROM generate_series(10, 20000) g");
-    let mut worker = river.start_to_freeze("capture.spilled:4");
-    worker.await_frozen();
-    assert!(files(&data).len() > before);
-    assert_eq!(river.target.number("SELECT count(*) FROM items"), 5);
-    worker.signal(Signal::CONT);
-    river.await_equal(&["items"]);
-    worker.stop();
 }
 
 #[test]

@@ -57,16 +57,6 @@ fn names_that_clash_after_cleaning_and_columns_named_like_ours_all_arrive() {
 }
 
 #[test]
-fn new_tables_are_included_unless_the_river_says_otherwise() {
-    for (policy, tables) in [("Include", "public.items public.others"), ("Ignore", "public.items")] {
-        let mut river = River::new(ITEMS);
-        river.set("newTables", policy).once();
-        river.replicate(&format!("{OTHERS} {CHANGES}"), &["items"]);
-        assert_eq!(target_tables(&river), tables);
-    }
-}
-
-#[test]
 fn a_table_joins_and_leaves_a_running_worker() {
     let mut river = River::new(&format!("{ITEMS} {OTHERS}"));
     river.set("tables", json!([{"name": "public.items"}]));

@@ -6,6 +6,8 @@ use std::{
     sync::Arc,
 };
 
+use serde_json::{Value, json};
+
 use super::{NEWEST, Outcome, Postgres, eventually, holds, postgres::postgres_program, try_run};
 
 #[derive(Clone)]
@@ -18,6 +20,20 @@ pub struct Database {
 impl Database {
     pub fn url(&self) -> String {
         self.server.url(&self.user, &self.name)
+    }
+
+    /// The `source` field of a River that reads this database.
+    pub fn source_spec(&self) -> Value {
+        json!({"postgres": {"url": self.url()}})
+    }
+
+    /// Drops the database and its slots, to make room on a shared server. The server may be down.
+    pub fn remove(&self) {
+        let name = &self.name;
+        let _ = self.server.admin().try_sql(&format!(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}';
+             DROP DATABASE IF EXISTS {name}"
+        ));
     }
 
     pub fn as_user(&self, user: &str) -> Self {

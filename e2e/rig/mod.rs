@@ -27,9 +27,13 @@ pub const OTHERS: &str = "CREATE TABLE others (id serial PRIMARY KEY); INSERT IN
 pub const LARGE: &str = "CREATE FUNCTION large(seed int) RETURNS text LANGUAGE sql
                          AS $$ SELECT string_agg(md5(seed || '.' || g), '') FROM generate_series(1, 300) g $$;";
 
+/// Some 40 MB of WAL that no River captures.
+pub const NOISE: &str =
+    "SELECT pg_logical_emit_message(false, 'noise', repeat('x', 10000000)) FROM generate_series(1, 4);";
+
 pub use bank::Bank;
 pub use compare::{same, same_lines};
-pub use database::Database;
+pub use database::{Database, Transaction};
 pub use network::{PgBouncer, Proxy};
 pub use postgres::{NEWEST, Postgres, Setup};
 pub use process::{CommandOutput, Process, free_port, is_listening, program, run, scratch, tools, try_run};

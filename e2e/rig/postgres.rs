@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
     process::Command,
     sync::{
-        Arc, Mutex,
+        Arc, LazyLock, Mutex,
         atomic::{AtomicU32, Ordering},
     },
 };
@@ -65,6 +65,16 @@ impl Postgres {
         static SERVERS: Mutex<BTreeMap<(&str, u32), Arc<Postgres>>> = Mutex::new(BTreeMap::new());
         let mut servers = SERVERS.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         servers.entry((purpose, version)).or_insert_with(|| Self::start(Setup { version, ..Setup::default() })).clone()
+    }
+
+    /// A shared server that cannot create a logical slot, and on which `app` may not replicate.
+    pub fn for_polling() -> Arc<Self> {
+        static SERVER: LazyLock<Arc<Postgres>> = LazyLock::new(|| {
+            let server = Postgres::with(&[("wal_level", "replica"), ("max_prepared_transactions", "1")]);
+            server.admin().sql("ALTER ROLE app NOREPLICATION");
+            server
+        });
+        SERVER.clone()
     }
 
     pub fn with(settings: &[(&str, &str)]) -> Arc<Self> {

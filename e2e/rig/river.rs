@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     fs,
     ops::{Deref, DerefMut},
+    os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
     process::Command,
     sync::atomic::{AtomicU32, Ordering},
@@ -17,9 +18,10 @@ use super::{
     CommandOutput, Database, NEWEST, Outcome, Postgres, Process, eventually, holds, program, run, same, scratch,
 };
 
-pub struct River {
+/// `S` is the source database. Only the source conformance suite uses another type than PostgreSQL's.
+pub struct River<S = Database> {
     pub id: String,
-    pub source: Database,
+    pub source: S,
     pub target: Database,
     pub binary: PathBuf,
     /// For the commands that are started from now on.
@@ -27,25 +29,17 @@ pub struct River {
     /// The specs of `river` and `target`, and the `secret` that they may refer to.
     documents: Value,
     folder: TempDir,
+    remove_source: fn(&S),
 }
 
-impl River {
-    /// Replicates every table of a new source database, which `setup` fills.
-    pub fn new(setup: &str) -> Self {
-        Self::on(&Postgres::shared("sources", NEWEST), setup)
-    }
-
-    pub fn on(server: &std::sync::Arc<Postgres>, setup: &str) -> Self {
-        Self::between(server.database(), Postgres::shared("targets", NEWEST).database(), setup)
-    }
-
-    pub fn between(source: Database, target: Database, setup: &str) -> Self {
+impl<S> River<S> {
+    /// `spec` is the River's `source` field. `remove_source` is called when the River is dropped.
+    pub fn with_source(source: S, spec: Value, remove_source: fn(&S), target: Database) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        source.sql(setup);
         let id = format!("river{}", COUNT.fetch_add(1, Ordering::Relaxed));
         let river = json!({
             "id": id,
-            "source": {"postgres": {"url": source.url()}},
+            "source": spec,
             "target": {"name": "copy", "schema": "public"},
             "flushInterval": "100ms",
             "tables": [{"name": "*.*"}],
@@ -58,6 +52,7 @@ impl River {
             binary: env!("CARGO_BIN_EXE_tailrace").into(),
             env: [("TAILRACE_TEST_SURVEY_MS".into(), "300".into())].into(),
             folder: scratch(),
+            remove_source,
         };
         river.write_manifests();
         river
@@ -126,11 +121,6 @@ impl River {
         self.path(".tailrace/zone").join(&self.id)
     }
 
-    /// The name of the slot, and of the publication.
-    pub fn slot(&self) -> String {
-        format!("tailrace_{}", self.id)
-    }
-
     /// `tailrace ARGUMENTS -f river.yaml`
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = program(&self.binary);
@@ -172,25 +162,16 @@ impl River {
         self.spawn(self.command(&["run"]).env("TAILRACE_CRASH_AT", point))
     }
 
+    /// Runs a worker until it aborts at the crash point.
+    #[track_caller]
+    pub fn crash_at(&self, point: &str) {
+        let status = self.start_to_crash(point).wait();
+        assert_eq!(status.signal(), Some(Signal::ABORT.as_raw()), "it ended, but not at {point}");
+    }
+
     pub fn start_to_freeze(&self, point: &str) -> Worker {
         require_crash_points();
         self.spawn(self.command(&["run"]).env("TAILRACE_FREEZE_AT", point))
-    }
-
-    /// A worker that has caught up and holds the slot.
-    #[track_caller]
-    pub fn stream(&self) -> Worker {
-        self.once();
-        let worker = self.start();
-        self.await_slot("active");
-        worker
-    }
-
-    /// Waits for a condition on the slot's row in `pg_replication_slots`.
-    #[track_caller]
-    pub fn await_slot(&self, condition: &str) {
-        let query = "FROM pg_replication_slots WHERE database = current_database() AND NOT temporary";
-        self.source.await_answer(&format!("SELECT {condition} {query}"), "t");
     }
 
     pub fn status(&self) -> Value {
@@ -234,6 +215,53 @@ impl River {
         });
     }
 
+    /// What every command has printed so far, oldest first.
+    pub fn logs(&self) -> String {
+        let files = fs::read_dir(&self.folder).unwrap().map(|entry| entry.unwrap().path());
+        let mut logs: Vec<_> = files.filter(|file| file.extension().is_some_and(|end| end == "log")).collect();
+        logs.sort();
+        logs.iter().map(|log| format!("--\n{}", String::from_utf8_lossy(&fs::read(log).unwrap()))).collect()
+    }
+}
+
+/// What needs a PostgreSQL source.
+impl River {
+    /// Replicates every table of a new source database, which `setup` fills.
+    pub fn new(setup: &str) -> Self {
+        Self::on(&Postgres::shared("sources", NEWEST), setup)
+    }
+
+    pub fn on(server: &std::sync::Arc<Postgres>, setup: &str) -> Self {
+        Self::between(server.database(), Postgres::shared("targets", NEWEST).database(), setup)
+    }
+
+    pub fn between(source: Database, target: Database, setup: &str) -> Self {
+        source.sql(setup);
+        let spec = source.source_spec();
+        Self::with_source(source, spec, Database::remove, target)
+    }
+
+    /// The name of the slot, and of the publication.
+    pub fn slot(&self) -> String {
+        format!("tailrace_{}", self.id)
+    }
+
+    /// A worker that has caught up and holds the slot.
+    #[track_caller]
+    pub fn stream(&self) -> Worker {
+        self.once();
+        let worker = self.start();
+        self.await_slot("active");
+        worker
+    }
+
+    /// Waits for a condition on the slot's row in `pg_replication_slots`.
+    #[track_caller]
+    pub fn await_slot(&self, condition: &str) {
+        let query = "FROM pg_replication_slots WHERE database = current_database() AND NOT temporary";
+        self.source.await_answer(&format!("SELECT {condition} {query}"), "t");
+    }
+
     pub fn compare(&self, tables: &[&str]) -> Outcome {
         tables.iter().try_for_each(|table| same(&self.source, table, &self.target, table, table))
     }
@@ -257,30 +285,17 @@ impl River {
         self.once();
         self.assert_equal(tables);
     }
-
-    /// What every command has printed so far, oldest first.
-    pub fn logs(&self) -> String {
-        let files = fs::read_dir(&self.folder).unwrap().map(|entry| entry.unwrap().path());
-        let mut logs: Vec<_> = files.filter(|file| file.extension().is_some_and(|end| end == "log")).collect();
-        logs.sort();
-        logs.iter().map(|log| format!("--\n{}", String::from_utf8_lossy(&fs::read(log).unwrap()))).collect()
-    }
 }
 
-impl Drop for River {
+impl<S> Drop for River<S> {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let logs = self.logs();
             let lines: Vec<_> = logs.lines().collect();
             eprintln!("the last that {} logged:\n{}", self.id, lines[lines.len().saturating_sub(25)..].join("\n"));
         }
-        // Makes room on a shared server. Its slots go with a database.
-        for Database { server, name, .. } in [&self.source, &self.target] {
-            let _ = server.admin().try_sql(&format!(
-                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}';
-                 DROP DATABASE IF EXISTS {name}"
-            ));
-        }
+        (self.remove_source)(&self.source);
+        self.target.remove();
     }
 }
 

@@ -1,8 +1,7 @@
 //! A River together with the target that it loads, and the comparison of that target's rows with the source's.
 
-use std::{cell::RefCell, collections::BTreeMap, os::unix::process::ExitStatusExt};
+use std::{cell::RefCell, collections::BTreeMap};
 
-use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{Attach, TestTarget};
@@ -65,8 +64,7 @@ impl Pipeline {
 
     #[track_caller]
     pub fn crash_at(&self, point: &str) {
-        let status = self.river.start_to_crash(point).wait();
-        assert_eq!(status.signal(), Some(Signal::ABORT.as_raw()), "it ended, but not at {point}");
+        self.river.crash_at(point);
     }
 
     /// Makes changes at the source, runs once, and compares.
