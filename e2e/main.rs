@@ -21,6 +21,7 @@ mod limits;
 mod loading;
 mod logic;
 mod manual;
+mod missing_grants;
 mod packaging;
 mod positions;
 mod query_modes;

@@ -130,3 +130,30 @@ fn an_existing_table_is_adopted_only_if_its_rows_name_their_member() {
     river.target.sql("ALTER TABLE everything ADD __source text DEFAULT 'tenant_a.orders'");
     expect(&river, "", COLUMNS, "everything");
 }
+
+#[test]
+fn a_member_that_joins_keeps_the_adopted_rows_that_name_it() {
+    let mut river = tenants();
+    river.target.sql(
+        "CREATE TABLE everything (id int8, __source text);
+         INSERT INTO everything VALUES (901, 'tenant_a.orders'), (902, 'tenant_b.orders')",
+    );
+    river.set("target.onExistingTable", "Adopt").once();
+    assert_eq!(river.target.sql("SELECT count(*) FROM everything WHERE id > 900"), "2");
+}
+
+#[test]
+fn a_table_with_adopted_rows_needs_a_source_column_to_become_a_merge_into() {
+    let mut river = River::new(
+        "CREATE TABLE a (id int PRIMARY KEY); INSERT INTO a VALUES (1);
+         CREATE TABLE b (id int PRIMARY KEY); INSERT INTO b VALUES (1)",
+    );
+    river.target.sql("CREATE TABLE b (id int); INSERT INTO b VALUES (9)");
+    river.set("target.onExistingTable", "Adopt");
+    river.set("tables", json!([{"name": "public.a"}, {"name": "public.b"}])).once();
+    // All rows of `a` came from the River, so it can be converted. `b` has an adopted row.
+    river.set("tables", json!([{"name": "public.a", "mergeInto": "a"}, {"name": "public.b"}])).once();
+    river.set("tables", json!([{"name": "public.a", "mergeInto": "a"}, {"name": "public.b", "mergeInto": "b"}]));
+    river.once_fails(&["no column __source"]);
+    assert_eq!(river.target.sql("SELECT count(*) FROM b"), "2");
+}

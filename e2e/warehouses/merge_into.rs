@@ -84,3 +84,26 @@ pub fn each_member_keeps_to_its_own_rows(vendor: &'static str) {
     replicate(&pipeline, "DELETE FROM KIND_west WHERE id = 4");
     assert!(pipeline.rows("log_east").iter().all(|row| row["n"].as_ref().is_none_or(|hash| hash.len() == 64)));
 }
+
+/// The code that decides this is the same for every warehouse, so one of them is enough.
+#[test]
+fn a_member_that_joins_keeps_the_adopted_rows_that_name_it() {
+    let mut pipeline = Pipeline::new(
+        &|river: &mut River| attach("clickhouse", river),
+        "CREATE TABLE a (id int PRIMARY KEY, n text); INSERT INTO a VALUES (1, 'a');
+         CREATE TABLE b (id int PRIMARY KEY, n text); INSERT INTO b VALUES (1, 'b'), (2, 'gone')",
+    );
+    let only_a = json!([{"name": "public.a", "mergeInto": "a"}]);
+    let both = json!([{"name": "public.a", "mergeInto": "a"}, {"name": "public.b", "mergeInto": "a"}]);
+    pipeline.river.set("target.onExistingTable", "Adopt").set("tables", json!([{"name": "public.a"}])).once();
+    pipeline.river.set("tables", only_a.clone()).once();
+    pipeline.river.set("tables", both.clone()).once();
+    assert_eq!(pipeline.count_by("a", "n"), "a: 1, b: 1, gone: 1");
+
+    // Another River adopts the table, and `b` joins it with one row fewer than the target has.
+    pipeline.river.source.sql("DELETE FROM b WHERE id = 2");
+    let other = format!("{}b", pipeline.river.id);
+    pipeline.river.set("tables", only_a).set("id", other).once();
+    pipeline.river.set("tables", both).once();
+    assert_eq!(pipeline.count_by("a", "n"), "a: 1, b: 1, gone: 1");
+}
