@@ -93,8 +93,8 @@ impl<'a> Comparison<'a> {
     }
 }
 
-/// Polls inside the server, which costs the contender next to nothing. It commits each time, since a snapshot that stayed
-/// open would keep the contender from pruning old row versions.
+/// Polls inside the server, which costs the contender next to nothing. It commits each time, since a snapshot that
+/// stayed open would keep the contender from pruning old row versions.
 fn wait_until(database: &Database, query: &str) {
     database.sql(&format!(
         "SET statement_timeout = '30min';

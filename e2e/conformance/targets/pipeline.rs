@@ -170,8 +170,8 @@ pub fn is_deleted(row: &Row) -> bool {
     ["t", "true", "1"].contains(&text(row, "__deleted").to_lowercase().as_str())
 }
 
-/// Returns the rows that should equal the source's. A log is replayed, and must hold each change once. Rows match by `id`,
-/// or without one by all their values.
+/// Returns the rows that should equal the source's. A log is replayed, and must hold each change once. Rows match by
+/// `id`, or without one by all their values.
 fn live(mut rows: Vec<Row>, columns: &[String]) -> Outcome<Vec<Row>> {
     if rows.first().is_none_or(|row| !row.contains_key("__op")) {
         return Ok(rows.into_iter().filter(|row| !is_deleted(row)).collect());
