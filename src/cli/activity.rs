@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     model::{Activity, ActivityFilter, Severity, TablePattern},
-    worker::Question,
+    worker::Request,
     zone::ActivityPage,
 };
 
@@ -46,7 +46,7 @@ pub async fn activity(options: Options) -> Outcome {
     let mut after = None;
     let mut found_any = false;
     loop {
-        let page: ActivityPage = subject.ask(&Question::Activity { filter: filter.clone(), after }).await?;
+        let page: ActivityPage = subject.send(&Request::Activity { filter: filter.clone(), after }).await?;
         found_any |= !page.entries.is_empty();
         let shown = show(&page.entries, options.output);
         match page.after.filter(|_| shown) {
@@ -56,7 +56,7 @@ pub async fn activity(options: Options) -> Outcome {
         }
     }
     // The activity log can outlive the River's status, so a missing status is an error only if the log is empty too.
-    let all: ActivityPage = subject.ask(&Question::Activity { filter: ActivityFilter::default(), after: None }).await?;
+    let all: ActivityPage = subject.send(&Request::Activity { filter: ActivityFilter::default(), after: None }).await?;
     if all.entries.is_empty() { subject.check_has_run() } else { Ok(()) }
 }
 

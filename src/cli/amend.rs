@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api::{Amendment, Kind, Phase, River, RiverStatus, without_nulls},
     model::{Error, HistoricalLoad, TablePattern, TableState, check_known},
-    worker::Question,
+    worker::Request,
 };
 
 #[derive(clap::Args)]
@@ -57,7 +57,7 @@ pub async fn skip(TableOptions { tables, apply_mode }: TableOptions, skip: bool)
     // `include` may name source tables that the River does not track yet, so it asks the source.
     if skip {
         subject.check_tables(&patterns).await?;
-    } else if let Ok(known) = subject.ask::<Vec<_>>(&Question::SourceTables).await {
+    } else if let Ok(known) = subject.send::<Vec<_>>(&Request::SourceTables).await {
         let queries = tables_in(&subject.status().await?).unwrap_or_default();
         check_known(&patterns, &known.into_iter().chain(queries).collect::<std::collections::BTreeSet<_>>())?;
     }

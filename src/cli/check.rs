@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     model::Reason,
-    worker::{self, CheckReport, PlannedTable, Question},
+    worker::{self, CheckReport, PlannedTable, Request},
 };
 
 /// A finding longer than this gets its SQL on a separate line.
@@ -34,7 +34,7 @@ pub async fn check(Options { which, plan }: Options) -> Outcome {
         let CheckReport { findings, tables } = match &subject {
             // Check the files directly, because they may be newer than what a running worker has loaded.
             RiverHandle::Local(local) => worker::check_river(&local.plan()?, plan).await,
-            RiverHandle::Cluster(_) => subject.ask(&Question::Check { plan }).await?,
+            RiverHandle::Cluster(_) => subject.send(&Request::Check { plan }).await?,
         };
         print(format_args!("River {}", subject.name()));
         for (checked, outcome) in findings {

@@ -7,7 +7,7 @@ use super::{Failure, Outcome, print};
 use crate::{
     api::{Problem, pod::CONTROL_SOCKET},
     operator,
-    worker::{self, Answer, Line},
+    worker::{self, ControlClient, Response},
 };
 
 pub async fn operator(options: operator::Options, stop: CancellationToken) -> Outcome {
@@ -18,21 +18,22 @@ pub async fn worker(river: String, stop: CancellationToken) -> Outcome {
     Ok(worker::run_in_pod(client()?, river, stop).await?)
 }
 
-pub async fn errand(stop: CancellationToken) -> Outcome {
-    let outcome = stop.run_until_cancelled(worker::run_errand()).await;
+pub async fn job(stop: CancellationToken) -> Outcome {
+    let outcome = stop.run_until_cancelled(worker::run_job()).await;
     outcome.ok_or(Failure::Failed("stopped by a signal".into()))?.map_err(|problem| Failure::Failed(problem.message))
 }
 
 /// Forwards a command's request to this pod's worker, and prints the response.
-pub async fn ask(question: &str) -> Outcome {
-    let answer: Answer = match (serde_json::from_str(question), Line::open(CONTROL_SOCKET.as_ref()).await) {
-        (Err(error), _) => Err(Problem::versions_differ(error)),
-        (_, None) => {
-            Err(Problem::transient("Starting", "The worker has not started yet. Run `tailrace status` to see why."))
-        }
-        (Ok(question), Some(line)) => line.ask(&question).await,
-    };
-    print(serde_json::json!(answer));
+pub async fn forward_request(request: &str) -> Outcome {
+    let response: Response =
+        match (serde_json::from_str(request), ControlClient::connect(CONTROL_SOCKET.as_ref()).await) {
+            (Err(error), _) => Err(Problem::versions_differ(error)),
+            (_, None) => {
+                Err(Problem::transient("Starting", "The worker has not started yet. Run `tailrace status` to see why."))
+            }
+            (Ok(request), Some(client)) => client.send(&request).await,
+        };
+    print(serde_json::json!(response));
     Ok(())
 }
 

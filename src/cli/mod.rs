@@ -98,11 +98,11 @@ enum Command {
         river: String,
     },
     /// Check a Target, tear down a River or run a LogicRiver. The operator's Jobs start this command
-    #[command(hide = true)]
-    Errand,
+    #[command(name = "errand", hide = true)]
+    Job,
     /// Send a request to this pod's worker. Other commands start this one through the API server
     #[command(hide = true)]
-    Ask { question: String },
+    Ask { request: String },
 }
 
 #[derive(Subcommand)]
@@ -219,8 +219,8 @@ async fn dispatch(cli: Cli) -> Outcome {
         Command::Crds(options) => crds::crds(&options),
         Command::Operator(options) => in_pod::operator(*options, stop_on_signal()?).await,
         Command::Worker { river } => in_pod::worker(river, stop_on_signal()?).await,
-        Command::Errand => in_pod::errand(stop_on_signal()?).await,
-        Command::Ask { question } => in_pod::ask(&question).await,
+        Command::Job => in_pod::job(stop_on_signal()?).await,
+        Command::Ask { request } => in_pod::forward_request(&request).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tailrace", &mut script);

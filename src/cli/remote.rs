@@ -15,7 +15,7 @@ use super::{Failure, subject::RiverSelector};
 use crate::{
     api::{AUTHOR, AUTHOR_GENERATION, Problem, River, RiverAction, RiverActionStatus, did_you_mean, pod::BINARY},
     operator,
-    worker::{Answer, Question},
+    worker::{Request, Response},
 };
 
 pub const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -62,7 +62,7 @@ impl Remote {
     }
 
     /// Runs `tailrace ask` in the worker's pod, so only users who may exec there can see row data.
-    pub async fn ask(&self, question: &Question) -> Result<Answer, Failure> {
+    pub async fn send(&self, request: &Request) -> Result<Response, Failure> {
         let river = self.river().await?;
         let pods = self.api::<Pod>();
         let running = ListParams::default().labels(&operator::worker_selector(&river)).fields("status.phase=Running");
@@ -74,7 +74,7 @@ impl Remote {
             )));
         };
         let params = AttachParams::default().container("worker").stderr(false).max_stdout_buf_size(1 << 16);
-        let command = [BINARY.into(), "ask".into(), json!(question).to_string()];
+        let command = [BINARY.into(), "ask".into(), json!(request).to_string()];
         let started = pods.exec(&pod.name_any(), command, &params).await;
         let mut process = started.map_err(cannot("reach the worker (you need get and create on pods/exec)"))?;
         let mut answer = Vec::new();

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     model::{Position, metadata},
-    worker::{Question, Sample},
+    worker::{Request, Sample},
 };
 
 const MAX_CELL_WIDTH: usize = 40;
@@ -31,7 +31,7 @@ pub async fn sample(options: Options) -> Outcome {
     let [table] =
         tables.try_into().map_err(|_| Failure::Usage("Name one table, as in --table public.orders.".into()))?;
     subject.check_has_run()?;
-    let Sample { columns, events } = subject.ask(&Question::Sample { table, limit: options.limit.into() }).await?;
+    let Sample { columns, events } = subject.send(&Request::Sample { table, limit: options.limit.into() }).await?;
     let unchanged_index = columns.iter().position(|name| name == metadata::UNCHANGED);
     let is_unchanged = |event: &[Value], name: &str| {
         let unchanged = unchanged_index.and_then(|index| event.get(index)?.as_array());

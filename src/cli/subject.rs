@@ -9,7 +9,7 @@ use super::{Failure, remote::Remote};
 use crate::{
     api::{Problem, River, RiverStatus},
     model::{TableName, TablePattern, check_known},
-    worker::{Files, LocalRiver, Question, Workspace},
+    worker::{Files, LocalRiver, Request, Workspace},
 };
 
 #[derive(Clone, clap::Args)]
@@ -141,7 +141,7 @@ impl RiverHandle {
                 .iter()
                 .any(|entry| TablePattern::parse_argument(&entry.name).is_ok_and(|entry| entry.matches(table)))
         };
-        let mut tables: Vec<TableName> = self.ask(&Question::SourceTables).await.unwrap_or_default();
+        let mut tables: Vec<TableName> = self.send(&Request::SourceTables).await.unwrap_or_default();
         tables.retain(is_covered);
         check_known(patterns, &tables).map_err(|_| unknown.into())
     }
@@ -158,7 +158,7 @@ impl RiverHandle {
         let Self::Local(local) = self else {
             let mut status = self.river().await?.status.unwrap_or_default();
             if status.unlisted() > 0
-                && let Ok(RiverStatus { tables, table_counts, .. }) = self.ask(&Question::Status).await
+                && let Ok(RiverStatus { tables, table_counts, .. }) = self.send(&Request::Status).await
             {
                 status.tables = tables;
                 status.table_counts = table_counts;
@@ -175,10 +175,10 @@ impl RiverHandle {
         Ok(status)
     }
 
-    pub async fn ask<T: DeserializeOwned>(&self, question: &Question) -> Result<T, Failure> {
+    pub async fn send<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Failure> {
         let answer = match self {
-            Self::Local(local) => local.ask(question).await,
-            Self::Cluster(remote) => remote.ask(question).await?,
+            Self::Local(local) => local.send(request).await,
+            Self::Cluster(remote) => remote.send(request).await?,
         };
         Ok(serde_json::from_value(answer?).map_err(Problem::versions_differ)?)
     }

@@ -19,7 +19,7 @@ pub async fn teardown(workspace: &Workspace) -> Outcome {
         let name = local.name();
         let policy = local.river.spec.deletion_policy.unwrap_or_default();
         let leftovers = local.river.cleanup_instructions();
-        let _worker_lock = local.exclude_workers(&plan).await?;
+        let _worker_lock = local.lock_exclusive(&plan).await?;
         let slot_notes =
             worker::teardown(&plan, policy).await.map_err(|error| Failure::Failed(format!("{error} {leftovers}")))?;
         match policy {

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{Failure, Outcome, act, print};
 use crate::{
     model::counted,
-    worker::{Question, Verdict},
+    worker::{Request, Verdict},
 };
 
 #[derive(clap::Args)]
@@ -28,11 +28,11 @@ pub async fn verify(Options { action, repair }: Options) -> Outcome {
     for subject in subjects {
         subject.check_has_run()?;
         subject.check_tables(&tables).await?;
-        let verdicts: Vec<Verdict> = subject.ask(&Question::Verify { tables: tables.clone(), repair }).await?;
+        let verdicts: Vec<Verdict> = subject.send(&Request::Verify { tables: tables.clone(), repair }).await?;
         print(format_args!("River {}", subject.name()));
         for verdict in verdicts {
-            unequal += usize::from(verdict.is_bad());
-            print(format_args!("  {}", verdict.line(true)));
+            unequal += usize::from(verdict.is_failure());
+            print(format_args!("  {}", verdict.line_with_keys()));
         }
     }
     let remedy = if repair { "" } else { " Run `tailrace verify --repair` to read the differing rows again." };

@@ -1,4 +1,5 @@
-//! How a command reaches a running worker: one line of JSON each way, over a socket that only its user may open.
+//! The control socket, through which a command reaches a running worker. Each connection carries one JSON request and
+//! one JSON response.
 
 use std::{
     convert::Infallible,
@@ -14,69 +15,72 @@ use tokio::{
     net::{UnixListener, UnixStream},
 };
 
-use super::desk::{Answer, Desk, Question};
+use super::control_handler::{ControlHandler, Request, Response};
 use crate::api::Problem;
 
-const LONGEST_QUESTION: u64 = 1 << 20;
+const MAX_REQUEST_BYTES: u64 = 1 << 20;
 
-pub struct Line(UnixStream);
+pub struct ControlClient(UnixStream);
 
-impl Line {
-    /// None if no worker listens.
-    pub async fn open(socket: &Path) -> Option<Self> {
+impl ControlClient {
+    /// Returns `None` if no worker is listening.
+    pub async fn connect(socket: &Path) -> Option<Self> {
         UnixStream::connect(&Address::of(socket).ok()?.path).await.ok().map(Self)
     }
 
-    pub async fn ask(mut self, question: &Question) -> Answer {
-        let asked = async {
-            self.0.write_all(format!("{}\n", serde_json::to_string(question)?).as_bytes()).await?;
-            let mut answer = Vec::new();
-            self.0.read_to_end(&mut answer).await?;
-            Ok(serde_json::from_slice(&answer)?)
+    pub async fn send(mut self, request: &Request) -> Response {
+        let exchange = async {
+            self.0.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes()).await?;
+            let mut response = Vec::new();
+            self.0.read_to_end(&mut response).await?;
+            Ok(serde_json::from_slice(&response)?)
         };
         let lost =
             |_: io::Error| Problem::transient("WorkerStopped", "The worker stopped before it answered. Try again.");
-        asked.await.map_err(lost)?
+        exchange.await.map_err(lost)?
     }
 }
 
-/// The River runs on if the socket cannot be made.
-pub async fn serve(desk: &Desk, socket: &Path) -> Infallible {
-    let Err(error) = listen(desk, socket).await;
+/// Serves requests forever. If the socket fails, this only logs a warning, so that the River keeps running.
+pub async fn serve(handler: &ControlHandler, socket: &Path) -> Infallible {
+    let Err(error) = listen(handler, socket).await;
     tracing::warn!("Commands cannot reach this worker at {}: {error}", socket.display());
     std::future::pending().await
 }
 
-async fn listen(desk: &Desk, socket: &Path) -> io::Result<Infallible> {
+async fn listen(handler: &ControlHandler, socket: &Path) -> io::Result<Infallible> {
     socket.parent().map_or(Ok(()), fs::create_dir_all)?;
     fs::remove_file(socket).ok();
     let listener = UnixListener::bind(&Address::of(socket)?.path)?;
-    // Answers hold the source's rows.
+    // Responses contain source data, so only the worker's own user may connect.
     fs::set_permissions(socket, Permissions::from_mode(0o600))?;
-    let mut calls = FuturesUnordered::new();
+    let mut connections = FuturesUnordered::new();
     loop {
         tokio::select! {
-            accepted = listener.accept() => calls.push(answer(desk, accepted?.0)),
-            Some(answered) = calls.next() => answered.unwrap_or_else(|error| tracing::debug!("a command went away: {error}")),
+            accepted = listener.accept() => connections.push(serve_connection(handler, accepted?.0)),
+            Some(served) = connections.next() => {
+                served.unwrap_or_else(|error| tracing::debug!("a command disconnected: {error}"));
+            }
         }
     }
 }
 
-async fn answer(desk: &Desk, mut stream: UnixStream) -> io::Result<()> {
+async fn serve_connection(handler: &ControlHandler, mut stream: UnixStream) -> io::Result<()> {
     let (reader, mut writer) = stream.split();
-    let (mut reader, mut line) = (BufReader::new(reader.take(LONGEST_QUESTION)), String::new());
+    let mut reader = BufReader::new(reader.take(MAX_REQUEST_BYTES));
+    let mut line = String::new();
     reader.read_line(&mut line).await?;
-    let answer = match serde_json::from_str(&line) {
-        Ok(question) => tokio::select! {
-            answer = desk.answer(&question) => answer,
-            gone = reader.read_u8() => return gone.map(drop),
+    let response = match serde_json::from_str(&line) {
+        Ok(request) => tokio::select! {
+            response = handler.handle(&request) => response,
+            disconnected = reader.read_u8() => return disconnected.map(drop),
         },
         Err(error) => Err(Problem::versions_differ(error)),
     };
-    writer.write_all(&serde_json::to_vec(&answer)?).await
+    writer.write_all(&serde_json::to_vec(&response)?).await
 }
 
-/// A socket's address holds only about 100 bytes, so a longer path goes through its open folder.
+/// A socket's address holds only about 100 bytes, so a longer path is reached through a file descriptor of its folder.
 struct Address {
     path: PathBuf,
     _folder: Option<File>,

@@ -4,7 +4,7 @@
 //! <state>/zone/<id>/         the managed File Zone
 //! <state>/<id>/status.json   what `tailrace status` prints
 //! <state>/<id>/zone.json     the zone that the River began with
-//! <state>/<id>/amended.json  what commands have changed in its spec
+//! <state>/<id>/amended.json  the overrides that commands have made to its spec
 //! <state>/<id>/control.sock  where commands reach a running worker
 //! <state>/<id>/lock          keeps commands and workers from fencing each other
 //! ```
@@ -23,22 +23,21 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Answer, Engine, Line, Question, Secrets, Until,
-    amended::Amended,
-    control,
-    desk::Desk,
-    exclusion::{Access, LOCK},
+    ControlClient, Engine, Request, Response, Secrets, Until, control,
+    control_handler::ControlHandler,
     manifests::{File, Files, InvalidManifest, Manifests},
+    overrides::Overrides,
     resolve::Resolver,
+    worker_lock::{Access, LOCK_FILE},
 };
 use crate::{
     api::{Amendment, Binding, BoundZone, Problem, River, RiverAction, RiverSpec, RiverStatus, TargetSpec},
     model::{ActionProgress, Plan},
 };
 
-const AMENDED: &str = "amended.json";
+const OVERRIDES_FILE: &str = "amended.json";
 
-/// What `-f` and `--state-dir` say.
+/// The manifests and the state folder that a command was given with `-f` and `--state-dir`.
 pub struct Workspace {
     pub files: Files,
     pub state_dir: PathBuf,
@@ -48,11 +47,11 @@ pub struct Workspace {
 
 #[derive(Clone)]
 pub struct LocalRiver {
-    /// As amended.
+    /// The River with its overrides applied.
     pub river: River,
-    /// As the files have it.
+    /// The spec as it is written in the manifests.
     pub written: RiverSpec,
-    pub(super) amended: Amended,
+    pub(super) overrides: Overrides,
     pub(super) actions: Vec<RiverAction>,
     target: Option<TargetSpec>,
     secrets: Secrets,
@@ -60,7 +59,7 @@ pub struct LocalRiver {
 }
 
 impl Workspace {
-    /// Never empty.
+    /// Returns at least one River, or an error.
     pub fn rivers(&self) -> Result<Vec<LocalRiver>, InvalidManifest> {
         self.rivers_in(&self.files.read()?)
     }
@@ -74,7 +73,7 @@ impl Workspace {
         if let Some(action) = manifests.actions.iter().find(lacks_river) {
             let (name, river) = (action.name_any(), action.river().unwrap_or_default());
             return Err(InvalidManifest(format!(
-                "RiverAction {name}: River {river} is not in the files, in its namespace. Add it."
+                "RiverAction {name}: River {river} is not in the files, or is in another namespace. Add it."
             )));
         }
         let mut claims = BTreeMap::new();
@@ -91,18 +90,18 @@ impl Workspace {
                     |action: &&RiverAction| action.namespace() == river.namespace() && action.river() == Some(&name);
                 let mut local = LocalRiver {
                     written: river.spec.clone(),
-                    amended: Amended::default(),
+                    overrides: Overrides::default(),
                     actions: manifests.actions.iter().filter(is_own).cloned().collect(),
                     river,
                     target: target.map(|target| target.spec.clone()),
                     secrets: manifests.secrets.get(&namespace).cloned().unwrap_or_default(),
                     state_dir: self.state_dir.clone(),
                 };
-                local.amended = local.stored_amendments()?.still_over(&local.written);
-                local.river.spec = local.amended.apply(&local.written).map_err(|error| {
+                local.overrides = local.stored_overrides()?.without_superseded(&local.written);
+                local.river.spec = local.overrides.apply(&local.written).map_err(|error| {
                     local.invalid(&format!(
-                        "{} does not fit it: {error}. Delete that file.",
-                        local.file(AMENDED).display()
+                        "the overrides in {} cannot be applied to its spec: {error}. Delete that file.",
+                        local.file(OVERRIDES_FILE).display()
                     ))
                 })?;
                 rivers.push(local);
@@ -127,60 +126,61 @@ impl LocalRiver {
         let resolver = Resolver { secrets: &self.secrets, local_zone, in_pod: false };
         let mut plan =
             resolver.plan(&self.river, &self.binding()?).map_err(|problem| self.invalid(&problem.message))?;
-        self.amended.sign(&mut plan.spec_revision);
+        self.overrides.set_authors(&mut plan.spec_revision);
         Ok(plan)
     }
 
     pub async fn is_running(&self) -> bool {
-        Line::open(&self.control_socket()).await.is_some()
+        ControlClient::connect(&self.control_socket()).await.is_some()
     }
 
-    /// Asks the running worker, since a second one would fence it. If none runs and one is needed, one does meanwhile.
-    pub async fn ask(&self, question: &Question) -> Answer {
+    /// Sends the request to the running worker, because a second worker would fence it. If none is running, this
+    /// process handles the request, and runs a temporary worker if the request needs one.
+    pub async fn send(&self, request: &Request) -> Response {
         let socket = self.control_socket();
-        let _alone = if question.needs_a_worker() {
+        let _lock = if request.needs_a_worker() {
             match self.access(|| self.plan().ok()).await.map_err(|error| Problem::from(&error))? {
-                Access::Worker(line) => return line.ask(question).await,
-                Access::Alone(exclusion) => Some(exclusion),
+                Access::Worker(client) => return client.send(request).await,
+                Access::Exclusive(lock) => Some(lock),
             }
-        } else if let Some(line) = Line::open(&socket).await {
-            return line.ask(question).await;
+        } else if let Some(client) = ControlClient::connect(&socket).await {
+            return client.send(request).await;
         } else {
             None
         };
         let plan = self.plan().map_err(|invalid| Problem::stalled("InvalidSpec", invalid.0))?;
         let (_plans, plans) = watch::channel(Arc::new(plan));
-        let desk = Desk {
+        let handler = ControlHandler {
             engine: Engine::new(),
             plans,
             statuses: watch::channel(self.status().unwrap_or_default()).1,
-            outdated: None,
+            spec_problem: None,
         };
-        if !question.needs_a_worker() {
-            return desk.answer(question).await;
+        if !request.needs_a_worker() {
+            return handler.handle(request).await;
         }
-        let answered = CancellationToken::new();
+        let stop = CancellationToken::new();
         let work = async {
-            let ended = desk.engine.run(desk.plans.clone(), Until::Stopped, answered.clone()).await;
+            let ended = handler.engine.run(handler.plans.clone(), Until::Stopped, stop.clone()).await;
             ended.map_err(|error| Problem::from(&error))
         };
-        let answer = async {
-            let _ends_the_work = answered.clone().drop_guard();
+        let response = async {
+            let _stop_engine = stop.clone().drop_guard();
             tokio::select! {
-                answer = desk.answer(question) => Ok(answer),
-                never = control::serve(&desk, &socket) => match never {},
+                response = handler.handle(request) => Ok(response),
+                never = control::serve(&handler, &socket) => match never {},
             }
         };
-        let ((), answer) = tokio::try_join!(work, answer)?;
-        self.leave_status(&desk.engine.report());
-        answer
+        let ((), response) = tokio::try_join!(work, response)?;
+        self.save_final_status(&handler.engine.report());
+        response
     }
 
-    /// What a worker that ran for one question found.
-    fn leave_status(&self, report: &crate::model::Report) {
+    /// Saves the status of a temporary worker, so that `tailrace status` shows it.
+    fn save_final_status(&self, report: &crate::model::Report) {
         if report.started {
-            let setting = super::status::StatusContext::of(&self.river, 1, None);
-            let mut status = super::status::status_of(report, &setting, &self.status().unwrap_or_default());
+            let context = super::status::StatusContext::of(&self.river, 1, None);
+            let mut status = super::status::status_of(report, &context, &self.status().unwrap_or_default());
             status.touch();
             self.write_status(&status)
                 .and_then(|()| self.remember_zone())
@@ -188,26 +188,28 @@ impl LocalRiver {
         }
     }
 
-    /// Returns when it has succeeded or failed.
+    /// Performs the action, and returns once it has succeeded or failed.
     pub async fn perform(&self, action: RiverAction) -> Result<ActionProgress, Problem> {
-        serde_json::from_value(self.ask(&Question::Act(action.into())).await?).map_err(Problem::versions_differ)
+        serde_json::from_value(self.send(&Request::Act(action.into())).await?).map_err(Problem::versions_differ)
     }
 
-    /// Whether that changed anything.
+    /// Stores the amendments as overrides. Returns whether they change the spec.
     pub fn amend(&self, amendments: &[Amendment], author: &str) -> io::Result<bool> {
-        let mut amended = self.amended.clone();
-        amendments.iter().for_each(|amendment| amended.add(amendment.clone(), author, &self.written));
-        if amended.apply(&self.written)? == self.river.spec {
+        let mut overrides = self.overrides.clone();
+        for amendment in amendments {
+            overrides.add(amendment.clone(), author, &self.written);
+        }
+        if overrides.apply(&self.written)? == self.river.spec {
             return Ok(false);
         }
-        self.write(AMENDED, &amended).map(|()| true)
+        self.write(OVERRIDES_FILE, &overrides).map(|()| true)
     }
 
-    pub(super) fn stored_amendments(&self) -> Result<Amended, InvalidManifest> {
-        self.read_setting(AMENDED, "undo what commands have changed").map(Option::unwrap_or_default)
+    pub(super) fn stored_overrides(&self) -> Result<Overrides, InvalidManifest> {
+        self.read_setting(OVERRIDES_FILE, "undo what commands have changed").map(Option::unwrap_or_default)
     }
 
-    /// None if there is no such file. To pass over a damaged one would change what the River does.
+    /// Returns `None` if the file does not exist. A damaged file is an error, since ignoring it would change the River.
     fn read_setting<T: DeserializeOwned>(&self, name: &str, deleting_will: &str) -> Result<Option<T>, InvalidManifest> {
         let file = self.file(name);
         match fs::read(&file).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)) {
@@ -221,16 +223,17 @@ impl LocalRiver {
         }
     }
 
-    /// Or they would count again once the files went back to what they said.
-    pub(super) fn forget_overruled(&self) -> io::Result<()> {
-        let Ok(stored) = self.stored_amendments() else { return Ok(()) };
-        let kept = stored.clone().still_over(&self.written);
-        if kept == stored { Ok(()) } else { self.write(AMENDED, &kept) }
+    /// Deletes the overrides of fields that were edited since. Otherwise reverting the edit would bring them back.
+    pub(super) fn prune_overrides(&self) -> io::Result<()> {
+        let Ok(stored) = self.stored_overrides() else { return Ok(()) };
+        let kept = stored.clone().without_superseded(&self.written);
+        if kept == stored { Ok(()) } else { self.write(OVERRIDES_FILE, &kept) }
     }
 
     fn binding(&self) -> Result<Binding, InvalidManifest> {
         let name = &self.river.spec.target.name;
-        let missing = || self.invalid(&format!("Target {name} is not in the files, in the River's namespace. Add it."));
+        let missing =
+            || self.invalid(&format!("Target {name} is not in the files, or is in another namespace. Add it."));
         let began_with = self.read_setting("zone.json", "use the File Zone that the Target names now")?;
         Ok(Binding::new(name, self.target.as_ref().ok_or_else(missing)?, BoundZone::Local, began_with))
     }
@@ -255,9 +258,9 @@ impl LocalRiver {
         self.binding().map_or(Ok(()), |binding| self.write("zone.json", &binding.zone))
     }
 
-    /// After a teardown. Removes only files of its own, since `--state-dir` may be any folder.
+    /// Removes the River's state after a teardown. Only known files are deleted, since `--state-dir` may be any folder.
     pub fn forget(&self) {
-        for name in ["status.json", "zone.json", "control.sock", AMENDED, LOCK] {
+        for name in ["status.json", "zone.json", "control.sock", OVERRIDES_FILE, LOCK_FILE] {
             let _ = fs::remove_file(self.file(name));
         }
         let _ = fs::remove_dir(self.folder());
@@ -276,16 +279,16 @@ impl LocalRiver {
     }
 }
 
-/// A reader never sees half a file.
+/// Writes a JSON file atomically, so that a reader never sees half of it.
 pub(super) fn write(folder: &Path, name: &str, value: &impl Serialize) -> io::Result<()> {
-    let draft = folder.join(format!(".{name}.{}", std::process::id()));
+    let temporary = folder.join(format!(".{name}.{}", std::process::id()));
     fs::create_dir_all(folder)?;
-    fs::write(&draft, serde_json::to_vec(value)?)?;
-    // A power cut must not leave an empty file under the real name. A status is soon written again.
+    fs::write(&temporary, serde_json::to_vec(value)?)?;
+    // A power cut must not leave an empty file under the real name. The status is exempt, since it is rewritten often.
     if name != "status.json" {
-        fs::File::open(&draft)?.sync_data()?;
+        fs::File::open(&temporary)?.sync_data()?;
     }
-    fs::rename(draft, folder.join(name))
+    fs::rename(temporary, folder.join(name))
 }
 
 pub(super) fn read<T: DeserializeOwned>(file: &Path) -> Option<T> {

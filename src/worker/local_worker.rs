@@ -1,4 +1,4 @@
-//! Runs a River from files: follows changes to them, and keeps its status in the state folder.
+//! Runs a River from files: applies changes to them, and keeps its status in the state folder.
 
 use std::{sync::Arc, time::Duration};
 
@@ -6,12 +6,11 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Engine, Until,
-    amended::Amended,
-    control,
-    desk::Desk,
+    Engine, Until, control,
+    control_handler::ControlHandler,
     local::{LocalRiver, Workspace},
     manifests::{File, InvalidManifest},
+    overrides::Overrides,
     resolve::max_lag,
     status::{StatusContext, status_of},
 };
@@ -24,21 +23,21 @@ const TICK: Duration = Duration::from_millis(500);
 
 pub struct LocalWorker {
     workspace: Arc<Workspace>,
-    /// As last read.
+    /// The manifests and the overrides as they were last read, to detect a change.
     files: Result<Vec<File>, InvalidManifest>,
-    amended: Result<Amended, InvalidManifest>,
+    overrides: Result<Overrides, InvalidManifest>,
     local: LocalRiver,
     engine: Engine,
     plans: watch::Sender<Arc<Plan>>,
-    setting: StatusContext,
-    /// What the published status was made from.
+    context: StatusContext,
+    /// The inputs of the last published status.
     published: Option<(Report, StatusContext)>,
     statuses: watch::Sender<RiverStatus>,
     zone_remembered: bool,
 }
 
 impl LocalWorker {
-    /// One for each River in the files.
+    /// Creates a worker for each River in the files.
     pub fn all(workspace: Workspace) -> Result<Vec<Self>, InvalidManifest> {
         let workspace = Arc::new(workspace);
         let files = workspace.files.read()?;
@@ -46,10 +45,10 @@ impl LocalWorker {
             Ok(Self {
                 workspace: workspace.clone(),
                 files: Ok(files.clone()),
-                amended: Ok(local.amended.clone()),
+                overrides: Ok(local.overrides.clone()),
                 engine: Engine::new(),
                 plans: watch::Sender::new(Arc::new(local.plan()?)),
-                setting: StatusContext::of(&local.river, 1, None),
+                context: StatusContext::of(&local.river, 1, None),
                 published: None,
                 statuses: watch::Sender::new(local.status().unwrap_or_default()),
                 zone_remembered: false,
@@ -69,25 +68,30 @@ impl LocalWorker {
 
     pub async fn run(mut self, until: Until, stop: CancellationToken) -> Result<()> {
         let plan = self.plans.borrow().clone();
-        let exclusion = async {
+        let acquire_lock = async {
             match until {
-                Until::Stopped => self.local.await_commands().await,
-                Until::CaughtUp => self.local.exclude_workers(&plan).await,
+                Until::Stopped => self.local.lock_shared().await,
+                Until::CaughtUp => self.local.lock_exclusive(&plan).await,
             }
         };
-        let Some(_exclusion) = stop.run_until_cancelled(exclusion).await.transpose()? else { return Ok(()) };
-        self.take_up_files();
-        let (engine, socket) = (self.engine.clone(), self.local.control_socket());
-        let desk =
-            Desk { engine: engine.clone(), plans: self.plans.subscribe(), statuses: self.statuses(), outdated: None };
+        let Some(_lock) = stop.run_until_cancelled(acquire_lock).await.transpose()? else { return Ok(()) };
+        self.sync_actions_and_overrides();
+        let engine = self.engine.clone();
+        let socket = self.local.control_socket();
+        let handler = ControlHandler {
+            engine: engine.clone(),
+            plans: self.plans.subscribe(),
+            statuses: self.statuses(),
+            spec_problem: None,
+        };
         let ended = CancellationToken::new();
-        let attendant = tokio::spawn(self.attend(ended.clone()));
+        let reconciler = tokio::spawn(self.reconcile_until(ended.clone()));
         let outcome = tokio::select! {
-            outcome = engine.run(desk.plans.clone(), until, stop) => outcome,
-            never = control::serve(&desk, &socket) => match never {},
+            outcome = engine.run(handler.plans.clone(), until, stop) => outcome,
+            never = control::serve(&handler, &socket) => match never {},
         };
         ended.cancel();
-        self = attendant.await.map_err(Error::internal)?;
+        self = reconciler.await.map_err(Error::internal)?;
 
         let mut report = engine.report();
         match &outcome {
@@ -103,62 +107,65 @@ impl LocalWorker {
         outcome
     }
 
-    async fn attend(mut self, ended: CancellationToken) -> Self {
+    async fn reconcile_until(mut self, ended: CancellationToken) -> Self {
         loop {
             self.publish(self.engine.report());
             if ended.run_until_cancelled(tokio::time::sleep(TICK)).await.is_none() {
                 return self;
             }
-            self.follow_files();
+            self.reread_files();
         }
     }
 
-    /// A wrong edit is reported, and the last good plan runs on.
-    fn follow_files(&mut self) {
-        let (files, amended) = (self.workspace.files.read(), self.local.stored_amendments());
-        if (&files, &amended) == (&self.files, &self.amended) {
+    /// If an edit is invalid, that is reported and the last valid plan keeps running.
+    fn reread_files(&mut self) {
+        let files = self.workspace.files.read();
+        let overrides = self.local.stored_overrides();
+        if files == self.files && overrides == self.overrides {
             return;
         }
-        (self.files, self.amended) = (files, amended);
-        self.setting.generation += 1;
-        self.setting.problem = self.adopt_files().err().map(|invalid| {
+        self.files = files;
+        self.overrides = overrides;
+        self.context.generation += 1;
+        self.context.problem = self.apply_files().err().map(|invalid| {
             tracing::error!("{invalid}");
             Problem::stalled("InvalidSpec", invalid.0)
         });
     }
 
-    fn adopt_files(&mut self) -> Result<(), InvalidManifest> {
+    fn apply_files(&mut self) -> Result<(), InvalidManifest> {
         let rivers = self.workspace.rivers_in(self.files.as_ref().map_err(Clone::clone)?)?;
-        let local = rivers.into_iter().find(|local| local.river.id() == self.setting.id).ok_or_else(|| {
+        let local = rivers.into_iter().find(|local| local.river.id() == self.context.id).ok_or_else(|| {
             InvalidManifest(format!(
-                "The files no longer hold a River with id {}. Put it back, or restart.",
-                self.setting.id
+                "The files no longer hold a River with id {}. Put it back, or restart `tailrace run`.",
+                self.context.id
             ))
         })?;
         let plan = local.plan()?;
         if **self.plans.borrow() != plan {
-            tracing::info!("following the changed manifests");
+            tracing::info!("applying the changed manifests");
             self.plans.send_replace(Arc::new(plan));
         }
-        self.setting.max_lag = max_lag(&local.river);
-        (self.local, self.zone_remembered) = (local, false);
-        self.take_up_files();
+        self.context.max_lag = max_lag(&local.river);
+        self.local = local;
+        self.zone_remembered = false;
+        self.sync_actions_and_overrides();
         Ok(())
     }
 
-    fn take_up_files(&mut self) {
+    fn sync_actions_and_overrides(&mut self) {
         self.engine.actions.declare(self.local.actions.iter().map(RiverAction::resolve).collect());
         self.local
-            .forget_overruled()
+            .prune_overrides()
             .unwrap_or_else(|error| tracing::warn!("cannot write in the state folder: {error}"));
     }
 
     fn publish(&mut self, report: Report) {
-        // Not before it has been written to, so that a mistyped zone can still be corrected.
+        // The zone's location is fixed only once something is captured, so that a mistyped one can still be corrected.
         if report.captured.is_some() && !self.zone_remembered {
             self.zone_remembered = self.local.remember_zone().is_ok();
         }
-        let inputs = (report, self.setting.clone());
+        let inputs = (report, self.context.clone());
         if self.published.as_ref() == Some(&inputs) && self.statuses.borrow().age().is_some_and(|age| age < HEARTBEAT) {
             return;
         }

@@ -1,18 +1,15 @@
-//! One River at run time.
+//! Runs one River, either in a pod or from files, and answers the commands that are sent to it.
 
-mod amended;
 mod control;
-mod desk;
-mod edition;
+mod control_handler;
 mod engine;
-mod errand;
-mod exclusion;
-mod lakes;
+mod job;
 mod local;
 mod local_worker;
 mod logic;
 mod manifests;
 mod metrics;
+mod overrides;
 mod pod_actions;
 mod pod_worker;
 mod preview;
@@ -20,13 +17,14 @@ mod reporter;
 mod resolve;
 mod sample;
 mod secrets;
-mod shape_rules;
+mod spec_revision;
 mod status;
+mod worker_lock;
 
-pub use control::Line;
-pub use desk::{Answer, Question};
+pub use control::ControlClient;
+pub use control_handler::{Request, Response};
 pub use engine::{CheckReport, Engine, Until, Verdict, check_river, check_target, teardown};
-pub use errand::run_errand;
+pub use job::run_job;
 pub use local::{LocalRiver, Workspace};
 pub use local_worker::LocalWorker;
 pub use logic::LocalLogicRiver;

@@ -1,4 +1,4 @@
-//! What `check --plan` lists.
+//! Describes the tables that a River would load, for `check --plan`.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ use crate::{
 pub struct PlannedTable {
     pub source: String,
     pub target: String,
-    /// Such as its loading mode, its key and its filter.
+    /// Facts about the table, such as its loading mode, its key and its filter.
     pub notes: Vec<String>,
     /// What this spec would do to the rows that the target has.
     pub effect: Option<String>,
@@ -24,13 +24,14 @@ pub struct PlannedTable {
 pub struct PlannedColumn {
     pub name: String,
     pub sql_type: String,
-    /// Empty for a plain copy, and for Tailrace's own columns.
+    /// Where the value comes from. It is empty for an unchanged source column and for Tailrace's own columns.
     pub origin: String,
 }
 
-/// With `listed`, the tables that a River would load if it ran now. Also what the target, or its rows, would not allow.
+/// Returns the tables that the River would load if it ran now, and a finding for each one that the target would refuse.
+/// The list of tables is empty unless `listed` is set.
 ///
-/// It changes nothing. What else is wrong is left to [`capture::check_source`].
+/// This changes nothing. Problems of the source are left to [`capture::check_source`].
 pub async fn preview(plan: &Plan, zone: Option<&Zone>, listed: bool) -> (Vec<PlannedTable>, Vec<Finding>) {
     let previews = capture::preview(plan, zone).await.unwrap_or_default();
     let mut target = target::connect(&plan.target.connector).await.ok();
@@ -47,7 +48,8 @@ pub async fn preview(plan: &Plan, zone: Option<&Zone>, listed: bool) -> (Vec<Pla
         if !listed && table.shaping.calculated.is_empty() {
             continue;
         }
-        let (mut columns, mut is_emptied) = (Ok(target::columns_of(&table)), false);
+        let mut columns = Ok(target::columns_of(&table));
+        let mut is_emptied = false;
         if let Some(target) = &mut target {
             columns = target.preview(&table).await;
             let replaces =
@@ -58,7 +60,7 @@ pub async fn preview(plan: &Plan, zone: Option<&Zone>, listed: bool) -> (Vec<Pla
             _ if is_emptied => {
                 Some("would be emptied first, because it has rows and onExistingTable is Replace".into())
             }
-            Effect::Resync(cause) => Some(format!("would be reloaded, because {cause}")),
+            Effect::Resync(cause) => Some(format!("would be resynced, because {cause}")),
             Effect::Stop(_) => Some("would be stopped".into()),
             Effect::None | Effect::FirstLoad => None,
         };
@@ -78,15 +80,19 @@ fn describe(table: &Table, columns: Vec<(String, String)>, effect: Option<String
     let key: Vec<_> = table.key_columns().into_iter().map(|column| column.target).collect();
     let key = if key.is_empty() { "no key".into() } else { format!("key ({})", key.join(", ")) };
     let mut notes = vec![format!("{:?}", table.loading.mode), key];
-    notes.extend(table.shaping.filter.as_ref().map(|filter| format!("where {}", filter.sql)));
+    if let Some(filter) = &table.shaping.filter {
+        notes.push(format!("where {}", filter.sql));
+    }
     let excluded = table.shaping.hidden.iter().filter(|(id, _)| table.column_index(**id).is_none());
     let excluded: Vec<_> = excluded.map(|(_, name)| name.as_str()).collect();
-    notes.extend((!excluded.is_empty()).then(|| format!("without {}", excluded.join(", "))));
+    if !excluded.is_empty() {
+        notes.push(format!("without {}", excluded.join(", ")));
+    }
 
     let column = |(name, sql_type): (String, String)| {
-        let carried = table.columns.iter().find(|column| column.target == name).map(|column| origin(table, column));
+        let from_source = table.columns.iter().find(|column| column.target == name).map(|column| origin(table, column));
         let mut calculated = table.shaping.calculated.iter().filter(|column| column.target == name);
-        let origin = carried.or_else(|| Some(format!("{}, in the target", calculated.next()?.expression)));
+        let origin = from_source.or_else(|| Some(format!("{}, in the target", calculated.next()?.expression)));
         PlannedColumn { origin: origin.unwrap_or_default(), name, sql_type }
     };
     let columns = columns.into_iter().map(column).collect();

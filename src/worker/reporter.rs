@@ -1,4 +1,4 @@
-//! Writes a worker's status and Events, and spares the API server.
+//! Writes a worker's status and Events, at a limited rate so as not to overload the API server.
 
 use std::time::{Duration, Instant};
 
@@ -16,29 +16,36 @@ use crate::{
     model::Notice,
 };
 
-/// Figures that move are written no more often than this. A change of state is written at once.
-const QUIET_TIME: Duration = Duration::from_secs(5);
-const PATIENCE: Duration = Duration::from_secs(10);
-/// Events beyond these are only in the log.
-const EVENTS_A_MINUTE: u32 = 30;
+/// Changing figures are written at most this often. A change of state is written at once.
+const MIN_WRITE_INTERVAL: Duration = Duration::from_secs(5);
+const API_TIMEOUT: Duration = Duration::from_secs(10);
+/// Further Events appear only in the log.
+const MAX_EVENTS_PER_MINUTE: u32 = 30;
 
 pub struct Reporter {
     api: Api<River>,
     events: Events,
     notices: broadcast::Receiver<Notice>,
     written: Option<(Instant, RiverStatus)>,
-    /// When the minute began, and the Events written in it.
-    minute: (Instant, u32),
+    minute_began: Instant,
+    events_this_minute: u32,
 }
 
 impl Reporter {
     pub fn new(client: Client, notices: broadcast::Receiver<Notice>) -> Self {
         let events = Events::new(client.clone(), "worker");
-        Self { api: Api::default_namespaced(client), events, notices, written: None, minute: (Instant::now(), 0) }
+        Self {
+            api: Api::default_namespaced(client),
+            events,
+            notices,
+            written: None,
+            minute_began: Instant::now(),
+            events_this_minute: 0,
+        }
     }
 
-    /// The status that the next one follows on from.
-    pub fn earlier<'a>(&'a self, river: &'a River) -> &'a RiverStatus {
+    /// The status that this worker last wrote or, before its first write, the one in the River.
+    pub fn previous_status<'a>(&'a self, river: &'a River) -> &'a RiverStatus {
         static NONE: std::sync::LazyLock<RiverStatus> = std::sync::LazyLock::new(RiverStatus::default);
         self.written.as_ref().map(|(_, status)| status).or(river.status.as_ref()).unwrap_or(&NONE)
     }
@@ -48,7 +55,7 @@ impl Reporter {
         let written = self.written.as_ref().map(|(at, written)| (at.elapsed(), written));
         if is_due(&status, written, river.status.as_ref()) {
             status.touch();
-            match tokio::time::timeout(PATIENCE, self.write(river, &status)).await {
+            match tokio::time::timeout(API_TIMEOUT, self.write(river, &status)).await {
                 Ok(Ok(())) => {
                     self.announce(river, &status).await;
                     self.written = Some((Instant::now(), status));
@@ -68,7 +75,7 @@ impl Reporter {
 
     async fn write(&self, river: &River, status: &RiverStatus) -> kube::Result<()> {
         let steps = json!([
-            // A River of the same name that was made since is not ours.
+            // The test fails if the River was deleted and another was created with the same name.
             {"op": "test", "path": "/metadata/uid", "value": river.uid()},
             {"op": "add", "path": "/status", "value": status},
         ]);
@@ -77,9 +84,10 @@ impl Reporter {
     }
 
     async fn announce(&mut self, river: &River, status: &RiverStatus) {
-        let earlier = self.earlier(river);
+        let earlier = self.previous_status(river);
         let reason = |status: &RiverStatus| status.conditions.problem().map(|problem| problem.reason);
-        let (reason_changed, phase_changed) = (reason(earlier) != reason(status), earlier.phase != status.phase);
+        let reason_changed = reason(earlier) != reason(status);
+        let phase_changed = earlier.phase != status.phase;
         match (status.conditions.problem(), status.phase, status.conditions.get("Synced")) {
             (Some(problem), ..) if reason_changed => {
                 self.publish(river, problem.reason != "Starting", &problem.reason, &problem.message).await;
@@ -92,21 +100,22 @@ impl Reporter {
     }
 
     async fn publish(&mut self, river: &River, warning: bool, reason: &str, message: &str) {
-        if self.minute.0.elapsed() >= Duration::from_secs(60) {
-            self.minute = (Instant::now(), 0);
+        if self.minute_began.elapsed() >= Duration::from_secs(60) {
+            self.minute_began = Instant::now();
+            self.events_this_minute = 0;
         }
-        if self.minute.1 < EVENTS_A_MINUTE {
-            self.minute.1 += 1;
+        if self.events_this_minute < MAX_EVENTS_PER_MINUTE {
+            self.events_this_minute += 1;
             self.events.publish(river, warning, reason, message).await;
         }
     }
 }
 
-/// `stored` differs from `written` when the operator took the worker for dead.
+/// Whether to write `status`. `stored` differs from `written` if the operator assumed that the worker was dead.
 fn is_due(status: &RiverStatus, written: Option<(Duration, &RiverStatus)>, stored: Option<&RiverStatus>) -> bool {
     let Some((age, written)) = written else { return true };
     let overwritten = stored.is_none_or(|stored| !stored.same_state(written));
-    !status.same_state(written) || age >= HEARTBEAT || (age >= QUIET_TIME && (status != written || overwritten))
+    !status.same_state(written) || age >= HEARTBEAT || (age >= MIN_WRITE_INTERVAL && (status != written || overwritten))
 }
 
 #[cfg(test)]

@@ -8,32 +8,34 @@ use crate::{
     zone::{PartContent, Zone},
 };
 
-/// These bound the time and the memory that a question costs the worker.
-const MOST_BATCHES: usize = 5000;
-const MOST_BYTES: usize = 16 << 20;
+/// These limit the time and the memory that one request costs the worker.
+const MAX_BATCHES: usize = 5000;
+const MAX_BYTES: usize = 16 << 20;
 
-/// Oldest first.
+/// A table's latest events, oldest first.
 #[derive(Serialize, Deserialize)]
 pub struct Sample {
-    /// By their names in the target.
+    /// The names of the columns in the target.
     pub columns: Vec<String>,
     pub events: Vec<Vec<Json>>,
 }
 
-/// Where there are too few changes, rows of the snapshot come before them.
+/// Returns up to `limit` events. If there are too few changes, rows of the snapshot fill the rest.
 pub async fn sample(zone: &Zone, wanted: &TablePattern, limit: usize) -> Result<Sample> {
-    let log = {
+    let generation = {
         let state = zone.state();
         check_known(std::slice::from_ref(wanted), state.tables.keys())?;
-        let mut matching = state.tables.values().filter(|log| wanted.matches(&log.table().name));
+        let mut matching = state.tables.values().filter(|generation| wanted.matches(&generation.table().name));
         matching.next().filter(|_| matching.next().is_none()).cloned()
     };
-    let log = log.ok_or_else(|| Error::new(Reason::InvalidSpec, format!("{wanted} is several tables"), "Name one."))?;
-    let (table, first) = (log.table(), zone.first_batch().await?.max(log.began));
-    let copied = log.snapshot.as_ref().map(|snapshot| snapshot.done.unwrap_or(zone.state().head));
-    let mut reading = Reading { events: Vec::new(), limit, bytes: 0 };
-    let changes = (first..=log.last_change).rev().take(MOST_BATCHES).map(|number| (number, true));
-    let snapshot = (first..=copied.unwrap_or(0)).rev().take(MOST_BATCHES).map(|number| (number, false));
+    let ambiguous = || Error::new(Reason::InvalidSpec, format!("{wanted} matches several tables"), "Name one table.");
+    let generation = generation.ok_or_else(ambiguous)?;
+    let table = generation.table();
+    let first = zone.first_batch().await?.max(generation.began);
+    let snapshot_end = generation.snapshot.as_ref().map(|snapshot| snapshot.done.unwrap_or(zone.state().head));
+    let mut collector = Collector { events: Vec::new(), limit, bytes: 0 };
+    let changes = (first..=generation.last_change).rev().take(MAX_BATCHES).map(|number| (number, true));
+    let snapshot = (first..=snapshot_end.unwrap_or(0)).rev().take(MAX_BATCHES).map(|number| (number, false));
     'batches: for (number, of_changes) in changes.chain(snapshot) {
         let has_expired = |error: &Error| error.reason == Reason::ZoneDamaged && number < zone.state().floor;
         let batch = match zone.batch(number).await {
@@ -48,9 +50,9 @@ pub async fn sample(zone: &Zone, wanted: &TablePattern, limit: usize) -> Result<
         for part in parts.filter(|part| part.generation == table.generation && is_wanted(part.content)) {
             match zone.rows(Some(&batch), part, &table.columns).await {
                 Err(error) if has_expired(&error) => break 'batches,
-                rows => reading.take(table, &rows?),
+                rows => collector.take(table, &rows?),
             }
-            if reading.is_full() {
+            if collector.is_full() {
                 break 'batches;
             }
         }
@@ -58,19 +60,19 @@ pub async fn sample(zone: &Zone, wanted: &TablePattern, limit: usize) -> Result<
     use metadata::*;
     let columns = table.columns.iter().map(|column| column.target.as_str());
     let columns = [OP].into_iter().chain(columns).chain([UNCHANGED, TRANSACTION_ID, TRANSACTION_ORDER, LSN, TS_MS]);
-    Ok(Sample { columns: columns.map(String::from).collect(), events: reading.events.into_iter().rev().collect() })
+    Ok(Sample { columns: columns.map(String::from).collect(), events: collector.events.into_iter().rev().collect() })
 }
 
-struct Reading {
+struct Collector {
     /// Newest first.
     events: Vec<Vec<Json>>,
     limit: usize,
     bytes: usize,
 }
 
-impl Reading {
+impl Collector {
     fn is_full(&self) -> bool {
-        self.events.len() >= self.limit || self.bytes >= MOST_BYTES
+        self.events.len() >= self.limit || self.bytes >= MAX_BYTES
     }
 
     fn take(&mut self, table: &Table, rows: &Rows) {
@@ -78,23 +80,29 @@ impl Reading {
             if self.is_full() {
                 return;
             }
-            // A key that an update gave up is loaded as a delete.
-            let (op, stamp) =
-                (Some(rows.op(row)).filter(|op| *op != Op::Before).unwrap_or(Op::Delete), rows.metadata(row));
-            let unchanged: Vec<_> = rows.unchanged(row).map(|position| &table.columns[position].target).collect();
+            // When an update changes a key, the old key is loaded as a delete.
+            let op = match rows.op(row) {
+                Op::Before => Op::Delete,
+                op => op,
+            };
+            let change = rows.metadata(row);
+            let unchanged: Vec<_> = rows.unchanged(row).map(|index| &table.columns[index].target).collect();
             let mut event = vec![json!(op.as_str())];
-            event.extend(
-                table.columns.iter().enumerate().map(|(position, column)| cell(column, rows.value(position, row))),
-            );
+            event.extend(table.columns.iter().enumerate().map(|(index, column)| cell(column, rows.value(index, row))));
             event.push(json!(Some(unchanged).filter(|names| !names.is_empty())));
-            event.extend([json!(stamp.transaction), json!(stamp.order), json!(stamp.position.0), json!(stamp.time_ms)]);
+            event.extend([
+                json!(change.transaction),
+                json!(change.order),
+                json!(change.position.0),
+                json!(change.time_ms),
+            ]);
             self.bytes += event.iter().map(|cell| size_of::<Json>() + cell.as_str().map_or(0, str::len)).sum::<usize>();
             self.events.push(event);
         }
     }
 }
 
-/// What JSON could round is given as text.
+/// Converts a value to JSON. Numbers other than integers become strings, so that they are not rounded.
 fn cell(column: &Column, value: Value) -> Json {
     use crate::model::ColumnKind::{Int16, Int32, Int64};
     let mut text = String::new();

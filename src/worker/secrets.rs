@@ -13,14 +13,14 @@ type Data = BTreeMap<String, Vec<u8>>;
 pub struct Secrets(BTreeMap<String, Data>);
 
 impl Secrets {
-    /// A folder for each Secret, with a file for each key. A Secret that does not exist is an empty folder.
+    /// Reads a folder for each Secret, with a file for each key. A Secret that does not exist is an empty folder.
     pub fn mounted(folder: &Path) -> Self {
         let entries = |folder: &Path| {
             let entries = fs::read_dir(folder).into_iter().flatten().flatten();
             entries.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path())))
         };
         let data = |folder: &Path| {
-            // The kubelet swaps this link in one step, so a user name is never read with another's password.
+            // The kubelet swaps this link atomically, so resolving it once reads all keys from the same version.
             let version = fs::canonicalize(folder.join("..data")).unwrap_or_else(|_| folder.to_owned());
             entries(&version).filter_map(|(key, file)| Some((key, fs::read(file).ok()?))).collect()
         };
@@ -54,7 +54,7 @@ impl Secrets {
     }
 }
 
-/// `echo` and YAML's `|` add a line end that nobody means.
+/// Decodes a value and trims the trailing newline that `echo` and YAML's `|` add.
 fn text(name: &str, key: &str, bytes: &[u8]) -> Result<Secret, Problem> {
     let text = str::from_utf8(bytes).map_err(|_| {
         Problem::stalled("InvalidSpec", format!("Key {key} of Secret {name} is not text. Store it as UTF-8 or PEM."))

@@ -32,13 +32,13 @@ impl StatusContext {
 }
 
 /// The `earlier` status supplies the conditions' transition times, and the last known figures after a restart.
-pub fn status_of(report: &Report, setting: &StatusContext, earlier: &RiverStatus) -> RiverStatus {
+pub fn status_of(report: &Report, context: &StatusContext, earlier: &RiverStatus) -> RiverStatus {
     let included: Vec<_> = report.tables.iter().filter(|table| table.state != TableState::Skipped).collect();
     let synced = included.iter().filter(|table| is_synced(table)).count();
     let all_synced = report.started && synced == included.len();
     let mut status = RiverStatus {
-        observed_generation: setting.generation,
-        id: Some(setting.id.clone()),
+        observed_generation: context.generation,
+        id: Some(context.id.clone()),
         phase: Some(if all_synced { Phase::Streaming } else { Phase::Snapshotting }),
         conditions: earlier.conditions.clone(),
         warnings: report.warnings.iter().take(MAX_WARNINGS).map(|error| Problem::from(error).message).collect(),
@@ -53,8 +53,8 @@ pub fn status_of(report: &Report, setting: &StatusContext, earlier: &RiverStatus
     };
 
     let conditions = &mut status.conditions;
-    let generation = setting.generation;
-    if let Some(problem) = setting.problem.clone().or_else(|| river_problem(report)) {
+    let generation = context.generation;
+    if let Some(problem) = context.problem.clone().or_else(|| river_problem(report)) {
         conditions.set_not_ready(generation, ConditionStatus::False, &problem);
         status.phase = Some(Phase::of_problem(&problem, report.started));
     } else if report.suspended {
@@ -77,7 +77,7 @@ pub fn status_of(report: &Report, setting: &StatusContext, earlier: &RiverStatus
         (true, false) => conditions.set(generation, "Synced", ConditionStatus::False, "TablesBehind", &progress),
         (true, true) => conditions.set(generation, "Synced", ConditionStatus::True, "AllTablesSynced", &progress),
     }
-    match setting.max_lag.filter(|max_lag| report.lag > *max_lag) {
+    match context.max_lag.filter(|max_lag| report.lag > *max_lag) {
         Some(max_lag) => {
             let message = format!(
                 "A commit has waited more than {} to be loaded. Compare lagSeconds with captureLagSeconds to see \
@@ -262,8 +262,8 @@ mod tests {
     }
 
     fn status(report: &Report) -> RiverStatus {
-        let setting = StatusContext { max_lag: Some(Duration::from_secs(60)), ..StatusContext::default() };
-        status_of(report, &setting, &RiverStatus::default())
+        let context = StatusContext { max_lag: Some(Duration::from_secs(60)), ..StatusContext::default() };
+        status_of(report, &context, &RiverStatus::default())
     }
 
     #[test]

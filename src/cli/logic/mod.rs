@@ -97,13 +97,13 @@ impl LogicRiverHandle {
         })
     }
 
-    pub async fn run_now(&self, mut action: RiverAction, manner: &ApplyMode) -> Outcome {
+    pub async fn run_now(&self, mut action: RiverAction, apply_mode: &ApplyMode) -> Outcome {
         let logic = self.object().await?;
         let name = action.name_any();
-        if manner.is_dry_run() {
-            return manner.print_manifest(Kind::RiverAction, &name, namespace(&logic), json!(action.spec));
+        if apply_mode.is_dry_run() {
+            return apply_mode.print_manifest(Kind::RiverAction, &name, namespace(&logic), json!(action.spec));
         }
-        if logic.is_suspended() && !(manner.no_wait && matches!(self, Self::Cluster(_))) {
+        if logic.is_suspended() && !(apply_mode.no_wait && matches!(self, Self::Cluster(_))) {
             return Err(Failure::Failed(format!("LogicRiver {} is suspended. Resume it first.", self.name())));
         }
         let (phase, message) = match self {
@@ -113,7 +113,7 @@ impl LogicRiverHandle {
                     local.run_request(&local.plan()?, &RunRequest::for_action(&action), &local.lock().await?).await?;
                 (run.phase, run.message)
             }
-            Self::Cluster(remote) if manner.no_wait => {
+            Self::Cluster(remote) if apply_mode.no_wait => {
                 remote.submit(action).await?;
                 (ActionPhase::Succeeded, format!("Created RiverAction {name}."))
             }
@@ -130,12 +130,12 @@ impl LogicRiverHandle {
         Ok(())
     }
 
-    pub async fn suspend(&self, suspend: bool, manner: &ApplyMode) -> Outcome {
+    pub async fn suspend(&self, suspend: bool, apply_mode: &ApplyMode) -> Outcome {
         let mut logic = self.object().await?;
         let name = self.name();
-        if manner.is_dry_run() {
+        if apply_mode.is_dry_run() {
             logic.spec.suspend = Some(suspend);
-            return manner.print_manifest(
+            return apply_mode.print_manifest(
                 Kind::LogicRiver,
                 &name,
                 namespace(&logic),
@@ -154,7 +154,8 @@ impl LogicRiverHandle {
                 let patched = remote.api().patch(&name, &PatchParams::default(), &patch).await;
                 logic = patched.map_err(cannot("change the LogicRiver"))?;
                 let generation = logic.metadata.generation;
-                while !manner.no_wait && logic.status.as_ref().map(|status| status.observed_generation) < generation {
+                while !apply_mode.no_wait && logic.status.as_ref().map(|status| status.observed_generation) < generation
+                {
                     tokio::time::sleep(POLL_INTERVAL).await;
                     logic = self.object().await?;
                 }

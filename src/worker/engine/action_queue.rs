@@ -1,4 +1,7 @@
-//! The actions that a worker knows of, each seen through once.
+//! Queues a worker's actions and runs them in order.
+//!
+//! An action is recorded in the File Zone when it begins and when it ends. After a crash, one that had begun runs again
+//! on the tables that were recorded for it, and one that had ended only reports its recorded outcome.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -9,8 +12,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Engine,
-    actions::{Done, Turn},
-    catch_up::check_awake,
+    actions::{ActionOutcome, ActionPermit},
+    catch_up::check_not_suspended,
 };
 use crate::{
     capture::Capture,
@@ -22,26 +25,44 @@ use crate::{
     zone::ActionRecord,
 };
 
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
+
 #[derive(Clone, Default)]
 pub struct ActionQueue {
-    items: watch::Sender<Vec<Arc<Item>>>,
-    /// Actions take effect in the order in which they came, and then wait for their loads side by side.
-    turn: Arc<Mutex<()>>,
+    items: watch::Sender<Vec<Arc<QueuedAction>>>,
+    /// Actions take effect in the order in which they arrived, and then wait for their loads concurrently.
+    order_lock: Arc<Mutex<()>>,
 }
 
-struct Item {
+/// What an action does when the River is suspended or has an error that is not the action's own.
+#[derive(Clone, Copy, PartialEq)]
+pub enum RetryPolicy {
+    /// It waits and tries again until it has succeeded or failed on its own account.
+    UntilEnded,
+    /// It fails, because a command is waiting for the outcome.
+    Never,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    /// A RiverAction in the cluster or in the manifests.
+    Declared,
+    /// A command that waits for the outcome.
+    Command,
+}
+
+struct QueuedAction {
     action: Action,
-    /// It is an object or a document, and nobody is waiting at a terminal.
-    declared: bool,
+    origin: Origin,
     progress: watch::Sender<ActionProgress>,
     withdrawn: CancellationToken,
 }
 
-impl Item {
-    fn new(action: Action, declared: bool) -> Arc<Self> {
+impl QueuedAction {
+    fn new(action: Action, origin: Origin) -> Arc<Self> {
         let progress =
-            watch::Sender::new(ActionProgress { message: "Waiting for its turn.".into(), ..ActionProgress::default() });
-        Arc::new(Self { action, declared, progress, withdrawn: CancellationToken::new() })
+            watch::Sender::new(ActionProgress { message: "Waiting to start.".into(), ..ActionProgress::default() });
+        Arc::new(Self { action, origin, progress, withdrawn: CancellationToken::new() })
     }
 
     fn is(&self, action: &Action) -> bool {
@@ -54,24 +75,30 @@ impl Item {
 }
 
 impl ActionQueue {
-    /// An action that is no longer among them stops where it is.
+    /// Replaces the set of declared actions. One that is missing from `actions` is cancelled, and is not undone.
     pub fn declare(&self, actions: Vec<Action>) {
         self.items.send_if_modified(|items| {
-            let is_gone = |item: &mut Arc<Item>| item.declared && !actions.iter().any(|action| item.is(action));
-            items.extract_if(.., is_gone).for_each(|item| item.withdrawn.cancel());
+            let is_withdrawn = |item: &mut Arc<QueuedAction>| {
+                item.origin == Origin::Declared && !actions.iter().any(|action| item.is(action))
+            };
+            for item in items.extract_if(.., is_withdrawn) {
+                item.withdrawn.cancel();
+            }
             let known = items.len();
             for action in actions {
-                items.extend((!items.iter().any(|item| item.is(&action))).then(|| Item::new(action, true)));
+                if !items.iter().any(|item| item.is(&action)) {
+                    items.push(QueuedAction::new(action, Origin::Declared));
+                }
             }
             items.len() > known
         });
     }
 
-    /// For a command. The action goes on if the caller goes away.
+    /// Queues a command's action and waits until it has ended. The action continues if the caller stops waiting.
     pub async fn perform(&self, action: Action) -> ActionProgress {
-        let item = Item::new(action, false);
+        let item = QueuedAction::new(action, Origin::Command);
         self.items.send_modify(|items| {
-            items.retain(|item| item.declared || !item.has_ended());
+            items.retain(|item| item.origin == Origin::Declared || !item.has_ended());
             items.push(item.clone());
         });
         item.progress.subscribe().wait_for(|progress| progress.phase.has_ended()).await.ok();
@@ -82,9 +109,10 @@ impl ActionQueue {
         self.items.borrow().iter().find(|item| item.is(action)).map(|item| item.progress.borrow().clone())
     }
 
-    /// Each action's name and outcome, once all have ended.
+    /// Waits until every queued action has ended, and returns the name and the outcome of each.
     pub(super) async fn finish(&self) -> Vec<(String, ActionProgress)> {
-        let (items, mut outcomes) = (self.items.borrow().clone(), Vec::new());
+        let items = self.items.borrow().clone();
+        let mut outcomes = Vec::new();
         for item in items {
             let mut progress = item.progress.subscribe();
             let ended = progress.wait_for(|progress| progress.phase.has_ended());
@@ -97,66 +125,90 @@ impl ActionQueue {
 }
 
 impl Engine {
-    /// With `patient`, a declared action outlasts passing faults and a suspension.
+    /// Returns a future that runs each action as it is queued. `retry` applies to declared actions only.
     ///
-    /// A change of position stops the loader before this returns, or that would load what is to be passed over.
-    pub(super) fn attend<'a>(&'a self, capture: &'a Capture, patient: bool) -> impl Future<Output = Infallible> + 'a {
-        let (mut items, mut taken) = (self.actions.items.subscribe(), Vec::<Arc<Item>>::new());
-        let mut take_up = move |items: &[Arc<Item>]| {
-            taken.retain(|item| !item.has_ended() && !item.withdrawn.is_cancelled());
-            let is_new = |item: &&Arc<Item>| !item.has_ended() && !taken.iter().any(|old| Arc::ptr_eq(old, item));
-            let new: Vec<_> = items.iter().filter(is_new).cloned().collect();
-            taken.extend(new.iter().cloned());
-            let begin = |item: Arc<Item>| {
-                let rest = matches!(item.action.operation, Ok(Operation::ChangePosition(_)))
-                    .then(|| self.loader_control.pause());
-                async move {
-                    let work = self.see_through(capture, &item, rest, patient && item.declared);
-                    item.withdrawn.run_until_cancelled(Box::pin(work)).await;
-                }
-            };
-            new.into_iter().map(begin).collect::<Vec<_>>()
+    /// A change of position that is already queued pauses the loader before this function returns. Otherwise the loader
+    /// could load the changes that the action is meant to skip.
+    pub(super) fn run_actions<'a>(
+        &'a self,
+        capture: &'a Capture,
+        retry: RetryPolicy,
+    ) -> impl Future<Output = Infallible> + 'a {
+        let start = move |item: Arc<QueuedAction>| {
+            let changes_position = matches!(item.action.operation, Ok(Operation::ChangePosition(_)));
+            let loader_pause = changes_position.then(|| self.loader_control.pause());
+            let retry = if item.origin == Origin::Declared { retry } else { RetryPolicy::Never };
+            async move {
+                let work = self.run_action(capture, &item, loader_pause, retry);
+                item.withdrawn.run_until_cancelled(Box::pin(work)).await;
+            }
         };
-        let mut tasks = FuturesUnordered::from_iter(take_up(&items.borrow_and_update()));
+        let mut items = self.actions.items.subscribe();
+        let mut running = Vec::new();
+        let mut tasks = FuturesUnordered::new();
+        tasks.extend(admit_new(&items.borrow_and_update(), &mut running).into_iter().map(start));
         async move {
             loop {
                 tokio::select! {
-                    _ = items.changed() => tasks.extend(take_up(&items.borrow_and_update())),
+                    _ = items.changed() => {
+                        tasks.extend(admit_new(&items.borrow_and_update(), &mut running).into_iter().map(start));
+                    }
                     Some(()) = tasks.next() => {}
                 }
             }
         }
     }
 
-    async fn see_through(&self, capture: &Capture, item: &Item, mut rest: Option<ControlGuard>, patient: bool) {
+    async fn run_action(
+        &self,
+        capture: &Capture,
+        item: &QueuedAction,
+        mut loader_pause: Option<ControlGuard>,
+        retry: RetryPolicy,
+    ) {
         for failures in 1.. {
-            let turn = Turn { _order: self.actions.turn.clone().lock_owned().await, rest: rest.take() };
-            match self.attempt(capture, item, turn, patient).await {
-                Ok(progress) => return drop(item.progress.send_replace(progress)),
-                Err(error) if patient => item.progress.send_modify(|progress| progress.message = error.to_string()),
-                // It has not had its chance, so the zone does not record an end.
+            let order_lock = self.actions.order_lock.clone().lock_owned().await;
+            let permit = ActionPermit { _order_lock: order_lock, loader_pause: loader_pause.take() };
+            match self.attempt(capture, item, permit, retry).await {
+                Ok(progress) => {
+                    item.progress.send_replace(progress);
+                    return;
+                }
+                Err(error) if retry == RetryPolicy::UntilEnded => {
+                    item.progress.send_modify(|progress| progress.message = error.to_string());
+                }
+                // The action itself is not at fault, so the zone does not record it as ended and it can run again.
                 Err(error) => {
                     let progress = item.progress.borrow().clone();
-                    return drop(item.progress.send_replace(ended(progress, Done::failed(error.to_string()))));
+                    item.progress.send_replace(ended(progress, ActionOutcome::failure(error.to_string())));
+                    return;
                 }
             }
-            tokio::time::sleep(backoff(failures, Duration::from_secs(10))).await;
+            tokio::time::sleep(backoff(failures, MAX_BACKOFF)).await;
         }
     }
 
-    /// An error is the River's and not the action's, which may be tried again.
-    async fn attempt(&self, capture: &Capture, item: &Item, turn: Turn, patient: bool) -> Result<ActionProgress> {
+    /// An action that fails on its own account returns `Ok`. An `Err` is the River's, and the action may be retried.
+    async fn attempt(
+        &self,
+        capture: &Capture,
+        item: &QueuedAction,
+        permit: ActionPermit,
+        retry: RetryPolicy,
+    ) -> Result<ActionProgress> {
         let action = &item.action;
-        let refuse = |message| Ok(ended(ActionProgress::default(), Done::failed(message)));
-        let (deed, earlier) = match (&action.operation, capture.zone.action(&action.name).await?) {
-            (Err(why), _) => return refuse(format!("{why}. Make another action, with a new name.")),
+        let refuse = |message| Ok(ended(ActionProgress::default(), ActionOutcome::failure(message)));
+        let (operation, earlier) = match (&action.operation, capture.zone.action(&action.name).await?) {
+            (Err(why), _) => return refuse(format!("{why}. Create a corrected action with a new name.")),
             (_, Some(earlier)) if earlier.digest != action.digest => {
                 return refuse(format!("The name {} was used for another action. Choose a new name.", action.name));
             }
             (_, Some(earlier)) if earlier.progress.phase.has_ended() => return Ok(earlier.progress),
-            (Ok(deed), earlier) => (deed, earlier),
+            (Ok(operation), earlier) => (operation, earlier),
         };
-        if let (true, Err(suspended)) = (patient, check_awake(&capture.plan())) {
+        if retry == RetryPolicy::UntilEnded
+            && let Err(suspended) = check_not_suspended(&capture.plan())
+        {
             item.progress.send_modify(|progress| progress.message = suspended.to_string());
             capture.plans.clone().wait_for(|plan| !plan.suspend).await.ok();
         }
@@ -164,51 +216,71 @@ impl Engine {
 
         let mut record = match earlier {
             Some(begun) => begun,
-            None => self.begin(capture, action, deed).await?,
+            None => self.begin(capture, action, operation).await?,
         };
         crash_point("action.begun");
         item.progress.send_replace(record.progress.clone());
-        let done = match self.carry_out(capture, action, deed, &record.tables, turn).await {
-            Err(error) if self.may_pass(capture, &error) => return Err(error),
-            outcome => outcome.unwrap_or_else(|error| Done::failed(error.to_string())),
+        let outcome = match self.execute(capture, action, operation, &record.tables, permit).await {
+            Err(error) if self.is_retryable(capture, &error) => return Err(error),
+            outcome => outcome.unwrap_or_else(|error| ActionOutcome::failure(error.to_string())),
         };
         crash_point("action.done");
-        record.progress = ended(record.progress, done);
+        record.progress = ended(record.progress, outcome);
         capture.zone.record_action(&record).await?;
         let ActionProgress { phase, message, .. } = &record.progress;
         let severity = if *phase == ActionPhase::Failed { Severity::Critical } else { Severity::Low };
-        self.log_action(action, Activity::new(severity, deed.name(), format!("{} {phase:?}: {message}", action.name)));
+        self.log_action(
+            action,
+            Activity::new(severity, operation.name(), format!("{} {phase:?}: {message}", action.name)),
+        );
         Ok(record.progress)
     }
 
-    /// What stops the River as a whole is mended some day, and the action can then go on.
-    fn may_pass(&self, capture: &Capture, error: &Error) -> bool {
+    /// An error that stops the whole River will be fixed eventually, and the action can then continue.
+    fn is_retryable(&self, capture: &Capture, error: &Error) -> bool {
         let stops_a_stage = self.state.status.read().is_stopping_a_stage(error);
         error.class() == ErrorClass::Transient || stops_a_stage || capture.plan().suspend
     }
 
-    async fn begin(&self, capture: &Capture, action: &Action, deed: &Operation) -> Result<ActionRecord> {
-        let message = format!("{} began: {deed}.", action.name);
-        let (phase, started) = (ActionPhase::Running, Some(Utc::now().trunc_subsecs(3)));
-        let progress = ActionProgress { phase, started, message: message.clone(), ..ActionProgress::default() };
-        let tables = self.subjects(capture, action, deed);
+    async fn begin(&self, capture: &Capture, action: &Action, operation: &Operation) -> Result<ActionRecord> {
+        let message = format!("{} began: {operation}.", action.name);
+        let started = Some(Utc::now().trunc_subsecs(3));
+        let progress = ActionProgress {
+            phase: ActionPhase::Running,
+            started,
+            message: message.clone(),
+            ..ActionProgress::default()
+        };
+        let tables = self.affected_tables(capture, action, operation);
         let record = ActionRecord { name: action.name.clone(), digest: action.digest.clone(), progress, tables };
         capture.zone.record_action(&record).await?;
-        let is_routine = matches!(deed, Operation::RunNow | Operation::Verify { repair: false });
+        let is_routine = matches!(operation, Operation::RunNow | Operation::Verify { repair: false });
         let severity = if is_routine { Severity::Low } else { Severity::Medium };
-        self.log_action(action, Activity::new(severity, deed.name(), message));
+        self.log_action(action, Activity::new(severity, operation.name(), message));
         Ok(record)
     }
 
+    /// Records one entry for each of the action's tables, and announces only the first.
     fn log_action(&self, action: &Action, entry: Activity) {
         let entry = entry.by(&action.author);
         let mut entries = action.tables.iter().map(|table| entry.clone().on(table));
         self.state.status.activity.announce(entries.next().unwrap_or_else(|| entry.clone()));
-        entries.for_each(|entry| self.state.status.activity.record(entry));
+        for entry in entries {
+            self.state.status.activity.record(entry);
+        }
     }
 }
 
-fn ended(progress: ActionProgress, Done { succeeded, message, details }: Done) -> ActionProgress {
+/// Returns the queued items that have not been started, and adds them to `running`.
+fn admit_new(queued: &[Arc<QueuedAction>], running: &mut Vec<Arc<QueuedAction>>) -> Vec<Arc<QueuedAction>> {
+    running.retain(|item| !item.has_ended() && !item.withdrawn.is_cancelled());
+    let is_new = |item: &&Arc<QueuedAction>| !item.has_ended() && !running.iter().any(|other| Arc::ptr_eq(other, item));
+    let new: Vec<_> = queued.iter().filter(is_new).cloned().collect();
+    running.extend(new.iter().cloned());
+    new
+}
+
+fn ended(progress: ActionProgress, ActionOutcome { succeeded, message, details }: ActionOutcome) -> ActionProgress {
     let phase = if succeeded { ActionPhase::Succeeded } else { ActionPhase::Failed };
     ActionProgress { phase, message, details, finished: Some(Utc::now()), ..progress }
 }

@@ -1,4 +1,4 @@
-//! Writes the activity log: what the stages tell the board, changes of the spec, and an hourly summary.
+//! Writes the activity log: the entries that the stages report, changes to the spec, and an hourly summary.
 
 use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 
@@ -14,146 +14,162 @@ use crate::{
     zone::ActivityLog,
 };
 
-const SUMMARY_EVERY: Duration = Duration::from_secs(3600);
-/// Beyond this, a summary is one entry for the River.
-const MOST_SUMMED_UP: usize = 50;
+const SUMMARY_INTERVAL: Duration = Duration::from_secs(3600);
+/// If more tables than this have changed, the summary is a single entry for the whole River.
+const MAX_TABLES_IN_SUMMARY: usize = 50;
 
 pub struct ActivityWriter {
     capture: Capture,
-    /// The spec at the start, which is compared with the one that the log last told of.
-    first: SpecRevision,
-    /// The newest spec whose changes are on the board.
-    seen: watch::Sender<SpecRevision>,
-    pages: Mutex<Pages>,
+    /// The spec that the worker started with. The first flush compares it with the last spec in the log.
+    initial_spec: SpecRevision,
+    /// The newest spec whose changes have been queued as entries.
+    latest_spec: watch::Sender<SpecRevision>,
+    state: Mutex<WriterState>,
 }
 
-struct Pages {
+struct WriterState {
     log: ActivityLog,
-    /// The spec that the log has told of. Unknown until the first write.
-    told: Option<SpecRevision>,
-    /// As of the last summary.
+    /// The newest spec whose changes are in the log. It is `None` until the first flush.
+    logged_spec: Option<SpecRevision>,
+    /// Each table's counts at the last summary.
     counts: HashMap<TableName, ChangeCounts>,
 }
 
 impl ActivityWriter {
     pub fn new(capture: Capture, store: Store) -> Self {
-        let pages = Pages { log: ActivityLog::new(store), told: None, counts: counts(&capture) };
-        let first = capture.plan().spec_revision.clone();
-        Self { capture, seen: watch::Sender::new(first.clone()), first, pages: Mutex::new(pages) }
+        let state = WriterState { log: ActivityLog::new(store), logged_spec: None, counts: counts(&capture) };
+        let initial_spec = capture.plan().spec_revision.clone();
+        Self { capture, latest_spec: watch::Sender::new(initial_spec.clone()), initial_spec, state: Mutex::new(state) }
     }
 
     pub async fn run(self: &Arc<Self>) -> Infallible {
-        tokio::join!(self.keep_writing(), self.watch_the_spec()).0
+        tokio::join!(self.keep_flushing(), self.watch_spec()).0
     }
 
-    async fn keep_writing(self: &Arc<Self>) -> Infallible {
-        let (mut editions, mut unlogged) =
-            (self.seen.subscribe(), self.capture.state.status.activity.unwritten.subscribe());
-        let mut summary_at = Instant::now() + SUMMARY_EVERY;
+    async fn keep_flushing(self: &Arc<Self>) -> Infallible {
+        let mut specs = self.latest_spec.subscribe();
+        let mut unwritten = self.capture.state.status.activity.unwritten.subscribe();
+        let mut summary_at = Instant::now() + SUMMARY_INTERVAL;
         loop {
-            let failed = self.write().await.inspect_err(|error| tracing::debug!("{error}")).is_err();
-            // Gathers a burst into one write.
+            let failed = self.flush().await.inspect_err(|error| tracing::debug!("{error}")).is_err();
+            // The pause gathers a burst of entries into one write.
             tokio::time::sleep(testing::interval("ACTIVITY_MS", Duration::from_secs(if failed { 5 } else { 1 }))).await;
             tokio::select! {
                 () = async {}, if failed => {}
-                Ok(()) = editions.changed() => {}
-                _ = async { unlogged.wait_for(|entries| !entries.is_empty()).await.map(drop) } => {}
+                Ok(()) = specs.changed() => {}
+                _ = async { unwritten.wait_for(|entries| !entries.is_empty()).await.map(drop) } => {}
                 () = tokio::time::sleep_until(summary_at) => {
-                    summary_at += SUMMARY_EVERY;
-                    self.sum_up().await;
+                    summary_at += SUMMARY_INTERVAL;
+                    self.queue_summary().await;
                 }
             }
         }
     }
 
-    /// Apart from the writes, since a change may be undone before the next of them.
-    async fn watch_the_spec(&self) {
+    /// This runs separately from the flushes, so that it also sees an edit that is reverted before the next flush.
+    async fn watch_spec(&self) {
         let mut plans = self.capture.plans.clone();
         while plans.changed().await.is_ok() {
-            self.note_the_spec();
+            self.queue_spec_changes();
         }
     }
 
-    fn note_the_spec(&self) {
-        self.seen.send_if_modified(|seen| {
-            let earlier = std::mem::replace(seen, self.capture.plan().spec_revision.clone());
-            seen.changes_since(&earlier)
-                .into_iter()
-                .for_each(|change| self.capture.state.status.activity.record(change));
-            *seen != earlier
+    fn queue_spec_changes(&self) {
+        self.latest_spec.send_if_modified(|latest| {
+            let earlier = std::mem::replace(latest, self.capture.plan().spec_revision.clone());
+            for change in latest.changes_since(&earlier) {
+                self.capture.state.status.activity.record(change);
+            }
+            *latest != earlier
         });
     }
 
-    /// At the end of a run.
+    /// Writes a last summary and the pending entries at the end of a run.
     pub async fn close(self: &Arc<Self>) {
-        self.sum_up().await;
-        match tokio::time::timeout(Duration::from_secs(3), self.write()).await {
+        self.queue_summary().await;
+        match tokio::time::timeout(Duration::from_secs(3), self.flush()).await {
             Ok(Err(error)) if error.reason != Reason::Fenced => tracing::debug!("{error}"),
             _ => {}
         }
     }
 
-    /// Brings the log up to date. It goes on if the caller gives up, so that it cannot land on top of a later write.
-    pub async fn write(self: &Arc<Self>) -> Result<()> {
+    /// Writes the pending entries. The write runs in its own task and keeps the lock even if the caller is cancelled,
+    /// because an abandoned request could otherwise overwrite a later one.
+    pub async fn flush(self: &Arc<Self>) -> Result<()> {
         let this = self.clone();
-        tokio::spawn(async move { this.write_now().await }).await.map_err(Error::internal)?
+        tokio::spawn(async move { this.write_pending().await }).await.map_err(Error::internal)?
     }
 
-    async fn write_now(&self) -> Result<()> {
-        let (pages, unwritten) = (&mut *self.pages.lock().await, &self.capture.state.status.activity.unwritten);
-        self.note_the_spec();
-        let edition = self.seen.borrow().clone();
+    async fn write_pending(&self) -> Result<()> {
+        let state = &mut *self.state.lock().await;
+        let unwritten = &self.capture.state.status.activity.unwritten;
+        self.queue_spec_changes();
+        let spec = self.latest_spec.borrow().clone();
         let mut entries = unwritten.borrow().clone();
         let taken = entries.len();
-        if taken == 0 && pages.told.as_ref() == Some(&edition) {
+        if taken == 0 && state.logged_spec.as_ref() == Some(&spec) {
             return Ok(());
         }
-        // A zone that was torn down must not come back.
+        // A write must not recreate a zone that was torn down.
         self.capture.zone.check_claim().await?;
-        let earlier = if pages.told.is_some() { pages.told.clone() } else { pages.log.spec_revision().await? };
-        if pages.told.is_none() {
-            let created =
-                || vec![Activity::new(Severity::High, "Created", "Created the River.").by(&self.first.author)];
-            let changes = earlier.as_ref().map_or_else(created, |earlier| self.first.changes_since(earlier));
-            // They are the cause of what the stages have said since.
+        let earlier =
+            if state.logged_spec.is_some() { state.logged_spec.clone() } else { state.log.spec_revision().await? };
+        if state.logged_spec.is_none() {
+            let changes = match &earlier {
+                Some(earlier) => self.initial_spec.changes_since(earlier),
+                None => {
+                    vec![Activity::new(Severity::High, "Created", "Created the River.").by(&self.initial_spec.author)]
+                }
+            };
+            // These changes caused what the stages have reported since, so they go first and are dated accordingly.
             let time = entries.first().map(|first| first.time);
-            entries.splice(..0, changes.into_iter().map(|it| Activity { time: time.unwrap_or(it.time), ..it }));
+            entries.splice(
+                ..0,
+                changes.into_iter().map(|change| Activity { time: time.unwrap_or(change.time), ..change }),
+            );
         }
-        pages.log.append(&entries).await?;
-        unwritten.send_modify(|unlogged| drop(unlogged.drain(..taken)));
-        pages.told = Some(edition.clone());
-        if earlier == pages.told { Ok(()) } else { pages.log.set_spec_revision(&edition).await }
+        state.log.append(&entries).await?;
+        unwritten.send_modify(|unwritten| {
+            unwritten.drain(..taken);
+        });
+        state.logged_spec = Some(spec.clone());
+        if earlier == state.logged_spec { Ok(()) } else { state.log.set_spec_revision(&spec).await }
     }
 
-    async fn sum_up(&self) {
-        let now = counts(&self.capture);
-        let before = std::mem::replace(&mut self.pages.lock().await.counts, now.clone());
-        let since = |(table, now): (TableName, ChangeCounts)| {
-            let before = before.get(&table).copied().unwrap_or_default();
-            // A table that was forgotten and made again counts from zero.
-            let more = [
+    /// Queues entries that say how many changes were captured since the last summary.
+    async fn queue_summary(&self) {
+        let current = counts(&self.capture);
+        let previous = std::mem::replace(&mut self.state.lock().await.counts, current.clone());
+        let mut changed = Vec::new();
+        for (table, now) in current {
+            let before = previous.get(&table).copied().unwrap_or_default();
+            // The counts restart from zero if a table was forgotten and then created again.
+            let added = [
                 now.inserts.saturating_sub(before.inserts),
                 now.updates.saturating_sub(before.updates),
                 now.deletes.saturating_sub(before.deletes),
             ];
-            (more != [0; 3]).then_some((table, more))
-        };
-        let mut changed: Vec<_> = now.into_iter().filter_map(since).collect();
+            if added != [0; 3] {
+                changed.push((table, added));
+            }
+        }
         changed.sort();
         let entry = |[inserts, updates, deletes]: [u64; 3], of: &dyn std::fmt::Display| {
             let message = format!("Captured {inserts} inserts, {updates} updates and {deletes} deletes of {of}.");
             Activity::new(Severity::Low, "Synced", message)
         };
-        if changed.len() > MOST_SUMMED_UP {
-            let sums = std::array::from_fn(|kind| changed.iter().map(|(_, more)| more[kind]).sum());
-            return self.capture.state.status.activity.record(entry(sums, &format_args!("{} tables", changed.len())));
+        let activity = &self.capture.state.status.activity;
+        if changed.len() > MAX_TABLES_IN_SUMMARY {
+            let totals = std::array::from_fn(|kind| changed.iter().map(|(_, added)| added[kind]).sum());
+            activity.record(entry(totals, &format_args!("{} tables", changed.len())));
+        } else {
+            for (table, added) in &changed {
+                activity.record(entry(*added, table).on(table));
+            }
         }
-        changed
-            .iter()
-            .for_each(|(table, more)| self.capture.state.status.activity.record(entry(*more, table).on(table)));
     }
 }
 
 fn counts(capture: &Capture) -> HashMap<TableName, ChangeCounts> {
-    capture.zone.state().tables.iter().map(|(name, log)| (name.clone(), log.counts)).collect()
+    capture.zone.state().tables.iter().map(|(name, generation)| (name.clone(), generation.counts)).collect()
 }

@@ -1,23 +1,57 @@
-//! Waiting until everything before a position is loaded, or cannot be.
+//! Waits until every commit before a barrier is captured or loaded.
+//!
+//! A barrier is a position in the source's log that comes after every commit so far. Stages retry forever, so each wait
+//! here also watches for an error that retrying is unlikely to clear, and fails with it.
 
 use chrono::Utc;
 use futures::FutureExt;
+use tokio::sync::watch;
 
 use super::{Engine, housekeeper};
 use crate::{
     capture::Capture,
-    model::{ActionPhase, Error, ErrorClass, Plan, Position, Reason, Result, TablePattern},
+    model::{ActionPhase, Error, ErrorClass, Plan, Position, Reason, Result, TablePattern, counted},
     source,
     worker_state::{Command, Stage, StateView},
     zone::{GenerationState, ZoneState},
 };
 
-/// A passing fault ends the wait once it has come this many times in a row.
-const PATIENCE: u32 = 5;
+/// A wait fails once a stage has had a transient error this many times in a row.
+const MAX_CONSECUTIVE_FAILURES: u32 = 5;
+
+/// The state on which a wait's condition is evaluated. It holds read locks, in the order that `worker_state` prescribes.
+struct Observation<'a> {
+    zone: watch::Ref<'a, ZoneState>,
+    view: StateView<'a>,
+    is_target_paused: bool,
+}
+
+impl Observation<'_> {
+    /// Whether both the stream and discovery have reached the barrier.
+    fn has_captured(&self, barrier: Position) -> bool {
+        self.view.capture.discovered.min(self.zone.captured) >= Some(barrier)
+    }
+
+    /// Whether each of the tables is loaded up to the barrier, or as far as it can be.
+    fn has_loaded(&self, barrier: Position, tables: &[TablePattern]) -> bool {
+        let is_capture_retrying = self.view.status.table_errors.iter().any(|((name, stage), error)| {
+            *stage == Stage::Capture && error.class() == ErrorClass::Transient && name.is_among(tables)
+        });
+        let is_loader_starting = !self.is_target_paused && self.view.load().batch.is_none();
+        if is_capture_retrying || is_loader_starting {
+            return false;
+        }
+        let mut generations = self.zone.tables.values().filter(|generation| generation.table().name.is_among(tables));
+        generations.all(|generation| {
+            let is_in_zone = generation.snapshot_done().is_some() || !generation.tracked.is_active();
+            is_loaded_or_stopped(generation, &self.view, barrier) || (self.is_target_paused && is_in_zone)
+        })
+    }
+}
 
 impl Engine {
-    /// None for a suspended River, which leaves its source alone.
-    pub(super) async fn first_marker(&self, plan: &Plan) -> Result<Option<Position>> {
+    /// Returns `None` for a suspended River, which must not touch its source.
+    pub(super) async fn initial_barrier(&self, plan: &Plan) -> Result<Option<Position>> {
         if plan.suspend {
             return Ok(None);
         }
@@ -28,109 +62,99 @@ impl Engine {
             .inspect_err(|error| self.state.status.set_error(Stage::Capture, error.clone()))
     }
 
-    pub(super) async fn catch_up(&self, marker: Option<Position>) -> Result<()> {
-        let (began, capture) = (Utc::now(), self.running_capture().await?);
-        let Some(marker) = marker else {
+    /// Does the work of `run --once`: finishes the declared actions, and loads everything before the barrier.
+    pub(super) async fn catch_up(&self, barrier: Option<Position>) -> Result<()> {
+        let began = Utc::now();
+        let capture = self.running_capture().await?;
+        let Some(barrier) = barrier else {
             tracing::info!("The River is suspended, so nothing is captured or loaded.");
             capture.wait_until(|| self.report().suspended.then_some(())).await;
             return Ok(());
         };
         let actions = self.actions.finish().await;
-        self.reach(marker, &[]).await?;
-        // These only tidy up, and the next run does them too.
-        let tidied = async {
+        self.load_up_to(barrier, &[]).await?;
+        // A failure of this cleanup is only a warning, because the next run repeats it.
+        let cleanup = async {
             capture.source.release_log().await?;
             let housekeeper = housekeeper(&capture);
             housekeeper.record_installs().await?;
             if housekeeper.is_due() { housekeeper.round().await } else { Ok(()) }
         };
-        if let Err(error) = tidied.await {
+        if let Err(error) = cleanup.await {
             tracing::warn!("{error}");
         }
-        let mut failed = self
-            .report()
-            .tables
-            .into_iter()
-            .filter_map(|table| table.error)
-            .filter(|error| error.class() == ErrorClass::NeedsFix);
-        let mut failed_now =
-            actions.iter().filter(|(_, it)| it.phase == ActionPhase::Failed && it.finished >= Some(began));
-        let of_actions = failed_now.next().map_or(Ok(()), |(name, progress)| {
-            Err(Error::new(Reason::ActionFailed, format!("RiverAction {name} failed"), &progress.message))
-        });
-        failed.next().map_or(of_actions, |first| match failed.count() {
-            0 => Err(first),
-            more => Err(Error {
-                remedy: format!("{} {more} more tables failed: see `tailrace status`.", first.remedy),
-                ..first
-            }),
-        })
+        self.check_no_table_failed()?;
+        for (name, progress) in &actions {
+            if progress.phase == ActionPhase::Failed && progress.finished >= Some(began) {
+                return Err(Error::new(Reason::ActionFailed, format!("RiverAction {name} failed"), &progress.message));
+            }
+        }
+        Ok(())
     }
 
-    /// Returns once all that is committed now is in the zone, with what the catalog shows.
+    fn check_no_table_failed(&self) -> Result<()> {
+        let errors = self.report().tables.into_iter().filter_map(|table| table.error);
+        let mut errors = errors.filter(|error| error.class() == ErrorClass::NeedsFix);
+        let Some(mut first) = errors.next() else { return Ok(()) };
+        let others = errors.count() as u64;
+        if others > 0 {
+            first.remedy += &format!(" {} failed: see `tailrace status`.", counted(others, "more table"));
+        }
+        Err(first)
+    }
+
+    /// Returns once every commit and schema change so far is in the File Zone.
     pub(super) async fn capture_all(&self, capture: &Capture) -> Result<()> {
-        check_awake(&capture.plan())?;
-        let marker = capture.barrier().await?;
-        self.ask_for(marker);
-        self.wait_for(|state, view, _| view.capture.discovered.min(state.captured) >= Some(marker)).await.map(drop)
+        check_not_suspended(&capture.plan())?;
+        self.capture_up_to(capture.barrier().await?).await?;
+        Ok(())
     }
 
+    /// Returns once every commit so far is loaded for these tables, except for those that have failed.
     pub(super) async fn bring_up_to_date(&self, capture: &Capture, tables: &[TablePattern]) -> Result<()> {
-        self.reach(capture.barrier().await?, tables).await
+        self.load_up_to(capture.barrier().await?, tables).await
     }
 
-    /// For work that would wait without end while the River as a whole fails.
-    pub(super) async fn unless_failing<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    /// Runs `work`, but fails as soon as the whole River does, since the work would then wait forever.
+    pub(super) async fn unless_river_fails<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             biased;
-            done = work => done,
-            Err(error) = self.wait_for(|_, _, _| false) => Err(error),
+            outcome = work => outcome,
+            Err(error) = self.wait_for(|_| false) => Err(error),
         }
     }
 
-    fn ask_for(&self, marker: Position) {
-        self.state.commands.send(Command::CommitUpTo(marker));
+    async fn capture_up_to(&self, barrier: Position) -> Result<Capture> {
+        self.state.commands.send(Command::CommitUpTo(barrier));
         self.state.commands.send(Command::Discover);
+        self.wait_for(|observed| observed.has_captured(barrier)).await
     }
 
-    /// Returns once each of the tables has passed the marker or has failed, whatever the schedule says.
-    async fn reach(&self, marker: Position, tables: &[TablePattern]) -> Result<()> {
-        self.ask_for(marker);
-        let capture =
-            self.wait_for(|state, view, _| view.capture.discovered.min(state.captured) >= Some(marker)).await?;
-        let _urged = self.loader_control.force_load(tables);
+    /// Returns once each of the tables is loaded up to the barrier or has failed. The load schedule is ignored.
+    async fn load_up_to(&self, barrier: Position, tables: &[TablePattern]) -> Result<()> {
+        let capture = self.capture_up_to(barrier).await?;
+        let _ignore_schedule = self.loader_control.force_load(tables);
         let named = (!tables.is_empty()).then(|| {
             capture.zone.state().tables.keys().filter(|name| name.is_among(tables)).cloned().collect::<Vec<_>>()
         });
-        self.unless_failing(capture.poll_now(marker, named.as_deref()).map(Ok)).await?;
-        self.wait_for(|state, view, paused| {
-            let is_there = |log: &GenerationState| {
-                is_loaded(log, view, marker) || paused && (log.snapshot_done().is_some() || !log.tracked.is_active())
-            };
-            let unpublished = view.status.table_errors.iter().any(|((name, stage), error)| {
-                *stage == Stage::Capture && error.class() == ErrorClass::Transient && name.is_among(tables)
-            });
-            let looked = !unpublished && (paused || view.load().batch.is_some());
-            looked && state.tables.values().filter(|log| log.table().name.is_among(tables)).all(is_there)
-        })
-        .await
-        .map(drop)
+        self.unless_river_fails(capture.poll_now(barrier, named.as_deref()).map(Ok)).await?;
+        self.wait_for(|observed| observed.has_loaded(barrier, tables)).await?;
+        Ok(())
     }
 
     /// Waits until the File Zone is claimed. Fails as soon as the whole River does.
     pub(super) async fn running_capture(&self) -> Result<Capture> {
-        self.wait_for(|_, _, _| true).await
+        self.wait_for(|_| true).await
     }
 
-    /// Waits until `done` holds and no resync is pending. Its last argument says whether the target is paused.
-    /// Fails as soon as the whole River does.
-    pub(super) async fn wait_for(&self, done: impl Fn(&ZoneState, &StateView, bool) -> bool) -> Result<Capture> {
+    /// Waits until `condition` holds and no resync is pending. Fails as soon as the whole River does.
+    async fn wait_for(&self, condition: impl Fn(&Observation) -> bool) -> Result<Capture> {
         let mut captures = self.capture.subscribe();
         loop {
             let capture = captures.borrow_and_update().clone();
             let outcome = async {
                 let Some(capture) = &capture else { return Err(self.lasting_error().await) };
-                capture.wait_until(|| check_done(capture, &done).transpose()).await.map(|()| capture.clone())
+                capture.wait_until(|| evaluate(capture, &condition).transpose()).await.map(|()| capture.clone())
             };
             tokio::select! {
                 biased;
@@ -143,7 +167,7 @@ impl Engine {
     async fn lasting_error(&self) -> Error {
         loop {
             let changed = self.state.next_change();
-            if let Err(error) = check_going(&self.state.view(), false) {
+            if let Err(error) = check_no_lasting_error(&self.state.view()) {
                 return error;
             }
             changed.await;
@@ -151,56 +175,69 @@ impl Engine {
     }
 }
 
-/// Returns None while there is reason to keep waiting.
-fn check_done(capture: &Capture, done: impl Fn(&ZoneState, &StateView, bool) -> bool) -> Result<Option<()>> {
+/// Returns `Some` when the wait is over, and `None` while it should continue.
+fn evaluate(capture: &Capture, condition: impl Fn(&Observation) -> bool) -> Result<Option<()>> {
     let plan = capture.plan();
     let has_pending_resyncs = !capture.state.commands.pending().resyncs.is_empty();
-    let (zone, view) = (capture.zone.state(), capture.state.view());
-    if !has_pending_resyncs && done(&zone, &view, plan.target.paused) {
+    let observed =
+        Observation { zone: capture.zone.state(), view: capture.state.view(), is_target_paused: plan.target.paused };
+    if !has_pending_resyncs && condition(&observed) {
         return Ok(Some(()));
     }
-    check_awake(&plan)?;
-    check_going(&view, plan.target.paused).map(|()| None)
+    check_not_suspended(&plan)?;
+    check_no_lasting_error(&observed.view)?;
+    // Only loading frees space in a full zone.
+    if observed.is_target_paused
+        && let Some(full) = observed.view.status.warnings.values().find(|warning| warning.reason == Reason::ZoneFull)
+    {
+        return Err(full.clone());
+    }
+    Ok(None)
 }
 
-pub fn check_awake(plan: &Plan) -> Result<()> {
-    if plan.suspend { Err(Error::new(Reason::Halted, "The River is suspended", "Resume it.")) } else { Ok(()) }
+pub fn check_not_suspended(plan: &Plan) -> Result<()> {
+    if plan.suspend {
+        return Err(Error::new(Reason::Halted, "The River is suspended", "Resume it with `tailrace resume`."));
+    }
+    Ok(())
 }
 
-pub fn check_loading(plan: &Plan) -> Result<()> {
+pub fn check_can_load(plan: &Plan) -> Result<()> {
     if plan.target.paused {
         let cause = "The target is paused, so it is behind the source";
         return Err(Error::new(Reason::Halted, cause, "Set target.paused to false first."));
     }
-    check_awake(plan)
+    check_not_suspended(plan)
 }
 
-/// Or failed, in a way that waiting will not mend.
-pub fn is_loaded(log: &GenerationState, view: &StateView, position: Position) -> bool {
-    let table = log.table();
-    let loaded = view.load().tables.get(&table.name).filter(|loaded| loaded.generation == table.generation);
-    view.status.table_error(&table.name).is_some_and(|error| error.class() == ErrorClass::NeedsFix)
-        || log.is_paused()
-        || log.tracked.loading_stopped
-        || match loaded {
-            _ if log.is_polled()
-                && let Some(polls) = view.capture.polls.get(&table.name) =>
-            {
-                view.load().has_loaded_poll(table, polls, position)
-            }
-            Some(loaded) if !table.is_streamed() => loaded.checkpoint_batch >= log.last_change,
-            Some(loaded) if log.tracked.is_active() => loaded.position >= position,
-            Some(loaded) => loaded.checkpoint_batch >= log.last_change || loaded.position >= position,
-            None => !log.tracked.is_active(),
+/// Whether the table is loaded up to `position`, or has stopped in a way that waiting will not change.
+pub fn is_loaded_or_stopped(generation: &GenerationState, view: &StateView, position: Position) -> bool {
+    let table = generation.table();
+    let needs_fix = view.status.table_error(&table.name).is_some_and(|error| error.class() == ErrorClass::NeedsFix);
+    if needs_fix || generation.is_paused() || generation.tracked.loading_stopped {
+        return true;
+    }
+    if generation.is_polled()
+        && let Some(polls) = view.capture.polls.get(&table.name)
+    {
+        return view.load().has_loaded_poll(table, polls, position);
+    }
+    match view.load().of_generation(table) {
+        Some(loaded) if !table.is_streamed() => loaded.checkpoint_batch >= generation.last_change,
+        Some(loaded) if generation.tracked.is_active() => loaded.position >= position,
+        Some(loaded) => loaded.checkpoint_batch >= generation.last_change || loaded.position >= position,
+        None => !generation.tracked.is_active(),
+    }
+}
+
+/// Fails if capture or load has an error that needs a fix, or a transient error that keeps recurring.
+pub fn check_no_lasting_error(view: &StateView) -> Result<()> {
+    for (stage, failure) in &view.status.errors {
+        let is_lasting =
+            failure.error.class() == ErrorClass::NeedsFix || failure.consecutive_failures >= MAX_CONSECUTIVE_FAILURES;
+        if is_lasting && !stage.is_auxiliary() {
+            return Err(failure.error.clone());
         }
-}
-
-pub fn check_going(view: &StateView, paused: bool) -> Result<()> {
-    let matters = view.status.errors.iter().filter(|(stage, _)| !stage.is_auxiliary());
-    let mut lasting = matters
-        .map(|(_, failure)| failure)
-        .filter(|failure| failure.error.class() == ErrorClass::NeedsFix || failure.consecutive_failures >= PATIENCE);
-    // With nothing loading, nothing will make room.
-    let stuck = view.status.warnings.values().find(|warning| paused && warning.reason == Reason::ZoneFull);
-    lasting.next().map(|failure| &failure.error).or(stuck).cloned().map_or(Ok(()), Err)
+    }
+    Ok(())
 }

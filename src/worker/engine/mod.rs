@@ -1,23 +1,28 @@
-//! Capture and load for one River: starts the stages, keeps them running, and says how things stand.
+//! Runs capture and load for one River: starts the stages, restarts those that fail, and reports their state.
 
 mod action_queue;
 mod actions;
 mod activity_writer;
 mod catch_up;
-mod chores;
+mod check;
+mod history;
 mod report;
+mod restore;
 mod same_database;
+mod seek;
 mod supervise;
-mod travel;
+mod teardown;
 mod verify;
 
 use std::sync::Arc;
 
 pub use action_queue::ActionQueue;
+use action_queue::RetryPolicy;
 use activity_writer::ActivityWriter;
-pub use chores::{CheckReport, check_river, check_target, teardown, view_zone};
+pub use check::{CheckReport, check_river, check_target, view_zone};
 pub use supervise::Plans;
 use supervise::supervise;
+pub use teardown::teardown;
 use tokio::{
     sync::{broadcast, watch},
     task::JoinSet,
@@ -36,9 +41,9 @@ use crate::{
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Until {
-    /// Retries every fault, and returns only when stopped or fenced.
+    /// Retries after every error, and returns only when the worker is stopped or fenced.
     Stopped,
-    /// Captures up to the source's present position and loads it. Fails if the River or any table does.
+    /// Captures up to the source's current position and loads it. Fails if the River or any table fails.
     CaughtUp,
 }
 
@@ -48,7 +53,7 @@ pub struct Engine {
     state: WorkerState,
     loader_control: LoaderControl,
     pub actions: ActionQueue,
-    /// Once the zone is claimed.
+    /// This and `activity_writer` are `None` until the File Zone is claimed.
     capture: watch::Sender<Option<Capture>>,
     activity_writer: watch::Sender<Option<Arc<ActivityWriter>>>,
 }
@@ -77,7 +82,7 @@ impl Engine {
         }
     }
 
-    /// Notices are logged too.
+    /// Subscribes to the notices that become Kubernetes Events. They are also logged.
     pub fn notices(&self) -> broadcast::Receiver<Notice> {
         self.state.status.activity.notices()
     }
@@ -86,11 +91,11 @@ impl Engine {
         self.capture.borrow().as_ref().map(|capture| capture.zone.clone())
     }
 
-    /// So that a reader of the log sees what has just happened.
-    pub async fn write_activity(&self) {
-        let chronicle = self.activity_writer.borrow().clone();
-        if let Some(chronicle) = chronicle {
-            chronicle.write().await.unwrap_or_else(|error| tracing::debug!("{error}"));
+    /// Writes pending entries to the activity log, so that a reader sees what has just happened.
+    pub async fn flush_activity(&self) {
+        let writer = self.activity_writer.borrow().clone();
+        if let Some(writer) = writer {
+            writer.flush().await.unwrap_or_else(|error| tracing::debug!("{error}"));
         }
     }
 
@@ -99,24 +104,24 @@ impl Engine {
         Ok(self.actions.perform(action).await)
     }
 
-    /// Follows each new plan without a restart.
+    /// Runs the River, and applies each new plan without restarting the worker.
     ///
     /// Stopping is no different from a crash, which every stage is built to survive.
     pub async fn run(&self, plans: Plans, until: Until, stop: CancellationToken) -> Result<()> {
         let work = async {
             let zone_of = |plan: &Plan| (plan.id.clone(), plan.zone.location.clone());
             let stages = supervise(self.state.status.clone(), Stage::Zone, plans.clone(), zone_of, |plan| {
-                self.in_zone(plan, plans.clone(), until)
+                self.run_stages(plan, plans.clone(), until)
             });
             match until {
                 Until::Stopped => Err(stages.await),
                 Until::CaughtUp => {
                     let plan = plans.borrow().clone();
-                    // Before capture starts, so that its first look at the catalog is late enough.
-                    let marker = self.first_marker(&plan).await?;
+                    // The barrier is taken before capture starts, so that capture's first discovery comes after it.
+                    let barrier = self.initial_barrier(&plan).await?;
                     tokio::select! {
                         error = stages => Err(error),
-                        outcome = self.catch_up(marker) => outcome,
+                        outcome = self.catch_up(barrier) => outcome,
                     }
                 }
             }
@@ -133,89 +138,141 @@ impl Engine {
         );
         let guarded = async {
             tokio::select! {
-            outcome = work => outcome,
-            error = guard => Err(error),
+                outcome = work => outcome,
+                error = guard => Err(error),
             }
         };
         let outcome = stop.run_until_cancelled(guarded).await.unwrap_or(Ok(()));
-        let chronicle = self.activity_writer.borrow().clone();
-        if let Some(chronicle) = chronicle {
-            chronicle.close().await;
+        let writer = self.activity_writer.borrow().clone();
+        if let Some(writer) = writer {
+            writer.close().await;
         }
         outcome
     }
 
-    /// Runs every stage until one of them is fenced.
-    async fn in_zone(&self, plan: Arc<Plan>, plans: Plans, until: Until) -> Result<()> {
+    /// Claims the File Zone, and runs every stage until one of them is fenced.
+    async fn run_stages(&self, plan: Arc<Plan>, plans: Plans, until: Until) -> Result<()> {
         let store = storage::open(&plan.zone.location, &plan.id)?;
         let zone = Arc::new(Zone::claim(store.clone()).await?);
         self.state.reset();
-        let capture = Capture::new(plans.clone(), zone, self.state.clone());
-        let chronicle = Arc::new(ActivityWriter::new(capture.clone(), store));
+        let capture = Capture::new(plans, zone, self.state.clone());
+        let activity_writer = Arc::new(ActivityWriter::new(capture.clone(), store));
         self.capture.send_replace(Some(capture.clone()));
-        self.activity_writer.send_replace(Some(chronicle.clone()));
-        let actions = self.attend(&capture, until == Until::Stopped);
-
-        let mut stages = JoinSet::new();
-        macro_rules! start {
-            ($stage:ident, $settings:expr, |$plan:pat_param, $capture:ident, $gate:pat_param| $work:expr) => {
-                let (capture, gate) = (capture.clone(), self.loader_control.clone());
-                stages.spawn(supervise(
-                    self.state.status.clone(),
-                    Stage::$stage,
-                    plans.clone(),
-                    move |plan: &Plan| (is_halted(Stage::$stage, plan), Option::map(Some(plan), $settings)),
-                    move |plan: Arc<Plan>| {
-                        let ($plan, $capture, $gate) = (plan.clone(), capture.clone(), gate.clone());
-                        async move {
-                            halt_if_suspended(Stage::$stage, &plan, &$capture.state.status).await;
-                            $work.await
-                        }
-                    },
-                ));
-            };
-        }
-        let connection = |plan: &Plan| plan.source.connection.clone();
-        start!(Capture, |plan| plan.source.clone(), |_, capture, _| capture.run_stream());
-        start!(Snapshot, move |plan| (connection(plan), plan.snapshot_parallelism), |_, capture, _| capture
-            .run_snapshots());
-        start!(Poll, connection, |_, capture, _| capture.run_polls());
-        start!(Monitor, connection, |_, capture, _| capture.source.monitor());
-        let loading = move |plan: &Plan| {
-            let watched_source = same_database::schemas_overlap(plan).then(|| connection(plan));
-            (plan.target.clone(), plan.schema_changes, plan.schedule.clone(), watched_source)
+        self.activity_writer.send_replace(Some(activity_writer.clone()));
+        let retry = match until {
+            Until::Stopped => RetryPolicy::UntilEnded,
+            Until::CaughtUp => RetryPolicy::Never,
         };
-        start!(Load, loading, |plan, capture, gate| load(plan, capture, gate));
-        start!(Housekeeping, |plan| plan.zone.retention, |_, capture, _| housekeeper(&capture).run());
+        // This comes before the stages start, because a pending change of position must pause the loader first.
+        let actions = self.run_actions(&capture, retry);
+        let mut stages = self.spawn_stages(&capture);
         tokio::select! {
             Some(ended) = stages.join_next() => Err(ended.unwrap_or_else(Error::internal)),
             never = actions => match never {},
-            never = chronicle.run() => match never {},
+            never = activity_writer.run() => match never {},
         }
+    }
+
+    fn spawn_stages(&self, capture: &Capture) -> JoinSet<Error> {
+        let mut stages = Stages { capture, tasks: JoinSet::new() };
+        stages.spawn(
+            Stage::Capture,
+            |plan| plan.source.clone(),
+            |_, capture| async move { capture.run_stream().await },
+        );
+        stages.spawn(
+            Stage::Snapshot,
+            |plan| (plan.source.connection.clone(), plan.snapshot_parallelism),
+            |_, capture| async move { capture.run_snapshots().await },
+        );
+        stages.spawn(
+            Stage::Poll,
+            |plan| plan.source.connection.clone(),
+            |_, capture| async move { capture.run_polls().await },
+        );
+        stages.spawn(
+            Stage::Monitor,
+            |plan| plan.source.connection.clone(),
+            |_, capture| async move { capture.source.monitor().await },
+        );
+        let control = self.loader_control.clone();
+        stages.spawn(
+            Stage::Load,
+            |plan| {
+                // The loader depends on the source only to rule out that it is the target's database.
+                let source = same_database::schemas_overlap(plan).then(|| plan.source.connection.clone());
+                (plan.target.clone(), plan.schema_changes, plan.schedule.clone(), source)
+            },
+            move |plan, capture| load(plan, capture, control.clone()),
+        );
+        stages.spawn(
+            Stage::Housekeeping,
+            |plan| plan.zone.retention,
+            |_, capture| async move { housekeeper(&capture).run().await },
+        );
+        stages.tasks
+    }
+
+    /// Creates a loader for an action's own use. It shares the write lock with the loader of the `Load` stage.
+    fn loader(&self, capture: &Capture) -> Loader {
+        Loader::new(capture.plan(), capture.zone.clone(), &self.state, self.loader_control.clone())
     }
 }
 
-/// The watch on the slot goes on, since a suspended River is the one that holds WAL.
+/// The tasks of the stages that work on one claimed File Zone.
+struct Stages<'a> {
+    capture: &'a Capture,
+    tasks: JoinSet<Error>,
+}
+
+impl Stages<'_> {
+    /// Runs `work` under [`supervise`]. It restarts when `settings` change, and halts while the River is suspended.
+    fn spawn<Settings, Work>(
+        &mut self,
+        stage: Stage,
+        settings: fn(&Plan) -> Settings,
+        work: impl Fn(Arc<Plan>, Capture) -> Work + Clone + Send + Sync + 'static,
+    ) where
+        Settings: PartialEq + Send + Sync + 'static,
+        Work: Future<Output = Result<()>> + Send + 'static,
+    {
+        let capture = self.capture.clone();
+        let settings = move |plan: &Plan| (is_halted(stage, plan), settings(plan));
+        let attempt = move |plan: Arc<Plan>| {
+            let capture = capture.clone();
+            let work = work.clone();
+            async move {
+                halt_if_suspended(stage, &plan, &capture.state.status).await;
+                work(plan, capture).await
+            }
+        };
+        let status = self.capture.state.status.clone();
+        self.tasks.spawn(supervise(status, stage, self.capture.plans.clone(), settings, attempt));
+    }
+}
+
+/// Auxiliary stages keep running: a suspended River makes the source retain WAL, so its slot must be monitored.
 fn is_halted(stage: Stage, plan: &Plan) -> bool {
     plan.suspend && !stage.is_auxiliary()
 }
 
 async fn halt_if_suspended(stage: Stage, plan: &Plan, status: &Status) {
     if !is_halted(stage, plan) {
-        return status.update(|status| status.suspended.retain(|halted| *halted != stage));
+        status.update(|status| status.suspended.retain(|halted| *halted != stage));
+        return;
     }
     status.clear_error(stage);
     status.update(|status| status.suspended.extend([stage]));
     std::future::pending().await
 }
 
-async fn load(plan: Arc<Plan>, Capture { zone, state, .. }: Capture, gate: LoaderControl) -> Result<()> {
+async fn load(plan: Arc<Plan>, Capture { zone, state, .. }: Capture, control: LoaderControl) -> Result<()> {
     if plan.target.paused {
         state.status.clear_error(Stage::Load);
         return std::future::pending().await;
     }
-    same_database::check_apart(&plan, Some(&zone)).await?;
-    Loader::new(plan, zone, &state, gate).run().await
+    same_database::check_no_feedback_loop(&plan, Some(&zone)).await?;
+    Loader::new(plan, zone, &state, control).run().await
 }
 
 fn housekeeper(capture: &Capture) -> Housekeeper {

@@ -1,4 +1,4 @@
-//! The zone's state and the board's view, as a report. No I/O.
+//! Builds a River's report from the File Zone's state and the worker's. No I/O.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -34,23 +34,26 @@ fn errors_and_warnings(view: &StateView) -> (Vec<Error>, Vec<Error>) {
 
 pub fn report(state: &ZoneState, view: &StateView, source: &dyn Source, paused: bool) -> Report {
     let mut tables = BTreeMap::new();
-    for (name, log) in state.tables.iter().filter(|(_, log)| log.tracked.is_active() || log.tracked.dropped) {
-        tables.insert(name, followed(log, state, view, source));
+    for (name, generation) in
+        state.tables.iter().filter(|(_, generation)| generation.tracked.is_active() || generation.tracked.dropped)
+    {
+        tables.insert(name, tracked_table(generation, state, view, source));
     }
-    let unfit = view.status.table_errors.keys().filter(|(_, stage)| *stage == Stage::Capture).map(|(name, _)| name);
-    let is_captured = |name: &&TableName| state.tables.get(*name).is_some_and(|log| log.tracked.loading_stopped);
-    for name in view.status.skipped.iter().chain(unfit.filter(|name| !is_captured(name))) {
-        tables.insert(name, left_out(name, state.tables.get(name), view));
+    let failing = view.status.table_errors.keys().filter(|(_, stage)| *stage == Stage::Capture).map(|(name, _)| name);
+    let is_captured =
+        |name: &&TableName| state.tables.get(*name).is_some_and(|generation| generation.tracked.loading_stopped);
+    for name in view.status.skipped.iter().chain(failing.filter(|name| !is_captured(name))) {
+        tables.insert(name, uncaptured_table(name, state.tables.get(name), view));
     }
     let tables: Vec<_> = tables.into_values().collect();
 
     let capture_lag = age(view.status.uncaptured_since_ms);
     let unloaded = state.first_commit_after(view.load().batch.unwrap_or(0));
-    // A table that is still being copied for the first time is not late.
-    let is_copied =
+    // A table that is still in its backfill does not count towards the River's lag.
+    let is_backfilled =
         |table: &&TableReport| matches!(table.state, TableState::Streaming | TableState::Polling | TableState::Failed);
-    let table_lag = tables.iter().filter(is_copied).map(|table| table.lag).max().unwrap_or_default();
-    let moving = tables.iter().filter(|table| table.state == TableState::Streaming);
+    let table_lag = tables.iter().filter(is_backfilled).map(|table| table.lag).max().unwrap_or_default();
+    let streaming = tables.iter().filter(|table| table.state == TableState::Streaming);
     let (errors, warnings) = errors_and_warnings(view);
     let suspended =
         [Stage::Capture, Stage::Snapshot, Stage::Load].iter().all(|stage| view.status.suspended.contains(stage));
@@ -63,7 +66,7 @@ pub fn report(state: &ZoneState, view: &StateView, source: &dyn Source, paused: 
         errors,
         source: view.status.source_position.max(state.captured).map(|position| print(position, state, source)),
         captured: state.captured.map(|position| print(position, state, source)),
-        loaded: moving.filter_map(|table| table.loaded.clone()).min(),
+        loaded: streaming.filter_map(|table| table.loaded.clone()).min(),
         lag: age(unloaded).max(capture_lag).max(table_lag),
         capture_lag,
         retained_wal_bytes: view.status.retained_wal_bytes,
@@ -76,32 +79,40 @@ fn print(position: Position, zone: &ZoneState, source: &dyn Source) -> PrintedPo
     PrintedPosition { position, text: source.format_position(zone, position) }
 }
 
-fn followed(log: &GenerationState, zone: &ZoneState, view: &StateView, source: &dyn Source) -> TableReport {
-    let (table, active) = (log.table(), log.tracked.is_active());
-    let known = view.load().tables.get(&table.name);
-    let loaded = known.filter(|loaded| loaded.generation == table.generation);
-    // While the target is paused or away, the zone can tell: it lets go only of what is loaded.
-    let unknown = !view.load().has_read_checkpoints && log.snapshot_done().is_some();
-    let installed =
-        loaded.is_some() || unknown && (log.installed || log.is_repeated_full_load() || log.began < zone.floor_of(log));
+fn tracked_table(generation: &GenerationState, zone: &ZoneState, view: &StateView, source: &dyn Source) -> TableReport {
+    let table = generation.table();
+    let active = generation.tracked.is_active();
+    let in_target = view.load().tables.get(&table.name);
+    // While the target is paused or unreachable, the zone shows what is loaded, since it expires only loaded batches.
+    let is_target_unknown = !view.load().has_read_checkpoints && generation.snapshot_done().is_some();
+    let is_backfilled = view.load().of_generation(table).is_some()
+        || (is_target_unknown
+            && (generation.installed
+                || generation.is_repeated_full_load()
+                || generation.began < zone.floor_of(generation)));
     let blocked = || {
-        view.status.warnings.values().find(|warning| warning.reason == Reason::SlotBlocked && log.snapshot.is_none())
+        view.status
+            .warnings
+            .values()
+            .find(|warning| warning.reason == Reason::SlotBlocked && generation.snapshot.is_none())
     };
     let error = view.status.table_error(&table.name).or_else(blocked).filter(|_| active).cloned();
     let state = match &error {
         _ if !active => TableState::Skipped,
         Some(error) if error.class() == ErrorClass::NeedsFix => TableState::Failed,
-        _ if log.is_paused() => TableState::SnapshotPaused,
-        _ if log.tracked.options.load_once && installed => TableState::Skipped,
-        _ if installed && table.is_streamed() => TableState::Streaming,
-        _ if installed || log.is_polled() && log.is_repeated_full_load() && known.is_some() => TableState::Polling,
-        _ if log.snapshot.is_some() && !unknown => TableState::Snapshotting,
+        _ if generation.is_paused() => TableState::SnapshotPaused,
+        _ if generation.tracked.options.load_once && is_backfilled => TableState::Skipped,
+        _ if is_backfilled && table.is_streamed() => TableState::Streaming,
+        _ if is_backfilled || (generation.is_polled() && generation.is_repeated_full_load() && in_target.is_some()) => {
+            TableState::Polling
+        }
+        _ if generation.snapshot.is_some() && !is_target_unknown => TableState::Snapshotting,
         _ => TableState::Waiting,
     };
     let differs = |(from, to)| {
         format!(
-            "It differs from its source: changePosition passed over changes from {from} to {to}. To mend that, go back, \
-             or run `tailrace verify --repair`."
+            "The table differs from its source: changePosition skipped the changes from {from} to {to}. To fix that, \
+             change the position back, or run `tailrace verify --repair`."
         )
     };
     let dropped = || "The source table was dropped or renamed. Its table in the target stays as it was.".to_owned();
@@ -109,52 +120,56 @@ fn followed(log: &GenerationState, zone: &ZoneState, view: &StateView, source: &
         name: table.name.clone(),
         target: Some(table.target.clone()),
         state,
-        snapshot: log.snapshot.as_ref().filter(|_| active).map(|snapshot| progress(snapshot, installed)),
-        loaded: known.map(|loaded| print(loaded.position, zone, source)),
-        lag: lag(log, state, zone, view),
-        counts: log.counts,
+        snapshot: generation.snapshot.as_ref().filter(|_| active).map(|snapshot| progress(snapshot, is_backfilled)),
+        loaded: in_target.map(|loaded| print(loaded.position, zone, source)),
+        lag: lag(generation, state, zone, view),
+        counts: generation.counts,
         error,
         note: if active {
-            log.reposition.skipped_range.map(differs).or_else(|| view.status.notes.get(&table.name).cloned())
+            generation.reposition.skipped_range.map(differs).or_else(|| view.status.notes.get(&table.name).cloned())
         } else {
             Some(dropped())
         },
     }
 }
 
-fn left_out(name: &TableName, log: Option<&GenerationState>, view: &StateView) -> TableReport {
+/// Reports a table that the spec skips, or that capture cannot read.
+fn uncaptured_table(name: &TableName, generation: Option<&GenerationState>, view: &StateView) -> TableReport {
     let error = view.status.table_errors.get(&(name.clone(), Stage::Capture)).cloned();
     let state = match error.as_ref().map(|error| error.class()) {
         Some(ErrorClass::NeedsFix) => TableState::Failed,
         Some(ErrorClass::Transient) => TableState::Waiting,
         None => TableState::Skipped,
     };
-    let (target, counts) = (log.map(|log| log.table().target.clone()), log.map(|log| log.counts).unwrap_or_default());
-    // Its changes are not captured, so all that is known is when that began.
-    let since = log.and_then(|log| log.ended_ms).or_else(|| view.status.failing_since_ms.get(name).copied());
+    let target = generation.map(|generation| generation.table().target.clone());
+    let counts = generation.map(|generation| generation.counts).unwrap_or_default();
+    // The table's changes are not captured, so its lag is the time since capture stopped.
+    let since = generation
+        .and_then(|generation| generation.ended_ms)
+        .or_else(|| view.status.failing_since_ms.get(name).copied());
     let lag = age(since.filter(|_| state == TableState::Failed));
     TableReport { name: name.clone(), target, state, snapshot: None, loaded: None, lag, counts, error, note: None }
 }
 
 fn progress(snapshot: &SnapshotState, done: bool) -> SnapshotProgress {
-    // The catalog's figure may be far off, so the chunks that are read count for more and more.
+    // The catalog's row estimate may be far off, so it is used only for the chunks that are still unread.
     let unread = (snapshot.chunks() - snapshot.finished.len()) as u64;
     let read = snapshot.rows - snapshot.begun.values().sum::<u64>();
     let expected = read + snapshot.rows_estimated * unread / snapshot.chunks().max(1) as u64;
     SnapshotProgress { rows_copied: snapshot.rows, rows_estimated: expected.max(snapshot.rows), done }
 }
 
-fn lag(log: &GenerationState, state: TableState, zone: &ZoneState, view: &StateView) -> Duration {
-    let table = log.table();
-    let loaded = view.load().tables.get(&table.name).filter(|loaded| loaded.generation == table.generation);
-    let batch = loaded.map_or(zone.floor_of(log).saturating_sub(1), |loaded| loaded.batch);
-    let unloaded = age(zone.first_commit_of(log, batch));
+fn lag(generation: &GenerationState, state: TableState, zone: &ZoneState, view: &StateView) -> Duration {
+    let table = generation.table();
+    let loaded = view.load().of_generation(table);
+    let batch = loaded.map_or(zone.floor_of(generation).saturating_sub(1), |loaded| loaded.batch);
+    let unloaded = age(zone.first_commit_of(generation, batch));
     match state {
         TableState::Skipped => Duration::ZERO,
         TableState::Streaming => unloaded.max(age(view.status.uncaptured_since_ms)),
-        // The source has rows that the zone does not, from no later than this.
+        // The target has no rows of this generation, so it has been behind at least since the generation began.
         TableState::Failed if loaded.is_none() && view.load().has_read_checkpoints => {
-            unloaded.max(age(Some(log.began_ms)))
+            unloaded.max(age(Some(generation.began_ms)))
         }
         TableState::Failed if !table.is_streamed() => {
             unloaded.max(age(view.status.failing_since_ms.get(&table.name).copied()))

@@ -7,53 +7,64 @@ use crate::{
     zone::Zone,
 };
 
-/// Whether the River may load into a schema that it reads, should its two ends be one database.
+/// Whether the River could load into a schema that it reads, if its source and target were the same database.
 pub fn schemas_overlap(plan: &Plan) -> bool {
     let schemas = plan.tables.iter().filter_map(|rule| rule.target_schema.as_ref()).chain(&plan.target.schema);
     let is_read =
         |schema: &String| plan.tables.iter().any(|rule| rule.skip != Some(true) && rule.pattern.matches_schema(schema));
-    let every_rule_has_one = plan.tables.iter().all(|rule| rule.target_schema.is_some() || rule.skip == Some(true));
-    schemas.into_iter().any(is_read) || plan.target.schema.is_none() && !every_rule_has_one
+    let every_rule_has_schema = plan.tables.iter().all(|rule| rule.target_schema.is_some() || rule.skip == Some(true));
+    let uses_source_schemas = plan.target.schema.is_none() && !every_rule_has_schema;
+    schemas.into_iter().any(is_read) || uses_source_schemas
 }
 
-pub async fn check_apart(plan: &Plan, zone: Option<&Zone>) -> Result<()> {
+pub async fn check_no_feedback_loop(plan: &Plan, zone: Option<&Zone>) -> Result<()> {
     let Some(target) = plan.target.connector.postgres().filter(|_| schemas_overlap(plan)) else { return Ok(()) };
     let source = Server::new(&plan.source.connection, Side::Source)?;
     let target = Server::new(target, Side::Target)?.connect("tailrace").await?;
-    // A pooler in front of the target may know the database by another name, so the server is asked.
-    if describe(&target, Side::Target).await?.0 != source.database() {
+    // A pooler in front of the target may use another name for the database, so ask the server.
+    if describe(&target, Side::Target).await?.name != source.database() {
         return Ok(());
     }
     let source = match source.connect("tailrace").await {
         Ok(source) => source,
         Err(_) if was_read_elsewhere(zone, &target).await? => return Ok(()),
         Err(error) => {
-            let remedy = format!("{} Loading waits, since the target may be that same database.", error.remedy);
+            let remedy =
+                format!("{} Loading waits, because the target may be the same database as the source.", error.remedy);
             return Err(Error { remedy, ..error });
         }
     };
-    // Both are connected by now, so no restart of the server can lie between the two answers.
+    // Both sessions are already open, so the server cannot have restarted between the two queries.
     if describe(&source, Side::Source).await? != describe(&target, Side::Target).await? {
         return Ok(());
     }
     Err(Error::new(
         Reason::InvalidSpec,
-        "The source and the target are one database, and the River would load into a schema that it reads",
+        "The source and the target are the same database, and the River would load into a schema that it reads",
         "Set target.schema to a schema that no entry of tables matches.",
     ))
 }
 
-/// The database's name, and when its server started, which tells a copy of a server from the server itself.
-async fn describe(session: &Session, side: Side) -> Result<(String, String)> {
-    let row = session.query_typed_one("SELECT current_database()::text, pg_postmaster_start_time()::text", &[]).await;
-    row.and_then(|row| Ok((row.try_get(0)?, row.try_get(1)?))).context(side, "identify the database")
+#[derive(PartialEq)]
+struct RunningDatabase {
+    name: String,
+    /// This distinguishes a server from a physical copy of it.
+    server_started_at: String,
 }
 
-/// Whether all that the zone holds comes from another database than the target. Loading then outlasts the source.
+async fn describe(session: &Session, side: Side) -> Result<RunningDatabase> {
+    let row = session.query_typed_one("SELECT current_database()::text, pg_postmaster_start_time()::text", &[]).await;
+    row.and_then(|row| Ok(RunningDatabase { name: row.try_get(0)?, server_started_at: row.try_get(1)? }))
+        .context(side, "identify the database")
+}
+
+/// Whether every table in the zone came from a database other than the target. If so, loading can continue while the
+/// source is unreachable.
 async fn was_read_elsewhere(zone: Option<&Zone>, target: &Session) -> Result<bool> {
     let Some((zone, target)) = zone.zip(identify(target, Side::Target).await?) else { return Ok(false) };
     let state = zone.state();
-    let of_slot = state.origin.as_ref().map(|origin| origin.database_identity());
-    let mut sources = state.tables.values().map(|log| log.table().source_database.as_ref().or(of_slot.as_ref()));
+    let slot_database = state.origin.as_ref().map(|origin| origin.database_identity());
+    let mut sources =
+        state.tables.values().map(|generation| generation.table().source_database.as_ref().or(slot_database.as_ref()));
     Ok(!state.tables.is_empty() && sources.all(|source| source.is_some_and(|source| *source != target)))
 }

@@ -1,4 +1,4 @@
-//! Keeps one stage running.
+//! Restarts a stage when it fails or when its settings change.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,7 +11,7 @@ use crate::{
 
 pub type Plans = watch::Receiver<Arc<Plan>>;
 
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
 
 /// Starts `work` again after each failure, and at once when the `settings` that it depends on change.
 /// Returns only when another worker has taken over.
@@ -31,9 +31,9 @@ pub async fn supervise<Settings: PartialEq, Work: Future<Output = Result<()>>>(
             if error.reason == Reason::Fenced {
                 return Some(error);
             }
-            failures = if started.elapsed() > LONGEST_WAIT { 1 } else { failures + 1 };
+            failures = if started.elapsed() > MAX_BACKOFF { 1 } else { failures + 1 };
             status.set_error(stage, error);
-            tokio::time::sleep(backoff(failures, LONGEST_WAIT)).await;
+            tokio::time::sleep(backoff(failures, MAX_BACKOFF)).await;
             None
         };
         let changed = async { plans.wait_for(|plan| settings(plan) != current).await.is_ok() };

@@ -1,16 +1,16 @@
-//! From the spec of a lake to its plan.
+//! Resolves the spec of a files, Delta Lake or Iceberg Target into its plan.
 
 use std::time::Duration;
 
-use super::resolve::{Resolver, duration, invalid};
+use super::{Resolver, duration, invalid};
 use crate::{
     api::{Problem, SecretKey, TargetSpec, lakes},
     model::{CatalogPlan, Compression, FileFormat, FilesPlan, GluePlan, LakeFormat, LakePlan, Location, RestPlan},
 };
 
 const DEFAULT_RETENTION: Duration = Duration::from_secs(3600);
-/// A file that is being written is not yet any version's, and must outlast this.
-const LEAST_RETENTION: Duration = Duration::from_secs(600);
+/// A file that is still being written belongs to no table version yet, so a shorter retention could delete it.
+const MIN_RETENTION: Duration = Duration::from_secs(600);
 
 impl Resolver<'_> {
     pub(super) fn lake(&self, target: &TargetSpec) -> Result<Option<LakePlan>, Problem> {
@@ -28,8 +28,10 @@ impl Resolver<'_> {
             _ => return Ok(None),
         };
         let retention = retention.as_deref().map_or(Ok(DEFAULT_RETENTION), duration)?;
-        if retention < LEAST_RETENTION {
-            return Err(invalid("The Target's retention is too short for a load to finish in. Give at least 10m."));
+        if retention < MIN_RETENTION {
+            return Err(invalid(
+                "The Target's retention is too short: files could expire during a load. Set it to at least 10m.",
+            ));
         }
         Ok(Some(LakePlan { location, format, retention }))
     }
@@ -59,17 +61,20 @@ impl Resolver<'_> {
 }
 
 fn files(spec: &lakes::Files) -> Result<LakeFormat, Problem> {
-    let (format, escape_formulas) = (spec.format.unwrap_or_default(), spec.escape_formulas.unwrap_or(false));
+    let format = spec.format.unwrap_or_default();
+    let escape_formulas = spec.escape_formulas.unwrap_or(false);
     let compression = match (format == FileFormat::Parquet, spec.compression) {
         (true, None) => Compression::Snappy,
         (false, None) => Compression::Gzip,
         (true, Some(Compression::Gzip)) | (false, Some(Compression::Snappy)) => {
-            return Err(invalid("Gzip is for Csv and JsonLines, and Snappy for Parquet. Choose another compression."));
+            return Err(invalid(
+                "Gzip works only with Csv and JsonLines, and Snappy only with Parquet. Choose another compression.",
+            ));
         }
         (_, Some(compression)) => compression,
     };
     if escape_formulas && format != FileFormat::Csv {
-        return Err(invalid("escapeFormulas is for Csv. Set format to Csv, or remove it."));
+        return Err(invalid("escapeFormulas applies only to Csv. Set format to Csv, or remove escapeFormulas."));
     }
     Ok(LakeFormat::Files(FilesPlan { format, compression, escape_formulas }))
 }

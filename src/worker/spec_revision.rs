@@ -1,4 +1,4 @@
-//! A River's spec as a flat list of settings, by which the activity log sees what changed.
+//! Flattens a River's spec into a list of settings, which the activity log compares to find what changed.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use crate::{
     model::{SettingValue, SpecRevision},
 };
 
-const LONGEST_VALUE: usize = 200;
+const MAX_VALUE_BYTES: usize = 200;
 
 pub fn of(river: &River) -> SpecRevision {
     let mut spec = without_nulls(&json!(river.spec));
@@ -25,10 +25,14 @@ pub fn of(river: &River) -> SpecRevision {
 fn flatten(field: &str, value: &Value, into: &mut BTreeMap<String, SettingValue>) {
     if let Some(fields) = value.as_object().filter(|fields| !fields.is_empty()) {
         let path = |name: &str| if field.is_empty() { name.to_owned() } else { format!("{field}.{name}") };
-        return fields.iter().for_each(|(name, value)| flatten(&path(name), value, into));
+        for (name, value) in fields {
+            flatten(&path(name), value, into);
+        }
+        return;
     }
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let hidden = field.ends_with(".url") || text.len() > LONGEST_VALUE;
+    // A URL may contain a password. A hash of it is enough to detect a change.
+    let hidden = field.ends_with(".url") || text.len() > MAX_VALUE_BYTES;
     into.insert(
         field.into(),
         SettingValue { value: if hidden { short_hash(&text) } else { text }, hidden, author: None },

@@ -1,4 +1,4 @@
-//! What the operator's Jobs do, since the operator itself reads no Secret and connects to no database.
+//! Runs the task of a Job that the operator starts. The operator itself reads no Secret and connects to no database.
 
 use std::{path::Path, time::Duration};
 
@@ -11,10 +11,11 @@ use crate::{
     model::{Error, Reason},
 };
 
-const LONGEST_CHECK: Duration = Duration::from_secs(90);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(90);
 
-pub async fn run_errand() -> Result<(), Problem> {
-    let outcome = attempt().await;
+/// Runs the task, and writes a failure to a file from which the operator reports it.
+pub async fn run_job() -> Result<(), Problem> {
+    let outcome = run_task().await;
     if let Err(problem) = &outcome
         && let Err(error) = std::fs::write(OUTCOME_FILE, serde_json::json!(problem).to_string())
     {
@@ -23,30 +24,30 @@ pub async fn run_errand() -> Result<(), Problem> {
     outcome
 }
 
-async fn attempt() -> Result<(), Problem> {
+async fn run_task() -> Result<(), Problem> {
     let secrets = Secrets::mounted(Path::new(SECRETS_FOLDER));
     let resolver = Resolver::in_pod(&secrets);
-    let outcome = match read().map_err(|error| Problem::from(&Error::internal(error)))? {
+    let outcome = match read_task().map_err(|error| Problem::from(&Error::internal(error)))? {
         JobTask::CheckTarget(spec) => {
             let connector = resolver.connector(&spec)?;
             let zone = spec.file_zone.map(|zone| resolver.zone(&BoundZone::Custom(zone))).transpose()?;
-            tokio::time::timeout(LONGEST_CHECK, check_target(&connector, zone.as_ref())).await.unwrap_or_else(|_| {
-                let remedy = "See that the cluster can reach the database and the File Zone.";
-                Err(Error::new(Reason::Unreachable, "the check got no answer in 90 seconds", remedy))
+            tokio::time::timeout(CHECK_TIMEOUT, check_target(&connector, zone.as_ref())).await.unwrap_or_else(|_| {
+                let remedy = "Check that the cluster can reach the database and the File Zone.";
+                Err(Error::new(Reason::Unreachable, "The check of the Target got no answer in 90 seconds", remedy))
             })
         }
         JobTask::Run(logic, binding, request) => {
             return super::logic::run_in_pod(&resolver, &logic, &binding, &request).await;
         }
         JobTask::Teardown(river, binding) => {
-            let left =
-                teardown(&resolver.plan(&river, &binding)?, river.spec.deletion_policy.unwrap_or_default()).await;
-            left.map(|slots| slots.iter().for_each(|slot| tracing::warn!("{slot}")))
+            let plan = resolver.plan(&river, &binding)?;
+            let warnings = teardown(&plan, river.spec.deletion_policy.unwrap_or_default()).await;
+            warnings.map(|warnings| warnings.iter().for_each(|warning| tracing::warn!("{warning}")))
         }
     };
     outcome.map_err(|error| Problem::from(&error))
 }
 
-fn read() -> std::io::Result<JobTask> {
+fn read_task() -> std::io::Result<JobTask> {
     Ok(serde_json::from_slice(&std::fs::read(Path::new(JOB_FOLDER).join(JOB_FILE))?)?)
 }

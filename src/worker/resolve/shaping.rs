@@ -1,19 +1,19 @@
-//! From a table's shaping in the spec to its rules in the plan.
+//! Resolves a table's shaping in the spec into its rules in the plan.
 
-use super::resolve::Resolver;
+use super::Resolver;
 use crate::{
     api::{Problem, Table},
     model::{ColumnRule, Connector, HashRule, ShapingRules},
 };
 
 impl Resolver<'_> {
-    pub(super) fn shape_rules(&self, table: &Table, connector: &Connector) -> Result<ShapingRules, Problem> {
+    pub(super) fn shaping_rules(&self, table: &Table, connector: &Connector) -> Result<ShapingRules, Problem> {
         let invalid =
-            |fault| Problem::stalled("InvalidSpec", format!("In the entry {} of spec.tables, {fault}", table.name));
+            |problem| Problem::stalled("InvalidSpec", format!("In the entry {} of spec.tables, {problem}", table.name));
         let spec = table.shaping.clone();
         let mut rules = ShapingRules { filter: spec.filter, merge_into: spec.merge_into, columns: Vec::new() };
         if rules.merge_into.is_some() && table.target_name.is_some() {
-            return Err(invalid("mergeInto stands beside targetName. Give one of them.".into()));
+            return Err(invalid("mergeInto and targetName are both set. Remove one of them.".into()));
         }
         for column in spec.columns.into_iter().flatten() {
             let key = column.hash.as_ref().and_then(|hash| hash.key_from.as_ref());

@@ -1,8 +1,11 @@
-//! From a spec to a plan: Secrets are looked up and defaults filled in.
+//! Resolves a spec into a plan: looks up Secrets, fills in defaults, and refuses invalid settings.
+
+mod lake;
+mod shaping;
 
 use std::{path::Path, time::Duration};
 
-use super::{Secrets, edition};
+use super::{Secrets, spec_revision};
 use crate::{
     api::{self, Binding, BoundZone, Postgres, Problem, River, SecretKey, Table, TargetSpec, pod::ZONE_FOLDER},
     model::{
@@ -21,7 +24,7 @@ pub struct Resolver<'a> {
     pub secrets: &'a Secrets,
     /// The folder of the managed zone.
     pub local_zone: &'a Path,
-    /// In a pod, a spec may name no file: the pod's token is one.
+    /// In a pod, a spec must not name a local path, because that could expose the pod's ServiceAccount token.
     pub in_pod: bool,
 }
 
@@ -31,13 +34,15 @@ impl<'a> Resolver<'a> {
     }
 
     pub fn plan(&self, river: &River, binding: &Binding) -> Result<Plan> {
-        let (spec, source, target) = (&river.spec, &river.spec.source.postgres, &river.spec.target);
+        let spec = &river.spec;
+        let source = &spec.source.postgres;
+        let target = &spec.target;
         let wal_budget = source.wal_budget.as_ref().map(|budget| {
             size(&budget.limit).map(|limit_bytes| WalBudget { limit_bytes, action: budget.action.unwrap_or_default() })
         });
         let parallelism = spec.snapshot.as_ref().and_then(|snapshot| snapshot.parallelism?.try_into().ok());
         let connector = self.connector(&binding.spec)?;
-        let tables = spec.tables.iter().map(|table| table_rule(table, self.shape_rules(table, &connector)?));
+        let tables = spec.tables.iter().map(|table| table_rule(table, self.shaping_rules(table, &connector)?));
         let tables = tables.collect::<Result<_>>()?;
         let naming = connector.naming(target.name_case.unwrap_or_default());
         // A wrong time zone is refused even while no schedule uses it.
@@ -47,7 +52,7 @@ impl<'a> Resolver<'a> {
             id: river.id(),
             schedule: schedule.transpose().map_err(invalid)?.or(connector.load_interval().map(Schedule::Every)),
             suspend: spec.suspend.unwrap_or_default(),
-            spec_revision: edition::of(river),
+            spec_revision: spec_revision::of(river),
             source: SourcePlan {
                 connection: self.connection(&source.connection)?,
                 slot: source.slot.clone(),
@@ -87,7 +92,7 @@ impl<'a> Resolver<'a> {
         if let Some(postgres) = &target.postgres {
             return self.connection(postgres).map(Connector::Postgres);
         }
-        self.warehouse(target)?.ok_or_else(|| invalid("The Target has no connector. Give it one."))
+        self.warehouse(target)?.ok_or_else(|| invalid("The Target has no connector. Set one, such as spec.postgres."))
     }
 
     fn warehouse(&self, target: &TargetSpec) -> Result<Option<Connector>> {
@@ -157,23 +162,25 @@ fn ignored_edit(binding: &Binding) -> Option<Error> {
     let (wanted, kept) = (binding.ignored_zone.as_ref()?, binding.zone.description());
     Some(Error::new(
         Reason::ZoneNotMoved,
-        format!("The Target now asks for {wanted}, but this River keeps {kept}, which it began with"),
-        "To move it, delete the River and apply it again, which copies every table again. Or undo the edit of fileZone.",
+        format!("The Target specifies {wanted}, but this River still uses {kept}, which it began with"),
+        "To move the File Zone, delete the River and apply it again, which resyncs every table. Otherwise, undo the edit of fileZone.",
     ))
 }
 
-fn table_rule(table: &Table, shape: crate::model::ShapingRules) -> Result<TableRule> {
-    let bare = |error| if table.query.is_some() { format!("public.{}", table.name).parse() } else { Err(error) };
+fn table_rule(table: &Table, shaping: crate::model::ShapingRules) -> Result<TableRule> {
+    // The name of a query may omit the database schema.
+    let as_query_name =
+        |error| if table.query.is_some() { format!("public.{}", table.name).parse() } else { Err(error) };
     let pattern: TablePattern =
-        table.name.parse().or_else(bare).map_err(|error| invalid(format!("In spec.tables, {error}.")))?;
+        table.name.parse().or_else(as_query_name).map_err(|error| invalid(format!("In spec.tables, {error}.")))?;
     Ok(TableRule {
-        extract: reading_rule(table, &pattern)?,
+        extract: extract_rule(table, &pattern)?,
         pattern,
         skip: table.skip,
         target_schema: table.target_schema.clone(),
         target_name: table.target_name.clone(),
         key: table.key.clone(),
-        shaping: shape,
+        shaping,
         loading_mode: table.loading.loading_mode,
         merge_method: table.loading.merge_method,
         deletes: table.loading.deletes,
@@ -182,7 +189,7 @@ fn table_rule(table: &Table, shape: crate::model::ShapingRules) -> Result<TableR
     })
 }
 
-fn reading_rule(table: &Table, pattern: &TablePattern) -> Result<ExtractRule> {
+fn extract_rule(table: &Table, pattern: &TablePattern) -> Result<ExtractRule> {
     use ExtractMode::*;
     let extract = table.extract.clone().unwrap_or_default();
     let rule = ExtractRule {
@@ -194,23 +201,23 @@ fn reading_rule(table: &Table, pattern: &TablePattern) -> Result<ExtractRule> {
         every: extract.every.as_deref().map(duration).transpose()?,
         delay: extract.delay.as_deref().map(duration).transpose()?,
     };
-    let fault = if rule.timestamp_column.is_some() != matches!(rule.mode, Some(DeltaTimestamp | IncrementingTimestamp))
-    {
-        "extract.timestampColumn goes with the modes DeltaTimestamp and IncrementingTimestamp, which need it"
-    } else if rule.incrementing_columns.is_empty()
-        == matches!(rule.mode, Some(UniqueIncrementing | IncrementingTimestamp))
-    {
-        "extract.incrementingColumns go with the modes UniqueIncrementing and IncrementingTimestamp, which need them"
+    let needs_timestamp = matches!(rule.mode, Some(DeltaTimestamp | IncrementingTimestamp));
+    let needs_incrementing = matches!(rule.mode, Some(UniqueIncrementing | IncrementingTimestamp));
+    let has_incrementing = !rule.incrementing_columns.is_empty();
+    let problem = if rule.timestamp_column.is_some() != needs_timestamp {
+        "extract.timestampColumn is required in the modes DeltaTimestamp and IncrementingTimestamp, and not allowed in others"
+    } else if has_incrementing != needs_incrementing {
+        "extract.incrementingColumns is required in the modes UniqueIncrementing and IncrementingTimestamp, and not allowed in others"
     } else if rule.every == Some(Duration::ZERO) {
         "extract.every must be more than zero"
     } else if rule.query.is_some() && pattern.exact().is_none() {
-        "a query needs a name with no *"
+        "the name of a query must not contain *"
     } else if rule.query.is_some() && matches!(rule.mode, Some(Log | Xmin)) {
         "a query cannot be read in the modes Log and Xmin"
     } else {
         return Ok(rule);
     };
-    Err(invalid(format!("In the entry {} of spec.tables, {fault}.", table.name)))
+    Err(invalid(format!("In the entry {} of spec.tables, {problem}.", table.name)))
 }
 
 pub(super) fn duration(text: &str) -> Result<Duration> {

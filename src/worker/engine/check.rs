@@ -1,0 +1,83 @@
+//! Checks a River's source, File Zone and target before it runs.
+
+use std::path::Path;
+
+use super::same_database::check_no_feedback_loop;
+use crate::{
+    api::Problem,
+    capture,
+    model::{Connector, Error, Finding, Location, Plan, Reason, Result, ZonePlan},
+    storage, target,
+    worker::{PlannedTable, preview},
+    zone::Zone,
+};
+
+/// What `tailrace check` prints.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct CheckReport {
+    pub findings: Vec<(String, Result<String, Problem>)>,
+    pub tables: Vec<PlannedTable>,
+}
+
+pub async fn check_river(plan: &Plan, with_tables: bool) -> CheckReport {
+    // If the zone cannot be read, `check_zone` reports why.
+    let zone = view_zone(plan).await.ok().flatten();
+    let findings = check(plan, zone.as_ref()).await;
+    let (tables, refused) = preview(plan, zone.as_ref(), with_tables).await;
+    // A status shortens a long message, but the remedy here may be a statement that has to be copied whole.
+    let unabridged = |error: &Error| Problem { message: error.to_string(), ..error.into() };
+    let finding = |Finding { subject, outcome }| (subject, outcome.map_err(|error| unabridged(&error)));
+
+    CheckReport { findings: findings.into_iter().chain(refused).map(finding).collect(), tables }
+}
+
+/// Opens the River's zone for reading, if it has one. This does not fence a running worker.
+pub async fn view_zone(plan: &Plan) -> Result<Option<Zone>> {
+    if matches!(&plan.zone.location, Location::Folder(folder) if !folder.join(&plan.id).exists()) {
+        return Ok(None);
+    }
+    let store = storage::open(&plan.zone.location, &plan.id)?;
+    if Zone::exists(&store).await? { Zone::view(store).await.map(Some) } else { Ok(None) }
+}
+
+/// Checks the source, the zone and the target, and changes nothing.
+async fn check(plan: &Plan, zone: Option<&Zone>) -> Vec<Finding> {
+    let mut findings = capture::check_source(plan, zone).await;
+    findings.push(Finding { subject: "file zone".into(), outcome: check_zone(&plan.zone).await });
+    if let Some(warning) = &plan.zone.ignored_edit {
+        findings.push(Finding { subject: "file zone".into(), outcome: Err(warning.clone()) });
+    }
+    let target = async {
+        check_no_feedback_loop(plan, zone).await?;
+        target::connect(&plan.target.connector).await?.check(plan.target.schema.as_deref()).await
+    };
+    findings.push(Finding { subject: "target".into(), outcome: target.await });
+    findings
+}
+
+/// Logs in to the target and checks that it is writable, and does the same for its custom File Zone.
+pub async fn check_target(connector: &Connector, zone: Option<&ZonePlan>) -> Result<()> {
+    target::connect(connector).await?.check(None).await?;
+    match zone {
+        Some(zone) => check_zone(zone).await.map(drop),
+        None => Ok(()),
+    }
+}
+
+async fn check_zone(zone: &ZonePlan) -> Result<String> {
+    let Location::Folder(folder) = &zone.location else {
+        let store = storage::open(&zone.location, ".check")?;
+        return store.check_conditional_writes().await.map(|()| "writable, and supports conditional writes".into());
+    };
+    // A test write would create the folder, so check the permissions of its nearest existing ancestor.
+    let nearest = folder.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("."));
+    rustix::fs::access(nearest, rustix::fs::Access::WRITE_OK)
+        .map(|()| format!("{} is writable", folder.display()))
+        .map_err(|error| {
+            Error::new(
+                Reason::ZoneRefused,
+                format!("{} is not writable: {error}", nearest.display()),
+                "Choose another folder, or give this user write access to it.",
+            )
+        })
+}
