@@ -1,4 +1,4 @@
-//! A log's state at one version, as Parquet with a row for each action.
+//! Delta checkpoints: the state of the log at one version, as a Parquet file with one row for each action.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -19,15 +19,15 @@ use serde_json::{Value, json};
 use super::nested;
 use crate::{
     model::{Error, Result},
-    target::lake::Numbered,
+    target::lake::VersionFiles,
 };
 
-/// Of any file directly in the log.
+/// Returns the version of any file that is directly in `_delta_log`.
 pub fn version_of(key: &str) -> Option<u64> {
     key.rsplit_once("/_delta_log/")?.1.split_once('.')?.0.parse().ok()
 }
 
-/// The newest checkpoint among these keys of which every part is there.
+/// Returns the version and the parts of the newest complete checkpoint among these keys.
 pub fn newest(keys: &[String]) -> Option<(u64, Vec<&String>)> {
     let mut checkpoints = BTreeMap::<_, Vec<_>>::new();
     for key in keys {
@@ -52,8 +52,8 @@ pub fn read(content: Bytes, mut apply: impl FnMut(Value)) -> parquet::errors::Re
     Ok(())
 }
 
-pub async fn write(commits: &Numbered, version: u64, actions: Vec<(&'static str, &Value)>) -> Result<()> {
-    let (store, folder) = (&commits.site.store, &commits.folder);
+pub async fn write(commits: &VersionFiles, version: u64, actions: Vec<(&'static str, &Value)>) -> Result<()> {
+    let (store, folder) = (&commits.root.store, &commits.folder);
     let content = encode(&actions).map_err(Error::internal)?;
     store.put(&format!("{folder}/{version:020}.checkpoint.parquet"), content.into()).await?;
     let last = json!({"version": version, "size": actions.len()});

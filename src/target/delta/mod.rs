@@ -1,7 +1,7 @@
-//! Delta Lake: a numbered log of JSON actions, with checkpoints and deletion vectors.
+//! The Delta Lake format: a numbered log of JSON actions, with checkpoints and deletion vectors.
 //!
-//! A table asks of its readers only the features that it has come to use. Columns go by name, since few readers
-//! follow column mapping.
+//! A table requires a reader feature only once it uses that feature. Columns are identified by name, because few
+//! readers support column mapping.
 
 mod actions;
 mod checkpoint;
@@ -15,45 +15,46 @@ use async_trait::async_trait;
 use parquet::basic::{Compression, ZstdLevel};
 use roaring::RoaringBitmap;
 use serde_json::Value;
-use state::State;
+use state::LogState;
 
 use super::{
     lake::{
-        Change, Contents, DataFile, Format, Log, Numbered, Site, Traits, count_rows, table_folder, together, unreadable,
+        Capabilities, DataFile, LakeRoot, TableChange, TableContents, TableFormat, TableLog, VersionFiles, count_rows,
+        run_concurrently, table_folder, unreadable,
     },
     plain::Limits,
 };
 use crate::model::{Column, ColumnKind, Result, TableName, calendar::now_ms};
 
-const COMMITS_A_CHECKPOINT: u64 = 10;
+const CHECKPOINT_INTERVAL: u64 = 10;
 
 pub struct DeltaLake {
-    pub site: Site,
+    pub root: LakeRoot,
     pub deletion_vectors: bool,
 }
 
 struct DeltaLog {
     name: TableName,
-    commits: Numbered,
+    commits: VersionFiles,
     version: Option<u64>,
-    state: State,
-    contents: Contents,
+    state: LogState,
+    contents: TableContents,
 }
 
 #[async_trait]
-impl Format for DeltaLake {
-    fn traits(&self) -> Traits {
+impl TableFormat for DeltaLake {
+    fn capabilities(&self) -> Capabilities {
         let native = |column: &Column| match column.kind {
             kind if kind.is_text() => ColumnKind::Text,
             ColumnKind::Uuid | ColumnKind::Time => ColumnKind::Text,
             kind => kind,
         };
-        Traits {
+        Capabilities {
             limits: Limits { name: "Delta Lake", native, ..Limits::PARQUET },
             types: state::TYPES,
-            by_id: false,
-            hides_rows: self.deletion_vectors,
-            mirrors: true,
+            has_field_ids: false,
+            supports_row_deletes: self.deletion_vectors,
+            owns_files: true,
             compression: Compression::ZSTD(ZstdLevel::default()),
             extension: "parquet",
         }
@@ -63,27 +64,28 @@ impl Format for DeltaLake {
         table_folder(table)
     }
 
-    async fn load(&self, name: &TableName) -> Result<Box<dyn Log>> {
-        let (site, mut state) = (&self.site, State::new(table_folder(name)));
+    async fn load(&self, name: &TableName) -> Result<Box<dyn TableLog>> {
+        let root = &self.root;
+        let mut state = LogState::new(table_folder(name));
         let folder = format!("{}/_delta_log", state.folder);
-        let commits = Numbered { site: site.clone(), folder, prefix: "", digits: 20, suffix: ".json" };
-        let keys = site.keys(&commits.folder).await?;
+        let commits = VersionFiles { root: root.clone(), folder, prefix: "", digits: 20, suffix: ".json" };
+        let keys = root.keys(&commits.folder).await?;
         let (checkpointed, parts) = checkpoint::newest(&keys).unzip();
         for key in parts.unwrap_or_default() {
-            checkpoint::read(site.get(key).await?, |action| state.apply(action)).map_err(|why| unreadable(key, why))?;
+            checkpoint::read(root.get(key).await?, |action| state.apply(action)).map_err(|why| unreadable(key, why))?;
         }
         let version = keys.iter().filter_map(|key| commits.number(key)).max().max(checkpointed);
         let later = checkpointed.map_or(0, |version| version + 1)..version.map_or(0, |version| version + 1);
         let later: Vec<_> = later.map(|version| commits.key(version)).collect();
-        let read = together(later.iter().map(|key| site.store.get(key)).collect()).await?;
+        let read = run_concurrently(later.iter().map(|key| root.store.get(key)).collect()).await?;
         for (key, content) in later.iter().zip(read) {
             let content = content.ok_or_else(|| unreadable(key, "it is missing"))?;
             for action in serde_json::Deserializer::from_slice(&content).into_iter::<Value>() {
                 state.apply(action.map_err(|why| unreadable(key, why))?);
             }
         }
-        for file in state.uncounted() {
-            state.count(&file.key, count_rows(site, &file).await?);
+        for file in state.files_without_row_count() {
+            state.set_row_count(&file.key, count_rows(root, &file).await?);
         }
         let contents = state.contents(name)?;
         Ok(Box::new(DeltaLog { name: name.clone(), commits, version, state, contents }))
@@ -91,8 +93,8 @@ impl Format for DeltaLake {
 }
 
 #[async_trait]
-impl Log for DeltaLog {
-    fn contents(&self) -> &Contents {
+impl TableLog for DeltaLog {
+    fn contents(&self) -> &TableContents {
         &self.contents
     }
 
@@ -101,33 +103,38 @@ impl Log for DeltaLog {
     }
 
     async fn deleted_rows(&self, file: &DataFile) -> Result<RoaringBitmap> {
-        vectors::read(&self.commits.site, &self.state.folder, &file.deletes).await
+        vectors::read(&self.commits.root, &self.state.folder, &file.deletes).await
     }
 
-    async fn commit(&mut self, change: &Change) -> Result<bool> {
-        let (site, version) = (&self.commits.site, self.version.map_or(0, |version| version + 1));
-        let written = change.hidden.iter().map(|(_, rows)| vectors::write(site, &self.state.folder, rows));
-        let vectors = together(written.collect()).await?;
-        let actions = actions::of(&self.state, &self.contents, change, vectors, now_ms())?;
+    async fn commit(&mut self, change: &TableChange) -> Result<bool> {
+        let root = &self.commits.root;
+        let version = self.version.map_or(0, |version| version + 1);
+        let written = change.row_deletes.iter().map(|(_, rows)| vectors::write(root, &self.state.folder, rows));
+        let vectors = run_concurrently(written.collect()).await?;
+        let actions = actions::for_commit(&self.state, &self.contents, change, vectors, now_ms())?;
         let lines: String = actions.iter().map(|action| format!("{action}\n")).collect();
-        if !self.commits.claim(version, lines.into()).await? {
+        if !self.commits.try_create(version, lines.into()).await? {
             return Ok(false);
         }
         actions.into_iter().for_each(|action| self.state.apply(action));
-        (self.version, self.contents) = (Some(version), self.state.contents(&self.name)?);
+        self.contents = self.state.contents(&self.name)?;
+        self.version = Some(version);
         if version > 0
-            && version % COMMITS_A_CHECKPOINT == 0
+            && version.is_multiple_of(CHECKPOINT_INTERVAL)
             && let Err(error) = checkpoint::write(&self.commits, version, self.state.actions()).await
         {
-            tracing::warn!("Could not write a checkpoint of {}: {error}", self.name);
+            tracing::warn!(
+                "Could not write a Delta checkpoint for {}, and will retry at a later commit: {error}",
+                self.name
+            );
         }
         Ok(true)
     }
 
-    /// The log keeps the last checkpoint from before that time, and all that follows it.
+    /// Keeps the last Delta checkpoint from before that time, and everything after it.
     async fn expire(&mut self, before_ms: i64) -> Result<bool> {
         self.state.forget_removals(before_ms);
-        let store = &self.commits.site.store;
+        let store = &self.commits.root.store;
         let mut objects = store.list(&self.commits.folder, None).await?;
         objects.retain(|object| object.modified.timestamp_millis() < before_ms);
         let mut old: Vec<_> = objects.into_iter().map(|object| object.key).collect();
@@ -136,9 +143,9 @@ impl Log for DeltaLog {
         store.delete(old).await.map(|()| true)
     }
 
-    async fn needed(&self) -> Result<(Vec<String>, HashSet<String>)> {
-        let (site, folder, files) = (&self.commits.site, &self.state.folder, self.contents.files.values());
-        let vectors = files.clone().filter_map(|file| vectors::key(site, folder, &file.deletes));
+    async fn referenced_files(&self) -> Result<(Vec<String>, HashSet<String>)> {
+        let (root, folder, files) = (&self.commits.root, &self.state.folder, self.contents.files.values());
+        let vectors = files.clone().filter_map(|file| vectors::key(root, folder, &file.deletes));
         Ok((vec![folder.clone()], files.map(|file| file.key.clone()).chain(vectors).collect()))
     }
 }

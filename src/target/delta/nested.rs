@@ -1,4 +1,4 @@
-//! JSON to nested Arrow and back, in the few types that a checkpoint has.
+//! Converts between JSON and nested Arrow arrays, for the few types that a Delta checkpoint uses.
 
 use std::sync::Arc;
 
@@ -36,7 +36,7 @@ pub fn array(data_type: &DataType, values: &[&Value]) -> Result<ArrayRef, ArrowE
     })
 }
 
-/// A field that is NULL, or of another type, is left out.
+/// Returns one row as JSON. Struct fields that are NULL or have an unsupported type are left out.
 pub fn value(array: &dyn Array, row: usize) -> Value {
     let all = |items: &dyn Array| (0..items.len()).map(|item| value(items, item)).collect::<Vec<_>>();
     match array.data_type() {

@@ -1,4 +1,4 @@
-//! What a log's actions add up to. No I/O.
+//! The state of a Delta table, built by replaying the actions of its log. This module does no I/O.
 
 use std::collections::BTreeMap;
 
@@ -6,12 +6,13 @@ use serde_json::{Value, json};
 
 use crate::{
     model::{ColumnKind, Position, Result, TableName},
-    target::lake::{self, Contents, DataFile, Mark, Schema, Stored, unsupported},
+    target::lake::{self, DataFile, LakeColumn, LoadState, Schema, TableContents, unsupported},
 };
 
-/// The property with the River's id and the tables that it loads. Positions are `txn` actions, since a change of
-/// properties would stop other writers and streaming readers.
+/// The table property that holds the River's id and the tables that it loads. Positions are stored in `txn` actions
+/// instead, because changing a property interrupts other writers and streaming readers.
 pub const PROPERTY: &str = "tailrace.loaded";
+/// The `appId` of the `txn` action that holds the load state's token.
 pub const TOKEN: &str = "tailrace/token";
 
 const KNOWN_FEATURES: &[&str] = &["appendOnly", "invariants", "deletionVectors", "timestampNtz", "vacuumProtocolCheck"];
@@ -30,13 +31,13 @@ pub const TYPES: &[(ColumnKind, &str)] = &[
     (ColumnKind::Text, "string"),
 ];
 
-pub struct State {
+pub struct LogState {
     pub folder: String,
     pub protocol: Value,
     pub metadata: Value,
-    /// By key, each with its `add`.
+    /// The data files by key, each with its `add` action.
     pub files: BTreeMap<String, (std::sync::Arc<DataFile>, Value)>,
-    /// By path and deletion vector.
+    /// The `remove` actions, by key and deletion vector.
     removals: BTreeMap<(String, String), Value>,
     transactions: BTreeMap<String, Value>,
 }
@@ -45,11 +46,11 @@ pub fn type_name(kind: ColumnKind) -> String {
     lake::type_name(TYPES, kind)
 }
 
-pub fn application(record: &str, part: &str) -> String {
-    format!("tailrace/{record}/{part}")
+pub fn app_id(checkpoint_key: &str, part: &str) -> String {
+    format!("tailrace/{checkpoint_key}/{part}")
 }
 
-impl State {
+impl LogState {
     pub fn new(folder: String) -> Self {
         let (files, removals, transactions) = Default::default();
         Self { folder, protocol: Value::Null, metadata: Value::Null, files, removals, transactions }
@@ -61,14 +62,16 @@ impl State {
             match name.as_str() {
                 "protocol" => self.protocol = body,
                 "metaData" => self.metadata = body,
-                "txn" => drop(self.transactions.insert(body["appId"].as_str().unwrap_or_default().into(), body)),
+                "txn" => {
+                    self.transactions.insert(body["appId"].as_str().unwrap_or_default().into(), body);
+                }
                 "add" => {
                     let file = self.file(&body);
                     self.removals.remove(&(file.key.clone(), file.deletes.clone()));
                     self.files.insert(file.key.clone(), (file.into(), body));
                 }
                 "remove" => {
-                    // The same commit may add the file again with another vector, before or after this.
+                    // The same commit may add the file again with another deletion vector, before or after this action.
                     let DataFile { key, deletes, .. } = self.file(&body);
                     if self.files.get(&key).is_some_and(|(file, _)| file.deletes == deletes) {
                         self.files.remove(&key);
@@ -83,25 +86,25 @@ impl State {
     fn file(&self, action: &Value) -> DataFile {
         let path = percent_encoding::percent_decode_str(action["path"].as_str().unwrap_or_default());
         let (vector, stats) = (&action["deletionVector"], stats(action));
-        let place =
+        let descriptor =
             || json!([vector["storageType"], vector["pathOrInlineDv"], vector["offset"], vector["sizeInBytes"]]);
         DataFile {
             key: format!("{}/{}", self.folder, path.decode_utf8_lossy()),
             bytes: action["size"].as_u64().unwrap_or(0),
             rows: stats["numRecords"].as_u64().unwrap_or(0) as u32,
             deleted: vector["cardinality"].as_u64().unwrap_or(0) as u32,
-            deletes: if vector.is_object() { place().to_string() } else { String::new() },
-            measures: Vec::new(),
+            deletes: if vector.is_object() { descriptor().to_string() } else { String::new() },
+            column_stats: Vec::new(),
         }
     }
 
-    /// The files of writers that keep no statistics.
-    pub fn uncounted(&self) -> Vec<DataFile> {
+    /// Returns the files that have no row count, because their writer kept no statistics.
+    pub fn files_without_row_count(&self) -> Vec<DataFile> {
         let files = self.files.values().filter(|(file, _)| file.rows == 0 && !file.key.contains(":/"));
         files.map(|(file, _)| (**file).clone()).collect()
     }
 
-    pub fn count(&mut self, key: &str, rows: i64) {
+    pub fn set_row_count(&mut self, key: &str, rows: i64) {
         if let Some((_, mut add)) = self.files.remove(key) {
             add["stats"] = json!({"numRecords": rows}).to_string().into();
             self.apply(json!({"add": add}));
@@ -112,7 +115,7 @@ impl State {
         self.removals.retain(|_, removal| removal["deletionTimestamp"].as_i64() >= Some(before_ms));
     }
 
-    /// All that a checkpoint holds.
+    /// Returns the actions that a Delta checkpoint of this state holds.
     pub fn actions(&self) -> Vec<(&'static str, &Value)> {
         let head = [("protocol", &self.protocol), ("metaData", &self.metadata)].into_iter();
         let transactions = self.transactions.values().map(|txn| ("txn", txn));
@@ -130,42 +133,51 @@ impl State {
         self.protocol[side].as_array().into_iter().flatten().filter_map(Value::as_str).collect()
     }
 
-    pub fn contents(&self, name: &TableName) -> Result<Contents> {
+    pub fn contents(&self, name: &TableName) -> Result<TableContents> {
         let fields = self.fields();
         let column = |field: &Value| {
-            Some(Stored { id: 0, name: field["name"].as_str()?.into(), kind: lake::kind_named(TYPES, &field["type"])? })
+            Some(LakeColumn {
+                id: 0,
+                name: field["name"].as_str()?.into(),
+                kind: lake::kind_named(TYPES, &field["type"])?,
+            })
         };
-        let odd = fields.iter().find(|field| column(field).is_none());
-        let odd = odd.map(|field| format!("has the column {} of type {}", field["name"], field["type"]));
-        Ok(Contents {
+        let unsupported_column = fields.iter().find(|field| column(field).is_none());
+        let unsupported_column =
+            unsupported_column.map(|field| format!("has the column {} of type {}", field["name"], field["type"]));
+        Ok(TableContents {
             schema: Schema { columns: fields.iter().filter_map(column).collect(), last_id: 0 },
             files: self.files.iter().map(|(key, (file, _))| (key.clone(), file.clone())).collect(),
             has_rows: self.files.values().any(|(file, _)| file.rows > file.deleted),
-            mark: self.mark(name)?,
-            refusal: odd.or_else(|| self.obstacle()).map(|what| unsupported(name, &what)),
-            weight: 4096 * self.files.len() + 1536 * self.removals.len(),
+            load_state: self.load_state(name)?,
+            write_error: unsupported_column.or_else(|| self.unsupported_feature()).map(|what| unsupported(name, &what)),
+            memory_bytes: 4096 * self.files.len() + 1536 * self.removals.len(),
         })
     }
 
-    fn mark(&self, name: &TableName) -> Result<Mark> {
-        let Some(text) = self.metadata["configuration"][PROPERTY].as_str() else { return Ok(Mark::default()) };
-        let mut mark: Mark = lake::decode(&format!("The property {PROPERTY} of {name}"), text.as_bytes())?;
-        let version = |application: &str| self.transactions.get(application).and_then(|txn| txn["version"].as_i64());
-        mark.token = version(TOKEN).unwrap_or(0);
-        mark.records.retain(|key, loaded| {
-            let position = version(&application(key, "batch")).zip(version(&application(key, "lsn")));
-            position.map(|(batch, lsn)| (loaded.batch, loaded.lsn) = (batch as u64, Position(lsn as u64))).is_some()
+    fn load_state(&self, name: &TableName) -> Result<LoadState> {
+        let Some(text) = self.metadata["configuration"][PROPERTY].as_str() else { return Ok(LoadState::default()) };
+        let mut load_state: LoadState = lake::decode(&format!("The property {PROPERTY} of {name}"), text.as_bytes())?;
+        let version = |app_id: &str| self.transactions.get(app_id).and_then(|txn| txn["version"].as_i64());
+        load_state.token = version(TOKEN).unwrap_or(0);
+        load_state.checkpoints.retain(|key, checkpoint| {
+            let batch = version(&app_id(key, "batch"));
+            let position = version(&app_id(key, "lsn"));
+            let Some((batch, position)) = batch.zip(position) else { return false };
+            checkpoint.batch = batch as u64;
+            checkpoint.position = Position(position as u64);
+            true
         });
-        Ok(mark)
+        Ok(load_state)
     }
 
-    fn obstacle(&self) -> Option<String> {
+    fn unsupported_feature(&self) -> Option<String> {
         let writer = self.protocol["minWriterVersion"].as_u64().unwrap_or(0);
         let unknown = self.features("writerFeatures").into_iter().find(|feature| !KNOWN_FEATURES.contains(feature));
         let has_invariant = self.fields().iter().any(|field| !field["metadata"]["delta.invariants"].is_null());
         Some(match unknown {
             Some(feature) => format!("uses the feature {feature}"),
-            _ if writer > 2 && writer != 7 => format!("needs a writer of version {writer}"),
+            _ if writer > 2 && writer != 7 => format!("needs Delta writer version {writer}"),
             _ if self.metadata["partitionColumns"][0].is_string() => "is partitioned".into(),
             _ if self.metadata["configuration"]["delta.appendOnly"] == "true" => "has delta.appendOnly".into(),
             _ if has_invariant => "has an invariant".into(),

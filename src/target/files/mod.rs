@@ -1,7 +1,8 @@
-//! Plain files in folders by table and date, for other programs to pick up.
+//! The `files` target: plain files in folders by table and date, for other programs to pick up.
 //!
-//! Files are staged, a numbered entry of the table's journal commits to publishing them, and only then are they moved
-//! into place. Whoever finds an entry whose files are still staged finishes the move, so each appears exactly once.
+//! Each file must be published exactly once. Writing it straight to its final name would publish it again after a
+//! crash. So files are first staged, then a numbered entry in the table's publish log commits them, and only then are
+//! they moved into place. After a crash, the worker that reads the last entry finishes its moves.
 
 mod text;
 
@@ -14,14 +15,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     lake::{
-        self, Change, Contents, DataFile, Format, Log, Mark, Numbered, Schema, Site, Traits, own_folder, table_folder,
-        together,
+        self, Capabilities, DataFile, LakeRoot, LoadState, Schema, TableChange, TableContents, TableFormat, TableLog,
+        VersionFiles, run_concurrently, table_folder, table_state_folder,
     },
     plain::Limits,
 };
 use crate::model::{Column, ColumnKind, Compression, FileFormat, FilesPlan, Result, TableName, testing::crash_point};
 
-/// Any other is a string.
+/// The type names that a preview shows. Any other kind is a string.
 const TYPES: &[(ColumnKind, &str)] = &[
     (ColumnKind::Bool, "boolean"),
     (ColumnKind::Int16, "int16"),
@@ -39,34 +40,35 @@ const TYPES: &[(ColumnKind, &str)] = &[
 
 #[derive(Clone)]
 pub struct PlainFiles {
-    pub site: Site,
+    pub root: LakeRoot,
     pub plan: FilesPlan,
 }
 
-struct Journal {
+struct PublishLog {
     files: PlainFiles,
     name: TableName,
-    entries: Numbered,
+    entries: VersionFiles,
     number: Option<u64>,
-    entry: Entry,
-    contents: Contents,
+    entry: PublishEntry,
+    contents: TableContents,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Entry {
+struct PublishEntry {
     schema: Schema,
-    mark: Mark,
-    /// From where each is staged to where it is published.
+    #[serde(rename = "mark")]
+    load_state: LoadState,
+    /// The staged key and the published key of each file.
     moves: Vec<(String, String)>,
-    /// The files of the copy that this one replaces.
+    /// The published files to delete, because a reload replaces their generation.
     removals: Vec<String>,
 }
 
 #[async_trait]
-impl Format for PlainFiles {
-    fn traits(&self) -> Traits {
+impl TableFormat for PlainFiles {
+    fn capabilities(&self) -> Capabilities {
         let in_parquet = |column: &Column| if column.kind.is_text() { ColumnKind::Text } else { column.kind };
-        // Their text holds what Parquet's types cannot, such as an infinite date.
+        // Text formats can hold values that Parquet's types cannot, such as an infinite date.
         let in_text = |column: &Column| match column.kind {
             kind if kind == ColumnKind::Bool || text::is_number(kind) => kind,
             _ => ColumnKind::Text,
@@ -81,43 +83,50 @@ impl Format for PlainFiles {
             (FileFormat::Parquet, Compression::None) => Codec::UNCOMPRESSED,
             _ => Codec::SNAPPY,
         };
-        Traits {
+        Capabilities {
             limits,
             types: TYPES,
-            by_id: false,
-            hides_rows: false,
-            mirrors: false,
+            has_field_ids: false,
+            supports_row_deletes: false,
+            owns_files: false,
             compression,
             extension: "staged",
         }
     }
 
     fn data_folder(&self, table: &TableName) -> String {
-        format!("{}/staged", own_folder(table))
+        format!("{}/staged", table_state_folder(table))
     }
 
-    async fn load(&self, name: &TableName) -> Result<Box<dyn Log>> {
-        let folder = format!("{}/journal", own_folder(name));
-        let entries = Numbered { site: self.site.clone(), folder, prefix: "", digits: 12, suffix: ".json" };
+    async fn load(&self, name: &TableName) -> Result<Box<dyn TableLog>> {
+        let folder = format!("{}/journal", table_state_folder(name));
+        let entries = VersionFiles { root: self.root.clone(), folder, prefix: "", digits: 12, suffix: ".json" };
         let number = entries.newest().await?;
         let (entry, has_rows) = match number {
-            Some(number) => (self.site.read(&entries.key(number)).await?.ok_or_else(|| lake::moved(name))?, true),
-            None => (Entry::default(), !self.site.keys(&table_folder(name)).await?.is_empty()),
+            Some(number) => {
+                (self.root.read(&entries.key(number)).await?.ok_or_else(|| lake::position_moved(name))?, true)
+            }
+            None => (PublishEntry::default(), !self.root.keys(&table_folder(name)).await?.is_empty()),
         };
-        let contents = Contents { has_rows, ..entry.contents() };
-        Ok(Box::new(Journal { files: self.clone(), name: name.clone(), entries, number, entry, contents }))
+        let contents = TableContents { has_rows, ..entry.contents() };
+        Ok(Box::new(PublishLog { files: self.clone(), name: name.clone(), entries, number, entry, contents }))
     }
 }
 
-impl Entry {
-    fn contents(&self) -> Contents {
-        Contents { schema: self.schema.clone(), mark: self.mark.clone(), has_rows: true, ..Contents::default() }
+impl PublishEntry {
+    fn contents(&self) -> TableContents {
+        TableContents {
+            schema: self.schema.clone(),
+            load_state: self.load_state.clone(),
+            has_rows: true,
+            ..TableContents::default()
+        }
     }
 }
 
 #[async_trait]
-impl Log for Journal {
-    fn contents(&self) -> &Contents {
+impl TableLog for PublishLog {
+    fn contents(&self) -> &TableContents {
         &self.contents
     }
 
@@ -126,8 +135,8 @@ impl Log for Journal {
     }
 
     async fn recover(&self) -> Result<()> {
-        let store = &self.files.site.store;
-        together(self.entry.moves.iter().map(|(from, to)| store.rename(from, to)).collect()).await?;
+        let store = &self.files.root.store;
+        run_concurrently(self.entry.moves.iter().map(|(from, to)| store.rename(from, to)).collect()).await?;
         store.delete(self.entry.removals.clone()).await
     }
 
@@ -135,39 +144,49 @@ impl Log for Journal {
         Ok(RoaringBitmap::new())
     }
 
-    async fn commit(&mut self, change: &Change) -> Result<bool> {
-        let (site, number) = (&self.files.site, self.number.map_or(0, |number| number + 1));
-        let (folder, date) = (table_folder(&self.name), chrono::Utc::now().date_naive());
-        let staged = text::in_final_form(&self.files, &self.name, change).await?;
+    async fn commit(&mut self, change: &TableChange) -> Result<bool> {
+        let root = &self.files.root;
+        let number = self.number.map_or(0, |number| number + 1);
+        let folder = table_folder(&self.name);
+        let date = chrono::Utc::now().date_naive();
+        let staged = text::convert_for_publishing(&self.files, &self.name, change).await?;
         let publish = |key: String| {
             let stem = key.rsplit('/').next().unwrap_or_default().trim_end_matches(".staged");
             let published = format!("{folder}/{date}/{number:012}-{stem}.{}", text::extension(&self.files.plan));
             (key, published)
         };
-        let mut removals = if change.cleared.is_empty() { Vec::new() } else { site.keys(&folder).await? };
-        removals.retain(|key| change.cleared.iter().any(|of| of.is_none_or(|of| key.contains(&format!("-{}-", of.0)))));
+        let mut removals = if change.cleared.is_empty() { Vec::new() } else { root.keys(&folder).await? };
+        removals.retain(|key| {
+            change
+                .cleared
+                .iter()
+                .any(|generation| generation.is_none_or(|generation| key.contains(&format!("-{}-", generation.0))))
+        });
         let moves = staged.into_iter().map(publish).collect();
-        let entry = Entry { schema: change.schema.clone(), mark: change.mark.clone(), moves, removals };
-        if !self.entries.claim(number, lake::encode(&entry)?.into()).await? {
+        let entry =
+            PublishEntry { schema: change.schema.clone(), load_state: change.load_state.clone(), moves, removals };
+        if !self.entries.try_create(number, lake::encode(&entry)?.into()).await? {
             return Ok(false);
         }
         crash_point("files.committed");
-        (self.number, self.contents, self.entry) = (Some(number), entry.contents(), entry);
+        self.number = Some(number);
+        self.contents = entry.contents();
+        self.entry = entry;
         self.recover().await?;
-        let mut spent: Vec<_> = change.added.iter().map(|file| file.key.clone()).collect();
-        spent.retain(|key| self.entry.moves.iter().all(|(staged, _)| staged != key));
-        spent.extend(number.checked_sub(2).map(|old| self.entries.key(old)));
-        self.files.site.store.delete(spent).await.map(|()| true)
+        let mut obsolete: Vec<_> = change.added.iter().map(|file| file.key.clone()).collect();
+        obsolete.retain(|key| self.entry.moves.iter().all(|(staged, _)| staged != key));
+        obsolete.extend(number.checked_sub(2).map(|old| self.entries.key(old)));
+        self.files.root.store.delete(obsolete).await.map(|()| true)
     }
 
-    /// Only a crash leaves an old entry.
+    /// Deletes old entries that a crash left behind. Normally `commit` deletes them.
     async fn expire(&mut self, _before_ms: i64) -> Result<bool> {
-        let mut old = self.files.site.keys(&self.entries.folder).await?;
+        let mut old = self.files.root.keys(&self.entries.folder).await?;
         old.retain(|key| self.entries.number(key).is_some_and(|number| Some(number + 1) < self.number));
-        self.files.site.store.delete(old).await.map(|()| true)
+        self.files.root.store.delete(old).await.map(|()| true)
     }
 
-    async fn needed(&self) -> Result<(Vec<String>, HashSet<String>)> {
+    async fn referenced_files(&self) -> Result<(Vec<String>, HashSet<String>)> {
         Ok((
             vec![self.files.data_folder(&self.name)],
             self.entry.moves.iter().map(|(staged, _)| staged.clone()).collect(),

@@ -1,4 +1,4 @@
-//! CSV and JSON Lines, made from the Parquet in which rows are staged.
+//! Converts staged Parquet files to CSV or JSON Lines.
 
 use std::io::{self, Write};
 
@@ -6,7 +6,7 @@ use super::PlainFiles;
 use crate::{
     model::{ColumnKind, Compression, Error, FileFormat, FilesPlan, Result, Rows, TableName, Value},
     target::{
-        lake::{Change, FILE_BYTES, Format, Reader, Stored, view},
+        lake::{DataFileReader, FILE_BYTES, LakeColumn, TableChange, TableFormat, as_rows},
         plain::Layout,
     },
 };
@@ -24,46 +24,50 @@ pub fn extension(plan: &FilesPlan) -> String {
     }
 }
 
-/// The keys of staged files that hold the change's rows as they are to be published.
-pub async fn in_final_form(files: &PlainFiles, name: &TableName, change: &Change) -> Result<Vec<String>> {
+/// Converts the change's files to the published format if necessary. Returns the keys of the staged files to publish.
+pub async fn convert_for_publishing(files: &PlainFiles, name: &TableName, change: &TableChange) -> Result<Vec<String>> {
     if files.plan.format == FileFormat::Parquet {
         return Ok(change.added.iter().map(|file| file.key.clone()).collect());
     }
-    let (lines, mut keys) = (std::sync::Arc::new(Lines::new(&files.plan, change)), Vec::new());
-    let converter = Layout { table: name.clone(), fields: Vec::new(), limits: files.traits().limits };
+    let formatter = std::sync::Arc::new(LineFormatter::new(&files.plan, change));
+    let mut keys = Vec::new();
+    let converter = Layout { table: name.clone(), fields: Vec::new(), limits: files.capabilities().limits };
     for file in &change.added {
         let rows = file.all_rows();
-        let mut reader = Reader::open(&files.site, file, &change.schema.columns, rows, converter.clone()).await?;
+        let mut reader =
+            DataFileReader::open(&files.root, file, &change.schema.columns, rows, converter.clone()).await?;
         let mut next = reader.next().await?;
         while next.is_some() {
-            let mut packer = Packer::new(files.plan.compression).map_err(Error::internal)?;
-            packer.write(lines.header().as_bytes()).map_err(Error::internal)?;
-            while let Some(chunk) = next.take_if(|_| (packer.len() as u64) < FILE_BYTES) {
-                let (rows, lines) = (view(&chunk.arrays)?, lines.clone());
-                let packed =
-                    tokio::task::spawn_blocking(move || packer.write(lines.of(&rows).as_bytes()).map(|()| packer));
-                packer = packed.await.map_err(Error::internal)?.map_err(Error::internal)?;
+            let mut compressor = Compressor::new(files.plan.compression).map_err(Error::internal)?;
+            compressor.write(formatter.header().as_bytes()).map_err(Error::internal)?;
+            while let Some(chunk) = next.take_if(|_| (compressor.len() as u64) < FILE_BYTES) {
+                let (rows, formatter) = (as_rows(&chunk.arrays)?, formatter.clone());
+                let compressed = tokio::task::spawn_blocking(move || {
+                    compressor.write(formatter.format_rows(&rows).as_bytes()).map(|()| compressor)
+                });
+                compressor = compressed.await.map_err(Error::internal)?.map_err(Error::internal)?;
                 next = reader.next().await?;
             }
             let key = format!("{}-{}.staged", file.key.trim_end_matches(".staged"), keys.len());
-            files.site.store.put(&key, packer.finish().map_err(Error::internal)?.into()).await?;
+            files.root.store.put(&key, compressor.finish().map_err(Error::internal)?.into()).await?;
             keys.push(key);
         }
     }
     Ok(keys)
 }
 
-struct Lines {
+struct LineFormatter {
     is_csv: bool,
     escapes_formulas: bool,
-    /// With whether it is text in the source. A negative number is no formula.
-    columns: Vec<(Stored, bool)>,
+    /// Each column, and whether it is text in the source. Only text is escaped, since a negative number is not a
+    /// formula.
+    columns: Vec<(LakeColumn, bool)>,
 }
 
-impl Lines {
-    fn new(plan: &FilesPlan, change: &Change) -> Self {
-        let is_text = |stored: &Stored| {
-            let mut columns = change.mark.records.values().flat_map(|loaded| &loaded.table.columns);
+impl LineFormatter {
+    fn new(plan: &FilesPlan, change: &TableChange) -> Self {
+        let is_text = |stored: &LakeColumn| {
+            let mut columns = change.load_state.checkpoints.values().flat_map(|checkpoint| &checkpoint.table.columns);
             columns.any(|column| column.target == stored.name && column.kind.is_text() && !column.is_numeric())
         };
         let columns = change.schema.columns.iter().map(|stored| (stored.clone(), is_text(stored))).collect();
@@ -72,32 +76,36 @@ impl Lines {
 
     fn header(&self) -> String {
         let mut line = String::new();
-        for (at, (column, _)) in self.columns.iter().enumerate().filter(|_| self.is_csv) {
+        for (i, (column, _)) in self.columns.iter().enumerate().filter(|_| self.is_csv) {
             quote(&column.name, self.escapes_formulas, &mut line);
-            line.push(if at + 1 < self.columns.len() { ',' } else { '\n' });
+            line.push(if i + 1 < self.columns.len() { ',' } else { '\n' });
         }
         line
     }
 
-    fn of(&self, rows: &Rows) -> String {
+    fn format_rows(&self, rows: &Rows) -> String {
         let (mut out, mut printed) = (String::new(), String::new());
         let names: Vec<_> = self.columns.iter().map(|(column, _)| format!("{}:", json(&column.name))).collect();
         for row in 0..rows.len() {
-            out.extend((!self.is_csv).then_some('{'));
-            for (at, (column, is_text)) in self.columns.iter().enumerate() {
-                out.extend((at > 0).then_some(','));
-                let value = rows.value(at, row);
+            if !self.is_csv {
+                out.push('{');
+            }
+            for (i, (column, is_text)) in self.columns.iter().enumerate() {
+                if i > 0 {
+                    out.push(',');
+                }
+                let value = rows.value(i, row);
                 printed.clear();
                 value.print(column.kind, &mut printed);
                 if !self.is_csv {
-                    out.push_str(&names[at]);
+                    out.push_str(&names[i]);
                 }
                 match value {
                     Value::Null if self.is_csv => {}
                     Value::Null => out.push_str("null"),
                     Value::Bool(value) => out.push_str(if value { "true" } else { "false" }),
                     _ if self.is_csv => quote(&printed, self.escapes_formulas && *is_text, &mut out),
-                    // NaN and the infinities are not numbers to JSON.
+                    // JSON has no numbers for NaN and the infinities, so those are written as strings.
                     _ if is_number(column.kind) && printed.ends_with(|last: char| last.is_ascii_digit()) => {
                         out.push_str(&printed)
                     }
@@ -121,23 +129,24 @@ fn json(text: &str) -> String {
     serde_json::to_string(text).unwrap_or_default()
 }
 
-/// The empty string is quoted, which keeps it apart from NULL.
+/// Appends a CSV field, quoted if necessary. The empty string is quoted to distinguish it from NULL.
 fn quote(text: &str, escapes_formula: bool, out: &mut String) {
     let is_formula =
         escapes_formula && (text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']));
     if !is_formula && !text.is_empty() && text.trim() == text && !text.contains(['"', ',', ';', '\t', '\n', '\r']) {
-        return out.push_str(text);
+        out.push_str(text);
+        return;
     }
     out.extend([if is_formula { "\"'" } else { "\"" }, &text.replace('"', "\"\""), "\""]);
 }
 
-enum Packer {
+enum Compressor {
     Plain(Vec<u8>),
     Gzip(flate2::write::GzEncoder<Vec<u8>>),
     Zstd(zstd::Encoder<'static, Vec<u8>>),
 }
 
-impl Packer {
+impl Compressor {
     fn new(compression: Compression) -> io::Result<Self> {
         Ok(match compression {
             Compression::Gzip => Self::Gzip(flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::new(2))),

@@ -1,4 +1,4 @@
-//! Avro files. They are written here, since Iceberg needs attributes of the schema that the library drops.
+//! Reads and writes Avro files. The encoder is our own, because the library drops schema attributes that Iceberg needs.
 
 use apache_avro::{Reader, types::Value};
 use serde_json::{Value as Json, json};
@@ -9,7 +9,7 @@ use crate::{model::Result, target::lake::unreadable};
 pub struct Encoder(Vec<u8>);
 
 impl Encoder {
-    /// Also an int, the branch of a union, and the length of a block.
+    /// Writes a long. Avro encodes an int, a union's branch and a block's length the same way.
     pub fn long(&mut self, number: i64) -> &mut Self {
         let mut zigzag = ((number << 1) ^ (number >> 63)) as u64;
         while zigzag >= 0x80 {
@@ -25,7 +25,7 @@ impl Encoder {
         self
     }
 
-    /// Also a map.
+    /// Writes an array. Avro encodes a map the same way.
     pub fn array<T>(&mut self, items: &[T], item: impl Fn(&mut Self, &T)) -> &mut Self {
         if !items.is_empty() {
             self.long(items.len() as i64);
@@ -35,9 +35,16 @@ impl Encoder {
     }
 }
 
-pub fn file<T>(schema: &Json, about: &[(&str, String)], records: &[T], record: impl Fn(&mut Encoder, &T)) -> Vec<u8> {
-    let (mut out, mut block, marker) = (Encoder(b"Obj\x01".into()), Encoder::default(), uuid::Uuid::new_v4());
-    let header = [about, &[("avro.schema", schema.to_string()), ("avro.codec", "null".into())]].concat();
+pub fn file<T>(
+    schema: &Json,
+    file_metadata: &[(&str, String)],
+    records: &[T],
+    record: impl Fn(&mut Encoder, &T),
+) -> Vec<u8> {
+    let mut out = Encoder(b"Obj\x01".into());
+    let mut block = Encoder::default();
+    let marker = uuid::Uuid::new_v4();
+    let header = [file_metadata, &[("avro.schema", schema.to_string()), ("avro.codec", "null".into())]].concat();
     out.array(&header, |out, (key, value)| _ = out.bytes(key).bytes(value)).0.extend(marker.as_bytes());
     if !records.is_empty() {
         records.iter().for_each(|each| record(&mut block, each));
@@ -54,7 +61,7 @@ pub fn required(id: i32, name: &str, avro_type: impl Into<Json>) -> Json {
     json!({"name": name, "type": avro_type.into(), "field-id": id})
 }
 
-/// Its value follows a 1, and a 0 stands for none.
+/// Declares a nullable field. It is encoded as a 1 followed by the value, or as a 0 for null.
 pub fn optional(id: i32, name: &str, avro_type: impl Into<Json>) -> Json {
     json!({"name": name, "type": ["null", avro_type.into()], "default": null, "field-id": id})
 }
@@ -63,7 +70,7 @@ pub fn read(key: &str, content: &[u8]) -> Result<Vec<Value>> {
     Reader::new(content).and_then(Iterator::collect).map_err(|error| unreadable(key, error))
 }
 
-/// Reading a record, in which a field may be missing or in a union.
+/// Reads the fields of a record, any of which may be missing or wrapped in a union.
 pub trait Fields {
     fn get(&self, name: &str) -> &Value;
 

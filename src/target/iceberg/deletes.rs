@@ -1,4 +1,4 @@
-//! Position delete files: Parquet with a data file's URL and a row's number in each row.
+//! Position delete files. Each row of such a Parquet file holds a data file's URL and a row number in it.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -10,37 +10,51 @@ use parquet::{
 };
 use roaring::RoaringBitmap;
 
-use super::{LIMITS, manifest::File};
+use super::{LIMITS, manifest::ContentFile};
 use crate::{
     model::{ColumnKind, Error, FIELD_ID, Result, TableName, Value},
     storage::parquet_writer,
     target::{
-        lake::{Reader, Site, Stored, view},
+        lake::{DataFileReader, LakeColumn, LakeRoot, as_rows},
         plain::Layout,
     },
 };
 
 const PATH_ID: i32 = 2_147_483_546;
 
-fn columns() -> [Stored; 2] {
-    let path = Stored { id: PATH_ID, name: "file_path".into(), kind: ColumnKind::Text };
-    [path, Stored { id: PATH_ID - 1, name: "pos".into(), kind: ColumnKind::Int64 }]
+fn columns() -> [LakeColumn; 2] {
+    let path = LakeColumn { id: PATH_ID, name: "file_path".into(), kind: ColumnKind::Text };
+    [path, LakeColumn { id: PATH_ID - 1, name: "pos".into(), kind: ColumnKind::Int64 }]
 }
 
-/// For the data file with this key and URL.
-pub async fn write(site: &Site, folder: &str, of: &str, url: String, rows: &RoaringBitmap) -> Result<File> {
+/// Writes the delete file for the data file that has this key and URL.
+pub async fn write(
+    root: &LakeRoot,
+    folder: &str,
+    data_key: &str,
+    url: String,
+    rows: &RoaringBitmap,
+) -> Result<ContentFile> {
     let content = encode(&url, rows).map_err(Error::internal)?;
-    let (key, bytes) =
-        (format!("{folder}/data/{}-deletes.parquet", uuid::Uuid::new_v4().simple()), content.len() as i64);
-    site.store.put(&key, content.into()).await?;
-    // Readers that are older than `referenced_data_file` go by the bounds.
+    let key = format!("{folder}/data/{}-deletes.parquet", uuid::Uuid::new_v4().simple());
+    let bytes = content.len() as i64;
+    root.store.put(&key, content.into()).await?;
+    // Readers that predate `referenced_data_file` find the data file from the bounds.
     let bound = vec![(PATH_ID.into(), url.clone().into_bytes())];
-    let (thins, referenced, bounds) = (vec![of.into()], Some(url), [bound.clone(), bound]);
-    Ok(File { url: site.url(&key), key, rows: rows.len() as i64, bytes, thins, referenced, bounds, ..File::default() })
+    Ok(ContentFile {
+        url: root.url(&key),
+        key,
+        rows: rows.len() as i64,
+        bytes,
+        applies_to: vec![data_key.into()],
+        referenced: Some(url),
+        bounds: [bound.clone(), bound],
+        ..ContentFile::default()
+    })
 }
 
 fn encode(url: &str, rows: &RoaringBitmap) -> parquet::errors::Result<Vec<u8>> {
-    let field = |(column, data_type): (Stored, _)| {
+    let field = |(column, data_type): (LakeColumn, _)| {
         let id = HashMap::from([(FIELD_ID.to_owned(), column.id.to_string())]);
         Field::new(column.name, data_type, false).with_metadata(id)
     };
@@ -51,9 +65,10 @@ fn encode(url: &str, rows: &RoaringBitmap) -> parquet::errors::Result<Vec<u8>> {
         .set_column_dictionary_enabled("pos".into(), false)
         .set_statistics_enabled(EnabledStatistics::None);
     let mut writer = parquet_writer(schema.clone(), properties.build())?;
-    let (rows, most): (Vec<_>, _) = (rows.iter().map(i64::from).collect(), rows.len().min(8192) as usize);
-    let urls = StringArray::from_iter_values(std::iter::repeat_n(url, most));
-    for rows in rows.chunks(most.max(1)) {
+    let batch_rows = rows.len().min(8192) as usize;
+    let rows: Vec<_> = rows.iter().map(i64::from).collect();
+    let urls = StringArray::from_iter_values(std::iter::repeat_n(url, batch_rows));
+    for rows in rows.chunks(batch_rows.max(1)) {
         let arrays: Vec<ArrayRef> =
             vec![Arc::new(urls.slice(0, rows.len())), Arc::new(Int64Array::from(rows.to_vec()))];
         writer.write(&RecordBatch::try_new(schema.clone(), arrays)?)?;
@@ -61,20 +76,21 @@ fn encode(url: &str, rows: &RoaringBitmap) -> parquet::errors::Result<Vec<u8>> {
     writer.into_inner()
 }
 
-/// By the key of the data file.
-pub async fn read(site: &Site, table: &TableName, file: &File) -> Result<HashMap<String, RoaringBitmap>> {
-    let (file, mut by_url) = (file.data_file(), HashMap::<String, RoaringBitmap>::new());
+/// Returns the deleted rows that a delete file lists, by the key of their data file.
+pub async fn read(root: &LakeRoot, table: &TableName, file: &ContentFile) -> Result<HashMap<String, RoaringBitmap>> {
+    let file = file.data_file();
+    let mut by_url = HashMap::<String, RoaringBitmap>::new();
     let converter = Layout { table: table.clone(), fields: Vec::new(), limits: LIMITS };
-    let mut reader = Reader::open(site, &file, &columns(), file.all_rows(), converter).await?;
+    let mut reader = DataFileReader::open(root, &file, &columns(), file.all_rows(), converter).await?;
     while let Some(chunk) = reader.next().await? {
-        let values = view(&chunk.arrays)?;
-        for at in 0..values.len() {
-            let (Value::Text(url), Value::Int64(row)) = (values.value(0, at), values.value(1, at)) else { continue };
+        let values = as_rows(&chunk.arrays)?;
+        for i in 0..values.len() {
+            let (Value::Text(url), Value::Int64(row)) = (values.value(0, i), values.value(1, i)) else { continue };
             match by_url.get_mut(url) {
                 Some(rows) => _ = rows.insert(row as u32),
                 None => _ = by_url.insert(url.into(), [row as u32].into()),
             }
         }
     }
-    by_url.into_iter().map(|(url, rows)| Ok((site.key(&url)?, rows))).collect()
+    by_url.into_iter().map(|(url, rows)| Ok((root.key(&url)?, rows))).collect()
 }

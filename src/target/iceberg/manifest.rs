@@ -1,4 +1,4 @@
-//! Manifests, which list files, and the list of a snapshot's manifests.
+//! Reads and writes Iceberg manifests, which list files, and manifest lists, which list a snapshot's manifests.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     model::{ColumnKind, Result, TableName},
-    target::lake::{Bound, DataFile, Site, together, unreadable, unsupported},
+    target::lake::{Bound, DataFile, LakeRoot, run_concurrently, unreadable, unsupported},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,51 +25,51 @@ pub struct Manifest {
     pub url: String,
     pub bytes: i64,
     pub spec: i64,
-    pub of_deletes: bool,
+    pub holds_deletes: bool,
     pub sequence: i64,
     pub snapshot: i64,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<ManifestEntry>,
 }
 
 #[derive(Clone)]
-pub struct Entry {
+pub struct ManifestEntry {
     pub status: Status,
     pub snapshot: i64,
     pub sequence: i64,
     pub file_sequence: i64,
-    pub file: Arc<File>,
+    pub file: Arc<ContentFile>,
 }
 
-/// Of data, or of position deletes.
+/// A data file or a position delete file.
 #[derive(Default)]
-pub struct File {
+pub struct ContentFile {
     pub url: String,
     pub key: String,
     pub rows: i64,
     pub bytes: i64,
-    /// The keys of the data files whose rows it deletes.
-    pub thins: Vec<String>,
-    /// The URL of the only one.
+    /// For a delete file, the keys of the data files whose rows it deletes.
+    pub applies_to: Vec<String>,
+    /// Iceberg's `referenced_data_file`: the URL of the data file, if the delete file applies to only one.
     pub referenced: Option<String>,
-    /// By field id: how many values, and how many are NULL.
+    /// The value counts and the NULL counts, by field id.
     pub counts: [Vec<(i64, i64)>; 2],
-    /// By field id: the least and the greatest value.
+    /// The lower bounds and the upper bounds, by field id.
     pub bounds: [Vec<(i64, Vec<u8>)>; 2],
 }
 
 const COUNTS: [(i32, &str, i32); 2] = [(109, "value_counts", 119), (110, "null_value_counts", 121)];
 const BOUNDS: [(i32, &str, i32); 2] = [(125, "lower_bounds", 126), (128, "upper_bounds", 129)];
 
-impl File {
-    pub fn new(site: &Site, data: &DataFile) -> Self {
+impl ContentFile {
+    pub fn new(root: &LakeRoot, data: &DataFile) -> Self {
         let (rows, bytes) = (data.rows.into(), data.bytes as i64);
-        let mut file = Self { url: site.url(&data.key), key: data.key.clone(), rows, bytes, ..Self::default() };
-        for measure in &data.measures {
-            let id = measure.column.id.into();
+        let mut file = Self { url: root.url(&data.key), key: data.key.clone(), rows, bytes, ..Self::default() };
+        for stats in &data.column_stats {
+            let id = stats.column.id.into();
             file.counts[0].push((id, rows));
-            file.counts[1].push((id, measure.nulls as i64));
-            for (bounds, bound) in file.bounds.iter_mut().zip(measure.bounds.iter().flatten()) {
-                let bytes = match (bound, measure.column.kind) {
+            file.counts[1].push((id, stats.nulls as i64));
+            for (bounds, bound) in file.bounds.iter_mut().zip(stats.bounds.iter().flatten()) {
+                let bytes = match (bound, stats.column.kind) {
                     (Bound::Text(text), _) => text.clone().into_bytes(),
                     (Bound::Number(number), ColumnKind::Int32 | ColumnKind::Date) => {
                         (*number as i32).to_le_bytes().into()
@@ -87,24 +87,28 @@ impl File {
     }
 }
 
-pub async fn read_all(site: &Site, table: &TableName, list: &str) -> Result<Vec<Arc<Manifest>>> {
-    let key = site.key(list)?;
-    let listed = avro::read(&key, &site.get(&key).await?)?;
-    together(listed.iter().map(|listed| read(site, table, listed)).collect()).await
+pub async fn read_all(root: &LakeRoot, table: &TableName, list: &str) -> Result<Vec<Arc<Manifest>>> {
+    let key = root.key(list)?;
+    let listed = avro::read(&key, &root.get(&key).await?)?;
+    run_concurrently(listed.iter().map(|listed| read(root, table, listed)).collect()).await
 }
 
-async fn read(site: &Site, table: &TableName, listed: &Value) -> Result<Arc<Manifest>> {
-    let (url, number) = (listed.text("manifest_path").unwrap_or_default(), |name| listed.long(name).unwrap_or(0));
-    let (key, sequence, snapshot) = (site.key(url)?, number("sequence_number"), number("added_snapshot_id"));
-    let (of_deletes, mut entries) = (number("content") == 1, Vec::new());
-    for entry in avro::read(&key, &site.get(&key).await?)? {
+async fn read(root: &LakeRoot, table: &TableName, listed: &Value) -> Result<Arc<Manifest>> {
+    let number = |name| listed.long(name).unwrap_or(0);
+    let url = listed.text("manifest_path").unwrap_or_default();
+    let key = root.key(url)?;
+    let sequence = number("sequence_number");
+    let snapshot = number("added_snapshot_id");
+    let holds_deletes = number("content") == 1;
+    let mut entries = Vec::new();
+    for entry in avro::read(&key, &root.get(&key).await?)? {
         let status = match entry.long("status") {
             Some(0) => Status::Existing,
             Some(1) => Status::Added,
             _ => Status::Deleted,
         };
         let data = entry.get("data_file");
-        let obstacle = match data.get("partition") {
+        let unsupported_feature = match data.get("partition") {
             _ if data.long("content") == Some(2) => Some("has equality deletes"),
             _ if !data.text("file_format").is_some_and(|format| format.eq_ignore_ascii_case("parquet")) => {
                 Some("has files that are not Parquet")
@@ -112,19 +116,20 @@ async fn read(site: &Site, table: &TableName, listed: &Value) -> Result<Arc<Mani
             Value::Record(fields) if !fields.is_empty() => Some("is partitioned"),
             _ => None,
         };
-        if let Some(obstacle) = obstacle.filter(|_| status != Status::Deleted) {
-            return Err(unsupported(table, obstacle));
+        if let Some(unsupported_feature) = unsupported_feature.filter(|_| status != Status::Deleted) {
+            return Err(unsupported(table, unsupported_feature));
         }
-        let mut file = read_file(data).ok_or_else(|| unreadable(&key, "an entry lacks a field"))?;
+        let mut file =
+            read_file(data).ok_or_else(|| unreadable(&key, "a manifest entry is missing a required field"))?;
         if status != Status::Deleted {
-            file.key = site.key(&file.url)?;
-            file.thins = match &file.referenced {
-                Some(url) => vec![site.key(url)?],
-                None if of_deletes => deletes::read(site, table, &file).await?.into_keys().collect(),
+            file.key = root.key(&file.url)?;
+            file.applies_to = match &file.referenced {
+                Some(url) => vec![root.key(url)?],
+                None if holds_deletes => deletes::read(root, table, &file).await?.into_keys().collect(),
                 None => Vec::new(),
             };
         }
-        entries.push(Entry {
+        entries.push(ManifestEntry {
             status,
             snapshot: entry.long("snapshot_id").unwrap_or(snapshot),
             sequence: entry.long("sequence_number").unwrap_or(sequence),
@@ -133,26 +138,26 @@ async fn read(site: &Site, table: &TableName, listed: &Value) -> Result<Arc<Mani
         });
     }
     let (bytes, spec) = (number("manifest_length"), number("partition_spec_id"));
-    Ok(Manifest { url: url.into(), bytes, spec, of_deletes, sequence, snapshot, entries }.into())
+    Ok(Manifest { url: url.into(), bytes, spec, holds_deletes, sequence, snapshot, entries }.into())
 }
 
-fn read_file(data: &Value) -> Option<File> {
+fn read_file(data: &Value) -> Option<ContentFile> {
     let count = |pair: &Value| pair.long("key").zip(pair.long("value"));
     let bound = |pair: &Value| pair.long("key").zip(pair.bytes("value"));
-    Some(File {
+    Some(ContentFile {
         url: data.text("file_path")?.into(),
         rows: data.long("record_count")?,
         bytes: data.long("file_size_in_bytes")?,
         referenced: data.text("referenced_data_file").map(Into::into),
         counts: COUNTS.map(|(_, name, _)| data.items(name).iter().filter_map(count).collect()),
         bounds: BOUNDS.map(|(_, name, _)| data.items(name).iter().filter_map(bound).collect()),
-        ..File::default()
+        ..ContentFile::default()
     })
 }
 
 impl Manifest {
     pub fn encode(&self, table_schema: &Json) -> Vec<u8> {
-        let by_id = |(id, name, key): (i32, &str, i32), value: &str| {
+        let map_by_field_id = |(id, name, key): (i32, &str, i32), value: &str| {
             let pair = vec![required(key, "key", "int"), required(key + 1, "value", value)];
             let items = record(&format!("k{key}_v{}", key + 1), pair);
             optional(id, name, json!({"type": "array", "logicalType": "map", "items": items}))
@@ -165,8 +170,8 @@ impl Manifest {
             required(103, "record_count", "long"),
             required(104, "file_size_in_bytes", "long"),
         ];
-        file.extend(COUNTS.map(|field| by_id(field, "long")));
-        file.extend(BOUNDS.map(|field| by_id(field, "bytes")));
+        file.extend(COUNTS.map(|field| map_by_field_id(field, "long")));
+        file.extend(BOUNDS.map(|field| map_by_field_id(field, "bytes")));
         file.push(optional(143, "referenced_data_file", "string"));
         let fields = vec![
             required(0, "status", "int"),
@@ -175,20 +180,26 @@ impl Manifest {
             optional(4, "file_sequence_number", "long"),
             required(2, "data_file", record("r2", file)),
         ];
-        let about = [
+        let file_metadata = [
             ("schema", table_schema.to_string()),
             ("schema-id", table_schema["schema-id"].to_string()),
             ("partition-spec", "[]".into()),
             ("partition-spec-id", self.spec.to_string()),
             ("format-version", "2".into()),
-            ("content", if self.of_deletes { "deletes" } else { "data" }.into()),
+            ("content", if self.holds_deletes { "deletes" } else { "data" }.into()),
         ];
-        avro::file(&record("manifest_entry", fields), &about, &self.entries, |out, entry| self.encode_entry(out, entry))
+        avro::file(&record("manifest_entry", fields), &file_metadata, &self.entries, |out, entry| {
+            self.encode_entry(out, entry)
+        })
     }
 
-    fn encode_entry(&self, out: &mut Encoder, Entry { status, snapshot, sequence, file_sequence, file }: &Entry) {
+    fn encode_entry(
+        &self,
+        out: &mut Encoder,
+        ManifestEntry { status, snapshot, sequence, file_sequence, file }: &ManifestEntry,
+    ) {
         out.long(*status as i64).long(1).long(*snapshot).long(1).long(*sequence).long(1).long(*file_sequence);
-        out.long(self.of_deletes.into()).bytes(&file.url).bytes("PARQUET").long(file.rows).long(file.bytes);
+        out.long(self.holds_deletes.into()).bytes(&file.url).bytes("PARQUET").long(file.rows).long(file.bytes);
         for counts in &file.counts {
             out.long(1).array(counts, |out, (id, count)| _ = out.long(*id).long(*count));
         }
@@ -202,7 +213,7 @@ impl Manifest {
     }
 }
 
-pub fn encode_list(manifests: &[Arc<Manifest>], about: &[(&str, String)]) -> Vec<u8> {
+pub fn encode_list(manifests: &[Arc<Manifest>], file_metadata: &[(&str, String)]) -> Vec<u8> {
     let summary = vec![
         required(509, "contains_null", "boolean"),
         optional(518, "contains_nan", "boolean"),
@@ -225,10 +236,10 @@ pub fn encode_list(manifests: &[Arc<Manifest>], about: &[(&str, String)]) -> Vec
         required(514, "deleted_rows_count", "long"),
         optional(507, "partitions", json!({"type": "array", "items": record("r508", summary), "element-id": 508})),
     ];
-    avro::file(&record("manifest_file", fields), about, manifests, |out, manifest| {
-        let Manifest { url, bytes, spec, of_deletes, sequence, snapshot, entries } = &**manifest;
+    avro::file(&record("manifest_file", fields), file_metadata, manifests, |out, manifest| {
+        let Manifest { url, bytes, spec, holds_deletes, sequence, snapshot, entries } = &**manifest;
         let oldest = entries.iter().filter(|entry| entry.status != Status::Deleted).map(|entry| entry.sequence).min();
-        out.bytes(url).long(*bytes).long(*spec).long((*of_deletes).into());
+        out.bytes(url).long(*bytes).long(*spec).long((*holds_deletes).into());
         out.long(*sequence).long(oldest.unwrap_or(*sequence)).long(*snapshot);
         let groups = [Status::Added, Status::Existing, Status::Deleted]
             .map(|status| entries.iter().filter(move |entry| entry.status == status));

@@ -1,21 +1,22 @@
-//! A table's metadata as JSON, so that what we do not know of it is kept. No I/O.
+//! Reads and updates Iceberg table metadata. It is handled as JSON, so that unknown fields are preserved. This module
+//! does no I/O.
 //!
-//! A commit is a list of the updates that a REST catalog takes. For any other catalog they are applied here.
+//! A commit is a list of updates in the form that a REST catalog accepts. For other catalogs, [`apply`] applies them.
 
 use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::catalog::Version;
+use super::catalog::MetadataVersion;
 use crate::{
     model::{ColumnKind, Result, TableName, calendar::now_ms},
-    target::lake::{self, Mark, Schema, Stored},
+    target::lake::{self, LakeColumn, LoadState, Schema},
 };
 
 const PROPERTY: &str = "tailrace.loaded";
-/// Each commit writes them all again.
-const MOST_SNAPSHOTS: usize = 250;
-const EARLIER_METADATA: usize = 20;
+/// Limits the snapshots that are kept, because each commit writes the whole list again.
+const MAX_SNAPSHOTS: usize = 250;
+const MAX_PREVIOUS_VERSIONS: usize = 20;
 
 pub const TYPES: &[(ColumnKind, &str)] = &[
     (ColumnKind::Bool, "boolean"),
@@ -51,11 +52,11 @@ pub fn current_schema(metadata: &Value) -> &Value {
 pub fn properties() -> Value {
     json!({
         "write.metadata.delete-after-commit.enabled": "true",
-        "write.metadata.previous-versions-max": EARLIER_METADATA.to_string(),
+        "write.metadata.previous-versions-max": MAX_PREVIOUS_VERSIONS.to_string(),
     })
 }
 
-pub fn blank(location: String, schema: Value) -> Value {
+pub fn new_table(location: String, schema: Value) -> Value {
     json!({
         "format-version": 2, "table-uuid": uuid::Uuid::new_v4().to_string(), "location": location,
         "last-sequence-number": 0, "last-updated-ms": now_ms(),
@@ -66,35 +67,36 @@ pub fn blank(location: String, schema: Value) -> Value {
     })
 }
 
-/// With words on a column that we cannot carry, if it has one.
+/// Returns the current schema, and a description of the first column with an unsupported type, if there is one.
 pub fn schema(metadata: &Value) -> (Schema, Option<String>) {
     let column = |field: &Value| {
         let (id, name) = (field["id"].as_i64()? as i32, field["name"].as_str()?.into());
-        Some(Stored { id, name, kind: lake::kind_named(TYPES, &field["type"])? })
+        Some(LakeColumn { id, name, kind: lake::kind_named(TYPES, &field["type"])? })
     };
     let fields = list(&current_schema(metadata)["fields"]);
-    let odd = fields.iter().find(|field| column(field).is_none());
+    let unsupported_column = fields.iter().find(|field| column(field).is_none());
     let last_id = metadata["last-column-id"].as_i64().unwrap_or(0) as i32;
-    let odd = odd.map(|field| format!("has the column {} of type {}", field["name"], field["type"]));
-    (Schema { columns: fields.iter().filter_map(column).collect(), last_id }, odd)
+    let unsupported_column =
+        unsupported_column.map(|field| format!("has the column {} of type {}", field["name"], field["type"]));
+    (Schema { columns: fields.iter().filter_map(column).collect(), last_id }, unsupported_column)
 }
 
-pub fn mark(metadata: &Value, name: &TableName) -> Result<Mark> {
-    let Some(text) = metadata["properties"][PROPERTY].as_str() else { return Ok(Mark::default()) };
+pub fn load_state(metadata: &Value, name: &TableName) -> Result<LoadState> {
+    let Some(text) = metadata["properties"][PROPERTY].as_str() else { return Ok(LoadState::default()) };
     lake::decode(&format!("The property {PROPERTY} of {name}"), text.as_bytes())
 }
 
-pub fn obstacle(metadata: &Value) -> Option<String> {
+pub fn unsupported_feature(metadata: &Value) -> Option<String> {
     let spec = find(&metadata["partition-specs"], "spec-id", &metadata["default-spec-id"]);
     match &metadata["format-version"] {
-        version if version != 2 => Some(format!("has format {version}")),
+        version if version != 2 => Some(format!("has format version {version}")),
         _ => spec.filter(|spec| !list(&spec["fields"]).is_empty()).map(|_| "is partitioned".into()),
     }
 }
 
-/// Comments on the columns of `old` are kept.
+/// Returns the schema in Iceberg's JSON form. It keeps the column comments of `old`.
 pub fn schema_json(schema: &Schema, old: &Value) -> Value {
-    let field = |Stored { id, name, kind }: &Stored| {
+    let field = |LakeColumn { id, name, kind }: &LakeColumn| {
         let mut field = json!({"id": id, "name": name, "required": false, "type": lake::type_name(TYPES, *kind)});
         if let Some(comment) = find(&old["fields"], "id", &json!(id)).and_then(|old| old.get("doc")) {
             field["doc"] = comment.clone();
@@ -104,18 +106,18 @@ pub fn schema_json(schema: &Schema, old: &Value) -> Value {
     json!({"type": "struct", "schema-id": 0, "fields": schema.columns.iter().map(field).collect::<Vec<_>>()})
 }
 
-/// Also returns the schema as the table will have it.
+/// Returns the updates that make `wanted` the current schema, and that schema as the table will store it.
 pub fn schema_updates(metadata: &Value, wanted: &Schema) -> (Vec<Value>, Value) {
     let (current, schemas) = (current_schema(metadata), list(&metadata["schemas"]));
     let mut new = schema_json(wanted, current);
-    let essence = |schema: &Value| {
-        let essence = |field: &Value| {
+    let comparable = |schema: &Value| {
+        let comparable = |field: &Value| {
             ["id", "name", "required", "type", "doc"].map(|part| field[part].to_string().replace(", ", ","))
         };
-        list(&schema["fields"]).iter().map(essence).collect::<Vec<_>>()
+        list(&schema["fields"]).iter().map(comparable).collect::<Vec<_>>()
     };
     let set = |id: &Value| json!({"action": "set-current-schema", "schema-id": id});
-    match [current].into_iter().chain(schemas).find(|known| essence(known) == essence(&new)) {
+    match [current].into_iter().chain(schemas).find(|known| comparable(known) == comparable(&new)) {
         Some(known) if known == current => (Vec::new(), known.clone()),
         Some(known) => (vec![set(&known["schema-id"])], known.clone()),
         None => {
@@ -127,14 +129,15 @@ pub fn schema_updates(metadata: &Value, wanted: &Schema) -> (Vec<Value>, Value) 
     }
 }
 
-/// Every change of the mark comes with a snapshot, since a catalog compares those and not properties.
-pub fn snapshot_updates(snapshot: Value, mark: &Mark) -> Result<[Value; 3]> {
+/// Returns the updates that add a snapshot and store the load state. The load state only ever changes along with a
+/// snapshot, because catalogs detect conflicts on snapshots and not on properties.
+pub fn snapshot_updates(snapshot: Value, load_state: &LoadState) -> Result<[Value; 3]> {
     let main = json!({"action": "set-snapshot-ref", "ref-name": "main", "type": "branch", "snapshot-id": snapshot["snapshot-id"]});
-    let properties = json!({"action": "set-properties", "updates": {PROPERTY: lake::encode(mark)?}});
+    let properties = json!({"action": "set-properties", "updates": {PROPERTY: lake::encode(load_state)?}});
     Ok([json!({"action": "add-snapshot", "snapshot": snapshot}), main, properties])
 }
 
-/// The snapshots that a tag or a branch names, and the current one.
+/// Returns the ids of the current snapshot and of those that a tag or a branch refers to.
 fn pinned(metadata: &Value) -> HashSet<i64> {
     let named =
         metadata["refs"].as_object().into_iter().flat_map(|refs| refs.values()).map(|named| &named["snapshot-id"]);
@@ -146,20 +149,20 @@ pub fn pinned_lists(metadata: &Value) -> Vec<&str> {
     pinned(metadata).into_iter().filter_map(list_of).collect()
 }
 
-/// Removes the snapshots that were replaced before this time, or that are too many.
+/// Returns an update that expires the snapshots that were replaced before this time or exceed [`MAX_SNAPSHOTS`].
 pub fn expiry(metadata: &Value, before_ms: i64) -> Option<Value> {
-    let stamp = |snapshot: &Value| snapshot["timestamp-ms"].as_i64().zip(snapshot["snapshot-id"].as_i64());
-    let (mut snapshots, pinned): (Vec<_>, _) =
-        (list(&metadata["snapshots"]).iter().filter_map(stamp).collect(), pinned(metadata));
+    let time_and_id = |snapshot: &Value| snapshot["timestamp-ms"].as_i64().zip(snapshot["snapshot-id"].as_i64());
+    let mut snapshots: Vec<_> = list(&metadata["snapshots"]).iter().filter_map(time_and_id).collect();
+    let pinned = pinned(metadata);
     snapshots.sort_by_key(|(time, _)| *time);
-    let is_old = |(at, pair): &(usize, &[(i64, i64)])| pair[1].0 < before_ms || snapshots.len() - at >= MOST_SNAPSHOTS;
+    let is_old = |(i, pair): &(usize, &[(i64, i64)])| pair[1].0 < before_ms || snapshots.len() - i >= MAX_SNAPSHOTS;
     let old = snapshots.windows(2).enumerate().filter(is_old).map(|(_, pair)| pair[0].1);
     let old: Vec<_> = old.filter(|id| !pinned.contains(id)).collect();
     (!old.is_empty()).then(|| json!({"action": "remove-snapshots", "snapshot-ids": old}))
 }
 
-/// Also returns the URLs of the earlier metadata files that it no longer lists.
-pub fn apply(base: &Version, updates: Vec<Value>) -> (Value, Vec<String>) {
+/// Applies updates. Returns the new metadata, and the URLs of the old metadata files that it has dropped from its log.
+pub fn apply(base: &MetadataVersion, updates: Vec<Value>) -> (Value, Vec<String>) {
     let mut metadata = base.metadata.clone();
     if !base.location.is_empty() {
         let earlier = json!({"timestamp-ms": metadata["last-updated-ms"], "metadata-file": base.location});
@@ -170,7 +173,7 @@ pub fn apply(base: &Version, updates: Vec<Value>) -> (Value, Vec<String>) {
         apply_one(&mut metadata, update);
     }
     let log = items(&mut metadata["metadata-log"]);
-    let dropped = log.drain(..log.len().saturating_sub(EARLIER_METADATA));
+    let dropped = log.drain(..log.len().saturating_sub(MAX_PREVIOUS_VERSIONS));
     let dropped = dropped.filter_map(|earlier| Some(earlier["metadata-file"].as_str()?.into())).collect();
     (metadata, dropped)
 }
@@ -200,14 +203,14 @@ fn apply_one(metadata: &mut Value, mut update: Value) {
         _ => {
             let stays = |snapshot: &Value| !list(&update["snapshot-ids"]).contains(&snapshot["snapshot-id"]);
             items(&mut metadata["snapshots"]).retain(stays);
-            // A gap would send a reader of the past to the wrong snapshot.
+            // Earlier log entries go too, because a gap would send a time travel query to the wrong snapshot.
             let log = items(&mut metadata["snapshot-log"]);
             log.drain(..log.iter().rposition(|entry| !stays(entry)).map_or(0, |last| last + 1));
         }
     }
 }
 
-/// Makes it a list if it is none.
+/// Returns the items of a JSON array. Any other value is first replaced with an empty array.
 fn items(value: &mut Value) -> &mut Vec<Value> {
     match value {
         Value::Array(items) => items,

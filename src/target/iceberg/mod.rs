@@ -1,4 +1,4 @@
-//! Apache Iceberg, format 2, with position deletes: one small file for each data file that has lost rows.
+//! The Apache Iceberg format, version 2. Each data file that has deleted rows gets one position delete file.
 
 mod avro;
 mod catalog;
@@ -12,14 +12,17 @@ mod snapshot;
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use catalog::{Catalog, Version};
+use catalog::{Catalog, MetadataVersion};
 use manifest::Manifest;
 use parquet::basic::{Compression, ZstdLevel};
 use roaring::RoaringBitmap;
 use serde_json::json;
 
 use super::{
-    lake::{Change, Contents, DataFile, Format, Log, Site, Traits, table_folder, together, unsupported},
+    lake::{
+        Capabilities, DataFile, LakeRoot, TableChange, TableContents, TableFormat, TableLog, run_concurrently,
+        table_folder, unsupported,
+    },
     plain::Limits,
 };
 use crate::model::{CatalogPlan, Column, ColumnKind, Reason, Result, TableName, calendar::now_ms};
@@ -36,7 +39,7 @@ fn native(column: &Column) -> ColumnKind {
 
 #[derive(Clone)]
 pub struct Iceberg {
-    site: Site,
+    root: LakeRoot,
     catalog: Arc<dyn Catalog>,
     retention_ms: i64,
 }
@@ -44,32 +47,32 @@ pub struct Iceberg {
 struct IcebergLog {
     iceberg: Iceberg,
     name: TableName,
-    version: Option<Version>,
+    version: Option<MetadataVersion>,
     manifests: Vec<Arc<Manifest>>,
-    contents: Contents,
+    contents: TableContents,
 }
 
 impl Iceberg {
-    pub async fn connect(site: &Site, catalog: Option<&CatalogPlan>, retention: Duration) -> Result<Self> {
+    pub async fn connect(root: &LakeRoot, catalog: Option<&CatalogPlan>, retention: Duration) -> Result<Self> {
         let catalog: Arc<dyn Catalog> = match catalog {
-            None => Arc::new(catalog::Folders(site.clone())),
-            Some(CatalogPlan::Rest(plan)) => Arc::new(rest::Rest::connect(site, plan).await?),
-            Some(CatalogPlan::Glue(plan)) => Arc::new(glue::Glue::new(site, plan)?),
+            None => Arc::new(catalog::FileSystemCatalog(root.clone())),
+            Some(CatalogPlan::Rest(plan)) => Arc::new(rest::Rest::connect(root, plan).await?),
+            Some(CatalogPlan::Glue(plan)) => Arc::new(glue::Glue::new(root, plan)?),
         };
-        Ok(Self { site: site.clone(), catalog, retention_ms: retention.as_millis() as i64 })
+        Ok(Self { root: root.clone(), catalog, retention_ms: retention.as_millis() as i64 })
     }
 }
 
 #[async_trait]
-impl Format for Iceberg {
-    fn traits(&self) -> Traits {
+impl TableFormat for Iceberg {
+    fn capabilities(&self) -> Capabilities {
         let compression = Compression::ZSTD(ZstdLevel::default());
-        Traits {
+        Capabilities {
             limits: LIMITS,
             types: metadata::TYPES,
-            by_id: true,
-            hides_rows: true,
-            mirrors: true,
+            has_field_ids: true,
+            supports_row_deletes: true,
+            owns_files: true,
             compression,
             extension: "parquet",
         }
@@ -79,22 +82,22 @@ impl Format for Iceberg {
         format!("{}/data", table_folder(table))
     }
 
-    async fn load(&self, name: &TableName) -> Result<Box<dyn Log>> {
+    async fn load(&self, name: &TableName) -> Result<Box<dyn TableLog>> {
         let version = self.catalog.load(name).await?;
         let mut log = IcebergLog {
             iceberg: self.clone(),
             name: name.clone(),
             version,
             manifests: Vec::new(),
-            contents: Contents::default(),
+            contents: TableContents::default(),
         };
         let list = log.version.as_ref().and_then(|version| metadata::current(&version.metadata));
         let read = match list.and_then(|snapshot| snapshot["manifest-list"].as_str()) {
-            Some(list) => manifest::read_all(&self.site, name, list).await,
+            Some(list) => manifest::read_all(&self.root, name, list).await,
             None => Ok(Vec::new()),
         };
-        // It is this table's trouble, and must not keep the River from opening its others.
-        let trouble = match read {
+        // An error that concerns only this table is deferred, so that the River can still open its other tables.
+        let read_error = match read {
             Ok(manifests) => {
                 log.manifests = manifests;
                 None
@@ -102,8 +105,8 @@ impl Format for Iceberg {
             Err(error) if matches!(error.reason, Reason::TargetConflict | Reason::TargetDiverged) => Some(error),
             Err(error) => return Err(error),
         };
-        log.sum_up()?;
-        log.contents.refusal = log.contents.refusal.take().or(trouble);
+        log.refresh_contents()?;
+        log.contents.write_error = log.contents.write_error.take().or(read_error);
         Ok(Box::new(log))
     }
 
@@ -113,15 +116,18 @@ impl Format for Iceberg {
 }
 
 impl IcebergLog {
-    fn sum_up(&mut self) -> Result<()> {
-        let Some(Version { metadata, .. }) = &self.version else { return Ok(()) };
-        let (files, (schema, odd)) = (snapshot::files(&self.manifests), metadata::schema(metadata));
-        self.contents = Contents {
+    fn refresh_contents(&mut self) -> Result<()> {
+        let Some(MetadataVersion { metadata, .. }) = &self.version else { return Ok(()) };
+        let files = snapshot::files(&self.manifests);
+        let (schema, unsupported_column) = metadata::schema(metadata);
+        self.contents = TableContents {
             schema,
             has_rows: files.values().any(|file| file.rows > file.deleted),
-            mark: metadata::mark(metadata, &self.name)?,
-            refusal: odd.or_else(|| metadata::obstacle(metadata)).map(|what| unsupported(&self.name, &what)),
-            weight: 4096 * (files.len() + metadata::list(&metadata["snapshots"]).len()),
+            load_state: metadata::load_state(metadata, &self.name)?,
+            write_error: unsupported_column
+                .or_else(|| metadata::unsupported_feature(metadata))
+                .map(|what| unsupported(&self.name, &what)),
+            memory_bytes: 4096 * (files.len() + metadata::list(&metadata["snapshots"]).len()),
             files,
         };
         Ok(())
@@ -129,8 +135,8 @@ impl IcebergLog {
 }
 
 #[async_trait]
-impl Log for IcebergLog {
-    fn contents(&self) -> &Contents {
+impl TableLog for IcebergLog {
+    fn contents(&self) -> &TableContents {
         &self.contents
     }
 
@@ -145,39 +151,41 @@ impl Log for IcebergLog {
 
     async fn deleted_rows(&self, file: &DataFile) -> Result<RoaringBitmap> {
         let mut rows = RoaringBitmap::new();
-        for entry in snapshot::live(&self.manifests).filter(|entry| entry.file.thins.contains(&file.key)) {
+        for entry in snapshot::live(&self.manifests).filter(|entry| entry.file.applies_to.contains(&file.key)) {
             rows |=
-                deletes::read(&self.iceberg.site, &self.name, &entry.file).await?.remove(&file.key).unwrap_or_default();
+                deletes::read(&self.iceberg.root, &self.name, &entry.file).await?.remove(&file.key).unwrap_or_default();
         }
         Ok(rows)
     }
 
-    async fn commit(&mut self, change: &Change) -> Result<bool> {
-        let Iceberg { site, catalog, retention_ms } = &self.iceberg;
+    async fn commit(&mut self, change: &TableChange) -> Result<bool> {
+        let Iceberg { root, catalog, retention_ms } = &self.iceberg;
         if self.version.is_none() {
             self.version = catalog.create(&self.name, metadata::schema_json(&change.schema, &json!({}))).await?;
         }
         let Some(base) = &self.version else { return Ok(false) };
-        let (folder, now) = (table_folder(&self.name), now_ms());
+        let folder = table_folder(&self.name);
+        let now = now_ms();
         let (mut updates, schema) = metadata::schema_updates(&base.metadata, &change.schema);
-        let next = snapshot::Next::after(&base.metadata, site, &folder, schema);
-        let written = change.hidden.iter().map(|(file, rows)| {
+        let next = snapshot::NextSnapshot::after(&base.metadata, root, &folder, schema);
+        let written = change.row_deletes.iter().map(|(file, rows)| {
             let known = snapshot::live(&self.manifests).find(|entry| entry.file.key == file.key);
             deletes::write(
-                site,
+                root,
                 &folder,
                 &file.key,
-                known.map_or(site.url(&file.key), |entry| entry.file.url.clone()),
+                known.map_or(root.url(&file.key), |entry| entry.file.url.clone()),
                 rows,
             )
         });
-        let deletes = together(written.collect()).await?;
+        let deletes = run_concurrently(written.collect()).await?;
         let (manifests, snapshot) = next.write(&self.manifests, change, deletes, now).await?;
-        updates.extend(metadata::snapshot_updates(snapshot, &change.mark)?);
+        updates.extend(metadata::snapshot_updates(snapshot, &change.load_state)?);
         updates.extend(metadata::expiry(&base.metadata, now - retention_ms));
         let Some(version) = catalog.commit(&self.name, base, updates).await? else { return Ok(false) };
-        (self.version, self.manifests) = (Some(version), manifests);
-        self.sum_up().map(|()| true)
+        self.version = Some(version);
+        self.manifests = manifests;
+        self.refresh_contents().map(|()| true)
     }
 
     async fn expire(&mut self, before_ms: i64) -> Result<bool> {
@@ -190,15 +198,15 @@ impl Log for IcebergLog {
         Ok(true)
     }
 
-    /// With those of the tags and branches that users have made.
-    async fn needed(&self) -> Result<(Vec<String>, HashSet<String>)> {
-        let (site, mut needed) = (&self.iceberg.site, HashSet::new());
+    /// Includes the files of the tags and branches that users have created.
+    async fn referenced_files(&self) -> Result<(Vec<String>, HashSet<String>)> {
+        let (root, mut needed) = (&self.iceberg.root, HashSet::new());
         let lists = self.version.as_ref().map(|version| metadata::pinned_lists(&version.metadata)).unwrap_or_default();
         for list in lists {
-            let manifests = manifest::read_all(site, &self.name, list).await?;
+            let manifests = manifest::read_all(root, &self.name, list).await?;
             needed.extend(snapshot::live(&manifests).map(|entry| entry.file.key.clone()));
             for url in manifests.iter().map(|manifest| manifest.url.as_str()).chain([list]) {
-                needed.insert(site.key(url)?);
+                needed.insert(root.key(url)?);
             }
         }
         Ok((vec![self.iceberg.data_folder(&self.name), format!("{}/metadata", table_folder(&self.name))], needed))

@@ -5,13 +5,13 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::{
-    catalog::{Catalog, Version},
+    catalog::{Catalog, MetadataVersion},
     metadata,
 };
 use crate::{
     model::{RestPlan, Result, TableName},
     target::{
-        lake::{Site, table_folder, unreadable},
+        lake::{LakeRoot, table_folder, unreadable},
         warehouse::{
             auth::{Login, Tokens},
             http::{Call, Http, Reply, address, invalid},
@@ -22,29 +22,32 @@ use crate::{
 const NAME: &str = "The Iceberg catalog";
 
 pub struct Rest {
-    site: Site,
+    root: LakeRoot,
     http: Http,
     /// Ends with the catalog's prefix.
     base: Url,
 }
 
 impl Rest {
-    pub async fn connect(site: &Site, plan: &RestPlan) -> Result<Self> {
+    pub async fn connect(root: &LakeRoot, plan: &RestPlan) -> Result<Self> {
         let uri = address(None, &plan.uri)?;
         let http = Http::new(NAME, login(plan, &uri)?, plan.ca.as_ref())?;
-        let ask = Call::get(&uri, &["v1", "config"]);
-        let config = http.json(plan.warehouse.iter().fold(ask, |ask, name| ask.query("warehouse", name))).await?;
+        let mut request = Call::get(&uri, &["v1", "config"]);
+        if let Some(warehouse) = &plan.warehouse {
+            request = request.query("warehouse", warehouse);
+        }
+        let config = http.json(request).await?;
         let prefix = config["overrides"]["prefix"].as_str().or(plan.prefix.as_deref());
         let prefix = prefix.or(config["defaults"]["prefix"].as_str()).unwrap_or("");
         let mut base = uri.clone();
-        // It comes escaped.
+        // The prefix is already URL-encoded.
         base.set_path(&format!("{}/v1/{}", uri.path().trim_end_matches('/'), prefix.trim_matches('/')));
-        Ok(Self { site: site.clone(), http, base })
+        Ok(Self { root: root.clone(), http, base })
     }
 
-    /// None if it has this status.
-    fn version(&self, reply: Reply, unless: u16) -> Result<Option<Version>> {
-        if reply.status == unless {
+    /// Parses a reply that holds a table. Returns `None` if the reply has the `tolerated` status.
+    fn version(&self, reply: Reply, tolerated: u16) -> Result<Option<MetadataVersion>> {
+        if reply.status == tolerated {
             return Ok(None);
         }
         if !reply.is_success() {
@@ -52,8 +55,11 @@ impl Rest {
         }
         let mut answer: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
         let metadata = answer.get_mut("metadata").filter(|metadata| metadata.is_object()).map(Value::take);
-        let metadata = metadata.ok_or_else(|| unreadable("The catalog's answer", "it holds no table"))?;
-        Ok(Some(Version { location: answer["metadata-location"].as_str().unwrap_or_default().into(), metadata }))
+        let metadata = metadata.ok_or_else(|| unreadable("The catalog's response", "it has no table metadata"))?;
+        Ok(Some(MetadataVersion {
+            location: answer["metadata-location"].as_str().unwrap_or_default().into(),
+            metadata,
+        }))
     }
 }
 
@@ -81,19 +87,19 @@ impl Catalog for Rest {
         self.http.json(Call::get(&self.base, &["namespaces"])).await.map(|_| "a REST catalog".into())
     }
 
-    async fn load(&self, name: &TableName) -> Result<Option<Version>> {
+    async fn load(&self, name: &TableName) -> Result<Option<MetadataVersion>> {
         self.version(self.http.send(Call::get(&self.base, &path(name))).await?, 404)
     }
 
-    async fn is_newest(&self, name: &TableName, version: Option<&Version>) -> Result<bool> {
-        let state = |version: &Version| {
+    async fn is_newest(&self, name: &TableName, version: Option<&MetadataVersion>) -> Result<bool> {
+        let state = |version: &MetadataVersion| {
             ["table-uuid", "current-snapshot-id", "current-schema-id", "refs"]
                 .map(|part| version.metadata[part].clone())
         };
         Ok(self.load(name).await?.as_ref().map(state) == version.map(state))
     }
 
-    async fn create(&self, name: &TableName, schema: Value) -> Result<Option<Version>> {
+    async fn create(&self, name: &TableName, schema: Value) -> Result<Option<MetadataVersion>> {
         if self.http.send(Call::get(&self.base, &path(name)[..2])).await?.status == 404 {
             let namespace = json!({"namespace": [name.schema], "properties": {}});
             let reply = self.http.send(Call::post(&self.base, &["namespaces"]).json(&namespace).safe()).await?;
@@ -101,14 +107,20 @@ impl Catalog for Rest {
                 return Err(self.http.refusal(&reply));
             }
         }
-        let (location, mut properties) = (self.site.url(&table_folder(name)), metadata::properties());
+        let location = self.root.url(&table_folder(name));
+        let mut properties = metadata::properties();
         properties["format-version"] = "2".into();
         let table = json!({"name": name.name, "location": location, "schema": schema, "properties": properties});
         self.version(self.http.send(Call::post(&self.base, &path(name)[..3]).json(&table).safe()).await?, 409)
     }
 
-    /// It is safe to send twice, since the second would fail its requirements.
-    async fn commit(&self, name: &TableName, base: &Version, updates: Vec<Value>) -> Result<Option<Version>> {
+    /// The request is safe to retry, because a duplicate would fail its requirements.
+    async fn commit(
+        &self,
+        name: &TableName,
+        base: &MetadataVersion,
+        updates: Vec<Value>,
+    ) -> Result<Option<MetadataVersion>> {
         let metadata = &base.metadata;
         let main = metadata::current(metadata).map(|snapshot| &snapshot["snapshot-id"]);
         let requirements = json!([

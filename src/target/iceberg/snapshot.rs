@@ -1,33 +1,33 @@
-//! A snapshot's files, and the manifests of the next one.
+//! Lists the files of an Iceberg snapshot, and writes the manifests of the next snapshot.
 
 use std::{collections::HashSet, sync::Arc};
 
 use serde_json::{Value, json};
 
 use super::{
-    manifest::{Entry, File, Manifest, Status, encode_list},
+    manifest::{ContentFile, Manifest, ManifestEntry, Status, encode_list},
     metadata,
 };
 use crate::{
     model::Result,
-    target::lake::{Change, DataFile, Files, Site},
+    target::lake::{DataFile, Files, LakeRoot, TableChange},
 };
 
-/// A manifest with fewer than a quarter of these is merged into the next one that is written.
-const ENTRIES_A_MANIFEST: usize = 256;
+/// The most entries in one manifest. A manifest with under a quarter of this is merged into the next one written.
+const MAX_MANIFEST_ENTRIES: usize = 256;
 
-pub fn live(manifests: &[Arc<Manifest>]) -> impl Iterator<Item = &Entry> {
+pub fn live(manifests: &[Arc<Manifest>]) -> impl Iterator<Item = &ManifestEntry> {
     manifests.iter().flat_map(|manifest| &manifest.entries).filter(|entry| entry.status != Status::Deleted)
 }
 
 pub fn files(manifests: &[Arc<Manifest>]) -> Files {
-    let (deletes, data): (Vec<_>, Vec<_>) = manifests.iter().cloned().partition(|manifest| manifest.of_deletes);
+    let (deletes, data): (Vec<_>, Vec<_>) = manifests.iter().cloned().partition(|manifest| manifest.holds_deletes);
     let mut files: std::collections::BTreeMap<_, DataFile> =
         live(&data).map(|entry| (entry.file.key.clone(), entry.file.data_file())).collect();
-    for Entry { file: deletes, .. } in live(&deletes) {
-        for key in &deletes.thins {
+    for ManifestEntry { file: deletes, .. } in live(&deletes) {
+        for key in &deletes.applies_to {
             if let Some(file) = files.get_mut(key) {
-                file.deleted = file.deleted.max((deletes.rows as u32).div_ceil(deletes.thins.len() as u32));
+                file.deleted = file.deleted.max((deletes.rows as u32).div_ceil(deletes.applies_to.len() as u32));
                 file.deletes += &deletes.key;
             }
         }
@@ -35,8 +35,8 @@ pub fn files(manifests: &[Arc<Manifest>]) -> Files {
     files.into_iter().map(|(key, file)| (key, file.into())).collect()
 }
 
-pub struct Next<'a> {
-    site: &'a Site,
+pub struct NextSnapshot<'a> {
+    root: &'a LakeRoot,
     folder: &'a str,
     id: i64,
     parent: Option<i64>,
@@ -45,12 +45,12 @@ pub struct Next<'a> {
     schema: Value,
 }
 
-impl<'a> Next<'a> {
-    pub fn after(metadata: &Value, site: &'a Site, folder: &'a str, schema: Value) -> Self {
+impl<'a> NextSnapshot<'a> {
+    pub fn after(metadata: &Value, root: &'a LakeRoot, folder: &'a str, schema: Value) -> Self {
         Self {
-            site,
+            root,
             folder,
-            // Some catalogs take a number for a float.
+            // The id stays below 2^53, because some catalogs parse JSON numbers as floats.
             id: fastrand::i64(1..1 << 53),
             parent: metadata::current(metadata).and_then(|snapshot| snapshot["snapshot-id"].as_i64()),
             sequence: metadata["last-sequence-number"].as_i64().unwrap_or(0) + 1,
@@ -59,38 +59,39 @@ impl<'a> Next<'a> {
         }
     }
 
-    /// `deletes` replace the delete files of the change's `hidden`. Returns the manifests, and the snapshot.
+    /// Writes the manifests and the manifest list, and returns the manifests and the snapshot's JSON. `deletes` replace
+    /// the delete files of the data files in the change's `row_deletes`.
     pub async fn write(
         &self,
         before: &[Arc<Manifest>],
-        change: &Change,
-        deletes: Vec<File>,
+        change: &TableChange,
+        deletes: Vec<ContentFile>,
         now: i64,
     ) -> Result<(Vec<Arc<Manifest>>, Value)> {
         let removed: HashSet<_> = change.removed.iter().map(|file| &file.key).collect();
-        let thinned: HashSet<_> = change.hidden.iter().map(|(file, _)| &file.key).collect();
+        let files_with_new_deletes: HashSet<_> = change.row_deletes.iter().map(|(file, _)| &file.key).collect();
         let data: HashSet<_> = live(before).map(|entry| &entry.file.key).collect();
-        let is_settled = |key| removed.contains(key) || thinned.contains(key) || !data.contains(key);
-        let added = change.added.iter().map(|file| File::new(self.site, file)).collect();
+        let is_superseded = |key| removed.contains(key) || files_with_new_deletes.contains(key) || !data.contains(key);
+        let added = change.added.iter().map(|file| ContentFile::new(self.root, file)).collect();
         let mut manifests = self.rewrite(before, false, added, |file| removed.contains(&file.key)).await?;
-        let spent: HashSet<_> = live(before)
+        let obsolete: HashSet<_> = live(before)
             .map(|entry| &entry.file)
-            .filter(|file| file.thins.iter().all(is_settled))
+            .filter(|file| file.applies_to.iter().all(is_superseded))
             .map(|file| &file.key)
             .collect();
-        manifests.extend(self.rewrite(before, true, deletes, |file| spent.contains(&file.key)).await?);
+        manifests.extend(self.rewrite(before, true, deletes, |file| obsolete.contains(&file.key)).await?);
 
         let list = format!("{}/metadata/snap-{}-1-{}.avro", self.folder, self.id, uuid::Uuid::new_v4());
-        let about = [
+        let file_metadata = [
             ("snapshot-id", self.id.to_string()),
             ("parent-snapshot-id", json!(self.parent).to_string()),
             ("sequence-number", self.sequence.to_string()),
             ("format-version", "2".into()),
         ];
-        self.site.store.put(&list, encode_list(&manifests, &about).into()).await?;
+        self.root.store.put(&list, encode_list(&manifests, &file_metadata).into()).await?;
         let mut snapshot = json!({
             "snapshot-id": self.id, "sequence-number": self.sequence, "timestamp-ms": now,
-            "manifest-list": self.site.url(&list), "schema-id": self.schema["schema-id"],
+            "manifest-list": self.root.url(&list), "schema-id": self.schema["schema-id"],
             "summary": summary(&manifests, change),
         });
         if let Some(parent) = self.parent {
@@ -99,29 +100,29 @@ impl<'a> Next<'a> {
         Ok((manifests, snapshot))
     }
 
-    /// The manifests of data or of deletes. Those that do not change are kept as they are.
+    /// Returns the snapshot's data manifests or its delete manifests. Manifests that do not change are reused.
     async fn rewrite(
         &self,
         before: &[Arc<Manifest>],
-        of_deletes: bool,
-        added: Vec<File>,
-        goes: impl Fn(&File) -> bool,
+        holds_deletes: bool,
+        added: Vec<ContentFile>,
+        is_removed: impl Fn(&ContentFile) -> bool,
     ) -> Result<Vec<Arc<Manifest>>> {
         let Self { id: snapshot, sequence, spec, .. } = *self;
         let (mut manifests, mut entries) = (Vec::new(), Vec::new());
-        for manifest in before.iter().filter(|manifest| manifest.of_deletes == of_deletes) {
+        for manifest in before.iter().filter(|manifest| manifest.holds_deletes == holds_deletes) {
             let own: Vec<_> = live(std::slice::from_ref(manifest)).collect();
-            let is_merged = own.len() < ENTRIES_A_MANIFEST / 4 && !added.is_empty();
-            if !is_merged && !own.is_empty() && !own.iter().any(|entry| goes(&entry.file)) {
+            let is_merged = own.len() < MAX_MANIFEST_ENTRIES / 4 && !added.is_empty();
+            if !is_merged && !own.is_empty() && !own.iter().any(|entry| is_removed(&entry.file)) {
                 manifests.push(manifest.clone());
                 continue;
             }
-            entries.extend(own.into_iter().map(|entry| match goes(&entry.file) {
-                true => Entry { status: Status::Deleted, snapshot, ..entry.clone() },
-                false => Entry { status: Status::Existing, ..entry.clone() },
+            entries.extend(own.into_iter().map(|entry| match is_removed(&entry.file) {
+                true => ManifestEntry { status: Status::Deleted, snapshot, ..entry.clone() },
+                false => ManifestEntry { status: Status::Existing, ..entry.clone() },
             }));
         }
-        let add = |file: File| Entry {
+        let add = |file: ContentFile| ManifestEntry {
             status: Status::Added,
             snapshot,
             sequence,
@@ -129,26 +130,26 @@ impl<'a> Next<'a> {
             file: file.into(),
         };
         entries.extend(added.into_iter().map(add));
-        for entries in entries.chunks(ENTRIES_A_MANIFEST) {
+        for entries in entries.chunks(MAX_MANIFEST_ENTRIES) {
             let key = format!("{}/metadata/{}-m0.avro", self.folder, uuid::Uuid::new_v4());
-            let (url, entries) = (self.site.url(&key), entries.to_vec());
-            let manifest = Manifest { url, bytes: 0, spec, of_deletes, sequence, snapshot, entries };
+            let (url, entries) = (self.root.url(&key), entries.to_vec());
+            let manifest = Manifest { url, bytes: 0, spec, holds_deletes, sequence, snapshot, entries };
             let content = manifest.encode(&self.schema);
             manifests.push(Manifest { bytes: content.len() as i64, ..manifest }.into());
-            self.site.store.put(&key, content.into()).await?;
+            self.root.store.put(&key, content.into()).await?;
         }
         Ok(manifests)
     }
 }
 
-fn summary(manifests: &[Arc<Manifest>], change: &Change) -> Value {
+fn summary(manifests: &[Arc<Manifest>], change: &TableChange) -> Value {
     let operation = match change {
-        Change { compacts: true, .. } => "replace",
+        TableChange { is_compaction: true, .. } => "replace",
         _ if change.only_adds() => "append",
         _ if change.added.is_empty() => "delete",
         _ => "overwrite",
     };
-    let (deletes, data): (Vec<_>, Vec<_>) = manifests.iter().cloned().partition(|manifest| manifest.of_deletes);
+    let (deletes, data): (Vec<_>, Vec<_>) = manifests.iter().cloned().partition(|manifest| manifest.holds_deletes);
     let rows = |manifests| live(manifests).map(|entry| entry.file.rows).sum::<i64>().to_string();
     json!({
         "operation": operation,

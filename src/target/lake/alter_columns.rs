@@ -1,27 +1,27 @@
-//! Giving a table other columns. Its files are rewritten only if they would not read rightly.
+//! Changes a table's columns. Its files are rewritten only if they would not read correctly with the new schema.
 
 use arrow_array::ArrayRef;
 
 use super::{
-    Chunk, Draft, Schema,
+    Chunk, PendingVersion, Schema,
     arrays::nulls,
-    columns::{Evolution, Source},
-    draft::Picked,
-    merge::Load,
+    merge::TableLoader,
+    pending::FileRows,
     reader::convert,
+    schema_evolution::{ColumnSource, SchemaEvolution},
 };
 use crate::{
     model::{Column, Error, Result, SchemaDiff, Table, Value},
     target::plain::{Field, Fill, Layout},
 };
 
-impl Draft {
-    pub async fn evolve(&mut self, evolution: &Evolution) -> Result<()> {
+impl PendingVersion {
+    pub async fn evolve(&mut self, evolution: &SchemaEvolution) -> Result<()> {
         let files = self.all_files().await?;
         let old = std::mem::replace(&mut self.schema, evolution.schema.clone());
-        if !evolution.keeps_files(&old, !self.traits.by_id || self.log.is_none()) {
+        if !evolution.keeps_files(&old, !self.capabilities.has_field_ids || self.log.is_none()) {
             for file in files {
-                let live = self.live(file).await?;
+                let live = self.live_rows(file).await?;
                 self.copy_as(&live, &old, evolution).await?;
                 self.delete(live).await?;
             }
@@ -29,44 +29,46 @@ impl Draft {
         Ok(())
     }
 
-    async fn copy_as(&mut self, picked: &Picked, old: &Schema, evolution: &Evolution) -> Result<()> {
+    async fn copy_as(&mut self, file_rows: &FileRows, old: &Schema, evolution: &SchemaEvolution) -> Result<()> {
         let converter = self.converter();
-        self.copy(picked, &old.columns, |chunk| evolved(&converter, evolution, &chunk)).await
+        self.copy(file_rows, &old.columns, |chunk| evolved(&converter, evolution, &chunk)).await
     }
 }
 
-impl Load<'_> {
-    /// From this load's table to `new`, beside the `others` that are merged into the same table.
-    pub async fn alter_columns(&mut self, new: &Table, others: &[&Table]) -> Result<()> {
-        let (old, schema, traits) = (self.table, self.draft.schema.clone(), self.draft.traits.clone());
-        let together = Evolution::new(&schema, Some(old), new, others, &traits);
-        if others.is_empty() || keeps_names(old, new) {
-            return self.draft.evolve(&together).await;
+impl TableLoader<'_> {
+    /// Changes the columns to those of `new`. `other_members` are merged into the same table.
+    pub async fn alter_columns(&mut self, new: &Table, other_members: &[&Table]) -> Result<()> {
+        let old = self.table;
+        let schema = self.pending.schema.clone();
+        let capabilities = self.pending.capabilities.clone();
+        let merged = SchemaEvolution::new(&schema, Some(old), new, other_members, &capabilities);
+        if other_members.is_empty() || keeps_names(old, new) {
+            return self.pending.evolve(&merged).await;
         }
-        // The columns stay for the others, so this member's rows are moved between them.
+        // The other members still need the old columns, so this member's rows are rewritten into the new ones.
         let rows = self.select_all().await?;
         self.delete(rows.clone()).await?;
-        self.draft.evolve(&together).await?;
-        let alone = Evolution::new(&schema, Some(old), new, &[], &traits);
-        let source = |name: &str| alone.schema.position(name).map_or(Source::Null, |at| alone.sources[at].clone());
-        let sources = together.schema.columns.iter().map(|column| source(&column.name)).collect();
-        let own = Evolution { sources, ..together };
-        for picked in rows {
-            self.draft.copy_as(&picked, &schema, &own).await?;
+        self.pending.evolve(&merged).await?;
+        let alone = SchemaEvolution::new(&schema, Some(old), new, &[], &capabilities);
+        let source = |name: &str| alone.schema.index_of(name).map_or(ColumnSource::Null, |i| alone.sources[i].clone());
+        let sources = merged.schema.columns.iter().map(|column| source(&column.name)).collect();
+        let own = SchemaEvolution { sources, ..merged };
+        for file_rows in rows {
+            self.pending.copy_as(&file_rows, &schema, &own).await?;
         }
         Ok(())
     }
 
-    /// Empties these columns in the rows of this load's table.
-    pub async fn erase(&mut self, columns: &[&Column]) -> Result<()> {
-        let schema = self.draft.schema.clone();
-        let mut erasure = Evolution::by_name(&schema, &schema);
-        for position in columns.iter().filter_map(|column| schema.position(&column.target)) {
-            erasure.sources[position] = Source::Null;
+    /// Sets these columns to NULL in the rows of this source table.
+    pub async fn set_null(&mut self, columns: &[&Column]) -> Result<()> {
+        let schema = self.pending.schema.clone();
+        let mut evolution = SchemaEvolution::by_name(&schema, &schema);
+        for index in columns.iter().filter_map(|column| schema.index_of(&column.target)) {
+            evolution.sources[index] = ColumnSource::Null;
         }
-        for picked in self.select_all().await? {
-            self.draft.copy_as(&picked, &schema, &erasure).await?;
-            self.draft.delete(picked).await?;
+        for file_rows in self.select_all().await? {
+            self.pending.copy_as(&file_rows, &schema, &evolution).await?;
+            self.pending.delete(file_rows).await?;
         }
         Ok(())
     }
@@ -80,12 +82,12 @@ fn keeps_names(old: &Table, new: &Table) -> bool {
         && diff.added().all(|column| column.value_in_older_rows.is_none())
 }
 
-fn evolved(converter: &Layout, evolution: &Evolution, chunk: &Chunk) -> Result<Vec<ArrayRef>> {
+fn evolved(converter: &Layout, evolution: &SchemaEvolution, chunk: &Chunk) -> Result<Vec<ArrayRef>> {
     let columns = evolution.schema.columns.iter().zip(&evolution.sources);
     let arrays = columns.map(|(column, source)| match source {
-        Source::Column(position) => convert(converter, chunk.arrays[*position].clone(), column),
-        Source::Null => Ok(nulls(column.kind, chunk.rows.len())),
-        Source::Constant(sent, text) => {
+        ColumnSource::Column(index) => convert(converter, chunk.arrays[*index].clone(), column),
+        ColumnSource::Null => Ok(nulls(column.kind, chunk.rows.len())),
+        ColumnSource::Constant(sent, text) => {
             let field = Field { name: column.name.clone(), sent: *sent, stored: column.kind, fill: Fill::Data(0) };
             let mut scratch = Vec::new();
             let value = Value::parse(*sent, text.as_bytes(), &mut scratch).map_err(Error::internal)?;

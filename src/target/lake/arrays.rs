@@ -1,4 +1,4 @@
-//! Arrays that were read from the lake, and the types that they have there.
+//! Helpers for the Arrow arrays that are read from a lake, and for their types.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -35,7 +35,7 @@ pub fn kind_of(data_type: &DataType) -> Option<ColumnKind> {
     })
 }
 
-/// Spark writes timestamps in other units.
+/// Converts timestamps to microseconds, because Spark writes them in other units.
 pub fn in_microseconds(array: ArrayRef) -> ArrayRef {
     let DataType::Timestamp(unit, zone) = array.data_type() else { return array };
     let micros: arrow_array::TimestampMicrosecondArray = match unit {
@@ -46,13 +46,14 @@ pub fn in_microseconds(array: ArrayRef) -> ArrayRef {
     Arc::new(micros.with_timezone_opt(zone.clone()))
 }
 
-/// For reading the arrays a value at a time.
-pub fn view(arrays: &[ArrayRef]) -> Result<Rows> {
+/// Wraps arrays so that they can be read one value at a time.
+pub fn as_rows(arrays: &[ArrayRef]) -> Result<Rows> {
     let (mut fields, mut columns) = (Vec::new(), Vec::new());
     for (id, array) in (0..).zip(arrays) {
-        let kind = kind_of(array.data_type()).ok_or_else(|| Error::internal("an array has no kind"))?;
-        let by_id = HashMap::from([(FIELD_ID.to_owned(), format!("{id}"))]);
-        fields.push(Field::new("", array.data_type().clone(), true).with_metadata(by_id));
+        let kind =
+            kind_of(array.data_type()).ok_or_else(|| Error::internal("an array has an unsupported Arrow type"))?;
+        let field_id = HashMap::from([(FIELD_ID.to_owned(), format!("{id}"))]);
+        fields.push(Field::new("", array.data_type().clone(), true).with_metadata(field_id));
         columns.push(Column { kind, ..Column::text(id, "") });
     }
     let batch = RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays.to_vec()).map_err(Error::internal)?;

@@ -1,4 +1,4 @@
-//! What the lake needs from a table format: the files of a table's newest version, and one atomic step to the next.
+//! What a table format must provide: the files of a table's newest version, and an atomic commit of the next one.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -10,83 +10,84 @@ use parquet::basic::Compression;
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
-use super::Mark;
+use super::LoadState;
 use crate::{
     model::{ColumnKind, Error, Generation, Reason, Result, TableName},
     target::plain::Limits,
 };
 
-pub struct Traits {
+/// What a table format can do, and how its data files are written.
+pub struct Capabilities {
     pub limits: Limits,
-    /// What it calls each kind but the decimals.
+    /// The format's name for each column kind except decimals.
     pub types: &'static [(ColumnKind, &'static str)],
-    /// Files know their columns by id, so a rename or a drop rewrites none.
-    pub by_id: bool,
+    /// Data files identify columns by field id, so renaming or dropping a column rewrites no file.
+    pub has_field_ids: bool,
     /// A row can be deleted without rewriting its file.
-    pub hides_rows: bool,
-    /// Files stay ours after their commit, to be read, replaced and compacted.
-    pub mirrors: bool,
+    pub supports_row_deletes: bool,
+    /// Committed files still belong to Tailrace, which may read, replace and compact them.
+    pub owns_files: bool,
     pub compression: Compression,
     pub extension: &'static str,
 }
 
 #[async_trait]
-pub trait Format: Send + Sync {
-    fn traits(&self) -> Traits;
-    /// Where the table's new files go.
+pub trait TableFormat: Send + Sync {
+    fn capabilities(&self) -> Capabilities;
+    /// Returns the folder for the table's new data files.
     fn data_folder(&self, table: &TableName) -> String;
-    /// A table that does not exist is empty, and its first commit makes it.
-    async fn load(&self, table: &TableName) -> Result<Box<dyn Log>>;
-    /// Returns a few words on the target.
+    /// Reads the table's newest version. A table that does not exist reads as empty, and its first commit creates it.
+    async fn load(&self, table: &TableName) -> Result<Box<dyn TableLog>>;
+    /// Checks access to the catalog, if there is one, and returns a short description of the target.
     async fn check(&self) -> Result<String> {
-        Ok(self.traits().limits.name.into())
+        Ok(self.capabilities().limits.name.into())
     }
 }
 
-/// One table at one version.
+/// The metadata of one table at one version.
 #[async_trait]
-pub trait Log: Send + Sync {
-    fn contents(&self) -> &Contents;
+pub trait TableLog: Send + Sync {
+    fn contents(&self) -> &TableContents;
     async fn is_newest(&self) -> Result<bool>;
-    /// Does what a crash just after a commit left undone.
+    /// Finishes the steps that follow a commit, in case a crash interrupted them.
     async fn recover(&self) -> Result<()> {
         Ok(())
     }
     async fn deleted_rows(&self, file: &DataFile) -> Result<RoaringBitmap>;
-    /// False if another writer was first.
-    async fn commit(&mut self, change: &Change) -> Result<bool>;
-    /// Forgets the versions that were replaced before this time. False if another writer was first.
+    /// Commits the next version. Returns false if another writer committed first.
+    async fn commit(&mut self, change: &TableChange) -> Result<bool>;
+    /// Expires the versions that were replaced before this time. Returns false if another writer committed first.
     async fn expire(&mut self, before_ms: i64) -> Result<bool>;
-    /// The folders that it writes to, and the files in them that this version needs.
-    async fn needed(&self) -> Result<(Vec<String>, HashSet<String>)>;
+    /// Returns the folders that the format writes to, and the keys of the files in them that this version refers to.
+    async fn referenced_files(&self) -> Result<(Vec<String>, HashSet<String>)>;
 }
 
-/// By key.
+/// Data files by object key.
 pub type Files = BTreeMap<String, Arc<DataFile>>;
 
 #[derive(Clone, Default)]
-pub struct Contents {
+pub struct TableContents {
     pub schema: Schema,
     pub files: Files,
     pub has_rows: bool,
-    pub mark: Mark,
-    /// Why we cannot write to it.
-    pub refusal: Option<Error>,
-    /// About the memory that its log takes.
-    pub weight: usize,
+    pub load_state: LoadState,
+    /// Why Tailrace cannot write to the table, if it cannot.
+    pub write_error: Option<Error>,
+    /// An estimate of the memory that the table's metadata takes.
+    pub memory_bytes: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Schema {
-    pub columns: Vec<Stored>,
-    /// The highest id that the table has ever had.
+    pub columns: Vec<LakeColumn>,
+    /// The highest field id that the table has ever had.
     pub last_id: i32,
 }
 
 /// A column of a table in the lake.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stored {
-    /// Zero where columns go by name.
+pub struct LakeColumn {
+    /// The field id, or zero if the format identifies columns by name.
     pub id: i32,
     pub name: String,
     pub kind: ColumnKind,
@@ -96,20 +97,21 @@ pub struct Stored {
 pub struct DataFile {
     pub key: String,
     pub bytes: u64,
-    /// With the deleted ones.
+    /// The number of rows, including deleted ones.
     pub rows: u32,
-    /// An estimate, which is zero only if there are none.
+    /// An estimate of the number of deleted rows. It is zero only if there are none.
     pub deleted: u32,
-    /// Changes whenever the deleted rows do.
+    /// Identifies the file's deletion vector or delete files, so it changes whenever the deleted rows do.
     pub deletes: String,
-    /// Only until the file is committed.
-    pub measures: Vec<Measure>,
+    /// Kept only until the file is committed.
+    #[serde(rename = "measures")]
+    pub column_stats: Vec<ColumnStats>,
 }
 
-/// What lets a reader pass over a file.
+/// The statistics of one column in one file, which let query engines skip the file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Measure {
-    pub column: Stored,
+pub struct ColumnStats {
+    pub column: LakeColumn,
     pub nulls: u64,
     pub bounds: Option<[Bound; 2]>,
 }
@@ -121,23 +123,26 @@ pub enum Bound {
     Text(String),
 }
 
-pub struct Change {
+/// What one commit does to a table.
+pub struct TableChange {
     pub schema: Schema,
-    pub mark: Mark,
+    pub load_state: LoadState,
     pub added: Vec<Arc<DataFile>>,
     pub removed: Vec<Arc<DataFile>>,
-    /// Files that stay or are added, each with all of its deleted rows.
-    pub hidden: Vec<(Arc<DataFile>, RoaringBitmap)>,
-    /// For a format that does not mirror: the snapshots whose files must go. None stands for every file.
+    /// The kept or added files that have newly deleted rows, each with all of its deleted rows.
+    pub row_deletes: Vec<(Arc<DataFile>, RoaringBitmap)>,
+    /// The generations whose published files must be deleted, where `None` means all files. Only a format without
+    /// [`Capabilities::owns_files`] needs this.
     pub cleared: Vec<Option<Generation>>,
-    /// The table's rows stay the same.
-    pub compacts: bool,
+    /// The commit rewrites files without changing the table's rows.
+    pub is_compaction: bool,
 }
 
 impl Schema {
-    pub fn position(&self, name: &str) -> Option<usize> {
-        let alike = || self.columns.iter().position(|column| column.name.to_lowercase() == name.to_lowercase());
-        self.columns.iter().position(|column| column.name == name).or_else(alike)
+    /// Finds a column by name. An exact match wins over one that differs in case.
+    pub fn index_of(&self, name: &str) -> Option<usize> {
+        let ignoring_case = || self.columns.iter().position(|column| column.name.to_lowercase() == name.to_lowercase());
+        self.columns.iter().position(|column| column.name == name).or_else(ignoring_case)
     }
 }
 
@@ -149,18 +154,18 @@ impl DataFile {
     }
 }
 
-impl Change {
+impl TableChange {
     pub fn only_adds(&self) -> bool {
-        self.removed.is_empty() && self.hidden.is_empty()
+        self.removed.is_empty() && self.row_deletes.is_empty()
     }
 }
 
-/// `table` has something that Tailrace cannot keep right, such as "is partitioned".
+/// The error for a table that Tailrace cannot write to correctly. `what` is a predicate, such as "is partitioned".
 pub fn unsupported(table: &TableName, what: &str) -> Error {
     Error::new(
         Reason::TargetConflict,
-        format!("{table} in the target {what}, which Tailrace cannot write to"),
-        "Undo that, drop the table, or choose another target.schema or targetName.",
+        format!("Tailrace cannot write to {table} in the target, because it {what}"),
+        "Remove that from the table, drop the table, or choose another target.schema or targetName.",
     )
 }
 
@@ -173,22 +178,22 @@ pub fn unreadable(key: &str, why: impl std::fmt::Display) -> Error {
 }
 
 pub fn diverged(cause: String) -> Error {
-    Error::new(Reason::TargetDiverged, cause, "Tailrace loads the table again. Let nothing else write to it.")
+    Error::new(Reason::TargetDiverged, cause, "Tailrace resyncs the table. Make sure that nothing else writes to it.")
 }
 
-pub fn moved(table: &TableName) -> Error {
+pub fn position_moved(table: &TableName) -> Error {
     Error::new(
         Reason::PositionMoved,
-        format!("{table} in the target is not as this worker left it"),
-        "Tailrace reads it again. If this repeats, another River or program changes the same table.",
+        format!("{table} in the target has changed since this worker last read it"),
+        "Tailrace reads it again. If this repeats, check whether another River or program writes to the same table.",
     )
 }
 
-pub fn lost_file(key: &str) -> Error {
+pub fn missing_file(key: &str) -> Error {
     diverged(format!("{key} is missing from the target"))
 }
 
-/// A format's name for a kind. `types` has all but the decimals.
+/// Returns a format's name for a column kind. `types` lists every kind except decimals.
 pub fn type_name(types: &[(ColumnKind, &str)], kind: ColumnKind) -> String {
     match kind {
         ColumnKind::Decimal { precision, scale } => format!("decimal({precision},{scale})"),

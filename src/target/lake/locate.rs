@@ -1,4 +1,4 @@
-//! Finding a table's rows by their keys.
+//! Finds a table's rows by key, and keeps the key index up to date for that.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -8,66 +8,81 @@ use std::{
 use roaring::RoaringBitmap;
 
 use super::{
-    Chunk, DataFile, Draft, Stored,
-    draft::Picked,
-    index::{Entry, Index, file_id, keys_of},
-    view,
+    Chunk, DataFile, LakeColumn, PendingVersion, as_rows,
+    index::{IndexEntry, KeyIndex, file_id, keys_of},
+    pending::FileRows,
 };
 use crate::model::{Result, Value, metadata};
 
 #[derive(Clone)]
-pub struct Spot {
+pub struct RowLocation {
     pub file: Arc<DataFile>,
     pub row: u32,
-    /// Higher for a later row, and odd unless the row is marked as deleted.
+    /// Higher for a later row. It is even if the row's `__deleted` is true, and odd otherwise.
     pub rank: i64,
 }
 
-impl Draft {
-    /// Where the table has each of these keys, if it does.
-    pub async fn locate(&mut self, folder: &str, key: &[Stored], keys: &[u128]) -> Result<HashMap<u128, Vec<Spot>>> {
+impl RowLocation {
+    pub fn is_marked_deleted(&self) -> bool {
+        self.rank & 1 == 0
+    }
+
+    pub fn transaction_order(&self) -> i64 {
+        self.rank >> 1
+    }
+}
+
+impl PendingVersion {
+    /// Returns the rows that have each of these keys. Keys that the table does not have are left out.
+    pub async fn locate(
+        &mut self,
+        folder: &str,
+        key: &[LakeColumn],
+        keys: &[u128],
+    ) -> Result<HashMap<u128, Vec<RowLocation>>> {
         if keys.is_empty() {
             return Ok(HashMap::new());
         }
         let mut keys = keys.to_vec();
         keys.sort_unstable();
         let mut entries = None;
+        // A damaged index resets itself, so the second attempt rebuilds it.
         for _ in 0..2 {
             if entries.is_none()
-                && let Some(index) = self.cover(folder, key).await?
+                && let Some(index) = self.update_index(folder, key).await?
             {
                 entries = index.find(&keys).await?;
             }
         }
-        let entries = entries.ok_or_else(|| super::moved(&self.name))?;
+        let entries = entries.ok_or_else(|| super::position_moved(&self.name))?;
 
         let files: HashMap<_, _> = self.files.values().map(|file| (file_id(&file.key), file.clone())).collect();
         let hit: HashSet<_> = entries.iter().map(|entry| entry.file).collect();
         let hit: Vec<_> = hit.iter().filter_map(|file| files.get(file).cloned()).collect();
         self.read_deleted(&hit).await?;
-        let mut spots = HashMap::<_, Vec<_>>::new();
-        for Entry { key, file, row, rank } in entries {
+        let mut locations = HashMap::<_, Vec<_>>::new();
+        for IndexEntry { key, file, row, rank } in entries {
             let is_live = |file: &&Arc<DataFile>| self.deleted.get(&file.key).is_none_or(|rows| !rows.contains(row));
             if let Some(file) = files.get(&file).filter(is_live) {
-                spots.entry(key).or_default().push(Spot { file: file.clone(), row, rank });
+                locations.entry(key).or_default().push(RowLocation { file: file.clone(), row, rank });
             }
         }
-        Ok(spots)
+        Ok(locations)
     }
 
-    /// Brings the index up to date with the files. None if it had to start over.
-    pub async fn cover(&mut self, folder: &str, key: &[Stored]) -> Result<Option<&mut Index>> {
-        let ranked = [metadata::DELETED, metadata::TRANSACTION_ORDER].map(|name| self.schema.position(name));
+    /// Adds the files that the index does not cover yet. Returns `None` if the index was damaged and has been reset.
+    pub async fn update_index(&mut self, folder: &str, key: &[LakeColumn]) -> Result<Option<&mut KeyIndex>> {
+        let ranked = [metadata::DELETED, metadata::TRANSACTION_ORDER].map(|name| self.schema.index_of(name));
         let ranked = ranked.into_iter().collect::<Option<Vec<_>>>().unwrap_or_default();
-        let columns: Vec<_> = key.iter().chain(ranked.iter().map(|&at| &self.schema.columns[at])).cloned().collect();
-        // An error may leave it with part of a file, and then it is dropped.
-        let mut index = match self.index.take().filter(|index| index.is(folder, &columns)) {
+        let columns: Vec<_> = key.iter().chain(ranked.iter().map(|&i| &self.schema.columns[i])).cloned().collect();
+        // The index is taken out of `self` so that an error drops it, because it may then cover only part of a file.
+        let mut index = match self.index.take().filter(|index| index.matches(folder, &columns)) {
             Some(index) => index,
-            None => Index::open(&self.site, folder.into(), &columns).await?,
+            None => KeyIndex::open(&self.root, folder.into(), &columns).await?,
         };
         let files: Vec<_> = self.all_files().await?.into_iter().map(|file| (file_id(&file.key), file)).collect();
         let live = files.iter().map(|(id, _)| *id).collect();
-        index.forget_all_but(&live);
+        index.retain_files(&live);
         for (id, file) in files {
             if index.covers(id) {
                 continue;
@@ -86,22 +101,23 @@ impl Draft {
     }
 }
 
-/// The chunk has the key's columns, and perhaps `__deleted` and `__transaction_order`.
-fn entries(file: u64, key: &[Stored], chunk: &Chunk) -> Result<Vec<Entry>> {
+/// Returns a chunk's index entries. The chunk has the key columns, optionally followed by `__deleted` and
+/// `__transaction_order`.
+fn entries(file: u64, key: &[LakeColumn], chunk: &Chunk) -> Result<Vec<IndexEntry>> {
     let (keys, ranks) = chunk.arrays.split_at(key.len());
-    let ranks = (!ranks.is_empty()).then(|| view(ranks)).transpose()?;
-    let rank = |at| match ranks.as_ref().map(|ranks| (ranks.value(0, at), ranks.value(1, at))) {
+    let ranks = (!ranks.is_empty()).then(|| as_rows(ranks)).transpose()?;
+    let rank = |i| match ranks.as_ref().map(|ranks| (ranks.value(0, i), ranks.value(1, i))) {
         Some((deleted, Value::Int64(order))) => order.wrapping_mul(2) + i64::from(deleted != Value::Bool(true)),
         _ => 1,
     };
     let numbered = keys_of(key, keys)?.into_iter().zip(&chunk.rows).enumerate();
-    Ok(numbered.map(|(at, (key, &row))| Entry { key, file, row, rank: rank(at) }).collect())
+    Ok(numbered.map(|(i, (key, &row))| IndexEntry { key, file, row, rank: rank(i) }).collect())
 }
 
-pub fn by_file(spots: impl IntoIterator<Item = Spot>) -> Vec<Picked> {
-    let mut picked = HashMap::<_, Picked>::new();
-    for Spot { file, row, .. } in spots {
-        picked.entry(Arc::as_ptr(&file) as usize).or_insert((file, RoaringBitmap::new())).1.insert(row);
+pub fn by_file(locations: impl IntoIterator<Item = RowLocation>) -> Vec<FileRows> {
+    let mut file_rows = HashMap::<_, FileRows>::new();
+    for RowLocation { file, row, .. } in locations {
+        file_rows.entry(Arc::as_ptr(&file) as usize).or_insert((file, RoaringBitmap::new())).1.insert(row);
     }
-    picked.into_values().collect()
+    file_rows.into_values().collect()
 }

@@ -1,4 +1,4 @@
-//! Applying changes: a changed row is deleted from its file, and written again into a new one.
+//! Applies changes to a table. A changed row is deleted from its file, and its new version is written to a new file.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -6,12 +6,11 @@ use arrow_array::ArrayRef;
 use arrow_select::interleave::interleave;
 
 use super::{
-    Draft, diverged,
-    draft::Picked,
-    fitted::{Fitted, borrowed_bytes, length, pieces},
-    locate::{Spot, by_file},
-    records::index_folder,
-    view,
+    PendingVersion, as_rows, diverged,
+    locate::{RowLocation, by_file},
+    pending::FileRows,
+    projection::{Projection, copied_toast_bytes, length, split_by_size},
+    state_store::index_folder,
 };
 use crate::{
     model::{BackfillMode, ChangeMetadata, ChangeSet, Error, Op, Result, Rows, Table, Value, Write, metadata},
@@ -21,183 +20,215 @@ use crate::{
     },
 };
 
-/// One table of the source at work on its table in the lake.
-pub struct Load<'a> {
-    pub draft: &'a mut Draft,
+/// Loads one source table into its lake table.
+pub struct TableLoader<'a> {
+    pub pending: &'a mut PendingVersion,
     pub table: &'a Table,
-    pub fitted: Fitted,
+    pub projection: Projection,
     index_folder: String,
 }
 
-impl<'a> Load<'a> {
-    pub fn new(draft: &'a mut Draft, table: &'a Table, place: TableRole, now: i64) -> Result<Self> {
-        Ok(Self { fitted: Fitted::new(draft, table, now)?, draft, table, index_folder: index_folder(table, place) })
+impl<'a> TableLoader<'a> {
+    pub fn new(pending: &'a mut PendingVersion, table: &'a Table, role: TableRole, now: i64) -> Result<Self> {
+        Ok(Self {
+            projection: Projection::new(pending, table, now)?,
+            pending,
+            table,
+            index_folder: index_folder(table, role),
+        })
     }
 
-    pub async fn merge(&mut self, delta: &ChangeSet) -> Result<()> {
-        let mirrors = self.draft.traits.mirrors;
-        let (carrying, whole): (Vec<_>, Vec<_>) =
-            delta.writes.iter().partition(|write| mirrors && write.image.origin().is_some());
-        // A file can still be read when its rows have been deleted.
-        let origins = self.find_origins(delta, &carrying).await?;
+    pub async fn merge(&mut self, changes: &ChangeSet) -> Result<()> {
+        let owns_files = self.pending.capabilities.owns_files;
+        let (with_toast, complete_writes): (Vec<_>, Vec<_>) =
+            changes.writes.iter().partition(|write| owns_files && write.image.origin().is_some());
+        // The old rows are located before they are deleted. Their files can still be read afterwards.
+        let origins = self.find_origins(changes, &with_toast).await?;
         if !self.table.is_append_only() {
-            match delta.truncate {
-                Some(row) if self.table.has_soft_deletes() => self.mark_all_deleted(delta.metadata(row)).await?,
+            match changes.truncate {
+                Some(row) if self.table.has_soft_deletes() => self.mark_all_deleted(changes.metadata(row)).await?,
                 Some(_) => self.delete_all().await?,
                 None => {}
             }
-            self.remove(delta).await?;
+            self.remove(changes).await?;
         }
-        self.write_carrying(delta, &carrying, origins).await?;
-        self.write(delta, &whole).await
+        self.write_with_unchanged_toast(changes, &with_toast, origins).await?;
+        self.write(changes, &complete_writes).await
     }
 
-    /// Into a snapshot that is being built.
-    pub async fn fill(&mut self, delta: &ChangeSet) -> Result<()> {
-        let rows: Vec<_> = delta.removals.iter().map(|removal| Row::removed(removal.row)).collect();
-        let spots = self.locate(&self.fitted.keys(delta, &rows)?).await?;
-        self.delete(by_file(spots.into_values().flatten())).await?;
-        self.write(delta, &delta.writes.iter().collect::<Vec<_>>()).await
+    /// Applies changes to a staging table.
+    pub async fn fill(&mut self, changes: &ChangeSet) -> Result<()> {
+        let rows: Vec<_> = changes.removals.iter().map(|removal| Row::removed(removal.row)).collect();
+        let locations = self.locate(&self.projection.keys(changes, &rows)?).await?;
+        self.delete(by_file(locations.into_values().flatten())).await?;
+        self.write(changes, &changes.writes.iter().collect::<Vec<_>>()).await
     }
 
-    async fn write(&mut self, delta: &ChangeSet, writes: &[&Write]) -> Result<()> {
+    async fn write(&mut self, changes: &ChangeSet, writes: &[&Write]) -> Result<()> {
         let rows: Vec<_> = writes.iter().map(|write| Row::from(*write)).collect();
-        for piece in pieces(&rows, |row| borrowed_bytes(delta, row)) {
-            self.draft.write(self.fitted.arrays(delta, piece)?).await?;
+        for piece in split_by_size(&rows, |row| copied_toast_bytes(changes, row)) {
+            self.pending.write(self.projection.arrays(changes, piece)?).await?;
         }
         Ok(())
     }
 
-    /// So that the first change need not wait for it.
+    /// Builds the key index in advance, so that the first change does not have to wait for it.
     pub async fn build_index(&mut self) -> Result<()> {
-        self.draft.cover(&self.index_folder, &self.fitted.key()).await.map(drop)
+        self.pending.update_index(&self.index_folder, &self.projection.key()).await.map(drop)
     }
 
-    async fn locate(&mut self, keys: &[u128]) -> Result<HashMap<u128, Vec<Spot>>> {
-        self.draft.locate(&self.index_folder, &self.fitted.key(), keys).await
+    async fn locate(&mut self, keys: &[u128]) -> Result<HashMap<u128, Vec<RowLocation>>> {
+        self.pending.locate(&self.index_folder, &self.projection.key(), keys).await
     }
 
-    pub async fn delete(&mut self, picked: Vec<Picked>) -> Result<()> {
-        for picked in picked {
-            self.draft.delete(picked).await?;
+    pub async fn delete(&mut self, selection: Vec<FileRows>) -> Result<()> {
+        for file_rows in selection {
+            self.pending.delete(file_rows).await?;
         }
         Ok(())
     }
 
-    /// Takes out the rows that the delta removes or replaces.
-    async fn remove(&mut self, delta: &ChangeSet) -> Result<()> {
+    /// Deletes the rows that the change set removes or replaces.
+    async fn remove(&mut self, changes: &ChangeSet) -> Result<()> {
         let is_keyed = !self.table.key.is_empty();
-        let removed = delta.removals.iter().map(|removal| Row::removed(removal.row));
-        // Even a new key is looked for, since the table may have been adopted or its position moved back.
-        let rows: Vec<_> = removed.chain(delta.writes.iter().filter(|_| is_keyed).map(Row::from)).collect();
-        let keys = self.fitted.keys(delta, &rows)?;
+        let removed = changes.removals.iter().map(|removal| Row::removed(removal.row));
+        // Inserted keys are looked up too, because the table may have been adopted or its position moved back.
+        let rows: Vec<_> = removed.chain(changes.writes.iter().filter(|_| is_keyed).map(Row::from)).collect();
+        let keys = self.projection.keys(changes, &rows)?;
         let mut found = self.locate(&keys).await?;
-        let (mut gone, mut stamps) = (Vec::new(), HashMap::new());
-        for (removal, key) in delta.removals.iter().zip(&keys) {
-            let spots = found.entry(*key).or_default();
+        let mut to_delete = Vec::new();
+        let mut row_metadata = HashMap::new();
+        for (removal, key) in changes.removals.iter().zip(&keys) {
+            let locations = found.entry(*key).or_default();
             let mut kept = 0;
             if !is_keyed {
-                spots.retain(|spot| spot.rank & 1 == 1);
-                let never_had = (self.table.start == BackfillMode::Skipped).then_some(0);
-                kept = spots
-                    .len()
-                    .checked_sub(removal.copies as usize)
-                    .or(never_had)
-                    .ok_or_else(|| lacks_rows(self.table))?;
+                locations.retain(|location| !location.is_marked_deleted());
+                kept = match locations.len().checked_sub(removal.copies as usize) {
+                    Some(remaining) => remaining,
+                    // Without a backfill, the target may never have had the row.
+                    None if self.table.start == BackfillMode::Skipped => 0,
+                    None => return Err(missing_rows(self.table)),
+                };
             }
-            for spot in spots.drain(kept..) {
+            for location in locations.drain(kept..) {
                 if self.table.has_soft_deletes() {
-                    let of_file: &mut BTreeMap<_, _> = stamps.entry(spot.file.key.clone()).or_default();
-                    of_file.insert(spot.row, delta.metadata(removal.row));
+                    let of_file: &mut BTreeMap<_, _> = row_metadata.entry(location.file.key.clone()).or_default();
+                    of_file.insert(location.row, changes.metadata(removal.row));
                 }
-                gone.push(spot);
+                to_delete.push(location);
             }
         }
         if self.table.has_soft_deletes() {
-            for picked in by_file(std::mem::take(&mut gone)) {
-                let stamps = &stamps[&picked.0.key];
-                self.mark_deleted(picked, |row| stamps[&row]).await?;
+            for file_rows in by_file(std::mem::take(&mut to_delete)) {
+                let row_metadata = &row_metadata[&file_rows.0.key];
+                self.mark_deleted(file_rows, |row| row_metadata[&row]).await?;
             }
         }
-        gone.extend(found.into_values().filter(|_| is_keyed).flatten());
-        self.delete(by_file(gone)).await
+        if is_keyed {
+            to_delete.extend(found.into_values().flatten());
+        }
+        self.delete(by_file(to_delete)).await
     }
 
-    /// The rows that this table of the source has put there, and that pass a test on one of our columns.
-    pub async fn select(&mut self, column: &str, passes: impl Fn(Value) -> bool + Sync) -> Result<Vec<Picked>> {
-        let (columns, member) = (self.fitted.named(&[column, metadata::SOURCE]), self.fitted.member.as_deref());
-        let is_own = |rows: &Rows, at| member.is_none_or(|member| rows.value(1, at) == Value::Text(member));
-        self.draft.select(&columns, |rows, at| passes(rows.value(0, at)) && is_own(rows, at)).await
+    /// Returns the rows of this source table whose value in a metadata column matches a predicate.
+    pub async fn select(&mut self, column: &str, predicate: impl Fn(Value) -> bool + Sync) -> Result<Vec<FileRows>> {
+        let columns = self.projection.columns_named(&[column, metadata::SOURCE]);
+        let member = self.projection.member.as_deref();
+        let is_own = |rows: &Rows, i| member.is_none_or(|member| rows.value(1, i) == Value::Text(member));
+        self.pending.select(&columns, |rows, i| predicate(rows.value(0, i)) && is_own(rows, i)).await
     }
 
     pub async fn delete_all(&mut self) -> Result<()> {
-        if self.fitted.member.is_none() {
-            self.draft.clear();
+        if self.projection.member.is_none() {
+            self.pending.clear();
             return Ok(());
         }
         let own = self.select_all().await?;
         self.delete(own).await
     }
 
-    pub async fn select_all(&mut self) -> Result<Vec<Picked>> {
+    pub async fn select_all(&mut self) -> Result<Vec<FileRows>> {
         self.select(metadata::LSN, |_| true).await
     }
 
-    pub async fn select_live(&mut self) -> Result<Vec<Picked>> {
+    pub async fn select_live(&mut self) -> Result<Vec<FileRows>> {
         self.select(metadata::DELETED, |deleted| deleted != Value::Bool(true)).await
     }
 
-    pub async fn mark_all_deleted(&mut self, stamp: ChangeMetadata) -> Result<()> {
-        for picked in self.select_live().await? {
-            self.mark_deleted(picked, |_| stamp).await?;
+    pub async fn mark_all_deleted(&mut self, metadata: ChangeMetadata) -> Result<()> {
+        for file_rows in self.select_live().await? {
+            self.mark_deleted(file_rows, |_| metadata).await?;
         }
         Ok(())
     }
 
-    async fn mark_deleted(&mut self, picked: Picked, stamp: impl Fn(u32) -> ChangeMetadata + Sync) -> Result<()> {
-        let fitted = &self.fitted;
-        let mark = |chunk: super::Chunk| {
-            fitted.mark(chunk.arrays, Op::Delete, &chunk.rows.into_iter().map(&stamp).collect::<Vec<_>>())
+    async fn mark_deleted(
+        &mut self,
+        file_rows: FileRows,
+        metadata: impl Fn(u32) -> ChangeMetadata + Sync,
+    ) -> Result<()> {
+        let projection = &self.projection;
+        let set_deleted = |chunk: super::Chunk| {
+            projection.set_metadata_columns(
+                chunk.arrays,
+                Op::Delete,
+                &chunk.rows.into_iter().map(&metadata).collect::<Vec<_>>(),
+            )
         };
-        self.draft.copy(&picked, &fitted.columns, mark).await?;
-        self.draft.delete(picked).await
+        self.pending.copy(&file_rows, &projection.columns, set_deleted).await?;
+        self.pending.delete(file_rows).await
     }
 
-    /// The row that holds what each write did not send. In a log, it is the last with that key.
-    async fn find_origins(&mut self, delta: &ChangeSet, writes: &[&Write]) -> Result<Vec<Spot>> {
+    /// Finds the row that holds each write's unchanged TOAST values. In an append-only table, that is the latest row
+    /// with the key.
+    async fn find_origins(&mut self, changes: &ChangeSet, writes: &[&Write]) -> Result<Vec<RowLocation>> {
         let rows: Vec<_> = writes.iter().filter_map(|write| write.image.origin()).map(Row::removed).collect();
-        let keys = self.fitted.keys(delta, &rows)?;
+        let keys = self.projection.keys(changes, &rows)?;
         let found = self.locate(&keys).await?.into_iter();
-        let last: HashMap<_, _> =
-            found.filter_map(|(key, spots)| Some((key, spots.into_iter().max_by_key(|spot| spot.rank)?))).collect();
-        let origin = |key| last.get(key).filter(|spot| !self.table.is_append_only() || spot.rank & 1 == 1).cloned();
-        keys.iter().map(origin).collect::<Option<_>>().ok_or_else(|| lacks_rows(self.table))
+        let last: HashMap<_, _> = found
+            .filter_map(|(key, locations)| Some((key, locations.into_iter().max_by_key(|location| location.rank)?)))
+            .collect();
+        let origin = |key| {
+            last.get(key).filter(|location| !self.table.is_append_only() || !location.is_marked_deleted()).cloned()
+        };
+        keys.iter().map(origin).collect::<Option<_>>().ok_or_else(|| missing_rows(self.table))
     }
 
-    async fn write_carrying(&mut self, delta: &ChangeSet, writes: &[&Write], origins: Vec<Spot>) -> Result<()> {
-        // Each as its place in the table and its position in the delta.
-        let lacking = self.fitted.fields.iter().enumerate().filter_map(|(place, field)| match field.as_ref()?.fill {
-            Fill::Data(at) if writes.iter().any(|write| write.image.row_holding(at).is_none()) => Some((place, at)),
-            _ => None,
-        });
-        let lacking: Vec<_> = lacking.collect();
-        let columns: Vec<_> = lacking.iter().map(|(place, _)| self.fitted.columns[*place].clone()).collect();
-        let mut heirs = HashMap::<_, Vec<Row>>::new();
+    /// Writes rows whose unchanged TOAST values are copied from the old rows at `origins`.
+    async fn write_with_unchanged_toast(
+        &mut self,
+        changes: &ChangeSet,
+        writes: &[&Write],
+        origins: Vec<RowLocation>,
+    ) -> Result<()> {
+        // Each column to copy, as its index in the lake table and its index in the change set.
+        let missing =
+            self.projection.fields.iter().enumerate().filter_map(|(lake_index, field)| match field.as_ref()?.fill {
+                Fill::Data(i) if writes.iter().any(|write| write.image.row_holding(i).is_none()) => {
+                    Some((lake_index, i))
+                }
+                _ => None,
+            });
+        let missing: Vec<_> = missing.collect();
+        let columns: Vec<_> =
+            missing.iter().map(|(lake_index, _)| self.projection.columns[*lake_index].clone()).collect();
+        let mut dependents = HashMap::<_, Vec<Row>>::new();
         for (write, origin) in writes.iter().zip(&origins) {
-            heirs.entry((origin.file.key.as_str(), origin.row)).or_default().push(Row::from(*write));
+            dependents.entry((origin.file.key.as_str(), origin.row)).or_default().push(Row::from(*write));
         }
-        for picked in by_file(origins.clone()) {
-            let mut reader = self.draft.read(&picked, &columns).await?;
+        for file_rows in by_file(origins.clone()) {
+            let mut reader = self.pending.read(&file_rows, &columns).await?;
             while let Some(chunk) = reader.next().await? {
                 let mut rows = Vec::new();
-                for (at, row) in chunk.rows.iter().enumerate() {
-                    rows.extend(heirs[&(picked.0.key.as_str(), *row)].iter().map(|heir| (*heir, at)));
+                for (i, row) in chunk.rows.iter().enumerate() {
+                    rows.extend(dependents[&(file_rows.0.key.as_str(), *row)].iter().map(|dependent| (*dependent, i)));
                 }
-                let old = view(&chunk.arrays)?;
-                let inherited = |at| (0..columns.len()).map(|column| length(old.value(column, at))).sum::<usize>();
-                for piece in pieces(&rows, |(row, at)| borrowed_bytes(delta, row) + inherited(*at)) {
-                    let arrays = self.fitted.arrays(delta, &piece.iter().map(|(row, _)| *row).collect::<Vec<_>>())?;
-                    self.draft.write(complete(arrays, piece, &lacking, &chunk.arrays)?).await?;
+                let old = as_rows(&chunk.arrays)?;
+                let inherited = |i| (0..columns.len()).map(|column| length(old.value(column, i))).sum::<usize>();
+                for piece in split_by_size(&rows, |(row, i)| copied_toast_bytes(changes, row) + inherited(*i)) {
+                    let arrays =
+                        self.projection.arrays(changes, &piece.iter().map(|(row, _)| *row).collect::<Vec<_>>())?;
+                    self.pending.write(fill_unchanged_toast(arrays, piece, &missing, &chunk.arrays)?).await?;
                 }
             }
         }
@@ -205,25 +236,26 @@ impl<'a> Load<'a> {
     }
 }
 
-/// Fills what each row lacks from its row of `old`, which has an array for each of `lacking`.
-fn complete(
+/// Fills in each row's unchanged TOAST values from its row of `old`, which has one array for each of `missing`.
+fn fill_unchanged_toast(
     mut arrays: Vec<ArrayRef>,
     rows: &[(Row, usize)],
-    lacking: &[(usize, usize)],
+    missing: &[(usize, usize)],
     old: &[ArrayRef],
 ) -> Result<Vec<ArrayRef>> {
-    for (&(place, position), old) in lacking.iter().zip(old) {
+    for (&(lake_index, source_index), old) in missing.iter().zip(old) {
         let pick =
-            |(own, (row, at)): (usize, &(Row, usize))| match row.image.and_then(|image| image.row_holding(position)) {
+            |(own, (row, i)): (usize, &(Row, usize))| match row.image.and_then(|image| image.row_holding(source_index))
+            {
                 Some(_) => (0, own),
-                None => (1, *at),
+                None => (1, *i),
             };
         let picks: Vec<_> = rows.iter().enumerate().map(pick).collect();
-        arrays[place] = interleave(&[&*arrays[place], &**old], &picks).map_err(Error::internal)?;
+        arrays[lake_index] = interleave(&[&*arrays[lake_index], &**old], &picks).map_err(Error::internal)?;
     }
     Ok(arrays)
 }
 
-fn lacks_rows(table: &Table) -> Error {
-    diverged(format!("{} in the target lacks rows that the source has changed", table.target))
+fn missing_rows(table: &Table) -> Error {
+    diverged(format!("{} in the target is missing rows that the source has updated or deleted", table.target))
 }

@@ -1,43 +1,48 @@
-//! What `files`, `iceberg` and `delta` share: tables that are sets of Parquet files, behind a [`Format`].
+//! The code that the `files`, `iceberg` and `delta` targets share. A table is a set of Parquet files, and a
+//! [`TableFormat`] records which files belong to it.
 //!
-//! Files are written first, under names that nothing refers to, and one atomic step of the format then makes them the
-//! table's, together with its position. A crash before that step leaves only files for the sweep. Each table has its
-//! own step, so a crash between two leaves them at different positions, from which each goes on.
+//! A table's rows and its checkpoint must change together. Data files are therefore written first, under names that
+//! nothing refers to. One atomic commit then adds them to the table along with the checkpoint. A crash before that
+//! commit leaves only orphan files, which [`maintenance`] deletes later. Each table commits separately, so a crash
+//! between two commits leaves the tables at different positions, and each resumes from its own.
 
 mod alter_columns;
 mod arrays;
-mod columns;
-mod draft;
-mod fitted;
+mod checkpoints;
+mod current_rows;
 mod format;
 mod index;
+mod live_table;
 mod locate;
+mod maintenance;
 mod merge;
-mod mirror;
-mod present;
+mod pending;
+mod projection;
 mod reader;
-mod records;
 mod reload;
+mod root;
+mod schema_evolution;
 mod session;
-mod site;
-mod upkeep;
+mod state_store;
 mod writer;
 
 use std::sync::Arc;
 
-pub use arrays::view;
+pub use arrays::as_rows;
 use async_trait::async_trait;
-use draft::Draft;
+use checkpoints::{IdlePosition, checkpoint_key};
+pub use checkpoints::{LoadState, StoredCheckpoint};
 pub use format::*;
-use merge::Load;
-use mirror::Mirror;
-pub use reader::{Chunk, Reader, count_rows};
-use records::{Idle, record_key};
-pub use records::{Loaded, Mark, own_folder};
+use live_table::LiveTable;
+use merge::TableLoader;
+use pending::PendingVersion;
+pub use reader::{Chunk, DataFileReader, count_rows};
 use reload::Reload;
+pub use root::{LakeRoot, VersionFiles, decode, encode, path_segment, run_concurrently, table_folder};
+use schema_evolution::SchemaEvolution;
 pub use session::Lake;
-pub use site::{Numbered, Site, decode, encode, segment, table_folder, together};
-pub use writer::{FILE_BYTES, Writer};
+pub use state_store::table_state_folder;
+pub use writer::{DataFileWriter, FILE_BYTES};
 
 use super::{
     LoaderIdentity, ReadBack, TableCheckpoint, TableRole, Target, delta::DeltaLake, files::PlainFiles, iceberg::Iceberg,
@@ -48,43 +53,43 @@ use crate::model::{
 };
 
 pub async fn connect(plan: &LakePlan) -> Result<Lake> {
-    let site = Site::open(&plan.location)?;
-    let format: Box<dyn Format> = match &plan.format {
-        &LakeFormat::Files(plan) => Box::new(PlainFiles { site: site.clone(), plan }),
-        LakeFormat::Iceberg(catalog) => Box::new(Iceberg::connect(&site, catalog.as_ref(), plan.retention).await?),
-        &LakeFormat::Delta { deletion_vectors } => Box::new(DeltaLake { site: site.clone(), deletion_vectors }),
+    let root = LakeRoot::open(&plan.location)?;
+    let format: Box<dyn TableFormat> = match &plan.format {
+        &LakeFormat::Files(plan) => Box::new(PlainFiles { root: root.clone(), plan }),
+        LakeFormat::Iceberg(catalog) => Box::new(Iceberg::connect(&root, catalog.as_ref(), plan.retention).await?),
+        &LakeFormat::Delta { deletion_vectors } => Box::new(DeltaLake { root: root.clone(), deletion_vectors }),
     };
-    Ok(Lake::new(plan, &site, format))
+    Ok(Lake::new(plan, &root, format))
 }
 
 #[async_trait]
 impl Target for Lake {
-    async fn open(&mut self, claim: LoaderIdentity) -> Result<Vec<TableCheckpoint>> {
-        self.read_records(&claim).await
+    async fn open(&mut self, identity: LoaderIdentity) -> Result<Vec<TableCheckpoint>> {
+        self.read_checkpoints(&identity).await
     }
 
     async fn check(&mut self, _schema: Option<&str>) -> Result<String> {
         self.probe().await?;
-        Ok(format!("{} at {}, writable", self.format.check().await?, self.shelf.site.store))
+        Ok(format!("{} at {}, writable", self.format.check().await?, self.state_store.root.store))
     }
 
     async fn preview(&mut self, table: &Table) -> Result<Vec<(String, String)>> {
-        let traits = self.format.traits();
-        let columns = columns::Evolution::new(&Schema::default(), None, table, &[], &traits).schema.columns;
-        Ok(columns.into_iter().map(|column| (column.name, type_name(traits.types, column.kind))).collect())
+        let capabilities = self.format.capabilities();
+        let columns = SchemaEvolution::new(&Schema::default(), None, table, &[], &capabilities).schema.columns;
+        Ok(columns.into_iter().map(|column| (column.name, type_name(capabilities.types, column.kind))).collect())
     }
 
     async fn has_rows(&mut self, table: &Table) -> Result<bool> {
-        Ok(self.look_at(&table.target).await?.log()?.contents().has_rows)
+        Ok(self.open_table(&table.target).await?.log()?.contents().has_rows)
     }
 
     async fn read_back(&mut self, table: &Arc<Table>) -> Result<ReadBack> {
-        if !self.format.traits().mirrors {
-            let cause =
-                "Published files are their readers' to move or delete, so Tailrace cannot compare them with the source";
+        if !self.format.capabilities().owns_files {
+            let cause = "Tailrace cannot compare a files target with the source, because other programs may have \
+                         moved or deleted the published files";
             return Err(Error::new(Reason::InvalidSpec, cause, "Compare them with a query of your own."));
         }
-        present::read_back(self.look_at(&table.target).await?.draft, table).await
+        current_rows::read_back(self.open_table(&table.target).await?.pending, table).await
     }
 
     async fn begin(&mut self) -> Result<()> {
@@ -101,27 +106,34 @@ impl Target for Lake {
     }
 
     async fn rollback(&mut self) -> Result<()> {
-        self.undo().await
+        self.roll_back_all().await
     }
 
     async fn replace_checkpoint(&mut self, old: Option<&TableCheckpoint>, new: Option<&TableCheckpoint>) -> Result<()> {
         if let Some(old) = old {
-            self.swap(old.role, &old.table, Some(old), None).await?;
+            self.compare_and_set(old.role, &old.table, Some(old), None).await?;
         }
         match new {
-            Some(new) => self.swap(new.role, &new.table, None, Some(Loaded::of(new))).await,
+            Some(new) => self.compare_and_set(new.role, &new.table, None, Some(StoredCheckpoint::new(new))).await,
             None => Ok(()),
         }
     }
 
-    async fn advance(&mut self, records: &[&TableCheckpoint], batch: BatchId, lsn: Position) -> Result<()> {
-        for &record in records {
-            let (name, goes_on) = (&record.table.target, batch >= record.batch && lsn >= record.position);
-            match self.tokens.get(name).filter(|_| goes_on && !self.touched.contains(name)) {
-                Some(&token) => self.idling.push((name.clone(), record_key(&record.table), Idle { batch, lsn, token })),
+    async fn advance(&mut self, checkpoints: &[&TableCheckpoint], batch: BatchId, position: Position) -> Result<()> {
+        for &checkpoint in checkpoints {
+            let name = &checkpoint.table.target;
+            let moves_forward = batch >= checkpoint.batch && position >= checkpoint.position;
+            // A table with nothing to load gets an idle position instead of a new version.
+            let is_idle = moves_forward && !self.touched.contains(name);
+            match self.tokens.get(name).filter(|_| is_idle) {
+                Some(&token) => self.pending_idle.push((
+                    name.clone(),
+                    checkpoint_key(&checkpoint.table),
+                    IdlePosition { batch, position, token },
+                )),
                 None => {
-                    let moved = Loaded { batch, lsn, ..Loaded::of(record) };
-                    self.swap(TableRole::Live, &record.table, Some(record), Some(moved)).await?;
+                    let advanced = StoredCheckpoint { batch, position, ..StoredCheckpoint::new(checkpoint) };
+                    self.compare_and_set(TableRole::Live, &checkpoint.table, Some(checkpoint), Some(advanced)).await?;
                 }
             }
         }
@@ -129,30 +141,34 @@ impl Target for Lake {
     }
 
     async fn check_name_available(&mut self, table: &Table, policy: OnExistingTable) -> Result<()> {
-        self.look_at(&table.target).await?.owner(&self.shelf.river)?.check_policy(table, policy)
+        self.open_table(&table.target).await?.owner(&self.state_store.river)?.check_policy(table, policy)
     }
 
     async fn create_staging(&mut self, table: &Table) -> Result<()> {
-        // With the column ids that it will have in place.
-        let mirror = self.look_at(&table.target).await?;
-        let earlier = mirror.mark.records.get(&record_key(table)).filter(|_| mirror.mark.river == self.shelf.river);
-        let schema = mirror.evolution(earlier.map(|loaded| &*loaded.table), table).schema;
-        self.new_aside(table).draft.schema = schema;
+        // The staging table gets the field ids that the live table will have after the reload.
+        let live_table = self.open_table(&table.target).await?;
+        let earlier = live_table
+            .load_state
+            .checkpoints
+            .get(&checkpoint_key(table))
+            .filter(|_| live_table.load_state.river == self.state_store.river);
+        let schema = live_table.evolution(earlier.map(|checkpoint| &*checkpoint.table), table).schema;
+        self.new_staging(table).pending.schema = schema;
         Ok(())
     }
 
-    /// It goes with its record.
+    /// Does nothing, because removing a staging table's checkpoint also drops the table.
     async fn drop_staging(&mut self, _table: &Table) -> Result<()> {
         Ok(())
     }
 
-    async fn fill_staging(&mut self, table: &Table, delta: &ChangeSet) -> Result<()> {
-        self.load(TableRole::Staging, table).await?.fill(delta).await
+    async fn fill_staging(&mut self, table: &Table, changes: &ChangeSet) -> Result<()> {
+        self.loader(TableRole::Staging, table).await?.fill(changes).await
     }
 
     async fn finish_staging(&mut self, table: &Table, _: ChangeMetadata) -> Result<()> {
         if table.loading.mode == LoadingMode::UpsertMerge && !table.key.is_empty() && !table.is_member() {
-            self.load(TableRole::Staging, table).await?.build_index().await?;
+            self.loader(TableRole::Staging, table).await?.build_index().await?;
         }
         Ok(())
     }
@@ -162,43 +178,45 @@ impl Target for Lake {
         earlier: Option<&Table>,
         table: &Table,
         policy: OnExistingTable,
-        stamp: ChangeMetadata,
+        metadata: ChangeMetadata,
     ) -> Result<()> {
-        let (river, now) = (self.shelf.river.clone(), self.now);
+        let river = self.state_store.river.clone();
+        let now = self.now;
         if earlier.is_none() {
-            self.shelf.register(&table.target).await?;
+            self.state_store.register(&table.target).await?;
         }
-        let (mirror, aside) = self.both(table).await?;
-        mirror.reload(aside, Reload { river: &river, earlier, table, policy, stamp, now }).await?;
-        self.bound_writers().await
+        let (live_table, staging) = self.live_and_staging(table).await?;
+        live_table.reload(staging, Reload { river: &river, earlier, table, policy, metadata, now }).await?;
+        self.limit_writer_memory().await
     }
 
-    async fn alter_columns(&mut self, place: TableRole, old: &Table, new: &Table) -> Result<()> {
-        let others = match place {
+    async fn alter_columns(&mut self, role: TableRole, old: &Table, new: &Table) -> Result<()> {
+        let other_members = match role {
             TableRole::Live => {
-                let mirror = self.mirror(&new.target).await?;
-                mirror.note(new);
-                mirror.others(new)
+                let live_table = self.live_table(&new.target).await?;
+                live_table.set_definition(new);
+                live_table.other_members(new)
             }
             TableRole::Staging => Vec::new(),
         };
-        let others: Vec<_> = others.iter().map(|other| &**other).collect();
-        self.load(place, old).await?.alter_columns(new, &others).await?;
-        self.bound_writers().await
+        let other_members: Vec<_> = other_members.iter().map(|other| &**other).collect();
+        self.loader(role, old).await?.alter_columns(new, &other_members).await?;
+        self.limit_writer_memory().await
     }
 
-    async fn merge(&mut self, table: &Table, delta: &ChangeSet, _: super::MergeAttempt) -> Result<()> {
-        self.load(TableRole::Live, table).await?.merge(delta).await?;
-        self.bound_writers().await
+    async fn merge(&mut self, table: &Table, changes: &ChangeSet, _: super::MergeAttempt) -> Result<()> {
+        self.loader(TableRole::Live, table).await?.merge(changes).await?;
+        self.limit_writer_memory().await
     }
 
-    async fn rewind(&mut self, table: &Table, lsn: Position) -> Result<()> {
-        if !self.format.traits().mirrors {
-            let cause = format!("The files of {} are published, and their changes cannot be taken back", table.target);
+    async fn rewind(&mut self, table: &Table, position: Position) -> Result<()> {
+        if !self.format.capabilities().owns_files {
+            let cause = format!("Cannot rewind {}, because its files have already been published", table.target);
             return Err(Error::new(Reason::OutOfReach, cause, "Restart the table's historical load instead."));
         }
-        let mut load = self.load(TableRole::Live, table).await?;
-        let later = load.select(metadata::LSN, |own| matches!(own, Value::Int64(own) if own as u64 >= lsn.0)).await?;
-        load.delete(later).await
+        let mut loader = self.loader(TableRole::Live, table).await?;
+        let is_later = |value: Value| matches!(value, Value::Int64(row_position) if row_position as u64 >= position.0);
+        let later = loader.select(metadata::LSN, is_later).await?;
+        loader.delete(later).await
     }
 }

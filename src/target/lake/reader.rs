@@ -1,4 +1,4 @@
-//! Some columns of some rows of a Parquet file, fetching only the pages that hold them.
+//! Reads selected columns and rows of a Parquet file, and fetches only the pages that hold them.
 
 use std::{ops::Range, sync::Arc};
 
@@ -16,9 +16,9 @@ use parquet::{
 use roaring::RoaringBitmap;
 
 use super::{
-    DataFile, Site, Stored,
-    arrays::{in_microseconds, kind_of, nulls, view},
-    lost_file, unreadable,
+    DataFile, LakeColumn, LakeRoot,
+    arrays::{as_rows, in_microseconds, kind_of, nulls},
+    missing_file, unreadable,
 };
 use crate::{
     model::{ColumnKind, Result},
@@ -29,44 +29,44 @@ const TAIL_BYTES: u64 = 256 << 10;
 const CHUNK_BYTES: i64 = 4 << 20;
 
 pub struct Chunk {
-    /// Their numbers in the file.
+    /// The row numbers in the file.
     pub rows: Vec<u32>,
     pub arrays: Vec<ArrayRef>,
 }
 
-pub struct Reader {
-    remote: Remote,
+pub struct DataFileReader {
+    remote: RemoteFile,
     decoder: ParquetPushDecoder,
-    /// With its place among the decoded columns, if the file has it.
-    columns: Vec<(Stored, Option<usize>)>,
+    /// Each requested column, with its index among the decoded columns if the file has it.
+    columns: Vec<(LakeColumn, Option<usize>)>,
     rows: roaring::bitmap::IntoIter,
     converter: Layout,
 }
 
-/// A file whose end is at hand.
-struct Remote {
-    site: Site,
+/// A file in the store. Its last bytes, which hold the footer, are cached.
+struct RemoteFile {
+    root: LakeRoot,
     key: String,
     tail_start: u64,
     tail: Bytes,
 }
 
-impl Remote {
-    async fn open(site: &Site, file: &DataFile) -> Result<(Self, ParquetMetaData)> {
-        let mut remote = Self { site: site.clone(), key: file.key.clone(), tail_start: u64::MAX, tail: Bytes::new() };
+impl RemoteFile {
+    async fn open(root: &LakeRoot, file: &DataFile) -> Result<(Self, ParquetMetaData)> {
+        let mut remote = Self { root: root.clone(), key: file.key.clone(), tail_start: u64::MAX, tail: Bytes::new() };
         let tail = file.bytes.saturating_sub(TAIL_BYTES)..file.bytes;
         remote.tail = remote.fetch(std::slice::from_ref(&tail)).await?.pop().unwrap_or_default();
         remote.tail_start = tail.start;
-        let fault = |error| unreadable(&file.key, error);
+        let read_error = |error| unreadable(&file.key, error);
         let mut decoder = ParquetMetaDataPushDecoder::try_new(file.bytes)
-            .map_err(fault)?
+            .map_err(read_error)?
             .with_column_index_policy(PageIndexPolicy::Skip)
             .with_offset_index_policy(PageIndexPolicy::Optional);
         loop {
-            match decoder.try_decode().map_err(fault)? {
+            match decoder.try_decode().map_err(read_error)? {
                 DecodeResult::NeedsData(ranges) => {
                     let data = remote.fetch(&ranges).await?;
-                    decoder.push_ranges(ranges, data).map_err(fault)?;
+                    decoder.push_ranges(ranges, data).map_err(read_error)?;
                 }
                 DecodeResult::Data(metadata) => return Ok((remote, metadata)),
                 DecodeResult::Finished => return Err(unreadable(&file.key, "it has no footer")),
@@ -81,72 +81,74 @@ impl Remote {
         };
         match ranges.iter().map(from_tail).collect() {
             Some(pieces) => Ok(pieces),
-            None => self.site.store.get_ranges(&self.key, ranges).await?.ok_or_else(|| lost_file(&self.key)),
+            None => self.root.store.get_ranges(&self.key, ranges).await?.ok_or_else(|| missing_file(&self.key)),
         }
     }
 }
 
-pub async fn count_rows(site: &Site, file: &DataFile) -> Result<i64> {
-    Ok(Remote::open(site, file).await?.1.file_metadata().num_rows())
+pub async fn count_rows(root: &LakeRoot, file: &DataFile) -> Result<i64> {
+    Ok(RemoteFile::open(root, file).await?.1.file_metadata().num_rows())
 }
 
-impl Reader {
-    /// A column that the file lacks is NULL. `converter` names the table in errors.
+impl DataFileReader {
+    /// Opens a file. A column that the file does not have reads as NULL. `converter` names the table in errors.
     pub async fn open(
-        site: &Site,
+        root: &LakeRoot,
         file: &DataFile,
-        columns: &[Stored],
+        columns: &[LakeColumn],
         rows: RoaringBitmap,
         converter: Layout,
     ) -> Result<Self> {
-        let (remote, metadata) = Remote::open(site, file).await?;
-        let fault = |error| unreadable(&file.key, error);
+        let (remote, metadata) = RemoteFile::open(root, file).await?;
+        let read_error = |error| unreadable(&file.key, error);
         let schema = metadata.file_metadata().schema_descr_ptr();
-        let root = |column: &Stored| {
+        let field_index = |column: &LakeColumn| {
             schema.root_schema().get_fields().iter().map(|field| field.get_basic_info()).position(|field| {
                 if column.id > 0 && field.has_id() { field.id() == column.id } else { field.name() == column.name }
             })
         };
-        let roots: Vec<_> = columns.iter().map(root).collect();
-        let mut decoded: Vec<_> = roots.iter().flatten().copied().collect();
+        let field_indexes: Vec<_> = columns.iter().map(field_index).collect();
+        let mut decoded: Vec<_> = field_indexes.iter().flatten().copied().collect();
         decoded.sort_unstable();
         decoded.dedup();
-        let places = roots.iter().map(|root| decoded.binary_search(root.as_ref()?).ok());
-        let columns = columns.iter().cloned().zip(places).collect();
+        let decoded_indexes = field_indexes.iter().map(|field_index| decoded.binary_search(field_index.as_ref()?).ok());
+        let columns = columns.iter().cloned().zip(decoded_indexes).collect();
 
         let widest = metadata.row_groups().iter().map(|group| group.total_byte_size() / group.num_rows().max(1)).max();
         let chunk_rows = (CHUNK_BYTES / widest.unwrap_or(1).max(1)).clamp(1, 8192) as usize;
         if metadata.file_metadata().num_rows() != i64::from(file.rows) {
-            return Err(unreadable(&file.key, "it does not have as many rows as its table says"));
+            return Err(unreadable(&file.key, "its row count differs from the one in the table's metadata"));
         }
         let ranges = rows.iter().map(|row| row as usize..row as usize + 1);
         let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
         let decoder = ParquetPushDecoderBuilder::try_new_decoder_with_options(Arc::new(metadata), options)
-            .map_err(fault)?
+            .map_err(read_error)?
             .with_projection(ProjectionMask::roots(&schema, decoded))
             .with_row_selection(RowSelection::from_consecutive_ranges(ranges, file.rows as usize))
             .with_row_selection_policy(RowSelectionPolicy::Selectors)
             .with_batch_size(chunk_rows)
             .build();
-        Ok(Self { remote, decoder: decoder.map_err(fault)?, columns, rows: rows.into_iter(), converter })
+        Ok(Self { remote, decoder: decoder.map_err(read_error)?, columns, rows: rows.into_iter(), converter })
     }
 
     pub async fn next(&mut self) -> Result<Option<Chunk>> {
-        // Decoding is done on this thread, which has other work too.
+        // Decoding runs on this thread, so other tasks get a turn between chunks.
         tokio::task::yield_now().await;
-        let fault = |error| unreadable(&self.remote.key, error);
+        let read_error = |error| unreadable(&self.remote.key, error);
         let batch = loop {
-            match self.decoder.try_decode().map_err(fault)? {
+            match self.decoder.try_decode().map_err(read_error)? {
                 DecodeResult::NeedsData(ranges) => {
                     let data = self.remote.fetch(&ranges).await?;
-                    self.decoder.push_ranges(ranges, data).map_err(fault)?;
+                    self.decoder.push_ranges(ranges, data).map_err(read_error)?;
                 }
                 DecodeResult::Data(batch) => break batch,
                 DecodeResult::Finished => return Ok(None),
             }
         };
-        let array = |(column, place): &(Stored, Option<usize>)| match place {
-            Some(place) => convert(&self.converter, in_microseconds(batch.column(*place).clone()), column),
+        let array = |(column, decoded_index): &(LakeColumn, Option<usize>)| match decoded_index {
+            Some(decoded_index) => {
+                convert(&self.converter, in_microseconds(batch.column(*decoded_index).clone()), column)
+            }
             None => Ok(nulls(column.kind, batch.num_rows())),
         };
         let arrays = self.columns.iter().map(array).collect::<Result<_>>()?;
@@ -154,15 +156,15 @@ impl Reader {
     }
 }
 
-/// Gives values the type of another column, or fails.
-pub fn convert(converter: &Layout, array: ArrayRef, column: &Stored) -> Result<ArrayRef> {
+/// Converts an array to the column's type. Fails if a value does not fit.
+pub fn convert(converter: &Layout, array: ArrayRef, column: &LakeColumn) -> Result<ArrayRef> {
     let sent: ColumnKind = kind_of(array.data_type()).ok_or_else(|| {
-        super::unsupported(&converter.table, &format!("holds {} as {}", column.name, array.data_type()))
+        super::unsupported(&converter.table, &format!("stores the column {} as {}", column.name, array.data_type()))
     })?;
     if sent == column.kind {
         return Ok(array);
     }
-    let values = view(&[array])?;
+    let values = as_rows(&[array])?;
     let field = Field { name: column.name.clone(), sent, stored: column.kind, fill: Fill::Data(0) };
     converter.array(&field, (0..values.len()).map(|row| values.value(0, row)))
 }

@@ -1,9 +1,10 @@
-//! Executes a [`ReloadPlan`] in a lake. The snapshot's files join the table in the commit that removes what they replace.
+//! Executes a [`ReloadPlan`] in a lake. One commit adds the snapshot's files and removes the rows that they replace.
 
 use roaring::RoaringBitmap;
 
 use super::{
-    Draft, Mark, Mirror, columns::Evolution, index::keys_of, lost_file, merge::Load, records::index_folder, together,
+    LiveTable, LoadState, PendingVersion, index::keys_of, merge::TableLoader, missing_file, run_concurrently,
+    schema_evolution::SchemaEvolution, state_store::index_folder,
 };
 use crate::{
     model::{ChangeMetadata, OnExistingTable, Result, Table, Value, metadata},
@@ -13,10 +14,10 @@ use crate::{
     },
 };
 
-impl Mirror {
+impl LiveTable {
     /// Returns who the table belongs to, as seen by the River with this id.
     pub fn owner(&self, river: &str) -> Result<Owner> {
-        Ok(match self.mark.river.as_str() {
+        Ok(match self.load_state.river.as_str() {
             own if own == river => Owner::ThisRiver,
             "" if self.log()?.contents().has_rows => Owner::Unknown,
             "" => Owner::Nobody,
@@ -24,30 +25,35 @@ impl Mirror {
         })
     }
 
-    pub fn evolution(&self, earlier: Option<&Table>, table: &Table) -> Evolution {
-        let others = self.others(table);
-        let others: Vec<_> = others.iter().map(|other| &**other).collect();
-        Evolution::new(&self.draft.schema, earlier, table, &others, &self.draft.traits)
+    pub fn evolution(&self, earlier: Option<&Table>, table: &Table) -> SchemaEvolution {
+        let other_members = self.other_members(table);
+        let other_members: Vec<_> = other_members.iter().map(|other| &**other).collect();
+        SchemaEvolution::new(&self.pending.schema, earlier, table, &other_members, &self.pending.capabilities)
     }
 
-    pub async fn reload(&mut self, staging: &mut Draft, reload: Reload<'_>) -> Result<()> {
-        let Reload { river, earlier, table, policy, stamp, now } = reload;
+    pub async fn reload(&mut self, staging: &mut PendingVersion, reload: Reload<'_>) -> Result<()> {
+        let Reload { river, earlier, table, policy, metadata, now } = reload;
         let existing = ExistingTable {
             owner: self.owner(river)?,
-            changes_merging: self.mark.records.values().any(|loaded| loaded.table.is_member() != table.is_member()),
-            lacks_source_column: self.draft.traits.mirrors && self.draft.schema.position(metadata::SOURCE).is_none(),
+            changes_merging: self
+                .load_state
+                .checkpoints
+                .values()
+                .any(|checkpoint| checkpoint.table.is_member() != table.is_member()),
+            lacks_source_column: self.pending.capabilities.owns_files
+                && self.pending.schema.index_of(metadata::SOURCE).is_none(),
             // Finding out would mean reading every file.
             has_rows_to_adopt: true,
             is_referenced: false,
         };
         let plan = ReloadPlan::new(earlier, table, policy, &existing)?;
         if existing.changes_merging || existing.owner != Owner::ThisRiver {
-            self.mark = Mark { river: river.into(), ..Mark::default() };
+            self.load_state = LoadState { river: river.into(), ..LoadState::default() };
         }
 
         match plan.strategy {
             Strategy::Convert => {
-                self.draft.schema.columns.clear();
+                self.pending.schema.columns.clear();
                 self.remove_all_rows();
             }
             Strategy::Create | Strategy::Empty | Strategy::UpdateInPlace => {
@@ -56,33 +62,35 @@ impl Mirror {
             Strategy::Merge(_) => self.clear_columns(&plan, now).await?,
         }
         let evolution = self.evolution(plan.earlier, table);
-        self.draft.evolve(&evolution).await?;
-        staging.evolve(&Evolution::by_name(&staging.schema, &evolution.schema)).await?;
-        staging.settle().await?;
+        self.pending.evolve(&evolution).await?;
+        staging.evolve(&SchemaEvolution::by_name(&staging.schema, &evolution.schema)).await?;
+        staging.prepare_commit().await?;
         check_files_exist(staging).await?;
 
         if let Strategy::Merge(merge) = plan.strategy {
-            Load::new(&mut self.draft, table, TableRole::Live, now)?.prepare_kept_rows(merge, staging, stamp).await?;
+            TableLoader::new(&mut self.pending, table, TableRole::Live, now)?
+                .prepare_kept_rows(merge, staging, metadata)
+                .await?;
         }
-        self.draft.files.append(&mut staging.files);
-        self.draft.deleted.extend(staging.deleted.drain());
-        self.draft.thinned.append(&mut staging.thinned);
-        self.draft.written.append(&mut staging.written);
-        self.note(table);
+        self.pending.files.append(&mut staging.files);
+        self.pending.deleted.extend(staging.deleted.drain());
+        self.pending.files_with_new_deletes.append(&mut staging.files_with_new_deletes);
+        self.pending.written.append(&mut staging.written);
+        self.set_definition(table);
         Ok(())
     }
 
     fn remove_all_rows(&mut self) {
-        self.draft.clear();
-        self.draft.cleared.push(None);
+        self.pending.clear();
+        self.pending.cleared.push(None);
     }
 
     async fn remove_own_rows(&mut self, plan: &ReloadPlan<'_>, table: &Table, now: i64) -> Result<()> {
-        if self.others(table).is_empty() && !plan.may_hold_other_rows {
+        if self.other_members(table).is_empty() && !plan.may_hold_other_rows {
             self.remove_all_rows();
         } else if let Some(earlier) = plan.earlier {
-            Load::new(&mut self.draft, earlier, TableRole::Live, now)?.delete_all().await?;
-            self.draft.cleared.push(Some(earlier.generation));
+            TableLoader::new(&mut self.pending, earlier, TableRole::Live, now)?.delete_all().await?;
+            self.pending.cleared.push(Some(earlier.generation));
         }
         Ok(())
     }
@@ -90,7 +98,7 @@ impl Mirror {
     async fn clear_columns(&mut self, plan: &ReloadPlan<'_>, now: i64) -> Result<()> {
         let cleared = plan.cleared.all();
         let Some(earlier) = plan.earlier.filter(|_| !cleared.is_empty()) else { return Ok(()) };
-        Load::new(&mut self.draft, earlier, TableRole::Live, now)?.erase(&cleared).await
+        TableLoader::new(&mut self.pending, earlier, TableRole::Live, now)?.set_null(&cleared).await
     }
 }
 
@@ -99,16 +107,21 @@ pub struct Reload<'a> {
     pub earlier: Option<&'a Table>,
     pub table: &'a Table,
     pub policy: OnExistingTable,
-    pub stamp: ChangeMetadata,
+    pub metadata: ChangeMetadata,
     pub now: i64,
 }
 
-impl Load<'_> {
+impl TableLoader<'_> {
     /// Changes the existing rows so that adding the snapshot's files completes the merge.
-    async fn prepare_kept_rows(&mut self, merge: Merge, staging: &mut Draft, stamp: ChangeMetadata) -> Result<()> {
+    async fn prepare_kept_rows(
+        &mut self,
+        merge: Merge,
+        staging: &mut PendingVersion,
+        metadata: ChangeMetadata,
+    ) -> Result<()> {
         match merge {
             Merge::Skip | Merge::Append => Ok(()),
-            Merge::AppendToHistory => self.draft.write(self.fitted.truncate_row(stamp)?).await,
+            Merge::AppendToHistory => self.pending.write(self.projection.truncate_row(metadata)?).await,
             Merge::ReplaceLiveRows => {
                 let live = self.select_live().await?;
                 self.delete(live).await
@@ -116,23 +129,25 @@ impl Load<'_> {
             Merge::KeepMissing => self.delete_replaced(staging).await,
             Merge::SoftDeleteMissing => {
                 self.delete_replaced(staging).await?;
-                self.mark_all_deleted(stamp).await
+                self.mark_all_deleted(metadata).await
             }
             Merge::KeepAdopted => {
-                let loaded = self.select(metadata::TRANSACTION_ORDER, |order| order != Value::Null).await?;
-                self.delete(loaded).await?;
+                let loaded_rows = self.select(metadata::TRANSACTION_ORDER, |order| order != Value::Null).await?;
+                self.delete(loaded_rows).await?;
                 self.delete_replaced(staging).await
             }
         }
     }
 
     /// Deletes the rows whose keys the snapshot has.
-    async fn delete_replaced(&mut self, staging: &mut Draft) -> Result<()> {
-        const KEYS_A_SEARCH: usize = 1 << 18;
-        let (key, folder) = (self.fitted.key(), index_folder(self.table, TableRole::Staging));
-        for file in self.draft.all_files().await? {
-            let live = self.draft.live(file.clone()).await?;
-            let (mut reader, mut rows, mut keys) = (self.draft.read(&live, &key).await?, Vec::new(), Vec::new());
+    async fn delete_replaced(&mut self, staging: &mut PendingVersion) -> Result<()> {
+        const KEYS_PER_LOOKUP: usize = 1 << 18;
+        let (key, folder) = (self.projection.key(), index_folder(self.table, TableRole::Staging));
+        for file in self.pending.all_files().await? {
+            let live = self.pending.live_rows(file.clone()).await?;
+            let mut reader = self.pending.read(&live, &key).await?;
+            let mut rows = Vec::new();
+            let mut keys = Vec::new();
             let mut is_read = false;
             while !is_read {
                 match reader.next().await? {
@@ -142,12 +157,12 @@ impl Load<'_> {
                     }
                     None => is_read = true,
                 }
-                if is_read || keys.len() >= KEYS_A_SEARCH {
+                if is_read || keys.len() >= KEYS_PER_LOOKUP {
                     let found = staging.locate(&folder, &key, &keys).await?;
                     let replaced = rows.drain(..).zip(keys.drain(..)).filter(|(_, key)| found.contains_key(key));
                     let replaced: RoaringBitmap = replaced.map(|(row, _)| row).collect();
                     if !replaced.is_empty() {
-                        self.draft.delete((file.clone(), replaced)).await?;
+                        self.pending.delete((file.clone(), replaced)).await?;
                     }
                 }
             }
@@ -156,9 +171,13 @@ impl Load<'_> {
     }
 }
 
-/// No version of the table refers to the snapshot's files yet, so another program's clean-up may have deleted them.
-async fn check_files_exist(staging: &mut Draft) -> Result<()> {
-    let (store, keys) = (&staging.site.store, staging.files.keys());
-    let there = together(keys.clone().map(|key| store.exists(key)).collect()).await?;
-    keys.zip(there).find(|(_, is_there)| !is_there).map_or(Ok(()), |(key, _)| Err(lost_file(key)))
+/// Fails if a file of the snapshot is missing. No table version refers to these files yet, so another program may have
+/// deleted them as orphans.
+async fn check_files_exist(staging: &mut PendingVersion) -> Result<()> {
+    let (store, keys) = (&staging.root.store, staging.files.keys());
+    let exists = run_concurrently(keys.clone().map(|key| store.exists(key)).collect()).await?;
+    match keys.zip(exists).find(|(_, exists)| !exists) {
+        Some((key, _)) => Err(missing_file(key)),
+        None => Ok(()),
+    }
 }

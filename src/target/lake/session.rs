@@ -1,4 +1,4 @@
-//! One connection to a lake: the tables that it has at hand, and its open transaction.
+//! One connection to a lake: its cached tables and its open transaction.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -7,315 +7,357 @@ use std::{
 };
 
 use super::{
-    Draft, Format, Load, Loaded, Mark, Mirror, Site, Traits, Writer, moved,
-    records::{Idle, SavedAside, Shelf, record_key},
-    together,
+    Capabilities, DataFileWriter, LakeRoot, LiveTable, LoadState, PendingVersion, StoredCheckpoint, TableFormat,
+    TableLoader,
+    checkpoints::{IdlePosition, SavedStaging, checkpoint_key},
+    live_table::CommitKind,
+    position_moved, run_concurrently,
+    state_store::StateStore,
 };
 use crate::{
-    model::{Error, LakePlan, Location, Result, Table, TableName, testing},
+    model::{Error, LakePlan, Location, Position, Result, Table, TableName, testing},
     storage,
     target::{LoaderIdentity, TableCheckpoint, TableRole},
 };
 
-/// For files that are being built, and again for what is remembered of tables between loads.
-const MEMORY: usize = 80 << 20;
-/// Tables that are left over are swept after a later load.
-const LONGEST_SWEEPING: Duration = Duration::from_secs(2);
+/// The memory limit for files that are being built. The tables cached between loads have a limit of the same size.
+const MEMORY_LIMIT: usize = 80 << 20;
+/// No cleanup starts later than this after a commit. The remaining tables are cleaned up after a later load.
+const CLEANUP_TIME_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Lake {
-    pub(super) format: Box<dyn Format>,
-    traits: Arc<Traits>,
+    pub(super) format: Box<dyn TableFormat>,
+    capabilities: Arc<Capabilities>,
     plan: LakePlan,
-    pub(super) shelf: Shelf,
-    mirrors: HashMap<TableName, Mirror>,
-    /// By the key of their file.
-    asides: HashMap<String, Aside>,
-    /// Of each installed table's mark, as this connection last saw it.
+    pub(super) state_store: StateStore,
+    live_tables: HashMap<TableName, LiveTable>,
+    /// The staging tables, by the key of their state file.
+    staging_tables: HashMap<String, StagingTable>,
+    /// The token of each live table's load state, as this connection last saw it.
     pub(super) tokens: HashMap<TableName, i64>,
-    /// When each table is next swept, in milliseconds since 1970.
-    sweeps: HashMap<TableName, i64>,
-    idle: BTreeMap<String, Idle>,
-    /// Earlier workers' files of idle positions, which ours replaces.
-    outdated: Vec<String>,
+    /// When each table's next cleanup is due, in milliseconds since 1970.
+    next_cleanup: HashMap<TableName, i64>,
+    idle: BTreeMap<String, IdlePosition>,
+    /// The files of idle positions that earlier workers wrote. This worker's file replaces them.
+    outdated_idle_files: Vec<String>,
 
     /// The start of the open transaction, in microseconds since 1970.
     pub(super) now: i64,
+    /// The live tables that the open transaction will commit.
     pub(super) touched: BTreeSet<TableName>,
-    pub(super) idling: Vec<(TableName, String, Idle)>,
+    /// The idle positions that the open transaction will save, each with its table and its checkpoint key.
+    pub(super) pending_idle: Vec<(TableName, String, IdlePosition)>,
 }
 
-pub(super) struct Aside {
-    pub draft: Draft,
-    loaded: Option<Loaded>,
+pub(super) struct StagingTable {
+    pub pending: PendingVersion,
+    checkpoint: Option<StoredCheckpoint>,
     is_touched: bool,
-    /// It may have been installed, so that only the sweep can tell whether its files are needed.
-    was_whole: bool,
+    /// The snapshot was complete, so the live table may refer to its files. Only orphan cleanup may delete them.
+    was_complete: bool,
 }
 
 impl Lake {
-    pub fn new(plan: &LakePlan, site: &Site, format: Box<dyn Format>) -> Self {
+    pub fn new(plan: &LakePlan, root: &LakeRoot, format: Box<dyn TableFormat>) -> Self {
         Self {
-            traits: format.traits().into(),
+            capabilities: format.capabilities().into(),
             format,
             plan: plan.clone(),
-            shelf: Shelf::new(site, None),
-            mirrors: HashMap::new(),
-            asides: HashMap::new(),
+            state_store: StateStore::new(root, None),
+            live_tables: HashMap::new(),
+            staging_tables: HashMap::new(),
             tokens: HashMap::new(),
-            sweeps: HashMap::new(),
+            next_cleanup: HashMap::new(),
             idle: BTreeMap::new(),
-            outdated: Vec::new(),
+            outdated_idle_files: Vec::new(),
             now: 0,
             touched: BTreeSet::new(),
-            idling: Vec::new(),
+            pending_idle: Vec::new(),
         }
     }
 
     pub(super) async fn probe(&mut self) -> Result<()> {
         let Location::Folder(folder) = &self.plan.location else {
-            return self.shelf.site.store.check_conditional_writes().await;
+            return self.state_store.root.store.check_conditional_writes().await;
         };
-        // Probing would make the folder.
+        // Probing the folder itself would create it, so its nearest existing ancestor is probed instead.
         let nearest = folder.ancestors().find(|folder| folder.exists()).unwrap_or(folder);
         storage::open_target(&Location::Folder(nearest.into()), "")?.check_conditional_writes().await
     }
 
-    pub(super) async fn read_records(&mut self, claim: &LoaderIdentity) -> Result<Vec<TableCheckpoint>> {
-        self.shelf = Shelf::new(&self.shelf.site, Some(claim));
-        (self.idle, self.outdated) = self.shelf.idle().await?;
-        let (Self { shelf, format, idle, .. }, mut records) = (&*self, Vec::new());
-        let (names, mut asides) = (shelf.tables().await?, shelf.asides().await?);
+    pub(super) async fn read_checkpoints(&mut self, identity: &LoaderIdentity) -> Result<Vec<TableCheckpoint>> {
+        self.state_store = StateStore::new(&self.state_store.root, Some(identity));
+        (self.idle, self.outdated_idle_files) = self.state_store.idle().await?;
+        let Self { state_store, format, idle, .. } = &*self;
+        let mut checkpoints = Vec::new();
+        let names = state_store.tables().await?;
+        let mut staging_tables = state_store.staging_tables().await?;
         let read = |name| async move {
             let log = format.load(name).await?;
-            if claim.role == TableRole::Live && log.contents().mark.river == claim.river {
+            if identity.role == TableRole::Live && log.contents().load_state.river == identity.river {
                 log.recover().await?;
             }
-            Ok(with_idle(log.contents().mark.clone(), idle))
+            Ok(with_idle(log.contents().load_state.clone(), idle))
         };
-        let marks = together(names.iter().map(read).collect()).await?;
-        for (name, mark) in names.into_iter().zip(marks).filter(|(_, mark)| mark.river == claim.river) {
-            self.tokens.insert(name, mark.token);
-            records.extend(mark.records.values().map(|loaded| loaded.record(TableRole::Live)));
+        let load_states = run_concurrently(names.iter().map(read).collect()).await?;
+        for (name, load_state) in
+            names.into_iter().zip(load_states).filter(|(_, load_state)| load_state.river == identity.river)
+        {
+            self.tokens.insert(name, load_state.token);
+            checkpoints.extend(load_state.checkpoints.values().map(|stored| stored.to_checkpoint(TableRole::Live)));
         }
-        // A crash can leave the record of a snapshot that is in place, or that a newer one has replaced.
-        let age = |zone: &str, table: &Table| (zone == claim.zone, table.generation);
+        // A crash can leave the checkpoint of a staging table that is already live, or that a newer one has replaced.
+        let recency = |zone: &str, table: &Table| (zone == identity.zone, table.generation);
         let mut newest: HashMap<_, _> =
-            records.iter().map(|own| (record_key(&own.table), age(&own.zone, &own.table))).collect();
-        asides.sort_by_key(|aside| std::cmp::Reverse(age(&aside.zone, &aside.table)));
-        for aside in asides {
-            let known = newest.insert(record_key(&aside.table), (true, crate::model::Generation(i64::MAX)));
-            if known < Some(age(&aside.zone, &aside.table)) {
-                records.push(aside.record(TableRole::Staging));
-            } else if claim.role == TableRole::Staging {
-                self.shelf.site.store.delete(vec![self.shelf.aside_key(&aside.table)]).await?;
+            checkpoints.iter().map(|own| (checkpoint_key(&own.table), recency(&own.zone, &own.table))).collect();
+        staging_tables.sort_by_key(|staging| std::cmp::Reverse(recency(&staging.zone, &staging.table)));
+        for staging in staging_tables {
+            // The newest staging table comes first, and the maximum makes every later one of its table lose.
+            let known = newest.insert(checkpoint_key(&staging.table), (true, crate::model::Generation(i64::MAX)));
+            if known < Some(recency(&staging.zone, &staging.table)) {
+                checkpoints.push(staging.to_checkpoint(TableRole::Staging));
+            } else if identity.role == TableRole::Staging {
+                self.state_store.root.store.delete(vec![self.state_store.staging_key(&staging.table)]).await?;
             }
         }
-        Ok(records)
+        Ok(checkpoints)
     }
 
-    /// The table as it is now, apart from the transaction.
-    pub(super) fn look_at(&self, name: &TableName) -> impl Future<Output = Result<Mirror>> {
-        let (site, format, traits) = (&self.shelf.site, &*self.format, &self.traits);
+    /// Reads the table's newest version, outside the transaction. Fails if Tailrace cannot write to the table.
+    pub(super) fn open_table(&self, name: &TableName) -> impl Future<Output = Result<LiveTable>> {
+        let (root, format, capabilities) = (&self.state_store.root, &*self.format, &self.capabilities);
         async move {
-            let mirror = Mirror::load(site, format, traits, name).await?;
-            let refusal = mirror.log()?.contents().refusal.clone();
-            refusal.map_or(Ok(mirror), Err)
+            let live_table = LiveTable::load(root, format, capabilities, name).await?;
+            let write_error = live_table.log()?.contents().write_error.clone();
+            write_error.map_or(Ok(live_table), Err)
         }
     }
 
-    /// Takes the table into the transaction, at its newest version.
-    pub(super) async fn mirror(&mut self, name: &TableName) -> Result<&mut Mirror> {
+    /// Adds the table to the transaction, at its newest version.
+    pub(super) async fn live_table(&mut self, name: &TableName) -> Result<&mut LiveTable> {
         if !self.touched.contains(name) {
-            let mut mirror = self.at_hand(name).await?;
-            mirror.mark = with_idle(mirror.mark, &self.idle);
-            self.mirrors.insert(name.clone(), mirror);
+            let mut live_table = self.cached_or_open(name).await?;
+            live_table.load_state = with_idle(live_table.load_state, &self.idle);
+            self.live_tables.insert(name.clone(), live_table);
             self.touched.insert(name.clone());
         }
-        self.mirrors.get_mut(name).ok_or_else(|| moved(name))
+        self.live_tables.get_mut(name).ok_or_else(|| position_moved(name))
     }
 
-    async fn at_hand(&mut self, name: &TableName) -> Result<Mirror> {
-        let known = self.mirrors.remove(name);
-        let is_newest = match known.as_ref().map(Mirror::log).transpose()? {
+    async fn cached_or_open(&mut self, name: &TableName) -> Result<LiveTable> {
+        let known = self.live_tables.remove(name);
+        let is_newest = match known.as_ref().map(LiveTable::log).transpose()? {
             Some(log) => log.is_newest(),
             None => Box::pin(async { Ok(false) }),
         };
         match (is_newest.await?, known) {
-            (true, Some(mirror)) => Ok(mirror),
+            (true, Some(live_table)) => Ok(live_table),
             _ => {
-                let mirror = self.look_at(name).await?;
-                let recovered = mirror.log()?.recover();
-                recovered.await.map(|()| mirror)
+                let live_table = self.open_table(name).await?;
+                let recovered = live_table.log()?.recover();
+                recovered.await.map(|()| live_table)
             }
         }
     }
 
-    pub(super) fn new_aside(&mut self, table: &Table) -> &mut Aside {
-        let stem = format!("{}/{}-", self.format.data_folder(&table.target), table.generation.0);
-        let draft = Draft::new(&self.shelf.site, &self.traits, &table.target, stem);
-        let aside = Aside { draft, loaded: None, is_touched: true, was_whole: false };
-        self.asides.entry(self.shelf.aside_key(table)).insert_entry(aside).into_mut()
+    pub(super) fn new_staging(&mut self, table: &Table) -> &mut StagingTable {
+        let key_prefix = format!("{}/{}-", self.format.data_folder(&table.target), table.generation.0);
+        let pending = PendingVersion::new(&self.state_store.root, &self.capabilities, &table.target, key_prefix);
+        let staging = StagingTable { pending, checkpoint: None, is_touched: true, was_complete: false };
+        self.staging_tables.entry(self.state_store.staging_key(table)).insert_entry(staging).into_mut()
     }
 
-    async fn aside(&mut self, table: &Table) -> Result<&mut Aside> {
-        let key = self.shelf.aside_key(table);
-        if !self.asides.contains_key(&key) {
-            let saved: SavedAside = self.shelf.site.read(&key).await?.ok_or_else(|| moved(&table.target))?;
-            let aside = self.new_aside(table);
-            aside.was_whole = saved.loaded.lsn.0 > 0;
-            aside.loaded = Some(saved.restore(&mut aside.draft)?);
+    async fn staging(&mut self, table: &Table) -> Result<&mut StagingTable> {
+        let key = self.state_store.staging_key(table);
+        if !self.staging_tables.contains_key(&key) {
+            let saved: SavedStaging =
+                self.state_store.root.read(&key).await?.ok_or_else(|| position_moved(&table.target))?;
+            let staging = self.new_staging(table);
+            // A staging table's position is `START` until its snapshot is complete.
+            staging.was_complete = saved.checkpoint.position > Position::START;
+            staging.checkpoint = Some(saved.restore(&mut staging.pending)?);
         }
-        let aside = self.asides.get_mut(&key).ok_or_else(|| moved(&table.target))?;
-        aside.is_touched = true;
-        Ok(aside)
+        let staging = self.staging_tables.get_mut(&key).ok_or_else(|| position_moved(&table.target))?;
+        staging.is_touched = true;
+        Ok(staging)
     }
 
-    pub(super) async fn both(&mut self, table: &Table) -> Result<(&mut Mirror, &mut Draft)> {
-        self.mirror(&table.target).await?;
-        self.aside(table).await?;
-        let aside = self.asides.get_mut(&self.shelf.aside_key(table)).map(|aside| &mut aside.draft);
-        self.mirrors.get_mut(&table.target).zip(aside).ok_or_else(|| moved(&table.target))
+    pub(super) async fn live_and_staging(&mut self, table: &Table) -> Result<(&mut LiveTable, &mut PendingVersion)> {
+        self.live_table(&table.target).await?;
+        self.staging(table).await?;
+        let staging =
+            self.staging_tables.get_mut(&self.state_store.staging_key(table)).map(|staging| &mut staging.pending);
+        self.live_tables.get_mut(&table.target).zip(staging).ok_or_else(|| position_moved(&table.target))
     }
 
-    pub(super) async fn load<'a>(&'a mut self, place: TableRole, table: &'a Table) -> Result<Load<'a>> {
+    pub(super) async fn loader<'a>(&'a mut self, role: TableRole, table: &'a Table) -> Result<TableLoader<'a>> {
         let now = self.now;
-        let draft = match place {
-            TableRole::Live => &mut self.mirror(&table.target).await?.draft,
-            TableRole::Staging => &mut self.aside(table).await?.draft,
+        let pending = match role {
+            TableRole::Live => &mut self.live_table(&table.target).await?.pending,
+            TableRole::Staging => &mut self.staging(table).await?.pending,
         };
-        Load::new(draft, table, place, now)
+        TableLoader::new(pending, table, role, now)
     }
 
-    /// Sets a record that must be as the loader believes.
-    pub(super) async fn swap(
+    /// Replaces a checkpoint. Fails with `PositionMoved` unless the stored one is `old`.
+    pub(super) async fn compare_and_set(
         &mut self,
-        place: TableRole,
+        role: TableRole,
         table: &Table,
         old: Option<&TableCheckpoint>,
-        new: Option<Loaded>,
+        new: Option<StoredCheckpoint>,
     ) -> Result<()> {
-        let river = self.shelf.river.clone();
-        let found = match place {
-            TableRole::Staging => std::mem::replace(&mut self.aside(table).await?.loaded, new),
-            TableRole::Live => match (&mut self.mirror(&table.target).await?.mark, new) {
-                (mark, _) if mark.river != river => return Err(moved(&table.target)),
-                (mark, Some(new)) => mark.records.insert(record_key(table), new),
-                (mark, None) => mark.records.remove(&record_key(table)),
+        let river = self.state_store.river.clone();
+        let found = match role {
+            TableRole::Staging => std::mem::replace(&mut self.staging(table).await?.checkpoint, new),
+            TableRole::Live => match (&mut self.live_table(&table.target).await?.load_state, new) {
+                (load_state, _) if load_state.river != river => return Err(position_moved(&table.target)),
+                (load_state, Some(new)) => load_state.checkpoints.insert(checkpoint_key(table), new),
+                (load_state, None) => load_state.checkpoints.remove(&checkpoint_key(table)),
             },
         };
         match (found, old) {
             (None, None) => Ok(()),
-            (Some(found), Some(old)) if found.is(old) => Ok(()),
-            _ => Err(moved(&table.target)),
+            (Some(found), Some(old)) if found.matches(old) => Ok(()),
+            _ => Err(position_moved(&table.target)),
         }
     }
 
-    pub(super) async fn bound_writers(&mut self) -> Result<()> {
-        let memory = |mirror: &Mirror| mirror.draft.writer.as_ref().map_or(0, Writer::memory);
-        while self.mirrors.values().map(memory).sum::<usize>() > MEMORY {
-            let Some(largest) = self.mirrors.values_mut().max_by_key(|mirror| memory(mirror)) else { break };
-            largest.draft.flush().await?;
+    pub(super) async fn limit_writer_memory(&mut self) -> Result<()> {
+        let memory = |live_table: &LiveTable| live_table.pending.writer.as_ref().map_or(0, DataFileWriter::memory);
+        while self.live_tables.values().map(memory).sum::<usize>() > MEMORY_LIMIT {
+            let Some(largest) = self.live_tables.values_mut().max_by_key(|live_table| memory(live_table)) else {
+                break;
+            };
+            largest.pending.flush().await?;
         }
         Ok(())
     }
 
     pub(super) async fn commit_all(&mut self) -> Result<()> {
-        let (touched, format) = (std::mem::take(&mut self.touched), &*self.format);
-        let mirrors = self.mirrors.iter_mut().filter(|(name, _)| touched.contains(*name));
-        let commits = mirrors.map(|(name, mirror)| async move {
-            let outcome = mirror.commit(format, false).await;
+        let touched = std::mem::take(&mut self.touched);
+        let format = &*self.format;
+        let live_tables = self.live_tables.iter_mut().filter(|(name, _)| touched.contains(*name));
+        let commits = live_tables.map(|(name, live_table)| async move {
+            let outcome = live_table.commit(format, CommitKind::Changes).await;
             testing::crash_point("lake.table_committed");
-            // One table's failure does not keep the others back.
-            Ok(outcome.map(|()| (name.clone(), mirror.mark.token)))
+            // The error is returned as a value, so that one table's failure does not cancel the other commits.
+            Ok(outcome.map(|()| (name.clone(), live_table.load_state.token)))
         });
-        for outcome in together(commits.collect()).await? {
-            self.tokens.extend([outcome?]);
+        for outcome in run_concurrently(commits.collect()).await? {
+            let (name, token) = outcome?;
+            self.tokens.insert(name, token);
         }
         let idled = self.save_idle(&touched).await?;
-        self.save_asides().await?;
+        self.save_staging_tables().await?;
 
-        let deadline = Instant::now() + LONGEST_SWEEPING;
+        let deadline = Instant::now() + CLEANUP_TIME_LIMIT;
         for name in touched.iter().chain(&idled) {
-            if let Err(error) = self.tidy(name, touched.contains(name), deadline).await {
-                tracing::warn!("Could not tidy {name} in the target: {error}");
+            if let Err(error) = self.maintain(name, touched.contains(name), deadline).await {
+                tracing::warn!(
+                    "Could not compact or clean up {name} in the target, and will retry after a later load: {error}"
+                );
             }
         }
-        let mut room = MEMORY;
-        self.mirrors.retain(|_, mirror| room.checked_sub(mirror.draft.memory()).map(|left| room = left).is_some());
+        let mut cached_bytes = 0;
+        self.live_tables.retain(|_, live_table| {
+            let bytes = live_table.pending.memory();
+            let fits = cached_bytes + bytes <= MEMORY_LIMIT;
+            if fits {
+                cached_bytes += bytes;
+            }
+            fits
+        });
         Ok(())
     }
 
-    /// Returns the tables that moved.
+    /// Saves the transaction's idle positions, and returns the tables that they advance.
     async fn save_idle(&mut self, committed: &BTreeSet<TableName>) -> Result<BTreeSet<TableName>> {
         let mut tables = BTreeSet::new();
-        for (name, key, idle) in std::mem::take(&mut self.idling) {
+        for (name, key, idle) in std::mem::take(&mut self.pending_idle) {
             let token = self.tokens.get(&name).filter(|_| committed.contains(&name)).map_or(idle.token, |token| *token);
-            self.idle.insert(key, Idle { token, ..idle });
+            self.idle.insert(key, IdlePosition { token, ..idle });
             tables.insert(name);
         }
         if !tables.is_empty() {
-            self.shelf.site.write(&self.shelf.idle_key(), &self.idle).await?;
-            self.shelf.site.store.delete(std::mem::take(&mut self.outdated)).await?;
+            self.state_store.root.write(&self.state_store.idle_key(), &self.idle).await?;
+            self.state_store.root.store.delete(std::mem::take(&mut self.outdated_idle_files)).await?;
         }
         Ok(tables)
     }
 
-    async fn save_asides(&mut self) -> Result<()> {
-        let site = &self.shelf.site;
-        for (key, aside) in self.asides.iter_mut().filter(|(_, aside)| aside.is_touched) {
-            aside.draft.flush().await?;
-            aside.draft.written.clear();
-            match aside.loaded.clone() {
-                Some(loaded) => site.write(key, &SavedAside::new(loaded, &aside.draft)?).await?,
+    async fn save_staging_tables(&mut self) -> Result<()> {
+        let root = &self.state_store.root;
+        for (key, staging) in self.staging_tables.iter_mut().filter(|(_, staging)| staging.is_touched) {
+            staging.pending.flush().await?;
+            staging.pending.written.clear();
+            match staging.checkpoint.clone() {
+                Some(checkpoint) => root.write(key, &SavedStaging::new(checkpoint, &staging.pending)?).await?,
                 None => {
-                    site.store.delete(vec![key.clone()]).await?;
-                    site.store.delete(aside.draft.files.keys().filter(|_| !aside.was_whole).cloned().collect()).await?;
+                    root.store.delete(vec![key.clone()]).await?;
+                    root.store
+                        .delete(staging.pending.files.keys().filter(|_| !staging.was_complete).cloned().collect())
+                        .await?;
                 }
             }
         }
-        let is_unfinished = |aside: &Aside| aside.loaded.as_ref().is_some_and(|loaded| loaded.lsn.0 == 0);
-        self.asides.retain(|_, aside| std::mem::take(&mut aside.is_touched) && is_unfinished(aside));
+        // A staging table's position is `START` until its snapshot is complete.
+        let is_unfinished = |staging: &StagingTable| {
+            staging.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.position == Position::START)
+        };
+        self.staging_tables.retain(|_, staging| staging.is_touched && is_unfinished(staging));
+        for staging in self.staging_tables.values_mut() {
+            staging.is_touched = false;
+        }
         Ok(())
     }
 
-    /// After an error the table is no longer at hand.
-    async fn tidy(&mut self, name: &TableName, has_changed: bool, deadline: Instant) -> Result<()> {
+    /// Compacts a table, and cleans it up if that is due. An error removes the table from the cache.
+    async fn maintain(&mut self, name: &TableName, has_changed: bool, deadline: Instant) -> Result<()> {
         let retention = testing::interval("LAKE_RETENTION_MS", self.plan.retention);
-        let sweeps = Instant::now() < deadline && self.sweeps.get(name).is_none_or(|due| *due <= self.now / 1000);
-        if sweeps {
-            // One that fails must not take the others' turns.
-            self.sweeps.insert(name.clone(), self.now / 1000 + retention.as_millis() as i64);
+        let is_cleanup_due =
+            Instant::now() < deadline && self.next_cleanup.get(name).is_none_or(|due| *due <= self.now / 1000);
+        if is_cleanup_due {
+            // This is set first, so that a table whose cleanup keeps failing does not use up the time of the others.
+            self.next_cleanup.insert(name.clone(), self.now / 1000 + retention.as_millis() as i64);
         }
-        let mut mirror = match has_changed {
-            true => self.mirrors.remove(name).ok_or_else(|| Error::internal("a committed table is gone"))?,
-            false if sweeps => self.at_hand(name).await?,
+        let mut live_table = match has_changed {
+            true => {
+                self.live_tables.remove(name).ok_or_else(|| Error::internal("a committed table is not in the cache"))?
+            }
+            false if is_cleanup_due => self.cached_or_open(name).await?,
             false => return Ok(()),
         };
-        if mirror.mark.river == self.shelf.river {
-            mirror.compact(&*self.format).await?;
-            if sweeps {
-                self.sweeps.insert(name.clone(), mirror.sweep(&self.shelf, retention).await?);
+        if live_table.load_state.river == self.state_store.river {
+            live_table.compact(&*self.format).await?;
+            if is_cleanup_due {
+                self.next_cleanup.insert(name.clone(), live_table.clean_up(&self.state_store, retention).await?);
             }
         }
-        self.mirrors.insert(name.clone(), mirror);
+        self.live_tables.insert(name.clone(), live_table);
         Ok(())
     }
 
-    pub(super) async fn undo(&mut self) -> Result<()> {
-        let mut written: Vec<_> = self.asides.drain().flat_map(|(_, aside)| aside.draft.written).collect();
+    pub(super) async fn roll_back_all(&mut self) -> Result<()> {
+        let mut written: Vec<_> =
+            self.staging_tables.drain().flat_map(|(_, staging)| staging.pending.written).collect();
         for name in std::mem::take(&mut self.touched) {
-            written.extend(self.mirrors.get_mut(&name).map(Mirror::reset).transpose()?.into_iter().flatten());
+            if let Some(live_table) = self.live_tables.get_mut(&name) {
+                written.extend(live_table.reset()?);
+            }
         }
-        self.idling.clear();
-        self.shelf.site.store.delete(written).await
+        self.pending_idle.clear();
+        self.state_store.root.store.delete(written).await
     }
 }
 
-fn with_idle(mut mark: Mark, idle: &BTreeMap<String, Idle>) -> Mark {
-    for (key, loaded) in &mut mark.records {
-        if let Some(idle) = idle.get(key).filter(|idle| idle.token == mark.token) {
-            (loaded.batch, loaded.lsn) = (idle.batch, idle.lsn);
+/// Advances the checkpoints to the idle positions that were saved for this version of the load state.
+fn with_idle(mut load_state: LoadState, idle: &BTreeMap<String, IdlePosition>) -> LoadState {
+    for (key, checkpoint) in &mut load_state.checkpoints {
+        if let Some(idle) = idle.get(key).filter(|idle| idle.token == load_state.token) {
+            checkpoint.batch = idle.batch;
+            checkpoint.position = idle.position;
         }
     }
-    mark
+    load_state
 }

@@ -1,4 +1,4 @@
-//! One Parquet file, built in memory.
+//! Builds one Parquet data file in memory, and collects its column statistics.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -16,7 +16,7 @@ use parquet::{
     },
 };
 
-use super::{Bound, DataFile, Measure, Stored, arrays::data_type};
+use super::{Bound, ColumnStats, DataFile, LakeColumn, arrays::data_type};
 use crate::{
     model::{ColumnKind, FIELD_ID, metadata, testing},
     storage::parquet_writer,
@@ -25,23 +25,23 @@ use crate::{
 /// A file is built in memory, so larger ones would take a worker past 256 MiB.
 pub const FILE_BYTES: u64 = 48 << 20;
 pub const FILE_ROWS: u32 = 2_000_000;
-/// Of Arrow. It bounds what a writer and a reader hold.
-const GROUP_BYTES: usize = 16 << 20;
-/// More would make the table's metadata outgrow its use.
-const MEASURED_COLUMNS: usize = 32;
+/// The size of a row group, measured as Arrow data. It limits the memory that a writer or a reader needs.
+const ROW_GROUP_BYTES: usize = 16 << 20;
+/// Only this many leading columns, and the metadata columns, get statistics. More would bloat the table's metadata.
+const MAX_STATS_COLUMNS: usize = 32;
 
-pub struct Writer {
+pub struct DataFileWriter {
     parquet: ArrowWriter<Vec<u8>>,
-    columns: Vec<Stored>,
+    columns: Vec<LakeColumn>,
     schema: SchemaRef,
     rows: u32,
     group_bytes: usize,
 }
 
-impl Writer {
-    /// `first` are the rows that it is about to get.
-    pub fn new(columns: &[Stored], compression: Compression, first: &[ArrayRef]) -> Result<Self> {
-        let field = |column: &Stored| {
+impl DataFileWriter {
+    /// `first` holds the first rows that will be written. They decide which columns use a dictionary.
+    pub fn new(columns: &[LakeColumn], compression: Compression, first: &[ArrayRef]) -> Result<Self> {
+        let field = |column: &LakeColumn| {
             let id = (column.id > 0).then(|| (FIELD_ID.to_owned(), column.id.to_string()));
             Field::new(&column.name, data_type(column.kind), true).with_metadata(HashMap::from_iter(id))
         };
@@ -51,8 +51,8 @@ impl Writer {
             .set_statistics_enabled(EnabledStatistics::Chunk)
             .set_data_page_size_limit(256 << 10)
             .set_dictionary_page_size_limit(256 << 10);
-        // Parquet would try a dictionary anew for each row group, which is most of the work on distinct values.
-        for (column, _) in columns.iter().zip(first).filter(|(_, array)| !repeats(array)) {
+        // Parquet would try a dictionary again in each row group, which is most of the work for distinct values.
+        for (column, _) in columns.iter().zip(first).filter(|(_, array)| !has_few_distinct_values(array)) {
             properties = properties.set_column_dictionary_enabled(column.name.as_str().into(), false);
         }
         let parquet = parquet_writer(schema.clone(), properties.build())?;
@@ -64,7 +64,7 @@ impl Writer {
         let batch = RecordBatch::try_new(self.schema.clone(), arrays)?;
         self.parquet.write(&batch)?;
         self.rows += batch.num_rows() as u32;
-        if self.group_bytes >= GROUP_BYTES {
+        if self.group_bytes >= ROW_GROUP_BYTES {
             self.group_bytes = 0;
             self.parquet.flush()?;
         }
@@ -83,11 +83,14 @@ impl Writer {
     pub fn finish(mut self, key: String) -> Result<(DataFile, Bytes)> {
         let footer = self.parquet.finish()?;
         let content = Bytes::from(std::mem::take(self.parquet.inner_mut()));
-        let measured = self.columns.into_iter().enumerate();
-        let measured =
-            measured.filter(|(at, column)| *at < MEASURED_COLUMNS || metadata::RESERVED.contains(&&*column.name));
-        let measures = measured.filter_map(|(at, column)| measure(&footer, at, column)).collect();
-        Ok((DataFile { key, bytes: content.len() as u64, rows: self.rows, measures, ..DataFile::default() }, content))
+        let with_stats = self.columns.into_iter().enumerate();
+        let with_stats =
+            with_stats.filter(|(i, column)| *i < MAX_STATS_COLUMNS || metadata::RESERVED.contains(&&*column.name));
+        let column_stats = with_stats.filter_map(|(i, column)| stats_of(&footer, i, column)).collect();
+        Ok((
+            DataFile { key, bytes: content.len() as u64, rows: self.rows, column_stats, ..DataFile::default() },
+            content,
+        ))
     }
 }
 
@@ -95,9 +98,9 @@ pub fn size(array: &ArrayRef) -> usize {
     array.to_data().get_slice_memory_size().unwrap_or(0)
 }
 
-/// Whether the first values suggest that a dictionary pays.
-fn repeats(array: &ArrayRef) -> bool {
-    let Ok(sample) = super::view(&[array.slice(0, array.len().min(512))]) else { return true };
+/// Returns whether the first values repeat enough for dictionary encoding to help.
+fn has_few_distinct_values(array: &ArrayRef) -> bool {
+    let Ok(sample) = super::as_rows(&[array.slice(0, array.len().min(512))]) else { return true };
     let key = |row| {
         let mut key = Vec::new();
         sample.value(0, row).write_key(&mut key);
@@ -106,10 +109,10 @@ fn repeats(array: &ArrayRef) -> bool {
     (0..sample.len()).map(key).collect::<hashbrown::HashSet<_>>().len() <= 256
 }
 
-fn measure(footer: &ParquetMetaData, position: usize, column: Stored) -> Option<Measure> {
+fn stats_of(footer: &ParquetMetaData, index: usize, column: LakeColumn) -> Option<ColumnStats> {
     let (mut nulls, mut bounds) = (0, Some(Vec::new()));
     for group in footer.row_groups() {
-        let statistics = group.column(position).statistics()?;
+        let statistics = group.column(index).statistics()?;
         let group_nulls = statistics.null_count_opt()?;
         nulls += group_nulls;
         if group_nulls < group.num_rows() as u64 {
@@ -117,16 +120,18 @@ fn measure(footer: &ParquetMetaData, position: usize, column: Stored) -> Option<
         }
     }
     let bounds = bounds.and_then(|all| Some([all.iter().min()?.clone(), all.iter().max()?.clone()]));
-    Some(Measure { column, nulls, bounds })
+    Some(ColumnStats { column, nulls, bounds })
 }
 
 fn bounds_of(statistics: &Statistics, kind: ColumnKind) -> Option<[Bound; 2]> {
     Some(match (statistics, kind) {
         (_, ColumnKind::Decimal { .. }) => return None,
-        (Statistics::Int32(of), _) => [of.min_opt()?, of.max_opt()?].map(|&number| Bound::Number(number.into())),
-        (Statistics::Int64(of), _) => [of.min_opt()?, of.max_opt()?].map(|&number| Bound::Number(number)),
-        (Statistics::ByteArray(of), ColumnKind::Text) => {
-            [of.min_opt()?.as_utf8().ok()?, of.max_opt()?.as_utf8().ok()?].map(|text| Bound::Text(text.into()))
+        (Statistics::Int32(values), _) => {
+            [values.min_opt()?, values.max_opt()?].map(|&number| Bound::Number(number.into()))
+        }
+        (Statistics::Int64(values), _) => [values.min_opt()?, values.max_opt()?].map(|&number| Bound::Number(number)),
+        (Statistics::ByteArray(values), ColumnKind::Text) => {
+            [values.min_opt()?.as_utf8().ok()?, values.max_opt()?.as_utf8().ok()?].map(|text| Bound::Text(text.into()))
         }
         _ => return None,
     })

@@ -1,28 +1,39 @@
-//! Values into the type that a target stores. One that does not fit fails its table: nothing is cut or substituted.
+//! Converts values to the types that a target stores. A value that does not fit fails its table, and is never truncated
+//! or replaced.
 
 use arrow_array::ArrayRef;
 
 use super::{Field, Layout, Limits};
 use crate::model::{CellsBuilder, ColumnKind, Error, Reason, Result, Value, calendar::MICROS_PER_DAY};
 
+/// Why a target cannot hold a value.
+enum Unfit {
+    /// The value is outside the range of its type. The text describes it, as in "NaN or an infinity".
+    OutOfRange(String),
+    TooLong {
+        bytes: usize,
+    },
+}
+
 impl Layout {
-    /// The values are of the field's `sent` kind, and the array of its `stored` one.
+    /// Converts values of the field's `sent` kind to an array of its `stored` kind.
     pub fn array<'a>(&self, field: &Field, values: impl IntoIterator<Item = Value<'a>>) -> Result<ArrayRef> {
-        let (mut cells, mut text, mut scratch) = (CellsBuilder::new(field.stored), String::new(), Vec::new());
+        let mut cells = CellsBuilder::new(field.stored);
+        let (mut text, mut scratch) = (String::new(), Vec::new());
         let takes_any = self.takes_any(field);
         for value in values {
             let value = match value {
                 value if takes_any && !matches!(value, Value::OutOfRange(_)) => value,
                 value => convert(field, value, &mut text, &mut scratch)
                     .and_then(|value| self.limits.check(field.stored, value))
-                    .map_err(|what| self.cannot_hold(field, &what))?,
+                    .map_err(|unfit| self.cannot_hold(field, unfit))?,
             };
             cells.push(value).map_err(Error::internal)?;
         }
         Ok(cells.finish())
     }
 
-    /// Whether every value of the field's natural type is stored as it is.
+    /// Returns whether every in-range value of the field can be stored without a conversion or a check.
     pub(super) fn takes_any(&self, Field { sent, stored, .. }: &Field) -> bool {
         let (own, widest) = (&self.limits, Limits::PARQUET);
         (sent == stored || sent.is_text() && stored.is_text())
@@ -34,27 +45,35 @@ impl Layout {
             }
     }
 
-    fn cannot_hold(&self, field: &Field, what: &str) -> Error {
+    fn cannot_hold(&self, field: &Field, unfit: Unfit) -> Error {
         let (column, table, target) = (&field.name, &self.table, self.limits.name);
-        let way_out = if field.stored.is_text() { "exclude: true" } else { "type: text" };
+        let (what, setting) = match unfit {
+            // `type: text` would not help: text has the same limit, and binary data doubles in size as hex.
+            Unfit::TooLong { bytes } => (
+                format!("a value of {bytes} bytes (the limit is {})", self.limits.longest),
+                "a `sourceExpression` that shortens the value, or `exclude: true`,",
+            ),
+            Unfit::OutOfRange(what) if field.stored.is_text() => (what, "`exclude: true`"),
+            Unfit::OutOfRange(what) => (what, "`type: text`"),
+        };
         Error::new(
             Reason::InvalidValue,
             format!("The column {column} of {table} has {what}, which {target} cannot hold"),
             format!(
-                "Give the column `{way_out}` under the table's columns, or correct the value and restart the \
-                 table's historical load."
+                "Give the column {setting} under the table's columns. Or correct the value in the source and restart \
+                 the table's historical load."
             ),
         )
     }
 }
 
-/// An error says what sort of value it is, and never which.
+/// Converts one value. An error describes the value without quoting the user's data.
 fn convert<'a>(
     &Field { sent, stored, .. }: &Field,
     value: Value<'a>,
     text: &'a mut String,
     scratch: &'a mut Vec<u8>,
-) -> Result<Value<'a>, String> {
+) -> Result<Value<'a>, Unfit> {
     let converted = match (value, stored) {
         (Value::Null | Value::Unchanged, _) => Value::Null,
         (Value::Text(text) | Value::OutOfRange(text), _) if stored.is_text() => Value::Text(text),
@@ -74,33 +93,36 @@ fn convert<'a>(
                 }
                 _ => true,
             };
-            Value::parse(stored, text.as_bytes(), scratch).ok().filter(fits).ok_or("a value beyond its type's range")?
+            let parsed = Value::parse(stored, text.as_bytes(), scratch).ok().filter(fits);
+            parsed.ok_or_else(|| Unfit::OutOfRange("a value beyond its type's range".into()))?
         }
     };
     match converted {
-        Value::OutOfRange(word @ ("NaN" | "infinity" | "-infinity" | "24:00:00")) => Err(format!("the value {word}")),
-        Value::OutOfRange(_) => Err("a timestamp after the year 294246".into()),
+        Value::OutOfRange(word @ ("NaN" | "infinity" | "-infinity" | "24:00:00")) => {
+            Err(Unfit::OutOfRange(format!("the value {word}")))
+        }
+        Value::OutOfRange(_) => Err(Unfit::OutOfRange("a timestamp after the year 294246".into())),
         converted => Ok(converted),
     }
 }
 
 impl Limits {
-    fn check<'a>(&self, kind: ColumnKind, value: Value<'a>) -> Result<Value<'a>, String> {
+    fn check<'a>(&self, kind: ColumnKind, value: Value<'a>) -> Result<Value<'a>, Unfit> {
         let is_far = |days: i64| !i32::try_from(days).is_ok_and(|days| self.days.contains(&days));
-        let too_long = |bytes: usize| format!("a value of {bytes} bytes, where {} is the most", self.longest);
+        let out_of_range = |what: &str| Err(Unfit::OutOfRange(what.into()));
         match (value, kind) {
             (Value::Int32(days), ColumnKind::Date) if is_far(days.into()) => {
-                Err("a date too far from the present".into())
+                out_of_range("a date too far from the present")
             }
             (Value::Int64(micros), ColumnKind::Timestamp | ColumnKind::TimestampTz)
                 if is_far(micros.div_euclid(MICROS_PER_DAY)) =>
             {
-                Err("a timestamp too far from the present".into())
+                out_of_range("a timestamp too far from the present")
             }
-            (Value::Float32(float), _) if self.finite && !float.is_finite() => Err("NaN or an infinity".into()),
-            (Value::Float64(float), _) if self.finite && !float.is_finite() => Err("NaN or an infinity".into()),
-            (Value::Text(text), _) if text.len() > self.longest => Err(too_long(text.len())),
-            (Value::Bytes(bytes), _) if bytes.len() > self.longest => Err(too_long(bytes.len())),
+            (Value::Float32(float), _) if self.finite && !float.is_finite() => out_of_range("NaN or an infinity"),
+            (Value::Float64(float), _) if self.finite && !float.is_finite() => out_of_range("NaN or an infinity"),
+            (Value::Text(text), _) if text.len() > self.longest => Err(Unfit::TooLong { bytes: text.len() }),
+            (Value::Bytes(bytes), _) if bytes.len() > self.longest => Err(Unfit::TooLong { bytes: bytes.len() }),
             _ => Ok(value),
         }
     }
@@ -150,6 +172,17 @@ mod tests {
             assert!(store(kind, TypeMapping::Native, narrow.clone(), fitting).is_ok());
             let message = store(kind, TypeMapping::Native, narrow.clone(), unfit).unwrap_err().to_string();
             assert!(message.contains("column c1 of public.t") && message.contains("Give the column"), "{message}");
+        }
+    }
+
+    #[test]
+    fn type_text_is_advised_for_a_value_out_of_range_but_not_for_a_long_one() {
+        let narrow = Limits { days: 0..=10, longest: 3, ..Limits::PARQUET };
+        let error = |kind, value| store(kind, TypeMapping::Native, narrow.clone(), value).unwrap_err().to_string();
+        assert!(error(ColumnKind::Date, Value::Int32(11)).contains("`type: text`"));
+        for message in [error(ColumnKind::Bytes, Value::Bytes(b"abcd")), error(ColumnKind::Text, Value::Text("abcd"))] {
+            assert!(message.contains("`sourceExpression`") && message.contains("`exclude: true`"), "{message}");
+            assert!(!message.contains("type: text"), "{message}");
         }
     }
 }

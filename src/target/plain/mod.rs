@@ -1,4 +1,5 @@
-//! A delta as the plain Arrow that other programs read: the table's columns in types that the target has, then ours.
+//! Lays out a change set as the Arrow arrays that lakes and warehouses store: the source columns, in types that the
+//! target has, followed by the metadata columns.
 
 mod convert;
 
@@ -16,15 +17,15 @@ use crate::model::{
 /// What a format or a warehouse can hold.
 #[derive(Clone, Debug)]
 pub struct Limits {
-    /// For messages, as in "which Iceberg cannot hold".
+    /// The target's name in messages, as in "which Iceberg cannot hold".
     pub name: &'static str,
     /// How a column is stored under `typeMapping: Native`.
     pub native: fn(&Column) -> ColumnKind,
-    /// For dates and timestamps, in days since 1970.
+    /// The range of dates and timestamps, in days since 1970.
     pub days: RangeInclusive<i32>,
     /// Floats cannot be NaN or infinite.
     pub finite: bool,
-    /// For one text or binary value, in bytes.
+    /// The maximum size of one text or binary value, in bytes.
     pub longest: usize,
 }
 
@@ -42,15 +43,16 @@ impl Limits {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Field {
     pub name: String,
-    /// The kind of the values that a delta holds.
+    /// The kind of the column's values in a change set.
     pub sent: ColumnKind,
     pub stored: ColumnKind,
     pub fill: Fill,
 }
 
+/// Where a target column gets its values.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fill {
-    /// The position of a source column.
+    /// The source column at this index.
     Data(usize),
     Transaction,
     Order,
@@ -61,12 +63,13 @@ pub enum Fill {
     Op,
 }
 
-/// One row of a delta, to be stored.
+/// One row of a change set that is about to be stored.
 #[derive(Clone, Copy)]
 pub struct Row<'a> {
     pub op: Op,
+    /// The row that supplies the metadata columns.
     pub stamp: RowRef,
-    /// None takes the values of the stamp's own row.
+    /// The source columns. With `None`, they come from the same row as the metadata.
     pub image: Option<&'a RowImage>,
 }
 
@@ -77,32 +80,32 @@ impl<'a> From<&'a Write> for Row<'a> {
 }
 
 impl Row<'_> {
-    /// A row that holds a key and a stamp, as that of a removal does.
-    pub fn removed(at: RowRef) -> Self {
-        Self { op: Op::Delete, stamp: at, image: None }
+    /// Returns the row for a removal, which holds only a key and metadata.
+    pub fn removed(row: RowRef) -> Self {
+        Self { op: Op::Delete, stamp: row, image: None }
     }
 }
 
 impl Fill {
-    /// `now` is in microseconds since 1970.
+    /// Returns this column's value for a row. `now` is the load time, in microseconds since 1970.
     #[inline]
-    pub fn value<'a>(self, delta: &'a ChangeSet, row: Row, now: i64) -> Value<'a> {
+    pub fn value<'a>(self, changes: &'a ChangeSet, row: Row, now: i64) -> Value<'a> {
         match (self, row.image) {
-            (Self::Data(position), Some(image)) => delta.cell(image, position),
-            (Self::Data(position), None) => delta.value(row.stamp, position),
-            _ => self.mark(row.op, delta.metadata(row.stamp), now),
+            (Self::Data(index), Some(image)) => changes.cell(image, index),
+            (Self::Data(index), None) => changes.value(row.stamp, index),
+            _ => self.mark(row.op, changes.metadata(row.stamp), now),
         }
     }
 
-    /// The value of one of our own columns. Any other is NULL.
+    /// Returns the value of a metadata column, or NULL for a source column.
     #[inline]
-    pub fn mark(self, op: Op, stamp: ChangeMetadata, now: i64) -> Value<'static> {
+    pub fn mark(self, op: Op, metadata: ChangeMetadata, now: i64) -> Value<'static> {
         match self {
             Self::Data(_) => Value::Null,
-            Self::Transaction => stamp.transaction.map_or(Value::Null, Value::Int64),
-            Self::Order => Value::Int64(stamp.order),
-            Self::Lsn => Value::Int64(stamp.position.0 as i64),
-            Self::Time => Value::Int64(stamp.time_ms),
+            Self::Transaction => metadata.transaction.map_or(Value::Null, Value::Int64),
+            Self::Order => Value::Int64(metadata.order),
+            Self::Lsn => Value::Int64(metadata.position.0 as i64),
+            Self::Time => Value::Int64(metadata.time_ms),
             Self::LoadedAt => Value::Int64(now),
             Self::Deleted => Value::Bool(matches!(op, Op::Delete | Op::Truncate)),
             Self::Op => Value::Text(op.as_str()),
@@ -114,14 +117,14 @@ impl Fill {
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub table: TableName,
-    /// The source's columns in their order, and then ours.
+    /// The source columns in their order, followed by the metadata columns.
     pub fields: Vec<Field>,
     pub limits: Limits,
 }
 
 impl Layout {
     pub fn new(table: &Table, limits: Limits) -> Self {
-        let data = table.columns.iter().enumerate().map(|(position, column)| {
+        let data = table.columns.iter().enumerate().map(|(index, column)| {
             let stored = match (table.mapping_of(column), column.kind) {
                 (TypeMapping::Native, _) | (_, ColumnKind::Bool | ColumnKind::Json | ColumnKind::Jsonb) => {
                     (limits.native)(column)
@@ -130,9 +133,9 @@ impl Layout {
                 _ if column.is_numeric() => ColumnKind::Float64,
                 _ => ColumnKind::Text,
             };
-            Field { name: column.target.clone(), sent: column.kind, stored, fill: Fill::Data(position) }
+            Field { name: column.target.clone(), sent: column.kind, stored, fill: Fill::Data(index) }
         });
-        let ours = [
+        let metadata_fields = [
             (metadata::TRANSACTION_ID, ColumnKind::Int64, Fill::Transaction, true),
             (metadata::TRANSACTION_ORDER, ColumnKind::Int64, Fill::Order, true),
             (metadata::LSN, ColumnKind::Int64, Fill::Lsn, true),
@@ -141,41 +144,42 @@ impl Layout {
             (metadata::DELETED, ColumnKind::Bool, Fill::Deleted, table.is_append_only() || table.has_soft_deletes()),
             (metadata::OP, ColumnKind::Text, Fill::Op, table.is_append_only()),
         ];
-        let ours = ours.into_iter().filter(|field| field.3);
-        let ours = ours.map(|(name, kind, fill, _)| Field { name: name.into(), sent: kind, stored: kind, fill });
-        Self { table: table.target.clone(), fields: data.chain(ours).collect(), limits }
+        let metadata_fields = metadata_fields.into_iter().filter(|&(.., is_included)| is_included);
+        let metadata_fields =
+            metadata_fields.map(|(name, kind, fill, _)| Field { name: name.into(), sent: kind, stored: kind, fill });
+        Self { table: table.target.clone(), fields: data.chain(metadata_fields).collect(), limits }
     }
 
-    /// A value that only the target holds is NULL here: see [`Image::holder`].
-    pub fn column(&self, field: &Field, delta: &ChangeSet, rows: &[Row], now: i64) -> Result<ArrayRef> {
-        let of = |rows: &[Row]| self.array(field, rows.iter().map(|&row| field.fill.value(delta, row, now)));
-        if !matches!(field.fill, Fill::Data(_)) && have_one_mark(delta, rows) {
-            return take(&of(&rows[..1])?, &UInt8Array::from_value(0, rows.len()), None).map_err(Error::internal);
+    /// Returns one column of these rows. An unchanged TOAST value that only the target has is NULL: see
+    /// [`RowImage::row_holding`].
+    pub fn column(&self, field: &Field, changes: &ChangeSet, rows: &[Row], now: i64) -> Result<ArrayRef> {
+        let convert = |rows: &[Row]| self.array(field, rows.iter().map(|&row| field.fill.value(changes, row, now)));
+        if !matches!(field.fill, Fill::Data(_)) && have_same_metadata(changes, rows) {
+            return take(&convert(&rows[..1])?, &UInt8Array::from_value(0, rows.len()), None).map_err(Error::internal);
         }
-        self.as_it_came(field, delta, rows).map_or_else(|| of(rows), Ok)
+        self.zero_copy_slice(field, changes, rows).map_or_else(|| convert(rows), Ok)
     }
 
-    /// Rows that follow each other in one part, as a snapshot's do, need no copy.
-    fn as_it_came(&self, field: &Field, delta: &ChangeSet, rows: &[Row]) -> Option<ArrayRef> {
-        let (Fill::Data(position), first) = (field.fill, rows.first()?.stamp) else { return None };
-        let array = delta.parts[first.part as usize].array(position).filter(|_| self.takes_any(field))?;
+    /// Returns a slice of the part's own array if the rows are consecutive in one part, as a snapshot's rows are.
+    fn zero_copy_slice(&self, field: &Field, changes: &ChangeSet, rows: &[Row]) -> Option<ArrayRef> {
+        let (Fill::Data(index), first) = (field.fill, rows.first()?.stamp) else { return None };
+        let array = changes.parts[first.part as usize].array(index).filter(|_| self.takes_any(field))?;
         let in_order = rows.iter().zip(first.row..).all(|(row, number)| {
-            row.image.map_or(Some(row.stamp), |image| image.row_holding(position))
-                == Some(RowRef { row: number, ..first })
+            row.image.map_or(Some(row.stamp), |image| image.row_holding(index)) == Some(RowRef { row: number, ..first })
         });
         in_order.then(|| array.slice(first.row as usize, rows.len()))
     }
 }
 
-/// Whether our own columns are the same in all these rows, as they are in a snapshot's.
-fn have_one_mark(delta: &ChangeSet, rows: &[Row]) -> bool {
+/// Returns whether the metadata columns are the same in all these rows, as they are in a snapshot.
+fn have_same_metadata(changes: &ChangeSet, rows: &[Row]) -> bool {
     rows.first().is_some_and(|first| {
-        delta.parts[first.stamp.part as usize].has_shared_metadata()
+        changes.parts[first.stamp.part as usize].has_shared_metadata()
             && rows.iter().all(|row| row.stamp.part == first.stamp.part && row.op == first.op)
     })
 }
 
-/// A batch of these columns, each of which may hold NULL.
+/// Builds a record batch from named columns, all of which are nullable.
 pub fn named(columns: impl IntoIterator<Item = (impl Into<String>, ArrayRef)>) -> Result<RecordBatch> {
     let field = |(name, array): (_, ArrayRef)| (arrow_schema::Field::new(name, array.data_type().clone(), true), array);
     let (fields, arrays): (Vec<_>, Vec<_>) = columns.into_iter().map(field).unzip();

@@ -1,4 +1,4 @@
-//! The folder or bucket that holds a lake, and the names in it.
+//! The folder or bucket that holds a lake, and how the objects in it are named.
 
 use std::fmt::Write;
 
@@ -6,21 +6,21 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{lost_file, unreadable};
+use super::{missing_file, unreadable};
 use crate::{
     model::{Credentials, Error, Location, Reason, Result, TableName},
     storage::{self, Store},
 };
 
-/// Beside the schemas, for what is only Tailrace's business.
-pub const OWN_FOLDER: &str = "_tailrace";
+/// The folder for Tailrace's own state. It is next to the folders of the target schemas.
+pub const STATE_FOLDER: &str = "_tailrace";
 const FORMAT: u32 = 1;
-const REQUESTS_AT_ONCE: usize = 8;
+const CONCURRENT_REQUESTS: usize = 8;
 
 #[derive(Clone)]
-pub struct Site {
+pub struct LakeRoot {
     pub store: Store,
-    /// As other programs write it, with no `/` at its end.
+    /// The root's URL as query engines write it, without a trailing `/`.
     url: String,
 }
 
@@ -30,7 +30,7 @@ struct Versioned<T> {
     content: T,
 }
 
-impl Site {
+impl LakeRoot {
     pub fn open(location: &Location) -> Result<Self> {
         let url = match location {
             Location::Folder(path) => format!("file://{}", path.components().collect::<std::path::PathBuf>().display()),
@@ -46,7 +46,8 @@ impl Site {
         format!("{}/{key}", self.url)
     }
 
-    /// Whatever its scheme, since one store goes by several.
+    /// Returns the object key for a URL. The scheme is ignored, because one store can have several, such as `s3` and
+    /// `s3a`.
     pub fn key(&self, url: &str) -> Result<String> {
         let path = |url: &str| url.split_once(":/").map_or(url, |(_, path)| path).trim_start_matches('/').to_owned();
         path(url).strip_prefix(&path(&self.url(""))).map(String::from).ok_or_else(|| {
@@ -58,12 +59,12 @@ impl Site {
         })
     }
 
-    /// A file that must be there.
+    /// Reads a file, and fails if it is missing.
     pub async fn get(&self, key: &str) -> Result<Bytes> {
-        self.store.get(key).await?.ok_or_else(|| lost_file(key))
+        self.store.get(key).await?.ok_or_else(|| missing_file(key))
     }
 
-    /// One of our own documents.
+    /// Reads one of Tailrace's own JSON documents.
     pub async fn read<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         self.store.get(key).await?.map(|bytes| decode(key, &bytes)).transpose()
     }
@@ -85,13 +86,15 @@ pub fn decode<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T> {
     let Versioned::<serde::de::IgnoredAny> { format, .. } =
         serde_json::from_slice(bytes).map_err(|error| unreadable(what, error))?;
     if format > FORMAT {
-        let cause = format!("{what} in the target has format {format}, and this Tailrace reads up to {FORMAT}");
+        let cause = format!(
+            "{what} in the target has format {format}, but this version of Tailrace only reads formats up to {FORMAT}"
+        );
         return Err(Error::new(Reason::NewerFormat, cause, "Run the newer version of Tailrace that wrote it."));
     }
     serde_json::from_slice::<Versioned<T>>(bytes).map(|read| read.content).map_err(|error| unreadable(what, error))
 }
 
-/// Engines on Azure want the account in the URL.
+/// Turns an `az://` URL into an `abfss://` one, because query engines on Azure need the account in the URL.
 fn with_azure_account(url: &str, credentials: &Credentials) -> Option<String> {
     let account =
         ["AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT"].into_iter().find_map(|name| match credentials {
@@ -103,11 +106,11 @@ fn with_azure_account(url: &str, credentials: &Credentials) -> Option<String> {
     Some(format!("abfss://{container}@{account}.dfs.core.windows.net/{path}"))
 }
 
-/// A name as one part of a path. Not with `%`, which some readers decode and some do not.
-pub fn segment(name: &str) -> String {
+/// Escapes a name for use as one path segment. The escape character is `~`, because only some readers decode `%`.
+pub fn path_segment(name: &str) -> String {
     let mut segment = String::new();
-    for (at, letter) in name.char_indices() {
-        if (letter.is_alphanumeric() || matches!(letter, '_' | '-')) && (at > 0 || name != OWN_FOLDER) {
+    for (i, letter) in name.char_indices() {
+        if (letter.is_alphanumeric() || matches!(letter, '_' | '-')) && (i > 0 || name != STATE_FOLDER) {
             segment.push(letter);
         } else {
             letter.encode_utf8(&mut [0; 4]).bytes().for_each(|byte| write!(segment, "~{byte:02X}").unwrap_or(()));
@@ -117,25 +120,25 @@ pub fn segment(name: &str) -> String {
 }
 
 pub fn table_folder(table: &TableName) -> String {
-    format!("{}/{}", segment(&table.schema), segment(&table.name))
+    format!("{}/{}", path_segment(&table.schema), path_segment(&table.name))
 }
 
-/// Runs a few at a time, and keeps their order.
-pub async fn together<T>(work: Vec<impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
-    stream::iter(work).buffered(REQUESTS_AT_ONCE).try_collect().await
+/// Runs a few futures at a time, and returns their results in order.
+pub async fn run_concurrently<T>(work: Vec<impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
+    stream::iter(work).buffered(CONCURRENT_REQUESTS).try_collect().await
 }
 
-/// A table's versions as numbered files, each of which only one writer can create.
+/// A table's versions, stored as numbered files. Only one writer can create each number.
 #[derive(Clone)]
-pub struct Numbered {
-    pub site: Site,
+pub struct VersionFiles {
+    pub root: LakeRoot,
     pub folder: String,
     pub prefix: &'static str,
     pub digits: usize,
     pub suffix: &'static str,
 }
 
-impl Numbered {
+impl VersionFiles {
     pub fn key(&self, number: u64) -> String {
         format!("{}/{}{number:02$}{3}", self.folder, self.prefix, self.digits, self.suffix)
     }
@@ -146,20 +149,26 @@ impl Numbered {
     }
 
     pub async fn newest(&self) -> Result<Option<u64>> {
-        Ok(self.site.keys(&self.folder).await?.iter().filter_map(|key| self.number(key)).max())
+        Ok(self.root.keys(&self.folder).await?.iter().filter_map(|key| self.number(key)).max())
     }
 
     pub async fn is_newest(&self, number: Option<u64>) -> Result<bool> {
-        let (Some(number), store) = (number, &self.site.store) else { return Ok(self.newest().await?.is_none()) };
+        let Some(number) = number else { return Ok(self.newest().await?.is_none()) };
+        let store = &self.root.store;
         Ok(!store.exists(&self.key(number + 1)).await? && store.exists(&self.key(number)).await?)
     }
 
-    /// A writer that slept can create a number that was taken and has expired since. Versions are deleted oldest
-    /// first, so the one before would be gone too.
-    pub async fn claim(&self, number: u64, content: Bytes) -> Result<bool> {
-        let store = &self.site.store;
-        Ok(store.create(&self.key(number), content).await?
-            && (number > 0 && store.exists(&self.key(number - 1)).await? || self.newest().await? == Some(number)))
+    /// Creates the file of a version. Returns false if another writer committed that version first.
+    ///
+    /// Creating the file is not proof enough: a writer that stalled can create a number that was used and has since
+    /// expired. Versions are deleted oldest first, so in that case the previous version is gone too.
+    pub async fn try_create(&self, number: u64, content: Bytes) -> Result<bool> {
+        let store = &self.root.store;
+        if !store.create(&self.key(number), content).await? {
+            return Ok(false);
+        }
+        let has_previous = number > 0 && store.exists(&self.key(number - 1)).await?;
+        Ok(has_previous || self.newest().await? == Some(number))
     }
 }
 
@@ -169,16 +178,16 @@ mod tests {
 
     #[test]
     fn a_name_cannot_leave_its_folder_or_become_another() {
-        let names = ["../x", "a b", "a~20b", "名前", OWN_FOLDER].map(segment);
+        let names = ["../x", "a b", "a~20b", "名前", STATE_FOLDER].map(path_segment);
         assert_eq!(names, ["~2E~2E~2Fx", "a~20b", "a~7E20b", "名前", "~5Ftailrace"]);
     }
 
     #[test]
     fn a_file_is_known_under_any_scheme_but_only_inside_the_lake() {
-        let site = Site::open(&Location::Folder("/data/lake/".into())).unwrap();
+        let root = LakeRoot::open(&Location::Folder("/data/lake/".into())).unwrap();
         for url in ["file:///data/lake/t/a", "file:/data/lake/t/a", "/data/lake/t/a"] {
-            assert_eq!(site.key(url).unwrap(), "t/a");
+            assert_eq!(root.key(url).unwrap(), "t/a");
         }
-        assert!(site.key("file:///data/lakes/t/a").is_err());
+        assert!(root.key("file:///data/lakes/t/a").is_err());
     }
 }

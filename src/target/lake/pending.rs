@@ -1,0 +1,197 @@
+//! A table as it will be after the next commit: a set of Parquet files, each with its deleted rows.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use arrow_array::ArrayRef;
+use roaring::RoaringBitmap;
+
+use super::{
+    Capabilities, Chunk, DataFile, DataFileReader, DataFileWriter, Files, LakeColumn, LakeRoot, Schema, TableLog,
+    as_rows, index::KeyIndex, run_concurrently,
+};
+use crate::{
+    model::{Error, Generation, Result, Rows, TableName},
+    target::plain::Layout,
+};
+
+/// A data file and some of its row numbers.
+pub type FileRows = (Arc<DataFile>, RoaringBitmap);
+
+pub struct PendingVersion {
+    pub root: LakeRoot,
+    pub capabilities: Arc<Capabilities>,
+    pub name: TableName,
+    /// The prefix of the object keys of new files.
+    pub key_prefix: String,
+    /// The committed version that this one is based on. A staging table has none.
+    pub log: Option<Box<dyn TableLog>>,
+    pub schema: Schema,
+    pub files: Files,
+    /// The deleted rows of each file, read when they are first needed.
+    pub deleted: HashMap<String, RoaringBitmap>,
+    /// The keys of the files from which rows were deleted since the last commit.
+    pub files_with_new_deletes: BTreeSet<String>,
+    /// See [`super::TableChange::cleared`].
+    pub cleared: Vec<Option<Generation>>,
+    /// The keys of the files written since the last commit, which a rollback deletes.
+    pub written: Vec<String>,
+    pub writer: Option<DataFileWriter>,
+    pub index: Option<KeyIndex>,
+}
+
+impl PendingVersion {
+    pub fn new(root: &LakeRoot, capabilities: &Arc<Capabilities>, name: &TableName, key_prefix: String) -> Self {
+        Self {
+            root: root.clone(),
+            capabilities: capabilities.clone(),
+            name: name.clone(),
+            key_prefix,
+            log: None,
+            schema: Schema::default(),
+            files: Files::new(),
+            deleted: HashMap::new(),
+            files_with_new_deletes: BTreeSet::new(),
+            cleared: Vec::new(),
+            written: Vec::new(),
+            writer: None,
+            index: None,
+        }
+    }
+
+    /// Returns a layout that only converts values. Its errors name this table.
+    pub fn converter(&self) -> Layout {
+        Layout { table: self.name.clone(), fields: Vec::new(), limits: self.capabilities.limits.clone() }
+    }
+
+    /// Appends rows, given as one array for each column of the schema.
+    pub async fn write(&mut self, arrays: Vec<ArrayRef>) -> Result<()> {
+        let mut writer = match self.writer.take() {
+            Some(writer) => writer,
+            None => DataFileWriter::new(&self.schema.columns, self.capabilities.compression, &arrays)
+                .map_err(Error::internal)?,
+        };
+        let written = tokio::task::spawn_blocking(move || writer.write(arrays).map(|()| writer));
+        let writer = self.writer.insert(written.await.map_err(Error::internal)?.map_err(Error::internal)?);
+        if writer.is_full() { self.flush().await } else { Ok(()) }
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        let Some(writer) = self.writer.take() else { return Ok(()) };
+        let key = format!("{}{}.{}", self.key_prefix, uuid::Uuid::new_v4().simple(), self.capabilities.extension);
+        let finished = tokio::task::spawn_blocking(move || writer.finish(key));
+        let (file, content) = finished.await.map_err(Error::internal)?.map_err(Error::internal)?;
+        self.written.push(file.key.clone());
+        self.root.store.put(&file.key, content).await?;
+        self.files.insert(file.key.clone(), file.into());
+        Ok(())
+    }
+
+    pub async fn all_files(&mut self) -> Result<Vec<Arc<DataFile>>> {
+        self.flush().await?;
+        Ok(self.files.values().cloned().collect())
+    }
+
+    pub async fn read_deleted(&mut self, files: &[Arc<DataFile>]) -> Result<()> {
+        let (Some(log), known) = (&self.log, &self.deleted) else { return Ok(()) };
+        let unread: Vec<_> = files.iter().filter(|file| file.deleted > 0 && !known.contains_key(&file.key)).collect();
+        let read = run_concurrently(unread.iter().map(|file| log.deleted_rows(file)).collect()).await?;
+        self.deleted.extend(unread.into_iter().map(|file| file.key.clone()).zip(read));
+        Ok(())
+    }
+
+    pub async fn live_rows(&mut self, file: Arc<DataFile>) -> Result<FileRows> {
+        self.read_deleted(std::slice::from_ref(&file)).await?;
+        let mut rows = file.all_rows();
+        if let Some(deleted) = self.deleted.get(&file.key) {
+            rows -= deleted;
+        }
+        Ok((file, rows))
+    }
+
+    pub async fn delete(&mut self, (file, rows): FileRows) -> Result<()> {
+        self.read_deleted(std::slice::from_ref(&file)).await?;
+        let deleted = self.deleted.entry(file.key.clone()).or_default();
+        *deleted |= rows;
+        if deleted.contains_range(0..file.rows) {
+            self.files.remove(&file.key);
+            self.deleted.remove(&file.key);
+            self.files_with_new_deletes.remove(&file.key);
+        } else {
+            self.files_with_new_deletes.insert(file.key.clone());
+        }
+        Ok(())
+    }
+
+    pub fn clear(&mut self) {
+        self.writer = None;
+        self.files = Files::new();
+        self.deleted = HashMap::new();
+        self.files_with_new_deletes = BTreeSet::new();
+    }
+
+    pub fn read(
+        &self,
+        (file, rows): &FileRows,
+        columns: &[LakeColumn],
+    ) -> impl Future<Output = Result<DataFileReader>> + use<> {
+        let (root, file, rows, columns) = (self.root.clone(), file.clone(), rows.clone(), columns.to_vec());
+        let converter = self.converter();
+        async move { DataFileReader::open(&root, &file, &columns, rows, converter).await }
+    }
+
+    /// Reads `columns` of these rows, passes them through `transform`, and appends the result.
+    pub async fn copy(
+        &mut self,
+        file_rows: &FileRows,
+        columns: &[LakeColumn],
+        transform: impl Fn(Chunk) -> Result<Vec<ArrayRef>>,
+    ) -> Result<()> {
+        let mut reader = self.read(file_rows, columns).await?;
+        while let Some(chunk) = reader.next().await? {
+            self.write(transform(chunk)?).await?;
+        }
+        Ok(())
+    }
+
+    /// Replaces these files with new ones that hold only their live rows.
+    pub async fn rewrite(&mut self, files: Vec<Arc<DataFile>>) -> Result<()> {
+        let columns = self.schema.columns.clone();
+        for file in files {
+            let live = self.live_rows(file).await?;
+            self.copy(&live, &columns, |chunk| Ok(chunk.arrays)).await?;
+            self.delete(live).await?;
+        }
+        self.flush().await
+    }
+
+    /// Scans these columns of the whole table, and returns the live rows that match a predicate.
+    pub async fn select(
+        &mut self,
+        columns: &[LakeColumn],
+        predicate: impl Fn(&Rows, usize) -> bool,
+    ) -> Result<Vec<FileRows>> {
+        let mut file_rows = Vec::new();
+        for file in self.all_files().await? {
+            let live = self.live_rows(file.clone()).await?;
+            let mut rows = RoaringBitmap::new();
+            let mut reader = self.read(&live, columns).await?;
+            while let Some(chunk) = reader.next().await? {
+                let values = as_rows(&chunk.arrays)?;
+                rows.extend(chunk.rows.iter().enumerate().filter(|(i, _)| predicate(&values, *i)).map(|(_, row)| *row));
+            }
+            if !rows.is_empty() {
+                file_rows.push((file, rows));
+            }
+        }
+        Ok(file_rows)
+    }
+
+    pub fn memory(&self) -> usize {
+        self.deleted.values().map(RoaringBitmap::serialized_size).sum::<usize>()
+            + self.index.as_ref().map_or(0, KeyIndex::memory)
+            + self.log.as_ref().map_or(0, |log| log.contents().memory_bytes)
+    }
+}

@@ -1,0 +1,179 @@
+//! Works out the schema that a lake table needs after a schema change in the source. Columns that other programs added
+//! are kept. This module does no I/O.
+
+use super::{Capabilities, LakeColumn, Schema};
+use crate::{
+    model::{ColumnKind, SchemaDiff, Table, metadata},
+    target::plain::{Field, Fill, Layout},
+};
+
+/// Where the existing rows get their value for a column of the new schema.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ColumnSource {
+    /// The column at this index in the old schema.
+    Column(usize),
+    Null,
+    /// One value for all rows, in its text form.
+    Constant(ColumnKind, String),
+}
+
+#[derive(Debug, Default)]
+pub struct SchemaEvolution {
+    pub schema: Schema,
+    /// One for each column of `schema`.
+    pub sources: Vec<ColumnSource>,
+}
+
+impl SchemaEvolution {
+    /// Evolves `schema` from the definition that was loaded, `old`, to `new`. `other_members` are merged into the same
+    /// table.
+    pub fn new(
+        schema: &Schema,
+        old: Option<&Table>,
+        new: &Table,
+        other_members: &[&Table],
+        capabilities: &Capabilities,
+    ) -> Self {
+        let fields = |table: &Table| Layout::new(table, capabilities.limits.clone()).fields;
+        let wanted = fields(new);
+        let earlier = old.map(fields).unwrap_or_default();
+        let shared: Vec<_> = other_members.iter().flat_map(|other| fields(other)).map(|field| field.name).collect();
+        // Members of a merged table match columns by name. Any other table tracks a column through its renames.
+        let former_name = |field: &Field| match (field.fill, old) {
+            (Fill::Data(index), Some(old)) if other_members.is_empty() => {
+                SchemaDiff::between(old, new).predecessor(&new.columns[index]).map(|column| column.target.clone())
+            }
+            _ => Some(field.name.clone()),
+        };
+        let was_loaded = |name: &str| earlier.iter().any(|field| field.name == name);
+        let former_names: Vec<_> = wanted.iter().map(former_name).collect();
+        let is_reload = old.is_none_or(|old| old.generation != new.generation);
+
+        let mut next = Self { schema: Schema { columns: Vec::new(), last_id: schema.last_id }, sources: Vec::new() };
+        for (field, former) in wanted.iter().zip(&former_names) {
+            // In a reload, a new column inherits the values of a dropped column with the same name.
+            let same_name = (is_reload && !former_names.contains(&Some(field.name.clone()))).then_some(&field.name);
+            let from = former.as_ref().or(same_name).and_then(|name| schema.index_of(name));
+            let kind = match from.filter(|_| shared.contains(&field.name)) {
+                // If the members' kinds have no common kind, the column stores each value as text.
+                Some(from) => schema.columns[from].kind.common_kind(field.stored).unwrap_or(ColumnKind::Text),
+                None => field.stored,
+            };
+            let id = from.map(|from| &schema.columns[from]).filter(|from| from.kind == kind).map(|from| from.id);
+            let older = || if other_members.is_empty() { older_value(new, field) } else { ColumnSource::Null };
+            next.add(id, &field.name, kind, from.map_or_else(older, ColumnSource::Column), capabilities);
+        }
+        for (index, column) in schema.columns.iter().enumerate() {
+            let is_taken = next.schema.columns.iter().any(|own| own.name.to_lowercase() == column.name.to_lowercase());
+            if !is_taken && (shared.contains(&column.name) || !was_loaded(&column.name)) {
+                next.add(Some(column.id), &column.name, column.kind, ColumnSource::Column(index), capabilities);
+            }
+        }
+        if !capabilities.owns_files && new.is_append_only() && next.schema.index_of(metadata::UNCHANGED).is_none() {
+            next.add(None, metadata::UNCHANGED, ColumnKind::Text, ColumnSource::Null, capabilities);
+        }
+        if !other_members.is_empty() {
+            let mut both: Vec<_> = next.schema.columns.into_iter().zip(next.sources).collect();
+            both.sort_by_key(|(column, _)| schema.index_of(&column.name).unwrap_or(usize::MAX));
+            (next.schema.columns, next.sources) = both.into_iter().unzip();
+        }
+        next
+    }
+
+    pub fn by_name(from: &Schema, to: &Schema) -> Self {
+        let source = |column: &LakeColumn| from.index_of(&column.name).map_or(ColumnSource::Null, ColumnSource::Column);
+        Self { schema: to.clone(), sources: to.columns.iter().map(source).collect() }
+    }
+
+    fn add(
+        &mut self,
+        id: Option<i32>,
+        name: &str,
+        kind: ColumnKind,
+        source: ColumnSource,
+        capabilities: &Capabilities,
+    ) {
+        if capabilities.has_field_ids && id.is_none() {
+            self.schema.last_id += 1;
+        }
+        self.schema.columns.push(LakeColumn { id: id.unwrap_or(self.schema.last_id), name: name.into(), kind });
+        self.sources.push(source);
+    }
+
+    /// Returns whether files written with the old schema read correctly with the new one.
+    ///
+    /// With `may_reuse_columns`, a later column could get the id or name of a dropped one and expose its values, so
+    /// dropping a column requires a rewrite.
+    pub fn keeps_files(&self, old: &Schema, may_reuse_columns: bool) -> bool {
+        let same =
+            |old: &LakeColumn, new: &LakeColumn| if new.id > 0 { old.id == new.id } else { old.name == new.name };
+        let reads_correctly = |(column, source): (&LakeColumn, &ColumnSource)| match source {
+            ColumnSource::Column(from) => same(&old.columns[*from], column) && old.columns[*from].kind == column.kind,
+            ColumnSource::Null => !old.columns.iter().any(|old| same(old, column)),
+            ColumnSource::Constant(..) => false,
+        };
+        let drops = (0..old.columns.len()).any(|index| !self.sources.contains(&ColumnSource::Column(index)));
+        self.schema.columns.iter().zip(&self.sources).all(reads_correctly) && !(drops && may_reuse_columns)
+    }
+}
+
+fn older_value(table: &Table, field: &Field) -> ColumnSource {
+    match field.fill {
+        Fill::Data(index) => table.columns[index]
+            .value_in_older_rows
+            .clone()
+            .map_or(ColumnSource::Null, |text| ColumnSource::Constant(field.sent, text)),
+        Fill::Deleted => ColumnSource::Constant(ColumnKind::Bool, "f".into()),
+        _ => ColumnSource::Null,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use parquet::basic::Compression;
+
+    use super::*;
+    use crate::target::plain::Limits;
+
+    /// Returns a table's schema, and its evolution when `alter` changes the table.
+    fn evolve(has_field_ids: bool, alter: impl Fn(&mut Table)) -> (Schema, SchemaEvolution) {
+        let capabilities = Capabilities {
+            limits: Limits::PARQUET,
+            types: &[],
+            has_field_ids,
+            supports_row_deletes: true,
+            owns_files: true,
+            compression: Compression::UNCOMPRESSED,
+            extension: "parquet",
+        };
+        let old = Table::sample(&[ColumnKind::Int32, ColumnKind::Text], 1);
+        let schema = SchemaEvolution::new(&Schema::default(), None, &old, &[], &capabilities).schema;
+        let mut new = old.clone();
+        alter(&mut new);
+        let evolution = SchemaEvolution::new(&schema, Some(&old), &new, &[], &capabilities);
+        (schema, evolution)
+    }
+
+    #[test]
+    fn a_rename_keeps_the_files_only_with_field_ids() {
+        for has_field_ids in [true, false] {
+            let (old, evolution) = evolve(has_field_ids, |table| table.columns[1].target = "renamed".into());
+            assert_eq!(evolution.sources[1], ColumnSource::Column(1));
+            assert_eq!(evolution.keeps_files(&old, !has_field_ids), has_field_ids);
+        }
+    }
+
+    #[test]
+    fn a_new_type_gets_a_new_field_id_and_rewrites_the_files() {
+        let (old, evolution) = evolve(true, |table| table.columns[0].kind = ColumnKind::Int64);
+        assert_eq!(evolution.schema.columns[0].id, old.last_id + 1);
+        assert!(!evolution.keeps_files(&old, false));
+    }
+
+    #[test]
+    fn a_drop_rewrites_the_files_only_if_the_column_could_be_reused() {
+        let (old, evolution) = evolve(true, |table| table.columns.truncate(1));
+        assert!(evolution.keeps_files(&old, false));
+        assert!(!evolution.keeps_files(&old, true));
+    }
+}
