@@ -1,35 +1,37 @@
-//! One cell, borrowed from a read buffer or from an Arrow array, and how PostgreSQL's text forms become one.
+//! A single column value, borrowed from a read buffer or an Arrow array. Parses it from PostgreSQL's text format, and
+//! encodes it as part of a key.
 
 use std::str::{self, FromStr};
 
 use super::{ColumnKind, calendar};
 
-/// The largest value that Tailrace carries. Arrow and Parquet address one column of one file with 31 bits.
+/// The size of the largest value that Tailrace replicates. Arrow and Parquet use 31-bit offsets within one column of
+/// one file.
 pub const VALUE_LIMIT: usize = 256 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value<'a> {
     Null,
-    /// A large value that an update left as it was, and that the source therefore did not send.
+    /// An unchanged TOAST value: a large value that the source did not send, because an update left it as it was.
     Unchanged,
     Bool(bool),
     Int16(i16),
-    /// Also a date, in days since 1970.
+    /// An integer, or a date in days since 1970.
     Int32(i32),
-    /// Also a time or a timestamp, in microseconds since midnight or since 1970.
+    /// An integer, a time in microseconds since midnight, or a timestamp in microseconds since 1970.
     Int64(i64),
     Float32(f32),
     Float64(f64),
-    /// Without its decimal point.
+    /// The digits without the decimal point. The column's kind has the scale.
     Decimal(i128),
-    /// Also a UUID.
+    /// A byte string or a UUID.
     Bytes(&'a [u8]),
     Text(&'a str),
-    /// The text form of a value that its column's natural type cannot hold, such as an infinite date.
+    /// The text form of a value that its column's Parquet type cannot hold, such as an infinite date.
     OutOfRange(&'a str),
 }
 
-/// Why bytes are not a value. It never holds the value itself.
+/// Why a value is invalid. It never includes the value, which may be sensitive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadValue {
     #[error("bytes that are not UTF-8")]
@@ -41,23 +43,23 @@ pub enum BadValue {
 }
 
 impl<'a> Value<'a> {
-    /// Reads a text form, as a session with Tailrace's settings prints it.
+    /// Parses a value as PostgreSQL prints it under Tailrace's session settings. Decoded bytes are kept in `scratch`.
     pub fn parse(kind: ColumnKind, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -> Result<Self, BadValue> {
         let text = str::from_utf8(bytes).map_err(|_| BadValue::Encoding)?;
         let parsed = match kind {
             ColumnKind::Text | ColumnKind::Json | ColumnKind::Jsonb | ColumnKind::Other => Some(Self::Text(text)),
             ColumnKind::Bool => matches!(text, "t" | "f").then(|| Self::Bool(text == "t")),
-            ColumnKind::Int16 => number(text).map(Self::Int16),
-            ColumnKind::Int32 => number(text).map(Self::Int32),
-            ColumnKind::Int64 => number(text).map(Self::Int64),
-            ColumnKind::Float32 => number(text).map(Self::Float32),
-            ColumnKind::Float64 => number(text).map(Self::Float64),
+            ColumnKind::Int16 => parse_number(text).map(Self::Int16),
+            ColumnKind::Int32 => parse_number(text).map(Self::Int32),
+            ColumnKind::Int64 => parse_number(text).map(Self::Int64),
+            ColumnKind::Float32 => parse_number(text).map(Self::Float32),
+            ColumnKind::Float64 => parse_number(text).map(Self::Float64),
             ColumnKind::Uuid => {
-                unhex(bytes.split(|&byte| byte == b'-'), scratch).filter(|uuid| uuid.len() == 16).map(Self::Bytes)
+                decode_hex(bytes.split(|&byte| byte == b'-'), scratch).filter(|uuid| uuid.len() == 16).map(Self::Bytes)
             }
-            ColumnKind::Bytes => bytes.strip_prefix(b"\\x").and_then(|hex| unhex([hex], scratch)).map(Self::Bytes),
+            ColumnKind::Bytes => bytes.strip_prefix(b"\\x").and_then(|hex| decode_hex([hex], scratch)).map(Self::Bytes),
             ColumnKind::Decimal { .. } if text == "NaN" => Some(Self::OutOfRange(text)),
-            ColumnKind::Decimal { scale, .. } => decimal(text, scale).map(Self::Decimal),
+            ColumnKind::Decimal { scale, .. } => parse_decimal(text, scale).map(Self::Decimal),
             ColumnKind::Time if text == calendar::END_OF_DAY => Some(Self::OutOfRange(text)),
             ColumnKind::Time => calendar::parse_time(text).map(Self::Int64),
             _ if matches!(text, "infinity" | "-infinity") => Some(Self::OutOfRange(text)),
@@ -68,7 +70,10 @@ impl<'a> Value<'a> {
         parsed.ok_or(BadValue::Malformed)
     }
 
-    /// Appends bytes that are equal for equal values of a column, and that sort most keys as an index does.
+    /// Appends this value to an encoded key.
+    ///
+    /// Two keys over the same columns are equal only if all their values are, and most keys sort as they would in an
+    /// index. The encoding must never change, because lake indexes store hashes of it.
     pub fn write_key(self, key: &mut Vec<u8>) {
         let mut put = |tag: u8, bytes: &[u8]| {
             key.push(tag);
@@ -88,20 +93,35 @@ impl<'a> Value<'a> {
                 put(2, &(bytes.len() as u32).to_be_bytes());
                 key.extend_from_slice(bytes);
             }
-            // PostgreSQL's text holds no zero byte, so one can end it.
             Self::Text(text) | Self::OutOfRange(text) => {
-                put(3, text.as_bytes());
-                key.push(0);
+                put(3, &[]);
+                write_terminated_text(text.as_bytes(), key);
             }
         }
     }
 }
 
-fn number<T: FromStr>(text: &str) -> Option<T> {
+/// Appends text followed by a zero byte, which ends it.
+///
+/// A NUL within the text is written as `00 FF`. That cannot be mistaken for the end, which is followed either by
+/// nothing or by the next value's tag, and no tag is `FF`. It also keeps the order: a text sorts before every longer
+/// one that starts with it.
+#[inline]
+fn write_terminated_text(mut text: &[u8], key: &mut Vec<u8>) {
+    while let Some(nul) = memchr::memchr(0, text) {
+        key.extend_from_slice(&text[..=nul]);
+        key.push(0xFF);
+        text = &text[nul + 1..];
+    }
+    key.extend_from_slice(text);
+    key.push(0);
+}
+
+fn parse_number<T: FromStr>(text: &str) -> Option<T> {
     text.parse().ok()
 }
 
-fn decimal(text: &str, scale: u8) -> Option<i128> {
+fn parse_decimal(text: &str, scale: u8) -> Option<i128> {
     let digits = text.strip_prefix('-').unwrap_or(text);
     let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
     let padding = u32::from(scale).checked_sub(u32::try_from(fraction.len()).ok()?)?;
@@ -111,7 +131,7 @@ fn decimal(text: &str, scale: u8) -> Option<i128> {
     (!whole.is_empty()).then_some(if digits.len() < text.len() { -magnitude } else { magnitude })
 }
 
-fn unhex<'a, 'b>(groups: impl IntoIterator<Item = &'b [u8]>, bytes: &'a mut Vec<u8>) -> Option<&'a [u8]> {
+fn decode_hex<'a, 'b>(groups: impl IntoIterator<Item = &'b [u8]>, bytes: &'a mut Vec<u8>) -> Option<&'a [u8]> {
     let nibble = |digit: u8| char::from(digit).to_digit(16);
     bytes.clear();
     for group in groups {
@@ -126,6 +146,50 @@ fn unhex<'a, 'b>(groups: impl IntoIterator<Item = &'b [u8]>, bytes: &'a mut Vec<
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn key(values: &[Value]) -> Vec<u8> {
+        let mut key = Vec::new();
+        for value in values {
+            value.write_key(&mut key);
+        }
+        key
+    }
+
+    #[test]
+    fn keys_without_nul_keep_the_encoding_that_lake_indexes_have_hashed() {
+        let cases: [(Value, &[u8]); _] = [
+            (Value::Null, b"\x00"),
+            (Value::Unchanged, b"\x01"),
+            (Value::Bool(true), b"\x02\x01"),
+            (Value::Int16(-2), b"\x02\xff\xfe"),
+            (Value::Int32(258), b"\x02\0\0\x01\x02"),
+            (Value::Int64(1), b"\x02\0\0\0\0\0\0\0\x01"),
+            (Value::Float32(1.0), b"\x02\x3f\x80\0\0"),
+            (Value::Float64(1.0), b"\x02\x3f\xf0\0\0\0\0\0\0"),
+            (Value::Decimal(7), b"\x02\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x07"),
+            (Value::Bytes(&[0, 255]), b"\x02\0\0\0\x02\0\xff"),
+            (Value::Text(""), b"\x03\0"),
+            (Value::Text("\u{1}é"), b"\x03\x01\xc3\xa9\0"),
+            (Value::OutOfRange("NaN"), b"\x03NaN\0"),
+        ];
+        for (value, expected) in cases {
+            assert_eq!(key(&[value]), expected, "{value:?}");
+        }
+        assert_eq!(key(&[Value::Text("a"), Value::Null, Value::Text("b")]), b"\x03a\0\0\x03b\0");
+    }
+
+    #[test]
+    fn keys_with_nul_are_distinct_and_sort_by_their_values() {
+        assert_eq!(key(&[Value::Text("a\0b\0")]), b"\x03a\0\xffb\0\xff\0");
+
+        // These imitate the end of a text, followed by the tag of a NULL or of another text. They are in order.
+        let texts = ["", "\0", "\0\0", "\0\u{3}", "\0\u{3}a", "\u{3}", "a", "a\0", "a\0\u{3}", "a\0\u{3}a", "aa"];
+        let values: Vec<_> = std::iter::once(Value::Null).chain(texts.map(Value::Text)).collect();
+        let rows: Vec<_> = values.iter().flat_map(|&first| values.iter().map(move |&second| [first, second])).collect();
+        for pair in rows.windows(2) {
+            assert!(key(&pair[0]) < key(&pair[1]), "{pair:?}");
+        }
+    }
 
     #[test]
     fn reads_text_forms() {
