@@ -1,4 +1,4 @@
-//! A thing that is done to a River once.
+//! Actions: operations that run once on a River, such as a restart of the historical load.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -12,11 +12,11 @@ use super::{Position, TablePattern};
 pub struct Action {
     pub name: String,
     pub author: String,
-    /// Tells this spec from another under the same name.
+    /// Distinguishes two different specs that have the same name.
     pub digest: String,
-    /// Empty is every table.
+    /// The tables to act on. An empty list means all tables.
     pub tables: Vec<TablePattern>,
-    /// Or what is wrong with it.
+    /// The operation, or a message that says why the spec is invalid.
     pub operation: Result<Operation, String>,
 }
 
@@ -30,12 +30,12 @@ pub enum Operation {
     Verify { repair: bool },
 }
 
-/// A place in the source's history, between two commits.
+/// A point between two commits in the source's history.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PointInTime {
-    /// After the commits before this position.
+    /// The point after all commits before this position.
     Position(Position),
-    /// After the commits up to this time.
+    /// The point after all commits up to this time.
     Time(DateTime<Utc>),
 }
 
@@ -48,12 +48,12 @@ pub enum ActionPhase {
     Failed,
 }
 
-/// How far an action has come. It is stored in the File Zone.
+/// The progress of an action. It is stored in the File Zone.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ActionProgress {
     pub phase: ActionPhase,
     pub message: String,
-    /// A line for each table that there is something to say about.
+    /// One line for each table that has something to report.
     pub details: Vec<String>,
     pub started: Option<DateTime<Utc>>,
     pub finished: Option<DateTime<Utc>>,
@@ -83,7 +83,7 @@ impl fmt::Display for Operation {
             Self::RunNow => write!(f, "run now"),
             Self::RestartHistoricalLoad { discard_history: false } => write!(f, "restart the historical load"),
             Self::RestartHistoricalLoad { .. } => write!(f, "restart the historical load, and discard history"),
-            Self::ChangePosition(moment) => write!(f, "change the position to {moment}"),
+            Self::ChangePosition(point) => write!(f, "change the position to {point}"),
             Self::SetCursor(_) => write!(f, "change the position to a cursor"),
             Self::Restore { moment, schema } => write!(f, "restore as of {moment} into the schema {schema}"),
             Self::Verify { repair: false } => write!(f, "verify"),
@@ -95,7 +95,7 @@ impl fmt::Display for Operation {
 impl fmt::Display for PointInTime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Position(lsn) => lsn.fmt(f),
+            Self::Position(position) => position.fmt(f),
             Self::Time(time) => f.write_str(&time.to_rfc3339_opts(SecondsFormat::AutoSi, true)),
         }
     }

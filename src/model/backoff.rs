@@ -1,19 +1,27 @@
+//! Exponential backoff with jitter, and the retry times of failed tables.
+
 use std::{collections::HashMap, time::Duration};
 
 use tokio::time::Instant;
 
 use super::TableName;
 
-/// The wait after this many failures in a row: doubling up to `longest`, and spread so that workers do not knock in step.
+/// Returns how long to wait after this many consecutive failures. The wait doubles up to `longest`, with jitter so that
+/// workers do not all retry at once.
 pub fn backoff(failures: u32, longest: Duration) -> Duration {
     let doubled = Duration::from_millis(100) * 2_u32.pow(failures.min(16));
     doubled.min(longest).mul_f64(0.75 + fastrand::f64() / 4.0)
 }
 
-/// When each failed table may be tried again.
+/// Tracks when each failed table may be retried.
 pub struct Retries {
     longest: Duration,
-    failed: HashMap<TableName, (u32, Instant)>,
+    failed: HashMap<TableName, Retry>,
+}
+
+struct Retry {
+    consecutive_failures: u32,
+    due: Instant,
 }
 
 impl Retries {
@@ -22,8 +30,9 @@ impl Retries {
     }
 
     pub fn fail(&mut self, table: &TableName) {
-        let failures = self.failed.get(table).map_or(1, |failed| failed.0 + 1);
-        self.failed.insert(table.clone(), (failures, Instant::now() + backoff(failures, self.longest)));
+        let consecutive_failures = self.failed.get(table).map_or(1, |retry| retry.consecutive_failures + 1);
+        let due = Instant::now() + backoff(consecutive_failures, self.longest);
+        self.failed.insert(table.clone(), Retry { consecutive_failures, due });
     }
 
     pub fn succeed(&mut self, table: &TableName) {
@@ -31,10 +40,10 @@ impl Retries {
     }
 
     pub fn is_due(&self, table: &TableName) -> bool {
-        self.failed.get(table).is_none_or(|failed| failed.1 <= Instant::now())
+        self.failed.get(table).is_none_or(|retry| retry.due <= Instant::now())
     }
 
-    /// Ends when it is worth asking again.
+    /// Waits until it is time to call [`Self::is_due`] again. If no table has failed, it never returns.
     pub async fn next(&self) {
         if self.failed.is_empty() {
             std::future::pending().await

@@ -3,14 +3,15 @@
 use super::{Column, SchemaDiff, Table};
 
 impl Table {
-    /// Each is a clause, such as "the column note was added". What the spec's rules change is left out.
+    /// Returns one clause for each change, such as "the column note was added". Changes that come from the spec's
+    /// column rules are left out.
     pub fn column_changes(&self, earlier: &Table) -> Vec<String> {
-        let is_of_source = |column: &&Column| {
+        let is_plain_source_column = |column: &&Column| {
             !column.is_dropped() && !self.has_column_rule(column.id) && !earlier.has_column_rule(column.id)
         };
         let diff = SchemaDiff::between(earlier, self);
         let mut changes = Vec::new();
-        for column in self.columns.iter().filter(is_of_source) {
+        for column in self.columns.iter().filter(is_plain_source_column) {
             let Some(old) = diff.predecessor(column) else {
                 changes.push(format!("the column {} was added", column.name));
                 continue;
@@ -22,7 +23,7 @@ impl Table {
                 changes.push(format!("the column {} became {}", column.name, column.canonical_type));
             }
         }
-        for old in earlier.columns.iter().filter(is_of_source) {
+        for old in earlier.columns.iter().filter(is_plain_source_column) {
             if diff.successor(old).is_none_or(Column::is_dropped) {
                 changes.push(format!("the column {} was dropped", old.name));
             }

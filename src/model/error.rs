@@ -1,4 +1,4 @@
-//! One error type: a fixed reason for machines, and a cause and a remedy for people.
+//! The error type that all modules use. It has a fixed reason for programs, and a cause and a remedy for the user.
 
 use std::fmt;
 
@@ -6,9 +6,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorClass {
-    /// Likely to pass by itself.
+    /// The error is likely to go away without help.
     Transient,
-    /// Lasts until someone acts. The worker still tries again, so that it notices the mend.
+    /// The error lasts until the user fixes it. The worker keeps retrying, so that it notices the fix.
     NeedsFix,
 }
 
@@ -93,7 +93,7 @@ reasons! {
 }
 
 impl Reason {
-    /// These stop nothing, and do not fail `check`.
+    /// These reasons are only warnings. They stop nothing, and `check` passes despite them.
     pub const WARNINGS: [Self; 4] =
         [Self::CostlyExtract, Self::UnmatchedEntry, Self::ForeignKeyEnforced, Self::ZoneNotMoved];
 }
@@ -112,9 +112,9 @@ impl Error {
         Self { reason, cause: cause.into(), remedy: remedy.into() }
     }
 
-    /// Something that only a defect in Tailrace can cause.
+    /// Creates an error that only a bug in Tailrace can cause.
     pub fn internal(cause: impl fmt::Display) -> Self {
-        Self::new(Reason::Internal, cause.to_string(), "This is a defect in Tailrace: please report it.")
+        Self::new(Reason::Internal, cause.to_string(), "This is a defect in Tailrace. Please report it.")
     }
 
     pub fn class(&self) -> ErrorClass {
@@ -138,8 +138,8 @@ mod tests {
     fn the_manual_has_a_row_for_every_reason() {
         let manual = include_str!("../../docs/errors.md");
         for reason in Reason::ALL {
-            let passes = if reason.class() == ErrorClass::Transient { "yes" } else { "no" };
-            let row = format!("\n| `{}` | {passes} | ", reason.as_str());
+            let transient = if reason.class() == ErrorClass::Transient { "yes" } else { "no" };
+            let row = format!("\n| `{}` | {transient} | ", reason.as_str());
             assert!(manual.contains(&row), "docs/errors.md lacks the row{row}");
         }
     }

@@ -1,7 +1,8 @@
-//! SQL that a user wrote, to be put in a statement of ours as one value of one row.
+//! Validates a user's SQL expression, which Tailrace embeds in its own statements to compute one value from one row.
 //!
-//! Only its tokens are read here, so that every dialect's syntax passes. A PostgreSQL server then plans it, and refuses
-//! the aggregates and set-returning functions that no list can know.
+//! The expression is only tokenized and not parsed, so that the syntax of every dialect is accepted. The lists of
+//! functions below cannot be complete. A PostgreSQL server plans the expression later, and rejects any other aggregate
+//! or set-returning function.
 
 use sqlparser::{
     dialect::{Dialect, GenericDialect, PostgreSqlDialect},
@@ -18,45 +19,48 @@ const AGGREGATES: &str = "any_value approx_count_distinct array_agg avg bit_and 
 const SET_RETURNING: &str = "arrayjoin explode flatten generate_series generate_subscripts json_array_elements \
     json_array_elements_text json_each json_each_text jsonb_array_elements jsonb_array_elements_text jsonb_each \
     jsonb_each_text posexplode regexp_matches regexp_split_to_table string_to_table unnest";
-const UNSTEADY_WORDS: &str = "current_date current_time current_timestamp localtime localtimestamp";
-const UNSTEADY_CALLS: &str = "clock_timestamp gen_random_uuid nextval now random statement_timestamp timeofday \
+const VOLATILE_KEYWORDS: &str = "current_date current_time current_timestamp localtime localtimestamp";
+const VOLATILE_FUNCTIONS: &str = "clock_timestamp gen_random_uuid nextval now random statement_timestamp timeofday \
     transaction_timestamp txid_current uuidv4 uuidv7";
 
 #[derive(Debug)]
 pub struct Expression {
-    /// Without comments.
+    /// The expression with its comments removed.
     pub sql: String,
-    /// The words that may name columns, as PostgreSQL folds them.
+    /// The identifiers that may be column names, in lower case unless they were quoted.
     pub names: Vec<String>,
     /// The functions that it calls, without their schemas.
     pub calls: Vec<String>,
-    /// A word that makes its value depend on more than the row.
+    /// The first keyword or function, such as `now`, that makes the value depend on more than the row.
     pub volatile_word: Option<String>,
 }
 
 impl Expression {
-    /// An error completes a sentence about the expression.
+    /// An error is the rest of a sentence whose subject is the expression, such as "is empty."
     pub fn parse(text: &str, is_postgres: bool) -> Result<Self, String> {
         let dialect: &dyn Dialect = if is_postgres { &PostgreSqlDialect {} } else { &GenericDialect };
         let tokens = Tokenizer::new(dialect, text).tokenize_with_location();
-        let tokens = tokens.map_err(|error| format!("is not SQL: {error}."))?;
+        let tokens = tokens.map_err(|error| format!("is not valid SQL: {error}."))?;
         let sql = without_comments(text, &tokens);
         let tokens: Vec<_> =
             tokens.iter().map(|token| &token.token).filter(|token| !matches!(token, Token::Whitespace(_))).collect();
-        if let Some(what) = beyond_one_row(&tokens) {
-            return Err(format!("holds {what}. {USE_A_LOGIC_RIVER}"));
+        if let Some(construct) = find_multi_row_construct(&tokens) {
+            return Err(format!("contains {construct}. {USE_A_LOGIC_RIVER}"));
         }
-        check_form(&tokens)?;
+        check_is_single_value(&tokens)?;
 
         let mut expression = Self { sql, names: Vec::new(), calls: Vec::new(), volatile_word: None };
         for (at, token) in tokens.iter().enumerate() {
             let Token::Word(word) = token else { continue };
-            let (name, is_call) = (bare(token), tokens.get(at + 1) == Some(&&Token::LParen));
-            let is_unsteady =
-                |name: &String| is_among(UNSTEADY_WORDS, name) || is_call && is_among(UNSTEADY_CALLS, name);
-            expression.volatile_word = expression.volatile_word.take().or(name.clone().filter(is_unsteady));
+            let unquoted = unquoted_word(token);
+            let is_call = tokens.get(at + 1) == Some(&&Token::LParen);
+            let is_volatile =
+                |name: &String| is_among(VOLATILE_KEYWORDS, name) || is_call && is_among(VOLATILE_FUNCTIONS, name);
+            if expression.volatile_word.is_none() {
+                expression.volatile_word = unquoted.clone().filter(is_volatile);
+            }
             let list = if is_call { &mut expression.calls } else { &mut expression.names };
-            list.push(name.unwrap_or_else(|| word.value.clone()));
+            list.push(unquoted.unwrap_or_else(|| word.value.clone()));
         }
         Ok(expression)
     }
@@ -66,35 +70,48 @@ fn is_among(list: &str, word: &str) -> bool {
     list.split(' ').any(|listed| listed == word)
 }
 
-/// A word with no quotes, in lower case.
-fn bare(token: &Token) -> Option<String> {
+/// Returns the token in lower case, if it is a word with no quotes.
+fn unquoted_word(token: &Token) -> Option<String> {
     match token {
         Token::Word(word) if word.quote_style.is_none() => Some(word.value.to_ascii_lowercase()),
         _ => None,
     }
 }
 
+/// Replaces each comment with a space. The rest is copied from `text`, so that it stays exactly as it was written.
 fn without_comments(text: &str, tokens: &[TokenWithSpan]) -> String {
-    let (mut characters, mut place, mut sql) = (text.chars(), (1, 1), String::new());
+    let mut characters = text.chars();
+    let (mut line, mut column) = (1, 1);
+    let mut sql = String::new();
     for TokenWithSpan { token, span } in tokens {
         let is_comment =
             matches!(token, Token::Whitespace(Whitespace::SingleLineComment { .. } | Whitespace::MultiLineComment(_)));
-        while place < (span.end.line, span.end.column)
+        while (line, column) < (span.end.line, span.end.column)
             && let Some(character) = characters.next()
         {
-            place = if character == '\n' { (place.0 + 1, 1) } else { (place.0, place.1 + 1) };
-            sql.extend((!is_comment).then_some(character));
+            if character == '\n' {
+                line += 1;
+                column = 1;
+            } else {
+                column += 1;
+            }
+            if !is_comment {
+                sql.push(character);
+            }
         }
-        sql.extend(is_comment.then_some(' '));
+        if is_comment {
+            sql.push(' ');
+        }
     }
     sql.trim().to_owned()
 }
 
-fn beyond_one_row(tokens: &[&Token]) -> Option<String> {
-    let words: Vec<_> = tokens.iter().map(|token| bare(token).unwrap_or_default()).collect();
+/// Describes the first thing in the expression that reads or produces more than one row, or that is a statement.
+fn find_multi_row_construct(tokens: &[&Token]) -> Option<String> {
+    let words: Vec<_> = tokens.iter().map(|token| unquoted_word(token).unwrap_or_default()).collect();
     let has = |wanted: &str| words.iter().any(|word| word == wanted);
     if tokens.contains(&&Token::SemiColon) {
-        return Some("a semicolon, and so a second statement".into());
+        return Some("a semicolon, which would start a second statement".into());
     }
     if let [first, second, ..] = words.as_slice()
         && is_among(STATEMENTS, first)
@@ -118,25 +135,31 @@ fn beyond_one_row(tokens: &[&Token]) -> Option<String> {
     })
 }
 
-/// It must not be able to close the parentheses that it is put in.
-fn check_form(tokens: &[&Token]) -> Result<(), String> {
+/// Checks that the expression is one value, and cannot close the parentheses that Tailrace puts around it.
+fn check_is_single_value(tokens: &[&Token]) -> Result<(), String> {
     let unbalanced = || "has parentheses that do not match.".to_owned();
     let mut open = Vec::new();
     for &token in tokens {
         match token {
             Token::LParen => open.push(Token::RParen),
             Token::LBracket => open.push(Token::RBracket),
-            Token::RParen | Token::RBracket => drop(open.pop_if(|wanted| wanted == token).ok_or_else(unbalanced)?),
-            Token::Comma if open.is_empty() => return Err("is a list, and must be one value.".into()),
-            Token::Placeholder(name) if name.starts_with('$') => return Err(format!("holds the parameter {name}.")),
+            Token::RParen | Token::RBracket => {
+                open.pop_if(|expected| expected == token).ok_or_else(unbalanced)?;
+            }
+            Token::Comma if open.is_empty() => return Err("is a list, but must be a single value.".into()),
+            Token::Placeholder(name) if name.starts_with('$') => {
+                return Err(format!("contains the parameter {name}. Use a constant instead."));
+            }
             _ => {}
         }
     }
-    match (tokens.is_empty(), open.is_empty()) {
-        (true, _) => Err("is empty.".into()),
-        (_, false) => Err(unbalanced()),
-        _ => Ok(()),
+    if tokens.is_empty() {
+        return Err("is empty.".into());
     }
+    if !open.is_empty() {
+        return Err(unbalanced());
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -144,7 +167,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn keeps_the_text_but_for_its_comments() {
+    fn removes_comments_and_keeps_the_rest() {
         let parsed =
             Expression::parse("Lower(\"É;\") /* a\n) */ || E'\\';--' -- b;\n|| $$)$$ || Qty --", true).unwrap();
         assert_eq!(
@@ -162,7 +185,7 @@ mod tests {
     }
 
     #[test]
-    fn refuses_by_name() {
+    fn an_error_names_what_is_not_allowed() {
         for (text, name) in [
             ("1; DROP TABLE t", "second statement"),
             ("DROP TABLE t", "DROP"),
@@ -174,7 +197,7 @@ mod tests {
             ("true) OR (true", "parentheses"),
             ("a, b", "list"),
             ("$1", "parameter"),
-            ("'open", "not SQL"),
+            ("'open", "not valid SQL"),
             ("-- nothing", "empty"),
         ] {
             let refusal = Expression::parse(text, true).unwrap_err();

@@ -1,23 +1,24 @@
-//! What a source stores about a table's entry in its catalog, in order to notice changes that its log does not show.
+//! A record of a table's entry in the source's catalog. Comparing two of them reveals changes that the log does not
+//! show.
 //!
-//! The fields are the PostgreSQL source's own. Everything else uses only the methods of [`Fingerprint`].
+//! The fields belong to the PostgreSQL source. All other code uses only the methods of [`Fingerprint`].
 
 use serde::{Deserialize, Serialize};
 
-use super::{ColumnId, TableId, TableName, reading::is_default};
+use super::{ColumnId, TableId, TableName, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fingerprint {
     pub attributes: Vec<Attribute>,
-    /// The highest column number ever given, which betrays a column that came and went.
+    /// The highest column number ever assigned. It reveals a column that was added and then dropped again.
     pub last_attribute: ColumnId,
-    /// Where the rows lie: the table itself, or its leaf partitions.
+    /// The relations that store the rows: the table itself, or its leaf partitions.
     #[serde(rename = "members")]
     pub leaves: Vec<Leaf>,
-    /// Of a view, the `xmin` of its rule, which betrays a definition that was changed and changed back.
+    /// For a view, the `xmin` of its rewrite rule. It reveals a definition that was changed and then changed back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rule_version: Option<u32>,
-    /// It is polled, and no index shows that its key is unique.
+    /// Whether the table is polled and no index guarantees that its key is unique.
     #[serde(default, skip_serializing_if = "is_default")]
     pub key_is_unproven: bool,
 }
@@ -34,7 +35,7 @@ pub struct Attribute {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[serde(rename = "forms")]
     pub type_layouts: Vec<String>,
-    /// Of every enum in its type.
+    /// The labels of every enum in the column's type.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<EnumLabel>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -49,7 +50,7 @@ pub struct EnumLabel {
     pub version: u32,
 }
 
-/// Where a value has its enum labels.
+/// Where enum labels occur within a column's values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum LabelLocation {
     #[default]
@@ -68,30 +69,31 @@ pub struct Leaf {
     pub attachments: Vec<u32>,
     /// The OID of the catalog row that publishes it.
     pub publication: Option<u32>,
-    /// Under full identity, the OID of its primary key.
+    /// The OID of its primary key, if its replica identity is FULL.
     #[serde(default)]
     pub primary_key: Option<u32>,
     /// The OID of the constraint or index that makes `key` unique, unless that is the replica identity.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key_index: Option<u32>,
-    /// If it is published with its schema: the OID of that schema's row in the publication, and the `xmin` of the row
-    /// that ties the table to the schema.
+    /// Set if it is published through its database schema. Holds the OID of that schema's row in the publication, and
+    /// the `xmin` of the row that ties the table to the schema.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub schema_membership: Option<[u32; 2]>,
-    /// If the publication does not list it by name, and so lets it be made unlogged: the OID of its TOAST table, or zero.
+    /// The OID of its TOAST table, or zero if it has none. Set only if the publication does not list the table by name,
+    /// because only then can the table be made unlogged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub toast: Option<u32>,
-    /// The root's columns, in the order in which this member streams them.
+    /// The ids of the root's columns, in the order in which this partition streams them.
     pub layout: Vec<ColumnId>,
 }
 
 impl Fingerprint {
-    /// The ids under which the log carries the table's rows: its own, or those of its partitions.
+    /// Returns the ids that the table's rows have in the log: the table's own, or those of its partitions.
     pub fn leaf_ids(&self) -> impl Iterator<Item = TableId> {
         self.leaves.iter().map(|leaf| leaf.oid)
     }
 
-    /// The name of a column on the source, also of one that the spec hides.
+    /// Returns the name of a column in the source, even if the spec hides that column.
     pub fn column_name(&self, id: ColumnId) -> Option<&str> {
         self.attribute(id).map(|attribute| attribute.name.as_str())
     }
@@ -112,6 +114,6 @@ impl Fingerprint {
     }
 
     pub fn leaf(&self, oid: u32) -> Option<&Leaf> {
-        self.leaves.iter().find(|member| member.oid == oid)
+        self.leaves.iter().find(|leaf| leaf.oid == oid)
     }
 }

@@ -1,6 +1,7 @@
-//! Which of a target table's rows outlast a reload. Every connector follows these rules.
+//! Decides which rows of a target table survive a reload. Every connector follows these rules.
 //!
-//! History, soft-deleted rows and adopted rows exist only in the target, so a reload that lost them could not be undone.
+//! History, soft-deleted rows and adopted rows exist only in the target. If a reload lost them, no snapshot could bring
+//! them back.
 
 use super::{BackfillMode, Error, LoadingMode, OnExistingTable, Reason, SchemaDiff, Table, TableName, Truncates};
 
@@ -9,19 +10,20 @@ pub enum KeptRows {
     Nothing,
     /// The snapshot was skipped, so all rows stay as they are.
     Untouched,
-    /// All rows stay, and a `truncate` row says that the log begins anew.
+    /// All rows stay, and a `truncate` row marks where the new snapshot begins.
     History,
-    /// The rows whose keys the snapshot lacks stay, marked as deleted.
+    /// Rows whose keys are not in the snapshot stay, and are marked as deleted.
     SoftDeleted,
-    /// The rows whose keys the snapshot lacks stay.
+    /// Rows whose keys are not in the snapshot stay as they are.
     Unreplaced,
-    /// The same, but only those that Tailrace never wrote, which have no `__transaction_order`.
+    /// Rows whose keys are not in the snapshot stay only if Tailrace never wrote them. Such rows have no
+    /// `__transaction_order`.
     Adopted,
 }
 
 impl KeptRows {
-    /// `earlier` is what this River loaded there before. `adopts` says that the table has someone else's rows, and
-    /// that this load takes it over.
+    /// `earlier` is the table that this River last loaded into the same target table. `adopts` is true if the target
+    /// table holds rows that something else wrote, and this load takes it over.
     pub fn of(earlier: Option<&Table>, table: &Table, policy: OnExistingTable, adopts: bool) -> Self {
         if table.start == BackfillMode::Skipped && (earlier.is_some() || policy != OnExistingTable::Replace) {
             return Self::Untouched;
@@ -54,7 +56,7 @@ impl Table {
         self.is_append_only() || self.has_soft_deletes()
     }
 
-    /// Whether the target keeps rows that the source no longer has. A reload cannot make up for a missed change to those.
+    /// Whether the target keeps rows that the source has removed. A resync cannot repair a missed change to such a row.
     pub fn keeps_removed_rows(&self) -> bool {
         self.keeps_history() || self.ignores_truncates()
     }
@@ -67,20 +69,20 @@ impl Table {
     /// Whether the rows of `earlier` can be found by this table's key. Its columns may have been renamed.
     pub fn has_key_of(&self, earlier: &Table) -> bool {
         let diff = SchemaDiff::between(earlier, self);
-        let key_now = earlier.key_columns().into_iter().map(|column| Some(diff.successor(&column)?.id));
-        key_now.eq(self.key.iter().copied().map(Some)) && self.derives_key_like(earlier)
+        let earlier_key = earlier.key_columns().into_iter().map(|column| Some(diff.successor(&column)?.id));
+        earlier_key.eq(self.key.iter().copied().map(Some)) && self.derives_key_like(earlier)
     }
 
-    /// What loading this table in the place of `earlier` would destroy, if anything.
+    /// Describes the rows that would be lost if this table replaced `earlier` in the target, if there are any.
     pub fn would_discard(&self, earlier: &Table) -> Option<&'static str> {
         if self.start == BackfillMode::DiscardHistory || self.target != earlier.target {
             return None;
         }
-        let is_shared_alike = self.is_member() == earlier.is_member();
-        if earlier.is_append_only() && !(self.is_append_only() && is_shared_alike) {
+        let same_membership = self.is_member() == earlier.is_member();
+        if earlier.is_append_only() && !(self.is_append_only() && same_membership) {
             Some("its AppendOnly history")
         } else if earlier.has_soft_deletes()
-            && !(self.has_soft_deletes() && is_shared_alike && self.has_key_of(earlier))
+            && !(self.has_soft_deletes() && same_membership && self.has_key_of(earlier))
         {
             Some("its soft-deleted rows")
         } else {
@@ -89,11 +91,11 @@ impl Table {
     }
 }
 
-/// `what` is as [`Table::would_discard`] gives it.
-pub fn history_at_risk(table: &TableName, what: &str) -> Error {
+/// Creates the error for a table that is stopped to protect `rows`, a description from [`Table::would_discard`].
+pub fn history_at_risk(table: &TableName, rows: &str) -> Error {
     Error::new(
         Reason::HistoryAtRisk,
-        format!("{table} is stopped, because loading it with its present settings and columns would discard {what}"),
+        format!("{table} is stopped, because loading it with its current settings and columns would discard {rows}"),
         format!(
             "Undo the change, or give the table another targetName. To discard those rows, run `tailrace history \
              restart RIVER {table} --discard-history`, or apply a restartHistoricalLoad with discardHistory."
@@ -108,15 +110,17 @@ mod tests {
 
     fn table(mode: LoadingMode, deletes: Deletes, key: usize, generation: i64) -> Table {
         let mut table = Table::sample(&[ColumnKind::Int32; 2], key);
-        (table.loading.mode, table.loading.deletes, table.generation) = (mode, deletes, Generation(generation));
+        table.loading.mode = mode;
+        table.loading.deletes = deletes;
+        table.generation = Generation(generation);
         table
     }
 
     #[test]
     fn history_is_either_kept_or_named_as_discarded() {
         use {Deletes::*, LoadingMode::*};
-        let forms = [(AppendOnly, Hard), (UpsertMerge, Soft), (UpsertMerge, Hard), (Overwrite, Hard)];
-        for (was, is, key) in forms.iter().flat_map(|was| forms.map(|is| [0, 1, 2].map(|key| (was, is, key)))).flatten()
+        let modes = [(AppendOnly, Hard), (UpsertMerge, Soft), (UpsertMerge, Hard), (Overwrite, Hard)];
+        for (was, is, key) in modes.iter().flat_map(|was| modes.map(|is| [0, 1, 2].map(|key| (was, is, key)))).flatten()
         {
             let (earlier, now) = (table(was.0, was.1, 1, 1), table(is.0, is.1, key, 3));
             let kept = KeptRows::of(Some(&earlier), &now, OnExistingTable::Fail, false);
@@ -130,7 +134,8 @@ mod tests {
     fn a_renamed_key_is_the_same_key() {
         let earlier = table(LoadingMode::UpsertMerge, Deletes::Soft, 1, 1);
         let mut now = Table { generation: Generation(3), ..earlier.clone() };
-        (now.columns[0].name, now.columns[0].target) = ("renamed".into(), "renamed".into());
+        now.columns[0].name = "renamed".into();
+        now.columns[0].target = "renamed".into();
         assert_eq!(KeptRows::of(Some(&earlier), &now, OnExistingTable::Fail, false), KeptRows::SoftDeleted);
     }
 }

@@ -1,4 +1,4 @@
-//! What a Target asks of a lake.
+//! The settings of a lake Target: plain files, Iceberg or Delta Lake.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use super::{Connector, Credentials, LoadingMode, Location, NameCase, Naming, Sec
 pub struct LakePlan {
     pub location: Location,
     pub format: LakeFormat,
-    /// How long a version can be read after another has replaced it.
+    /// How long a version of a table stays readable after a newer one has replaced it.
     pub retention: Duration,
 }
 
@@ -73,7 +73,7 @@ pub struct GluePlan {
 }
 
 impl LakePlan {
-    /// Most engines that read a lake take no notice of case, and Glue keeps none.
+    /// Names are compared without case, as most query engines do. Glue also stores them in lower case.
     pub fn naming(&self, case: NameCase) -> Naming {
         let is_glue = matches!(self.format, LakeFormat::Iceberg(Some(CatalogPlan::Glue(_))));
         Naming { case: if is_glue { NameCase::Lower } else { case }, case_insensitive: true, ascii: false }
@@ -81,12 +81,13 @@ impl LakePlan {
 }
 
 impl Connector {
-    /// A published file never changes, so nothing can be merged into it or taken out of it.
+    /// Whether the target is plain files. A published file never changes, so rows cannot be updated or deleted.
     pub fn only_appends(&self) -> bool {
         matches!(self, Self::Lake(lake) if matches!(lake.format, LakeFormat::Files(_)))
     }
 
-    pub fn mode(&self, asked: LoadingMode) -> LoadingMode {
-        if self.only_appends() && asked == LoadingMode::UpsertMerge { LoadingMode::AppendOnly } else { asked }
+    /// Returns the loading mode that this connector uses when the spec requests this one.
+    pub fn mode(&self, requested: LoadingMode) -> LoadingMode {
+        if self.only_appends() && requested == LoadingMode::UpsertMerge { LoadingMode::AppendOnly } else { requested }
     }
 }

@@ -1,33 +1,33 @@
-//! The words that every other module shares. No I/O.
+//! The types that all other modules share: tables, rows, positions, plans and errors. Nothing here does I/O.
 
 mod action;
 mod activity;
 mod backoff;
-mod builder;
 pub mod calendar;
+mod change_set;
 mod column_changes;
-mod delta;
 mod error;
 mod expression;
+mod extract;
 mod fingerprint;
 mod kept_columns;
 mod kept_rows;
 mod lake;
 pub mod large_rows;
-mod names;
-mod naming;
 mod plan;
 mod position;
-mod print;
-mod reading;
+mod print_value;
 mod report;
 mod rows;
+mod rows_builder;
 mod schedule;
 mod schema_diff;
 mod secret;
-mod shape_rules;
 mod shaping;
+mod shaping_rules;
 mod table;
+mod table_name;
+mod target_naming;
 pub mod testing;
 mod tracked_table;
 pub mod typo;
@@ -37,26 +37,31 @@ pub mod warehouse;
 pub use action::{Action, ActionPhase, ActionProgress, Operation, PointInTime};
 pub use activity::{Activity, ActivityFilter, SYSTEM_AUTHOR, SettingValue, Severity, SpecRevision};
 pub use backoff::{Retries, backoff};
-pub use builder::{CellsBuilder, FIELD_ID, RowsBuilder};
-pub use delta::*;
+pub use change_set::*;
 pub use error::{Error, ErrorClass, Reason, Result};
 pub use expression::{Expression, USE_A_LOGIC_RIVER};
+pub use extract::*;
 pub use fingerprint::*;
 pub use kept_rows::{KeptRows, history_at_risk};
 pub use lake::*;
-pub use names::{TableName, TablePattern, check_known};
-pub use naming::{MAX_NAME_BYTES, Naming};
 pub use plan::*;
 pub use position::Position;
-pub use reading::*;
 pub use report::*;
 pub use rows::{ChangeMetadata, Op, Rows};
+pub use rows_builder::{CellsBuilder, FIELD_ID, RowsBuilder};
 pub use schedule::Schedule;
 pub use schema_diff::{ColumnPair, SchemaDiff, TypeChange, common_canonical_type};
 pub use secret::Secret;
-pub use shape_rules::*;
 pub use shaping::*;
+pub use shaping_rules::*;
 pub use table::*;
+pub use table_name::{TableName, TablePattern, check_known};
+pub use target_naming::{MAX_NAME_BYTES, Naming};
 pub use tracked_table::{CaptureEnd, SchemaTransition, TrackedTable};
 pub use value::{BadValue, VALUE_LIMIT, Value};
 pub use warehouse::Warehouse;
+
+/// For `skip_serializing_if`, to leave a field out of stored JSON while it has its default value.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -1,4 +1,4 @@
-//! What a River asks for, with its Target and Secrets resolved and every default filled in.
+//! The plan: a River's spec with its Target and Secrets resolved and every default filled in.
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
@@ -9,13 +9,13 @@ use super::{ExtractRule, Naming, Schedule, Secret, ShapingRules, SpecRevision, T
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
-    /// Names the slot, the publication, the folder in the zone and the target's records.
-    /// At most 48 of `a-z`, `0-9`, `_` and `-`.
+    /// Identifies the River in the names of its slot, its publication, its folder in the File Zone and its checkpoints
+    /// in the target. It has at most 48 characters from `a-z`, `0-9`, `_` and `-`.
     pub id: String,
     pub source: SourcePlan,
     pub target: TargetPlan,
     pub zone: ZonePlan,
-    /// When to load. None is all the time.
+    /// When to load. `None` means continuously.
     pub schedule: Option<Schedule>,
     pub suspend: bool,
     pub spec_revision: SpecRevision,
@@ -23,7 +23,7 @@ pub struct Plan {
     pub schema_changes: SchemaChanges,
     pub new_tables: NewTables,
     pub snapshot_parallelism: usize,
-    /// A later rule refines an earlier one.
+    /// The entries of `tables`, in order. A later rule overrides the settings that it repeats from an earlier one.
     pub tables: Vec<TableRule>,
 }
 
@@ -43,9 +43,9 @@ pub struct Connection {
     pub url: Secret,
     pub user: Option<Secret>,
     pub password: Option<Secret>,
-    /// Log in with RDS IAM tokens for this region, in place of a password.
+    /// If set, Tailrace logs in with RDS IAM tokens for this region instead of a password.
     pub aws_iam_region: Option<String>,
-    /// PEM text, as are the two below.
+    /// The certificates to trust. This and the next two fields hold PEM text.
     pub ca: Option<Secret>,
     pub certificate: Option<Secret>,
     pub key: Option<Secret>,
@@ -83,6 +83,7 @@ impl Connector {
             Self::Warehouse(warehouse) => warehouse.naming(case),
         }
     }
+
     pub fn postgres(&self) -> Option<&Connection> {
         match self {
             Self::Postgres(connection) => Some(connection),
@@ -91,15 +92,15 @@ impl Connector {
     }
 }
 
-/// How changes become rows.
+/// The settings that decide how changes are applied to a target table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Loading {
     pub mode: LoadingMode,
-    /// None is the connector's fastest.
+    /// `None` means the connector's fastest method.
     pub merge_method: Option<MergeMethod>,
     pub deletes: Deletes,
     pub truncates: Truncates,
-    /// None is `Keep` where the table keeps history, and `Drop` elsewhere.
+    /// `None` means `Keep` if the table keeps history, and `Drop` otherwise.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dropped_columns: Option<DroppedColumns>,
 }
@@ -108,18 +109,18 @@ pub struct Loading {
 pub struct ZonePlan {
     /// Each River has a folder here, named by its id.
     pub location: Location,
-    /// None keeps everything.
+    /// How long loaded data is kept. `None` means forever.
     pub retention: Option<Duration>,
     /// A managed zone is removed with its River.
     pub managed: bool,
-    /// Says that the Target now names another zone than this one, which the River began with.
+    /// A warning that is set if the Target has been edited to name another zone. The River keeps using this one.
     pub ignored_edit: Option<super::Error>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Location {
     Folder(PathBuf),
-    /// `s3://`, `gs://` or `az://`.
+    /// A bucket, whose URL starts with `s3://`, `gs://` or `az://`.
     Bucket {
         url: String,
         endpoint: Option<String>,
@@ -129,13 +130,13 @@ pub enum Location {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Credentials {
-    /// Keyed by that cloud's usual variables, such as `AWS_ACCESS_KEY_ID`.
+    /// Secrets, keyed by the names of the cloud's usual environment variables, such as `AWS_ACCESS_KEY_ID`.
     Keys(BTreeMap<String, Secret>),
     /// The pod's cloud identity.
     Ambient,
 }
 
-/// One entry of `tables`. What it leaves out stays as earlier entries set it.
+/// One entry of `tables`. A setting that it leaves out keeps the value from earlier entries.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TableRule {
     pub pattern: TablePattern,
@@ -152,7 +153,7 @@ pub struct TableRule {
     pub dropped_columns: Option<DroppedColumns>,
 }
 
-/// A setting with a few fixed values, of which the first is the default.
+/// Declares enums for settings with a few fixed values. The first value of each is its default.
 macro_rules! choices {
     ($($name:ident { $first:ident $(, $other:ident)* })*) => {$(
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -1,8 +1,10 @@
+//! Positions in the source's log.
+
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-/// A place in the source's log. Later commits have higher positions, and only the source knows more about them.
+/// A place in the source's log. Later commits have higher positions. Only the source knows what else the number means.
 ///
 /// It is stored and parsed in the notation of a PostgreSQL LSN, whatever the source is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -10,9 +12,9 @@ use serde::{Deserialize, Serialize};
 pub struct Position(pub u64);
 
 impl Position {
-    /// Lies before every commit.
+    /// The position before every commit.
     pub const START: Self = Self(0);
-    /// Lies after every commit.
+    /// The position after every commit.
     pub const MAX: Self = Self(u64::MAX);
 
     pub fn bytes_since(self, earlier: Self) -> u64 {
@@ -33,10 +35,10 @@ impl FromStr for Position {
         let half = |digits| u32::from_str_radix(digits, 16).ok().map(u64::from);
         let position = match text.split_once('/') {
             Some((high, low)) => half(high).zip(half(low)).map(|(high, low)| high << 32 | low),
-            // As in a row's `__lsn`.
+            // A plain decimal number, as in the `__lsn` column.
             None => text.parse().ok(),
         };
-        position.map(Self).ok_or_else(|| format!("{text:?} is not a WAL position such as 0/16B3748 or 23803720"))
+        position.map(Self).ok_or_else(|| format!("{text:?} is not a WAL position. Write it as 0/16B3748 or 23803720"))
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a worker tells the outside about itself. A report is never read back as truth.
+//! The status that a worker reports about itself. It is only for display: nothing relies on it for correctness.
 
 use std::time::Duration;
 
@@ -18,17 +18,17 @@ pub struct PrintedPosition {
 pub struct Report {
     /// False until the worker has reached its source and target and knows its tables.
     pub started: bool,
-    /// Capture, snapshots and load have all stopped, as the spec asks.
+    /// Whether capture, snapshots and loading have all stopped because the spec suspends the River.
     pub suspended: bool,
-    /// What stops capture or load as a whole.
+    /// The errors that stop capture or loading for all tables.
     pub errors: Vec<Error>,
-    /// What a person should know, though the River works.
+    /// Problems that the user should know about, but that do not stop the River.
     pub warnings: Vec<Error>,
-    /// The source's WAL position.
+    /// The current position of the source's log.
     pub source: Option<PrintedPosition>,
     /// Every commit before this is durable in the File Zone.
     pub captured: Option<PrintedPosition>,
-    /// Every commit before this is in the streaming tables.
+    /// Every commit before this is in the target, for all tables that are streaming.
     pub loaded: Option<PrintedPosition>,
     /// When a load last changed rows, in milliseconds since 1970.
     pub last_load_ms: Option<i64>,
@@ -36,7 +36,7 @@ pub struct Report {
     pub next_load_ms: Option<i64>,
     /// The age of the oldest commit that is not loaded; zero when there is none.
     pub lag: Duration,
-    /// The same for the File Zone.
+    /// The age of the oldest commit that is not in the File Zone; zero when there is none.
     pub capture_lag: Duration,
     pub retained_wal_bytes: Option<u64>,
     pub zone_bytes: u64,
@@ -53,9 +53,9 @@ pub struct TableReport {
     /// The age of its oldest commit that is not loaded; zero when there is none.
     pub lag: Duration,
     pub counts: ChangeCounts,
-    /// Why it is `Failed`, or what it waits for.
+    /// Why the table is `Failed`, or what it is waiting for.
     pub error: Option<Error>,
-    /// Something to know that is no failure, such as that the source table was dropped.
+    /// Information that is not a failure, such as that the source table was dropped.
     pub note: Option<String>,
 }
 
@@ -74,13 +74,13 @@ pub enum TableState {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SnapshotProgress {
     pub rows_copied: u64,
-    /// Exact once `done`.
+    /// An estimate of the total, which becomes exact once `done` is true.
     pub rows_estimated: u64,
-    /// The snapshot is in the target.
+    /// Whether the snapshot is in the target.
     pub done: bool,
 }
 
-/// Changes captured since the table joined.
+/// Counts of captured changes, in one part or since the table was added to the River.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ChangeCounts {
     pub inserts: u64,
@@ -90,7 +90,7 @@ pub struct ChangeCounts {
     pub truncates: u64,
 }
 
-/// Something that happened once and that a person should know. In a cluster it becomes an Event.
+/// A one-time event that the user should know about. In a cluster it becomes a Kubernetes Event.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Notice {
     pub warning: bool,
@@ -101,11 +101,12 @@ pub struct Notice {
 /// One line of `tailrace check`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
-    /// What was tried, such as `source` or `table public.orders`.
+    /// What was checked, such as `source` or `table public.orders`.
     pub subject: String,
     pub outcome: Result<String, Error>,
 }
 
+/// Prints a number with its noun, such as "1 table" or "2 tables".
 pub fn counted(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -1,4 +1,5 @@
-//! Reading rows out of Arrow, in the table's present columns whatever columns they were written with.
+//! Reads rows from an Arrow batch. The rows appear with the table's current columns, even if they were written with
+//! others.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -14,7 +15,7 @@ use super::{Column, ColumnKind, Error, FIELD_ID, Generation, Position, Result, R
 pub enum Op {
     Snapshot,
     Insert,
-    /// The old key, or the whole old row of a keyless table. Its `Update` comes next.
+    /// The old key of an updated row, or the whole old row if the table has no key. The `Update` is the next row.
     Before,
     Update,
     Delete,
@@ -36,7 +37,7 @@ impl Op {
     }
 }
 
-/// Where a row stands in the source's history.
+/// When and where a change was committed in the source.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ChangeMetadata {
     pub transaction: Option<i64>,
@@ -46,24 +47,40 @@ pub struct ChangeMetadata {
 }
 
 impl ChangeMetadata {
-    pub fn of_snapshot(generation: Generation, point: Position, taken_ms: i64) -> Self {
-        Self { transaction: None, order: generation.snapshot_order(), position: point, time_ms: taken_ms }
+    pub fn of_snapshot(generation: Generation, position: Position, taken_ms: i64) -> Self {
+        Self { transaction: None, order: generation.snapshot_order(), position, time_ms: taken_ms }
     }
 }
 
 pub struct Rows {
     len: usize,
     columns: Vec<(Cells, Option<NullBuffer>)>,
-    /// By column, unless it is younger than these rows.
+    /// The Arrow array of each column, or `None` for a column that was added after these rows were written.
     arrays: Vec<Option<ArrayRef>>,
-    /// By row and column: the text of a value beside its column, or None for an unchanged one.
-    notes: hashbrown::HashMap<(usize, usize), Option<String>>,
-    stamps: Stamps,
+    special_values: SpecialValues,
+    metadata: RowMetadata,
 }
 
-enum Stamps {
+/// The values that are stored as NULL but are not NULL, by row and column index.
+type SpecialValues = hashbrown::HashMap<(usize, usize), SpecialValue>;
+
+enum SpecialValue {
+    UnchangedToast,
+    OutOfRange(String),
+}
+
+enum RowMetadata {
+    /// All rows of a snapshot have the same metadata.
     Shared(ChangeMetadata),
-    Each { ops: Vec<Op>, numbers: Box<[Int64Array; 4]> },
+    PerRow(Box<MetadataColumns>),
+}
+
+struct MetadataColumns {
+    ops: Vec<Op>,
+    transaction: Int64Array,
+    order: Int64Array,
+    position: Int64Array,
+    time_ms: Int64Array,
 }
 
 enum Cells {
@@ -77,84 +94,83 @@ enum Cells {
     Uuid(FixedSizeBinaryArray),
     Bytes(BinaryArray),
     Text(StringArray),
-    /// One row that stands for all, in a column that is younger than these rows.
+    /// A column that was added after these rows were written. The single row here holds the value for all of them.
     Missing(Box<Rows>),
 }
 
 impl Rows {
-    /// Columns are found by id. `shared` is the stamp of rows that carry none.
+    /// Finds the columns in `batch` by their ids. `shared` is the metadata for rows that store none of their own.
     pub fn new(batch: &RecordBatch, columns: &[Column], shared: ChangeMetadata) -> Result<Self> {
-        Self::view(batch, columns, shared).ok_or_else(|| Error::internal("a file does not have its table's columns"))
+        Self::try_new(batch, columns, shared)
+            .ok_or_else(|| Error::internal("The columns of a Parquet file do not match those of its table"))
     }
 
-    fn view(batch: &RecordBatch, columns: &[Column], shared: ChangeMetadata) -> Option<Self> {
+    fn try_new(batch: &RecordBatch, columns: &[Column], shared: ChangeMetadata) -> Option<Self> {
         let fields = batch.schema_ref().fields().iter().zip(batch.columns());
         let by_id: HashMap<i16, _> = fields
             .filter_map(|(field, array)| Some((field.metadata().get(FIELD_ID)?.parse().ok()?, (field.name(), array))))
             .collect();
-        let mut positions = HashMap::new();
+        let mut index_by_name = HashMap::new();
         let mut cells = Vec::with_capacity(columns.len());
-        for (position, column) in columns.iter().enumerate() {
+        for (index, column) in columns.iter().enumerate() {
             cells.push(match by_id.get(&column.id) {
                 Some((name, array)) => {
-                    positions.insert(name.as_str(), position);
+                    index_by_name.insert(name.as_str(), index);
                     (Cells::new(column.kind, array)?, array.nulls().filter(|nulls| nulls.null_count() > 0).cloned())
                 }
                 None => (Cells::missing(column)?, None),
             });
         }
-        let (notes, stamps) = (notes(batch, &positions)?, Stamps::new(batch, shared)?);
-        let array = |column: &Column| by_id.get(&column.id).map(|(_, array)| in_present_type(column.kind, array));
+        let special_values = read_special_values(batch, &index_by_name)?;
+        let metadata = RowMetadata::new(batch, shared)?;
+        let array = |column: &Column| by_id.get(&column.id).map(|(_, array)| with_current_type(column.kind, array));
         let arrays = columns.iter().map(array).collect();
-        Some(Self { len: batch.num_rows(), columns: cells, arrays, notes, stamps })
+        Some(Self { len: batch.num_rows(), columns: cells, arrays, special_values, metadata })
     }
 
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// A whole column, if no value is missing from it.
-    pub fn array(&self, position: usize) -> Option<&ArrayRef> {
-        self.arrays[position].as_ref().filter(|_| self.notes.keys().all(|(_, noted)| *noted != position))
+    /// Returns a column's Arrow array, unless the column has a value that the array does not hold.
+    pub fn array(&self, index: usize) -> Option<&ArrayRef> {
+        self.arrays[index].as_ref().filter(|_| self.special_values.keys().all(|(_, column)| *column != index))
     }
 
     pub fn has_shared_metadata(&self) -> bool {
-        matches!(self.stamps, Stamps::Shared(_))
+        matches!(self.metadata, RowMetadata::Shared(_))
     }
 
     pub fn op(&self, row: usize) -> Op {
-        match &self.stamps {
-            Stamps::Shared(_) => Op::Snapshot,
-            Stamps::Each { ops, .. } => ops[row],
+        match &self.metadata {
+            RowMetadata::Shared(_) => Op::Snapshot,
+            RowMetadata::PerRow(columns) => columns.ops[row],
         }
     }
 
     pub fn metadata(&self, row: usize) -> ChangeMetadata {
-        match &self.stamps {
-            Stamps::Shared(stamp) => *stamp,
-            Stamps::Each { numbers, .. } => {
-                let [transaction, order, lsn, time] = &**numbers;
-                ChangeMetadata {
-                    transaction: transaction.is_valid(row).then(|| transaction.value(row)),
-                    order: order.value(row),
-                    position: Position(lsn.value(row) as u64),
-                    time_ms: time.value(row),
-                }
-            }
+        match &self.metadata {
+            RowMetadata::Shared(shared) => *shared,
+            RowMetadata::PerRow(columns) => ChangeMetadata {
+                transaction: columns.transaction.is_valid(row).then(|| columns.transaction.value(row)),
+                order: columns.order.value(row),
+                position: Position(columns.position.value(row) as u64),
+                time_ms: columns.time_ms.value(row),
+            },
         }
     }
 
-    /// The positions of the columns that this row left unchanged.
+    /// Returns the indexes of the columns in which this row has an unchanged TOAST value.
     pub fn unchanged(&self, row: usize) -> impl Iterator<Item = usize> {
-        let width = if self.notes.is_empty() { 0 } else { self.columns.len() };
-        (0..width).filter(move |&position| matches!(self.value(position, row), Value::Unchanged))
+        let width = if self.special_values.is_empty() { 0 } else { self.columns.len() };
+        (0..width).filter(move |&index| matches!(self.value(index, row), Value::Unchanged))
     }
 
     #[inline(always)]
-    pub fn value(&self, position: usize, row: usize) -> Value<'_> {
-        let (cells, nulls) = &self.columns[position];
+    pub fn value(&self, index: usize, row: usize) -> Value<'_> {
+        let (cells, nulls) = &self.columns[index];
         if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
-            return if self.notes.is_empty() { Value::Null } else { self.noted(position, row) };
+            return if self.special_values.is_empty() { Value::Null } else { self.special_value(index, row) };
         }
         match cells {
             Cells::Bool(cells) => Value::Bool(cells.value(row)),
@@ -171,12 +187,15 @@ impl Rows {
         }
     }
 
-    fn noted(&self, position: usize, row: usize) -> Value<'_> {
-        let note = self.notes.get(&(row, position));
-        note.map_or(Value::Null, |text| text.as_deref().map_or(Value::Unchanged, Value::OutOfRange))
+    fn special_value(&self, index: usize, row: usize) -> Value<'_> {
+        match self.special_values.get(&(row, index)) {
+            Some(SpecialValue::UnchangedToast) => Value::Unchanged,
+            Some(SpecialValue::OutOfRange(text)) => Value::OutOfRange(text),
+            None => Value::Null,
+        }
     }
 
-    /// A call of its own, since a function that calls itself is not inlined.
+    /// This is a separate function because [`Self::value`] could not be inlined if it called itself.
     #[inline(never)]
     fn only_value(&self) -> Value<'_> {
         self.value(0, 0)
@@ -208,7 +227,8 @@ impl Cells {
     }
 
     fn missing(column: &Column) -> Option<Self> {
-        let (columns, mut scratch) = (std::slice::from_ref(column), Vec::new());
+        let columns = std::slice::from_ref(column);
+        let mut scratch = Vec::new();
         let value = match &column.value_in_older_rows {
             Some(text) => Value::parse(column.kind, text.as_bytes(), &mut scratch).ok()?,
             None => Value::Null,
@@ -216,29 +236,27 @@ impl Cells {
         let mut one = RowsBuilder::without_metadata(columns);
         one.push(0, value).ok()?;
         one.end_row();
-        Some(Self::Missing(Box::new(Rows::view(&one.finish().ok()?, columns, ChangeMetadata::default())?)))
+        Some(Self::Missing(Box::new(Rows::try_new(&one.finish().ok()?, columns, ChangeMetadata::default())?)))
     }
 }
 
-impl Stamps {
+impl RowMetadata {
     fn new(batch: &RecordBatch, shared: ChangeMetadata) -> Option<Self> {
         let Some(ops) = batch.column_by_name(metadata::OP) else { return Some(Self::Shared(shared)) };
         let parse = |text| Op::ALL.into_iter().find(|op| Some(op.as_str()) == text);
         let number = |name| batch.column_by_name(name)?.as_primitive_opt::<Int64Type>().cloned();
-        Some(Self::Each {
+        Some(Self::PerRow(Box::new(MetadataColumns {
             ops: ops.as_string_opt::<i32>()?.iter().map(parse).collect::<Option<_>>()?,
-            numbers: Box::new([
-                number(metadata::TRANSACTION_ID)?,
-                number(metadata::TRANSACTION_ORDER)?,
-                number(metadata::LSN)?,
-                number(metadata::TS_MS)?,
-            ]),
-        })
+            transaction: number(metadata::TRANSACTION_ID)?,
+            order: number(metadata::TRANSACTION_ORDER)?,
+            position: number(metadata::LSN)?,
+            time_ms: number(metadata::TS_MS)?,
+        })))
     }
 }
 
-/// A `numeric` may have been given more digits since its file was written.
-fn in_present_type(kind: ColumnKind, array: &ArrayRef) -> ArrayRef {
+/// Gives a decimal array its column's current precision, which may have grown since the file was written.
+fn with_current_type(kind: ColumnKind, array: &ArrayRef) -> ArrayRef {
     match (kind, array.as_primitive_opt::<Decimal128Type>()) {
         (ColumnKind::Decimal { precision, scale }, Some(decimals)) => {
             Arc::new(decimals.clone().with_data_type(arrow_schema::DataType::Decimal128(precision, scale as i8)))
@@ -247,10 +265,8 @@ fn in_present_type(kind: ColumnKind, array: &ArrayRef) -> ArrayRef {
     }
 }
 
-fn notes(
-    batch: &RecordBatch,
-    positions: &HashMap<&str, usize>,
-) -> Option<hashbrown::HashMap<(usize, usize), Option<String>>> {
+/// Reads the two JSON columns that list each row's unchanged TOAST values and out-of-range values.
+fn read_special_values(batch: &RecordBatch, index_by_name: &HashMap<&str, usize>) -> Option<SpecialValues> {
     let texts = |name| {
         let array = batch.column_by_name(name).filter(|array| array.null_count() < array.len());
         array
@@ -260,14 +276,21 @@ fn notes(
             .enumerate()
             .filter_map(|(row, text)| Some((row, text?)))
     };
-    let mut notes = hashbrown::HashMap::new();
-    let mut note = |row, name: &str, text| notes.extend(positions.get(name).map(|&position| ((row, position), text)));
+    let mut values = SpecialValues::new();
+    let mut insert = |row, name: &str, value| {
+        if let Some(&index) = index_by_name.get(name) {
+            values.insert((row, index), value);
+        }
+    };
     for (row, json) in texts(metadata::UNCHANGED) {
-        serde_json::from_str::<Vec<String>>(json).ok()?.iter().for_each(|name| note(row, name, None));
+        for name in serde_json::from_str::<Vec<String>>(json).ok()? {
+            insert(row, &name, SpecialValue::UnchangedToast);
+        }
     }
     for (row, json) in texts(metadata::OUT_OF_RANGE) {
-        let beside: BTreeMap<String, String> = serde_json::from_str(json).ok()?;
-        beside.into_iter().for_each(|(name, text)| note(row, &name, Some(text)));
+        for (name, text) in serde_json::from_str::<BTreeMap<String, String>>(json).ok()? {
+            insert(row, &name, SpecialValue::OutOfRange(text));
+        }
     }
-    Some(notes)
+    Some(values)
 }

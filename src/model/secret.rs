@@ -1,3 +1,5 @@
+//! A string type that keeps passwords and keys out of debug output.
+
 use std::fmt;
 
 /// Text that must not reach a log, a status or an error.

@@ -1,14 +1,15 @@
-//! How a table differs from its source. These types are stored with the table.
+//! The shaping of a table: how its columns and rows differ from the source's. These types are stored with the table.
 //!
-//! Nearly all shaping is done before the File Zone. A connector sees an excluded column not at all, and a renamed,
-//! hashed, cast or source-calculated one as an ordinary column, whose `kind` and `postgres_type` are the result's.
-//! Three things are left to it:
+//! Nearly all shaping happens before rows reach the File Zone. A connector never sees an excluded column. It sees a
+//! renamed, hashed, cast or source-calculated column as an ordinary one, whose `kind` and `canonical_type` describe the
+//! result. That leaves a connector three duties:
 //!
-//! - It maps a column's type by [`Table::mapping_of`], and keys its records and asides by [`Table::record_name`].
-//! - If [`Connector::calculates`], it keeps [`Shaping::calculated`].
-//! - If [`Connector::merges_tables`], it keeps the rules of [`Table::member`].
+//! - It maps each column's type as [`Table::mapping_of`] says, and identifies its checkpoints and staging tables by
+//!   [`Table::checkpoint_name`].
+//! - If it supports calculated columns, it maintains those in [`Shaping::calculated`].
+//! - If it supports `mergeInto`, it follows the rules in [`Table::member_name`].
 //!
-//! A table that asks for more than its connector declares is refused before anything is captured.
+//! A table that needs something its connector does not support is rejected before anything is captured.
 
 use std::collections::BTreeMap;
 
@@ -16,82 +17,85 @@ use serde::{Deserialize, Serialize};
 
 use super::{Column, ColumnId, ColumnKind, Connector, Error, Reason, Result, Table, TableName, TypeMapping};
 
-/// The id of `__source`. The source's columns have ids up to 1600, and those that it calculates lie between.
+/// The id of `__source`. The source's own columns have ids up to 1600, and source-calculated ones lie in between.
 pub const SOURCE_COLUMN: ColumnId = i16::MAX;
 /// The id of `__partition`, which holds the OID of each row's partition.
 pub const PARTITION_COLUMN: ColumnId = SOURCE_COLUMN - 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Shaping {
-    /// A condition in the source's SQL.
+    /// The row filter, as a condition in the source's SQL.
     pub filter: Option<Formula>,
     /// The columns whose values are not simply copied.
     pub derived: BTreeMap<ColumnId, Derivation>,
     /// The source's columns that are excluded, hashed or replaced. Their values are neither stored nor shown.
     pub hidden: BTreeMap<ColumnId, String>,
-    /// Names that an optional rule hides and that the source lacks. A dropped column of such a name is not kept.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    /// The names of columns that an optional rule hides and that the source does not have. A dropped column with such a
+    /// name is not kept.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hidden_and_absent: Vec<String>,
-    /// The source's columns that are hashed or that formulas read, and with any formula those of the key.
+    /// The source's columns that are hashed or that a formula reads. If there is any formula, the key columns too.
     pub inputs: BTreeMap<ColumnId, Input>,
-    /// Columns that only the target has, after all others. They are in no [`super::Rows`].
+    /// Columns that the target calculates. They come after all others, and never appear in [`super::Rows`].
     ///
-    /// After every commit, each holds its expression over the row's other columns, large values that an update did
-    /// not send included. `reshape` and `install` add, drop and recalculate them, for kept rows too.
+    /// After every commit, each must equal its expression over the row's other columns, including unchanged TOAST
+    /// values. A target's `alter_columns` and `reload` add, drop and recalculate them, also in kept rows.
     pub calculated: Vec<CalculatedColumn>,
 }
 
-/// One expression in the source's SQL, safe to put in a statement as it is.
+/// One expression in the source's SQL. It has been validated, so it is safe to embed in a statement.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Formula {
     pub sql: String,
     pub reads: Vec<ColumnId>,
 }
 
+/// How the values of one column are derived from the source's row.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Derivation {
-    /// None takes the source's column as it is.
+    /// `None` means the value of the source's column.
     pub formula: Option<Formula>,
-    /// Applied last, by the worker, to the text form.
+    /// The worker applies the hash last, to the value's text form.
     pub hash: Option<Hashing>,
-    /// The spec gave the column its type.
+    /// Whether the spec sets the column's type.
     pub typed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Hashing {
     Plain,
-    /// With a short digest that tells one key from another. The key itself is only in the plan.
+    /// Holds a short digest of the key, so that a change of key is noticed. The key itself is only in the plan.
     Keyed(String),
 }
 
+/// A source column that a formula or a hash reads.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Input {
     pub name: String,
-    /// What follows `::` to make a value of the column from its text: a type, and perhaps a collation.
+    /// The SQL that follows `::` in a cast from text to this column: a type, and possibly a collation.
     pub declared: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CalculatedColumn {
     pub target: String,
-    /// In the target's SQL, over the target names of [`Table::columns`]. It is one expression, with no comment.
+    /// One expression in the target's SQL, with no comments. It refers to [`Table::columns`] by their target names.
     pub expression: String,
-    /// With `postgres_type`, the type to cast the result to. It is mapped as `Native`.
+    /// This and `canonical_type` give the type that the result is cast to. Its type mapping is always `Native`.
     pub kind: ColumnKind,
     #[serde(rename = "postgres_type")]
     pub canonical_type: String,
 }
 
 impl Connector {
+    /// Whether the target can calculate columns from an `expression`.
     pub fn calculates(&self) -> bool {
         matches!(self, Self::Postgres(_) | Self::Warehouse(_))
     }
 
+    /// Whether the target supports `mergeInto`.
     pub fn merges_tables(&self) -> bool {
-        // It can only replace a table as a whole.
+        // Treasure Data can only replace a table as a whole.
         !self.warehouse().is_some_and(|warehouse| matches!(warehouse.vendor, super::warehouse::Vendor::TreasureData(_)))
     }
 }
@@ -105,7 +109,7 @@ impl Shaping {
         self.derived.get(&column)?.formula.as_ref()
     }
 
-    /// The filter too.
+    /// Returns every formula, including the filter.
     pub fn formulas(&self) -> impl Iterator<Item = &Formula> {
         self.filter.iter().chain(self.derived.values().filter_map(|derivation| derivation.formula.as_ref()))
     }
@@ -114,7 +118,7 @@ impl Shaping {
         self.formulas().next().is_some()
     }
 
-    /// Whether streamed values need more than copying. They must then come in their text form.
+    /// Whether streamed rows are filtered or have derived values. If so, the source must send values as text.
     pub fn changes_rows(&self) -> bool {
         self.filter.is_some() || !self.derived.is_empty()
     }
@@ -125,7 +129,7 @@ impl Shaping {
 }
 
 impl Column {
-    /// With no name in the target yet.
+    /// Creates a text column that has no target name yet.
     pub fn text(id: ColumnId, name: &str) -> Self {
         Self {
             id,
@@ -140,21 +144,26 @@ impl Column {
 }
 
 impl Table {
-    /// A column's own `type` goes before the River's `typeMapping`.
+    /// Returns the type mapping for a column. A column's own `type` takes precedence over the River's `typeMapping`.
     pub fn mapping_of(&self, column: &Column) -> TypeMapping {
         let typed = self.shaping.derived.get(&column.id).is_some_and(|derivation| derivation.typed);
         if typed { TypeMapping::Native } else { self.type_mapping }
     }
 
-    /// The value of `__source`, if this is one of several tables that `mergeInto` gives one `target`.
+    /// Returns the value of `__source` if this is a member: one of several tables that `mergeInto` loads into one
+    /// target table.
     ///
-    /// `__source` is an ordinary text column with the id [`SOURCE_COLUMN`], filled in every row, that of a truncate
-    /// too. It leads the key, if there is one, so keyed changes need no care. Members agree on their key, their
-    /// loading mode and their deletes. Each has its own generation, record and aside, and may lack columns of the
-    /// others or have a narrower integer, numeric or text type for one. Column ids mean nothing between members.
+    /// `__source` is an ordinary text column with the id [`SOURCE_COLUMN`]. It is set in every row, including the row
+    /// of a truncate. If the table has a key, `__source` is its first column, so changes by key need no special
+    /// handling.
     ///
-    /// So a connector that merges tables must keep a truncate, `install` and `reshape` to the rows with this value,
-    /// match columns by name, and drop none that another member has. The first `install` makes the table.
+    /// All members have the same key, loading mode and `deletes` setting. Each has its own generation, checkpoint and
+    /// staging table. A member may lack columns that others have, or have a narrower integer, numeric or text type for
+    /// one. Column ids cannot be compared between members.
+    ///
+    /// A connector that supports `mergeInto` must therefore limit a truncate, `reload` and `alter_columns` to the rows
+    /// with this value, match columns by name, and never drop a column that another member has. The first `reload`
+    /// creates the table.
     pub fn member_name(&self) -> Option<String> {
         self.is_member().then(|| self.name.to_string())
     }
@@ -163,18 +172,19 @@ impl Table {
         self.columns.last().is_some_and(|column| column.id == SOURCE_COLUMN)
     }
 
-    /// Its columns, and then the other ones that formulas read.
+    /// Returns the ids of the table's columns, followed by those of the other columns that formulas read.
     pub fn streamed_columns(&self) -> Vec<ColumnId> {
         let others = self.shaping.inputs.keys().copied().filter(|&id| self.column_index(id).is_none());
         self.columns.iter().map(|column| column.id).chain(others).collect()
     }
 
-    /// Whether a key in the File Zone or the target can be looked for in the source.
+    /// Whether the key is unchanged by shaping, so that a key from the File Zone or the target can be looked up in the
+    /// source.
     pub fn has_plain_key(&self) -> bool {
         self.key.iter().all(|id| !self.shaping.derived.contains_key(id))
     }
 
-    /// Whether both hash or cast their keys alike.
+    /// Whether both tables hash or cast their keys in the same way.
     pub fn derives_key_like(&self, other: &Table) -> bool {
         self.key
             .iter()
@@ -182,14 +192,15 @@ impl Table {
             .eq(other.key.iter().map(|id| other.shaping.derived.get(id)))
     }
 
-    /// Whether it is the spec, and not the source, that says if and how this column arrives.
+    /// Whether the spec, rather than the source, decides whether this column is loaded and what it holds.
     pub fn has_column_rule(&self, column: ColumnId) -> bool {
         [SOURCE_COLUMN, PARTITION_COLUMN].contains(&column)
             || self.shaping.derived.contains_key(&column)
             || self.shaping.hidden.contains_key(&column)
     }
 
-    /// What tells this table's records and aside from all others of its River: `target`, unless it is a member.
+    /// Returns the name that identifies this table's checkpoint and staging table within its River. It is `target`,
+    /// with the member's name appended for a member.
     pub fn checkpoint_name(&self) -> TableName {
         match self.member_name() {
             Some(member) => TableName::new(&self.target.schema, format!("{}/{member}", self.target.name)),
@@ -197,30 +208,37 @@ impl Table {
         }
     }
 
-    /// Takes out of an earlier form of a table what its present rules hide, and what the target calculates from that.
-    pub fn apply_hiding_rules_of(&mut self, now: &Table) -> Result<()> {
-        let hidden: Vec<_> = now.newly_hidden(self).into_iter().cloned().collect();
+    /// Removes from this earlier version of a table the columns that `current` hides, and any calculated columns that
+    /// depend on them.
+    pub fn apply_hiding_rules_of(&mut self, current: &Table) -> Result<()> {
+        let hidden: Vec<_> = current.newly_hidden(self).into_iter().cloned().collect();
         if let Some(key) = hidden.iter().find(|column| self.key.contains(&column.id)) {
-            let cause = format!("The key column {} of {} is hidden now, and was not then", key.name, self.name);
+            let cause = format!(
+                "The key column {} of {} is hidden by a column rule that did not apply at that position",
+                key.name, self.name
+            );
             return Err(Error::new(Reason::OutOfReach, cause, "Choose a later position, or leave the table out."));
         }
         self.columns.retain(|column| !hidden.contains(column));
-        let names =
-            |column: &Column, expression: &str| expression.to_lowercase().contains(&column.target.to_lowercase());
-        self.shaping.calculated.retain(|own| !hidden.iter().any(|column| names(column, &own.expression)));
+        let mentions =
+            |expression: &str, column: &Column| expression.to_lowercase().contains(&column.target.to_lowercase());
+        self.shaping
+            .calculated
+            .retain(|calculated| !hidden.iter().any(|column| mentions(&calculated.expression, column)));
         Ok(())
     }
 
-    /// The columns of `earlier` that hold in the clear what this table hides. A reload must not keep their values.
+    /// Returns the columns that `earlier` stored in clear text and that this table hides. A reload must not keep their
+    /// values.
     pub fn newly_hidden<'a>(&self, earlier: &'a Table) -> Vec<&'a Column> {
-        let is_hidden = |column: &&Column| self.hides(earlier, column);
-        let is_plain = |column: &&Column| {
-            let hashed_now =
-                self.matching_column(earlier, column).is_some_and(|now| self.shaping.hashing(now.id).is_some());
+        let is_newly_hidden = |column: &&Column| {
+            let was_hashed = earlier.shaping.hashing(column.id).is_some();
             let was_hidden = earlier.shaping.hidden.contains_key(&column.id);
-            earlier.shaping.hashing(column.id).is_none() && (hashed_now || !was_hidden && is_hidden(column))
+            let successor = self.matching_column(earlier, column);
+            let is_hashed = successor.is_some_and(|successor| self.shaping.hashing(successor.id).is_some());
+            !was_hashed && (is_hashed || !was_hidden && self.hides(earlier, column))
         };
-        earlier.columns.iter().filter(|column| !column.is_dropped()).filter(is_plain).collect()
+        earlier.columns.iter().filter(|column| !column.is_dropped()).filter(is_newly_hidden).collect()
     }
 
     /// Whether a rule of this table hides a column of `earlier`.

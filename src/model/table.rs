@@ -1,12 +1,11 @@
-//! A table as Tailrace carries it. These types are stored in the File Zone and in targets.
+//! The definition of a replicated table and its columns. These types are stored in the File Zone and in targets.
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    BackfillMode, Extract, ExtractMode, Loading, LoadingMode, Shaping, TableName, TypeMapping, reading::is_default,
-};
+use super::{BackfillMode, Extract, ExtractMode, Loading, LoadingMode, Shaping, TableName, TypeMapping, is_default};
 
-/// The id that the source gives to a table or a partition. A rename keeps it, and a new table of the same name has another.
+/// The id that the source gives to a table or a partition. A rename keeps it, and a new table of the same name has
+/// another.
 pub type TableId = u32;
 
 /// The id that the source gives to a column. A rename keeps it.
@@ -15,15 +14,15 @@ pub type ColumnId = i16;
 /// Numbers the batches of one File Zone, from 1.
 pub type BatchId = u64;
 
-/// One life of a table: a snapshot and the changes after it. A reload begins the next.
+/// Identifies a snapshot of a table together with the changes after it. A resync starts a new generation.
 ///
-/// It is taken from the counter behind `__transaction_order`, so it also places the snapshot among the changes.
+/// The number comes from the same counter as `__transaction_order`, so it also orders the snapshot among the changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Generation(pub i64);
 
 impl Generation {
-    /// How many values of the counter a generation takes.
+    /// How many values of the counter a generation uses: one for its truncate, and one for its snapshot rows.
     pub const WIDTH: i64 = 2;
 
     pub fn truncate_order(self) -> i64 {
@@ -44,7 +43,7 @@ pub struct Table {
     #[serde(rename = "oid")]
     pub source_id: TableId,
     pub columns: Vec<Column>,
-    /// Empty where only the whole row identifies a row.
+    /// The key columns. It is empty if only all its values together identify a row.
     pub key: Vec<ColumnId>,
     pub loading: Loading,
     pub type_mapping: TypeMapping,
@@ -54,7 +53,8 @@ pub struct Table {
     pub extract: Extract,
     #[serde(default, skip_serializing_if = "is_default")]
     pub start: BackfillMode,
-    /// The database that it is read from: its server's system identifier, and its name. Format 1 did not record it.
+    /// The database that the table is read from, as its server's system identifier and its name. Format 1 did not
+    /// record it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "source")]
     pub source_database: Option<String>,
@@ -69,27 +69,27 @@ pub struct Column {
     /// The type of its values, named as a built-in PostgreSQL type such as `numeric(12,2)` whatever the source is.
     #[serde(rename = "postgres_type")]
     pub canonical_type: String,
-    /// The text form of its value in rows that are older than the column.
+    /// The text form of its value in rows that were written before the column was added.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "missing")]
     pub value_in_older_rows: Option<String>,
-    /// Set if the source no longer has the column. It is then NULL in every row that is written.
+    /// Set if the source has dropped the column and the target keeps it. It is then NULL in every row that is written.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dropped: Option<DroppedColumn>,
 }
 
-/// Which column of the source a kept column once was.
+/// Identifies the source column that a kept column came from.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DroppedColumn {
     /// The last generation in which the source had it.
     pub generation: Generation,
     /// Its id in that generation.
     pub id: ColumnId,
-    /// The source still has a column of its name, in a type that cannot hold these values.
+    /// Whether the source still has a column of this name, but with a type that cannot hold the old values.
     pub retyped: bool,
 }
 
-/// How a column's values travel.
+/// How a column's values are represented in memory and in the File Zone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ColumnKind {
     Bool,
@@ -125,10 +125,10 @@ impl Table {
     }
 
     pub fn key_columns(&self) -> Vec<Column> {
-        self.key_indexes().into_iter().map(|position| self.columns[position].clone()).collect()
+        self.key_indexes().into_iter().map(|index| self.columns[index].clone()).collect()
     }
 
-    /// A unique index lets many rows have a NULL, so a key with one identifies no row.
+    /// Whether NULL is invalid in this column. A unique index allows many NULLs, so a key with one identifies no row.
     pub fn requires_value_in(&self, column: ColumnId) -> bool {
         self.key.contains(&column) && !self.is_append_only()
     }
@@ -141,7 +141,7 @@ impl Table {
         self.extract.mode == ExtractMode::Log && self.loading.mode != LoadingMode::Overwrite
     }
 
-    /// False where either does not name its source.
+    /// Returns false if either table does not record its source database.
     pub fn has_different_source_than(&self, other: &Table) -> bool {
         self.source_database.as_ref().zip(other.source_database.as_ref()).is_some_and(|(own, other)| own != other)
     }
@@ -150,23 +150,25 @@ impl Table {
         self.loading.mode == LoadingMode::UpsertMerge && self.loading.deletes == super::Deletes::Soft
     }
 
-    /// This table's version of a column of `other`, which is an earlier or later form of it.
+    /// Returns this table's version of a column of `other`, which is an earlier or later version of the table.
     pub fn matching_column(&self, other: &Table, column: &Column) -> Option<&Column> {
         let origin = other.origin_of(column);
-        self.columns.iter().find(|own| self.origin_of(own) == origin).or_else(|| {
-            let own = self.columns.iter().find(|own| {
-                if self.source_id == other.source_id {
-                    own.id == column.id
-                } else {
-                    own.name == column.name && !own.is_dropped() && !column.is_dropped()
-                }
-            })?;
-            // A retyped column goes on as the kept one that holds its old values.
-            let is_kept_apart = other.columns.iter().any(|kept| other.origin_of(kept) == self.origin_of(own));
-            (!is_kept_apart).then_some(own)
-        })
+        if let Some(same_origin) = self.columns.iter().find(|own| self.origin_of(own) == origin) {
+            return Some(same_origin);
+        }
+        let candidate = self.columns.iter().find(|own| {
+            if self.source_id == other.source_id {
+                own.id == column.id
+            } else {
+                own.name == column.name && !own.is_dropped() && !column.is_dropped()
+            }
+        })?;
+        // After a change of type, the old column matches the kept column with its old values, not the new column.
+        let matches_kept_column = other.columns.iter().any(|kept| other.origin_of(kept) == self.origin_of(candidate));
+        (!matches_kept_column).then_some(candidate)
     }
 
+    /// Returns the last generation in which the source had this column, and the column's id in that generation.
     fn origin_of(&self, column: &Column) -> (Generation, ColumnId) {
         column.dropped.map_or((self.generation, column.id), |dropped| (dropped.generation, dropped.id))
     }
@@ -183,7 +185,7 @@ impl Column {
         self.dropped.is_some()
     }
 
-    /// What the stream's rows hold in it if they come without it.
+    /// Returns the value to use for a streamed row that does not have this column.
     pub fn value_if_absent(&self) -> Option<&str> {
         self.value_in_older_rows.as_deref().filter(|_| !self.is_dropped())
     }
@@ -203,7 +205,7 @@ pub mod metadata {
     pub const DELETED: &str = "__deleted";
     pub const OP: &str = "__op";
     pub const SOURCE: &str = "__source";
-    /// Only in a table whose key is unique within each partition alone, and so not reserved in others.
+    /// Added only to a table whose key is unique just within each partition. Other tables may use the name.
     pub const PARTITION: &str = "__partition";
     pub const UNCHANGED: &str = "__unchanged";
     pub const OUT_OF_RANGE: &str = "__beside";
@@ -215,7 +217,7 @@ pub mod metadata {
 
 #[cfg(test)]
 impl Table {
-    /// Columns `c1`, `c2`, ... of these kinds, of which the first `key` are the key.
+    /// Creates a table with columns `c1`, `c2` and so on of these kinds. The first `key` columns are its key.
     pub fn sample(kinds: &[ColumnKind], key: usize) -> Self {
         let column = |(id, &kind)| Column {
             id,

@@ -4,40 +4,43 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ExtractOptions, Fingerprint, Generation, Position, Table, TableName, reading::is_default};
+use super::{ExtractOptions, Fingerprint, Generation, Position, Table, TableName, is_default};
 
-/// A table that capture follows, or once followed.
+/// A table that is being captured, or that was captured earlier.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TrackedTable {
     pub table: Arc<Table>,
-    /// The target name that the spec gives it. Where that clashed, `table.target` is another.
+    /// The target name that the spec requests. It differs from `table.target` if that name clashed with another.
     #[serde(rename = "asked")]
     pub requested_target: TableName,
     pub fingerprint: Fingerprint,
-    /// Earlier commits are in the generation's snapshot, whenever that is taken.
+    /// Commits before this position are covered by the generation's snapshot, whenever that is taken.
     pub since: Position,
     /// Set once the table was dropped, was skipped or has failed.
     pub ends: Option<CaptureEnd>,
-    /// The source table is gone.
+    /// Whether the table was dropped from the source.
     pub dropped: bool,
     #[serde(rename = "unsettled")]
     pub schema_transition: Option<SchemaTransition>,
     #[serde(default, skip_serializing_if = "is_default")]
     #[serde(rename = "pace")]
     pub options: ExtractOptions,
-    /// The generation that the last restart of its historical load began.
+    /// The generation that was started by the last restart of the historical load.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restarted: Option<Generation>,
-    /// The spec asks for a mode that would discard its history. It is captured in the old mode, and not loaded.
+    /// Whether the spec requests a mode that would discard the table's history. The table is then still captured in its
+    /// old mode, but not loaded.
     #[serde(default, skip_serializing_if = "is_default")]
     #[serde(rename = "stopped")]
     pub loading_stopped: bool,
-    /// It was rewritten before this position. Unless the stream shows a TRUNCATE by then, it may have been unlogged.
+    /// Set if the table's storage was rewritten before this position. Unless the stream shows a TRUNCATE by then, the
+    /// table may have been unlogged for a while.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rewritten_before: Option<Position>,
 }
 
-/// The catalog is read in the present and the stream in the past: before `until`, rows may have an older form.
+/// A schema change that the stream has not reached yet. The catalog shows the current schema while the stream lags
+/// behind, so rows before `until` may still have the schema in `before`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SchemaTransition {
     pub before: Fingerprint,
@@ -70,13 +73,13 @@ impl From<CaptureEnd> for Position {
 }
 
 impl TrackedTable {
-    /// Commits from this position on are not captured. None while the table is active.
+    /// Returns the position from which commits are not captured, or `None` while the table is active.
     pub fn captured_until(&self) -> Option<Position> {
         self.ends.map(Position::from)
     }
 
     pub fn schema_transition_at(&self, position: Position) -> Option<&SchemaTransition> {
-        self.schema_transition.as_ref().filter(|unsettled| position < unsettled.until)
+        self.schema_transition.as_ref().filter(|transition| position < transition.until)
     }
 
     pub fn is_active(&self) -> bool {

@@ -1,9 +1,10 @@
-//! Whether a name in the spec is likely a typo for one in the source.
+//! Decides whether a name in the spec is likely to be a typo for a name in the source.
 
-/// Names that differ in a digit, such as `events_2029` and `events_2030`, are meant to differ.
+/// An edit to a digit costs more than any typo may, because names such as `events_2029` and `events_2030` differ on
+/// purpose.
 const COST_OF_A_DIGIT: usize = 9;
 
-/// `pieces` are the literal parts of a pattern, between its stars.
+/// Whether a pattern is within a few edits of matching `name`. `pieces` are the literal parts between its stars.
 pub fn is_near(pieces: &[impl AsRef<str>], name: &str) -> bool {
     let mut pattern = Vec::new();
     for piece in pieces {
@@ -11,21 +12,24 @@ pub fn is_near(pieces: &[impl AsRef<str>], name: &str) -> bool {
         pattern.push(None);
     }
     pattern.pop();
-    let (letters, has_star) = (pattern.iter().flatten().count(), pieces.len() > 1);
+    let letters = pattern.iter().flatten().count();
+    let has_star = pieces.len() > 1;
     // A short pattern is one edit away from too many names.
     let allowed = match (has_star, letters) {
         (false, ..3) | (true, ..6) => 0,
         (false, 8..) => 2,
         _ => 1,
     };
-    // Without the underscore beside its star, a prefix such as `backup_*` would be near many other words.
+    // If its underscore could be edited away, a prefix such as `backup_*` would be near many unrelated words.
     let lacks_separator = has_star && pattern.contains(&Some('_')) && !name.contains('_');
-    !lacks_separator && edits(&pattern, &name.to_lowercase().chars().collect::<Vec<_>>()) <= allowed
+    !lacks_separator && edit_distance(&pattern, &name.to_lowercase().chars().collect::<Vec<_>>()) <= allowed
 }
 
-/// How many characters must be added, removed, replaced or swapped with a neighbour. None in the pattern is a star.
-fn edits(pattern: &[Option<char>], name: &[char]) -> usize {
+/// Counts the characters that must be added, removed, replaced or swapped with a neighbour for the pattern to match.
+/// `None` in the pattern is a star.
+fn edit_distance(pattern: &[Option<char>], name: &[char]) -> usize {
     let cost = |character: char| if character.is_ascii_digit() { COST_OF_A_DIGIT } else { 1 };
+    // `least[p][n]` is the distance between the first `p` items of the pattern and the first `n` of the name.
     let mut least = vec![vec![0; name.len() + 1]; pattern.len() + 1];
     for (at, &character) in name.iter().enumerate() {
         least[0][at + 1] = least[0][at] + cost(character);
@@ -55,7 +59,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_slip_is_near_and_another_name_is_not() {
+    fn a_typo_is_near_and_a_different_name_is_not() {
         for (typed, name, near) in [
             ("staf", "staff", true),
             ("snn", "ssn", true),

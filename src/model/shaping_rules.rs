@@ -1,10 +1,8 @@
-//! The shaping that a spec asks for, and what can be said of it with no server.
+//! The shaping rules in a spec, and the checks on them that need no database.
 
-use super::{Connector, Expression, Secret, metadata};
+use super::{Connector, Expression, MAX_NAME_BYTES, Secret, metadata};
 
-const LONGEST_NAME: usize = 63;
-
-/// What one entry of `tables` asks for, or all that match a table.
+/// The shaping rules of one entry of `tables`, or the combined rules of all entries that match a table.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ShapingRules {
     pub filter: Option<String>,
@@ -38,27 +36,29 @@ impl ShapingRules {
         self.columns.iter().find(|rule| rule.name == name)
     }
 
-    /// What a later entry leaves out stays as it is.
+    /// Applies the rules of a later entry over these. A setting that it leaves out stays as it is.
     pub fn refine(&mut self, later: &Self) {
         self.filter = later.filter.clone().or(self.filter.take());
         self.merge_into = later.merge_into.clone().or(self.merge_into.take());
         for rule in &later.columns {
             match self.columns.iter_mut().find(|earlier| earlier.name == rule.name) {
-                Some(earlier) => *earlier = rule.clone().over(std::mem::take(earlier)),
+                Some(earlier) => *earlier = rule.clone().with_defaults_from(std::mem::take(earlier)),
                 None => self.columns.push(rule.clone()),
             }
         }
     }
 
-    /// An error is one or two whole sentences, but for the first capital.
+    /// An error is one or two whole sentences. It starts in lower case, so that the caller can add a prefix.
     pub fn check(&self, connector: &Connector) -> Result<(), String> {
         if let Some(filter) = &self.filter {
-            check_at_source(filter).map_err(|fault| format!("where {fault}"))?;
+            check_source_sql(filter).map_err(|problem| format!("where {problem}"))?;
         }
         if let Some(name) = &self.merge_into {
             check_length("mergeInto", name)?;
             if !connector.merges_tables() {
-                return Err("this kind of Target has no mergeInto. Load the tables apart, and join them there.".into());
+                return Err("this kind of Target does not support mergeInto. Load the tables separately, and combine \
+                            them in the target."
+                    .into());
             }
         }
         self.columns.iter().try_for_each(|rule| rule.check(connector))
@@ -70,12 +70,12 @@ impl ColumnRule {
         self.exclude == Some(true)
     }
 
-    /// Whether it keeps a source column's own values out of the File Zone.
+    /// Whether this rule keeps the column's original values out of the File Zone.
     pub fn hides(&self) -> bool {
         self.excludes() || self.hash.is_some() || self.source_expression.is_some()
     }
 
-    fn over(self, earlier: Self) -> Self {
+    fn with_defaults_from(self, earlier: Self) -> Self {
         let calculates = self.expression.is_some() || self.source_expression.is_some();
         Self {
             name: self.name,
@@ -91,48 +91,53 @@ impl ColumnRule {
 
     pub fn check(&self, connector: &Connector) -> Result<(), String> {
         let name = &self.name;
-        let about = |field: &'static str| move |fault| format!("the {field} of the column {name} {fault}");
+        let about = |field: &'static str| move |problem: String| format!("the {field} of the column {name} {problem}");
         if let Some(sql) = &self.source_expression {
-            check_at_source(sql).map_err(about("sourceExpression"))?;
+            check_source_sql(sql).map_err(about("sourceExpression"))?;
         }
         if let Some(sql_type) = &self.sql_type {
             Expression::parse(sql_type, true).map_err(about("type"))?;
         }
         if let Some(sql) = &self.expression {
             Expression::parse(sql, connector.postgres().is_some()).map_err(about("expression"))?;
-            let fault = match (&self.source_expression, &self.hash) {
-                (Some(_), _) => Some("stands beside a sourceExpression. Give one of them."),
-                (_, Some(_)) => Some("cannot be hashed, since the target calculates it. Use sourceExpression."),
-                _ => (!connector.calculates()).then_some("needs a Target that runs SQL. Use sourceExpression."),
-            };
-            fault.map_or(Ok(()), |fault| Err(about("expression")(fault.into())))?;
+            let invalid = |problem: &str| Err(about("expression")(problem.into()));
+            if self.source_expression.is_some() {
+                return invalid("cannot be combined with a sourceExpression. Set only one of them.");
+            }
+            if self.hash.is_some() {
+                return invalid("cannot be hashed, because the target calculates it. Use sourceExpression.");
+            }
+            if !connector.calculates() {
+                return invalid("needs a Target that runs SQL. Use sourceExpression.");
+            }
         }
         if self.hash.as_ref().and_then(|hash| hash.key.as_ref()).is_some_and(|key| key.expose().is_empty()) {
-            return Err(format!("the hash key of the column {name} is empty. Put a long random one in its Secret."));
+            return Err(format!("the hash key of the column {name} is empty. Put a long random key in its Secret."));
         }
         let Some(target) = &self.target_name else { return Ok(()) };
         if metadata::RESERVED.contains(&target.to_lowercase().as_str()) {
-            return Err(format!("the targetName {target} is one of Tailrace's own columns. Choose another."));
+            return Err(format!("the targetName {target} is reserved for a metadata column. Choose another name."));
         }
         check_length("targetName", target)
     }
 }
 
-fn check_at_source(sql: &str) -> Result<(), String> {
+/// Checks SQL that the source evaluates, which must be deterministic.
+fn check_source_sql(sql: &str) -> Result<(), String> {
     Expression::parse(sql, true)?.volatile_word.map_or(Ok(()), |word| Err(not_deterministic(&word)))
 }
 
-/// Completes a sentence about SQL that the source evaluates.
+/// Returns the rest of a sentence whose subject is SQL that the source evaluates.
 pub fn not_deterministic(word: &str) -> String {
     format!(
-        "uses {word}, so a row would not come out the same each time that it is read. Use a constant, or do this in \
-         the target, with an expression or a Logic River."
+        "uses {word}, so its result could differ each time that a row is read. Use a constant, or calculate it in \
+         the target with an expression or a Logic River."
     )
 }
 
 fn check_length(field: &str, name: &str) -> Result<(), String> {
-    if name.len() > LONGEST_NAME {
-        return Err(format!("the {field} {name} is longer than {LONGEST_NAME} bytes. Shorten it."));
+    if name.len() > MAX_NAME_BYTES {
+        return Err(format!("the {field} {name} is longer than {MAX_NAME_BYTES} bytes. Shorten it."));
     }
     Ok(())
 }

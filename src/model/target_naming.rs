@@ -1,4 +1,4 @@
-//! How a source's names become names that the target accepts.
+//! Converts the source's table and column names to names that the target accepts.
 
 use super::{Column, NameCase, metadata};
 
@@ -10,9 +10,9 @@ const SYSTEM_COLUMNS: &[&str] = &["tableoid", "xmin", "cmin", "xmax", "cmax", "c
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Naming {
     pub case: NameCase,
-    /// Names that differ only in case clash.
+    /// Whether two names that differ only in case are the same name in the target.
     pub case_insensitive: bool,
-    /// Letters outside ASCII become `_`.
+    /// Whether letters outside ASCII are replaced with `_`.
     pub ascii: bool,
 }
 
@@ -29,7 +29,7 @@ impl Naming {
         name
     }
 
-    /// Two names clash in the target if this is equal for both.
+    /// Returns a key that is equal for two names if they clash in the target.
     pub fn comparable(self, name: &str) -> String {
         if self.case_insensitive { name.to_lowercase() } else { name.to_owned() }
     }

@@ -1,4 +1,5 @@
-//! Cells into Arrow. The result is the layout of the File Zone's Parquet files, which `docs/file-zone.md` describes.
+//! Builds Arrow batches from values, in the layout of the File Zone's Parquet files. `docs/file-zone.md` describes that
+//! layout.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -7,105 +8,119 @@ use arrow_schema::{Field, Schema};
 
 use super::{BadValue, ChangeMetadata, Column, ColumnKind, Error, Op, Result, VALUE_LIMIT, Value, metadata};
 
-/// The key under which Arrow hands a column's id to Parquet.
+/// The key in an Arrow field's metadata from which Parquet takes the column's id.
 pub const FIELD_ID: &str = "PARQUET:field_id";
 
-/// Builds rows a cell at a time. After an error it holds part of a row, and must be dropped.
+/// Builds rows one value at a time. After an error it holds an incomplete row, and must be dropped.
 pub struct RowsBuilder {
     columns: Vec<Column>,
     cells: Vec<CellsBuilder>,
-    stamps: Option<StampsBuilder>,
-    beside: StringBuilder,
+    metadata: Option<MetadataBuilder>,
+    out_of_range: StringBuilder,
+    /// The indexes of the current row's unchanged TOAST values.
     row_unchanged: Vec<usize>,
-    row_beside: Vec<(usize, String)>,
+    /// The indexes and texts of the current row's out-of-range values.
+    row_out_of_range: Vec<(usize, String)>,
     rows: usize,
     bytes: usize,
 }
 
-struct StampsBuilder {
+struct MetadataBuilder {
     op: StringBuilder,
-    numbers: [Int64Builder; 4],
+    transaction: Int64Builder,
+    order: Int64Builder,
+    position: Int64Builder,
+    time_ms: Int64Builder,
     unchanged: StringBuilder,
 }
 
 impl RowsBuilder {
-    /// For the rows of a snapshot, which all share one stamp.
+    /// Creates a builder for snapshot rows, which all have the same [`ChangeMetadata`] and so do not store it.
     pub fn without_metadata(columns: &[Column]) -> Self {
         Self {
             columns: columns.to_vec(),
             cells: columns.iter().map(|column| CellsBuilder::new(column.kind)).collect(),
-            stamps: None,
-            beside: StringBuilder::with_capacity(0, 0),
+            metadata: None,
+            out_of_range: StringBuilder::with_capacity(0, 0),
             row_unchanged: Vec::new(),
-            row_beside: Vec::new(),
+            row_out_of_range: Vec::new(),
             rows: 0,
             bytes: 0,
         }
     }
 
+    /// Creates a builder for changes, each of which stores its operation and its [`ChangeMetadata`].
     pub fn with_metadata(columns: &[Column]) -> Self {
-        let stamps = StampsBuilder {
+        let metadata = MetadataBuilder {
             op: StringBuilder::with_capacity(0, 0),
-            numbers: std::array::from_fn(|_| Int64Builder::with_capacity(0)),
+            transaction: Int64Builder::with_capacity(0),
+            order: Int64Builder::with_capacity(0),
+            position: Int64Builder::with_capacity(0),
+            time_ms: Int64Builder::with_capacity(0),
             unchanged: StringBuilder::with_capacity(0, 0),
         };
-        Self { stamps: Some(stamps), ..Self::without_metadata(columns) }
+        Self { metadata: Some(metadata), ..Self::without_metadata(columns) }
     }
 
     pub fn rows(&self) -> usize {
         self.rows
     }
 
-    /// About the memory that the finished rows take.
+    /// Estimates how much memory the finished rows take.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
     #[inline(always)]
-    pub fn push(&mut self, position: usize, value: Value) -> Result<(), BadValue> {
+    pub fn push(&mut self, index: usize, value: Value) -> Result<(), BadValue> {
         self.bytes += match value {
             Value::Text(text) if text.len() <= VALUE_LIMIT => text.len() + 4,
             Value::Bytes(bytes) if bytes.len() <= VALUE_LIMIT => bytes.len() + 4,
             Value::Text(_) | Value::Bytes(_) => return Err(BadValue::TooLarge),
             Value::Decimal(_) => 16,
             Value::Unchanged => {
-                self.row_unchanged.push(position);
+                self.row_unchanged.push(index);
                 64
             }
             Value::OutOfRange(text) => {
-                self.row_beside.push((position, text.to_owned()));
+                self.row_out_of_range.push((index, text.to_owned()));
                 96
             }
             _ => 8,
         };
-        self.cells[position].push(value)
+        self.cells[index].push(value)
     }
 
     pub fn end_row(&mut self) {
         self.rows += 1;
-        if self.row_beside.is_empty() {
-            return self.beside.append_null();
+        if self.row_out_of_range.is_empty() {
+            self.out_of_range.append_null();
+            return;
         }
-        let named = self.row_beside.drain(..).map(|(position, text)| (&self.columns[position].target, text));
-        self.beside.append_option(serde_json::to_string(&named.collect::<BTreeMap<_, _>>()).ok());
+        let by_name = self.row_out_of_range.drain(..).map(|(index, text)| (&self.columns[index].target, text));
+        self.out_of_range.append_option(serde_json::to_string(&by_name.collect::<BTreeMap<_, _>>()).ok());
     }
 
-    pub fn end_change(&mut self, op: Op, stamp: ChangeMetadata) {
+    pub fn end_change(&mut self, op: Op, change: ChangeMetadata) {
         self.end_row();
-        let Some(stamps) = &mut self.stamps else { return };
+        let Some(builder) = &mut self.metadata else { return };
         self.bytes += 48;
-        stamps.op.append_value(op.as_str());
-        let [transaction, order, lsn, time] = &mut stamps.numbers;
-        transaction.append_option(stamp.transaction);
-        order.append_value(stamp.order);
-        lsn.append_value(stamp.position.0 as i64);
-        time.append_value(stamp.time_ms);
-        let names: Vec<_> = self.row_unchanged.drain(..).map(|position| &self.columns[position].target).collect();
-        stamps.unchanged.append_option(names.first().and_then(|_| serde_json::to_string(&names).ok()));
+        builder.op.append_value(op.as_str());
+        builder.transaction.append_option(change.transaction);
+        builder.order.append_value(change.order);
+        builder.position.append_value(change.position.0 as i64);
+        builder.time_ms.append_value(change.time_ms);
+        if self.row_unchanged.is_empty() {
+            builder.unchanged.append_null();
+        } else {
+            let names: Vec<_> = self.row_unchanged.drain(..).map(|index| &self.columns[index].target).collect();
+            builder.unchanged.append_option(serde_json::to_string(&names).ok());
+        }
     }
 
     pub fn finish(mut self) -> Result<RecordBatch> {
-        let (mut fields, mut arrays) = (Vec::new(), Vec::new());
+        let mut fields = Vec::new();
+        let mut arrays = Vec::new();
         for (column, cells) in self.columns.iter().zip(&mut self.cells) {
             let array = cells.finish();
             let id = [(FIELD_ID.to_owned(), column.id.to_string())];
@@ -120,14 +135,14 @@ impl RowsBuilder {
             fields.push(Field::new(name, array.data_type().clone(), nullable));
             arrays.push(array);
         };
-        add(metadata::OUT_OF_RANGE, &mut self.beside, true);
-        if let Some(StampsBuilder { op, numbers: [transaction, order, lsn, time], unchanged }) = &mut self.stamps {
-            add(metadata::UNCHANGED, unchanged, true);
-            add(metadata::OP, op, false);
-            add(metadata::TRANSACTION_ID, transaction, true);
-            add(metadata::TRANSACTION_ORDER, order, false);
-            add(metadata::LSN, lsn, false);
-            add(metadata::TS_MS, time, false);
+        add(metadata::OUT_OF_RANGE, &mut self.out_of_range, true);
+        if let Some(builder) = &mut self.metadata {
+            add(metadata::UNCHANGED, &mut builder.unchanged, true);
+            add(metadata::OP, &mut builder.op, false);
+            add(metadata::TRANSACTION_ID, &mut builder.transaction, true);
+            add(metadata::TRANSACTION_ORDER, &mut builder.order, false);
+            add(metadata::LSN, &mut builder.position, false);
+            add(metadata::TS_MS, &mut builder.time_ms, false);
         }
         let options = RecordBatchOptions::new().with_row_count(Some(self.rows));
         RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), arrays, &options).map_err(Error::internal)
@@ -180,7 +195,7 @@ cells_builder! {
 }
 
 impl CellsBuilder {
-    // No room is set aside, since a batch may hold one row each of thousands of wide tables.
+    /// Reserves no capacity, because a batch may hold a single row for each of thousands of wide tables.
     pub fn new(kind: ColumnKind) -> Self {
         match kind {
             ColumnKind::Bool => Self::Bool(BooleanBuilder::with_capacity(0)),

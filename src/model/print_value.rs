@@ -1,11 +1,11 @@
-//! PostgreSQL's text forms of values: the reverse of [`Value::parse`].
+//! Prints values in PostgreSQL's text format. This is the inverse of [`Value::parse`].
 
 use std::fmt::{self, Write};
 
 use super::{ColumnKind, Value, calendar};
 
 impl Value<'_> {
-    /// Appends the text form, as a session with Tailrace's settings prints it. NULL has none.
+    /// Appends the value as PostgreSQL prints it under Tailrace's session settings. NULL appends nothing.
     pub fn print(self, kind: ColumnKind, out: &mut String) {
         match (self, kind) {
             (Self::Null | Self::Unchanged, _) => {}
@@ -19,30 +19,36 @@ impl Value<'_> {
             (Self::Int16(value), _) => out.push_str(itoa::Buffer::new().format(value)),
             (Self::Int32(value), _) => out.push_str(itoa::Buffer::new().format(value)),
             (Self::Int64(value), _) => out.push_str(itoa::Buffer::new().format(value)),
-            (Self::Float32(value), _) => float(value, 1e-4_f32.into()..1e6, out),
-            (Self::Float64(value), _) => float(value, 1e-4..1e15, out),
-            (Self::Decimal(value), ColumnKind::Decimal { scale, .. }) => decimal(value, scale.into(), out),
-            (Self::Decimal(value), _) => decimal(value, 0, out),
+            (Self::Float32(value), _) => print_float(value, 1e-4_f32.into()..1e6, out),
+            (Self::Float64(value), _) => print_float(value, 1e-4..1e15, out),
+            (Self::Decimal(value), ColumnKind::Decimal { scale, .. }) => print_decimal(value, scale.into(), out),
+            (Self::Decimal(value), _) => print_decimal(value, 0, out),
             (Self::Bytes(bytes), ColumnKind::Uuid) => {
                 for (at, byte) in bytes.iter().enumerate() {
-                    out.extend(matches!(at, 4 | 6 | 8 | 10).then_some('-'));
-                    hex(*byte, out);
+                    if matches!(at, 4 | 6 | 8 | 10) {
+                        out.push('-');
+                    }
+                    print_hex(*byte, out);
                 }
             }
             (Self::Bytes(bytes), _) => {
                 out.push_str("\\x");
-                bytes.iter().for_each(|byte| hex(*byte, out));
+                bytes.iter().for_each(|byte| print_hex(*byte, out));
             }
         }
     }
 }
 
-fn hex(byte: u8, out: &mut String) {
+fn print_hex(byte: u8, out: &mut String) {
     out.extend([byte >> 4, byte & 15].map(|nibble| char::from(b"0123456789abcdef"[usize::from(nibble)])));
 }
 
-/// The shortest digits that read back the same, with an exponent outside `plain`.
-fn float<T: Copy + Into<f64> + fmt::Display + fmt::LowerExp>(value: T, plain: std::ops::Range<f64>, out: &mut String) {
+/// Prints the shortest digits that parse back to the same value. A magnitude outside `plain` gets an exponent.
+fn print_float<T: Copy + Into<f64> + fmt::Display + fmt::LowerExp>(
+    value: T,
+    plain: std::ops::Range<f64>,
+    out: &mut String,
+) {
     let _ = match value.into() {
         f64::INFINITY => write!(out, "Infinity"),
         f64::NEG_INFINITY => write!(out, "-Infinity"),
@@ -55,13 +61,17 @@ fn float<T: Copy + Into<f64> + fmt::Display + fmt::LowerExp>(value: T, plain: st
     };
 }
 
-fn decimal(value: i128, scale: usize, out: &mut String) {
+fn print_decimal(value: i128, scale: usize, out: &mut String) {
     let mut buffer = itoa::Buffer::new();
     let digits = buffer.format(value.unsigned_abs());
     let (whole, fraction) = digits.split_at(digits.len().saturating_sub(scale));
-    out.extend((value < 0).then_some('-'));
+    if value < 0 {
+        out.push('-');
+    }
     out.push_str(if whole.is_empty() { "0" } else { whole });
-    out.extend((scale > 0).then_some('.'));
+    if scale > 0 {
+        out.push('.');
+    }
     out.extend(std::iter::repeat_n('0', scale - fraction.len()));
     out.push_str(fraction);
 }

@@ -1,4 +1,5 @@
-//! How a table is read: from the log or by queries, and whether with the rows that it had before.
+//! Extract modes: whether a table is streamed from the log or polled with queries, whether it is backfilled, and the
+//! cursor of an incremental poll.
 
 use std::time::Duration;
 
@@ -6,52 +7,51 @@ use serde::{Deserialize, Serialize};
 
 use super::{BatchId, ExtractMode, Generation, HistoricalLoad, LoadingMode, Plan, Position, Table};
 
-/// What decides a table's rows. It is stored with the table, and a change of it starts the table over.
+/// The settings that decide which rows a table has. They are stored with the table, and changing one resyncs it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Extract {
     pub mode: ExtractMode,
     pub timestamp_column: Option<String>,
     pub incrementing_columns: Vec<String>,
-    /// A user's SQL, which stands in for a table.
+    /// A user's query, whose result is read instead of a table.
     pub query: Option<String>,
-    /// For a view, a foreign table or a query, whose rows have no pages and no `xmin`: a digest of its definition.
+    /// A digest of the definition of a view, a foreign table or a query. The rows of these have no pages and no `xmin`.
     #[serde(rename = "computed")]
     pub definition_digest: Option<u32>,
 }
 
-/// What may change while a table goes on.
+/// The extract settings that can change without a resync.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct ExtractOptions {
     pub historical_load: HistoricalLoad,
     pub every: Option<Duration>,
     pub delay: Option<Duration>,
-    /// The spec skips the table, and a restart has it loaded this once.
+    /// Whether the spec skips the table, but a restart of its historical load has requested one load.
     #[serde(rename = "once")]
     pub load_once: bool,
 }
 
-/// What a generation does with the rows that are older than it.
+/// What a new generation does about the rows that existed before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BackfillMode {
-    /// The source's replace the target's, but history and soft-deleted rows stay.
+    /// A snapshot replaces the target's rows, except for history and soft-deleted rows.
     #[default]
     Snapshot,
-    /// The source's are not read, and the target's all stay. So the target may lack a row that a change is about.
+    /// No snapshot is taken, and all the target's rows stay. A change may therefore refer to a row that the target
+    /// lacks.
     #[serde(rename = "Blank")]
     Skipped,
-    /// The source's replace all of the target's.
+    /// A snapshot replaces all the target's rows, including history and soft-deleted rows.
     #[serde(rename = "Afresh")]
     DiscardHistory,
 }
 
-/// What one entry of `tables` says about reading.
+/// The extract settings of one entry of `tables`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ExtractRule {
     pub historical_load: Option<HistoricalLoad>,
     pub query: Option<String>,
-    /// A mode comes with its columns.
+    /// An entry that sets the mode also sets the cursor columns below.
     pub mode: Option<ExtractMode>,
     pub timestamp_column: Option<String>,
     pub incrementing_columns: Vec<String>,
@@ -59,30 +59,28 @@ pub struct ExtractRule {
     pub delay: Option<Duration>,
 }
 
-/// Where a table's next poll begins. `source::poll::cursor` says how it moves.
+/// Where a table's next poll begins. `capture::poll::cursor` explains how it advances.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Cursor {
-    /// No row that is yet to be read lies before this.
+    /// Every row before this bound has been read, and no open transaction can still add one.
     pub settled: CursorBound,
     pub pending: Option<PendingBound>,
-    /// Every transaction below this id, with its epoch, had ended before the last poll.
+    /// Every transaction with a lower id than this had ended before the last poll. The id includes its epoch.
     pub horizon: Option<i64>,
-    /// In order, the tokens of the rows that were read and that the next poll will meet again.
+    /// The sorted tokens of the rows that the last poll read and that the next poll will read again.
     pub seen: Vec<u64>,
-    /// Where there were too many to keep, the sum of them all.
+    /// The sum of all those tokens. It is set only if there were too many to keep in `seen`.
     pub seen_sum: Option<u64>,
 }
 
-/// Values of the cursor's columns, as text. What is missing lies before every row.
+/// Values of the cursor's columns, as text. `None` is a bound before every row.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct CursorBound {
     pub timestamp: Option<String>,
     pub incrementing: Option<Vec<String>>,
 }
 
-/// A bound that is settled once these transactions have ended.
+/// A bound that becomes the settled one once the transactions in `open` have ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PendingBound {
     pub bound: CursorBound,
@@ -92,22 +90,22 @@ pub struct PendingBound {
 /// One read of a polled table.
 #[derive(Clone, Copy, Debug)]
 pub struct CompletedPoll {
-    /// It saw what was committed before this position.
+    /// The poll saw every commit before this position.
     pub position: Position,
     pub generation: Generation,
-    /// The generation's last batch with changes by then.
+    /// The last batch that had changes of this generation when the poll ended.
     pub batch: BatchId,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct RecentPolls {
     pub latest: CompletedPoll,
-    /// The first since someone last asked for one, who need not wait for later ones to be loaded.
+    /// The first poll since the last request for one. The requester waits only for this one to be loaded.
     pub first_since_request: CompletedPoll,
 }
 
 impl Extract {
-    /// Whether it has a cursor.
+    /// Whether the table is polled with a cursor.
     pub fn is_incremental(&self) -> bool {
         !matches!(self.mode, ExtractMode::Log | ExtractMode::FullLoad)
     }
@@ -118,14 +116,14 @@ impl Extract {
 }
 
 impl Table {
-    /// Each read of such a table is a generation of its own.
+    /// Whether every poll reads the whole table. Each such poll starts a new generation.
     pub fn is_read_in_full(&self) -> bool {
         !self.is_streamed() && !self.extract.is_incremental()
     }
 }
 
 impl Plan {
-    /// Whether any table may be read by queries. Only the catalog can tell whether all are.
+    /// Whether the spec may have any table polled. Only the source's catalog can show whether all tables are.
     pub fn may_poll(&self) -> bool {
         self.target.loading.mode == LoadingMode::Overwrite
             || self.tables.iter().any(|rule| {
@@ -134,8 +132,4 @@ impl Plan {
                     || rule.extract.mode.is_some_and(|mode| mode != ExtractMode::Log)
             })
     }
-}
-
-pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }

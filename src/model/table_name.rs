@@ -1,4 +1,4 @@
-//! Names of tables, and the patterns that choose them.
+//! Table names, and the patterns that select tables.
 
 use std::{fmt, str::FromStr};
 
@@ -17,13 +17,13 @@ impl TableName {
         Self { schema: schema.into(), name: name.into() }
     }
 
-    /// No patterns means all tables.
+    /// Whether any of the patterns matches this table. An empty list matches every table.
     pub fn is_among(&self, patterns: &[TablePattern]) -> bool {
         patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(self))
     }
 }
 
-/// As a person writes it in a manifest: in quotes only where it needs them.
+/// Prints the name as a user writes it in a spec, with quotes only where they are needed.
 impl fmt::Display for TableName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let part = |text: &str| {
@@ -38,7 +38,8 @@ impl fmt::Display for TableName {
     }
 }
 
-/// `schema.table`, read as SQL reads it: lower case unless quoted. Outside quotes, `*` is any run of characters.
+/// A `schema.table` pattern. As in SQL, it is folded to lower case unless quoted. An unquoted `*` matches any run of
+/// characters.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct TablePattern {
@@ -47,7 +48,7 @@ pub struct TablePattern {
     name: Glob,
 }
 
-/// The literal pieces between the stars.
+/// One half of a pattern, stored as the literal pieces between its stars.
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Glob(Vec<String>);
 
@@ -69,7 +70,7 @@ impl TablePattern {
         self.schema.matches(&table.schema) && self.name.matches(&table.name)
     }
 
-    /// Whether it would match but for a slip of the keyboard, or the case of its letters.
+    /// Whether the pattern would match if a typo or the case of its letters were corrected.
     pub fn nearly_matches(&self, table: &TableName) -> bool {
         is_near(&self.schema.0, &table.schema) && is_near(&self.name.0, &table.name)
     }
@@ -78,7 +79,7 @@ impl TablePattern {
         self.schema.matches(schema)
     }
 
-    /// As a person types it: a name with no schema is in `public`.
+    /// Parses a command-line argument, in which a name with no database schema is in `public`.
     pub fn parse_argument(text: &str) -> Result<Self, String> {
         text.parse().or_else(|error| format!("public.{text}").parse().map_err(|_| error))
     }
@@ -87,7 +88,7 @@ impl TablePattern {
         (&self.schema, &self.name) == (&other.schema, &other.name)
     }
 
-    /// Whether they are the same, or one names a table that the other matches.
+    /// Whether the patterns are the same, or one is the exact name of a table that the other matches.
     pub fn overlaps(&self, other: &Self) -> bool {
         let covers = |wide: &Self, narrow: &Self| narrow.exact().is_some_and(|table| wide.matches(&table));
         self.is_same(other) || covers(self, other) || covers(other, self)
@@ -97,7 +98,7 @@ impl TablePattern {
         if let [schema] = self.schema.0.as_slice() { Some(schema) } else { None }
     }
 
-    /// The one table that it names, if it has no star.
+    /// Returns the one table that the pattern names, if it has no star.
     pub fn exact(&self) -> Option<TableName> {
         match (self.schema.0.as_slice(), self.name.0.as_slice()) {
             ([schema], [name]) => Some(TableName::new(schema, name)),
@@ -112,24 +113,25 @@ impl fmt::Display for TablePattern {
     }
 }
 
-/// Fails, with the nearest names, unless each pattern matches one of the tables.
+/// Checks that each pattern matches at least one of the tables. The error suggests the most similar names.
 pub fn check_known<'a>(
     patterns: &[TablePattern],
     tables: impl IntoIterator<Item = &'a TableName> + Clone,
 ) -> Result<(), Error> {
     let is_unknown = |pattern: &&TablePattern| !tables.clone().into_iter().any(|table| pattern.matches(table));
     let Some(unknown) = patterns.iter().find(is_unknown) else { return Ok(()) };
-    let (schema, name) = (unknown.schema.0.concat(), unknown.name.0.concat().to_lowercase());
+    let schema = unknown.schema.0.concat();
+    let name = unknown.name.0.concat().to_lowercase();
     let distance =
         |table: &TableName| (strsim::osa_distance(&name, &table.name.to_lowercase()), table.schema != schema);
     let mut nearest: Vec<_> = tables.into_iter().collect();
     nearest.sort_by_cached_key(|table| distance(table));
     let nearest: Vec<_> = nearest.iter().take(3).map(ToString::to_string).collect();
     let remedy = match nearest.as_slice() {
-        [] => "It has none yet.".into(),
-        names => format!("The nearest are {}.", names.join(", ")),
+        [] => "It has no tables yet.".into(),
+        names => format!("The most similar names are {}.", names.join(", ")),
     };
-    Err(Error::new(Reason::InvalidSpec, format!("The River knows no table {unknown}"), remedy))
+    Err(Error::new(Reason::InvalidSpec, format!("The River has no table that matches {unknown}"), remedy))
 }
 
 impl From<TablePattern> for String {
@@ -150,7 +152,9 @@ impl FromStr for TablePattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (mut parts, mut pieces, mut piece) = (Vec::new(), Vec::new(), String::new());
+        let mut parts = Vec::new();
+        let mut pieces = Vec::new();
+        let mut piece = String::new();
         let mut quoted = false;
         let mut characters = text.trim().chars().peekable();
         while let Some(character) = characters.next() {
@@ -172,9 +176,10 @@ impl FromStr for TablePattern {
             Ok([schema, name]) if !quoted && schema.0 != [""] && name.0 != [""] => {
                 Ok(Self { text: text.trim().to_owned(), schema, name })
             }
-            _ => {
-                Err(format!("{text:?} is not schema.table, such as public.orders, public.* or public.\"Order Lines\""))
-            }
+            _ => Err(format!(
+                "{text:?} is not a valid table name. Write it as schema.table, such as public.orders, public.* or \
+                 public.\"Order Lines\""
+            )),
         }
     }
 }
