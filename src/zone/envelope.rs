@@ -1,4 +1,7 @@
-//! The frame of a manifest or checkpoint: magic, format, length and checksum, then JSON, then any attached bytes.
+//! The file format of manifests, zone checkpoints and the zone's other metadata.
+//!
+//! A file has a magic string, the format number, and the JSON's length and checksum. The JSON follows, and then any
+//! attached bytes.
 
 use bytes::{BufMut, Bytes};
 use serde::{Serialize, de::DeserializeOwned};
@@ -9,6 +12,7 @@ const MAGIC: &[u8; 8] = b"TAILRACE";
 const FORMAT: u32 = 2;
 const JSON_LIMIT: usize = 128 << 20;
 
+/// Encodes `value` and the attached bytes as one file. `key` is used only in errors.
 pub fn seal(key: &str, value: &impl Serialize, attached: &[Bytes]) -> Result<Bytes> {
     let json = serde_json::to_vec(value).map_err(Error::internal)?;
     check_size(key, json.len())?;
@@ -22,6 +26,7 @@ pub fn seal(key: &str, value: &impl Serialize, attached: &[Bytes]) -> Result<Byt
     Ok(object.into())
 }
 
+/// Verifies and decodes a file. Returns its value and its attached bytes.
 pub fn open<T: DeserializeOwned>(key: &str, object: &Bytes) -> Result<(T, Bytes)> {
     let Some((header, body)) = object.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk::<12>) else {
         return Err(damaged(key, "is not a file that Tailrace wrote"));
@@ -30,11 +35,13 @@ pub fn open<T: DeserializeOwned>(key: &str, object: &Bytes) -> Result<(T, Bytes)
     if format > FORMAT {
         return Err(Error::new(
             Reason::NewerFormat,
-            format!("{key} in the File Zone has format {format}, and this Tailrace reads up to {FORMAT}"),
+            format!(
+                "{key} in the File Zone has format {format}, but this version of Tailrace reads only up to {FORMAT}"
+            ),
             "Run the newer version of Tailrace that wrote it.",
         ));
     }
-    let (json, attached) = body.split_at_checked(length as usize).ok_or_else(|| damaged(key, "is cut short"))?;
+    let (json, attached) = body.split_at_checked(length as usize).ok_or_else(|| damaged(key, "is truncated"))?;
     check_size(key, json.len())?;
     if crc32fast::hash(json) != checksum {
         return Err(damaged(key, "fails its checksum"));
@@ -43,12 +50,13 @@ pub fn open<T: DeserializeOwned>(key: &str, object: &Bytes) -> Result<(T, Bytes)
     Ok((value, object.slice_ref(attached)))
 }
 
-pub fn damaged(key: &str, how: &str) -> Error {
+/// Creates the error for a damaged file. `problem` continues a sentence about the file, such as "is missing".
+pub fn damaged(key: &str, problem: &str) -> Error {
     Error::new(
         Reason::ZoneDamaged,
-        format!("{key} in the File Zone {how}"),
-        "Put the file back from a backup. Or reload what it held: a failed table with `tailrace verify --repair` or by \
-         skipping and including it, a failed River by deleting it and applying it again.",
+        format!("{key} in the File Zone {problem}"),
+        "Restore the file from a backup. Otherwise, if one table has failed, run `tailrace verify --repair`, or skip \
+         the table and include it again. If the whole River has failed, delete it and apply it again.",
     )
 }
 
@@ -58,7 +66,10 @@ fn check_size(key: &str, bytes: usize) -> Result<()> {
     }
     Err(Error::new(
         Reason::LimitExceeded,
-        format!("{key} in the File Zone describes more than {} MiB of tables and files", JSON_LIMIT >> 20),
+        format!(
+            "{key} in the File Zone exceeds the limit of {} MiB of metadata about tables and files",
+            JSON_LIMIT >> 20
+        ),
         "Spread the tables over several Rivers.",
     ))
 }
@@ -77,7 +88,7 @@ mod tests {
     }
 
     #[test]
-    fn notices_any_changed_byte_and_any_cut() {
+    fn detects_any_changed_byte_and_any_truncation() {
         let described = sample().len() - "rows".len();
         for at in 0..described {
             let mut object = sample().to_vec();

@@ -1,6 +1,7 @@
-//! Roll-up, checkpoints, orphans and retention.
+//! The background task that rolls up small parts, writes zone checkpoints, and deletes orphaned and expired files.
 //!
-//! Each step is recorded before anything that depends on it is deleted, so a crash leaves only too much.
+//! Each step is committed to the journal before anything that it makes unnecessary is deleted. A crash can therefore
+//! leave extra files, but never lose a needed one.
 
 use std::{
     sync::{Arc, atomic::Ordering},
@@ -11,7 +12,8 @@ use super::{
     BatchDraft, Entry, SpacePriority, Zone,
     keys::{DATA, MANIFESTS, WRITERS},
     manifest::HousekeepingRecord,
-    retention, rollup,
+    retention::{self, UnreferencedFiles},
+    rollup,
 };
 use crate::{
     model::{
@@ -23,8 +25,8 @@ use crate::{
     worker_state::{Consumer, LoaderPositions, Stage, Status},
 };
 
-/// A start reads every batch since the last checkpoint, so many batches bring a round forward.
-const BATCHES_A_ROUND: BatchId = 1000;
+/// A starting worker reads every batch since the last zone checkpoint, so this many batches start a round early.
+const BATCHES_PER_ROUND: BatchId = 1000;
 
 pub struct Housekeeper {
     pub zone: Arc<Zone>,
@@ -35,13 +37,13 @@ pub struct Housekeeper {
 
 impl Housekeeper {
     pub async fn run(&self) -> Result<()> {
-        self.measure().await?;
+        self.measure_size().await?;
         loop {
-            let pressed = tokio::select! {
+            let is_short_of_space = tokio::select! {
                 () = self.zone.short_of_space.notified() => true,
-                () = tokio::time::sleep(period().min(Duration::from_secs(5))) => false,
+                () = tokio::time::sleep(round_interval().min(Duration::from_secs(5))) => false,
             };
-            if pressed || self.is_due() {
+            if is_short_of_space || self.is_due() {
                 self.round().await?;
                 tokio::time::sleep(Duration::from_millis(200)).await;
             }
@@ -50,12 +52,13 @@ impl Housekeeper {
         }
     }
 
-    /// Lets a later worker show which tables are in the target before it has reached that.
+    /// Records which generations are in the target, so that a later worker can report that before it has connected.
     pub async fn record_installs(&self) -> Result<()> {
         let installed: Vec<_> = {
             let (state, positions) = (self.zone.state(), self.positions.read());
-            let unrecorded = state.tables.values().filter(|log| !log.installed && !log.is_repeated_full_load());
-            let generations = unrecorded.map(|log| (log.table().name.clone(), log.table().generation));
+            let unrecorded =
+                state.tables.values().filter(|current| !current.installed && !current.is_repeated_full_load());
+            let generations = unrecorded.map(|current| (current.table().name.clone(), current.table().generation));
             let is_loaded = |(table, generation): &(TableName, Generation)| {
                 positions.of(Consumer::TARGET).tables.get(table).is_some_and(|loaded| loaded.generation == *generation)
             };
@@ -69,40 +72,42 @@ impl Housekeeper {
 
     pub fn is_due(&self) -> bool {
         let state = self.zone.state();
-        now_ms() - state.housekept_ms >= period().as_millis() as i64
-            || state.head - state.housekept_at >= BATCHES_A_ROUND
+        now_ms() - state.housekept_ms >= round_interval().as_millis() as i64
+            || state.head - state.housekept_at >= BATCHES_PER_ROUND
     }
 
     pub async fn round(&self) -> Result<()> {
         let zone = &self.zone;
         if !zone.has_room(0, SpacePriority::Retention) {
-            // On a volume that is quite full, nothing can be recorded until something is gone.
+            // A completely full volume cannot take a commit until something is deleted.
             self.sweep(0).await?;
         }
-        let swept = zone.first_unsettled().max(zone.state().swept);
+        let swept = zone.oldest_uncommitted_write().max(zone.state().swept);
         zone.resolve_pending_commits().await?;
         self.sweep(swept).await?;
 
         let rolled = self.roll_up().await?;
         let checkpoint = zone.checkpoint().await?;
         crash_point("housekeeping.checkpointed");
-        let housekept = {
+        let record = {
             let (state, positions) = (zone.state(), self.positions.read());
-            let needed = match zone.has_room(0, SpacePriority::Capture) {
-                true => retention::first_needed_by_moving(&state, &positions, &self.status.read()),
-                false => retention::first_needed(&state, &positions),
+            // Passing a stalled table means copying its changes, which needs free space.
+            let needed = if zone.has_room(0, SpacePriority::Capture) {
+                retention::first_needed_unless_stalled(&state, &positions, &self.status.read())
+            } else {
+                retention::first_needed(&state, &positions)
             };
             let floor = needed.min(rolled + 1).min(checkpoint + 1).max(state.floor);
-            let (released, behind) =
-                (retention::releasable(&state, &positions, swept), retention::behind(&state, &positions, floor));
+            let released = retention::releasable(&state, &positions, swept);
+            let behind = retention::behind_floor(&state, &positions, floor);
             HousekeepingRecord { floor, rolled, swept, released, behind }
         };
-        let floor = housekept.floor;
-        zone.keep_unloaded(housekept.behind.iter().map(|(generation, _)| *generation).collect(), floor).await?;
+        let floor = record.floor;
+        zone.pack_unloaded(record.behind.iter().map(|(generation, _)| *generation).collect(), floor).await?;
         if zone.has_room(0, SpacePriority::Retention) {
-            zone.pack(floor).await?;
+            zone.pack_manifests(floor).await?;
         }
-        zone.commit(BatchDraft::of([Entry::Housekeeping(housekept)])).await?;
+        zone.commit(BatchDraft::of([Entry::Housekeeping(record)])).await?;
         crash_point("housekeeping.floor_published");
 
         zone.delete_below(WRITERS, zone.epoch()).await?;
@@ -110,11 +115,11 @@ impl Housekeeper {
         zone.delete_below(MANIFESTS, floor).await?;
         crash_point("housekeeping.deleted");
         self.sweep(swept).await?;
-        zone.store.sweep_temporaries(period().max(Duration::from_secs(60))).await?;
-        self.measure().await
+        zone.store.sweep_temporaries(round_interval().max(Duration::from_secs(60))).await?;
+        self.measure_size().await
     }
 
-    /// Returns the last batch that is rolled up.
+    /// Rolls up the inline parts of all batches so far. Returns the last batch that needs no more rolling up.
     async fn roll_up(&self) -> Result<BatchId> {
         let (mut rolled, head, floor, swept) = {
             let state = self.zone.state();
@@ -122,7 +127,8 @@ impl Housekeeper {
         };
         while rolled < head {
             if !self.zone.has_room(0, SpacePriority::Retention) {
-                // What is loaded would be deleted at once, so it need not be written.
+                // Space is short, so a file of changes that are already loaded would be deleted at once. Skip writing
+                // it.
                 return Ok(rolled.max(retention::first_needed(&self.zone.state(), &self.positions.read()) - 1));
             }
             let mut draft = BatchDraft::default();
@@ -141,42 +147,46 @@ impl Housekeeper {
         Ok(rolled)
     }
 
-    /// Deletes orphans, and history that is too old or in the way.
-    async fn sweep(&self, unsettled: BatchId) -> Result<()> {
-        let unread = self.zone.history.try_write();
-        let retention = self.retention.filter(|_| unread.is_ok());
+    /// Deletes orphans that were written before the batch `sweep_before`, and history that has expired. If space is
+    /// short, it also deletes newer history, oldest first.
+    async fn sweep(&self, sweep_before: BatchId) -> Result<()> {
+        // While the history is being read, this lock fails and nothing expires by age.
+        let history_lock = self.zone.history_lock.try_write();
+        let retention = self.retention.filter(|_| history_lock.is_ok());
         let files = self.zone.store.list(DATA, None).await?;
 
-        let (orphans, history) = retention::sort_out(&self.zone.state(), files, unsettled, self.zone.epoch());
+        let UnreferencedFiles { orphans, history } =
+            retention::unreferenced_files(&self.zone.state(), files, sweep_before, self.zone.epoch());
 
         let expired = history.partition_point(|file| retention.is_some_and(|retention| file.age() > retention));
         self.delete(&orphans).await?;
         self.delete(&history[..expired]).await?;
-        // A margin, so that the next few writes do not each bring a round.
+        // Free a little more than is needed, so that the next few writes do not each start a round.
         let margin = self.zone.store.disk_space().map_or(0, |space| (space.total / 10).min(1 << 30));
         if !self.zone.has_room(0, SpacePriority::Retention) {
-            for files in
-                history[expired..].chunks(8).take_while(|_| !self.zone.has_room(margin, SpacePriority::Retention))
-            {
+            for files in history[expired..].chunks(8) {
+                if self.zone.has_room(margin, SpacePriority::Retention) {
+                    break;
+                }
                 self.delete(files).await?;
             }
         }
-        let is_pressed = !self.zone.has_room(0, SpacePriority::Retention);
-        self.zone.expire_packs(if is_pressed { Some(Duration::ZERO) } else { retention }).await
+        let is_short_of_space = !self.zone.has_room(0, SpacePriority::Retention);
+        self.zone.expire_packs(if is_short_of_space { Some(Duration::ZERO) } else { retention }).await
     }
 
     async fn delete(&self, files: &[Object]) -> Result<()> {
         self.zone.store.delete(files.iter().map(|file| file.key.clone()).collect()).await
     }
 
-    async fn measure(&self) -> Result<()> {
+    async fn measure_size(&self) -> Result<()> {
         let bytes = self.zone.store.list("", None).await?.iter().map(|object| object.bytes).sum();
         self.zone.bytes.store(bytes, Ordering::Relaxed);
         Ok(())
     }
 }
 
-fn period() -> Duration {
+fn round_interval() -> Duration {
     testing::interval("HOUSEKEEPING_MS", Duration::from_secs(300))
 }
 
@@ -186,7 +196,7 @@ mod tests {
     use crate::{model::Location, storage};
 
     #[tokio::test]
-    async fn nothing_expires_under_one_who_goes_back() {
+    async fn nothing_expires_while_the_history_is_being_read() {
         let folder = tempfile::tempdir().unwrap();
         let store = storage::open(&Location::Folder(folder.path().into()), "zone").unwrap();
         let zone = Arc::new(Zone::claim(store).await.unwrap());

@@ -1,9 +1,11 @@
-//! Claiming a zone, and committing to it.
+//! Claims a File Zone for one worker, and commits batches to its journal.
 //!
-//! Of two workers, the one that loses the write of a manifest stops. That alone is not enough: a frozen worker could
-//! wake and create a number that retention has deleted, and then confirm data that nobody will load. So each worker
-//! also keeps a marker under `writers`, which its successor removes before it deletes any manifest, and a commit
-//! counts only if the marker is still there afterwards.
+//! Only one worker may commit at a time. Manifests are written create-only, so when two workers write the same number,
+//! one loses and stops. That alone is not enough. A frozen worker could wake up, create a manifest whose number
+//! retention has already deleted, and then confirm data to the source that will never be loaded.
+//!
+//! So each worker also keeps a marker under `writers`. Its successor removes that marker before it deletes any
+//! manifest, and a commit counts only if the worker's marker still exists after the write.
 
 use std::{
     collections::VecDeque,
@@ -18,52 +20,53 @@ use tokio::sync::{Notify, watch};
 
 use super::{
     envelope::{self, damaged},
-    history::Pack,
     keys::{self, CHECKPOINTS, MANIFESTS, WRITERS},
     manifest::{Batch, Entry, Manifest, Part},
-    parts::Hold,
+    manifest_packs::Pack,
+    parts::OrphanGuard,
     state::ZoneState,
-    unloaded::UnloadedPack,
+    unloaded_packs::UnloadedPack,
 };
 use crate::{
     model::{BatchId, Error, Reason, Result, calendar::now_ms},
     storage::Store,
 };
 
-/// The newest batches stay in memory, since the loader asks for them at once.
-const RECENT: usize = 4;
+/// How many of the newest batches stay in memory, because the loader reads them right after they are committed.
+const RECENT_BATCHES: usize = 4;
 
-/// A zone that this worker has claimed.
+/// A File Zone that this worker has claimed, or a read-only view of one.
 pub struct Zone {
     pub(super) store: Store,
-    /// The batch that claimed the zone. A later worker has a higher one.
+    /// The number of the batch with which this worker claimed the zone. A later worker has a higher one.
     epoch: BatchId,
     writer: u64,
     state: watch::Sender<ZoneState>,
-    committing: tokio::sync::Mutex<()>,
+    commit_lock: tokio::sync::Mutex<()>,
     recent: Mutex<VecDeque<Arc<Batch>>>,
-    /// The pack that was read last.
-    pub(super) open_pack: Mutex<Option<Arc<Pack>>>,
-    /// The same of `unloaded`, with the batch from which whole ones were kept at that time.
-    pub(super) open_unloaded: Mutex<Option<(Arc<UnloadedPack>, BatchId)>>,
-    /// As last measured, and with what this worker has written since.
+    /// The pack of manifests that was read last.
+    pub(super) cached_pack: Mutex<Option<Arc<Pack>>>,
+    /// The pack of unloaded changes that was read last, and the oldest batch that was still kept whole at that time.
+    pub(super) cached_unloaded_pack: Mutex<Option<(Arc<UnloadedPack>, BatchId)>>,
+    /// The zone's size when it was last measured, plus what this worker has written since.
     pub(super) bytes: AtomicU64,
-    /// Read by those who go back, and written by retention.
-    pub(super) history: tokio::sync::RwLock<()>,
-    /// The staging batch of each file that is written and not yet committed or given up.
-    pub(super) holds: Arc<Mutex<Vec<BatchId>>>,
-    pub(super) serial: AtomicU64,
+    /// Readers of the history hold this lock shared. Retention needs it exclusively to expire anything by age.
+    pub(super) history_lock: tokio::sync::RwLock<()>,
+    /// For each data file that is neither committed nor abandoned yet, the journal's head when its write began.
+    pub(super) orphan_guards: Arc<Mutex<Vec<BatchId>>>,
+    /// Counts this worker's data files, to give each a unique key.
+    pub(super) file_counter: AtomicU64,
     pub(super) short_of_space: Notify,
 }
 
-/// A batch in the making.
+/// A batch that is being built and has not been committed.
 #[derive(Default)]
 pub struct BatchDraft {
     pub entries: Vec<Entry>,
     pub(super) parts: Vec<Part>,
     pub(super) inline: Vec<Bytes>,
     pub(super) inline_bytes: u64,
-    pub(super) holds: Vec<Hold>,
+    pub(super) orphan_guards: Vec<OrphanGuard>,
 }
 
 impl BatchDraft {
@@ -77,7 +80,7 @@ impl Zone {
         Ok(!store.list(WRITERS, None).await?.is_empty() || store.exists(&keys::numbered(MANIFESTS, 1)).await?)
     }
 
-    /// Opens or makes the zone, and fences whoever had it.
+    /// Opens or creates the zone, and fences the worker that had claimed it before.
     pub async fn claim(store: Store) -> Result<Self> {
         store.check_conditional_writes().await?;
         let writer = fastrand::u64(..);
@@ -86,8 +89,8 @@ impl Zone {
             if state.head == 0 {
                 state.zone = format!("{:016x}", fastrand::u64(..));
             }
-            // A predecessor that still runs may take the next few numbers.
-            while let Written::Lost(batch) =
+            // The previous worker may still be running, and may take the next few numbers first.
+            while let WriteOutcome::Lost(batch) =
                 write(&store, next_manifest(&state, writer, &BatchDraft::default()), &[]).await?
             {
                 state.apply(&batch.manifest);
@@ -95,7 +98,8 @@ impl Zone {
             state.apply(&next_manifest(&state, writer, &BatchDraft::default()));
             let epoch = state.head;
             store.put(&keys::numbered(WRITERS, epoch), Bytes::from_static(b"\n")).await?;
-            // Had we been frozen since reading the state, the number that we took may be one that was deleted.
+            // If this process was frozen after it read the state, it may have taken a number that retention had
+            // deleted.
             if last_checkpoint(&store).await?.is_some_and(|checkpoint| checkpoint >= epoch) {
                 continue;
             }
@@ -105,7 +109,7 @@ impl Zone {
         }
     }
 
-    /// For reading only, as it is now. It fences nobody.
+    /// Opens a read-only view of the zone's current state, without fencing any worker.
     pub async fn view(store: Store) -> Result<Self> {
         let state = recover(&store).await?;
         Ok(Self::new(store, 0, 0, state))
@@ -117,14 +121,14 @@ impl Zone {
             epoch,
             writer,
             state: watch::Sender::new(state),
-            committing: tokio::sync::Mutex::default(),
+            commit_lock: tokio::sync::Mutex::default(),
             recent: Mutex::default(),
-            open_pack: Mutex::default(),
-            open_unloaded: Mutex::default(),
+            cached_pack: Mutex::default(),
+            cached_unloaded_pack: Mutex::default(),
             bytes: AtomicU64::default(),
-            history: tokio::sync::RwLock::default(),
-            holds: Arc::default(),
-            serial: AtomicU64::default(),
+            history_lock: tokio::sync::RwLock::default(),
+            orphan_guards: Arc::default(),
+            file_counter: AtomicU64::default(),
             short_of_space: Notify::new(),
         }
     }
@@ -137,7 +141,7 @@ impl Zone {
         self.epoch
     }
 
-    /// Commits wait while this is held, so let it go before any `await`.
+    /// Commits block while the returned guard is held, so drop it before any `await`.
     pub fn state(&self) -> watch::Ref<'_, ZoneState> {
         self.state.borrow()
     }
@@ -146,29 +150,32 @@ impl Zone {
         self.state.subscribe()
     }
 
-    /// After an error the batch may still exist. [`Zone::settle`] finds out.
+    /// Writes the draft as the next batch, and returns its number. After an error the batch may exist all the same.
+    /// Call [`Zone::resolve_pending_commits`] to find out.
     pub async fn commit(&self, draft: BatchDraft) -> Result<BatchId> {
-        let _turn = self.committing.lock().await;
+        let _guard = self.commit_lock.lock().await;
         loop {
             let manifest = next_manifest(&self.state(), self.writer, &draft);
-            let (batch, done) = match write(&self.store, manifest, &draft.inline).await? {
-                Written::Won(batch, bytes) => {
+            let (batch, is_this_draft) = match write(&self.store, manifest, &draft.inline).await? {
+                WriteOutcome::Won(batch, bytes) => {
                     self.bytes.fetch_add(bytes, Ordering::Relaxed);
                     (batch, true)
                 }
-                Written::Lost(batch) if batch.manifest.writer == self.writer => (batch, false),
-                Written::Lost(_) => return Err(self.fenced()),
+                // An earlier commit of this worker seemed to fail, but was written. Apply it and try the next number.
+                WriteOutcome::Lost(batch) if batch.manifest.writer == self.writer => (batch, false),
+                WriteOutcome::Lost(_) => return Err(self.fenced()),
             };
             self.check_claim().await?;
             let number = batch.manifest.batch;
             self.publish(batch);
-            if done {
+            if is_this_draft {
                 return Ok(number);
             }
         }
     }
 
-    /// Makes sure that no failed or abandoned commit can still take effect, so that the state is the whole truth.
+    /// Commits an empty batch. After that, no failed or cancelled commit can still take effect, so the state is
+    /// complete.
     pub async fn resolve_pending_commits(&self) -> Result<()> {
         self.commit(BatchDraft::default()).await.map(drop)
     }
@@ -182,18 +189,18 @@ impl Zone {
         if let Some(batch) = recent {
             return Ok(batch);
         }
-        let mut object = self.unpack(number).await?;
+        let mut object = self.read_packed_manifest(number).await?;
         if object.is_none() {
             object = self.store.get(&keys::numbered(MANIFESTS, number)).await?;
         }
         if object.is_none() {
             // Housekeeping may have packed it in between.
-            object = self.unpack(number).await?;
+            object = self.read_packed_manifest(number).await?;
         }
-        parse(number, object).map(Arc::new)
+        parse_batch(number, object).map(Arc::new)
     }
 
-    /// Stores the state, and returns the batch that it stands at.
+    /// Writes a zone checkpoint, and returns the last batch that it covers.
     pub(super) async fn checkpoint(&self) -> Result<BatchId> {
         let (head, key, object) = {
             let state = self.state();
@@ -208,14 +215,14 @@ impl Zone {
     pub(super) async fn delete_below(&self, folder: &str, first_kept: BatchId) -> Result<()> {
         let keys = self.store.list(folder, None).await?.into_iter().map(|object| object.key);
         self.store
-            .delete(keys.filter(|key| keys::number(key).is_some_and(|number| number < first_kept)).collect())
+            .delete(keys.filter(|key| keys::parse_number(key).is_some_and(|number| number < first_kept)).collect())
             .await
     }
 
     fn publish(&self, batch: Batch) {
         let batch = Arc::new(batch);
         let mut recent = self.recent();
-        if recent.len() == RECENT {
+        if recent.len() == RECENT_BATCHES {
             recent.pop_front();
         }
         recent.push_back(batch.clone());
@@ -230,52 +237,59 @@ impl Zone {
     fn fenced(&self) -> Error {
         Error::new(
             Reason::Fenced,
-            format!("another worker has taken over the File Zone {}", self.store),
-            "Run one worker for each River, and give each River an id of its own.",
+            format!("Another worker has taken over the File Zone {}", self.store),
+            "Run only one worker for each River, and give each River its own id.",
         )
     }
 }
 
-enum Written {
-    /// With the size of its object.
+enum WriteOutcome {
+    /// The manifest was created. Holds the batch and its size in bytes.
     Won(Batch, u64),
-    /// This was there first.
+    /// A manifest with this number already existed. Holds that batch.
     Lost(Batch),
 }
 
 fn next_manifest(state: &ZoneState, writer: u64, draft: &BatchDraft) -> Manifest {
-    let (entries, parts) = (draft.entries.clone(), draft.parts.clone());
-    Manifest { zone: state.zone.clone(), batch: state.head + 1, writer, written_ms: now_ms(), entries, parts }
+    Manifest {
+        zone: state.zone.clone(),
+        batch: state.head + 1,
+        writer,
+        written_ms: now_ms(),
+        entries: draft.entries.clone(),
+        parts: draft.parts.clone(),
+    }
 }
 
-async fn write(store: &Store, manifest: Manifest, inline: &[Bytes]) -> Result<Written> {
+async fn write(store: &Store, manifest: Manifest, inline: &[Bytes]) -> Result<WriteOutcome> {
     let key = keys::numbered(MANIFESTS, manifest.batch);
     let object = envelope::seal(&key, &manifest, inline)?;
     if !store.create(&key, object.clone()).await? {
-        return Ok(Written::Lost(read(store, manifest.batch).await?));
+        return Ok(WriteOutcome::Lost(read(store, manifest.batch).await?));
     }
     let inline = object.slice(object.len() - inline.iter().map(Bytes::len).sum::<usize>()..);
-    Ok(Written::Won(Batch { manifest, inline, only: None }, object.len() as u64))
+    Ok(WriteOutcome::Won(Batch { manifest, inline, kept_generations: None }, object.len() as u64))
 }
 
 async fn read(store: &Store, number: BatchId) -> Result<Batch> {
-    parse(number, store.get(&keys::numbered(MANIFESTS, number)).await?)
+    parse_batch(number, store.get(&keys::numbered(MANIFESTS, number)).await?)
 }
 
-pub(super) fn parse(number: BatchId, object: Option<Bytes>) -> Result<Batch> {
+pub(super) fn parse_batch(number: BatchId, object: Option<Bytes>) -> Result<Batch> {
     let key = keys::numbered(MANIFESTS, number);
     let object = object.ok_or_else(|| damaged(&key, "is missing"))?;
     let (manifest, inline): (Manifest, _) = envelope::open(&key, &object)?;
     if manifest.batch != number {
-        return Err(damaged(&key, &format!("holds batch {}", manifest.batch)));
+        return Err(damaged(&key, &format!("contains the wrong batch, number {}", manifest.batch)));
     }
-    Ok(Batch { manifest, inline, only: None })
+    Ok(Batch { manifest, inline, kept_generations: None })
 }
 
 async fn last_checkpoint(store: &Store) -> Result<Option<BatchId>> {
-    Ok(store.list(CHECKPOINTS, None).await?.iter().filter_map(|object| keys::number(&object.key)).max())
+    Ok(store.list(CHECKPOINTS, None).await?.iter().filter_map(|object| keys::parse_number(&object.key)).max())
 }
 
+/// Rebuilds the state from the last zone checkpoint and the manifests after it.
 async fn recover(store: &Store) -> Result<ZoneState> {
     use futures::StreamExt;
 
@@ -285,7 +299,7 @@ async fn recover(store: &Store) -> Result<ZoneState> {
         state = envelope::open(&key, &store.get(&key).await?.ok_or_else(|| damaged(&key, "is missing"))?)?.0;
     }
     let later = store.list(MANIFESTS, Some(&keys::numbered(MANIFESTS, state.head))).await?;
-    let last = later.iter().filter_map(|object| keys::number(&object.key)).max().unwrap_or(0);
+    let last = later.iter().filter_map(|object| keys::parse_number(&object.key)).max().unwrap_or(0);
     let mut batches = futures::stream::iter(state.head + 1..=last).map(|number| read(store, number)).buffered(8);
     while let Some(batch) = batches.next().await {
         state.apply(&batch?.manifest);

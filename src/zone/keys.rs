@@ -1,4 +1,4 @@
-//! Where things lie in a File Zone.
+//! The object keys of everything in a File Zone. `docs/file-zone.md` describes the layout.
 
 use std::ops::RangeInclusive;
 
@@ -13,13 +13,13 @@ pub const HISTORY: &str = "history";
 pub const UNLOADED: &str = "unloaded";
 pub const ACTIONS: &str = "actions";
 pub const ACTIVITY: &str = "activity";
-pub const EDITION: &str = "spec";
+pub const SPEC_REVISION: &str = "spec";
 
 pub fn numbered(folder: &str, batch: BatchId) -> String {
     format!("{folder}/{batch:020}")
 }
 
-pub fn number(key: &str) -> Option<BatchId> {
+pub fn parse_number(key: &str) -> Option<BatchId> {
     key.rsplit('/').next()?.parse().ok()
 }
 
@@ -27,40 +27,40 @@ pub fn pack(folder: &str, batches: RangeInclusive<BatchId>) -> String {
     format!("{folder}/{:020}-{:020}", batches.start(), batches.end())
 }
 
-pub fn packed(key: &str) -> Option<RangeInclusive<BatchId>> {
+pub fn parse_pack_range(key: &str) -> Option<RangeInclusive<BatchId>> {
     let (first, last) = key.rsplit('/').next()?.split_once('-')?;
     Some(first.parse().ok()?..=last.parse().ok()?)
 }
 
-/// Who wrote a data file, and when. Housekeeping tells orphans by it.
+/// When a data file was written, and by which worker. It is part of the file's key, so housekeeping can find orphans.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Staging {
-    /// The last batch at that time. The manifest that names the file comes later.
+pub struct FileOrigin {
+    /// The journal's head at that time. The manifest that lists the file has a higher number.
     pub after: BatchId,
     pub epoch: BatchId,
 }
 
-pub fn data(table: &TableName, generation: Generation, content: &PartContent, staging: Staging, serial: u64) -> String {
+pub fn data(
+    table: &TableName,
+    generation: Generation,
+    content: &PartContent,
+    origin: FileOrigin,
+    serial: u64,
+) -> String {
     let kind = match content {
         PartContent::Changes { .. } | PartContent::RolledUp => "changes",
         PartContent::Snapshot { .. } => "snapshot",
         PartContent::Retracted => "retracted",
     };
-    format!(
-        "{DATA}/{}/{kind}/{:020}-{}-{serial}-g{}.parquet",
-        folder(table),
-        staging.after,
-        staging.epoch,
-        generation.0
-    )
+    format!("{DATA}/{}/{kind}/{:020}-{}-{serial}-g{}.parquet", folder(table), origin.after, origin.epoch, generation.0)
 }
 
-pub fn staging(key: &str) -> Option<Staging> {
+pub fn parse_origin(key: &str) -> Option<FileOrigin> {
     let mut numbers = key.rsplit('/').next()?.strip_suffix(".parquet")?.split('-');
-    Some(Staging { after: numbers.next()?.parse().ok()?, epoch: numbers.next()?.parse().ok()? })
+    Some(FileOrigin { after: numbers.next()?.parse().ok()?, epoch: numbers.next()?.parse().ok()? })
 }
 
-/// A name that every store takes as it is, and that no other table has.
+/// Returns a folder name that is valid in every store and unique to this table.
 fn folder(table: &TableName) -> String {
     let safe = |text: &str| text.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
     let (schema, name) = (safe(&table.schema), safe(&table.name));
@@ -77,10 +77,10 @@ mod tests {
 
     #[test]
     fn a_hostile_name_stays_in_its_folder() {
-        let written = Staging { after: 7, epoch: 3 };
+        let written = FileOrigin { after: 7, epoch: 3 };
         let key = data(&TableName::new("..", "../a/B"), Generation(5), &PartContent::RolledUp, written, 1);
         assert!(key.starts_with("data/__.___a_b-"), "{key}");
-        assert_eq!(staging(&key), Some(written));
+        assert_eq!(parse_origin(&key), Some(written));
         assert_ne!(folder(&TableName::new("s", "A")), folder(&TableName::new("s", "a")));
     }
 }

@@ -1,4 +1,5 @@
-//! What one batch says. These types are the stored format: a change to them needs a new format number.
+//! The manifest, which describes one batch. These types are the stored format, so changing them needs a new format
+//! number.
 
 use std::sync::Arc;
 
@@ -13,7 +14,8 @@ use crate::model::{
 pub struct Manifest {
     pub zone: String,
     pub batch: BatchId,
-    /// Drawn at each start, so that a worker knows a write of its own whose answer was lost.
+    /// A random id that a worker picks when it starts. It lets the worker recognize its own write if the response was
+    /// lost.
     pub writer: u64,
     pub written_ms: i64,
     pub entries: Vec<Entry>,
@@ -21,57 +23,62 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// Returns the position up to which this batch has captured, if it advanced capture.
     pub fn captured(&self) -> Option<Position> {
-        self.entries
-            .iter()
-            .find_map(|entry| if let Entry::Captured { position: lsn, .. } = entry { Some(*lsn) } else { None })
+        self.entries.iter().find_map(|entry| match entry {
+            Entry::Captured { position, .. } => Some(*position),
+            _ => None,
+        })
     }
 }
 
-/// A manifest with the small parts that lie in the same object.
+/// A manifest together with the small parts that are stored inline, in the same object.
 #[derive(Debug)]
 pub struct Batch {
     pub manifest: Manifest,
     pub(super) inline: Bytes,
     /// Set if the whole batch has expired, and only the changes of these generations were kept.
-    pub(super) only: Option<Arc<[Generation]>>,
+    pub(super) kept_generations: Option<Arc<[Generation]>>,
 }
 
+/// One change to the zone's state.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Entry {
     /// Which server, slot and publication the changes come from.
     Origin(StreamOrigin),
-    /// The stream is broken off: there is no position, and every table needs a new generation.
+    /// The stream was interrupted and cannot continue. The captured position is cleared, and every table needs a
+    /// resync.
     #[serde(rename = "Severed")]
     StreamReset,
-    /// There is no slot, and no position. Only the streamed tables need a new generation.
+    /// The River has stopped reading the log, so it has no slot and no position. Only streamed tables need a resync.
     #[serde(rename = "Unslotted")]
     LogReadingStopped,
-    /// Tailrace dropped the slot to keep the WAL budget, so its loss needs no person.
+    /// Tailrace dropped the slot to stay within the WAL budget, so it may recover from the loss without the user.
     #[serde(rename = "SlotGivenUp")]
     SlotDroppedForBudget,
-    /// Every commit before `lsn` is in this batch or an earlier one.
+    /// Every commit before `position` is in this batch or an earlier one.
     Captured {
         #[serde(rename = "lsn")]
         position: Position,
         next_order: i64,
     },
+    /// Starts a generation of a table, or updates the definition of an existing one.
     Table(Arc<TrackedTable>),
-    /// Patterns that have been expanded, and the tables that they took in.
+    /// Patterns that have been expanded, and the tables that they added to the River.
     Admitted {
         patterns: Vec<String>,
         tables: Vec<TableName>,
-        /// Entries of `tables` that have matched a table, and so are no typos.
+        /// The entries of `tables` that have matched a table at some time, and so are not typos.
         #[serde(default)]
         matched: Vec<String>,
     },
-    /// Tables that are gone from the source, and of which nothing is wanted any more.
+    /// Removes tables from the state, once they are gone from the source and nothing of them is needed.
     Forgotten {
         #[serde(rename = "followed")]
         tracked: Vec<TableName>,
         admitted: Vec<TableName>,
     },
-    /// These generations are in the target. The status needs that while the target cannot be asked.
+    /// These generations are in the target. The status relies on this while the target is unreachable.
     Installed(Vec<(TableName, Generation)>),
     Snapshot {
         table: TableName,
@@ -95,46 +102,48 @@ pub struct CursorUpdate {
     pub table: TableName,
     pub generation: Generation,
     pub cursor: Cursor,
-    /// The action that last set the cursor. A poll's move counts only if no other has since the poll began.
+    /// The action that last set the cursor. A poll's update is ignored if another action has set it since the poll
+    /// began.
     pub set_by: Option<String>,
     #[serde(rename = "by_hand")]
     pub is_manual: bool,
 }
 
-/// What changing a table's position has left the loader unable to rely on.
+/// What the loader must allow for after a table's position was changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Reposition {
-    /// The target may already hold the changes before this.
+    /// The target may already hold the changes before this position.
     pub replays_until: Position,
-    /// It lacks changes between these.
+    /// The target lacks the changes between these two positions.
     #[serde(rename = "passed_over")]
     pub skipped_range: Option<(Position, Position)>,
-    /// A digest of the action's name, once the target has made the move.
-    #[serde(default)]
+    /// A digest of the action's name. It is set once the target's checkpoint has been moved.
     pub by: Option<u32>,
 }
 
+/// Identifies the server, slot and publication that the changes come from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StreamOrigin {
     pub system: String,
     pub timeline: u32,
     pub database: String,
     pub slot: String,
-    /// Tailrace made the slot, and so may drop it.
+    /// Whether Tailrace created the slot, and so may drop it.
     pub owns_slot: bool,
     pub publication_version: u32,
     #[serde(default)]
     pub publication: Option<String>,
-    /// Our publication had tables before this zone was made, so an earlier zone was lost.
+    /// Whether Tailrace's publication already had tables when this zone was created, which means that an earlier zone
+    /// was lost.
     #[serde(default)]
     pub follows_lost_zone: bool,
-    /// When the server was started, as it prints that. Format 1 did not record it.
+    /// The server's start time, in the server's own text form. Format 1 did not record it.
     #[serde(default)]
     pub started: Option<String>,
 }
 
 impl StreamOrigin {
-    /// As in [`crate::model::Table::source`].
+    /// Returns the value for [`crate::model::Table::source_database`].
     pub fn database_identity(&self) -> String {
         format!("{}/{}", self.system, self.database)
     }
@@ -148,18 +157,18 @@ pub enum SnapshotStep {
         extents: Vec<Extent>,
         rows_estimated: u64,
     },
-    /// The rest is read at a later point.
+    /// The snapshot was interrupted, and its remaining chunks are read at this later position.
     Resumed {
         #[serde(rename = "point")]
         position: Position,
     },
     ChunkRead(u32),
-    /// A resumed snapshot has read again the keys that changed between its points.
+    /// A resumed snapshot has reread the keys that changed between its first position and its last.
     #[serde(rename = "Mended")]
     ChangedKeysReread,
 }
 
-/// The pages of one table or partition, cut into chunks.
+/// The pages of one table or partition, divided into chunks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Extent {
     pub oid: u32,
@@ -170,7 +179,7 @@ pub struct Extent {
 }
 
 impl Extent {
-    /// For a view or a query, which cannot be split.
+    /// The extent of a view or a query, which cannot be divided.
     pub const SINGLE_CHUNK: Self = Self { oid: 0, filenode: 0, pages: 0, pages_per_chunk: 1 };
 
     pub fn chunks(&self) -> u32 {
@@ -178,17 +187,19 @@ impl Extent {
     }
 }
 
+/// The result of one round of housekeeping.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HousekeepingRecord {
-    /// The first manifest that is kept.
+    /// The oldest manifest that stays in the journal.
     pub floor: BatchId,
-    /// Small parts up to this batch are rolled up.
+    /// The inline parts of all batches up to this one have been rolled up.
     pub rolled: BatchId,
-    /// Files staged before this batch have been checked for orphans.
+    /// Data files that were written before this batch have been checked for orphans.
     pub swept: BatchId,
     /// Files that the loader no longer needs.
     pub released: Vec<String>,
-    /// The generations that need batches before `floor`, each with the first. Their changes are kept apart.
+    /// The generations that still need batches before `floor`, each with the first batch that it needs. Their changes
+    /// have been copied into packs of unloaded changes.
     #[serde(default)]
     pub behind: Vec<(Generation, BatchId)>,
 }
@@ -200,7 +211,7 @@ pub struct Part {
     pub generation: Generation,
     pub content: PartContent,
     pub rows: u64,
-    /// About what it takes as Arrow.
+    /// An estimate of the bytes that it takes in memory, as Arrow.
     pub memory: u64,
     pub bytes: u64,
     pub checksum: u32,
@@ -214,7 +225,7 @@ pub enum PartContent {
         counts: ChangeCounts,
         first_commit_ms: i64,
     },
-    /// Rows as they were at `point`. Those of no chunk are the ones that a `Retracted` part took back.
+    /// Rows as they were at `position`. A part with no chunk holds reread rows, which supersede earlier ones.
     Snapshot {
         #[serde(rename = "point")]
         position: Position,
@@ -222,15 +233,15 @@ pub enum PartContent {
         chunk: Option<u32>,
         replaces: bool,
     },
-    /// Keys whose earlier snapshot rows no longer count.
+    /// Keys whose rows in earlier parts of the snapshot must be discarded.
     Retracted,
-    /// Changes of earlier batches once more, in a file of their own. The loader does not read it.
+    /// A copy of the inline changes of earlier batches, as a plain Parquet file. The loader does not read it.
     RolledUp,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum PartLocation {
-    /// After the manifest's JSON, at this offset.
+    /// The part is in the manifest's object, at this offset from the end of the JSON.
     Inline(u64),
     File(String),
 }
@@ -247,7 +258,7 @@ impl Part {
         if let PartContent::Snapshot { taken_ms, .. } = self.content { Some(taken_ms) } else { None }
     }
 
-    /// No part of small rows grows this large.
+    /// Infers this from the part's size, since a part with only small rows never grows this large.
     pub fn has_large_row(&self) -> bool {
         self.memory > 2 * LARGE_ROW as u64
     }

@@ -1,32 +1,38 @@
-//! The File Zone: a worker's only lasting state, and the place where capture and load meet.
+//! The File Zone: a worker's only durable state, which capture writes and the loader reads.
 //!
-//! It is a journal of numbered manifests, each written create-only. Writing one is the commit point: data files that
-//! no manifest names do not count, and [`State`] is nothing but the manifests applied in order. A checkpoint is a
-//! stored `State`, so that a start need not read them all.
+//! The zone is a journal of numbered manifests, each written create-only. Writing a manifest commits a batch. A data
+//! file that no manifest lists is an orphan, and is ignored. [`ZoneState`] is the result of applying all manifests in
+//! order, and a zone checkpoint is a stored copy of it, so that a starting worker need not read them all.
+//!
+//! Housekeeping removes old manifests from the journal. The oldest one that remains is called the *floor*.
 
-mod actions;
-mod activity;
+mod action_records;
+mod activity_log;
 mod envelope;
-mod history;
+#[cfg(test)]
+mod fixtures;
+mod free_space;
+mod history_scan;
+mod history_view;
 mod housekeeping;
 mod journal;
 mod keys;
-mod lookback;
 mod manifest;
+mod manifest_packs;
 mod parquet;
 mod parts;
-mod past;
 mod retention;
 mod rollup;
 mod state;
-mod unloaded;
+mod unloaded_packs;
 
-pub use actions::ActionRecord;
-pub use activity::{ActivityLog, ActivityPage};
+pub use action_records::ActionRecord;
+pub use activity_log::{ActivityLog, ActivityPage};
+pub use free_space::SpacePriority;
+pub use history_view::{GenerationHistory, HistoryView};
 pub use housekeeping::Housekeeper;
 pub use journal::{BatchDraft, Zone};
 pub use manifest::{Batch, CursorUpdate, Entry, Extent, Part, PartContent, Reposition, SnapshotStep, StreamOrigin};
-pub use parts::{EncodedPart, SpacePriority};
-pub use past::{GenerationHistory, HistoryView};
+pub use parts::EncodedPart;
 pub use retention::finished_before;
 pub use state::{GenerationState, SnapshotState, ZoneState};

@@ -1,4 +1,4 @@
-//! Arrow to Parquet and back.
+//! Encodes Arrow batches as Parquet files, and decodes them.
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
@@ -17,20 +17,20 @@ use crate::storage::parquet_writer;
 
 pub type Writer = ArrowWriter<Vec<u8>>;
 
-/// For what is on its way to the target, where time counts for more than size.
-pub fn encode(rows: &RecordBatch, about: Option<String>) -> Result<Bytes> {
-    let quick = WriterProperties::builder()
+/// Encodes rows that are on their way to the target, favouring speed over size. `description` goes into the footer.
+pub fn encode(rows: &RecordBatch, description: Option<String>) -> Result<Bytes> {
+    let properties = WriterProperties::builder()
         .set_compression(Compression::SNAPPY)
-        .set_key_value_metadata(about.map(|about| vec![KeyValue::new("tailrace".into(), about)]))
+        .set_key_value_metadata(description.map(|json| vec![KeyValue::new("tailrace".into(), json)]))
         .set_dictionary_enabled(false)
         .set_statistics_enabled(EnabledStatistics::None)
         .set_offset_index_disabled(true);
-    let mut writer = parquet_writer(rows.schema(), quick.build())?;
+    let mut writer = parquet_writer(rows.schema(), properties.build())?;
     writer.write(rows)?;
     writer.into_inner().map(Bytes::from)
 }
 
-/// For what stays, and is read by other programs.
+/// Creates a writer that favours size, for files that are retained and that other programs read.
 pub fn compact_writer(schema: SchemaRef) -> Result<Writer> {
     parquet_writer(schema, WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default())).build())
 }

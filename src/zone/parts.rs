@@ -1,4 +1,4 @@
-//! Putting rows into a batch, and reading them back.
+//! Adds rows to a batch as Parquet parts, and reads them back.
 
 use std::sync::{Arc, Mutex, PoisonError, atomic::Ordering};
 
@@ -7,43 +7,46 @@ use bytes::Bytes;
 use super::{
     BatchDraft, Zone,
     envelope::damaged,
-    keys::{self, MANIFESTS, Staging},
+    keys::{self, FileOrigin, MANIFESTS},
     manifest::{Batch, Part, PartContent, PartLocation},
     parquet,
 };
 use crate::model::{
-    BatchId, ChangeMetadata, Column, Error, Generation, Reason, Result, Rows, RowsBuilder, Table, TableName, testing,
+    BatchId, ChangeMetadata, Column, Error, Generation, Result, Rows, RowsBuilder, Table, TableName, testing,
 };
 
-/// Changes smaller than this lie in their manifest, so that a small batch is one object however many tables it has.
-const INLINE_PART: usize = 512 << 10;
-const INLINE_TOTAL: u64 = 4 << 20;
+/// A part of changes up to this size is stored inside its manifest, so that a small batch is one object however many
+/// tables it has.
+const MAX_INLINE_PART_BYTES: usize = 512 << 10;
+const MAX_INLINE_BATCH_BYTES: u64 = 4 << 20;
 
-/// Rows as Parquet, not yet stored.
+/// Rows that are encoded as Parquet but not stored yet.
 pub struct EncodedPart {
     part: Part,
     bytes: Bytes,
 }
 
 impl EncodedPart {
-    /// This takes a while, so call it off the runtime's threads.
+    /// Encoding is CPU-bound, so call this on a blocking thread.
     pub fn new(table: &Table, content: PartContent, rows: RowsBuilder) -> Result<Self> {
-        let (count, memory) = (rows.rows() as u64, rows.bytes() as u64);
-        // Changes carry their position in each row. A snapshot's file outlives its manifest, so it must say what it is.
-        let about = (!matches!(content, PartContent::Changes { .. }))
+        let row_count = rows.rows() as u64;
+        let memory = rows.bytes() as u64;
+        // Each change has its position in its row. Snapshot rows do not, and their file outlives its manifest, so the
+        // file must describe itself.
+        let description = (!matches!(content, PartContent::Changes { .. }))
             .then(|| serde_json::json!({"content": content, "table": table}).to_string());
-        let bytes = parquet::encode(&rows.finish()?, about).map_err(Error::internal)?;
-        Ok(Self::of_file(table.name.clone(), table.generation, content, (count, memory), bytes))
+        let bytes = parquet::encode(&rows.finish()?, description).map_err(Error::internal)?;
+        Ok(Self::of_file(table.name.clone(), table.generation, content, row_count, memory, bytes))
     }
 
     pub(super) fn of_file(
         table: TableName,
         generation: Generation,
         content: PartContent,
-        size: (u64, u64),
+        rows: u64,
+        memory: u64,
         bytes: Bytes,
     ) -> Self {
-        let ((rows, memory), checksum, place) = (size, crc32fast::hash(&bytes), PartLocation::Inline(0));
         Self {
             part: Part {
                 table,
@@ -52,8 +55,9 @@ impl EncodedPart {
                 rows,
                 memory,
                 bytes: bytes.len() as u64,
-                checksum,
-                location: place,
+                checksum: crc32fast::hash(&bytes),
+                // `Zone::stage` sets the real location.
+                location: PartLocation::Inline(0),
             },
             bytes,
         }
@@ -64,28 +68,17 @@ impl EncodedPart {
     }
 }
 
-/// Who may take the last room on a volume. The number is how many reserves it must leave.
-#[derive(Clone, Copy)]
-pub enum SpacePriority {
-    /// The next file of a snapshot, when all before it are loaded.
-    Unblocking = 1,
-    Capture = 2,
-    Snapshot = 4,
-    /// Keeping what is already loaded.
-    Retention = 6,
-}
-
-/// Keeps housekeeping from taking a staged file for an orphan.
-pub(super) struct Hold {
-    holds: Arc<Mutex<Vec<BatchId>>>,
+/// Until it drops, this guard stops housekeeping from mistaking an uncommitted data file for an orphan.
+pub(super) struct OrphanGuard {
+    orphan_guards: Arc<Mutex<Vec<BatchId>>>,
     after: BatchId,
 }
 
-impl Drop for Hold {
+impl Drop for OrphanGuard {
     fn drop(&mut self) {
-        let mut holds = self.holds.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(position) = holds.iter().position(|&after| after == self.after) {
-            holds.swap_remove(position);
+        let mut orphan_guards = self.orphan_guards.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(index) = orphan_guards.iter().position(|&after| after == self.after) {
+            orphan_guards.swap_remove(index);
         }
     }
 }
@@ -93,22 +86,23 @@ impl Drop for Hold {
 impl Zone {
     /// Adds a part to the draft, writing it to a file of its own unless it is small.
     pub async fn stage(&self, draft: &mut BatchDraft, EncodedPart { mut part, bytes }: EncodedPart) -> Result<()> {
-        let room = testing::setting("BATCH_BYTES").map_or(INLINE_TOTAL, |bytes| bytes / 4);
-        if part.is_changes() && bytes.len() <= INLINE_PART && draft.inline_bytes + part.bytes <= room {
+        let inline_limit = testing::setting("BATCH_BYTES").map_or(MAX_INLINE_BATCH_BYTES, |bytes| bytes / 4);
+        if part.is_changes() && bytes.len() <= MAX_INLINE_PART_BYTES && draft.inline_bytes + part.bytes <= inline_limit
+        {
             part.location = PartLocation::Inline(draft.inline_bytes);
             draft.inline_bytes += part.bytes;
             draft.inline.push(bytes);
         } else {
-            let hold = self.hold();
-            let staging = Staging { after: hold.after, epoch: self.epoch() };
+            let orphan_guard = self.orphan_guard();
+            let origin = FileOrigin { after: orphan_guard.after, epoch: self.epoch() };
             let key = keys::data(
                 &part.table,
                 part.generation,
                 &part.content,
-                staging,
-                self.serial.fetch_add(1, Ordering::Relaxed),
+                origin,
+                self.file_counter.fetch_add(1, Ordering::Relaxed),
             );
-            draft.holds.push(hold);
+            draft.orphan_guards.push(orphan_guard);
             self.store.put(&key, bytes).await?;
             self.bytes.fetch_add(part.bytes, Ordering::Relaxed);
             part.location = PartLocation::File(key);
@@ -117,7 +111,8 @@ impl Zone {
         Ok(())
     }
 
-    /// The part's rows in these columns. `batch` is the one that names it, and only an inline part needs it.
+    /// Reads a part's rows with these columns. `batch` is the batch that lists the part, and is needed only if the part
+    /// is inline.
     pub async fn rows(&self, batch: Option<&Batch>, part: &Part, columns: &[Column]) -> Result<Rows> {
         let (key, file) = match (&part.location, batch) {
             (PartLocation::File(key), _) => {
@@ -125,66 +120,43 @@ impl Zone {
             }
             (PartLocation::Inline(_), Some(batch)) => batch.inline_file(part),
             (PartLocation::Inline(_), None) => {
-                return Err(Error::internal("an inline part was read without its batch"));
+                return Err(Error::internal("An inline part was read without its batch"));
             }
         };
         let shared = match part.content {
-            PartContent::Snapshot { position: point, taken_ms, .. } => {
-                ChangeMetadata::of_snapshot(part.generation, point, taken_ms)
+            PartContent::Snapshot { position, taken_ms, .. } => {
+                ChangeMetadata::of_snapshot(part.generation, position, taken_ms)
             }
             _ => ChangeMetadata::default(),
         };
-        let (checksum, columns) = (part.checksum, columns.to_vec());
+        let checksum = part.checksum;
+        let columns = columns.to_vec();
         let decode = move || Rows::new(&decode_checked(&key, file, checksum)?, &columns, shared);
         tokio::task::spawn_blocking(decode).await.map_err(Error::internal)?
     }
 
-    /// Fails if the volume has no room for so many bytes, and then has housekeeping delete what is loaded.
-    pub fn check_free_space(&self, bytes: u64, urgency: SpacePriority) -> Result<()> {
-        if !self.has_room(bytes, SpacePriority::Retention) {
-            self.short_of_space.notify_one();
-        }
-        if self.has_room(bytes, urgency) {
-            return Ok(());
-        }
-        let consequence = match urgency {
-            SpacePriority::Capture => "capture has stopped and the source holds WAL",
-            _ => "snapshots are paused",
-        };
-        Err(Error::new(
-            Reason::ZoneFull,
-            format!("the File Zone {} is full, so {consequence}", self.store),
-            "Let the target load what is captured, or enlarge the volume.",
-        ))
+    /// Returns a batch such that every data file written before it has been committed or abandoned.
+    pub(super) fn oldest_uncommitted_write(&self) -> BatchId {
+        let orphan_guards = self.orphan_guards.lock().unwrap_or_else(PoisonError::into_inner);
+        orphan_guards.iter().copied().fold(self.state().head, BatchId::min)
     }
 
-    pub(super) fn has_room(&self, bytes: u64, urgency: SpacePriority) -> bool {
-        self.store
-            .disk_space()
-            .is_none_or(|space| space.free >= bytes + (space.total / 20).min(128 << 20) * urgency as u64)
-    }
-
-    /// Every file staged before this batch has been committed or given up.
-    pub(super) fn first_unsettled(&self) -> BatchId {
-        let holds = self.holds.lock().unwrap_or_else(PoisonError::into_inner);
-        holds.iter().copied().fold(self.state().head, BatchId::min)
-    }
-
-    fn hold(&self) -> Hold {
-        let mut holds = self.holds.lock().unwrap_or_else(PoisonError::into_inner);
+    fn orphan_guard(&self) -> OrphanGuard {
+        let mut orphan_guards = self.orphan_guards.lock().unwrap_or_else(PoisonError::into_inner);
         let after = self.state().head;
-        holds.push(after);
-        Hold { holds: self.holds.clone(), after }
+        orphan_guards.push(after);
+        OrphanGuard { orphan_guards: self.orphan_guards.clone(), after }
     }
 }
 
 impl Batch {
-    /// About what it takes to keep.
+    /// Estimates the bytes that the batch takes in memory.
     pub fn memory(&self) -> u64 {
         (self.inline.len() + self.manifest.parts.len() * 512) as u64
     }
 
-    /// The manifest's key and the part's bytes. If they are cut short, the checksum says so.
+    /// Returns the manifest's key and an inline part's bytes. If the object is truncated, the bytes fail their
+    /// checksum.
     pub(super) fn inline_file(&self, part: &Part) -> (String, Bytes) {
         let PartLocation::Inline(offset) = part.location else { return Default::default() };
         let bytes = self.inline.get(offset as usize..).and_then(|rest| rest.get(..part.bytes as usize));

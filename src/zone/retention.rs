@@ -1,4 +1,6 @@
-//! What the loader still needs, and what may go. No I/O.
+//! Decides which batches and files the consumers still need, and which may be deleted. Nothing here does I/O.
+//!
+//! Whatever any consumer has not loaded must stay, however old it is.
 
 use std::collections::HashSet;
 
@@ -9,29 +11,35 @@ use crate::{
     worker_state::{LoadProgress, PositionsByConsumer, ReportedStatus},
 };
 
-/// The first batch that some consumer has yet to load for some table.
+/// Returns the first batch that some consumer has yet to load for some table.
 pub fn first_needed(state: &ZoneState, positions: &PositionsByConsumer) -> BatchId {
-    needs(state, positions).map(|(_, first)| first).fold(state.head + 1, BatchId::min)
+    unfinished_generations(state, positions).map(|(_, first)| first).fold(state.head + 1, BatchId::min)
 }
 
-/// The same without the tables that are paused, failed or far behind, whose changes can be moved out of the journal.
-pub fn first_needed_by_moving(state: &ZoneState, positions: &PositionsByConsumer, status: &ReportedStatus) -> BatchId {
+/// Like [`first_needed`], but ignores tables that are paused, failed or already behind the floor. Their changes can be
+/// copied out of the journal.
+pub fn first_needed_unless_stalled(
+    state: &ZoneState,
+    positions: &PositionsByConsumer,
+    status: &ReportedStatus,
+) -> BatchId {
     let is_stalled = |generation: &GenerationState| {
         generation.is_paused()
             || generation.behind_from.is_some()
             || status.table_error(&generation.table().name).is_some()
     };
-    let moving = needs(state, positions).filter(|(generation, _)| !is_stalled(generation));
+    let moving = unfinished_generations(state, positions).filter(|(generation, _)| !is_stalled(generation));
     moving.map(|(_, first)| first).fold(state.head + 1, BatchId::min)
 }
 
-/// The generations that need batches before `floor`, each with the first of them that still exists.
-pub fn behind(state: &ZoneState, positions: &PositionsByConsumer, floor: BatchId) -> Vec<(Generation, BatchId)> {
-    let firsts = needs(state, positions).map(|(own, first)| (own.table().generation, first.max(state.floor_of(own))));
+/// Returns the generations that need batches before `floor`, each with the first of those that still exists.
+pub fn behind_floor(state: &ZoneState, positions: &PositionsByConsumer, floor: BatchId) -> Vec<(Generation, BatchId)> {
+    let firsts = unfinished_generations(state, positions)
+        .map(|(generation, first)| (generation.table().generation, first.max(state.floor_of(generation))));
     firsts.filter(|(_, first)| *first < floor).collect()
 }
 
-/// The tables whose capture ended before this time, and whose changes are all loaded.
+/// Returns the tables whose capture ended before this time, and whose changes are all loaded.
 pub fn finished_before(state: &ZoneState, positions: &PositionsByConsumer, time_ms: i64) -> Vec<TableName> {
     let is_finished = |generation: &&GenerationState| {
         generation.ended_ms.is_some_and(|ended| ended < time_ms)
@@ -41,8 +49,8 @@ pub fn finished_before(state: &ZoneState, positions: &PositionsByConsumer, time_
     state.tables.values().filter(is_finished).map(|generation| generation.table().name.clone()).collect()
 }
 
-/// Each generation that is not finished, with the first batch that it needs.
-fn needs<'a>(
+/// Returns each generation that is not finished, with the first batch that it needs.
+fn unfinished_generations<'a>(
     state: &'a ZoneState,
     positions: &'a PositionsByConsumer,
 ) -> impl Iterator<Item = (&'a GenerationState, BatchId)> {
@@ -62,9 +70,9 @@ fn first_needed_by(generation: &GenerationState, consumer: &LoadProgress) -> Opt
     (generation.tracked.is_active() || is_unfinished).then_some(next)
 }
 
-/// The files that are loaded, or never will be, and that were staged before the batch `swept`.
+/// Returns the files that were written before the batch `swept`, and that every consumer has loaded or never will.
 pub fn releasable(state: &ZoneState, positions: &PositionsByConsumer, swept: BatchId) -> Vec<String> {
-    let is_swept = |key: &&str| keys::staging(key).is_some_and(|staging| staging.after < swept);
+    let is_swept = |key: &&str| keys::parse_origin(key).is_some_and(|origin| origin.after < swept);
     let unneeded = state
         .files
         .iter()
@@ -84,40 +92,92 @@ fn is_needed(state: &ZoneState, consumer: &LoadProgress, batch: BatchId, part: &
     }
 }
 
-/// Of the data files that no longer have to stay: the orphans, and those that are kept as history, oldest first.
+/// The data files that the state does not list.
+pub struct UnreferencedFiles {
+    /// Files that were never committed.
+    pub orphans: Vec<Object>,
+    /// Files that were released and are kept only as history, oldest first.
+    pub history: Vec<Object>,
+}
+
+/// Finds the orphans and the history among `files`.
 ///
-/// Files staged from `unsettled` on may yet be committed, and those of a later epoch are a successor's.
-pub fn sort_out(
+/// Two kinds of file are neither: those written from the batch `sweep_before` on, which may still be committed, and
+/// those of a later epoch, which belong to this worker's successor.
+pub fn unreferenced_files(
     state: &ZoneState,
     files: Vec<Object>,
-    unsettled: BatchId,
+    sweep_before: BatchId,
     epoch: BatchId,
-) -> (Vec<Object>, Vec<Object>) {
-    let named: HashSet<&str> = state.files.iter().filter_map(|(_, part)| part.file()).collect();
-    let (mut orphans, mut history) = (Vec::new(), Vec::new());
-    for file in files.into_iter().filter(|file| !named.contains(file.key.as_str())) {
-        match keys::staging(&file.key).filter(|staging| staging.epoch <= epoch) {
-            Some(staging) if staging.after < state.swept => history.push(file),
-            Some(staging) if staging.after < unsettled => orphans.push(file),
+) -> UnreferencedFiles {
+    let referenced: HashSet<&str> = state.files.iter().filter_map(|(_, part)| part.file()).collect();
+    let mut orphans = Vec::new();
+    let mut history = Vec::new();
+    for file in files.into_iter().filter(|file| !referenced.contains(file.key.as_str())) {
+        match keys::parse_origin(&file.key).filter(|origin| origin.epoch <= epoch) {
+            Some(origin) if origin.after < state.swept => history.push(file),
+            Some(origin) if origin.after < sweep_before => orphans.push(file),
             _ => {}
         }
     }
     history.sort_by_key(|file| file.modified);
-    (orphans, history)
+    UnreferencedFiles { orphans, history }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{
+        model::Position,
+        worker_state::{Consumer, LoadedTable, LoaderPositions},
+        zone::fixtures::{apply, changes, define, name, table},
+    };
 
     #[test]
-    fn only_a_settled_file_of_no_successor_is_an_orphan() {
+    fn a_slower_consumer_holds_back_deletion() {
+        let mut state = ZoneState::default();
+        apply(&mut state, [define(table(1))], []);
+        for batch in 2..=4 {
+            apply(&mut state, [], [changes(1, batch)]);
+        }
+        let positions = LoaderPositions::default();
+        let load_through = |consumer, batch| {
+            let loaded =
+                LoadedTable { generation: Generation(1), position: Position::START, batch, checkpoint_batch: batch };
+            positions.update(consumer, |progress| progress.tables = [(name(), loaded)].into());
+        };
+        let first_needed_now = || first_needed(&state, &positions.read());
+        let releasable_now = || releasable(&state, &positions.read(), 5);
+        let file = |batch| changes(1, batch).file().unwrap().to_owned();
+
+        load_through(Consumer::TARGET, 4);
+        assert_eq!(first_needed_now(), 5);
+        assert_eq!(releasable_now(), [2, 3, 4].map(file));
+
+        // A consumer that has not read its checkpoints yet may need everything.
+        let second = Consumer(1);
+        positions.update(second, |_| {});
+        assert_eq!(first_needed_now(), 1);
+        assert!(releasable_now().is_empty());
+
+        load_through(second, 2);
+        assert_eq!(first_needed_now(), 3);
+        assert_eq!(releasable_now(), [file(2)]);
+        assert_eq!(behind_floor(&state, &positions.read(), 5), [(Generation(1), 3)]);
+
+        load_through(second, 4);
+        assert_eq!(first_needed_now(), 5);
+        assert_eq!(releasable_now(), [2, 3, 4].map(file));
+    }
+
+    #[test]
+    fn a_file_is_no_orphan_if_it_may_still_be_committed_or_belongs_to_a_successor() {
         let file =
             |name: &str| Object { key: format!("data/t/changes/{name}"), bytes: 1, modified: Default::default() };
         let names = ["4-1-0.parquet", "5-1-0.parquet", "9-2-0.parquet", "6-3-0.parquet", "notes.txt"];
         let mut state = ZoneState::default();
         state.swept = 5;
-        let (orphans, history) = sort_out(&state, names.map(file).into(), 9, 2);
+        let UnreferencedFiles { orphans, history } = unreferenced_files(&state, names.map(file).into(), 9, 2);
         let keys = |files: Vec<Object>| files.into_iter().map(|file| file.key).collect::<Vec<_>>();
         assert_eq!(keys(orphans), ["data/t/changes/5-1-0.parquet"]);
         assert_eq!(keys(history), ["data/t/changes/4-1-0.parquet"]);

@@ -1,4 +1,4 @@
-//! Gathers the small parts that lie inside manifests into plain Parquet files, a folder for each table.
+//! Rolls up the small parts that are stored inside manifests into plain Parquet files, in a folder for each table.
 
 use std::collections::BTreeMap;
 
@@ -8,62 +8,68 @@ use bytes::Bytes;
 use super::{BatchDraft, EncodedPart, Part, PartContent, Zone, parquet, parts::decode_checked};
 use crate::model::{BatchId, Error, Reason, Result, TableName};
 
-/// Bounds the memory of one round.
+/// Limits the memory that one call of [`roll_up`] uses.
 const ROUND_BYTES: u64 = 24 << 20;
 
-struct Small {
+struct InlinePart {
     part: Part,
     key: String,
     file: Bytes,
 }
 
-/// Rolls up batches from `first` on, into the draft, and returns the last one that it took.
+/// Adds the rolled-up changes of the batches from `first` to at most `last` to the draft. Returns the last batch that
+/// it covered.
 pub async fn roll_up(zone: &Zone, draft: &mut BatchDraft, first: BatchId, last: BatchId) -> Result<BatchId> {
-    let mut tables = BTreeMap::<TableName, Vec<Small>>::new();
-    let (mut through, mut bytes) = (first - 1, 0);
+    let mut tables = BTreeMap::<TableName, Vec<InlinePart>>::new();
+    let mut through = first - 1;
+    let mut bytes = 0;
     while through < last && bytes < ROUND_BYTES {
         through += 1;
         let Some(batch) = unless_damaged(zone.batch(through).await)? else { continue };
         for part in batch.manifest.parts.iter().filter(|part| part.file().is_none()) {
             let (key, file) = batch.inline_file(part);
             bytes += part.bytes;
-            tables.entry(part.table.clone()).or_default().push(Small { part: part.clone(), key, file });
+            tables.entry(part.table.clone()).or_default().push(InlinePart { part: part.clone(), key, file });
         }
     }
     for parts in tables.into_values() {
-        for file in tokio::task::spawn_blocking(|| join(parts)).await.map_err(Error::internal)?? {
+        for file in tokio::task::spawn_blocking(|| concatenate(parts)).await.map_err(Error::internal)?? {
             zone.stage(draft, file).await?;
         }
     }
     Ok(through)
 }
 
-/// One file for each run of parts with the same columns.
-fn join(parts: Vec<Small>) -> Result<Vec<EncodedPart>> {
+/// Writes one file for each run of consecutive parts that have the same columns.
+fn concatenate(parts: Vec<InlinePart>) -> Result<Vec<EncodedPart>> {
     let mut files = Vec::new();
-    let mut open: Option<Joined> = None;
-    for Small { part, key, file } in parts {
+    let mut open: Option<RolledUpFile> = None;
+    for InlinePart { part, key, file } in parts {
         let Some(rows) = unless_damaged(decode_checked(&key, file, part.checksum))? else { continue };
-        files.extend(open.take_if(|joined| joined.schema != rows.schema()).map(Joined::finish).transpose()?);
-        let joined = match &mut open {
-            Some(joined) => joined,
-            None => open.insert(Joined::new(part, &rows)?),
+        if let Some(finished) = open.take_if(|output| output.schema != rows.schema()) {
+            files.push(finished.finish()?);
+        }
+        let output = match &mut open {
+            Some(output) => output,
+            None => open.insert(RolledUpFile::new(part, &rows)?),
         };
-        joined.rows += rows.num_rows() as u64;
-        joined.writer.write(&rows).map_err(Error::internal)?;
+        output.rows += rows.num_rows() as u64;
+        output.writer.write(&rows).map_err(Error::internal)?;
     }
-    files.extend(open.map(Joined::finish).transpose()?);
+    if let Some(last) = open {
+        files.push(last.finish()?);
+    }
     Ok(files)
 }
 
-struct Joined {
+struct RolledUpFile {
     first: Part,
     schema: arrow_schema::SchemaRef,
     rows: u64,
     writer: parquet::Writer,
 }
 
-impl Joined {
+impl RolledUpFile {
     fn new(first: Part, rows: &RecordBatch) -> Result<Self> {
         let writer = parquet::compact_writer(rows.schema()).map_err(Error::internal)?;
         Ok(Self { first, schema: rows.schema(), rows: 0, writer })
@@ -71,11 +77,11 @@ impl Joined {
 
     fn finish(self) -> Result<EncodedPart> {
         let bytes = self.writer.into_inner().map_err(Error::internal)?.into();
-        Ok(EncodedPart::of_file(self.first.table, self.first.generation, PartContent::RolledUp, (self.rows, 0), bytes))
+        Ok(EncodedPart::of_file(self.first.table, self.first.generation, PartContent::RolledUp, self.rows, 0, bytes))
     }
 }
 
-/// One bad file must not stop housekeeping for good. The loader refuses it in its own turn.
+/// Skips a damaged file, so that it cannot stop housekeeping forever. The loader reports it when it gets there.
 fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if error.reason == Reason::ZoneDamaged => {

@@ -1,4 +1,7 @@
-//! What the manifests add up to. No I/O.
+//! The zone's state, which is the result of applying every manifest in order. Nothing here does I/O.
+//!
+//! The state must depend on the manifests alone, so that a worker that replays the journal arrives at the same state as
+//! the one that wrote it. These types are stored in zone checkpoints.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
@@ -16,30 +19,42 @@ use crate::model::{
     TrackedTable,
 };
 
+/// While a target is unreachable, the list of commit times grows. Beyond this length it gains one entry a minute.
+const MAX_EXACT_COMMIT_TIMES: usize = 1000;
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct ZoneState {
-    /// Drawn when the zone is made, so that a target can tell it from a later zone of the same River.
+    /// A random id that is chosen when the zone is created, so that a target can tell it from a later zone of the same
+    /// River.
     pub zone: String,
+    /// The last committed batch.
     pub head: BatchId,
     pub origin: Option<StreamOrigin>,
+    /// Every commit before this position is in the zone.
     pub captured: Option<Position>,
     #[serde(rename = "slot_given_up")]
     pub slot_dropped_for_budget: bool,
     /// The next `__transaction_order`. Zero until something is captured.
     pub next_order: i64,
-    #[serde(with = "by_name")]
+    /// The current generation of each table.
+    #[serde(with = "tables_as_list")]
     pub tables: BTreeMap<TableName, GenerationState>,
-    /// Generations that a reload has ended, of tables that keep history. Their changes are loaded first.
+    /// Generations that a resync has ended, of tables that keep history. Their remaining changes are loaded before the
+    /// new snapshot.
     #[serde(default)]
     pub superseded: Vec<GenerationState>,
+    /// The table patterns that have been expanded.
     pub patterns: BTreeSet<String>,
+    /// The tables that those patterns added to the River.
     pub admitted: BTreeSet<TableName>,
+    /// The entries of `tables` that have matched a table at some time.
     #[serde(default)]
     pub matched: BTreeSet<String>,
-    /// The data files that must stay, each with the batch that names it.
+    /// The data files that must not be deleted, each with the batch that lists it.
     pub files: Vec<(BatchId, Arc<Part>)>,
-    /// The last batch of a run with changes, and the time of the run's first commit.
+    /// For each run of batches with changes: its last batch, and the time of its first commit. Lag is measured by this.
     commit_times: Vec<(BatchId, i64)>,
+    /// This and the next two fields come from the last [`HousekeepingRecord`].
     pub floor: BatchId,
     pub rolled: BatchId,
     pub swept: BatchId,
@@ -56,16 +71,16 @@ pub struct GenerationState {
     pub began: BatchId,
     /// The last batch with changes of this generation, or zero.
     pub last_change: BatchId,
-    /// The last batch of the snapshot whose files may be gone, or zero.
+    /// The last batch of the snapshot whose files may have been deleted, or zero.
     pub released: BatchId,
     pub snapshot: Option<SnapshotState>,
     pub counts: ChangeCounts,
     #[serde(default)]
     pub began_ms: i64,
-    /// The rows of all its snapshots since it was given this mode.
+    /// The rows of all the table's snapshots since its extract mode last changed.
     #[serde(default)]
     pub rows_copied: u64,
-    /// An earlier generation had this mode too.
+    /// Whether the previous generation had the same extract mode.
     #[serde(default)]
     pub repeats: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -75,19 +90,20 @@ pub struct GenerationState {
     #[serde(default)]
     #[serde(rename = "moved")]
     pub reposition: Reposition,
-    /// When its changes ceased to be captured.
+    /// When the capture of its changes ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended_ms: Option<i64>,
-    /// A loader has reported that this generation is in the target.
+    /// Whether a loader has reported that this generation is in the target.
     #[serde(default)]
     pub installed: bool,
-    /// The target has rows from before a TRUNCATE, which `truncates: Ignore` has kept.
+    /// Whether the target has rows from before a TRUNCATE, which `truncates: Ignore` has kept.
     #[serde(default)]
     pub outlived_truncate: bool,
-    /// Its changes are kept from this batch on, though that is before the zone's floor.
+    /// Set if the generation is behind the zone's floor. Its changes from this batch on are in packs of unloaded
+    /// changes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub behind_from: Option<BatchId>,
-    /// Like [`State::commit_times`], for its own last few runs of changes.
+    /// Like [`ZoneState::commit_times`], but only for this generation, and merged into a few runs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     commit_times: Vec<(BatchId, i64)>,
 }
@@ -96,20 +112,22 @@ pub struct GenerationState {
 pub struct SnapshotState {
     #[serde(rename = "first_point")]
     pub first_position: Position,
-    /// Where the whole table stands once it is done: the commits from here on apply.
+    /// The position at which the finished snapshot is consistent. The commits from here on are applied on top of it.
     #[serde(rename = "point")]
     pub position: Position,
-    /// Of the last point at which rows were read.
+    /// The time at which the latest rows were read.
     #[serde(default)]
     pub taken_ms: i64,
     pub extents: Vec<Extent>,
+    /// The numbers of the chunks that are complete.
     pub finished: BTreeSet<u32>,
     /// The rows stored so far of each unfinished chunk.
     pub begun: BTreeMap<u32, u64>,
     pub rows: u64,
     pub rows_estimated: u64,
+    /// The batch that completed the snapshot.
     pub done: Option<BatchId>,
-    /// A polled table can be resumed at the same position.
+    /// Whether it was resumed. The positions alone do not show that, because a polled table can resume at the same one.
     #[serde(default)]
     resumed: bool,
 }
@@ -121,42 +139,50 @@ impl ZoneState {
             self.housekept_ms = manifest.written_ms;
         }
         self.head = manifest.batch;
-        // A part may be of a generation that begins in this batch, and may end a chunk that ends in it.
+        // The order matters. A part may belong to a generation that starts in this batch, so parts come after table
+        // entries. It may also hold the last rows of a chunk, so snapshot steps come after parts.
         let (steps, others): (Vec<_>, Vec<_>) =
             manifest.entries.iter().partition(|entry| matches!(entry, Entry::Snapshot { .. }));
-        others.into_iter().for_each(|entry| self.apply_entry(entry, manifest.written_ms));
-        manifest.parts.iter().for_each(|part| self.apply_part(part));
-        steps.into_iter().for_each(|entry| self.apply_entry(entry, manifest.written_ms));
+        for entry in others {
+            self.apply_entry(entry, manifest.written_ms);
+        }
+        for part in &manifest.parts {
+            self.apply_part(part);
+        }
+        for entry in steps {
+            self.apply_entry(entry, manifest.written_ms);
+        }
     }
 
-    /// None once the generation has ended and nothing of it is wanted.
+    /// Finds a current or superseded generation. Returns `None` once it has been replaced and nothing of it is needed.
     pub fn generation(&self, table: &TableName, generation: Generation) -> Option<&GenerationState> {
-        self.tables.get(table).into_iter().chain(&self.superseded).find(|log| log.table().generation == generation)
+        self.tables.get(table).into_iter().chain(&self.superseded).find(|state| state.table().generation == generation)
     }
 
-    /// The time of the oldest commit in the batches after `batch`.
+    /// Returns the time of the oldest commit in the batches after `batch`.
     pub fn first_commit_after(&self, batch: BatchId) -> Option<i64> {
         first_commit_after(&self.commit_times, batch)
     }
 
-    /// The same for one table. Both lists are coarse and err towards the past, so the later answer is the better.
-    pub fn first_commit_of(&self, log: &GenerationState, batch: BatchId) -> Option<i64> {
-        let own = first_commit_after(&log.commit_times, batch);
+    /// Like [`Self::first_commit_after`], for one generation. Its own list and the zone's are both coarse, and can only
+    /// give too early a time, so the later of the two answers is the better one.
+    pub fn first_commit_of(&self, state: &GenerationState, batch: BatchId) -> Option<i64> {
+        let own = first_commit_after(&state.commit_times, batch);
         let of_any_table = self.first_commit_after(batch).filter(|_| batch + 1 >= self.floor || own.is_none());
-        own.max(of_any_table).filter(|_| batch < log.last_change)
+        own.max(of_any_table).filter(|_| batch < state.last_change)
     }
 
-    /// The first batch from which every change of this generation is kept.
-    pub fn floor_of(&self, log: &GenerationState) -> BatchId {
-        log.behind_from.unwrap_or(self.floor)
+    /// Returns the first batch from which every change of this generation is kept.
+    pub fn floor_of(&self, state: &GenerationState) -> BatchId {
+        state.behind_from.unwrap_or(self.floor)
     }
 
-    fn log_mut(&mut self, table: &TableName, generation: Generation) -> Option<&mut GenerationState> {
+    fn generation_mut(&mut self, table: &TableName, generation: Generation) -> Option<&mut GenerationState> {
         self.tables
             .get_mut(table)
             .into_iter()
             .chain(&mut self.superseded)
-            .find(|log| log.table().generation == generation)
+            .find(|state| state.table().generation == generation)
     }
 
     fn apply_entry(&mut self, entry: &Entry, written_ms: i64) {
@@ -165,31 +191,40 @@ impl ZoneState {
             Entry::Origin(origin) => self.origin = Some(origin.clone()),
             Entry::SlotDroppedForBudget => self.slot_dropped_for_budget = true,
             Entry::StreamReset => {
-                (self.captured, self.slot_dropped_for_budget) = (None, false);
-                self.tables.values_mut().for_each(|log| log.end(written_ms));
-            }
-            Entry::LogReadingStopped => {
-                (self.origin, self.captured, self.slot_dropped_for_budget) = (None, None, false);
-                self.tables.values_mut().filter(|log| log.table().is_streamed()).for_each(|log| log.end(written_ms));
-            }
-            Entry::Cursor(CursorUpdate { table, generation, cursor, set_by, is_manual: by_hand }) => {
-                if let Some(log) =
-                    self.log_mut(table, *generation).filter(|log| *by_hand || log.cursor_set_by == *set_by)
-                {
-                    (log.cursor, log.cursor_set_by) = (Some(cursor.clone()), set_by.clone());
+                self.captured = None;
+                self.slot_dropped_for_budget = false;
+                for state in self.tables.values_mut() {
+                    state.end(written_ms);
                 }
             }
-            Entry::Captured { position: lsn, next_order } => {
-                (self.captured, self.next_order) = (Some(*lsn), *next_order)
+            Entry::LogReadingStopped => {
+                self.origin = None;
+                self.captured = None;
+                self.slot_dropped_for_budget = false;
+                for state in self.tables.values_mut().filter(|state| state.table().is_streamed()) {
+                    state.end(written_ms);
+                }
             }
-            Entry::Table(followed) => self.define(followed.clone(), written_ms),
+            Entry::Cursor(CursorUpdate { table, generation, cursor, set_by, is_manual }) => {
+                if let Some(state) = self.generation_mut(table, *generation)
+                    && (*is_manual || state.cursor_set_by == *set_by)
+                {
+                    state.cursor = Some(cursor.clone());
+                    state.cursor_set_by.clone_from(set_by);
+                }
+            }
+            Entry::Captured { position, next_order } => {
+                self.captured = Some(*position);
+                self.next_order = *next_order;
+            }
+            Entry::Table(tracked) => self.apply_table(tracked.clone(), written_ms),
             Entry::Admitted { patterns, tables, matched } => {
                 self.patterns.extend(patterns.iter().cloned());
                 self.admitted.extend(tables.iter().cloned());
                 self.matched.extend(matched.iter().cloned());
             }
-            Entry::Forgotten { tracked: followed, admitted } => {
-                for table in followed {
+            Entry::Forgotten { tracked, admitted } => {
+                for table in tracked {
                     self.tables.remove(table);
                 }
                 for table in admitted {
@@ -198,59 +233,65 @@ impl ZoneState {
             }
             Entry::Installed(generations) => {
                 for (table, generation) in generations {
-                    if let Some(log) = self.log_mut(table, *generation) {
-                        log.installed = true;
+                    if let Some(state) = self.generation_mut(table, *generation) {
+                        state.installed = true;
                     }
                 }
             }
             Entry::Snapshot { table, generation, step } => {
-                if let Some(log) = self.log_mut(table, *generation) {
-                    log.step(step, head);
+                if let Some(state) = self.generation_mut(table, *generation) {
+                    state.apply_snapshot_step(step, head);
                 }
             }
-            Entry::Repositioned { table, generation, reposition: moved } => {
-                if let Some(log) = self.log_mut(table, *generation) {
-                    log.reposition = *moved;
+            Entry::Repositioned { table, generation, reposition } => {
+                if let Some(state) = self.generation_mut(table, *generation) {
+                    state.reposition = *reposition;
                 }
             }
-            Entry::Housekeeping(housekept) => {
-                (self.housekept_ms, self.housekept_at) = (written_ms, head);
-                self.tidy(housekept);
+            Entry::Housekeeping(record) => {
+                self.housekept_ms = written_ms;
+                self.housekept_at = head;
+                self.apply_housekeeping(record);
             }
         }
     }
 
-    fn define(&mut self, followed: Arc<TrackedTable>, began_ms: i64) {
-        let name = followed.table.name.clone();
-        if let Some(log) = self.log_mut(&name, followed.table.generation) {
-            log.ended_ms = log.ended_ms.or(followed.ends.map(|_| began_ms));
-            return log.tracked = followed;
+    /// Updates a known generation, or starts a new one that replaces the table's current generation.
+    fn apply_table(&mut self, tracked: Arc<TrackedTable>, written_ms: i64) {
+        let name = tracked.table.name.clone();
+        if let Some(state) = self.generation_mut(&name, tracked.table.generation) {
+            if !tracked.is_active() {
+                state.ended_ms.get_or_insert(written_ms);
+            }
+            state.tracked = tracked;
+            return;
         }
         let earlier = self.tables.get(&name);
-        let alike = earlier.filter(|log| log.table().extract.mode == followed.table.extract.mode);
-        let log = GenerationState {
-            outlived_truncate: followed.table.start != BackfillMode::DiscardHistory
-                && earlier.is_some_and(|log| log.outlived_truncate),
+        let same_mode = earlier.filter(|state| state.table().extract.mode == tracked.table.extract.mode);
+        let state = GenerationState {
+            outlived_truncate: tracked.table.start != BackfillMode::DiscardHistory
+                && earlier.is_some_and(|state| state.outlived_truncate),
             ended_ms: None,
             installed: false,
             behind_from: None,
             commit_times: Vec::new(),
-            tracked: followed,
+            tracked,
             began: self.head,
             last_change: 0,
             released: 0,
             snapshot: None,
-            counts: earlier.map(|log| log.counts).unwrap_or_default(),
-            began_ms,
-            rows_copied: alike.map_or(0, |log| log.rows_copied),
-            repeats: alike.is_some(),
+            counts: earlier.map(|state| state.counts).unwrap_or_default(),
+            began_ms: written_ms,
+            rows_copied: same_mode.map_or(0, |state| state.rows_copied),
+            repeats: same_mode.is_some(),
             cursor: None,
             reposition: Reposition::default(),
-            cursor_set_by: earlier.and_then(|log| log.cursor_set_by.clone()),
+            cursor_set_by: earlier.and_then(|state| state.cursor_set_by.clone()),
         };
         let has_history = |old: &GenerationState| old.snapshot_done().is_some() && old.table().keeps_removed_rows();
-        if let Some(mut old) = self.tables.insert(name, log).filter(has_history) {
-            old.end(began_ms);
+        let replaced = self.tables.insert(name, state);
+        if let Some(mut old) = replaced.filter(has_history) {
+            old.end(written_ms);
             self.superseded.push(old);
         }
     }
@@ -260,70 +301,73 @@ impl ZoneState {
         if part.file().is_some() {
             self.files.push((head, Arc::new(part.clone())));
         }
-        let Some(log) = self.log_mut(&part.table, part.generation) else { return };
-        if let Some((taken_ms, snapshot)) = part.taken_ms().zip(log.snapshot.as_mut()) {
+        let Some(state) = self.generation_mut(&part.table, part.generation) else { return };
+        if let Some((taken_ms, snapshot)) = part.taken_ms().zip(state.snapshot.as_mut()) {
             snapshot.taken_ms = taken_ms;
         }
-        match (part.content, &mut log.snapshot) {
+        match (part.content, &mut state.snapshot) {
             (PartContent::Changes { counts, first_commit_ms }, _) => {
-                log.last_change = head;
-                log.counts.inserts += counts.inserts;
-                log.counts.updates += counts.updates;
-                log.counts.deletes += counts.deletes;
-                log.outlived_truncate |= counts.truncates > 0 && log.table().ignores_truncates();
-                log.note_commit_time(head, first_commit_ms);
-                self.note_commit_time(first_commit_ms);
+                state.last_change = head;
+                state.counts.inserts += counts.inserts;
+                state.counts.updates += counts.updates;
+                state.counts.deletes += counts.deletes;
+                state.outlived_truncate |= counts.truncates > 0 && state.table().ignores_truncates();
+                state.record_commit_time(head, first_commit_ms);
+                self.record_commit_time(first_commit_ms);
             }
             (PartContent::Snapshot { chunk: Some(chunk), .. }, Some(snapshot)) => {
                 *snapshot.begun.entry(chunk).or_default() += part.rows;
                 snapshot.rows += part.rows;
-                log.rows_copied += part.rows;
+                state.rows_copied += part.rows;
             }
             _ => {}
         }
     }
 
-    fn note_commit_time(&mut self, time_ms: i64) {
-        // While a target stays away, one time for each minute is enough.
-        let crowded = self.commit_times.len() > 1000;
+    fn record_commit_time(&mut self, time_ms: i64) {
+        let is_long = self.commit_times.len() > MAX_EXACT_COMMIT_TIMES;
         match self.commit_times.last_mut() {
-            Some((last, first)) if *last == self.head || crowded && time_ms - *first < 60_000 => {
-                (*last, *first) = (self.head, time_ms.min(*first));
+            Some((last_batch, first_ms)) if *last_batch == self.head || is_long && time_ms - *first_ms < 60_000 => {
+                *last_batch = self.head;
+                *first_ms = time_ms.min(*first_ms);
             }
             _ => self.commit_times.push((self.head, time_ms)),
         }
     }
 
-    /// Call it before the floor rises.
-    fn note_behind(&mut self, behind: &[(Generation, BatchId)]) {
+    /// Records which generations are behind the new floor. It reads the old floor, so call it before raising that.
+    fn mark_behind_floor(&mut self, behind: &[(Generation, BatchId)]) {
         let behind: HashMap<_, _> = behind.iter().copied().collect();
-        for log in self.tables.values_mut().chain(&mut self.superseded) {
-            log.behind_from = behind.get(&log.table().generation).copied();
-            // The zone's own times are about to go, so the table takes over the one that its lag depends on.
-            let Some(from) = log.behind_from.filter(|&from| from >= self.floor) else { continue };
-            log.commit_times.retain(|(last, _)| *last >= from);
-            if let Some((_, first)) = log.commit_times.first_mut() {
+        for state in self.tables.values_mut().chain(&mut self.superseded) {
+            state.behind_from = behind.get(&state.table().generation).copied();
+            // The zone's commit times below the new floor are about to be removed, so the generation copies the one
+            // that its lag depends on.
+            let Some(from) = state.behind_from.filter(|&from| from >= self.floor) else { continue };
+            state.commit_times.retain(|(last, _)| *last >= from);
+            if let Some((_, first)) = state.commit_times.first_mut() {
                 *first = first_commit_after(&self.commit_times, from - 1).map_or(*first, |time| time.max(*first));
             }
         }
     }
 
-    fn tidy(&mut self, housekept: &HousekeepingRecord) {
-        if housekept.floor > self.floor {
-            self.note_behind(&housekept.behind);
+    fn apply_housekeeping(&mut self, record: &HousekeepingRecord) {
+        if record.floor > self.floor {
+            self.mark_behind_floor(&record.behind);
         }
         // Format 1 did not record when a table ended.
-        for log in self.tables.values_mut().filter(|log| !log.tracked.is_active()) {
-            log.ended_ms.get_or_insert(self.housekept_ms);
+        for state in self.tables.values_mut().filter(|state| !state.tracked.is_active()) {
+            state.ended_ms.get_or_insert(self.housekept_ms);
         }
-        (self.floor, self.rolled, self.swept) = (housekept.floor, housekept.rolled, housekept.swept);
-        self.commit_times.retain(|(last, _)| *last >= housekept.floor);
-        self.superseded.retain(|log| log.last_change >= housekept.floor || log.behind_from.is_some());
-        let released: HashSet<&str> = housekept.released.iter().map(String::as_str).collect();
+        self.floor = record.floor;
+        self.rolled = record.rolled;
+        self.swept = record.swept;
+        self.commit_times.retain(|(last, _)| *last >= record.floor);
+        self.superseded.retain(|state| state.last_change >= record.floor || state.behind_from.is_some());
+        let released: HashSet<&str> = record.released.iter().map(String::as_str).collect();
         let is_released = |(_, part): &mut (BatchId, Arc<Part>)| part.file().is_some_and(|key| released.contains(key));
         for (batch, part) in self.files.extract_if(.., is_released).collect::<Vec<_>>() {
-            if let Some(log) = self.log_mut(&part.table, part.generation).filter(|_| part.is_snapshot()) {
-                log.released = log.released.max(batch);
+            if let Some(state) = self.generation_mut(&part.table, part.generation).filter(|_| part.is_snapshot()) {
+                state.released = state.released.max(batch);
             }
         }
     }
@@ -338,19 +382,22 @@ impl GenerationState {
         self.snapshot.as_ref()?.done
     }
 
-    /// Its historical load has not ended, and is not to go on.
+    /// Whether its historical load is unfinished and paused.
     pub fn is_paused(&self) -> bool {
         self.tracked.options.historical_load == HistoricalLoad::Paused && self.snapshot_done().is_none()
     }
 
-    /// Whether queries keep it up to date.
+    /// Whether polling keeps it up to date.
     pub fn is_polled(&self) -> bool {
-        let (table, pace) = (self.table(), &self.tracked.options);
-        let rests = self.is_paused() || pace.historical_load == HistoricalLoad::Paused && table.is_read_in_full();
-        self.tracked.is_active() && !table.is_streamed() && !pace.load_once && !rests
+        let table = self.table();
+        let options = &self.tracked.options;
+        // Each poll of a table that is read in full is a historical load, so pausing that also pauses polling.
+        let is_paused =
+            self.is_paused() || options.historical_load == HistoricalLoad::Paused && table.is_read_in_full();
+        self.tracked.is_active() && !table.is_streamed() && !options.load_once && !is_paused
     }
 
-    /// This generation is merely the next of its full reads.
+    /// Whether this generation is just another routine poll of a table that is read in full.
     pub fn is_repeated_full_load(&self) -> bool {
         self.repeats && self.table().is_read_in_full()
     }
@@ -371,7 +418,8 @@ impl GenerationState {
         self.ended_ms.get_or_insert(time_ms);
     }
 
-    fn note_commit_time(&mut self, batch: BatchId, time_ms: i64) {
+    /// Adds a run. If the list is full, its two oldest runs are merged first.
+    fn record_commit_time(&mut self, batch: BatchId, time_ms: i64) {
         const RUNS: usize = 3;
         if self.commit_times.len() == RUNS {
             let (last, _) = self.commit_times.remove(1);
@@ -380,12 +428,12 @@ impl GenerationState {
         self.commit_times.push((batch, time_ms));
     }
 
-    fn step(&mut self, step: &SnapshotStep, head: BatchId) {
+    fn apply_snapshot_step(&mut self, step: &SnapshotStep, head: BatchId) {
         match (step, &mut self.snapshot) {
-            (SnapshotStep::Planned { position: point, extents, rows_estimated }, snapshot @ None) => {
+            (SnapshotStep::Planned { position, extents, rows_estimated }, snapshot @ None) => {
                 *snapshot = Some(SnapshotState {
-                    first_position: *point,
-                    position: *point,
+                    first_position: *position,
+                    position: *position,
                     taken_ms: 0,
                     extents: extents.clone(),
                     finished: BTreeSet::new(),
@@ -396,10 +444,16 @@ impl GenerationState {
                     resumed: false,
                 });
             }
+            // A snapshot is planned only once, and no step counts before that or after it is done.
             (_, Some(SnapshotState { done: Some(_), .. }) | None) | (SnapshotStep::Planned { .. }, _) => {}
-            (SnapshotStep::Resumed { position: point }, Some(snapshot)) => {
-                (snapshot.position, snapshot.resumed) = (*point, true);
-                snapshot.rows -= snapshot.begun.values_mut().map(std::mem::take).sum::<u64>();
+            (SnapshotStep::Resumed { position }, Some(snapshot)) => {
+                snapshot.position = *position;
+                snapshot.resumed = true;
+                // Unfinished chunks are read again from their start, so their rows are subtracted.
+                for rows in snapshot.begun.values_mut() {
+                    snapshot.rows -= *rows;
+                    *rows = 0;
+                }
             }
             (SnapshotStep::ChunkRead(chunk), Some(snapshot)) => {
                 snapshot.begun.remove(chunk);
@@ -427,8 +481,8 @@ fn first_commit_after(commit_times: &[(BatchId, i64)], batch: BatchId) -> Option
     commit_times.iter().find(|(last, _)| *last > batch).map(|(_, time)| *time)
 }
 
-/// JSON has only text for keys, so the tables are stored as a list.
-mod by_name {
+/// Stores the tables as a list, because the keys of a JSON object can only be strings.
+mod tables_as_list {
     use serde::{Deserializer, Serializer};
 
     use super::*;
@@ -445,7 +499,10 @@ mod by_name {
     ) -> Result<BTreeMap<TableName, GenerationState>, D::Error> {
         Ok(Vec::<GenerationState>::deserialize(deserializer)?
             .into_iter()
-            .map(|log| (log.table().name.clone(), log))
+            .map(|state| (state.table().name.clone(), state))
             .collect())
     }
 }
+
+#[cfg(test)]
+mod tests;

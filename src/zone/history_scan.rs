@@ -1,4 +1,4 @@
-//! Reading back through the batches that are still kept.
+//! Scans the retained batches to build a [`HistoryView`], to convert a time to a position, or to search for a change.
 
 use std::{collections::HashSet, ops::Range};
 
@@ -6,21 +6,23 @@ use super::{Batch, Entry, HistoryView, PartContent, SnapshotStep, Zone, keys::DA
 use crate::model::{BatchId, Generation, Op, PointInTime, Position, Reason, Result};
 
 impl Zone {
-    /// A time before all that is kept comes out as position zero.
-    pub async fn history_at(&self, moment: PointInTime) -> Result<HistoryView> {
-        let (first, head) = (self.first_batch().await?, self.state().head);
-        let mut past = HistoryView::new(match moment {
+    /// Builds the view of the history for one point. A time before all retained history gives [`Position::START`].
+    pub async fn history_at(&self, point: PointInTime) -> Result<HistoryView> {
+        let first = self.first_batch().await?;
+        let head = self.state().head;
+        let mut history = HistoryView::new(match point {
             PointInTime::Position(position) => position,
             PointInTime::Time(time) => self.position_at(time.timestamp_millis(), first..head + 1).await?,
         });
         let files: HashSet<_> = self.store.list(DATA, None).await?.into_iter().map(|file| file.key).collect();
         for number in first..=head {
-            past.take(&self.batch(number).await?.manifest, |key| files.contains(key));
+            history.apply(&self.batch(number).await?.manifest, |key| files.contains(key));
         }
-        Ok(past)
+        Ok(history)
     }
 
-    /// Whether a generation has such a change among the commits, which lie in the batches after `after`.
+    /// Whether a generation has a change with a `wanted` operation among `commits`. Only the batches after `after` are
+    /// searched.
     pub async fn has_change(
         &self,
         generation: Generation,
@@ -45,9 +47,13 @@ impl Zone {
         Ok(false)
     }
 
-    /// No later than it has to be, for a column may have been dropped between that time and the next commit.
+    /// Returns the position that follows all commits up to this time.
+    ///
+    /// It is the earliest position that the batches show to do so. A later one could be past a column that was dropped
+    /// between this time and the next commit.
     async fn position_at(&self, time_ms: i64, batches: Range<BatchId>) -> Result<Position> {
-        let (mut position, mut last_with_commits) = (Position(0), None);
+        let mut position = Position::START;
+        let mut last_with_commits = None;
         for number in batches {
             let batch = self.batch(number).await?;
             let manifest = &batch.manifest;
@@ -62,28 +68,30 @@ impl Zone {
                 None => {}
             }
             let reached = manifest.entries.iter().filter_map(|entry| match entry {
-                Entry::Captured { position: lsn, .. } => Some(*lsn),
-                Entry::Snapshot {
-                    step: SnapshotStep::Planned { position: point, .. } | SnapshotStep::Resumed { position: point },
+                Entry::Captured { position, .. }
+                | Entry::Snapshot {
+                    step: SnapshotStep::Planned { position, .. } | SnapshotStep::Resumed { position },
                     ..
-                } => Some(*point),
+                } => Some(*position),
                 _ => None,
             });
             position = reached.fold(position, Position::max);
         }
         let Some(batch) = last_with_commits else { return Ok(position) };
         match self.first_commit_after(&batch, time_ms).await {
-            Err(error) if error.reason == Reason::ZoneDamaged => Ok(Position(0)),
+            // The batch's files have expired or are damaged, so the time counts as before all retained history.
+            Err(error) if error.reason == Reason::ZoneDamaged => Ok(Position::START),
             later => Ok(later?.unwrap_or(position)),
         }
     }
 
+    /// Returns the position of the batch's first commit after this time, if it has one.
     async fn first_commit_after(&self, batch: &Batch, time_ms: i64) -> Result<Option<Position>> {
         let mut first = None;
         for part in batch.manifest.parts.iter().filter(|part| part.is_changes()) {
             let rows = self.rows(Some(batch), part, &[]).await?;
-            let later = (0..rows.len()).map(|row| rows.metadata(row)).filter(|stamp| stamp.time_ms > time_ms);
-            first = later.map(|stamp| stamp.position).chain(first).min();
+            let later = (0..rows.len()).map(|row| rows.metadata(row)).filter(|change| change.time_ms > time_ms);
+            first = later.map(|change| change.position).chain(first).min();
         }
         Ok(first)
     }

@@ -1,7 +1,8 @@
-//! What makes an action run once for each name: a record when it begins, and another when it ends.
+//! Makes each named action run only once, by storing one record when it begins and another when it ends.
 //!
-//! Both are create-only, so a worker that wakes late cannot undo an end. The first names the generations that the
-//! action is about, so that taking it up again after a crash does not touch the ones that it made.
+//! Both records are written create-only, so a frozen worker that wakes up late cannot undo the end of an action. The
+//! first record lists the generations that the action applies to. An action that is resumed after a crash therefore
+//! leaves alone the generations that it created itself.
 
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
@@ -9,18 +10,22 @@ use serde::{Deserialize, Serialize};
 use super::{Zone, envelope, keys::ACTIONS};
 use crate::model::{ActionProgress, Generation, Result, TableName};
 
+const BEGUN: &str = "begun";
+const ENDED: &str = "ended";
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ActionRecord {
     pub name: String,
     pub digest: String,
     pub progress: ActionProgress,
-    /// A table that was never followed has no generation.
+    /// The tables that the action applies to. One that was never tracked has no generation.
     pub tables: Vec<(TableName, Option<Generation>)>,
 }
 
 impl Zone {
+    /// Returns the action's latest record, or `None` if it has not begun.
     pub async fn action(&self, name: &str) -> Result<Option<ActionRecord>> {
-        for key in [key(name, true), key(name, false)] {
+        for key in [key(name, ENDED), key(name, BEGUN)] {
             if let Some(object) = self.store.get(&key).await? {
                 return envelope::open(&key, &object).map(|(record, _)| Some(record));
             }
@@ -29,15 +34,15 @@ impl Zone {
     }
 
     pub async fn record_action(&self, record: &ActionRecord) -> Result<()> {
-        let key = key(&record.name, record.progress.phase.has_ended());
+        let key = key(&record.name, if record.progress.phase.has_ended() { ENDED } else { BEGUN });
         self.check_claim().await?;
         self.store.create(&key, envelope::seal(&key, record, &[])?).await.map(drop)
     }
 }
 
-/// A name may be longer than a file's.
-fn key(name: &str, ended: bool) -> String {
+/// An action's name may be too long for a file name, so the key has its first 64 characters and a hash.
+fn key(name: &str, extension: &str) -> String {
     let hash = digest(&SHA256, name.as_bytes());
     let hash: String = hash.as_ref()[..12].iter().map(|byte| format!("{byte:02x}")).collect();
-    format!("{ACTIONS}/{name:.64}-{hash}.{}", if ended { "ended" } else { "begun" })
+    format!("{ACTIONS}/{name:.64}-{hash}.{extension}")
 }
