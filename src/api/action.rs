@@ -54,6 +54,7 @@ const MAX_DETAILS: usize = 50;
         "message": "the only action for a logicRiver is runNow, with no tables",
     },
 ]))]
+#[serde(remote = "RiverActionSpec")]
 pub struct RiverActionSpec {
     /// The River to act on.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -151,6 +152,7 @@ pub struct Verify {
 /// The action's progress and result.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[serde(remote = "RiverActionStatus")]
 pub struct RiverActionStatus {
     /// The generation of the spec that this status describes.
     pub observed_generation: i64,

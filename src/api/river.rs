@@ -41,6 +41,7 @@ use crate::model::{
     "rule": "has(self.id) == has(oldSelf.id) && (!has(self.id) || self.id == oldSelf.id)",
     "message": "id cannot be added, changed or removed, because the slot and the File Zone are named after it",
 }]))]
+#[serde(remote = "RiverSpec")]
 pub struct RiverSpec {
     /// A stable identifier that names the slot, the File Zone and the checkpoints in the target, so that a renamed River
     /// can continue where it stopped. It is immutable. Use at most 48 characters from a-z, 0-9, '-' and '_'. The default

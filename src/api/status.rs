@@ -17,6 +17,7 @@ pub const STALE_AFTER: Duration = Duration::from_secs(180);
 /// What the River's worker last reported. If no worker is running, the operator reports why.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[serde(remote = "RiverStatus")]
 pub struct RiverStatus {
     /// The generation of the spec that this status describes.
     pub observed_generation: i64,

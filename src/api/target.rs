@@ -29,6 +29,7 @@ use super::{
 )]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [exactly_one_connector()]))]
+#[serde(remote = "TargetSpec")]
 pub struct TargetSpec {
     /// A PostgreSQL database.
     pub postgres: Option<Postgres>,
@@ -80,6 +81,7 @@ pub struct FileZone {
 /// The result of the last check of the Target.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[serde(remote = "TargetStatus")]
 pub struct TargetStatus {
     /// The generation of the spec that this status describes.
     pub observed_generation: i64,

@@ -30,7 +30,7 @@ pub struct Restart {
 
 pub struct ResyncRequest {
     pub generation: Generation,
-    /// A clause that completes "The table is resynced because ...".
+    /// A clause that completes "Resyncing TABLE, because ...".
     pub reason: String,
 }
 

@@ -51,6 +51,7 @@ const DEFAULT_IMAGE: &str = "python:3.13-slim";
         "jsonPath": ".status.conditions[?(@.type==\"Ready\")].message"}"#
 )]
 #[serde(rename_all = "camelCase")]
+#[serde(remote = "LogicRiverSpec")]
 pub struct LogicRiverSpec {
     /// The Target that the steps run against. It must be in the same namespace.
     pub target: ObjectName,

@@ -15,6 +15,7 @@ use crate::{
 /// The state of the current run, the results of recent runs, and the time of the next one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[serde(remote = "LogicRiverStatus")]
 pub struct LogicRiverStatus {
     /// The generation of the spec that this status describes.
     pub observed_generation: i64,

@@ -9,12 +9,16 @@ use std::collections::BTreeMap;
 
 pub use files::{File, Files};
 use k8s_openapi::ByteString;
+use kube::core::object::HasSpec;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::Secrets;
 use crate::{
-    api::{API_VERSION, GROUP, Kind, River, RiverAction, Target, Violation, did_you_mean, logic::LogicRiver, validate},
+    api::{
+        API_VERSION, FromJson, GROUP, Kind, River, RiverAction, Target, Violation, did_you_mean, logic::LogicRiver,
+        validate,
+    },
     model::Schedule,
 };
 
@@ -127,11 +131,20 @@ impl Manifests {
     }
 }
 
-fn read<T: DeserializeOwned>(kind: Kind, document: &Value, (namespace, name): &Key) -> Result<T, Vec<Violation>> {
+fn read<T: DeserializeOwned + HasSpec<Spec: FromJson>>(
+    kind: Kind,
+    document: &Value,
+    (namespace, name): &Key,
+) -> Result<T, Vec<Violation>> {
     let violations = validate(kind, document);
     if !violations.is_empty() {
         return Err(violations);
     }
+    // The spec is read by itself first, because only that gives the path of a wrong field.
+    T::Spec::from_json(document["spec"].clone()).map_err(|error| {
+        let is_in_a_field = error.path().iter().next().is_some();
+        violation(&if is_in_a_field { format!("spec.{}", error.path()) } else { "spec".into() }, error.inner())
+    })?;
     let metadata = json!({"namespace": namespace, "name": name, "annotations": document["metadata"]["annotations"]});
     let object = json!({"metadata": metadata, "spec": document["spec"]});
     serde_path_to_error::deserialize(object).map_err(|error| violation(&error.path().to_string(), error.inner()))
