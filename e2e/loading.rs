@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::{
     keys::MERGE_METHODS,
-    rig::{CHANGES, ITEMS, LARGE, OTHERS, River, assert_says, each, same},
+    rig::{CHANGES, ITEMS, LARGE, OTHERS, Postgres, River, assert_says, each, same},
 };
 
 const RELOAD: &str = "ALTER TABLE items ALTER name TYPE text USING upper(name);";
@@ -72,6 +72,18 @@ fn metadata_columns_describe_the_source_transaction() {
     assert!((before[0]..=after[0]).contains(&column("__lsn")));
     assert!((before[1]..=after[1]).contains(&column("__ts_ms")));
     assert_eq!(river.target.sql("SELECT count(__transaction_id), count(__loaded_at) FROM items"), "1|5");
+}
+
+#[test]
+fn the_first_streamed_change_has_its_full_transaction_id() {
+    // The log carries only 32 bits of an id, and one this high is negative unless it is completed from the catalog.
+    let server = Postgres::with(&[("autovacuum", "off")]);
+    server.skip_to_transaction(3_000_000_000);
+    let river = River::on(&server, ITEMS);
+    river.once();
+    let transaction = river.source.number("UPDATE items SET name = 'x' WHERE id = 1 RETURNING txid_current()");
+    river.once();
+    assert_eq!(river.target.number("SELECT __transaction_id FROM items WHERE id = 1"), transaction);
 }
 
 #[test]

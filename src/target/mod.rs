@@ -7,7 +7,7 @@ mod delta;
 mod files;
 mod iceberg;
 mod lake;
-mod plain;
+mod layout;
 mod postgres;
 mod read_back;
 mod reload_plan;
@@ -18,7 +18,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 pub use postgres::{Definition, Postgres, cast, columns_of};
 
-pub use plain::Layout;
+pub use layout::Layout;
 pub use read_back::ReadBack;
 
 use crate::model::{

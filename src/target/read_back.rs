@@ -3,7 +3,7 @@
 use futures::stream::BoxStream;
 
 use super::{
-    plain::{Fill, Layout, Row},
+    layout::{Fill, Layout, Row},
     warehouse::{Cells, cell, print},
 };
 use crate::model::{ChangeSet, Result, Rows};

@@ -22,7 +22,7 @@ use super::{
         Capabilities, DataFile, LakeRoot, TableChange, TableContents, TableFormat, TableLog, VersionFiles, count_rows,
         run_concurrently, table_folder, unreadable,
     },
-    plain::Limits,
+    layout::Limits,
 };
 use crate::model::{Column, ColumnKind, Result, TableName, calendar::now_ms};
 

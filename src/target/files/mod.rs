@@ -18,7 +18,7 @@ use super::{
         self, Capabilities, DataFile, LakeRoot, LoadState, Schema, TableChange, TableContents, TableFormat, TableLog,
         VersionFiles, run_concurrently, table_folder, table_state_folder,
     },
-    plain::Limits,
+    layout::Limits,
 };
 use crate::model::{Column, ColumnKind, Compression, FileFormat, FilesPlan, Result, TableName, testing::crash_point};
 

@@ -7,7 +7,7 @@ use crate::{
     model::{ColumnKind, Compression, Error, FileFormat, FilesPlan, Result, Rows, TableName, Value},
     target::{
         lake::{DataFileReader, FILE_BYTES, LakeColumn, TableChange, TableFormat, as_rows},
-        plain::Layout,
+        layout::Layout,
     },
 };
 

@@ -16,7 +16,7 @@ use crate::{
     storage::parquet_writer,
     target::{
         lake::{DataFileReader, LakeColumn, LakeRoot, as_rows},
-        plain::Layout,
+        layout::Layout,
     },
 };
 

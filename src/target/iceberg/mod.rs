@@ -23,7 +23,7 @@ use super::{
         Capabilities, DataFile, LakeRoot, TableChange, TableContents, TableFormat, TableLog, run_concurrently,
         table_folder, unsupported,
     },
-    plain::Limits,
+    layout::Limits,
 };
 use crate::model::{CatalogPlan, Column, ColumnKind, Reason, Result, TableName, calendar::now_ms};
 

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     model::{Column, Error, Result, SchemaDiff, Table, Value},
-    target::plain::{Field, Fill, Layout},
+    target::layout::{Field, Fill, Layout},
 };
 
 impl PendingVersion {

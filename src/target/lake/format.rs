@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::LoadState;
 use crate::{
     model::{ColumnKind, Error, Generation, Reason, Result, TableName},
-    target::plain::Limits,
+    target::layout::Limits,
 };
 
 /// What a table format can do, and how its data files are written.

@@ -16,7 +16,7 @@ use crate::{
     model::{BackfillMode, ChangeMetadata, ChangeSet, Error, Op, Result, Rows, Table, Value, Write, metadata},
     target::{
         TableRole,
-        plain::{Fill, Row},
+        layout::{Fill, Row},
     },
 };
 

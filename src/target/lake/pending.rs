@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     model::{Error, Generation, Result, Rows, TableName},
-    target::plain::Layout,
+    target::layout::Layout,
 };
 
 /// A data file and some of its row numbers.

@@ -7,7 +7,7 @@ use arrow_array::{ArrayRef, StringArray};
 use super::{LakeColumn, PendingVersion, arrays::nulls, diverged, index::keys_of};
 use crate::{
     model::{ChangeMetadata, ChangeSet, Op, Result, Table, Value, metadata},
-    target::plain::{Field, Fill, Layout, Row},
+    target::layout::{Field, Fill, Layout, Row},
 };
 
 /// Limits how much is converted at once. Many rows can share one unchanged TOAST value, and each gets its own copy.

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     model::{ColumnKind, Result},
-    target::plain::{Field, Fill, Layout},
+    target::layout::{Field, Fill, Layout},
 };
 
 const TAIL_BYTES: u64 = 256 << 10;

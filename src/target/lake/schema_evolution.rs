@@ -4,7 +4,7 @@
 use super::{Capabilities, LakeColumn, Schema};
 use crate::{
     model::{ColumnKind, SchemaDiff, Table, metadata},
-    target::plain::{Field, Fill, Layout},
+    target::layout::{Field, Fill, Layout},
 };
 
 /// Where the existing rows get their value for a column of the new schema.
@@ -133,7 +133,7 @@ mod tests {
     use parquet::basic::Compression;
 
     use super::*;
-    use crate::target::plain::Limits;
+    use crate::target::layout::Limits;
 
     /// Returns a table's schema, and its evolution when `alter` changes the table.
     fn evolve(has_field_ids: bool, alter: impl Fn(&mut Table)) -> (Schema, SchemaEvolution) {

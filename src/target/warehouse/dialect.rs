@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use super::{ColumnDef, StagingTable, commit_log::CommitStep, dml::Dml};
 use crate::{
     model::{ColumnKind, MergeMethod, TableName},
-    target::plain::Limits,
+    target::layout::Limits,
 };
 
 /// The years 1 to 9999, in days since 1970.

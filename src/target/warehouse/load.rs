@@ -16,7 +16,7 @@ use super::{
 use crate::{
     model::{BackfillMode, ChangeMetadata, ChangeSet, MergeMethod, Op, Position, Result, TableName, Value},
     target::{
-        plain::{Fill, Row},
+        layout::{Fill, Row},
         reload_plan::{Merge, Strategy},
     },
 };

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     model::{ColumnKind, Op, Result},
-    target::{ReadBack, plain::Fill},
+    target::{ReadBack, layout::Fill},
 };
 
 pub async fn read_back(session: &Session, schema: TableSchema) -> Result<ReadBack> {

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     model::{ChangeSet, Result, Table},
-    target::plain::Row,
+    target::layout::Row,
 };
 
 /// BigQuery allows 1,500 load jobs per table per day.

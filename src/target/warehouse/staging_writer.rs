@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     model::{ChangeSet, ColumnKind, Error, Reason, Result, RowRef, TableName},
-    target::plain::{Field, Row, named},
+    target::layout::{Field, Row, named},
 };
 
 pub struct StagingWriter {

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     model::{ChangeMetadata, ColumnKind, Error, MergeMethod, Op, Reason, Result, SchemaDiff, Table, Value},
-    target::plain::{Field, Fill, Layout},
+    target::layout::{Field, Fill, Layout},
 };
 
 /// A column that orders changes: of two rows with one key, the higher number is later. Existing rows have 0.

@@ -13,7 +13,7 @@ use super::aws::{Aws, Service};
 use crate::{
     model::{ColumnKind, MergeMethod, Reason, Result, TableName, Warehouse, warehouse},
     target::{
-        plain::Limits,
+        layout::Limits,
         warehouse::{
             Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
             cells::kind_of,

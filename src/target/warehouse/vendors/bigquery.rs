@@ -14,7 +14,7 @@ use super::{from_base64, no_credentials, script};
 use crate::{
     model::{ColumnKind, MergeMethod::*, Reason, Result, Secret, Value, Warehouse, warehouse},
     target::{
-        plain::Limits,
+        layout::Limits,
         warehouse::{
             Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
             auth::{Login, Signer, Tokens, no_identity},

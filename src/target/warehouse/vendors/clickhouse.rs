@@ -11,7 +11,7 @@ use uuid::Uuid;
 use crate::{
     model::{self, ColumnKind, Error, MergeMethod, Reason, Result, TableName, Warehouse, metadata, warehouse},
     target::{
-        plain::Limits,
+        layout::Limits,
         warehouse::{
             Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
             auth::Login,

@@ -13,7 +13,7 @@ use super::{from_base64, no_credentials};
 use crate::{
     model::{ColumnKind, MergeMethod::*, Result, TableName, Warehouse, warehouse},
     target::{
-        plain::Limits,
+        layout::Limits,
         warehouse::{
             Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
             auth::{Login, Tokens},

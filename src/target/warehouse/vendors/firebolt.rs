@@ -13,7 +13,7 @@ use super::no_credentials;
 use crate::{
     model::{ColumnKind, MergeMethod::*, Reason, Result, TableName, Warehouse, warehouse},
     target::{
-        plain::Limits,
+        layout::Limits,
         warehouse::{
             Client, ColumnDef, Dialect, QueryResult, StagingTable,
             auth::{Login, Tokens},

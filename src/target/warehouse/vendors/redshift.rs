@@ -14,7 +14,7 @@ use super::{
 use crate::{
     model::{ColumnKind, MergeMethod::*, Result, TableName, Warehouse, warehouse},
     target::{
-        plain::Limits,
+        layout::Limits,
         warehouse::{
             Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
             cells::kind_of,

@@ -13,7 +13,7 @@ use super::{no_credentials, script};
 use crate::{
     model::{ColumnKind, MergeMethod::*, Result, Secret, TableName, Value, Warehouse, metadata, warehouse},
     target::{
-        plain::Limits,
+        layout::Limits,
         warehouse::{
             Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
             auth::{Login, Signer, Tokens},

@@ -16,7 +16,7 @@ use super::no_credentials;
 use crate::{
     model::{ColumnKind, Error, MergeMethod, Reason, Result, TableName, Value, Warehouse, calendar::now_ms, warehouse},
     target::{
-        plain::Limits,
+        layout::Limits,
         warehouse::{
             Client, ColumnDef, Dialect, QueryResult, StagingTable,
             auth::Login,

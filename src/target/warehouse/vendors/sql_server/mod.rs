@@ -19,7 +19,7 @@ use super::script;
 use crate::{
     model::{Credentials, Error, Location, MergeMethod::*, Reason, Result, TableName, Warehouse, warehouse},
     target::{
-        plain::Limits,
+        layout::Limits,
         warehouse::{
             Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
             cells::{cell, print},
