@@ -238,7 +238,7 @@ impl RiverActionSpec {
             }
             Self { change_position: Some(change), .. } => Operation::ChangePosition(change.at.point_in_time()?),
             Self { restore: Some(Restore { at, schema }), .. } => {
-                Operation::Restore { moment: at.point_in_time()?, schema: schema.clone() }
+                Operation::Restore { point: at.point_in_time()?, schema: schema.clone() }
             }
             Self { verify: Some(verify), .. } => Operation::Verify { repair: verify.repair.unwrap_or_default() },
             Self { run_now: Some(_), .. } => Operation::RunNow,

@@ -30,10 +30,10 @@ enum Precedence {
 /// Fills in each `target` that the spec left open. A column keeps the name that it had in `earlier`.
 pub fn name_columns(columns: &mut [Column], earlier: &[Column], calculated: &[CalculatedColumn], naming: Naming) {
     let given = columns.iter().map(|column| &column.target).chain(calculated.iter().map(|column| &column.target));
-    let given = given.filter(|name| !name.is_empty()).map(|name| naming.comparable(name));
+    let given = given.filter(|name| !name.is_empty()).map(|name| naming.comparison_key(name));
     let mut taken: HashSet<String> = Naming::reserved_columns().chain(given).collect();
     let claim = |(index, column): (usize, &Column)| {
-        let cleaned = naming.clean(&column.name);
+        let cleaned = naming.sanitize(&column.name);
         let is_numbered = |name: &str| {
             name.rsplit_once('_').is_some_and(|(stem, number)| {
                 number.parse::<u16>().is_ok() && stem == truncate(&cleaned, MAX_NAME_BYTES - 1 - number.len())
@@ -51,7 +51,7 @@ pub fn name_columns(columns: &mut [Column], earlier: &[Column], calculated: &[Ca
         columns.iter().enumerate().filter(|(_, column)| column.target.is_empty()).map(claim).collect();
     claims.sort();
     for (_, index, name) in claims {
-        columns[index].target = first_free(&name, |name| taken.insert(naming.comparable(name)));
+        columns[index].target = first_free(&name, |name| taken.insert(naming.comparison_key(name)));
     }
 }
 
@@ -62,7 +62,7 @@ pub fn name_tables(
     taken: HashSet<TableName>,
     naming: Naming,
 ) -> BTreeMap<TableName, TableName> {
-    let alike = |schema: &str, name: &str| (naming.comparable(schema), naming.comparable(name));
+    let alike = |schema: &str, name: &str| (naming.comparison_key(schema), naming.comparison_key(name));
     let mut taken: HashSet<_> = taken.iter().map(|table| alike(&table.schema, &table.name)).collect();
     let mut schemas = BTreeMap::<&TableName, HashSet<&str>>::new();
     for (source, requested) in new {
@@ -73,7 +73,7 @@ pub fn name_tables(
         .map(|(source, requested)| {
             let clashes = taken.contains(&alike(&requested.schema, &requested.name)) || schemas[requested].len() > 1;
             let name = if clashes {
-                format!("{}_{}", naming.clean(&source.schema), requested.name)
+                format!("{}_{}", naming.sanitize(&source.schema), requested.name)
             } else {
                 requested.name.clone()
             };

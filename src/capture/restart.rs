@@ -73,7 +73,13 @@ impl Capture {
     }
 
     fn generation_after_restart(&self, (name, replaced): &RestartedTable) -> Option<Generation> {
-        self.zone.state().tables.get(name)?.tracked.restarted.filter(|&generation| Some(generation) > *replaced)
+        self.zone
+            .state()
+            .tables
+            .get(name)?
+            .tracked
+            .restarted_generation
+            .filter(|&generation| Some(generation) > *replaced)
     }
 }
 

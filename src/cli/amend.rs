@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     api::{Amendment, Kind, Phase, River, RiverStatus, without_nulls},
-    model::{Error, HistoricalLoad, TablePattern, TableState, check_known},
+    model::{Error, HistoricalLoad, TablePattern, TableState, check_patterns_match},
     worker::Request,
 };
 
@@ -59,7 +59,7 @@ pub async fn skip(TableOptions { tables, apply_mode }: TableOptions, skip: bool)
         subject.check_tables(&patterns).await?;
     } else if let Ok(known) = subject.send::<Vec<_>>(&Request::SourceTables).await {
         let queries = tables_in(&subject.status().await?).unwrap_or_default();
-        check_known(&patterns, &known.into_iter().chain(queries).collect::<std::collections::BTreeSet<_>>())?;
+        check_patterns_match(&patterns, &known.into_iter().chain(queries).collect::<std::collections::BTreeSet<_>>())?;
     }
     let effect = if skip { Effect::States(&patterns, &[TableState::Skipped]) } else { Effect::Loaded(&patterns) };
     let done = format!("{}: {}", comma_separated(&patterns), if skip { "skipped" } else { "included" });

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use super::{Failure, remote::Remote};
 use crate::{
     api::{Problem, River, RiverStatus},
-    model::{TableName, TablePattern, check_known},
+    model::{TableName, TablePattern, check_patterns_match},
     worker::{Files, LocalRiver, Request, Workspace},
 };
 
@@ -134,7 +134,7 @@ impl RiverHandle {
     /// is left to the worker.
     pub async fn check_tables(&self, patterns: &[TablePattern]) -> Result<(), Failure> {
         let known = if patterns.is_empty() { None } else { tables_in(&self.status().await?) };
-        let Some(Err(unknown)) = known.map(|known| check_known(patterns, &known)) else { return Ok(()) };
+        let Some(Err(unknown)) = known.map(|known| check_patterns_match(patterns, &known)) else { return Ok(()) };
         let entries = self.river().await?.spec.tables;
         let is_covered = |table: &TableName| {
             entries
@@ -143,7 +143,7 @@ impl RiverHandle {
         };
         let mut tables: Vec<TableName> = self.send(&Request::SourceTables).await.unwrap_or_default();
         tables.retain(is_covered);
-        check_known(patterns, &tables).map_err(|_| unknown.into())
+        check_patterns_match(patterns, &tables).map_err(|_| unknown.into())
     }
 
     pub async fn river(&self) -> Result<River, Failure> {

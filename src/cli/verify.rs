@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{Failure, Outcome, act, print};
 use crate::{
-    model::counted,
+    model::count_with_noun,
     worker::{Request, Verdict},
 };
 
@@ -39,6 +39,9 @@ pub async fn verify(Options { action, repair }: Options) -> Outcome {
     if unequal == 0 {
         Ok(())
     } else {
-        Err(Failure::Failed(format!("{} differed or could not be compared.{remedy}", counted(unequal as u64, "table"))))
+        Err(Failure::Failed(format!(
+            "{} differed or could not be compared.{remedy}",
+            count_with_noun(unequal as u64, "table")
+        )))
     }
 }

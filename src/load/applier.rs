@@ -100,7 +100,7 @@ pub async fn run(loader: &Loader, target: Box<dyn Target>, checkpoints: &watch::
             _ = overrides.changed() => {}
             _ = zone_states.changed() => {}
             _ = checkpoint_updates.changed() => {}
-            () = applier.retries.next() => {}
+            () = applier.retries.wait_for_next_check() => {}
             () = tokio::time::sleep_until(applier.next_idle_checkpoint) => {}
         }
     }
@@ -266,7 +266,7 @@ impl Applier<'_> {
     /// Whether a superseded generation still has changes that can be loaded.
     fn is_draining(&self, generation: &GenerationState, zone: &ZoneState, checkpoints: &Checkpoints) -> bool {
         let can_catch_up = |live: &TableCheckpoint| {
-            (zone.floor_of(generation).saturating_sub(1)..generation.last_change).contains(&live.batch)
+            (zone.floor_of(generation).saturating_sub(1)..generation.last_change_batch).contains(&live.batch)
         };
         let table = generation.table();
         checkpoints.find(TableRole::Live, table).is_some_and(can_catch_up)
@@ -293,7 +293,7 @@ impl Applier<'_> {
         let (checkpoint, from) = if let Some(live) = checkpoints.find(TableRole::Live, table) {
             (live, self.position_of(live))
         } else if let Some(staged) = checkpoints.find(TableRole::Staging, table).filter(can_reload) {
-            (staged, LoadPosition { batch: generation.began - 1, position: staged.position })
+            (staged, LoadPosition { batch: generation.first_batch - 1, position: staged.position })
         } else {
             return Ok(None);
         };
@@ -303,7 +303,7 @@ impl Applier<'_> {
         };
         let is_replaying = from.position < generation.reposition.replays_until;
         let has_lost_changes =
-            from.batch < generation.last_change && from.batch + 1 < zone.floor_of(generation) && !is_replaying;
+            from.batch < generation.last_change_batch && from.batch + 1 < zone.floor_of(generation) && !is_replaying;
         if has_lost_changes || from.batch > zone.head || schema.needs_ignored_column(checkpoint) {
             return if is_active { Err(missing_from_zone(table)) } else { Ok(None) };
         }
@@ -312,7 +312,7 @@ impl Applier<'_> {
             live: checkpoints.live.get(&table.checkpoint_name()).cloned(),
             staged: (checkpoint.role == TableRole::Staging).then(|| checkpoint.clone()),
             from,
-            last_change: generation.last_change,
+            last_change: generation.last_change_batch,
             is_active,
             was_repositioned: is_replaying || generation.reposition.skipped_range.is_some(),
             has_merged: false,
@@ -351,7 +351,7 @@ impl Applier<'_> {
                 status.activity.info("SnapshotLoaded", &table.name, message);
             }
             if load.is_reload() || (load.live.is_some() && !status.read().table_errors.is_empty()) {
-                self.retries.succeed(&table.name);
+                self.retries.record_success(&table.name);
                 status.set_table_error(&table.name, Stage::Load, None);
             }
         }
@@ -386,9 +386,9 @@ impl Applier<'_> {
 fn follows_schedule(load: &TableLoad, generation: &GenerationState) -> bool {
     let table = &load.schema.table;
     let is_routine = if load.is_reload() {
-        generation.is_repeated_full_load() && generation.tracked.restarted != Some(table.generation)
+        generation.is_repeated_full_load() && generation.tracked.restarted_generation != Some(table.generation)
     } else {
         load.has_changes()
     };
-    is_routine && (table.is_streamed() || generation.tracked.options.every.is_some())
+    is_routine && (table.is_streamed() || generation.tracked.options.poll_interval.is_some())
 }

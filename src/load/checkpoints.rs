@@ -55,7 +55,7 @@ impl Checkpoints {
             return Ok(schema);
         };
         let is_reload = earlier.generation != table.generation;
-        if is_reload && table.start == BackfillMode::DiscardHistory {
+        if is_reload && table.backfill_mode == BackfillMode::DiscardHistory {
             return Ok(schema);
         }
         let mut extended = (*schema.table).clone();

@@ -151,10 +151,10 @@ impl<'a> KeyTracker<'a> {
         let cells: Vec<_> = unchanged_columns(parts, at)
             .map(|column| (column, before.as_ref().and_then(|before| before.row_holding(column))))
             .collect();
-        let origin = before.and_then(|before| before.origin()).unwrap_or(old_key);
+        let origin = before.and_then(|before| before.old_key_row()).unwrap_or(old_key);
         slot.image = Some(RowImage {
             row: at,
-            unchanged_toast: (!cells.is_empty()).then(|| Box::new(UnchangedToast { cells, origin })),
+            unchanged_toast: (!cells.is_empty()).then(|| Box::new(UnchangedToast { cells, old_key_row: origin })),
         });
         slot.image.clone()
     }

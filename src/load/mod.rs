@@ -25,7 +25,7 @@ use std::{sync::Arc, time::Duration};
 use checkpoints::{Checkpoints, EffectiveSchema};
 pub use control::{ControlGuard, HeldAtPosition, LoaderControl};
 pub use fold::fold;
-pub use reposition::Move;
+pub use reposition::RepositionOutcome;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -57,7 +57,7 @@ impl Loader {
     }
 
     /// Returns a loader for a restore. It reads the same zone, but the target sees it as another River.
-    pub fn as_guest(&self, restore_id: String) -> Self {
+    pub fn for_restore(&self, restore_id: String) -> Self {
         let mut plan = (*self.plan).clone();
         plan.id = format!("{:.29}-restore-{restore_id}", plan.id);
         plan.target.on_existing_table = OnExistingTable::Fail;
@@ -99,7 +99,7 @@ impl Loader {
     }
 
     /// Drops every staging table of this loader, with its checkpoint.
-    pub async fn abandon_snapshots(&self) -> Result<()> {
+    pub async fn drop_staging_tables(&self) -> Result<()> {
         let (mut target, checkpoints) = self.open(TableRole::Staging).await?;
         for staged in checkpoints.iter().filter(|checkpoint| checkpoint.role == TableRole::Staging) {
             stager::discard(&mut *target, staged).await?;
@@ -141,7 +141,7 @@ impl Loader {
 
     /// The zone's id as this loader writes it in its checkpoints.
     fn zone_id(&self) -> String {
-        let zone = self.zone.state().zone.clone();
+        let zone = self.zone.state().zone_id.clone();
         match &self.restore_id {
             Some(restore_id) => format!("{zone}-{restore_id}"),
             None => zone,
@@ -182,7 +182,7 @@ impl Loader {
         if zone.generation(&table.name, table.generation).is_some() {
             self.status.set_table_error(&table.name, Stage::Load, Some(error));
         }
-        retries.fail(&table.name);
+        retries.record_failure(&table.name);
         Ok(())
     }
 }

@@ -36,8 +36,8 @@ pub fn check(
         {
             return Err(history_at_risk(&table.name, what));
         }
-        if table.start == BackfillMode::Skipped
-            && (checkpoint.zone != zone.zone || earlier.source_id != table.source_id)
+        if table.backfill_mode == BackfillMode::Skipped
+            && (checkpoint.zone != zone.zone_id || earlier.source_id != table.source_id)
         {
             return Err(diverged(table, "has missed changes since it was last loaded"));
         }
@@ -48,7 +48,7 @@ pub fn check(
 /// If the checkpoint's rows came from another source or another table, returns a sentence that says so.
 fn foreign_rows(table: &Table, checkpoint: &TableCheckpoint, zone: &ZoneState) -> Option<String> {
     let (earlier, target) = (&checkpoint.table, &table.target);
-    if checkpoint.zone == zone.zone && zone.tables.contains_key(&earlier.name) {
+    if checkpoint.zone == zone.zone_id && zone.tables.contains_key(&earlier.name) {
         return None;
     }
     let is_same_source = match (&earlier.source_database, &table.source_database) {
@@ -56,7 +56,7 @@ fn foreign_rows(table: &Table, checkpoint: &TableCheckpoint, zone: &ZoneState) -
         // A checkpoint of format 1 does not name its source database.
         _ => earlier.source_id == table.source_id,
     };
-    if checkpoint.zone != zone.zone && !is_same_source {
+    if checkpoint.zone != zone.zone_id && !is_same_source {
         Some(format!("{target} in the target was loaded from another source, by a River with the same id"))
     } else if earlier.name != table.name && earlier.source_id != table.source_id {
         Some(format!("{target} in the target holds the rows of another table, {}", earlier.name))
@@ -69,8 +69,8 @@ fn foreign_rows(table: &Table, checkpoint: &TableCheckpoint, zone: &ZoneState) -
 /// old and the new rows have the same key.
 fn rows_kept_after_truncate(table: &Table, earlier: &Table, generation: &GenerationState) -> Option<&'static str> {
     let kept = KeptRows::of(Some(earlier), table, OnExistingTable::Fail, false);
-    let replaces_rows = table.start == BackfillMode::Snapshot && kept != KeptRows::Unreplaced;
-    let has_kept_rows = generation.outlived_truncate
+    let replaces_rows = table.backfill_mode == BackfillMode::Snapshot && kept != KeptRows::Unreplaced;
+    let has_kept_rows = generation.has_ignored_truncate
         && earlier.ignores_truncates()
         && table.loading.truncates == earlier.loading.truncates;
     (replaces_rows && has_kept_rows).then_some("the rows that truncates: Ignore has kept")

@@ -13,12 +13,12 @@ use crate::{
 
 /// What repositioning did to one table.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Move {
+pub enum RepositionOutcome {
     Back,
     /// If the move skips any changes, this holds the position at which they begin.
     Forward(Option<Position>),
     /// The checkpoint was not moved, and the table needs a resync. The reason is a clause that follows "because".
-    Reload(&'static str),
+    Resync(&'static str),
 }
 
 impl Loader {
@@ -28,7 +28,7 @@ impl Loader {
         history: &HistoryView,
         generations: &[GenerationState],
         action: u32,
-    ) -> Result<Vec<Move>> {
+    ) -> Result<Vec<RepositionOutcome>> {
         let (mut target, stored) = self.open(TableRole::Live).await?;
         let checkpoints = Checkpoints::new(self.zone_id(), stored);
         let captured = self.zone.state().captured.unwrap_or(Position::START);
@@ -46,13 +46,15 @@ impl Loader {
             moves.push(chosen);
             let skipped_before = generation.reposition.skipped_range;
             let skipped_range = match chosen {
-                Move::Reload(_) => continue,
-                Move::Back => skipped_before.filter(|(start, _)| *start < history.position),
-                Move::Forward(None) => skipped_before,
-                Move::Forward(Some(from)) => Some((skipped_before.map_or(from, |(start, _)| start), history.position)),
+                RepositionOutcome::Resync(_) => continue,
+                RepositionOutcome::Back => skipped_before.filter(|(start, _)| *start < history.position),
+                RepositionOutcome::Forward(None) => skipped_before,
+                RepositionOutcome::Forward(Some(from)) => {
+                    Some((skipped_before.map_or(from, |(start, _)| start), history.position))
+                }
             };
             skipped_ranges.push((table, skipped_range));
-            let batch = history.batch.max(generation.began - 1);
+            let batch = history.batch.max(generation.first_batch - 1);
             replacements.push((old, TableCheckpoint { batch, position: history.position, ..old.clone() }));
         }
         target.begin().await?;
@@ -65,7 +67,7 @@ impl Loader {
 
         let journal_entries = |by| {
             BatchDraft::of(skipped_ranges.iter().map(|&(table, skipped_range)| {
-                let reposition = Reposition { replays_until: captured, skipped_range, by };
+                let reposition = Reposition { replays_until: captured, skipped_range, action_digest: by };
                 Entry::Repositioned { table: table.name.clone(), generation: table.generation, reposition }
             }))
         };
@@ -86,7 +88,7 @@ impl Loader {
         history: &HistoryView,
         generation: &GenerationState,
         live: &TableCheckpoint,
-    ) -> Result<Move> {
+    ) -> Result<RepositionOutcome> {
         let table = generation.table();
         if history.position >= live.position {
             let skipped = live.position..history.position;
@@ -95,7 +97,7 @@ impl Loader {
                 Err(error) if error.reason == Reason::ZoneDamaged => true,
                 found => found?,
             };
-            return Ok(Move::Forward(skips_changes.then_some(live.position)));
+            return Ok(RepositionOutcome::Forward(skips_changes.then_some(live.position)));
         }
         let is_keyless = table.key.is_empty();
         let prevents_replay = |op| is_keyless || op == Op::Before;
@@ -103,9 +105,9 @@ impl Loader {
         if table.is_append_only()
             || !self.zone.has_change(table.generation, history.batch, replayed, prevents_replay).await?
         {
-            return Ok(Move::Back);
+            return Ok(RepositionOutcome::Back);
         }
-        Ok(Move::Reload(if is_keyless {
+        Ok(RepositionOutcome::Resync(if is_keyless {
             "it has no key, so its changes cannot be replayed"
         } else {
             "a row's key changed after that position"

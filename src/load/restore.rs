@@ -30,10 +30,10 @@ impl Loader {
             let staged = self.stage_whole_snapshot(&mut *staging_target, table, generation, staged).await?;
             loads.push(TableLoad {
                 schema: EffectiveSchema::all_columns(table),
-                from: LoadPosition { batch: generation.began - 1, position: staged.position },
+                from: LoadPosition { batch: generation.first_batch - 1, position: staged.position },
                 staged: Some(staged),
                 live: None,
-                last_change: generation.last_change,
+                last_change: generation.last_change_batch,
                 is_active: true,
                 was_repositioned: false,
                 has_merged: false,

@@ -72,7 +72,7 @@ pub async fn run(loader: Loader, mut target: Box<dyn Target>, checkpoints: watch
                     crash_point("load.aside_filled");
                     target.commit().await?;
                     report_progress(&loader, &staged);
-                    retries.succeed(&task.table.name);
+                    retries.record_success(&task.table.name);
                     loader.status.set_table_error(&task.table.name, Stage::Load, None);
                     checkpoints.send_modify(|checkpoints| {
                         checkpoints.staging.insert(task.table.checkpoint_name(), staged);
@@ -87,7 +87,7 @@ pub async fn run(loader: Loader, mut target: Box<dyn Target>, checkpoints: watch
         if tasks.is_empty() {
             tokio::select! {
                 _ = zone_states.changed() => {}
-                () = retries.next() => {}
+                () = retries.wait_for_next_check() => {}
             }
         }
     }
@@ -111,7 +111,7 @@ fn report_progress(loader: &Loader, TableCheckpoint { table, batch, .. }: &Table
 fn obsolete_snapshots(zone: &ZoneState, checkpoints: &Checkpoints) -> Vec<TableCheckpoint> {
     let is_needed = |staged: &TableCheckpoint| {
         let generation = zone.generation(&staged.table.name, staged.table.generation);
-        staged.zone == zone.zone && generation.is_some_and(|generation| generation.tracked.is_active())
+        staged.zone == zone.zone_id && generation.is_some_and(|generation| generation.tracked.is_active())
     };
     checkpoints.staging.values().filter(|staged| !is_needed(staged)).cloned().collect()
 }
@@ -136,8 +136,9 @@ fn plan_tasks(zone: &ZoneState, checkpoints: &Checkpoints) -> Vec<StagingTask> {
         let own_files = files.remove(&table.generation).unwrap_or_default();
         let mut remaining = own_files.into_iter().filter(|(batch, _)| *batch > last_staged);
         let files: Vec<_> = remaining.by_ref().take(FILES_PER_TRANSACTION).cloned().collect();
-        let is_last = snapshot.done.is_some() && remaining.next().is_none();
-        let has_missing_files = last_staged < generation.released || generation.began < zone.floor_of(generation);
+        let is_last = snapshot.done_in_batch.is_some() && remaining.next().is_none();
+        let has_missing_files =
+            last_staged < generation.last_released_batch || generation.first_batch < zone.floor_of(generation);
         if !files.is_empty() || is_last || has_missing_files {
             tasks.push(StagingTask {
                 table: table.clone(),
@@ -177,7 +178,7 @@ pub async fn stage(
         let zone = loader.zone.clone();
         let table = table.clone();
         AbortOnDropHandle::new(tokio::spawn(async move {
-            let rows = zone.rows(None, &part, &table.columns).await?;
+            let rows = zone.read_part(None, &part, &table.columns).await?;
             Ok(snapshot_changes(&part, rows))
         }))
     };

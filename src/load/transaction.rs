@@ -110,7 +110,7 @@ impl LoadTransaction<'_> {
         let end = self.load_changes().await?;
         self.write_checkpoints(end).await?;
         if self.has_begun {
-            if let Some((name, error)) = self.target.violation().await? {
+            if let Some((name, error)) = self.target.check_before_commit().await? {
                 let tables = self.loads.iter().map(|load| load.schema.table.clone());
                 return Err(LoadFailure { tables: tables.filter(|table| table.target == name).collect(), error });
             }
@@ -171,7 +171,7 @@ impl LoadTransaction<'_> {
         let mut slice_bytes = 0;
         let mut total_bytes = 0;
         for batch_id in first_batch..=last_batch {
-            let batch = self.loader.zone.batch_or_remainder(batch_id).await;
+            let batch = self.loader.zone.batch_or_unloaded_changes(batch_id).await;
             let batch = batch.map_err(|error| self.failure_of_batch(batch_id, error))?;
             self.check_batch_has_tables(&batch)?;
             // A part keeps its whole batch in memory, so the first one that is used is charged for that.
@@ -238,7 +238,7 @@ impl LoadTransaction<'_> {
                 let mut rows = Vec::with_capacity(parts.len());
                 for (batch, part_index) in parts {
                     let part = &batch.manifest.parts[part_index];
-                    rows.push(zone.rows(Some(&batch), part, &table.columns).await.map_err(failure_of(&table))?);
+                    rows.push(zone.read_part(Some(&batch), part, &table.columns).await.map_err(failure_of(&table))?);
                 }
                 let changes = tokio::task::spawn_blocking(move || fold(&table, rows, commits));
                 change_sets.push((load_index, changes.await.map_err(Error::internal)?));
@@ -285,14 +285,14 @@ impl LoadTransaction<'_> {
             self.target.replace_checkpoint(load.live.as_ref(), load.checkpoint_at(end).as_ref()).await?;
         }
         let advanced: Vec<_> = advanced.iter().filter_map(|load| load.live.as_ref()).collect();
-        self.target.advance(&advanced, end.batch, end.position).await
+        self.target.advance_checkpoints(&advanced, end.batch, end.position).await
     }
 
     /// Fails for a table that needs the batch but is not in it. Retention may keep an old batch for only some tables.
     fn check_batch_has_tables(&self, batch: &Batch) -> Result<(), LoadFailure> {
         for load in self.loads.iter().filter(|load| load.needs(batch.manifest.batch)) {
             let table = &load.schema.table;
-            batch.check_has(table.generation).map_err(failure_of(table))?;
+            batch.check_covers(table.generation).map_err(failure_of(table))?;
         }
         Ok(())
     }

@@ -29,13 +29,13 @@ impl Retries {
         Self { longest, failed: HashMap::new() }
     }
 
-    pub fn fail(&mut self, table: &TableName) {
+    pub fn record_failure(&mut self, table: &TableName) {
         let consecutive_failures = self.failed.get(table).map_or(1, |retry| retry.consecutive_failures + 1);
         let due = Instant::now() + backoff(consecutive_failures, self.longest);
         self.failed.insert(table.clone(), Retry { consecutive_failures, due });
     }
 
-    pub fn succeed(&mut self, table: &TableName) {
+    pub fn record_success(&mut self, table: &TableName) {
         self.failed.remove(table);
     }
 
@@ -44,7 +44,7 @@ impl Retries {
     }
 
     /// Waits until it is time to call [`Self::is_due`] again. If no table has failed, it never returns.
-    pub async fn next(&self) {
+    pub async fn wait_for_next_check(&self) {
         if self.failed.is_empty() {
             std::future::pending().await
         } else {

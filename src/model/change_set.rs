@@ -50,17 +50,17 @@ pub struct RowImage {
 #[derive(Clone, Debug)]
 pub struct UnchangedToast {
     /// For each column index, the earlier row of this change set that has the value. `None` means that the value must
-    /// be read from the target's row with the key in `origin`.
+    /// be read from the target's row with the key in `old_key_row`.
     pub cells: Vec<(usize, Option<RowRef>)>,
     /// The row that holds the key as it was before this change set.
-    pub origin: RowRef,
+    pub old_key_row: RowRef,
 }
 
 impl RowImage {
     /// Returns the row that holds the old key, if some value must be read from the target.
-    pub fn origin(&self) -> Option<RowRef> {
+    pub fn old_key_row(&self) -> Option<RowRef> {
         let toast = self.unchanged_toast.as_ref()?;
-        toast.cells.iter().any(|(_, holder)| holder.is_none()).then_some(toast.origin)
+        toast.cells.iter().any(|(_, holder)| holder.is_none()).then_some(toast.old_key_row)
     }
 
     /// Returns the row that holds this column's value, or `None` if only the target has it.
@@ -91,7 +91,7 @@ impl ChangeSet {
 
     /// Returns a column's value from whichever row holds it, or `Unchanged` if only the target has it.
     #[inline(always)]
-    pub fn cell(&self, image: &RowImage, index: usize) -> Value<'_> {
+    pub fn image_value(&self, image: &RowImage, index: usize) -> Value<'_> {
         image.row_holding(index).map_or(Value::Unchanged, |row| self.value(row, index))
     }
 

@@ -24,7 +24,8 @@ pub struct Extract {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ExtractOptions {
     pub historical_load: HistoricalLoad,
-    pub every: Option<Duration>,
+    #[serde(rename = "every")]
+    pub poll_interval: Option<Duration>,
     pub delay: Option<Duration>,
     /// Whether the spec skips the table, but a restart of its historical load has requested one load.
     #[serde(rename = "once")]
@@ -66,10 +67,12 @@ pub struct Cursor {
     pub settled: CursorBound,
     pub pending: Option<PendingBound>,
     /// Every transaction with a lower id than this had ended before the last poll. The id includes its epoch.
-    pub horizon: Option<i64>,
+    #[serde(rename = "horizon")]
+    pub transaction_horizon: Option<i64>,
     /// The sorted tokens of the rows that the last poll read and that the next poll will read again.
-    pub seen: Vec<u64>,
-    /// The sum of all those tokens. It is set only if there were too many to keep in `seen`.
+    #[serde(rename = "seen")]
+    pub seen_tokens: Vec<u64>,
+    /// The sum of all those tokens. It is set only if there were too many to keep in `seen_tokens`.
     pub seen_sum: Option<u64>,
 }
 
@@ -80,11 +83,12 @@ pub struct CursorBound {
     pub incrementing: Option<Vec<String>>,
 }
 
-/// A bound that becomes the settled one once the transactions in `open` have ended.
+/// A bound that becomes the settled one once the transactions in `open_transactions` have ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PendingBound {
     pub bound: CursorBound,
-    pub open: Vec<String>,
+    #[serde(rename = "open")]
+    pub open_transactions: Vec<String>,
 }
 
 /// One read of a polled table.

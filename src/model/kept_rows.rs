@@ -25,10 +25,10 @@ impl KeptRows {
     /// `earlier` is the table that this River last loaded into the same target table. `adopts` is true if the target
     /// table holds rows that something else wrote, and this load takes it over.
     pub fn of(earlier: Option<&Table>, table: &Table, policy: OnExistingTable, adopts: bool) -> Self {
-        if table.start == BackfillMode::Skipped && (earlier.is_some() || policy != OnExistingTable::Replace) {
+        if table.backfill_mode == BackfillMode::Skipped && (earlier.is_some() || policy != OnExistingTable::Replace) {
             return Self::Untouched;
         }
-        let earlier = earlier.filter(|_| table.start != BackfillMode::DiscardHistory);
+        let earlier = earlier.filter(|_| table.backfill_mode != BackfillMode::DiscardHistory);
         if table.is_append_only() {
             return if adopts || earlier.is_some_and(Table::is_append_only) { Self::History } else { Self::Nothing };
         }
@@ -75,7 +75,7 @@ impl Table {
 
     /// Describes the rows that would be lost if this table replaced `earlier` in the target, if there are any.
     pub fn would_discard(&self, earlier: &Table) -> Option<&'static str> {
-        if self.start == BackfillMode::DiscardHistory || self.target != earlier.target {
+        if self.backfill_mode == BackfillMode::DiscardHistory || self.target != earlier.target {
             return None;
         }
         let same_membership = self.is_member() == earlier.is_member();
@@ -126,7 +126,7 @@ mod tests {
             let kept = KeptRows::of(Some(&earlier), &now, OnExistingTable::Fail, false);
             let is_lost = earlier.keeps_history() && kept == KeptRows::Nothing;
             assert_eq!(now.would_discard(&earlier).is_some(), is_lost, "{was:?} to {is:?} with a key of {key}");
-            assert_eq!(Table { start: BackfillMode::DiscardHistory, ..now }.would_discard(&earlier), None);
+            assert_eq!(Table { backfill_mode: BackfillMode::DiscardHistory, ..now }.would_discard(&earlier), None);
         }
     }
 

@@ -87,7 +87,7 @@ impl Connector {
     }
 
     /// Returns the loading mode that this connector uses when the spec requests this one.
-    pub fn mode(&self, requested: LoadingMode) -> LoadingMode {
+    pub fn effective_loading_mode(&self, requested: LoadingMode) -> LoadingMode {
         if self.only_appends() && requested == LoadingMode::UpsertMerge { LoadingMode::AppendOnly } else { requested }
     }
 }

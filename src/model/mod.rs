@@ -55,7 +55,7 @@ pub use secret::Secret;
 pub use shaping::*;
 pub use shaping_rules::*;
 pub use table::*;
-pub use table_name::{TableName, TablePattern, check_known};
+pub use table_name::{TableName, TablePattern, check_patterns_match};
 pub use target_naming::{MAX_NAME_BYTES, Naming};
 pub use tracked_table::{CaptureEnd, SchemaTransition, TrackedTable};
 pub use value::{BadValue, VALUE_LIMIT, Value};

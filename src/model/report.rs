@@ -107,6 +107,6 @@ pub struct Finding {
 }
 
 /// Prints a number with its noun, such as "1 table" or "2 tables".
-pub fn counted(number: u64, noun: &str) -> String {
+pub fn count_with_noun(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -35,7 +35,7 @@ pub struct Shaping {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hidden_and_absent: Vec<String>,
     /// The source's columns that are hashed or that a formula reads. If there is any formula, the key columns too.
-    pub inputs: BTreeMap<ColumnId, Input>,
+    pub inputs: BTreeMap<ColumnId, FormulaInput>,
     /// Columns that the target calculates. They come after all others, and never appear in [`super::Rows`].
     ///
     /// After every commit, each must equal its expression over the row's other columns, including unchanged TOAST
@@ -58,7 +58,8 @@ pub struct Derivation {
     /// The worker applies the hash last, to the value's text form.
     pub hash: Option<Hashing>,
     /// Whether the spec sets the column's type.
-    pub typed: bool,
+    #[serde(rename = "typed")]
+    pub has_explicit_type: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,10 +71,11 @@ pub enum Hashing {
 
 /// A source column that a formula or a hash reads.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Input {
+pub struct FormulaInput {
     pub name: String,
     /// The SQL that follows `::` in a cast from text to this column: a type, and possibly a collation.
-    pub declared: String,
+    #[serde(rename = "declared")]
+    pub cast_type: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,12 +91,12 @@ pub struct CalculatedColumn {
 
 impl Connector {
     /// Whether the target can calculate columns from an `expression`.
-    pub fn calculates(&self) -> bool {
+    pub fn supports_calculated_columns(&self) -> bool {
         matches!(self, Self::Postgres(_) | Self::Warehouse(_))
     }
 
     /// Whether the target supports `mergeInto`.
-    pub fn merges_tables(&self) -> bool {
+    pub fn supports_merge_into(&self) -> bool {
         // Treasure Data can only replace a table as a whole.
         !self.warehouse().is_some_and(|warehouse| matches!(warehouse.vendor, super::warehouse::Vendor::TreasureData(_)))
     }
@@ -146,7 +148,7 @@ impl Column {
 impl Table {
     /// Returns the type mapping for a column. A column's own `type` takes precedence over the River's `typeMapping`.
     pub fn mapping_of(&self, column: &Column) -> TypeMapping {
-        let typed = self.shaping.derived.get(&column.id).is_some_and(|derivation| derivation.typed);
+        let typed = self.shaping.derived.get(&column.id).is_some_and(|derivation| derivation.has_explicit_type);
         if typed { TypeMapping::Native } else { self.type_mapping }
     }
 

@@ -37,7 +37,7 @@ impl ShapingRules {
     }
 
     /// Applies the rules of a later entry over these. A setting that it leaves out stays as it is.
-    pub fn refine(&mut self, later: &Self) {
+    pub fn override_with(&mut self, later: &Self) {
         self.filter = later.filter.clone().or(self.filter.take());
         self.merge_into = later.merge_into.clone().or(self.merge_into.take());
         for rule in &later.columns {
@@ -55,7 +55,7 @@ impl ShapingRules {
         }
         if let Some(name) = &self.merge_into {
             check_length("mergeInto", name)?;
-            if !connector.merges_tables() {
+            if !connector.supports_merge_into() {
                 return Err("this kind of Target does not support mergeInto. Load the tables separately, and combine \
                             them in the target."
                     .into());
@@ -107,7 +107,7 @@ impl ColumnRule {
             if self.hash.is_some() {
                 return invalid("cannot be hashed, because the target calculates it. Use sourceExpression.");
             }
-            if !connector.calculates() {
+            if !connector.supports_calculated_columns() {
                 return invalid("needs a Target that runs SQL. Use sourceExpression.");
             }
         }

@@ -52,7 +52,8 @@ pub struct Table {
     #[serde(default, skip_serializing_if = "is_default")]
     pub extract: Extract,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub start: BackfillMode,
+    #[serde(rename = "start")]
+    pub backfill_mode: BackfillMode,
     /// The database that the table is read from, as its server's system identifier and its name. Format 1 did not
     /// record it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -239,7 +240,7 @@ impl Table {
             type_mapping: TypeMapping::Native,
             shaping: Shaping::default(),
             extract: Extract::default(),
-            start: BackfillMode::Snapshot,
+            backfill_mode: BackfillMode::Snapshot,
             source_database: None,
         }
     }

@@ -114,7 +114,7 @@ impl fmt::Display for TablePattern {
 }
 
 /// Checks that each pattern matches at least one of the tables. The error suggests the most similar names.
-pub fn check_known<'a>(
+pub fn check_patterns_match<'a>(
     patterns: &[TablePattern],
     tables: impl IntoIterator<Item = &'a TableName> + Clone,
 ) -> Result<(), Error> {

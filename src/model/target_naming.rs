@@ -18,7 +18,7 @@ pub struct Naming {
 
 impl Naming {
     /// Applies the case, replaces each character that is not a letter or a digit with `_`, and shortens the name.
-    pub fn clean(self, name: &str) -> String {
+    pub fn sanitize(self, name: &str) -> String {
         let name = match self.case {
             NameCase::Native | NameCase::Preserve => name.to_owned(),
             NameCase::Lower => name.to_lowercase(),
@@ -30,13 +30,13 @@ impl Naming {
     }
 
     /// Returns a key that is equal for two names if they clash in the target.
-    pub fn comparable(self, name: &str) -> String {
+    pub fn comparison_key(self, name: &str) -> String {
         if self.case_insensitive { name.to_lowercase() } else { name.to_owned() }
     }
 
     /// The name that a column gets in the target unless it clashes with another.
     pub fn requested_name(self, column: &Column) -> String {
-        if column.target.is_empty() { self.clean(&column.name) } else { column.target.clone() }
+        if column.target.is_empty() { self.sanitize(&column.name) } else { column.target.clone() }
     }
 
     /// The names that no source column gets in a target.

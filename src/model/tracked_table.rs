@@ -15,9 +15,11 @@ pub struct TrackedTable {
     pub requested_target: TableName,
     pub fingerprint: Fingerprint,
     /// Commits before this position are covered by the generation's snapshot, whenever that is taken.
-    pub since: Position,
+    #[serde(rename = "since")]
+    pub captured_from: Position,
     /// Set once the table was dropped, was skipped or has failed.
-    pub ends: Option<CaptureEnd>,
+    #[serde(rename = "ends")]
+    pub capture_end: Option<CaptureEnd>,
     /// Whether the table was dropped from the source.
     pub dropped: bool,
     #[serde(rename = "unsettled")]
@@ -27,7 +29,8 @@ pub struct TrackedTable {
     pub options: ExtractOptions,
     /// The generation that was started by the last restart of the historical load.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub restarted: Option<Generation>,
+    #[serde(rename = "restarted")]
+    pub restarted_generation: Option<Generation>,
     /// Whether the spec requests a mode that would discard the table's history. The table is then still captured in its
     /// old mode, but not loaded.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -75,7 +78,7 @@ impl From<CaptureEnd> for Position {
 impl TrackedTable {
     /// Returns the position from which commits are not captured, or `None` while the table is active.
     pub fn captured_until(&self) -> Option<Position> {
-        self.ends.map(Position::from)
+        self.capture_end.map(Position::from)
     }
 
     pub fn schema_transition_at(&self, position: Position) -> Option<&SchemaTransition> {
@@ -83,6 +86,6 @@ impl TrackedTable {
     }
 
     pub fn is_active(&self) -> bool {
-        self.ends.is_none()
+        self.capture_end.is_none()
     }
 }

@@ -62,8 +62,8 @@ impl TableSettings {
     pub fn requested_target(&self, table: &TableName, plan: &Plan) -> TableName {
         let naming = plan.target.naming;
         TableName {
-            schema: self.target_schema.clone().unwrap_or_else(|| naming.clean(&table.schema)),
-            name: self.target_name.clone().unwrap_or_else(|| naming.clean(&table.name)),
+            schema: self.target_schema.clone().unwrap_or_else(|| naming.sanitize(&table.schema)),
+            name: self.target_name.clone().unwrap_or_else(|| naming.sanitize(&table.name)),
         }
     }
 
@@ -86,13 +86,13 @@ impl TableSettings {
 
     fn refine(&mut self, rule: &TableRule, plan: &Plan) {
         let Self { loading, options, .. } = self;
-        loading.mode = plan.target.connector.mode(rule.loading_mode.unwrap_or(loading.mode));
+        loading.mode = plan.target.connector.effective_loading_mode(rule.loading_mode.unwrap_or(loading.mode));
         loading.merge_method = rule.merge_method.or(loading.merge_method);
         loading.deletes = rule.deletes.unwrap_or(loading.deletes);
         loading.truncates = rule.truncates.unwrap_or(loading.truncates);
         loading.dropped_columns = rule.dropped_columns.or(loading.dropped_columns);
         options.historical_load = rule.extract.historical_load.unwrap_or(options.historical_load);
-        options.every = rule.extract.every.or(options.every);
+        options.poll_interval = rule.extract.every.or(options.poll_interval);
         options.delay = rule.extract.delay.or(options.delay);
         self.skip = rule.skip.unwrap_or(self.skip);
         self.key = rule.key.clone().or(self.key.take());
@@ -103,7 +103,7 @@ impl TableSettings {
             // A later targetName takes the table out of an earlier mergeInto.
             self.shaping.merge_into = None;
         }
-        self.shaping.refine(&rule.shaping);
+        self.shaping.override_with(&rule.shaping);
     }
 
     /// Keeps the old mode if the new one would discard history, so that undoing the edit leaves no gap in that history.
@@ -112,7 +112,7 @@ impl TableSettings {
         if self.requested_target(&old.name, plan) != tracked.requested_target {
             return;
         }
-        let requested = Table { loading: self.loading, start: BackfillMode::Snapshot, ..(**old).clone() };
+        let requested = Table { loading: self.loading, backfill_mode: BackfillMode::Snapshot, ..(**old).clone() };
         self.would_discard = requested.would_discard(old);
         if self.would_discard.is_some() {
             self.loading.mode = old.loading.mode;
@@ -142,7 +142,7 @@ fn refine_extract(earlier: Extract, rule: &ExtractRule) -> Extract {
 fn schema_of_merged_table(plan: &Plan, merged: &String) -> String {
     let entries = plan.tables.iter().filter(|rule| rule.shaping.merge_into.as_ref() == Some(merged));
     let shared = entries.map(|rule| rule.pattern.exact_schema()).reduce(|one, other| one.filter(|_| one == other));
-    plan.target.naming.clean(shared.flatten().unwrap_or("public"))
+    plan.target.naming.sanitize(shared.flatten().unwrap_or("public"))
 }
 
 #[cfg(test)]

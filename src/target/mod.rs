@@ -16,7 +16,7 @@ pub mod warehouse;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use postgres::{Definition, Postgres, cast, columns_of};
+pub use postgres::{Postgres, TableDefinition, cast_expression, columns_of};
 
 pub use layout::Layout;
 pub use read_back::ReadBack;
@@ -146,7 +146,7 @@ pub trait Target: Send {
 
     /// Runs the last checks before changes are committed. If a table must not be committed, for example because a
     /// deferred constraint fails, returns its target name and the error. The loader rolls back, and retries without it.
-    async fn violation(&mut self) -> Result<Option<(TableName, Error)>>;
+    async fn check_before_commit(&mut self) -> Result<Option<(TableName, Error)>>;
 
     /// Makes the transaction durable. After success, the zone may delete the data that the checkpoints cover. After an
     /// error, the loader assumes nothing about the outcome, and reads the checkpoints again on a new connection.
@@ -161,7 +161,12 @@ pub trait Target: Send {
 
     /// Sets the batch and position of these live checkpoints, and keeps their other fields. This is the usual way in
     /// which checkpoints change, so it should be cheap for thousands of tables. The list may be empty.
-    async fn advance(&mut self, checkpoints: &[&TableCheckpoint], batch: BatchId, position: Position) -> Result<()>;
+    async fn advance_checkpoints(
+        &mut self,
+        checkpoints: &[&TableCheckpoint],
+        batch: BatchId,
+        position: Position,
+    ) -> Result<()>;
 
     /// Fails with `TableExists` if the table's target name is taken and `policy` does not allow taking it over. It is
     /// called before a snapshot is staged, to fail early.
@@ -218,6 +223,6 @@ pub async fn connect(connector: &Connector) -> Result<Box<dyn Target>> {
     match connector {
         Connector::Lake(plan) => Ok(Box::new(lake::connect(plan).await?)),
         Connector::Postgres(connection) => Ok(Box::new(Postgres::connect(connection).await?)),
-        Connector::Warehouse(settings) => Ok(Box::new(warehouse::Warehouse::connect(settings).await?)),
+        Connector::Warehouse(settings) => Ok(Box::new(warehouse::WarehouseTarget::connect(settings).await?)),
     }
 }

@@ -272,8 +272,8 @@ mod tests {
                 "ignores-truncates" => table.loading.truncates = Truncates::Ignore,
                 "keyless" => table.key.clear(),
                 "rekeyed" => table.key = vec![2],
-                "skipped" => table.start = BackfillMode::Skipped,
-                "discard" => table.start = BackfillMode::DiscardHistory,
+                "skipped" => table.backfill_mode = BackfillMode::Skipped,
+                "discard" => table.backfill_mode = BackfillMode::DiscardHistory,
                 "member" => table.columns.push(Column::text(SOURCE_COLUMN, "__source")),
                 "c3-narrowed" => table.columns[2].kind = ColumnKind::Int16,
                 "c2-dropped" => {

@@ -137,7 +137,7 @@ impl BothSides<'_> {
         loop {
             let page = pages.next(PAGE_BYTES).await?;
             let rows = Rows::new(&page.rows.finish()?, &self.table.columns, ChangeMetadata::default())?;
-            for cells in layout.texts(rows)? {
+            for cells in layout.print_rows(rows)? {
                 take(hash_row(&self.hasher, layout, &key, cells, true));
             }
             if page.is_last {
@@ -151,7 +151,7 @@ impl BothSides<'_> {
 fn hash_row(hasher: &RandomState, layout: &Layout, key: &[usize], mut cells: Key, is_of_source: bool) -> Row {
     // Not every target keeps the sign of a zero.
     for (cell, field) in cells.iter_mut().zip(&layout.fields) {
-        if matches!(field.stored, ColumnKind::Float32 | ColumnKind::Float64) && cell.as_deref() == Some("-0") {
+        if matches!(field.target_kind, ColumnKind::Float32 | ColumnKind::Float64) && cell.as_deref() == Some("-0") {
             *cell = Some("0".into());
         }
     }

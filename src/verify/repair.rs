@@ -45,7 +45,7 @@ impl Verifier<'_> {
                 .await?;
         }
         reader.close().await?;
-        if let Some((_, error)) = target.violation().await? {
+        if let Some((_, error)) = target.check_before_commit().await? {
             return Err(error);
         }
         self.capture.zone.check_claim().await?;

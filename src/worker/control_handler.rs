@@ -70,7 +70,7 @@ impl ControlHandler {
             Request::Sample { table, limit } => {
                 let zone = match engine.zone() {
                     Some(zone) => zone,
-                    None => Arc::new(Zone::view(store()?).await?),
+                    None => Arc::new(Zone::open_read_only(store()?).await?),
                 };
                 json!(sample(&zone, table, *limit).await?)
             }

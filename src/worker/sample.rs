@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use crate::{
-    model::{Column, Error, Op, Reason, Result, Rows, Table, TablePattern, Value, check_known, metadata},
+    model::{Column, Error, Op, Reason, Result, Rows, Table, TablePattern, Value, check_patterns_match, metadata},
     zone::{PartContent, Zone},
 };
 
@@ -24,17 +24,17 @@ pub struct Sample {
 pub async fn sample(zone: &Zone, wanted: &TablePattern, limit: usize) -> Result<Sample> {
     let generation = {
         let state = zone.state();
-        check_known(std::slice::from_ref(wanted), state.tables.keys())?;
+        check_patterns_match(std::slice::from_ref(wanted), state.tables.keys())?;
         let mut matching = state.tables.values().filter(|generation| wanted.matches(&generation.table().name));
         matching.next().filter(|_| matching.next().is_none()).cloned()
     };
     let ambiguous = || Error::new(Reason::InvalidSpec, format!("{wanted} matches several tables"), "Name one table.");
     let generation = generation.ok_or_else(ambiguous)?;
     let table = generation.table();
-    let first = zone.first_batch().await?.max(generation.began);
-    let snapshot_end = generation.snapshot.as_ref().map(|snapshot| snapshot.done.unwrap_or(zone.state().head));
+    let first = zone.first_batch().await?.max(generation.first_batch);
+    let snapshot_end = generation.snapshot.as_ref().map(|snapshot| snapshot.done_in_batch.unwrap_or(zone.state().head));
     let mut collector = Collector { events: Vec::new(), limit, bytes: 0 };
-    let changes = (first..=generation.last_change).rev().take(MAX_BATCHES).map(|number| (number, true));
+    let changes = (first..=generation.last_change_batch).rev().take(MAX_BATCHES).map(|number| (number, true));
     let snapshot = (first..=snapshot_end.unwrap_or(0)).rev().take(MAX_BATCHES).map(|number| (number, false));
     'batches: for (number, of_changes) in changes.chain(snapshot) {
         let has_expired = |error: &Error| error.reason == Reason::ZoneDamaged && number < zone.state().floor;
@@ -48,7 +48,7 @@ pub async fn sample(zone: &Zone, wanted: &TablePattern, limit: usize) -> Result<
         };
         let parts = batch.manifest.parts.iter().rev();
         for part in parts.filter(|part| part.generation == table.generation && is_wanted(part.content)) {
-            match zone.rows(Some(&batch), part, &table.columns).await {
+            match zone.read_part(Some(&batch), part, &table.columns).await {
                 Err(error) if has_expired(&error) => break 'batches,
                 rows => collector.take(table, &rows?),
             }

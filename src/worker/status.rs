@@ -7,7 +7,7 @@ use crate::{
         ConditionStatus, Phase, PositionStatus, Problem, River, RiverStatus, RowProgress, SnapshotStatus, TableStatus,
         time_of,
     },
-    model::{ErrorClass, Report, TableReport, TableState, counted},
+    model::{ErrorClass, Report, TableReport, TableState, count_with_noun},
 };
 
 const MAX_TABLES: usize = 200;
@@ -68,7 +68,7 @@ pub fn status_of(report: &Report, context: &StatusContext, earlier: &RiverStatus
     }
 
     let verb = if synced == 1 { "is" } else { "are" };
-    let progress = format!("{synced} of {} {verb} kept up to date.", counted(included.len() as u64, "table"));
+    let progress = format!("{synced} of {} {verb} kept up to date.", count_with_noun(included.len() as u64, "table"));
     match (report.started, all_synced) {
         _ if report.suspended => conditions.set(generation, "Synced", ConditionStatus::False, "Suspended", SUSPENDED),
         (false, _) => {
@@ -124,7 +124,7 @@ fn healthy_message(report: &Report) -> String {
         [(2, doing)] => format!("Both tables are {doing}."),
         [(count, doing)] => format!("All {count} tables are {doing}."),
         [(count, doing), ref others @ ..] => {
-            let mut message = format!("{} {} {doing}", counted(count as u64, "table"), verb(count));
+            let mut message = format!("{} {} {doing}", count_with_noun(count as u64, "table"), verb(count));
             for (index, &(count, doing)) in others.iter().enumerate() {
                 let separator = if index + 1 == others.len() { " and" } else { "," };
                 message.push_str(&format!("{separator} {count} {} {doing}", verb(count)));

@@ -32,10 +32,10 @@ impl Zone {
     ) -> Result<bool> {
         let head = self.state().head;
         for number in after + 1..=head {
-            let batch = self.batch_or_remainder(number).await?;
-            batch.check_has(generation)?;
+            let batch = self.batch_or_unloaded_changes(number).await?;
+            batch.check_covers(generation)?;
             for part in batch.manifest.parts.iter().filter(|part| part.is_changes() && part.generation == generation) {
-                let rows = self.rows(Some(&batch), part, &[]).await?;
+                let rows = self.read_part(Some(&batch), part, &[]).await?;
                 if (0..rows.len()).any(|row| commits.contains(&rows.metadata(row).position) && wanted(rows.op(row))) {
                     return Ok(true);
                 }
@@ -89,7 +89,7 @@ impl Zone {
     async fn first_commit_after(&self, batch: &Batch, time_ms: i64) -> Result<Option<Position>> {
         let mut first = None;
         for part in batch.manifest.parts.iter().filter(|part| part.is_changes()) {
-            let rows = self.rows(Some(batch), part, &[]).await?;
+            let rows = self.read_part(Some(batch), part, &[]).await?;
             let later = (0..rows.len()).map(|row| rows.metadata(row)).filter(|change| change.time_ms > time_ms);
             first = later.map(|change| change.position).chain(first).min();
         }

@@ -23,7 +23,7 @@ pub struct HistoryView {
     pub gaps: HashMap<Generation, Position>,
     pub generations: BTreeMap<Generation, GenerationHistory>,
     /// The tables that the River first saw after the position.
-    pub later: HashSet<TableName>,
+    pub tables_added_later: HashSet<TableName>,
     replayed: ZoneState,
 }
 
@@ -31,18 +31,18 @@ pub struct HistoryView {
 pub struct GenerationHistory {
     /// The table with the columns that it had at the view's position.
     pub table: Arc<Table>,
-    pub began: BatchId,
-    pub last_change: BatchId,
+    pub first_batch: BatchId,
+    pub last_change_batch: BatchId,
     pub snapshot: Vec<(BatchId, Arc<Part>)>,
     /// The position of its snapshot, once that is complete.
     pub snapshot_position: Option<Position>,
     /// Whether the retained files lack some of the source's rows, because the backfill was skipped or a file has
     /// expired.
-    pub partial: bool,
+    pub is_incomplete: bool,
     /// The position up to which its changes were captured, if it has ended.
     pub until: Option<Position>,
     /// Whether it ended because the table was dropped or skipped.
-    pub left: bool,
+    pub was_dropped_or_skipped: bool,
 }
 
 impl HistoryView {
@@ -67,11 +67,13 @@ impl HistoryView {
                         history.until.get_or_insert(self.end);
                     }
                 }
-                Entry::Admitted { tables, .. } if captured > self.position => self.later.extend(tables.iter().cloned()),
+                Entry::Admitted { tables, .. } if captured > self.position => {
+                    self.tables_added_later.extend(tables.iter().cloned())
+                }
                 Entry::Snapshot { table, generation, .. } => {
                     let snapshot =
                         self.replayed.generation(table, *generation).and_then(|state| state.snapshot.as_ref());
-                    if let Some(snapshot) = snapshot.filter(|snapshot| snapshot.done.is_some())
+                    if let Some(snapshot) = snapshot.filter(|snapshot| snapshot.done_in_batch.is_some())
                         && let Some(history) = self.generations.get_mut(generation)
                     {
                         history.snapshot_position = Some(snapshot.position);
@@ -86,9 +88,9 @@ impl HistoryView {
                 self.gaps.insert(part.generation, captured);
             }
             match self.generations.get_mut(&part.generation) {
-                Some(history) if part.is_changes() => history.last_change = manifest.batch,
+                Some(history) if part.is_changes() => history.last_change_batch = manifest.batch,
                 Some(history) if part.is_snapshot() => {
-                    history.partial |= is_gone;
+                    history.is_incomplete |= is_gone;
                     history.snapshot.push((manifest.batch, Arc::new(part.clone())));
                 }
                 _ => {}
@@ -102,16 +104,16 @@ impl HistoryView {
     }
 
     /// Returns the position from which every change of this generation is retained.
-    pub fn first_of(&self, generation: Generation) -> Position {
+    pub fn changes_retained_from(&self, generation: Generation) -> Position {
         let start = self.start.map_or(Position::MAX, |(start, _)| start);
         start.max(self.gaps.get(&generation).copied().unwrap_or(Position::START))
     }
 
     /// Returns the first and the last position to which a generation can be restored from its snapshot and its changes.
-    pub fn span(&self, history: &GenerationHistory) -> Option<(Position, Position)> {
+    pub fn restorable_range(&self, history: &GenerationHistory) -> Option<(Position, Position)> {
         let first = history.snapshot_position?;
         let last = history.until.unwrap_or(self.end);
-        let is_complete = !history.partial && first >= self.first_of(history.table.generation);
+        let is_complete = !history.is_incomplete && first >= self.changes_retained_from(history.table.generation);
         (is_complete && first <= last).then_some((first, last))
     }
 
@@ -125,7 +127,7 @@ impl HistoryView {
             && let Some(until) = tracked.captured_until()
         {
             history.until = Some(until.max(self.end));
-            history.left = true;
+            history.was_dropped_or_skipped = true;
         }
         if self.end <= self.position {
             // The catalog does not say when a column was dropped. If that may have been after the position, keep the
@@ -151,13 +153,13 @@ impl HistoryView {
             return;
         }
         let history = GenerationHistory {
-            began: batch,
-            last_change: 0,
+            first_batch: batch,
+            last_change_batch: 0,
             snapshot: Vec::new(),
             snapshot_position: None,
-            partial: table.start == BackfillMode::Skipped,
+            is_incomplete: table.backfill_mode == BackfillMode::Skipped,
             until: tracked.captured_until(),
-            left: tracked.ends.is_some(),
+            was_dropped_or_skipped: tracked.capture_end.is_some(),
             table: Arc::new(table),
         };
         self.generations.insert(history.table.generation, history);

@@ -44,20 +44,20 @@ impl Housekeeper {
                 () = tokio::time::sleep(round_interval().min(Duration::from_secs(5))) => false,
             };
             if is_short_of_space || self.is_due() {
-                self.round().await?;
+                self.run_round().await?;
                 tokio::time::sleep(Duration::from_millis(200)).await;
             }
-            self.record_installs().await?;
+            self.record_loaded_generations().await?;
             self.status.clear_error(Stage::Housekeeping);
         }
     }
 
     /// Records which generations are in the target, so that a later worker can report that before it has connected.
-    pub async fn record_installs(&self) -> Result<()> {
+    pub async fn record_loaded_generations(&self) -> Result<()> {
         let installed: Vec<_> = {
             let (state, positions) = (self.zone.state(), self.positions.read());
             let unrecorded =
-                state.tables.values().filter(|current| !current.installed && !current.is_repeated_full_load());
+                state.tables.values().filter(|current| !current.is_in_target && !current.is_repeated_full_load());
             let generations = unrecorded.map(|current| (current.table().name.clone(), current.table().generation));
             let is_loaded = |(table, generation): &(TableName, Generation)| {
                 positions.of(Consumer::TARGET).tables.get(table).is_some_and(|loaded| loaded.generation == *generation)
@@ -65,24 +65,24 @@ impl Housekeeper {
             generations.filter(is_loaded).collect()
         };
         if !installed.is_empty() {
-            self.zone.commit(BatchDraft::of([Entry::Installed(installed)])).await?;
+            self.zone.commit(BatchDraft::of([Entry::GenerationsLoaded(installed)])).await?;
         }
         Ok(())
     }
 
     pub fn is_due(&self) -> bool {
         let state = self.zone.state();
-        now_ms() - state.housekept_ms >= round_interval().as_millis() as i64
-            || state.head - state.housekept_at >= BATCHES_PER_ROUND
+        now_ms() - state.last_housekeeping_ms >= round_interval().as_millis() as i64
+            || state.head - state.last_housekeeping_batch >= BATCHES_PER_ROUND
     }
 
-    pub async fn round(&self) -> Result<()> {
+    pub async fn run_round(&self) -> Result<()> {
         let zone = &self.zone;
         if !zone.has_room(0, SpacePriority::Retention) {
             // A completely full volume cannot take a commit until something is deleted.
             self.sweep(0).await?;
         }
-        let swept = zone.oldest_uncommitted_write().max(zone.state().swept);
+        let swept = zone.oldest_uncommitted_write().max(zone.state().swept_before);
         zone.resolve_pending_commits().await?;
         self.sweep(swept).await?;
 
@@ -100,10 +100,16 @@ impl Housekeeper {
             let floor = needed.min(rolled + 1).min(checkpoint + 1).max(state.floor);
             let released = retention::releasable(&state, &positions, swept);
             let behind = retention::behind_floor(&state, &positions, floor);
-            HousekeepingRecord { floor, rolled, swept, released, behind }
+            HousekeepingRecord {
+                floor,
+                rolled_up_through: rolled,
+                swept_before: swept,
+                released_files: released,
+                behind_floor: behind,
+            }
         };
         let floor = record.floor;
-        zone.pack_unloaded(record.behind.iter().map(|(generation, _)| *generation).collect(), floor).await?;
+        zone.pack_unloaded(record.behind_floor.iter().map(|(generation, _)| *generation).collect(), floor).await?;
         if zone.has_room(0, SpacePriority::Retention) {
             zone.pack_manifests(floor).await?;
         }
@@ -123,7 +129,7 @@ impl Housekeeper {
     async fn roll_up(&self) -> Result<BatchId> {
         let (mut rolled, head, floor, swept) = {
             let state = self.zone.state();
-            (state.rolled, state.head, state.floor, state.swept)
+            (state.rolled_up_through, state.head, state.floor, state.swept_before)
         };
         while rolled < head {
             if !self.zone.has_room(0, SpacePriority::Retention) {
@@ -137,8 +143,8 @@ impl Housekeeper {
                 crash_point("housekeeping.rolled_up");
                 draft.entries.push(Entry::Housekeeping(HousekeepingRecord {
                     floor,
-                    rolled,
-                    swept,
+                    rolled_up_through: rolled,
+                    swept_before: swept,
                     ..HousekeepingRecord::default()
                 }));
                 self.zone.commit(draft).await?;
@@ -209,14 +215,14 @@ mod tests {
 
         let kept = zone.keep_history().await;
         for _ in 0..4 {
-            housekeeper.round().await.unwrap();
+            housekeeper.run_round().await.unwrap();
         }
         assert!(zone.state().floor > 1);
         assert_eq!(zone.first_batch().await.unwrap(), 1);
         assert_eq!(zone.batch(1).await.unwrap().manifest.batch, 1);
 
         drop(kept);
-        housekeeper.round().await.unwrap();
+        housekeeper.run_round().await.unwrap();
         assert_eq!(zone.first_batch().await.unwrap(), zone.state().floor);
     }
 }

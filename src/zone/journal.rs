@@ -87,7 +87,7 @@ impl Zone {
         loop {
             let mut state = recover(&store).await?;
             if state.head == 0 {
-                state.zone = format!("{:016x}", fastrand::u64(..));
+                state.zone_id = format!("{:016x}", fastrand::u64(..));
             }
             // The previous worker may still be running, and may take the next few numbers first.
             while let WriteOutcome::Lost(batch) =
@@ -110,7 +110,7 @@ impl Zone {
     }
 
     /// Opens a read-only view of the zone's current state, without fencing any worker.
-    pub async fn view(store: Store) -> Result<Self> {
+    pub async fn open_read_only(store: Store) -> Result<Self> {
         let state = recover(&store).await?;
         Ok(Self::new(store, 0, 0, state))
     }
@@ -252,7 +252,7 @@ enum WriteOutcome {
 
 fn next_manifest(state: &ZoneState, writer: u64, draft: &BatchDraft) -> Manifest {
     Manifest {
-        zone: state.zone.clone(),
+        zone_id: state.zone_id.clone(),
         batch: state.head + 1,
         writer,
         written_ms: now_ms(),

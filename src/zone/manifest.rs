@@ -12,7 +12,8 @@ use crate::model::{
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
-    pub zone: String,
+    #[serde(rename = "zone")]
+    pub zone_id: String,
     pub batch: BatchId,
     /// A random id that a worker picks when it starts. It lets the worker recognize its own write if the response was
     /// lost.
@@ -79,7 +80,8 @@ pub enum Entry {
         admitted: Vec<TableName>,
     },
     /// These generations are in the target. The status relies on this while the target is unreachable.
-    Installed(Vec<(TableName, Generation)>),
+    #[serde(rename = "Installed")]
+    GenerationsLoaded(Vec<(TableName, Generation)>),
     Snapshot {
         table: TableName,
         generation: Generation,
@@ -118,7 +120,8 @@ pub struct Reposition {
     #[serde(rename = "passed_over")]
     pub skipped_range: Option<(Position, Position)>,
     /// A digest of the action's name. It is set once the target's checkpoint has been moved.
-    pub by: Option<u32>,
+    #[serde(rename = "by")]
+    pub action_digest: Option<u32>,
 }
 
 /// Identifies the server, slot and publication that the changes come from.
@@ -139,7 +142,8 @@ pub struct StreamOrigin {
     pub follows_lost_zone: bool,
     /// The server's start time, in the server's own text form. Format 1 did not record it.
     #[serde(default)]
-    pub started: Option<String>,
+    #[serde(rename = "started")]
+    pub server_start_time: Option<String>,
 }
 
 impl StreamOrigin {
@@ -193,15 +197,19 @@ pub struct HousekeepingRecord {
     /// The oldest manifest that stays in the journal.
     pub floor: BatchId,
     /// The inline parts of all batches up to this one have been rolled up.
-    pub rolled: BatchId,
+    #[serde(rename = "rolled")]
+    pub rolled_up_through: BatchId,
     /// Data files that were written before this batch have been checked for orphans.
-    pub swept: BatchId,
+    #[serde(rename = "swept")]
+    pub swept_before: BatchId,
     /// Files that the loader no longer needs.
-    pub released: Vec<String>,
+    #[serde(rename = "released")]
+    pub released_files: Vec<String>,
     /// The generations that still need batches before `floor`, each with the first batch that it needs. Their changes
     /// have been copied into packs of unloaded changes.
     #[serde(default)]
-    pub behind: Vec<(Generation, BatchId)>,
+    #[serde(rename = "behind")]
+    pub behind_floor: Vec<(Generation, BatchId)>,
 }
 
 /// One Parquet file, of one table.

@@ -85,7 +85,7 @@ impl Drop for OrphanGuard {
 
 impl Zone {
     /// Adds a part to the draft, writing it to a file of its own unless it is small.
-    pub async fn stage(&self, draft: &mut BatchDraft, EncodedPart { mut part, bytes }: EncodedPart) -> Result<()> {
+    pub async fn add_part(&self, draft: &mut BatchDraft, EncodedPart { mut part, bytes }: EncodedPart) -> Result<()> {
         let inline_limit = testing::setting("BATCH_BYTES").map_or(MAX_INLINE_BATCH_BYTES, |bytes| bytes / 4);
         if part.is_changes() && bytes.len() <= MAX_INLINE_PART_BYTES && draft.inline_bytes + part.bytes <= inline_limit
         {
@@ -113,7 +113,7 @@ impl Zone {
 
     /// Reads a part's rows with these columns. `batch` is the batch that lists the part, and is needed only if the part
     /// is inline.
-    pub async fn rows(&self, batch: Option<&Batch>, part: &Part, columns: &[Column]) -> Result<Rows> {
+    pub async fn read_part(&self, batch: Option<&Batch>, part: &Part, columns: &[Column]) -> Result<Rows> {
         let (key, file) = match (&part.location, batch) {
             (PartLocation::File(key), _) => {
                 (key.clone(), self.store.get(key).await?.ok_or_else(|| damaged(key, "is missing"))?)

@@ -25,7 +25,7 @@ pub fn first_needed_unless_stalled(
 ) -> BatchId {
     let is_stalled = |generation: &GenerationState| {
         generation.is_paused()
-            || generation.behind_from.is_some()
+            || generation.unloaded_from.is_some()
             || status.table_error(&generation.table().name).is_some()
     };
     let moving = unfinished_generations(state, positions).filter(|(generation, _)| !is_stalled(generation));
@@ -64,9 +64,9 @@ fn first_needed_by_any(generation: &GenerationState, positions: &PositionsByCons
 
 fn first_needed_by(generation: &GenerationState, consumer: &LoadProgress) -> Option<BatchId> {
     let loaded = consumer.of_generation(generation.table());
-    let next = loaded.map_or(generation.began, |loaded| loaded.checkpoint_batch + 1);
+    let next = loaded.map_or(generation.first_batch, |loaded| loaded.checkpoint_batch + 1);
     // The last changes of an ended table matter only if it is in the target, which is unknown until the loader has run.
-    let is_unfinished = next <= generation.last_change && (loaded.is_some() || consumer.batch.is_none());
+    let is_unfinished = next <= generation.last_change_batch && (loaded.is_some() || consumer.batch.is_none());
     (generation.tracked.is_active() || is_unfinished).then_some(next)
 }
 
@@ -115,7 +115,7 @@ pub fn unreferenced_files(
     let mut history = Vec::new();
     for file in files.into_iter().filter(|file| !referenced.contains(file.key.as_str())) {
         match keys::parse_origin(&file.key).filter(|origin| origin.epoch <= epoch) {
-            Some(origin) if origin.after < state.swept => history.push(file),
+            Some(origin) if origin.after < state.swept_before => history.push(file),
             Some(origin) if origin.after < sweep_before => orphans.push(file),
             _ => {}
         }
@@ -176,7 +176,7 @@ mod tests {
             |name: &str| Object { key: format!("data/t/changes/{name}"), bytes: 1, modified: Default::default() };
         let names = ["4-1-0.parquet", "5-1-0.parquet", "9-2-0.parquet", "6-3-0.parquet", "notes.txt"];
         let mut state = ZoneState::default();
-        state.swept = 5;
+        state.swept_before = 5;
         let UnreferencedFiles { orphans, history } = unreferenced_files(&state, names.map(file).into(), 9, 2);
         let keys = |files: Vec<Object>| files.into_iter().map(|file| file.key).collect::<Vec<_>>();
         assert_eq!(keys(orphans), ["data/t/changes/5-1-0.parquet"]);

@@ -34,7 +34,7 @@ pub async fn roll_up(zone: &Zone, draft: &mut BatchDraft, first: BatchId, last: 
     }
     for parts in tables.into_values() {
         for file in tokio::task::spawn_blocking(|| concatenate(parts)).await.map_err(Error::internal)?? {
-            zone.stage(draft, file).await?;
+            zone.add_part(draft, file).await?;
         }
     }
     Ok(through)

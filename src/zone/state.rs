@@ -26,7 +26,8 @@ const MAX_EXACT_COMMIT_TIMES: usize = 1000;
 pub struct ZoneState {
     /// A random id that is chosen when the zone is created, so that a target can tell it from a later zone of the same
     /// River.
-    pub zone: String,
+    #[serde(rename = "zone")]
+    pub zone_id: String,
     /// The last committed batch.
     pub head: BatchId,
     pub origin: Option<StreamOrigin>,
@@ -44,23 +45,29 @@ pub struct ZoneState {
     #[serde(default)]
     pub superseded: Vec<GenerationState>,
     /// The table patterns that have been expanded.
-    pub patterns: BTreeSet<String>,
+    #[serde(rename = "patterns")]
+    pub expanded_patterns: BTreeSet<String>,
     /// The tables that those patterns added to the River.
     pub admitted: BTreeSet<TableName>,
     /// The entries of `tables` that have matched a table at some time.
     #[serde(default)]
-    pub matched: BTreeSet<String>,
+    #[serde(rename = "matched")]
+    pub matched_entries: BTreeSet<String>,
     /// The data files that must not be deleted, each with the batch that lists it.
     pub files: Vec<(BatchId, Arc<Part>)>,
     /// For each run of batches with changes: its last batch, and the time of its first commit. Lag is measured by this.
     commit_times: Vec<(BatchId, i64)>,
     /// This and the next two fields come from the last [`HousekeepingRecord`].
     pub floor: BatchId,
-    pub rolled: BatchId,
-    pub swept: BatchId,
-    pub housekept_ms: i64,
+    #[serde(rename = "rolled")]
+    pub rolled_up_through: BatchId,
+    #[serde(rename = "swept")]
+    pub swept_before: BatchId,
+    #[serde(rename = "housekept_ms")]
+    pub last_housekeeping_ms: i64,
     /// The batch that last recorded housekeeping.
-    pub housekept_at: BatchId,
+    #[serde(rename = "housekept_at")]
+    pub last_housekeeping_batch: BatchId,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -68,11 +75,14 @@ pub struct GenerationState {
     #[serde(rename = "followed")]
     pub tracked: Arc<TrackedTable>,
     /// The batch that began this generation.
-    pub began: BatchId,
+    #[serde(rename = "began")]
+    pub first_batch: BatchId,
     /// The last batch with changes of this generation, or zero.
-    pub last_change: BatchId,
+    #[serde(rename = "last_change")]
+    pub last_change_batch: BatchId,
     /// The last batch of the snapshot whose files may have been deleted, or zero.
-    pub released: BatchId,
+    #[serde(rename = "released")]
+    pub last_released_batch: BatchId,
     pub snapshot: Option<SnapshotState>,
     pub counts: ChangeCounts,
     #[serde(default)]
@@ -82,7 +92,8 @@ pub struct GenerationState {
     pub rows_copied: u64,
     /// Whether the previous generation had the same extract mode.
     #[serde(default)]
-    pub repeats: bool,
+    #[serde(rename = "repeats")]
+    pub repeats_extract_mode: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cursor: Option<Cursor>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -95,14 +106,17 @@ pub struct GenerationState {
     pub ended_ms: Option<i64>,
     /// Whether a loader has reported that this generation is in the target.
     #[serde(default)]
-    pub installed: bool,
+    #[serde(rename = "installed")]
+    pub is_in_target: bool,
     /// Whether the target has rows from before a TRUNCATE, which `truncates: Ignore` has kept.
     #[serde(default)]
-    pub outlived_truncate: bool,
+    #[serde(rename = "outlived_truncate")]
+    pub has_ignored_truncate: bool,
     /// Set if the generation is behind the zone's floor. Its changes from this batch on are in packs of unloaded
     /// changes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub behind_from: Option<BatchId>,
+    #[serde(rename = "behind_from")]
+    pub unloaded_from: Option<BatchId>,
     /// Like [`ZoneState::commit_times`], but only for this generation, and merged into a few runs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     commit_times: Vec<(BatchId, i64)>,
@@ -120,13 +134,16 @@ pub struct SnapshotState {
     pub taken_ms: i64,
     pub extents: Vec<Extent>,
     /// The numbers of the chunks that are complete.
-    pub finished: BTreeSet<u32>,
+    #[serde(rename = "finished")]
+    pub finished_chunks: BTreeSet<u32>,
     /// The rows stored so far of each unfinished chunk.
-    pub begun: BTreeMap<u32, u64>,
+    #[serde(rename = "begun")]
+    pub unfinished_chunks: BTreeMap<u32, u64>,
     pub rows: u64,
     pub rows_estimated: u64,
     /// The batch that completed the snapshot.
-    pub done: Option<BatchId>,
+    #[serde(rename = "done")]
+    pub done_in_batch: Option<BatchId>,
     /// Whether it was resumed. The positions alone do not show that, because a polled table can resume at the same one.
     #[serde(default)]
     resumed: bool,
@@ -135,8 +152,8 @@ pub struct SnapshotState {
 impl ZoneState {
     pub fn apply(&mut self, manifest: &Manifest) {
         if self.head == 0 {
-            self.zone.clone_from(&manifest.zone);
-            self.housekept_ms = manifest.written_ms;
+            self.zone_id.clone_from(&manifest.zone_id);
+            self.last_housekeeping_ms = manifest.written_ms;
         }
         self.head = manifest.batch;
         // The order matters. A part may belong to a generation that starts in this batch, so parts come after table
@@ -169,12 +186,12 @@ impl ZoneState {
     pub fn first_commit_of(&self, state: &GenerationState, batch: BatchId) -> Option<i64> {
         let own = first_commit_after(&state.commit_times, batch);
         let of_any_table = self.first_commit_after(batch).filter(|_| batch + 1 >= self.floor || own.is_none());
-        own.max(of_any_table).filter(|_| batch < state.last_change)
+        own.max(of_any_table).filter(|_| batch < state.last_change_batch)
     }
 
     /// Returns the first batch from which every change of this generation is kept.
     pub fn floor_of(&self, state: &GenerationState) -> BatchId {
-        state.behind_from.unwrap_or(self.floor)
+        state.unloaded_from.unwrap_or(self.floor)
     }
 
     fn generation_mut(&mut self, table: &TableName, generation: Generation) -> Option<&mut GenerationState> {
@@ -219,9 +236,9 @@ impl ZoneState {
             }
             Entry::Table(tracked) => self.apply_table(tracked.clone(), written_ms),
             Entry::Admitted { patterns, tables, matched } => {
-                self.patterns.extend(patterns.iter().cloned());
+                self.expanded_patterns.extend(patterns.iter().cloned());
                 self.admitted.extend(tables.iter().cloned());
-                self.matched.extend(matched.iter().cloned());
+                self.matched_entries.extend(matched.iter().cloned());
             }
             Entry::Forgotten { tracked, admitted } => {
                 for table in tracked {
@@ -231,10 +248,10 @@ impl ZoneState {
                     self.admitted.remove(table);
                 }
             }
-            Entry::Installed(generations) => {
+            Entry::GenerationsLoaded(generations) => {
                 for (table, generation) in generations {
                     if let Some(state) = self.generation_mut(table, *generation) {
-                        state.installed = true;
+                        state.is_in_target = true;
                     }
                 }
             }
@@ -249,8 +266,8 @@ impl ZoneState {
                 }
             }
             Entry::Housekeeping(record) => {
-                self.housekept_ms = written_ms;
-                self.housekept_at = head;
+                self.last_housekeeping_ms = written_ms;
+                self.last_housekeeping_batch = head;
                 self.apply_housekeeping(record);
             }
         }
@@ -269,21 +286,21 @@ impl ZoneState {
         let earlier = self.tables.get(&name);
         let same_mode = earlier.filter(|state| state.table().extract.mode == tracked.table.extract.mode);
         let state = GenerationState {
-            outlived_truncate: tracked.table.start != BackfillMode::DiscardHistory
-                && earlier.is_some_and(|state| state.outlived_truncate),
+            has_ignored_truncate: tracked.table.backfill_mode != BackfillMode::DiscardHistory
+                && earlier.is_some_and(|state| state.has_ignored_truncate),
             ended_ms: None,
-            installed: false,
-            behind_from: None,
+            is_in_target: false,
+            unloaded_from: None,
             commit_times: Vec::new(),
             tracked,
-            began: self.head,
-            last_change: 0,
-            released: 0,
+            first_batch: self.head,
+            last_change_batch: 0,
+            last_released_batch: 0,
             snapshot: None,
             counts: earlier.map(|state| state.counts).unwrap_or_default(),
             began_ms: written_ms,
             rows_copied: same_mode.map_or(0, |state| state.rows_copied),
-            repeats: same_mode.is_some(),
+            repeats_extract_mode: same_mode.is_some(),
             cursor: None,
             reposition: Reposition::default(),
             cursor_set_by: earlier.and_then(|state| state.cursor_set_by.clone()),
@@ -307,16 +324,16 @@ impl ZoneState {
         }
         match (part.content, &mut state.snapshot) {
             (PartContent::Changes { counts, first_commit_ms }, _) => {
-                state.last_change = head;
+                state.last_change_batch = head;
                 state.counts.inserts += counts.inserts;
                 state.counts.updates += counts.updates;
                 state.counts.deletes += counts.deletes;
-                state.outlived_truncate |= counts.truncates > 0 && state.table().ignores_truncates();
+                state.has_ignored_truncate |= counts.truncates > 0 && state.table().ignores_truncates();
                 state.record_commit_time(head, first_commit_ms);
                 self.record_commit_time(first_commit_ms);
             }
             (PartContent::Snapshot { chunk: Some(chunk), .. }, Some(snapshot)) => {
-                *snapshot.begun.entry(chunk).or_default() += part.rows;
+                *snapshot.unfinished_chunks.entry(chunk).or_default() += part.rows;
                 snapshot.rows += part.rows;
                 state.rows_copied += part.rows;
             }
@@ -339,10 +356,10 @@ impl ZoneState {
     fn mark_behind_floor(&mut self, behind: &[(Generation, BatchId)]) {
         let behind: HashMap<_, _> = behind.iter().copied().collect();
         for state in self.tables.values_mut().chain(&mut self.superseded) {
-            state.behind_from = behind.get(&state.table().generation).copied();
+            state.unloaded_from = behind.get(&state.table().generation).copied();
             // The zone's commit times below the new floor are about to be removed, so the generation copies the one
             // that its lag depends on.
-            let Some(from) = state.behind_from.filter(|&from| from >= self.floor) else { continue };
+            let Some(from) = state.unloaded_from.filter(|&from| from >= self.floor) else { continue };
             state.commit_times.retain(|(last, _)| *last >= from);
             if let Some((_, first)) = state.commit_times.first_mut() {
                 *first = first_commit_after(&self.commit_times, from - 1).map_or(*first, |time| time.max(*first));
@@ -352,22 +369,22 @@ impl ZoneState {
 
     fn apply_housekeeping(&mut self, record: &HousekeepingRecord) {
         if record.floor > self.floor {
-            self.mark_behind_floor(&record.behind);
+            self.mark_behind_floor(&record.behind_floor);
         }
         // Format 1 did not record when a table ended.
         for state in self.tables.values_mut().filter(|state| !state.tracked.is_active()) {
-            state.ended_ms.get_or_insert(self.housekept_ms);
+            state.ended_ms.get_or_insert(self.last_housekeeping_ms);
         }
         self.floor = record.floor;
-        self.rolled = record.rolled;
-        self.swept = record.swept;
+        self.rolled_up_through = record.rolled_up_through;
+        self.swept_before = record.swept_before;
         self.commit_times.retain(|(last, _)| *last >= record.floor);
-        self.superseded.retain(|state| state.last_change >= record.floor || state.behind_from.is_some());
-        let released: HashSet<&str> = record.released.iter().map(String::as_str).collect();
+        self.superseded.retain(|state| state.last_change_batch >= record.floor || state.unloaded_from.is_some());
+        let released: HashSet<&str> = record.released_files.iter().map(String::as_str).collect();
         let is_released = |(_, part): &mut (BatchId, Arc<Part>)| part.file().is_some_and(|key| released.contains(key));
         for (batch, part) in self.files.extract_if(.., is_released).collect::<Vec<_>>() {
             if let Some(state) = self.generation_mut(&part.table, part.generation).filter(|_| part.is_snapshot()) {
-                state.released = state.released.max(batch);
+                state.last_released_batch = state.last_released_batch.max(batch);
             }
         }
     }
@@ -379,7 +396,7 @@ impl GenerationState {
     }
 
     pub fn snapshot_done(&self) -> Option<BatchId> {
-        self.snapshot.as_ref()?.done
+        self.snapshot.as_ref()?.done_in_batch
     }
 
     /// Whether its historical load is unfinished and paused.
@@ -399,7 +416,7 @@ impl GenerationState {
 
     /// Whether this generation is just another routine poll of a table that is read in full.
     pub fn is_repeated_full_load(&self) -> bool {
-        self.repeats && self.table().is_read_in_full()
+        self.repeats_extract_mode && self.table().is_read_in_full()
     }
 
     pub fn cursor_update(&self, cursor: Cursor) -> CursorUpdate {
@@ -414,7 +431,7 @@ impl GenerationState {
     }
 
     fn end(&mut self, time_ms: i64) {
-        Arc::make_mut(&mut self.tracked).ends = Some(CaptureEnd::Immediately);
+        Arc::make_mut(&mut self.tracked).capture_end = Some(CaptureEnd::Immediately);
         self.ended_ms.get_or_insert(time_ms);
     }
 
@@ -436,33 +453,33 @@ impl GenerationState {
                     position: *position,
                     taken_ms: 0,
                     extents: extents.clone(),
-                    finished: BTreeSet::new(),
-                    begun: BTreeMap::new(),
+                    finished_chunks: BTreeSet::new(),
+                    unfinished_chunks: BTreeMap::new(),
                     rows: 0,
                     rows_estimated: *rows_estimated,
-                    done: extents.is_empty().then_some(head),
+                    done_in_batch: extents.is_empty().then_some(head),
                     resumed: false,
                 });
             }
             // A snapshot is planned only once, and no step counts before that or after it is done.
-            (_, Some(SnapshotState { done: Some(_), .. }) | None) | (SnapshotStep::Planned { .. }, _) => {}
+            (_, Some(SnapshotState { done_in_batch: Some(_), .. }) | None) | (SnapshotStep::Planned { .. }, _) => {}
             (SnapshotStep::Resumed { position }, Some(snapshot)) => {
                 snapshot.position = *position;
                 snapshot.resumed = true;
                 // Unfinished chunks are read again from their start, so their rows are subtracted.
-                for rows in snapshot.begun.values_mut() {
+                for rows in snapshot.unfinished_chunks.values_mut() {
                     snapshot.rows -= *rows;
                     *rows = 0;
                 }
             }
             (SnapshotStep::ChunkRead(chunk), Some(snapshot)) => {
-                snapshot.begun.remove(chunk);
-                snapshot.finished.insert(*chunk);
-                if snapshot.finished.len() == snapshot.chunks() && !snapshot.is_resumed() {
-                    snapshot.done = Some(head);
+                snapshot.unfinished_chunks.remove(chunk);
+                snapshot.finished_chunks.insert(*chunk);
+                if snapshot.finished_chunks.len() == snapshot.chunks() && !snapshot.is_resumed() {
+                    snapshot.done_in_batch = Some(head);
                 }
             }
-            (SnapshotStep::ChangedKeysReread, Some(snapshot)) => snapshot.done = Some(head),
+            (SnapshotStep::ChangedKeysReread, Some(snapshot)) => snapshot.done_in_batch = Some(head),
         }
     }
 }

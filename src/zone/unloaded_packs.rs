@@ -38,8 +38,8 @@ pub(super) struct UnloadedPack {
 
 impl Zone {
     /// Returns the whole batch if it is still kept, and otherwise the unloaded changes that were copied from it. Call
-    /// [`Batch::check_has`] before you rely on it for a generation.
-    pub async fn batch_or_remainder(&self, number: BatchId) -> Result<Arc<Batch>> {
+    /// [`Batch::check_covers`] before you rely on it for a generation.
+    pub async fn batch_or_unloaded_changes(&self, number: BatchId) -> Result<Arc<Batch>> {
         let cached = self.cached_unloaded_pack.lock().unwrap_or_else(PoisonError::into_inner).clone();
         if let Some((pack, _)) =
             cached.filter(|(pack, whole_from)| number < *whole_from && pack.batches.contains(&number))
@@ -94,7 +94,7 @@ impl Zone {
             let remainder = match self.batch(number).await {
                 // An empty manifest is also read as damaged, so the tables that need this batch still get the error.
                 Err(error) if error.reason == Reason::ZoneDamaged => Some(Bytes::new()),
-                batch => batch?.remainder(&generations)?,
+                batch => batch?.encode_changes_of(&generations)?,
             };
             if let Some(remainder) = remainder {
                 bytes += remainder.len();
@@ -117,7 +117,7 @@ impl Zone {
         self.cached_unloaded_pack.lock().unwrap_or_else(PoisonError::into_inner).take();
         let first_needed = {
             let state = self.state();
-            state.tables.values().chain(&state.superseded).filter_map(|generation| generation.behind_from).min()
+            state.tables.values().chain(&state.superseded).filter_map(|generation| generation.unloaded_from).min()
         };
         let packs = self.list_packs(UNLOADED).await?;
         let mut expired = Vec::new();
@@ -157,7 +157,7 @@ impl UnloadedPack {
 
 impl Batch {
     /// Fails if the whole batch has expired, and this generation's changes were not among those that were kept.
-    pub fn check_has(&self, generation: Generation) -> Result<()> {
+    pub fn check_covers(&self, generation: Generation) -> Result<()> {
         match &self.kept_generations {
             Some(kept_generations) if !kept_generations.contains(&generation) => {
                 Err(damaged(&keys::numbered(MANIFESTS, self.manifest.batch), "is missing"))
@@ -167,8 +167,8 @@ impl Batch {
     }
 
     /// Encodes a manifest with only the changes of these generations. Returns `None` if they have none in this batch.
-    fn remainder(&self, generations: &[Generation]) -> Result<Option<Bytes>> {
-        let Manifest { zone, batch, writer, written_ms, entries, parts } = &self.manifest;
+    fn encode_changes_of(&self, generations: &[Generation]) -> Result<Option<Bytes>> {
+        let Manifest { zone_id: zone, batch, writer, written_ms, entries, parts } = &self.manifest;
         let wanted = parts.iter().filter(|part| part.is_changes() && generations.contains(&part.generation));
         let mut parts: Vec<_> = wanted.cloned().collect();
         if parts.is_empty() {
@@ -184,7 +184,7 @@ impl Batch {
         }
         let entries = entries.iter().filter(|entry| matches!(entry, Entry::Captured { .. })).cloned().collect();
         let manifest =
-            Manifest { zone: zone.clone(), batch: *batch, writer: *writer, written_ms: *written_ms, entries, parts };
+            Manifest { zone_id: zone.clone(), batch: *batch, writer: *writer, written_ms: *written_ms, entries, parts };
         envelope::seal(&keys::numbered(MANIFESTS, *batch), &manifest, &inline).map(Some)
     }
 }

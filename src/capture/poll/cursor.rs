@@ -25,23 +25,24 @@ const MAX_IDLE_TRANSACTIONS: i64 = 1 << 20;
 /// The cursor after a poll that found this mark. [`Deduplicator::finish`] adds its tokens.
 pub fn advance(cursor: &Cursor, mark: HighWaterMark) -> Cursor {
     let HighWaterMark { highest, open, has_unnamed_transaction, horizon } = mark;
-    let is_still_open =
-        |pending: &PendingBound| has_unnamed_transaction || open.iter().any(|name| pending.open.contains(name));
+    let is_still_open = |pending: &PendingBound| {
+        has_unnamed_transaction || open.iter().any(|name| pending.open_transactions.contains(name))
+    };
     let (settled, pending) = match &cursor.pending {
         _ if open.is_empty() => (highest, None),
         Some(pending) if is_still_open(pending) => (cursor.settled.clone(), Some(pending.clone())),
         ended => {
             let settled = ended.as_ref().map_or(&cursor.settled, |pending| &pending.bound).clone();
-            let pending = (highest != settled).then_some(PendingBound { bound: highest, open });
+            let pending = (highest != settled).then_some(PendingBound { bound: highest, open_transactions: open });
             (settled, pending)
         }
     };
-    Cursor { settled, pending, horizon, seen: Vec::new(), seen_sum: None }
+    Cursor { settled, pending, transaction_horizon: horizon, seen_tokens: Vec::new(), seen_sum: None }
 }
 
 /// Whether to store the cursor of a poll that found no rows. Not storing it is safe: the next poll only scans more.
 pub fn is_worth_storing(before: &Cursor, after: &Cursor) -> bool {
-    let idle_transactions = after.horizon.unwrap_or(0) - before.horizon.unwrap_or(0);
+    let idle_transactions = after.transaction_horizon.unwrap_or(0) - before.transaction_horizon.unwrap_or(0);
     before.settled != after.settled || before.pending != after.pending || idle_transactions > MAX_IDLE_TRANSACTIONS
 }
 
@@ -81,7 +82,7 @@ impl<'a> Deduplicator<'a> {
                 self.has_overflowed = true;
             }
         }
-        self.previous.seen.binary_search(&row.token).is_err()
+        self.previous.seen_tokens.binary_search(&row.token).is_err()
     }
 
     /// Whether this poll read exactly the rows of the previous one, which had too many to remember each.
@@ -91,7 +92,7 @@ impl<'a> Deduplicator<'a> {
 
     pub fn finish(self, next: Cursor) -> Cursor {
         let seen_sum = self.has_overflowed.then_some(self.sum_for_next);
-        Cursor { seen: self.tokens_for_next.into_iter().collect(), seen_sum, ..next }
+        Cursor { seen_tokens: self.tokens_for_next.into_iter().collect(), seen_sum, ..next }
     }
 }
 

@@ -33,7 +33,7 @@ impl Capture {
         let position = connection.position().await?;
         let poll = connection.begin(generation.tracked.clone()).await?;
         let after = cursor::advance(&before, poll.high_water_mark(&before.settled).await?);
-        if after.horizon < before.horizon {
+        if after.transaction_horizon < before.transaction_horizon {
             self.state.commands.resync(table, "the source has gone back to an earlier state");
             return Err(table_changed(&table.name));
         }
@@ -134,6 +134,6 @@ impl PolledChanges {
         let encoding = tokio::task::spawn_blocking(move || EncodedPart::new(&table, content, rows));
         let part = encoding.await.map_err(Error::internal)??;
         zone.check_free_space(part.size(), SpacePriority::Snapshot)?;
-        zone.stage(&mut self.draft, part).await
+        zone.add_part(&mut self.draft, part).await
     }
 }

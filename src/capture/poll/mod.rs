@@ -155,7 +155,7 @@ impl PollScheduler<'_> {
 
     /// Whether it is time for the next read, after one that began at `last_ms`.
     fn has_interval_passed(&self, generation: &GenerationState, last_ms: i64) -> bool {
-        match (generation.tracked.options.every, &self.capture.plans.borrow().schedule) {
+        match (generation.tracked.options.poll_interval, &self.capture.plans.borrow().schedule) {
             (None, Some(schedule)) => DateTime::from_timestamp_millis(last_ms)
                 .and_then(|last| schedule.next_after(last))
                 .is_some_and(|tick| tick.timestamp_millis() <= now_ms()),
@@ -171,12 +171,12 @@ impl PollScheduler<'_> {
                 if connection.is_worth_keeping() {
                     self.idle_connections.push(connection);
                 }
-                self.retries.succeed(&table.name);
+                self.retries.record_success(&table.name);
                 None
             }
             Err(error) if stops_the_stage(&error) => return Err(error),
             Err(error) => {
-                self.retries.fail(&table.name);
+                self.retries.record_failure(&table.name);
                 Some(error)
             }
         };

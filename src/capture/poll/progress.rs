@@ -45,7 +45,8 @@ impl Capture {
         if table.is_read_in_full() {
             self.warn_of_costly_full_loads();
         }
-        let batch = self.zone.state().generation(&table.name, table.generation).map_or(0, |state| state.last_change);
+        let batch =
+            self.zone.state().generation(&table.name, table.generation).map_or(0, |state| state.last_change_batch);
         let requested = self.state.commands.pending().polls.get(&table.name).copied();
         let latest = CompletedPoll { position, generation: table.generation, batch };
         self.state.capture.send_modify(|progress| {

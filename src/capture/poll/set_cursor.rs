@@ -60,7 +60,7 @@ fn parse_cursor(generation: &GenerationState, values: &BTreeMap<String, String>)
     }
     if let Some(id) = values.get(XMIN) {
         let not_an_id = || invalid(format!("{id:?} is not a transaction id"), "Give one as txid_current() shows it.");
-        cursor.horizon = Some(id.parse().ok().filter(|id| *id >= 0).ok_or_else(not_an_id)?);
+        cursor.transaction_horizon = Some(id.parse().ok().filter(|id| *id >= 0).ok_or_else(not_an_id)?);
     }
     Ok(cursor)
 }

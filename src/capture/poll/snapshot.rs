@@ -47,7 +47,7 @@ impl Capture {
         let position = connection.position().await?;
         let generation = with_active_generation(&self.zone, table, GenerationState::clone)?;
         let poll = connection.begin(generation.tracked.clone()).await?;
-        if table.start != BackfillMode::Skipped {
+        if table.backfill_mode != BackfillMode::Skipped {
             poll.check_key_is_unique(None).await?;
         }
         let cursor = if table.extract.is_incremental() { Some(first_cursor(&*poll).await?) } else { None };
@@ -55,7 +55,7 @@ impl Capture {
         crash_point("snapshot.point_taken");
         let snapshot = PolledSnapshot { pass: SnapshotPass { capture: self.clone(), view, chunk_permits }, generation };
         match cursor {
-            Some(cursor) if table.start == BackfillMode::Skipped => {
+            Some(cursor) if table.backfill_mode == BackfillMode::Skipped => {
                 let cursor = with_tokens_of_existing_rows(&*poll, cursor).await?;
                 snapshot.commit_plan(ChunkPlan::default(), Some(cursor)).await?;
             }
@@ -78,7 +78,8 @@ impl Capture {
 async fn first_cursor(poll: &dyn Poll) -> Result<Cursor> {
     let mut cursor = cursor::advance(&Cursor::default(), poll.high_water_mark(&CursorBound::default()).await?);
     for millis in [10, 100, 1000] {
-        if cursor.horizon.is_none() && cursor.pending.is_some() && cursor.settled == CursorBound::default() {
+        if cursor.transaction_horizon.is_none() && cursor.pending.is_some() && cursor.settled == CursorBound::default()
+        {
             tokio::time::sleep(Duration::from_millis(millis)).await;
             cursor = cursor::advance(&cursor, poll.high_water_mark(&cursor.settled).await?);
         }
@@ -139,7 +140,7 @@ impl PolledSnapshot {
             drop(poll);
             reader.close().await?;
         }
-        if let Some(first_horizon) = self.generation.cursor.as_ref().and_then(|first| first.horizon) {
+        if let Some(first_horizon) = self.generation.cursor.as_ref().and_then(|first| first.transaction_horizon) {
             return self.resume(first_horizon, cursor).await;
         }
         let chunks = view.split(std::slice::from_ref(tracked)).await?.pop().unwrap_or_default();

@@ -32,12 +32,12 @@ impl SnapshotPass {
     pub async fn copy_unfinished_chunks(&self, table: &Table, written_before: Option<i64>) -> Result<SnapshotState> {
         let generation = with_active_generation(&self.capture.zone, table, GenerationState::clone)?;
         let snapshot = generation.snapshot.clone().ok_or_else(|| Error::internal("a snapshot has no plan"))?;
-        if snapshot.done.is_none() && !snapshot.is_resumed() && snapshot.position != self.view.position() {
+        if snapshot.done_in_batch.is_none() && !snapshot.is_resumed() && snapshot.position != self.view.position() {
             // An earlier attempt's plan was committed after all, and it came first. The next pass resumes that one.
             return Err(table_changed(&table.name));
         }
         let unfinished: Vec<_> = chunks(&snapshot.extents, written_before)
-            .filter(|chunk| !snapshot.finished.contains(&chunk.number))
+            .filter(|chunk| !snapshot.finished_chunks.contains(&chunk.number))
             .collect();
         let start_chunk = |chunk: Chunk| {
             let (pass, table) = (self.clone(), generation.table().clone());
@@ -45,7 +45,7 @@ impl SnapshotPass {
                 position: self.view.position(),
                 taken_ms: self.view.taken_ms(),
                 chunk: Some(chunk.number),
-                replaces: snapshot.begun.contains_key(&chunk.number),
+                replaces: snapshot.unfinished_chunks.contains_key(&chunk.number),
             };
             AbortOnDropHandle::new(tokio::spawn(async move { pass.copy_chunk(&table, &chunk, content).await }))
         };

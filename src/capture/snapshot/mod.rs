@@ -83,7 +83,7 @@ impl Capture {
                 }
                 _ = zone.changed(), if running.len() < MANY_TABLES => {}
                 () = tokio::time::sleep(recheck_in), if waits_for_stream || !running.is_empty() => {}
-                () = retries.next() => {}
+                () = retries.wait_for_next_check() => {}
             }
         }
     }
@@ -123,8 +123,12 @@ impl Capture {
             let table = generation.table();
             let step = if generation.snapshot.is_some() {
                 SnapshotStep::Resumed { position }
-            } else if table.start == BackfillMode::Skipped {
-                SnapshotStep::Planned { position: generation.tracked.since, extents: Vec::new(), rows_estimated: 0 }
+            } else if table.backfill_mode == BackfillMode::Skipped {
+                SnapshotStep::Planned {
+                    position: generation.tracked.captured_from,
+                    extents: Vec::new(),
+                    rows_estimated: 0,
+                }
             } else {
                 SnapshotStep::Planned { position, extents: chunks.extents, rows_estimated: chunks.rows_estimated }
             };
@@ -143,11 +147,11 @@ impl Capture {
         // A table that was paused, skipped or resynced meanwhile has not failed.
         let error = error.filter(|error| !was_called_off(error));
         match error {
-            None => retries.succeed(&table.name),
+            None => retries.record_success(&table.name),
             Some(error) if matches!(error.reason, Reason::Fenced | Reason::Unreachable | Reason::ZoneUnavailable) => {
                 return Err(error);
             }
-            Some(_) => retries.fail(&table.name),
+            Some(_) => retries.record_failure(&table.name),
         }
         self.state.status.set_table_error(&table.name, Stage::Snapshot, error);
         Ok(())

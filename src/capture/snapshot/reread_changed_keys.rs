@@ -16,16 +16,17 @@ pub async fn reread_changed_keys(pass: &SnapshotPass, table: &Arc<Table>, snapsh
     let zone = &pass.capture.zone;
     let has_all_changes = |state: &ZoneState| state.captured.is_none_or(|captured| captured >= snapshot.position);
     zone.watch().wait_for(has_all_changes).await.map(drop).map_err(Error::internal)?;
-    let batches = with_active_generation(zone, table, |generation| generation.began..=generation.last_change)?;
+    let batches =
+        with_active_generation(zone, table, |generation| generation.first_batch..=generation.last_change_batch)?;
     let between_views = snapshot.first_position..snapshot.position;
     let key_columns = table.key_columns();
     let mut keys = DistinctKeys::new(&key_columns);
     for number in batches {
-        let batch = zone.batch_or_remainder(number).await?;
-        batch.check_has(table.generation)?;
+        let batch = zone.batch_or_unloaded_changes(number).await?;
+        batch.check_covers(table.generation)?;
         let parts = batch.manifest.parts.iter();
         for part in parts.filter(|part| part.is_changes() && part.generation == table.generation) {
-            let rows = zone.rows(Some(&batch), part, &key_columns).await?;
+            let rows = zone.read_part(Some(&batch), part, &key_columns).await?;
             for row in (0..rows.len()).filter(|&row| between_views.contains(&rows.metadata(row).position)) {
                 keys.add(&rows, row)?;
                 if keys.seen.len() >= KEYS_PER_READ {

@@ -67,7 +67,7 @@ impl<'a> SnapshotWriter<'a> {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
             status.set_warning(Stage::Snapshot, None);
-            zone.stage(&mut draft, part).await?;
+            zone.add_part(&mut draft, part).await?;
             crash_point("snapshot.file_written");
         }
         zone.commit(draft).await.map(drop)

@@ -69,7 +69,7 @@ impl ChangeBuffer {
         }
         // With no backfill the target may lack the row, and so cannot supply its unchanged TOAST values.
         if let Change::Insert(new) | Change::Update { new, .. } = change
-            && self.table.start == BackfillMode::Skipped
+            && self.table.backfill_mode == BackfillMode::Skipped
             && new.has_unchanged_values()
         {
             self.pending.get_or_insert_with(|| PendingQueue::new(self.table.clone()));
@@ -236,7 +236,7 @@ mod tests {
     }
 
     fn buffer(key_columns: usize, start: BackfillMode) -> ChangeBuffer {
-        let mut table = Table { start, ..Table::sample(&[ColumnKind::Text; 2], key_columns) };
+        let mut table = Table { backfill_mode: start, ..Table::sample(&[ColumnKind::Text; 2], key_columns) };
         table.columns[1].value_in_older_rows = Some("default".into());
         ChangeBuffer::new(table.into(), 0)
     }

@@ -40,7 +40,9 @@ impl StreamLoop {
         let tracker = &self.batch.tracker;
         let retention = self.capture.plan().zone.retention;
         let mut restarts = self.capture.state.commands.pending().restarts.clone();
-        restarts.retain(|table, restart| tracker.get(table).and_then(|tracked| tracked.restarted) <= restart.replaced);
+        restarts.retain(|table, restart| {
+            tracker.get(table).and_then(|tracked| tracked.restarted_generation) <= restart.replaced
+        });
 
         let (zone, state) = (self.capture.zone.state(), self.capture.state.view());
         let load = state.load();

@@ -81,7 +81,7 @@ async fn write(
         tokio::time::sleep(Duration::from_millis(500)).await;
     }
     for part in parts {
-        zone.stage(&mut draft, part).await?;
+        zone.add_part(&mut draft, part).await?;
     }
     let Some(commit) = commit else {
         crash_point("capture.spilled");

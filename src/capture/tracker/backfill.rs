@@ -43,7 +43,7 @@ impl DiscoveryContext {
             ("its historical load was restarted", None)
         } else if old.options.load_once != settings.options.load_once {
             ("its skip setting changed", None)
-        } else if table.start == BackfillMode::Skipped && requested == HistoricalLoad::Include {
+        } else if table.backfill_mode == BackfillMode::Skipped && requested == HistoricalLoad::Include {
             ("its historical load is now included", None)
         } else if is_newly_skipped && can_skip_backfill(settings) && self.snapshotting.contains(&table.name) {
             ("its historical load is now skipped", Some(BackfillMode::Skipped))
@@ -57,7 +57,7 @@ impl DiscoveryContext {
     pub fn may_discard_history(&self, tracked: &TrackedTable) -> bool {
         let table = &tracked.table;
         self.restarts.get(&table.name).is_some_and(|restart| restart.discard_history)
-            || table.start == BackfillMode::DiscardHistory && self.snapshotting.contains(&table.name)
+            || table.backfill_mode == BackfillMode::DiscardHistory && self.snapshotting.contains(&table.name)
     }
 
     /// `historicalLoad: Skip` applies only to a table's first generation. A later one makes up for missed changes.

@@ -93,9 +93,9 @@ impl Tracker {
         let mut tracker = Self {
             tables: zone.tables.iter().map(|(name, generation)| (name.clone(), generation.tracked.clone())).collect(),
             history: SelectionHistory {
-                patterns: zone.patterns.clone(),
+                patterns: zone.expanded_patterns.clone(),
                 tables: zone.admitted.clone(),
-                matched: zone.matched.clone(),
+                matched: zone.matched_entries.clone(),
                 ..SelectionHistory::default()
             },
             next_order: zone.next_order,
@@ -233,7 +233,7 @@ impl Tracker {
             generation: Generation(self.next_order),
             source_id: found.source_id,
             extract: found.extract.clone(),
-            start: BackfillMode::Snapshot,
+            backfill_mode: BackfillMode::Snapshot,
             columns,
             key: found.key.clone(),
             loading: settings.loading,
@@ -320,23 +320,23 @@ impl Tracker {
         }
         table.generation = Generation(self.next_order);
         self.next_order += Generation::WIDTH;
-        table.start = backfill;
+        table.backfill_mode = backfill;
         // A new snapshot has a value in every column.
         table.columns.iter_mut().for_each(|column| column.value_in_older_rows = None);
         let restarted = match round.context.restarts.contains_key(&table.name) {
             true => Some(table.generation),
-            false => earlier.and_then(|earlier| earlier.restarted),
+            false => earlier.and_then(|earlier| earlier.restarted_generation),
         };
         TrackedTable {
             table: table.into(),
             requested_target,
             fingerprint: found.fingerprint,
-            since: round.seen_up_to,
-            ends: None,
+            captured_from: round.seen_up_to,
+            capture_end: None,
             dropped: false,
             schema_transition: None,
             options: settings.options,
-            restarted,
+            restarted_generation: restarted,
             loading_stopped: false,
             rewritten_before: None,
         }
@@ -360,7 +360,7 @@ impl Tracker {
             // The changes that a dropped table received before the drop are still in the log.
             let is_draining = dropped && !self.is_marked_for_resync(name);
             let ends = if is_draining { CaptureEnd::At(seen_up_to) } else { CaptureEnd::Immediately };
-            self.record(TrackedTable { ends: Some(ends), dropped, loading_stopped: false, ..(*old).clone() });
+            self.record(TrackedTable { capture_end: Some(ends), dropped, loading_stopped: false, ..(*old).clone() });
         }
         dropped_tables
     }
@@ -423,7 +423,7 @@ fn continue_generation(
     round: &Round,
 ) -> TrackedTable {
     table.generation = old.table.generation;
-    table.start = old.table.start;
+    table.backfill_mode = old.table.backfill_mode;
     for column in &mut table.columns {
         // The catalog forgets this value when the table is rewritten, but older files in the zone still need it.
         if let Some(index) = old.table.column_index(column.id) {
@@ -443,7 +443,7 @@ fn continue_generation(
         table: if table == *old.table { old.table.clone() } else { table.into() },
         requested_target: old.requested_target.clone(),
         fingerprint: found.fingerprint,
-        ends: None,
+        capture_end: None,
         dropped: false,
         schema_transition,
         ..*old

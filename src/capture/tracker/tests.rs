@@ -59,7 +59,7 @@ fn an_unchanged_table_records_nothing() {
     let mut tracker = tracking_orders();
     let outcome = apply(&mut tracker, with_key(1));
     assert!(tracker.entries.is_empty() && outcome.resynced.is_empty());
-    assert_eq!(tracker.streamed_by_id(7).unwrap().since, SEEN);
+    assert_eq!(tracker.streamed_by_id(7).unwrap().captured_from, SEEN);
 }
 
 #[test]
@@ -88,14 +88,14 @@ fn a_transient_error_ends_capture_only_if_changes_were_lost() {
     assert!(tracked(&tracker).is_active());
     tracker.mark_for_resync(&orders(), tracked(&tracker).table.generation, "a change was lost".into());
     apply(&mut tracker, busy());
-    assert_eq!(tracked(&tracker).ends, Some(CaptureEnd::Immediately));
+    assert_eq!(tracked(&tracker).capture_end, Some(CaptureEnd::Immediately));
 }
 
 #[test]
 fn a_dropped_table_is_captured_up_to_the_discovery() {
     let mut tracker = tracking_orders();
     let outcome = apply_in(&mut tracker, Discovery { to: SEEN, ..Default::default() }, &DiscoveryContext::default());
-    assert_eq!((outcome.dropped, tracked(&tracker).ends), (vec![orders()], Some(CaptureEnd::At(SEEN))));
+    assert_eq!((outcome.dropped, tracked(&tracker).capture_end), (vec![orders()], Some(CaptureEnd::At(SEEN))));
 }
 
 #[test]
@@ -114,7 +114,7 @@ fn only_the_first_backfill_is_skipped() {
     settings.options.historical_load = HistoricalLoad::Skip;
     for (key, expected) in [(1, BackfillMode::Skipped), (2, BackfillMode::Snapshot)] {
         apply_in(&mut tracker, discovery(&settings, with_key(key)), &DiscoveryContext::default());
-        assert_eq!(tracked(&tracker).table.start, expected);
+        assert_eq!(tracked(&tracker).table.backfill_mode, expected);
     }
 }
 
@@ -128,5 +128,5 @@ fn history_is_discarded_only_on_request() {
     let restarts = [(orders(), Restart { replaced: None, discard_history: true })].into();
     let context = DiscoveryContext { restarts, ..Default::default() };
     assert!(apply_in(&mut tracker, discovery(&TableSettings::default(), with_key(1)), &context).failed.is_empty());
-    assert_eq!(tracked(&tracker).table.start, BackfillMode::DiscardHistory);
+    assert_eq!(tracked(&tracker).table.backfill_mode, BackfillMode::DiscardHistory);
 }

@@ -55,7 +55,7 @@ fn apply(table: &Table, folded: &ChangeSet, target: &mut Contents) {
     let before = target.clone();
     let key = |row| number(folded.value(row, 0));
     let toast = |image: &RowImage| {
-        image.origin().map_or_else(|| number(folded.cell(image, 1)), |origin| before[&key(origin)].0)
+        image.old_key_row().map_or_else(|| number(folded.image_value(image, 1)), |origin| before[&key(origin)].0)
     };
     if folded.truncate.is_some() {
         target.values_mut().for_each(|row| row.1 = true);
@@ -127,7 +127,7 @@ proptest! {
             let folded = fold(&table, vec![rows(&table, slice)], Position::START..Position::MAX);
             target = if folded.truncate.is_some() { [0; 5] } else { target };
             folded.removals.iter().for_each(|removal| target[number(folded.value(removal.row, 0)) as usize] -= removal.copies);
-            folded.writes.iter().for_each(|write| target[number(folded.cell(&write.image, 0)) as usize] += 1);
+            folded.writes.iter().for_each(|write| target[number(folded.image_value(&write.image, 0)) as usize] += 1);
         }
         prop_assert_eq!(target, source);
     }

@@ -6,7 +6,7 @@ use super::{
     slot::{self, Slot},
 };
 use crate::{
-    model::{Error, Finding, Plan, Reason, Result, counted},
+    model::{Error, Finding, Plan, Reason, Result, count_with_noun},
     postgres::{Server, Session, Side, SqlContext},
     source::SelectionHistory,
 };
@@ -59,7 +59,7 @@ fn check_tables(CatalogRead { discovery, missing_grants, .. }: CatalogRead) -> V
     let mut findings = Vec::new();
     let count = discovery.tables.len() as u64;
     if count > 0 && discovery.tables.values().all(|(_, described)| described.is_ok()) {
-        findings.push(finding("tables", Ok(format!("{} can be captured", counted(count, "table")))));
+        findings.push(finding("tables", Ok(format!("{} can be captured", count_with_noun(count, "table")))));
     }
     findings.extend(discovery.unmatched.map(|warning| finding("tables", Err(warning))));
     let grouped = missing_grants.grouped_errors();

@@ -72,7 +72,7 @@ impl SchemaComparison<'_> {
         let (before, after) = self.fingerprints();
         let (_, input) = self.table.shaping.inputs.iter().find(|(id, input)| {
             let attributes = before.attribute(**id).zip(after.attribute(**id));
-            self.old.table.shaping.inputs.get(id).is_none_or(|earlier| earlier.declared != input.declared)
+            self.old.table.shaping.inputs.get(id).is_none_or(|earlier| earlier.cast_type != input.cast_type)
                 || attributes.is_some_and(|(then, now)| !prints_alike(then, now))
         })?;
         Some(format!("the type of its column {} changed", input.name))
@@ -267,12 +267,12 @@ pub(super) mod tests {
             requested_target: table.target.clone(),
             table: table.into(),
             fingerprint,
-            since: Position(0),
-            ends: None,
+            captured_from: Position(0),
+            capture_end: None,
             dropped: false,
             schema_transition: transition,
             options: Default::default(),
-            restarted: None,
+            restarted_generation: None,
             loading_stopped: false,
             rewritten_before: None,
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{catalog::Catalog, publication::Publication};
 use crate::{
-    model::{Error, Reason, TableName, counted},
+    model::{Error, Reason, TableName, count_with_noun},
     postgres::{ident, qualified},
 };
 
@@ -124,7 +124,7 @@ impl Group {
             0 => String::new(),
             more => format!(" and {more} more"),
         };
-        format!("{} ({named}{more})", counted(self.tables.len() as u64, "table"))
+        format!("{} ({named}{more})", count_with_noun(self.tables.len() as u64, "table"))
     }
 }
 

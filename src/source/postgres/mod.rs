@@ -214,7 +214,7 @@ pub async fn identify(session: &Session, side: Side) -> Result<Option<String>> {
 }
 
 fn application_prefix(zone: &Zone) -> String {
-    format!("tailrace {} ", zone.state().zone)
+    format!("tailrace {} ", zone.state().zone_id)
 }
 
 /// The name of the slot and of the publication, unless the spec gives another.

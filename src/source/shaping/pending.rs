@@ -161,7 +161,7 @@ impl PendingLayout {
         let has_only_some_inputs = |formula: &Formula| {
             !self.can_evaluate(new, formula) && self.inputs_of(formula).any(|index| new.cells[index] != Cell::Unchanged)
         };
-        self.table.start == BackfillMode::Skipped
+        self.table.backfill_mode == BackfillMode::Skipped
             || shaping.has_formulas() && self.changes_key(old, new)
             || shaping.filter.as_ref().is_some_and(|filter| !self.can_evaluate(old, filter))
             || shaping.formulas().any(has_only_some_inputs)
@@ -170,7 +170,8 @@ impl PendingLayout {
     /// The rows that an evaluated insert, update or delete becomes in the File Zone.
     pub fn rows_of<'a>(&self, change: &'a PendingChange) -> Vec<(Op, &'a PendingRow)> {
         let old = change.old.as_ref().filter(|old| old.passes_filter != Some(false));
-        let target_may_lack_row = self.table.shaping.filter.is_some() || self.table.start == BackfillMode::Skipped;
+        let target_may_lack_row =
+            self.table.shaping.filter.is_some() || self.table.backfill_mode == BackfillMode::Skipped;
         match (old, &change.new) {
             // A later change deletes the row or changes its key, and that change says all that is needed.
             (old, Some(new)) if new.is_gone && target_may_lack_row => {

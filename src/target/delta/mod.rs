@@ -50,7 +50,7 @@ impl TableFormat for DeltaLake {
             kind => kind,
         };
         Capabilities {
-            limits: Limits { name: "Delta Lake", native, ..Limits::PARQUET },
+            limits: Limits { name: "Delta Lake", native_kind: native, ..Limits::PARQUET },
             types: state::TYPES,
             has_field_ids: false,
             supports_row_deletes: self.deletion_vectors,

@@ -74,9 +74,9 @@ impl TableFormat for PlainFiles {
             _ => ColumnKind::Text,
         };
         let limits = match self.plan.format {
-            FileFormat::Parquet => Limits { native: in_parquet, ..Limits::PARQUET },
-            FileFormat::Csv => Limits { name: "CSV", native: in_text, ..Limits::PARQUET },
-            FileFormat::JsonLines => Limits { name: "JSON Lines", native: in_text, ..Limits::PARQUET },
+            FileFormat::Parquet => Limits { native_kind: in_parquet, ..Limits::PARQUET },
+            FileFormat::Csv => Limits { name: "CSV", native_kind: in_text, ..Limits::PARQUET },
+            FileFormat::JsonLines => Limits { name: "JSON Lines", native_kind: in_text, ..Limits::PARQUET },
         };
         let compression = match (self.plan.format, self.plan.compression) {
             (FileFormat::Parquet, Compression::Zstd) => Codec::ZSTD(ZstdLevel::default()),

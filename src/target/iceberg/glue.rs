@@ -13,8 +13,8 @@ use crate::{
     target::{
         lake::{LakeRoot, table_folder, unsupported},
         warehouse::{
-            auth::Login,
-            http::{Call, Http, Verdict, address},
+            auth::Authenticator,
+            http::{Call, Http, RetryClass, endpoint_url},
         },
     },
 };
@@ -30,14 +30,16 @@ pub struct Glue {
 
 impl Glue {
     pub fn new(root: &LakeRoot, plan: &GluePlan) -> Result<Self> {
-        let http = Http::new("Glue", Login::aws(Some(&plan.credentials), "glue", &plan.region)?, None)?;
-        let http = http.judged_by(|reply| match reply {
-            _ if reply.says(&["ThrottlingException"]) => Some(Verdict::Throttled),
-            _ if reply.says(&["UnrecognizedClient", "InvalidSignature", "ExpiredToken"]) => Some(Verdict::Unauthorized),
+        let http = Http::new("Glue", Authenticator::aws(Some(&plan.credentials), "glue", &plan.region)?, None)?;
+        let http = http.with_classifier(|reply| match reply {
+            _ if reply.error_mentions(&["ThrottlingException"]) => Some(RetryClass::Throttled),
+            _ if reply.error_mentions(&["UnrecognizedClient", "InvalidSignature", "ExpiredToken"]) => {
+                Some(RetryClass::Unauthorized)
+            }
             _ => None,
         });
         let domain = if plan.region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
-        let url = address(plan.endpoint.as_ref(), &format!("https://glue.{}.{domain}", plan.region))?;
+        let url = endpoint_url(plan.endpoint.as_ref(), &format!("https://glue.{}.{domain}", plan.region))?;
         Ok(Self { root: root.clone(), http, url, catalog_id: plan.catalog_id.clone() })
     }
 
@@ -51,8 +53,8 @@ impl Glue {
         let reply = self.http.send(call.body("application/x-amz-json-1.1", request.to_string()).safe()).await?;
         match reply {
             _ if reply.is_success() => Ok(Some(serde_json::from_slice(&reply.body).unwrap_or_default())),
-            _ if reply.says(tolerated) => Ok(None),
-            _ => Err(self.http.refusal(&reply)),
+            _ if reply.error_mentions(tolerated) => Ok(None),
+            _ => Err(self.http.error_from(&reply)),
         }
     }
 

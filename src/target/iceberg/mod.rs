@@ -27,7 +27,7 @@ use super::{
 };
 use crate::model::{CatalogPlan, Column, ColumnKind, Reason, Result, TableName, calendar::now_ms};
 
-const LIMITS: Limits = Limits { name: "Iceberg", native, ..Limits::PARQUET };
+const LIMITS: Limits = Limits { name: "Iceberg", native_kind: native, ..Limits::PARQUET };
 
 fn native(column: &Column) -> ColumnKind {
     match column.kind {

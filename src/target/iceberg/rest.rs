@@ -13,8 +13,8 @@ use crate::{
     target::{
         lake::{LakeRoot, table_folder, unreadable},
         warehouse::{
-            auth::{Login, Tokens},
-            http::{Call, Http, Reply, address, invalid},
+            auth::{Authenticator, Tokens},
+            http::{Call, Http, Reply, endpoint_url, invalid_target},
         },
     },
 };
@@ -30,7 +30,7 @@ pub struct Rest {
 
 impl Rest {
     pub async fn connect(root: &LakeRoot, plan: &RestPlan) -> Result<Self> {
-        let uri = address(None, &plan.uri)?;
+        let uri = endpoint_url(None, &plan.uri)?;
         let http = Http::new(NAME, login(plan, &uri)?, plan.ca.as_ref())?;
         let mut request = Call::get(&uri, &["v1", "config"]);
         if let Some(warehouse) = &plan.warehouse {
@@ -51,7 +51,7 @@ impl Rest {
             return Ok(None);
         }
         if !reply.is_success() {
-            return Err(self.http.refusal(&reply));
+            return Err(self.http.error_from(&reply));
         }
         let mut answer: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
         let metadata = answer.get_mut("metadata").filter(|metadata| metadata.is_object()).map(Value::take);
@@ -63,15 +63,19 @@ impl Rest {
     }
 }
 
-fn login(plan: &RestPlan, uri: &Url) -> Result<Login> {
+fn login(plan: &RestPlan, uri: &Url) -> Result<Authenticator> {
     let Some(credential) = plan.credential.clone() else {
-        return Ok(plan.token.clone().map_or(Login::None, |token| Login::Fixed("authorization", "Bearer ", token)));
+        return Ok(plan
+            .token
+            .clone()
+            .map_or(Authenticator::None, |token| Authenticator::Fixed("authorization", "Bearer ", token)));
     };
-    let server = address(plan.oauth_server.as_ref(), Call::get(uri, &["v1", "oauth", "tokens"]).url.as_str())?;
+    let server = endpoint_url(plan.oauth_server.as_ref(), Call::get(uri, &["v1", "oauth", "tokens"]).url.as_str())?;
     let scope = plan.scope.clone().unwrap_or("catalog".into());
-    Ok(Login::Bearer(Tokens::oauth(NAME, server, move || {
+    Ok(Authenticator::Bearer(Tokens::oauth(NAME, server, move || {
         let parts = credential.expose().split_once(':');
-        let (id, secret) = parts.ok_or_else(|| invalid("The catalog's credentialFrom is not of the form id:secret"))?;
+        let (id, secret) =
+            parts.ok_or_else(|| invalid_target("The catalog's credentialFrom is not of the form id:secret"))?;
         let grant = ("grant_type", "client_credentials".into());
         Ok(vec![grant, ("scope", scope.clone()), ("client_id", id.into()), ("client_secret", secret.into())])
     })))
@@ -104,7 +108,7 @@ impl Catalog for Rest {
             let namespace = json!({"namespace": [name.schema], "properties": {}});
             let reply = self.http.send(Call::post(&self.base, &["namespaces"]).json(&namespace).safe()).await?;
             if !reply.is_success() && reply.status != 409 {
-                return Err(self.http.refusal(&reply));
+                return Err(self.http.error_from(&reply));
             }
         }
         let location = self.root.url(&table_folder(name));

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     model::{Column, Error, Result, SchemaDiff, Table, Value},
-    target::layout::{Field, Fill, Layout},
+    target::layout::{FieldSource, Layout, TargetField},
 };
 
 impl PendingVersion {
@@ -88,7 +88,12 @@ fn evolved(converter: &Layout, evolution: &SchemaEvolution, chunk: &Chunk) -> Re
         ColumnSource::Column(index) => convert(converter, chunk.arrays[*index].clone(), column),
         ColumnSource::Null => Ok(nulls(column.kind, chunk.rows.len())),
         ColumnSource::Constant(sent, text) => {
-            let field = Field { name: column.name.clone(), sent: *sent, stored: column.kind, fill: Fill::Data(0) };
+            let field = TargetField {
+                name: column.name.clone(),
+                source_kind: *sent,
+                target_kind: column.kind,
+                source: FieldSource::Data(0),
+            };
             let mut scratch = Vec::new();
             let value = Value::parse(*sent, text.as_bytes(), &mut scratch).map_err(Error::internal)?;
             converter.array(&field, std::iter::repeat_n(value, chunk.rows.len()))

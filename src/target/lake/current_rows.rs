@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     model::{Op, Result, Rows, Table, Value, metadata},
-    target::{ReadBack, TableRole, warehouse::Cells},
+    target::{ReadBack, TableRole, warehouse::TextRow},
 };
 
 struct CurrentRows {
@@ -59,7 +59,7 @@ impl CurrentRows {
         Ok(())
     }
 
-    async fn page(&mut self) -> Result<Option<Vec<Cells>>> {
+    async fn page(&mut self) -> Result<Option<Vec<TextRow>>> {
         loop {
             if let Some((file, reader)) = &mut self.reading
                 && let Some(chunk) = reader.next().await?
@@ -73,7 +73,7 @@ impl CurrentRows {
         }
     }
 
-    async fn print_rows(&mut self, file: &DataFile, chunk: Chunk) -> Result<Vec<Cells>> {
+    async fn print_rows(&mut self, file: &DataFile, chunk: Chunk) -> Result<Vec<TextRow>> {
         let is_latest = match self.table.is_append_only() {
             true => self.latest_in_history(file, &chunk).await?,
             false => vec![true; chunk.rows.len()],

@@ -16,7 +16,7 @@ use crate::{
     model::{BackfillMode, ChangeMetadata, ChangeSet, Error, Op, Result, Rows, Table, Value, Write, metadata},
     target::{
         TableRole,
-        layout::{Fill, Row},
+        layout::{ChangeRow, FieldSource},
     },
 };
 
@@ -41,7 +41,7 @@ impl<'a> TableLoader<'a> {
     pub async fn merge(&mut self, changes: &ChangeSet) -> Result<()> {
         let owns_files = self.pending.capabilities.owns_files;
         let (with_toast, complete_writes): (Vec<_>, Vec<_>) =
-            changes.writes.iter().partition(|write| owns_files && write.image.origin().is_some());
+            changes.writes.iter().partition(|write| owns_files && write.image.old_key_row().is_some());
         // The old rows are located before they are deleted. Their files can still be read afterwards.
         let origins = self.find_origins(changes, &with_toast).await?;
         if !self.table.is_append_only() {
@@ -58,14 +58,14 @@ impl<'a> TableLoader<'a> {
 
     /// Applies changes to a staging table.
     pub async fn fill(&mut self, changes: &ChangeSet) -> Result<()> {
-        let rows: Vec<_> = changes.removals.iter().map(|removal| Row::removed(removal.row)).collect();
+        let rows: Vec<_> = changes.removals.iter().map(|removal| ChangeRow::removed(removal.row)).collect();
         let locations = self.locate(&self.projection.keys(changes, &rows)?).await?;
         self.delete(by_file(locations.into_values().flatten())).await?;
         self.write(changes, &changes.writes.iter().collect::<Vec<_>>()).await
     }
 
     async fn write(&mut self, changes: &ChangeSet, writes: &[&Write]) -> Result<()> {
-        let rows: Vec<_> = writes.iter().map(|write| Row::from(*write)).collect();
+        let rows: Vec<_> = writes.iter().map(|write| ChangeRow::from(*write)).collect();
         for piece in split_by_size(&rows, |row| copied_toast_bytes(changes, row)) {
             self.pending.write(self.projection.arrays(changes, piece)?).await?;
         }
@@ -91,9 +91,9 @@ impl<'a> TableLoader<'a> {
     /// Deletes the rows that the change set removes or replaces.
     async fn remove(&mut self, changes: &ChangeSet) -> Result<()> {
         let is_keyed = !self.table.key.is_empty();
-        let removed = changes.removals.iter().map(|removal| Row::removed(removal.row));
+        let removed = changes.removals.iter().map(|removal| ChangeRow::removed(removal.row));
         // Inserted keys are looked up too, because the table may have been adopted or its position moved back.
-        let rows: Vec<_> = removed.chain(changes.writes.iter().filter(|_| is_keyed).map(Row::from)).collect();
+        let rows: Vec<_> = removed.chain(changes.writes.iter().filter(|_| is_keyed).map(ChangeRow::from)).collect();
         let keys = self.projection.keys(changes, &rows)?;
         let mut found = self.locate(&keys).await?;
         let mut to_delete = Vec::new();
@@ -106,7 +106,7 @@ impl<'a> TableLoader<'a> {
                 kept = match locations.len().checked_sub(removal.copies as usize) {
                     Some(remaining) => remaining,
                     // Without a backfill, the target may never have had the row.
-                    None if self.table.start == BackfillMode::Skipped => 0,
+                    None if self.table.backfill_mode == BackfillMode::Skipped => 0,
                     None => return Err(missing_rows(self.table)),
                 };
             }
@@ -182,7 +182,8 @@ impl<'a> TableLoader<'a> {
     /// Finds the row that holds each write's unchanged TOAST values. In an append-only table, that is the latest row
     /// with the key.
     async fn find_origins(&mut self, changes: &ChangeSet, writes: &[&Write]) -> Result<Vec<RowLocation>> {
-        let rows: Vec<_> = writes.iter().filter_map(|write| write.image.origin()).map(Row::removed).collect();
+        let rows: Vec<_> =
+            writes.iter().filter_map(|write| write.image.old_key_row()).map(ChangeRow::removed).collect();
         let keys = self.projection.keys(changes, &rows)?;
         let found = self.locate(&keys).await?.into_iter();
         let last: HashMap<_, _> = found
@@ -203,8 +204,8 @@ impl<'a> TableLoader<'a> {
     ) -> Result<()> {
         // Each column to copy, as its index in the lake table and its index in the change set.
         let missing =
-            self.projection.fields.iter().enumerate().filter_map(|(lake_index, field)| match field.as_ref()?.fill {
-                Fill::Data(i) if writes.iter().any(|write| write.image.row_holding(i).is_none()) => {
+            self.projection.fields.iter().enumerate().filter_map(|(lake_index, field)| match field.as_ref()?.source {
+                FieldSource::Data(i) if writes.iter().any(|write| write.image.row_holding(i).is_none()) => {
                     Some((lake_index, i))
                 }
                 _ => None,
@@ -212,9 +213,9 @@ impl<'a> TableLoader<'a> {
         let missing: Vec<_> = missing.collect();
         let columns: Vec<_> =
             missing.iter().map(|(lake_index, _)| self.projection.columns[*lake_index].clone()).collect();
-        let mut dependents = HashMap::<_, Vec<Row>>::new();
+        let mut dependents = HashMap::<_, Vec<ChangeRow>>::new();
         for (write, origin) in writes.iter().zip(&origins) {
-            dependents.entry((origin.file.key.as_str(), origin.row)).or_default().push(Row::from(*write));
+            dependents.entry((origin.file.key.as_str(), origin.row)).or_default().push(ChangeRow::from(*write));
         }
         for file_rows in by_file(origins.clone()) {
             let mut reader = self.pending.read(&file_rows, &columns).await?;
@@ -239,17 +240,18 @@ impl<'a> TableLoader<'a> {
 /// Fills in each row's unchanged TOAST values from its row of `old`, which has one array for each of `missing`.
 fn fill_unchanged_toast(
     mut arrays: Vec<ArrayRef>,
-    rows: &[(Row, usize)],
+    rows: &[(ChangeRow, usize)],
     missing: &[(usize, usize)],
     old: &[ArrayRef],
 ) -> Result<Vec<ArrayRef>> {
     for (&(lake_index, source_index), old) in missing.iter().zip(old) {
-        let pick =
-            |(own, (row, i)): (usize, &(Row, usize))| match row.image.and_then(|image| image.row_holding(source_index))
-            {
-                Some(_) => (0, own),
-                None => (1, *i),
-            };
+        let pick = |(own, (row, i)): (usize, &(ChangeRow, usize))| match row
+            .image
+            .and_then(|image| image.row_holding(source_index))
+        {
+            Some(_) => (0, own),
+            None => (1, *i),
+        };
         let picks: Vec<_> = rows.iter().enumerate().map(pick).collect();
         arrays[lake_index] = interleave(&[&*arrays[lake_index], &**old], &picks).map_err(Error::internal)?;
     }

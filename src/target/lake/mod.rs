@@ -97,7 +97,7 @@ impl Target for Lake {
         Ok(())
     }
 
-    async fn violation(&mut self) -> Result<Option<(TableName, Error)>> {
+    async fn check_before_commit(&mut self) -> Result<Option<(TableName, Error)>> {
         Ok(None)
     }
 
@@ -119,7 +119,12 @@ impl Target for Lake {
         }
     }
 
-    async fn advance(&mut self, checkpoints: &[&TableCheckpoint], batch: BatchId, position: Position) -> Result<()> {
+    async fn advance_checkpoints(
+        &mut self,
+        checkpoints: &[&TableCheckpoint],
+        batch: BatchId,
+        position: Position,
+    ) -> Result<()> {
         for &checkpoint in checkpoints {
             let name = &checkpoint.table.target;
             let moves_forward = batch >= checkpoint.batch && position >= checkpoint.position;

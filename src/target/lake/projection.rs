@@ -7,7 +7,7 @@ use arrow_array::{ArrayRef, StringArray};
 use super::{LakeColumn, PendingVersion, arrays::nulls, diverged, index::keys_of};
 use crate::{
     model::{ChangeMetadata, ChangeSet, Op, Result, Table, Value, metadata},
-    target::layout::{Field, Fill, Layout, Row},
+    target::layout::{ChangeRow, FieldSource, Layout, TargetField},
 };
 
 /// Limits how much is converted at once. Many rows can share one unchanged TOAST value, and each gets its own copy.
@@ -17,7 +17,7 @@ pub struct Projection {
     pub layout: Layout,
     pub columns: Vec<LakeColumn>,
     /// The field that fills each of `columns`, or `None` if this source table does not fill it.
-    pub fields: Vec<Option<Field>>,
+    pub fields: Vec<Option<TargetField>>,
     /// The indexes of the columns that identify a row. For a table without a key, these are all source columns.
     key: Vec<usize>,
     pub member: Option<String>,
@@ -34,7 +34,7 @@ impl Projection {
         for field in &mut layout.fields {
             let missing_column = || diverged(format!("{} in the target has no column {}", table.target, field.name));
             let lake_index = pending.schema.index_of(&field.name).ok_or_else(missing_column)?;
-            field.stored = columns[lake_index].kind;
+            field.target_kind = columns[lake_index].kind;
             fields[lake_index] = Some(field.clone());
             lake_indexes.push(lake_index);
         }
@@ -60,17 +60,17 @@ impl Projection {
         names.iter().filter_map(|name| self.columns.iter().find(|column| column.name == *name)).cloned().collect()
     }
 
-    pub fn keys(&self, changes: &ChangeSet, rows: &[Row]) -> Result<Vec<u128>> {
+    pub fn keys(&self, changes: &ChangeSet, rows: &[ChangeRow]) -> Result<Vec<u128>> {
         let arrays = self.key.iter().map(|&lake_index| self.array(lake_index, changes, rows));
         keys_of(&self.key(), &arrays.collect::<Result<Vec<_>>>()?)
     }
 
     /// Returns one array for each column. An unchanged TOAST value that only the target has is NULL.
-    pub fn arrays(&self, changes: &ChangeSet, rows: &[Row]) -> Result<Vec<ArrayRef>> {
+    pub fn arrays(&self, changes: &ChangeSet, rows: &[ChangeRow]) -> Result<Vec<ArrayRef>> {
         (0..self.columns.len()).map(|lake_index| self.array(lake_index, changes, rows)).collect()
     }
 
-    fn array(&self, lake_index: usize, changes: &ChangeSet, rows: &[Row]) -> Result<ArrayRef> {
+    fn array(&self, lake_index: usize, changes: &ChangeSet, rows: &[ChangeRow]) -> Result<ArrayRef> {
         match &self.fields[lake_index] {
             Some(field) => self.layout.column(field, changes, rows, self.now),
             None if self.columns[lake_index].name == metadata::UNCHANGED => {
@@ -81,7 +81,7 @@ impl Projection {
     }
 
     /// Returns the names of the columns whose TOAST values the source did not send, as a JSON array.
-    fn unchanged(&self, row: &Row) -> Option<String> {
+    fn unchanged(&self, row: &ChangeRow) -> Option<String> {
         let missing = row.image?.unchanged_toast.as_ref()?.cells.iter().filter(|(_, holder)| holder.is_none());
         let names: Vec<_> = missing.map(|(index, _)| &self.layout.fields[*index].name).collect();
         names.first().and_then(|_| serde_json::to_string(&names).ok())
@@ -95,10 +95,11 @@ impl Projection {
         row_metadata: &[ChangeMetadata],
     ) -> Result<Vec<ArrayRef>> {
         for (array, field) in arrays.iter_mut().zip(&self.fields) {
-            if let Some(field) = field.as_ref().filter(|field| !matches!(field.fill, Fill::Data(_))) {
-                *array = self
-                    .layout
-                    .array(field, row_metadata.iter().map(|&metadata| field.fill.mark(op, metadata, self.now)))?;
+            if let Some(field) = field.as_ref().filter(|field| !matches!(field.source, FieldSource::Data(_))) {
+                *array = self.layout.array(
+                    field,
+                    row_metadata.iter().map(|&metadata| field.source.metadata_value(op, metadata, self.now)),
+                )?;
             }
         }
         Ok(arrays)
@@ -115,7 +116,7 @@ impl Projection {
 }
 
 /// Returns the size of the unchanged TOAST values that a row copies from other rows of its change set.
-pub fn copied_toast_bytes(changes: &ChangeSet, row: &Row) -> usize {
+pub fn copied_toast_bytes(changes: &ChangeSet, row: &ChangeRow) -> usize {
     let cells = row.image.and_then(|image| image.unchanged_toast.as_ref()).into_iter().flat_map(|toast| &toast.cells);
     cells.filter_map(|(index, holder)| Some(length(changes.value((*holder)?, *index)))).sum()
 }

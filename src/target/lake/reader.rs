@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     model::{ColumnKind, Result},
-    target::layout::{Field, Fill, Layout},
+    target::layout::{FieldSource, Layout, TargetField},
 };
 
 const TAIL_BYTES: u64 = 256 << 10;
@@ -165,6 +165,11 @@ pub fn convert(converter: &Layout, array: ArrayRef, column: &LakeColumn) -> Resu
         return Ok(array);
     }
     let values = as_rows(&[array])?;
-    let field = Field { name: column.name.clone(), sent, stored: column.kind, fill: Fill::Data(0) };
+    let field = TargetField {
+        name: column.name.clone(),
+        source_kind: sent,
+        target_kind: column.kind,
+        source: FieldSource::Data(0),
+    };
     converter.array(&field, (0..values.len()).map(|row| values.value(0, row)))
 }

@@ -4,7 +4,7 @@
 use super::{Capabilities, LakeColumn, Schema};
 use crate::{
     model::{ColumnKind, SchemaDiff, Table, metadata},
-    target::layout::{Field, Fill, Layout},
+    target::layout::{FieldSource, Layout, TargetField},
 };
 
 /// Where the existing rows get their value for a column of the new schema.
@@ -39,8 +39,8 @@ impl SchemaEvolution {
         let earlier = old.map(fields).unwrap_or_default();
         let shared: Vec<_> = other_members.iter().flat_map(|other| fields(other)).map(|field| field.name).collect();
         // Members of a merged table match columns by name. Any other table tracks a column through its renames.
-        let former_name = |field: &Field| match (field.fill, old) {
-            (Fill::Data(index), Some(old)) if other_members.is_empty() => {
+        let former_name = |field: &TargetField| match (field.source, old) {
+            (FieldSource::Data(index), Some(old)) if other_members.is_empty() => {
                 SchemaDiff::between(old, new).predecessor(&new.columns[index]).map(|column| column.target.clone())
             }
             _ => Some(field.name.clone()),
@@ -56,8 +56,8 @@ impl SchemaEvolution {
             let from = former.as_ref().or(same_name).and_then(|name| schema.index_of(name));
             let kind = match from.filter(|_| shared.contains(&field.name)) {
                 // If the members' kinds have no common kind, the column stores each value as text.
-                Some(from) => schema.columns[from].kind.common_kind(field.stored).unwrap_or(ColumnKind::Text),
-                None => field.stored,
+                Some(from) => schema.columns[from].kind.common_kind(field.target_kind).unwrap_or(ColumnKind::Text),
+                None => field.target_kind,
             };
             let id = from.map(|from| &schema.columns[from]).filter(|from| from.kind == kind).map(|from| from.id);
             let older = || if other_members.is_empty() { older_value(new, field) } else { ColumnSource::Null };
@@ -117,13 +117,13 @@ impl SchemaEvolution {
     }
 }
 
-fn older_value(table: &Table, field: &Field) -> ColumnSource {
-    match field.fill {
-        Fill::Data(index) => table.columns[index]
+fn older_value(table: &Table, field: &TargetField) -> ColumnSource {
+    match field.source {
+        FieldSource::Data(index) => table.columns[index]
             .value_in_older_rows
             .clone()
-            .map_or(ColumnSource::Null, |text| ColumnSource::Constant(field.sent, text)),
-        Fill::Deleted => ColumnSource::Constant(ColumnKind::Bool, "f".into()),
+            .map_or(ColumnSource::Null, |text| ColumnSource::Constant(field.source_kind, text)),
+        FieldSource::Deleted => ColumnSource::Constant(ColumnKind::Bool, "f".into()),
         _ => ColumnSource::Null,
     }
 }

@@ -3,7 +3,7 @@
 
 use arrow_array::ArrayRef;
 
-use super::{Field, Layout, Limits};
+use super::{Layout, Limits, TargetField};
 use crate::model::{CellsBuilder, ColumnKind, Error, Reason, Result, Value, calendar::MICROS_PER_DAY};
 
 /// Why a target cannot hold a value.
@@ -17,15 +17,15 @@ enum Unfit {
 
 impl Layout {
     /// Converts values of the field's `sent` kind to an array of its `stored` kind.
-    pub fn array<'a>(&self, field: &Field, values: impl IntoIterator<Item = Value<'a>>) -> Result<ArrayRef> {
-        let mut cells = CellsBuilder::new(field.stored);
+    pub fn array<'a>(&self, field: &TargetField, values: impl IntoIterator<Item = Value<'a>>) -> Result<ArrayRef> {
+        let mut cells = CellsBuilder::new(field.target_kind);
         let (mut text, mut scratch) = (String::new(), Vec::new());
         let takes_any = self.takes_any(field);
         for value in values {
             let value = match value {
                 value if takes_any && !matches!(value, Value::OutOfRange(_)) => value,
                 value => convert(field, value, &mut text, &mut scratch)
-                    .and_then(|value| self.limits.check(field.stored, value))
+                    .and_then(|value| self.limits.check(field.target_kind, value))
                     .map_err(|unfit| self.cannot_hold(field, unfit))?,
             };
             cells.push(value).map_err(Error::internal)?;
@@ -34,26 +34,26 @@ impl Layout {
     }
 
     /// Returns whether every in-range value of the field can be stored without a conversion or a check.
-    pub(super) fn takes_any(&self, Field { sent, stored, .. }: &Field) -> bool {
+    pub(super) fn takes_any(&self, TargetField { source_kind: sent, target_kind: stored, .. }: &TargetField) -> bool {
         let (own, widest) = (&self.limits, Limits::PARQUET);
         (sent == stored || sent.is_text() && stored.is_text())
             && match stored {
-                ColumnKind::Date | ColumnKind::Timestamp | ColumnKind::TimestampTz => own.days == widest.days,
-                ColumnKind::Float32 | ColumnKind::Float64 => !own.finite,
-                kind if kind.is_text() || *kind == ColumnKind::Bytes => own.longest >= widest.longest,
+                ColumnKind::Date | ColumnKind::Timestamp | ColumnKind::TimestampTz => own.day_range == widest.day_range,
+                ColumnKind::Float32 | ColumnKind::Float64 => !own.finite_floats_only,
+                kind if kind.is_text() || *kind == ColumnKind::Bytes => own.max_value_bytes >= widest.max_value_bytes,
                 _ => true,
             }
     }
 
-    fn cannot_hold(&self, field: &Field, unfit: Unfit) -> Error {
+    fn cannot_hold(&self, field: &TargetField, unfit: Unfit) -> Error {
         let (column, table, target) = (&field.name, &self.table, self.limits.name);
         let (what, setting) = match unfit {
             // `type: text` would not help: text has the same limit, and binary data doubles in size as hex.
             Unfit::TooLong { bytes } => (
-                format!("a value of {bytes} bytes (the limit is {})", self.limits.longest),
+                format!("a value of {bytes} bytes (the limit is {})", self.limits.max_value_bytes),
                 "a `sourceExpression` that shortens the value, or `exclude: true`,",
             ),
-            Unfit::OutOfRange(what) if field.stored.is_text() => (what, "`exclude: true`"),
+            Unfit::OutOfRange(what) if field.target_kind.is_text() => (what, "`exclude: true`"),
             Unfit::OutOfRange(what) => (what, "`type: text`"),
         };
         Error::new(
@@ -69,7 +69,7 @@ impl Layout {
 
 /// Converts one value. An error describes the value without quoting the user's data.
 fn convert<'a>(
-    &Field { sent, stored, .. }: &Field,
+    &TargetField { source_kind: sent, target_kind: stored, .. }: &TargetField,
     value: Value<'a>,
     text: &'a mut String,
     scratch: &'a mut Vec<u8>,
@@ -108,7 +108,7 @@ fn convert<'a>(
 
 impl Limits {
     fn check<'a>(&self, kind: ColumnKind, value: Value<'a>) -> Result<Value<'a>, Unfit> {
-        let is_far = |days: i64| !i32::try_from(days).is_ok_and(|days| self.days.contains(&days));
+        let is_far = |days: i64| !i32::try_from(days).is_ok_and(|days| self.day_range.contains(&days));
         let out_of_range = |what: &str| Err(Unfit::OutOfRange(what.into()));
         match (value, kind) {
             (Value::Int32(days), ColumnKind::Date) if is_far(days.into()) => {
@@ -119,10 +119,16 @@ impl Limits {
             {
                 out_of_range("a timestamp too far from the present")
             }
-            (Value::Float32(float), _) if self.finite && !float.is_finite() => out_of_range("NaN or an infinity"),
-            (Value::Float64(float), _) if self.finite && !float.is_finite() => out_of_range("NaN or an infinity"),
-            (Value::Text(text), _) if text.len() > self.longest => Err(Unfit::TooLong { bytes: text.len() }),
-            (Value::Bytes(bytes), _) if bytes.len() > self.longest => Err(Unfit::TooLong { bytes: bytes.len() }),
+            (Value::Float32(float), _) if self.finite_floats_only && !float.is_finite() => {
+                out_of_range("NaN or an infinity")
+            }
+            (Value::Float64(float), _) if self.finite_floats_only && !float.is_finite() => {
+                out_of_range("NaN or an infinity")
+            }
+            (Value::Text(text), _) if text.len() > self.max_value_bytes => Err(Unfit::TooLong { bytes: text.len() }),
+            (Value::Bytes(bytes), _) if bytes.len() > self.max_value_bytes => {
+                Err(Unfit::TooLong { bytes: bytes.len() })
+            }
             _ => Ok(value),
         }
     }
@@ -161,7 +167,7 @@ mod tests {
 
     #[test]
     fn a_value_that_does_not_fit_names_its_column_and_a_remedy() {
-        let narrow = Limits { days: 0..=10, finite: true, longest: 3, ..Limits::PARQUET };
+        let narrow = Limits { day_range: 0..=10, finite_floats_only: true, max_value_bytes: 3, ..Limits::PARQUET };
         for (kind, fitting, unfit) in [
             (ColumnKind::Date, Value::Int32(10), Value::Int32(11)),
             (ColumnKind::Date, Value::Null, Value::OutOfRange("infinity")),
@@ -177,7 +183,7 @@ mod tests {
 
     #[test]
     fn type_text_is_advised_for_a_value_out_of_range_but_not_for_a_long_one() {
-        let narrow = Limits { days: 0..=10, longest: 3, ..Limits::PARQUET };
+        let narrow = Limits { day_range: 0..=10, max_value_bytes: 3, ..Limits::PARQUET };
         let error = |kind, value| store(kind, TypeMapping::Native, narrow.clone(), value).unwrap_err().to_string();
         assert!(error(ColumnKind::Date, Value::Int32(11)).contains("`type: text`"));
         for message in [error(ColumnKind::Bytes, Value::Bytes(b"abcd")), error(ColumnKind::Text, Value::Text("abcd"))] {

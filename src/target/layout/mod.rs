@@ -20,38 +20,38 @@ pub struct Limits {
     /// The target's name in messages, as in "which Iceberg cannot hold".
     pub name: &'static str,
     /// How a column is stored under `typeMapping: Native`.
-    pub native: fn(&Column) -> ColumnKind,
+    pub native_kind: fn(&Column) -> ColumnKind,
     /// The range of dates and timestamps, in days since 1970.
-    pub days: RangeInclusive<i32>,
+    pub day_range: RangeInclusive<i32>,
     /// Floats cannot be NaN or infinite.
-    pub finite: bool,
+    pub finite_floats_only: bool,
     /// The maximum size of one text or binary value, in bytes.
-    pub longest: usize,
+    pub max_value_bytes: usize,
 }
 
 impl Limits {
     pub const PARQUET: Self = Self {
         name: "Parquet",
-        native: |column| column.kind,
-        days: i32::MIN..=i32::MAX,
-        finite: false,
-        longest: VALUE_LIMIT,
+        native_kind: |column| column.kind,
+        day_range: i32::MIN..=i32::MAX,
+        finite_floats_only: false,
+        max_value_bytes: VALUE_LIMIT,
     };
 }
 
 /// A column of the target.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Field {
+pub struct TargetField {
     pub name: String,
     /// The kind of the column's values in a change set.
-    pub sent: ColumnKind,
-    pub stored: ColumnKind,
-    pub fill: Fill,
+    pub source_kind: ColumnKind,
+    pub target_kind: ColumnKind,
+    pub source: FieldSource,
 }
 
 /// Where a target column gets its values.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fill {
+pub enum FieldSource {
     /// The source column at this index.
     Data(usize),
     Transaction,
@@ -65,41 +65,41 @@ pub enum Fill {
 
 /// One row of a change set that is about to be stored.
 #[derive(Clone, Copy)]
-pub struct Row<'a> {
+pub struct ChangeRow<'a> {
     pub op: Op,
     /// The row that supplies the metadata columns.
-    pub stamp: RowRef,
+    pub metadata_row: RowRef,
     /// The source columns. With `None`, they come from the same row as the metadata.
     pub image: Option<&'a RowImage>,
 }
 
-impl<'a> From<&'a Write> for Row<'a> {
+impl<'a> From<&'a Write> for ChangeRow<'a> {
     fn from(write: &'a Write) -> Self {
-        Self { op: write.op, stamp: write.metadata_row, image: Some(&write.image) }
+        Self { op: write.op, metadata_row: write.metadata_row, image: Some(&write.image) }
     }
 }
 
-impl Row<'_> {
+impl ChangeRow<'_> {
     /// Returns the row for a removal, which holds only a key and metadata.
     pub fn removed(row: RowRef) -> Self {
-        Self { op: Op::Delete, stamp: row, image: None }
+        Self { op: Op::Delete, metadata_row: row, image: None }
     }
 }
 
-impl Fill {
+impl FieldSource {
     /// Returns this column's value for a row. `now` is the load time, in microseconds since 1970.
     #[inline]
-    pub fn value<'a>(self, changes: &'a ChangeSet, row: Row, now: i64) -> Value<'a> {
+    pub fn value<'a>(self, changes: &'a ChangeSet, row: ChangeRow, now: i64) -> Value<'a> {
         match (self, row.image) {
-            (Self::Data(index), Some(image)) => changes.cell(image, index),
-            (Self::Data(index), None) => changes.value(row.stamp, index),
-            _ => self.mark(row.op, changes.metadata(row.stamp), now),
+            (Self::Data(index), Some(image)) => changes.image_value(image, index),
+            (Self::Data(index), None) => changes.value(row.metadata_row, index),
+            _ => self.metadata_value(row.op, changes.metadata(row.metadata_row), now),
         }
     }
 
     /// Returns the value of a metadata column, or NULL for a source column.
     #[inline]
-    pub fn mark(self, op: Op, metadata: ChangeMetadata, now: i64) -> Value<'static> {
+    pub fn metadata_value(self, op: Op, metadata: ChangeMetadata, now: i64) -> Value<'static> {
         match self {
             Self::Data(_) => Value::Null,
             Self::Transaction => metadata.transaction.map_or(Value::Null, Value::Int64),
@@ -118,7 +118,7 @@ impl Fill {
 pub struct Layout {
     pub table: TableName,
     /// The source columns in their order, followed by the metadata columns.
-    pub fields: Vec<Field>,
+    pub fields: Vec<TargetField>,
     pub limits: Limits,
 }
 
@@ -127,60 +127,76 @@ impl Layout {
         let data = table.columns.iter().enumerate().map(|(index, column)| {
             let stored = match (table.mapping_of(column), column.kind) {
                 (TypeMapping::Native, _) | (_, ColumnKind::Bool | ColumnKind::Json | ColumnKind::Jsonb) => {
-                    (limits.native)(column)
+                    (limits.native_kind)(column)
                 }
                 (_, ColumnKind::Int16 | ColumnKind::Int32 | ColumnKind::Int64) => ColumnKind::Int64,
                 _ if column.is_numeric() => ColumnKind::Float64,
                 _ => ColumnKind::Text,
             };
-            Field { name: column.target.clone(), sent: column.kind, stored, fill: Fill::Data(index) }
+            TargetField {
+                name: column.target.clone(),
+                source_kind: column.kind,
+                target_kind: stored,
+                source: FieldSource::Data(index),
+            }
         });
         let metadata_fields = [
-            (metadata::TRANSACTION_ID, ColumnKind::Int64, Fill::Transaction, true),
-            (metadata::TRANSACTION_ORDER, ColumnKind::Int64, Fill::Order, true),
-            (metadata::LSN, ColumnKind::Int64, Fill::Lsn, true),
-            (metadata::TS_MS, ColumnKind::Int64, Fill::Time, true),
-            (metadata::LOADED_AT, ColumnKind::TimestampTz, Fill::LoadedAt, true),
-            (metadata::DELETED, ColumnKind::Bool, Fill::Deleted, table.is_append_only() || table.has_soft_deletes()),
-            (metadata::OP, ColumnKind::Text, Fill::Op, table.is_append_only()),
+            (metadata::TRANSACTION_ID, ColumnKind::Int64, FieldSource::Transaction, true),
+            (metadata::TRANSACTION_ORDER, ColumnKind::Int64, FieldSource::Order, true),
+            (metadata::LSN, ColumnKind::Int64, FieldSource::Lsn, true),
+            (metadata::TS_MS, ColumnKind::Int64, FieldSource::Time, true),
+            (metadata::LOADED_AT, ColumnKind::TimestampTz, FieldSource::LoadedAt, true),
+            (
+                metadata::DELETED,
+                ColumnKind::Bool,
+                FieldSource::Deleted,
+                table.is_append_only() || table.has_soft_deletes(),
+            ),
+            (metadata::OP, ColumnKind::Text, FieldSource::Op, table.is_append_only()),
         ];
         let metadata_fields = metadata_fields.into_iter().filter(|&(.., is_included)| is_included);
-        let metadata_fields =
-            metadata_fields.map(|(name, kind, fill, _)| Field { name: name.into(), sent: kind, stored: kind, fill });
+        let metadata_fields = metadata_fields.map(|(name, kind, fill, _)| TargetField {
+            name: name.into(),
+            source_kind: kind,
+            target_kind: kind,
+            source: fill,
+        });
         Self { table: table.target.clone(), fields: data.chain(metadata_fields).collect(), limits }
     }
 
     /// Returns one column of these rows. An unchanged TOAST value that only the target has is NULL: see
     /// [`RowImage::row_holding`].
-    pub fn column(&self, field: &Field, changes: &ChangeSet, rows: &[Row], now: i64) -> Result<ArrayRef> {
-        let convert = |rows: &[Row]| self.array(field, rows.iter().map(|&row| field.fill.value(changes, row, now)));
-        if !matches!(field.fill, Fill::Data(_)) && have_same_metadata(changes, rows) {
+    pub fn column(&self, field: &TargetField, changes: &ChangeSet, rows: &[ChangeRow], now: i64) -> Result<ArrayRef> {
+        let convert =
+            |rows: &[ChangeRow]| self.array(field, rows.iter().map(|&row| field.source.value(changes, row, now)));
+        if !matches!(field.source, FieldSource::Data(_)) && have_same_metadata(changes, rows) {
             return take(&convert(&rows[..1])?, &UInt8Array::from_value(0, rows.len()), None).map_err(Error::internal);
         }
         self.zero_copy_slice(field, changes, rows).map_or_else(|| convert(rows), Ok)
     }
 
     /// Returns a slice of the part's own array if the rows are consecutive in one part, as a snapshot's rows are.
-    fn zero_copy_slice(&self, field: &Field, changes: &ChangeSet, rows: &[Row]) -> Option<ArrayRef> {
-        let (Fill::Data(index), first) = (field.fill, rows.first()?.stamp) else { return None };
+    fn zero_copy_slice(&self, field: &TargetField, changes: &ChangeSet, rows: &[ChangeRow]) -> Option<ArrayRef> {
+        let (FieldSource::Data(index), first) = (field.source, rows.first()?.metadata_row) else { return None };
         let array = changes.parts[first.part as usize].array(index).filter(|_| self.takes_any(field))?;
         let in_order = rows.iter().zip(first.row..).all(|(row, number)| {
-            row.image.map_or(Some(row.stamp), |image| image.row_holding(index)) == Some(RowRef { row: number, ..first })
+            row.image.map_or(Some(row.metadata_row), |image| image.row_holding(index))
+                == Some(RowRef { row: number, ..first })
         });
         in_order.then(|| array.slice(first.row as usize, rows.len()))
     }
 }
 
 /// Returns whether the metadata columns are the same in all these rows, as they are in a snapshot.
-fn have_same_metadata(changes: &ChangeSet, rows: &[Row]) -> bool {
+fn have_same_metadata(changes: &ChangeSet, rows: &[ChangeRow]) -> bool {
     rows.first().is_some_and(|first| {
-        changes.parts[first.stamp.part as usize].has_shared_metadata()
-            && rows.iter().all(|row| row.stamp.part == first.stamp.part && row.op == first.op)
+        changes.parts[first.metadata_row.part as usize].has_shared_metadata()
+            && rows.iter().all(|row| row.metadata_row.part == first.metadata_row.part && row.op == first.op)
     })
 }
 
 /// Builds a record batch from named columns, all of which are nullable.
-pub fn named(columns: impl IntoIterator<Item = (impl Into<String>, ArrayRef)>) -> Result<RecordBatch> {
+pub fn record_batch(columns: impl IntoIterator<Item = (impl Into<String>, ArrayRef)>) -> Result<RecordBatch> {
     let field = |(name, array): (_, ArrayRef)| (arrow_schema::Field::new(name, array.data_type().clone(), true), array);
     let (fields, arrays): (Vec<_>, Vec<_>) = columns.into_iter().map(field).unzip();
     RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays).map_err(Error::internal)

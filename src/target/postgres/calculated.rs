@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Returns the column's expression, cast to its type. It refers to other columns by their names in the target.
-pub fn cast(column: &CalculatedColumn) -> String {
+pub fn cast_expression(column: &CalculatedColumn) -> String {
     format!("CAST(({}) AS {})", column.expression, column.canonical_type)
 }
 
@@ -22,7 +22,7 @@ pub fn expressions_over(table: &Table, values: &[String]) -> Vec<String> {
         .shaping
         .calculated
         .iter()
-        .map(|column| format!("(SELECT {} FROM (SELECT {}) r)", cast(column), row()))
+        .map(|column| format!("(SELECT {} FROM (SELECT {}) r)", cast_expression(column), row()))
         .collect()
 }
 
@@ -39,7 +39,7 @@ impl Postgres {
         for column in &table.shaping.calculated {
             let row = fields(table).into_iter().filter(|field| field.is_data());
             let row = list(row.map(|field| format!("NULL::{} AS {}", field.sql_type, field.ident())));
-            let statement = format!("SELECT FROM (SELECT {row}) _tailrace WHERE {} IS NULL", cast(column));
+            let statement = format!("SELECT FROM (SELECT {row}) _tailrace WHERE {} IS NULL", cast_expression(column));
             let planned = self.with_expression_search_path(table, self.session.prepare(&statement)).await;
             let db_error = planned.as_ref().err().and_then(|error| error.as_db_error());
             let (problem, remedy) = match db_error.map(|error| (error.code().code(), error.message())) {
@@ -72,13 +72,14 @@ impl Postgres {
         let outdated =
             |column: &&CalculatedColumn| same_inputs.is_none_or(|old| !old.shaping.calculated.contains(column));
         let columns = new.shaping.calculated.iter().filter(outdated);
-        let assignments = list(columns.map(|column| format!("{} = {}", ident(&column.target), cast(column))));
+        let assignments =
+            list(columns.map(|column| format!("{} = {}", ident(&column.target), cast_expression(column))));
         if assignments.is_empty() {
             return Ok(());
         }
         let has_history = new.is_append_only() && *name == new.target;
         let rows = if has_history { format!("{} <> 'truncate'", crate::model::metadata::OP) } else { "true".into() };
-        let table = if *name == new.target { self.definition(new).await?.rows.clone() } else { qualified(name) };
+        let table = if *name == new.target { self.definition(new).await?.relation.clone() } else { qualified(name) };
         let update = format!("UPDATE {table} t SET {assignments} WHERE {} AND {rows}", own_rows(new));
         self.with_expression_search_path(new, self.run(new, &update)).await
     }

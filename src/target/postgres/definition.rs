@@ -8,9 +8,9 @@ use crate::{
     postgres::{Session, qualified},
 };
 
-pub struct Definition {
+pub struct TableDefinition {
     /// How to name the table in UPDATE, DELETE and FROM. It has ONLY if an inheritance child is loaded separately.
-    pub rows: String,
+    pub relation: String,
     /// The server computes these columns, and refuses a value for them.
     pub generated: Vec<String>,
     /// The `GENERATED ALWAYS AS IDENTITY` columns, which accept a value on INSERT but not on UPDATE.
@@ -19,11 +19,11 @@ pub struct Definition {
     lacks_replica_identity: bool,
 }
 
-impl Definition {
+impl TableDefinition {
     /// The definition of a table that Tailrace created.
     pub fn plain(name: &TableName) -> Self {
         Self {
-            rows: qualified(name),
+            relation: qualified(name),
             generated: Vec::new(),
             always_identity: Vec::new(),
             lacks_replica_identity: false,
@@ -51,7 +51,7 @@ impl Definition {
         );
         let Some(row) = session.query_opt(&select, &[&qualified(name)]).await? else { return Ok(Self::plain(name)) };
         Ok(Self {
-            rows: format!("{}{}", if row.try_get(0)? { "ONLY " } else { "" }, qualified(name)),
+            relation: format!("{}{}", if row.try_get(0)? { "ONLY " } else { "" }, qualified(name)),
             generated: row.try_get(1)?,
             always_identity: row.try_get(2)?,
             lacks_replica_identity: row.try_get(3)?,
@@ -77,12 +77,12 @@ impl Definition {
 
 impl Postgres {
     /// Returns the cached definition of a live table that is about to be written. Sets a replica identity if needed.
-    pub(super) async fn definition(&self, table: &Table) -> Result<Arc<Definition>> {
+    pub(super) async fn definition(&self, table: &Table) -> Result<Arc<TableDefinition>> {
         let cache = || self.definitions.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(definition) = cache().get(&table.target) {
             return Ok(definition.clone());
         }
-        let definition = Arc::new(Definition::read(&self.session, &table.target).await.load_context(table)?);
+        let definition = Arc::new(TableDefinition::read(&self.session, &table.target).await.load_context(table)?);
         if definition.lacks_replica_identity {
             self.run(table, &format!("ALTER TABLE {} REPLICA IDENTITY FULL", qualified(&table.target))).await?;
         }

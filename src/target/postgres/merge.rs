@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    Definition, Postgres, diverged,
+    Postgres, TableDefinition, diverged,
     fields::{Field, Row, fields, list, own_rows, staging_fields},
     refill::{mark_all_deleted, on_conflict},
     send::{SentRows, row_of},
@@ -21,7 +21,7 @@ pub struct TableWriter<'a> {
     pub changes: &'a ChangeSet,
     /// The quoted name of the live or staging table.
     pub name: String,
-    pub definition: Arc<Definition>,
+    pub definition: Arc<TableDefinition>,
     pub fields: Vec<Field>,
     /// The indexes of the key's columns, which are also their indexes in `fields`.
     pub key: Vec<usize>,
@@ -37,7 +37,7 @@ impl<'a> TableWriter<'a> {
             table,
             changes,
             name: qualified(&name),
-            definition: Definition::plain(&name).into(),
+            definition: TableDefinition::plain(&name).into(),
             fields: staging_fields(table),
             key: table.key_indexes(),
             is_shared: false,
@@ -66,7 +66,7 @@ impl<'a> TableWriter<'a> {
     pub async fn merge(&self, attempt: MergeAttempt) -> Result<()> {
         // A partial row needs unchanged TOAST values from the target.
         let (partial, complete): (Vec<_>, Vec<_>) =
-            self.changes.writes.iter().partition(|write| write.image.origin().is_some());
+            self.changes.writes.iter().partition(|write| write.image.old_key_row().is_some());
         if self.table.is_append_only() {
             self.append_partial(&partial).await?;
             self.insert(&complete).await?;
@@ -142,7 +142,7 @@ impl<'a> TableWriter<'a> {
     fn update_from(&self, rows: &str, values: &[String]) -> String {
         format!(
             "UPDATE {} t SET {} FROM ({rows}) s WHERE {}",
-            self.definition.rows,
+            self.definition.relation,
             self.assignments(values),
             self.same_key(MatchKey::Current)
         )
@@ -155,7 +155,7 @@ impl<'a> TableWriter<'a> {
     /// Writes the result of the query `rows`. With no method, it inserts only the missing rows, so the caller must have
     /// updated the others.
     async fn upsert(&self, method: Option<MergeMethod>, rows: &str, sent: &SentRows) -> Result<()> {
-        let name = &self.definition.rows;
+        let name = &self.definition.relation;
         let insert = self.insert_from(rows);
         let same_key = self.same_key(MatchKey::Current);
         let values = self.sent_values();
@@ -196,7 +196,7 @@ impl<'a> TableWriter<'a> {
         let statement = if self.table.has_soft_deletes() {
             mark_all_deleted(self.table, &self.definition, self.changes.metadata(row))
         } else {
-            format!("DELETE FROM {} t WHERE {}", self.definition.rows, own_rows(self.table))
+            format!("DELETE FROM {} t WHERE {}", self.definition.relation, own_rows(self.table))
         };
         self.target.run(self.table, &statement).await
     }
@@ -212,7 +212,7 @@ impl<'a> TableWriter<'a> {
         let sent = self.send(&self.removals(), |index, field| self.key.contains(&index) || field.is_metadata())?;
         let mark = format!(
             "UPDATE {} t SET {} FROM ({}) s WHERE {} AND NOT t.{}",
-            self.definition.rows,
+            self.definition.relation,
             self.metadata_assignments("s"),
             sent.select(),
             self.same_key(MatchKey::Current),
@@ -224,13 +224,13 @@ impl<'a> TableWriter<'a> {
     pub async fn delete_keys(&self) -> Result<()> {
         let sent = self.send(&self.removals(), |index, _| self.key.contains(&index))?;
         let same_key = self.same_key(MatchKey::Current);
-        let delete = format!("DELETE FROM {} t USING ({}) s WHERE {same_key}", self.definition.rows, sent.select());
+        let delete = format!("DELETE FROM {} t USING ({}) s WHERE {same_key}", self.definition.relation, sent.select());
         self.execute(&delete, &sent).await.map(drop)
     }
 
     /// Removes rows from a keyless table. They are matched by their text, because some types have no equality operator.
     async fn remove_keyless_rows(&self) -> Result<()> {
-        let name = &self.definition.rows;
+        let name = &self.definition.relation;
         let soft = self.table.has_soft_deletes();
         if self.changes.removals.is_empty() {
             return Ok(());
@@ -263,7 +263,7 @@ impl<'a> TableWriter<'a> {
                 &sent,
             )
             .await?;
-        if self.table.start == BackfillMode::Skipped {
+        if self.table.backfill_mode == BackfillMode::Skipped {
             return Ok(());
         }
         self.expect_found(removed, self.changes.removals.iter().map(|removal| removal.copies as usize).sum())
@@ -290,7 +290,7 @@ impl<'a> TableWriter<'a> {
             "CREATE UNLOGGED TABLE {} AS SELECT {values} FROM ({}) s JOIN {} t ON {}",
             self.scratch_table("moved"),
             sent.select(),
-            self.definition.rows,
+            self.definition.relation,
             self.same_key(MatchKey::Origin)
         );
         self.expect_found(self.execute(&create, &sent).await?, writes.len())
@@ -309,7 +309,7 @@ impl<'a> TableWriter<'a> {
             let values = select_list(self.add_origins(&mut sent, group)?);
             let last = format!(
                 "SELECT * FROM {} t WHERE {} AND {ORDER} < {first} ORDER BY {ORDER} DESC LIMIT 1",
-                self.definition.rows,
+                self.definition.relation,
                 self.same_key(MatchKey::Origin)
             );
             let rows = format!("SELECT {values} FROM ({}) s, LATERAL ({last}) t WHERE NOT t.{DELETED}", sent.select());
@@ -323,7 +323,10 @@ impl<'a> TableWriter<'a> {
     /// of a row that does not match can arrive as a delete.
     async fn drop_unmatched_deletes(&self, writes: &[&Write]) -> Result<()> {
         use metadata::{DELETED, TRANSACTION_ORDER as ORDER};
-        if self.table.shaping.filter.is_none() || self.key.is_empty() || self.table.start == BackfillMode::Skipped {
+        if self.table.shaping.filter.is_none()
+            || self.key.is_empty()
+            || self.table.backfill_mode == BackfillMode::Skipped
+        {
             return Ok(());
         }
         let deletes: Vec<_> = writes.iter().filter(|write| write.op == Op::Delete).map(|write| row_of(write)).collect();
@@ -332,7 +335,7 @@ impl<'a> TableWriter<'a> {
             return Ok(());
         };
         let sent = self.send(&deletes, |index, _| index == order || self.key.contains(&index))?;
-        let name = &self.definition.rows;
+        let name = &self.definition.relation;
         let same_key = self.same_key(MatchKey::Current);
         let delete = format!(
             "DELETE FROM {name} t USING ({}) s WHERE {same_key} AND t.{ORDER} = s.c{order} AND
@@ -355,7 +358,7 @@ impl<'a> TableWriter<'a> {
 
     fn kept_its_key(&self, write: &Write) -> bool {
         let is_same = |origin, index| self.changes.value(origin, index) == self.changes.value(write.image.row, index);
-        write.image.origin().is_some_and(|origin| self.key.iter().all(|&index| is_same(origin, index)))
+        write.image.old_key_row().is_some_and(|origin| self.key.iter().all(|&index| is_same(origin, index)))
     }
 
     fn removals(&self) -> Vec<Row<'a>> {

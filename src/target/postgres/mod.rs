@@ -24,8 +24,8 @@ use std::{
 };
 
 use async_trait::async_trait;
-pub use calculated::cast;
-pub use definition::Definition;
+pub use calculated::cast_expression;
+pub use definition::TableDefinition;
 use tokio_postgres::error::SqlState;
 
 use super::{LoaderIdentity, MergeAttempt, TableCheckpoint, TableRole, Target, reload_plan::ExistingRows};
@@ -55,7 +55,7 @@ pub struct Postgres {
     quoted_user: String,
     /// The session has `session_replication_role = replica`.
     is_replica: bool,
-    definitions: Mutex<HashMap<TableName, Arc<Definition>>>,
+    definitions: Mutex<HashMap<TableName, Arc<TableDefinition>>>,
     /// The live tables that the open transaction has written.
     written: BTreeSet<TableName>,
     /// How many attempts in a row found each table locked.
@@ -239,7 +239,7 @@ impl Target for Postgres {
         Ok(())
     }
 
-    async fn violation(&mut self) -> Result<Option<(TableName, Error)>> {
+    async fn check_before_commit(&mut self) -> Result<Option<(TableName, Error)>> {
         // This is checked last, because by then this transaction's locks keep anyone from adding a trigger.
         let problems = self.find_active_objects(&Vec::from_iter(self.written.iter().cloned())).await?;
         if let Some(harmful) = problems.into_iter().find(|(_, error)| error.reason != Reason::ForeignKeyEnforced) {
@@ -280,7 +280,12 @@ impl Target for Postgres {
         self.swap_checkpoint(old, new).await
     }
 
-    async fn advance(&mut self, checkpoints: &[&TableCheckpoint], batch: BatchId, position: Position) -> Result<()> {
+    async fn advance_checkpoints(
+        &mut self,
+        checkpoints: &[&TableCheckpoint],
+        batch: BatchId,
+        position: Position,
+    ) -> Result<()> {
         self.advance_all(checkpoints, batch, position).await
     }
 
@@ -338,7 +343,7 @@ impl Target for Postgres {
         let definition = self.definition(table).await?;
         let own_rows = fields::own_rows(table);
         let delete =
-            format!("DELETE FROM {} t WHERE {} >= {} AND {own_rows}", definition.rows, metadata::LSN, position.0);
+            format!("DELETE FROM {} t WHERE {} >= {} AND {own_rows}", definition.relation, metadata::LSN, position.0);
         self.run(table, &delete).await
     }
 

@@ -1,7 +1,7 @@
 //! The statements that bring a snapshot's rows into a table that exists. No I/O.
 
 use super::{
-    Definition,
+    TableDefinition,
     fields::{Field, FieldContent, fields, key_list, list, own_rows},
 };
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
 
 pub struct Refill<'a> {
     pub table: &'a Table,
-    pub definition: &'a Definition,
+    pub definition: &'a TableDefinition,
     /// The quoted name of the staging table.
     pub staging: String,
     /// The metadata of the rows that the reload marks as deleted, and of the truncate row that it adds to a history.
@@ -54,7 +54,7 @@ impl Refill<'_> {
 
     /// Returns a statement that deletes the table's own rows. It calls the table `t`, and ends in a condition.
     fn delete(&self) -> String {
-        format!("DELETE FROM {} t WHERE {}", self.definition.rows, own_rows(self.table))
+        format!("DELETE FROM {} t WHERE {}", self.definition.relation, own_rows(self.table))
     }
 
     /// Returns a query for the snapshot's row `s` that has the key of the row `t`. It ends in a condition.
@@ -70,7 +70,8 @@ impl Refill<'_> {
         let generated: Vec<_> = generated.filter(|column| !column.is_dropped()).cloned().collect();
         let columns = self.table.key_columns().into_iter().chain(generated.clone());
         let row = format!("ROW({})::text", list(columns.map(|column| ident(&column.target))));
-        let differing = format!("SELECT {row} FROM {} EXCEPT SELECT {row} FROM {}", self.staging, self.definition.rows);
+        let differing =
+            format!("SELECT {row} FROM {} EXCEPT SELECT {row} FROM {}", self.staging, self.definition.relation);
         (!generated.is_empty()).then_some(differing + " LIMIT 1")
     }
 
@@ -101,16 +102,16 @@ impl Refill<'_> {
     }
 }
 
-pub fn on_conflict(table: &Table, fields: &[Field], definition: &Definition) -> String {
+pub fn on_conflict(table: &Table, fields: &[Field], definition: &TableDefinition) -> String {
     let assigned = fields.iter().filter(|field| definition.can_update(&field.name));
     let assignments = list(assigned.map(|field| format!("{0} = excluded.{0}", field.ident())));
     format!("ON CONFLICT ({}) DO UPDATE SET {assignments}", key_list(table))
 }
 
 /// Returns a statement that soft-deletes the table's own rows. It calls the table `t`, and ends in a condition.
-pub fn mark_all_deleted(table: &Table, definition: &Definition, metadata: ChangeMetadata) -> String {
+pub fn mark_all_deleted(table: &Table, definition: &TableDefinition, metadata: ChangeMetadata) -> String {
     let ChangeMetadata { transaction, order, position, time_ms } = metadata;
-    let name = &definition.rows;
+    let name = &definition.relation;
     let own = own_rows(table);
     let transaction = transaction.map_or("NULL".into(), |id| id.to_string());
     format!(

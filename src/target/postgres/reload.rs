@@ -4,7 +4,7 @@
 //! A table that exists is therefore refilled, and never replaced.
 
 use super::{
-    Definition, LoadContext, Postgres, ddl,
+    LoadContext, Postgres, TableDefinition, ddl,
     fields::{key_list, list, own_rows},
     refill::Refill,
 };
@@ -23,7 +23,7 @@ impl Postgres {
         if !self.exists(target, table).await? {
             return Ok(Owner::NoTable);
         }
-        let rows = Definition::read(&self.session, target).await.load_context(table)?.rows;
+        let rows = TableDefinition::read(&self.session, target).await.load_context(table)?.relation;
         let mut river = self.owning_river(target).await?;
         if river.is_none() {
             if self.session.execute(&format!("SELECT FROM {rows} LIMIT 1"), &[]).await.load_context(table)? == 0 {
@@ -76,7 +76,7 @@ impl Postgres {
             Strategy::Convert => self.convert(table).await?,
             Strategy::Empty => {
                 // TRUNCATE would be faster, but it shows an empty table to a reader whose transaction began earlier.
-                let rows = &self.definition(table).await?.rows;
+                let rows = &self.definition(table).await?.relation;
                 self.run(table, &format!("DELETE FROM {rows} t WHERE {}", own_rows(table))).await?;
             }
             Strategy::UpdateInPlace | Strategy::Merge(_) => {}
@@ -128,7 +128,7 @@ impl Postgres {
         let calculated = earlier.shaping.calculated.iter().map(|column| &column.target);
         let names = cleared.iter().map(|column| &column.target).chain(calculated);
         let assignments = list(names.map(|name| format!("{} = NULL", ident(name))));
-        let rows = &self.definition(table).await?.rows;
+        let rows = &self.definition(table).await?.relation;
         self.run(table, &format!("UPDATE {rows} t SET {assignments} WHERE {}", own_rows(table))).await
     }
 
@@ -144,7 +144,7 @@ impl Postgres {
                 self.run(table, &format!("ALTER TABLE {name} ALTER {column} DROP NOT NULL")).await?;
                 not_null_columns.push(ident(&pair.later.target));
             }
-            let rows = &self.definition(table).await?.rows;
+            let rows = &self.definition(table).await?.relation;
             self.run(table, &format!("UPDATE {rows} t SET {column} = NULL WHERE {}", own_rows(table))).await?;
         }
         Ok(not_null_columns)
@@ -152,7 +152,7 @@ impl Postgres {
 
     /// Executes [`Strategy::Convert`]: deletes all rows, drops the key, and adds or drops `__source`.
     async fn convert(&self, table: &Table) -> Result<()> {
-        self.run(table, &format!("DELETE FROM {}", self.definition(table).await?.rows)).await?;
+        self.run(table, &format!("DELETE FROM {}", self.definition(table).await?.relation)).await?;
         self.drop_key(table).await?;
         let change = if table.is_member() {
             format!("ADD IF NOT EXISTS {} text", metadata::SOURCE)
@@ -174,7 +174,7 @@ impl Postgres {
         } else {
             format!("{} IS NULL", metadata::TRANSACTION_ORDER)
         };
-        let any_row = format!("SELECT FROM {} t WHERE {condition} LIMIT 1", self.definition(table).await?.rows);
+        let any_row = format!("SELECT FROM {} t WHERE {condition} LIMIT 1", self.definition(table).await?.relation);
         Ok(self.session.execute(&any_row, &[]).await.load_context(table)? > 0)
     }
 

@@ -161,7 +161,7 @@ impl TableWriter<'_> {
     pub fn groups_by_size<'a, 'b>(&self, writes: &'a [&'b Write]) -> Vec<&'a [&'b Write]> {
         let size = |write: &Write| {
             let cells = write.image.unchanged_toast.iter().flat_map(|toast| &toast.cells);
-            let sizes = cells.map(|(index, _)| match self.changes.cell(&write.image, *index) {
+            let sizes = cells.map(|(index, _)| match self.changes.image_value(&write.image, *index) {
                 Value::Text(text) => text.len(),
                 Value::Bytes(bytes) => bytes.len(),
                 _ => 0,
@@ -204,8 +204,9 @@ impl TableWriter<'_> {
     /// is true if field `n` is an unchanged TOAST value. Returns each field's expression, in which `t` is the old row.
     pub fn add_origins(&self, sent: &mut SentRows, writes: &[&Write]) -> Result<Vec<String>> {
         for &index in &self.key {
-            let origins =
-                writes.iter().map(|write| self.changes.value(write.image.origin().unwrap_or(write.image.row), index));
+            let origins = writes
+                .iter()
+                .map(|write| self.changes.value(write.image.old_key_row().unwrap_or(write.image.row), index));
             sent.add(format!("o{index}"), self.fields[index].kind, Some(&self.fields[index].sql_type), origins)?;
         }
         let mut expressions = Vec::new();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    Warehouse,
+    WarehouseTarget,
     alter::AlterPlan,
     commit::FirstStep,
     commit_log::{CommitStep, LogRecord, PendingChange, StoredCheckpoint},
@@ -15,7 +15,7 @@ use crate::{
     target::reload_plan::ExistingRows,
 };
 
-impl Warehouse {
+impl WarehouseTarget {
     /// Creates the table or changes its columns. This takes effect at once, because DDL cannot wait for the commit.
     pub(super) async fn apply_column_changes(&mut self, table: &Table, existing_rows: ExistingRows) -> Result<()> {
         let session = self.session.clone();

@@ -17,11 +17,11 @@ use url::Url;
 
 use super::{
     client::{malformed_response, vendor_error},
-    http::{Call, Http, invalid, text},
+    http::{Call, Http, invalid_target, text},
 };
 use crate::model::{Credentials, Error, Reason, Result, Secret};
 
-pub enum Login {
+pub enum Authenticator {
     None,
     /// A header's name, the prefix of its value (such as `Bearer `), and the secret.
     Fixed(&'static str, &'static str, Secret),
@@ -42,14 +42,14 @@ pub struct Tokens {
     cached: Mutex<Option<(Secret, Instant)>>,
 }
 
-impl Login {
+impl Authenticator {
     pub fn aws(credentials: Option<&Credentials>, service: &'static str, region: &str) -> Result<Self> {
         let credentials = match credentials {
             Some(Credentials::Keys(keys)) => {
                 let key = |name: &str| keys.get(name).map(|value| value.expose().trim().to_owned());
                 let (key_id, secret_key) =
                     key("AWS_ACCESS_KEY_ID").zip(key("AWS_SECRET_ACCESS_KEY")).ok_or_else(|| {
-                        invalid("The Secret in credentialsFrom lacks AWS_ACCESS_KEY_ID or AWS_SECRET_ACCESS_KEY")
+                        invalid_target("The Secret in credentialsFrom lacks AWS_ACCESS_KEY_ID or AWS_SECRET_ACCESS_KEY")
                     })?;
                 let credential = AwsCredential { key_id, secret_key, token: key("AWS_SESSION_TOKEN") };
                 std::sync::Arc::new(object_store::StaticCredentialProvider::new(credential)) as _
@@ -59,7 +59,7 @@ impl Login {
                 let store = AmazonS3Builder::from_env().with_region(region).with_bucket_name("unused").build();
                 store.map_err(no_identity)?.credentials().clone()
             }
-            None => return Err(invalid("The Target's `staging` has no AWS credentials")),
+            None => return Err(invalid_target("The Target's `staging` has no AWS credentials")),
         };
         Ok(Self::Aws { credentials, service, region: region.into() })
     }
@@ -67,7 +67,7 @@ impl Login {
     pub async fn headers(&self, call: &Call) -> Result<HeaderMap> {
         let one = |name: &'static str, value: String| {
             let mut value = HeaderValue::from_bytes(value.as_bytes())
-                .map_err(|_| invalid("A secret contains a control character"))?;
+                .map_err(|_| invalid_target("A secret contains a control character"))?;
             value.set_sensitive(true);
             Ok(HeaderMap::from_iter([(HeaderName::from_static(name), value)]))
         };
@@ -132,7 +132,7 @@ impl Tokens {
             let url = url.clone();
             let form = form();
             async move {
-                let http = Http::new(vendor, Login::None, None)?;
+                let http = Http::new(vendor, Authenticator::None, None)?;
                 let form = form?;
                 let pairs: Vec<_> = form.iter().map(|(name, value)| (*name, value.as_str())).collect();
                 let hide =
@@ -175,7 +175,7 @@ impl Signer {
             _ => None,
         };
         pair.map(Self)
-            .ok_or_else(|| invalid(format!("{field} is not an unencrypted PEM RSA key of at least 2,048 bits")))
+            .ok_or_else(|| invalid_target(format!("{field} is not an unencrypted PEM RSA key of at least 2,048 bits")))
     }
 
     /// The SHA-256 of the public key as a SubjectPublicKeyInfo.

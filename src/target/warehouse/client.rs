@@ -15,7 +15,7 @@ use crate::model::{ColumnKind, Error, Reason, Result, TableName};
 pub const PAGE_BYTES: usize = 4 << 20;
 
 /// A row as text.
-pub type Cells = Vec<Option<String>>;
+pub type TextRow = Vec<Option<String>>;
 
 /// A column of a table or of a result.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,7 +27,7 @@ pub struct ColumnDef {
 pub struct QueryResult {
     pub columns: Vec<ColumnDef>,
     /// A page may be empty.
-    pub pages: BoxStream<'static, Result<Vec<Cells>>>,
+    pub pages: BoxStream<'static, Result<Vec<TextRow>>>,
 }
 
 /// A table that rows are bulk-loaded into.
@@ -89,12 +89,12 @@ impl QueryResult {
     /// `first` is the first page and the token of the second. `fetch` returns a token's page and the next token.
     pub fn paged<T, F>(
         columns: Vec<ColumnDef>,
-        first: (Vec<Cells>, Option<T>),
+        first: (Vec<TextRow>, Option<T>),
         fetch: impl Fn(T) -> F + Send + 'static,
     ) -> Self
     where
         T: Send + 'static,
-        F: Future<Output = Result<(Vec<Cells>, Option<T>)>> + Send + 'static,
+        F: Future<Output = Result<(Vec<TextRow>, Option<T>)>> + Send + 'static,
     {
         let rest = stream::try_unfold(first.1, move |token| {
             let page = token.map(&fetch);
@@ -108,7 +108,7 @@ impl QueryResult {
         Self { columns, pages: stream::iter([Ok(first.0)]).chain(rest).boxed() }
     }
 
-    pub async fn rows(self) -> Result<Vec<Cells>> {
+    pub async fn rows(self) -> Result<Vec<TextRow>> {
         self.pages.try_concat().await
     }
 }
@@ -118,7 +118,7 @@ pub fn row_bytes(row: &[Option<String>]) -> usize {
 }
 
 /// Groups a stream of rows into pages. Pages are limited by bytes, because a row may be of any size.
-pub fn into_pages<'a>(rows: impl Stream<Item = Result<Cells>> + Send + 'a) -> BoxStream<'a, Result<Vec<Cells>>> {
+pub fn into_pages<'a>(rows: impl Stream<Item = Result<TextRow>> + Send + 'a) -> BoxStream<'a, Result<Vec<TextRow>>> {
     let pages = stream::try_unfold(rows.boxed().fuse(), |mut rows| async move {
         let mut page = Vec::new();
         let mut bytes = 0;

@@ -4,7 +4,7 @@ use futures::{StreamExt, stream};
 use uuid::Uuid;
 
 use super::{
-    Warehouse,
+    WarehouseTarget,
     commit_log::{CommitStep, LogRecord, PendingChange, checkpoint_moved},
     session::{CONCURRENT_TABLES, Session, retry_while_busy},
     with_table_context,
@@ -14,7 +14,7 @@ use crate::model::{Error, Reason, Result, TableName, testing::crash_point};
 /// How many of a transaction's statements are reserved for the commit log.
 const COMMIT_LOG_STATEMENTS: usize = 8;
 
-impl Warehouse {
+impl WarehouseTarget {
     /// Prepares every load for the commit. Returns the first table that fails, with its error.
     pub(super) async fn prepare_loads(&mut self) -> Option<(TableName, Error)> {
         let mut preparing = Vec::new();

@@ -14,8 +14,8 @@ use tokio_util::io::StreamReader;
 use url::Url;
 
 use super::{
-    Cells,
-    auth::Login,
+    TextRow,
+    auth::Authenticator,
     client::{classify_error, malformed_response, vendor_error},
 };
 use crate::model::{Error, Reason, Result, Secret, backoff, testing};
@@ -29,14 +29,14 @@ const SAFE_RESPONSE_TIMEOUT: Duration = Duration::from_secs(300);
 pub struct Http {
     client: reqwest::Client,
     vendor: &'static str,
-    login: Login,
+    login: Authenticator,
     /// Recognizes the vendor's own error codes. If it returns `None`, the HTTP status decides.
-    classify: fn(&Reply) -> Option<Verdict>,
+    classify: fn(&Reply) -> Option<RetryClass>,
 }
 
 /// What a response means for retrying.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Verdict {
+pub enum RetryClass {
     /// The request had no effect, and can be sent again.
     Throttled,
     /// The request may have taken effect.
@@ -123,7 +123,7 @@ impl Call {
 }
 
 impl Http {
-    pub fn new(vendor: &'static str, login: Login, ca: Option<&Secret>) -> Result<Self> {
+    pub fn new(vendor: &'static str, login: Authenticator, ca: Option<&Secret>) -> Result<Self> {
         // The HTTP client panics without a crypto provider. Installing fails only if there already is one.
         #[allow(deprecated, reason = "ring is our one provider, though it has no post-quantum key exchange")]
         let _ = rustls::crypto::ring::default_provider().install_default();
@@ -136,15 +136,15 @@ impl Http {
             .read_timeout(RESPONSE_TIMEOUT);
         if let Some(pem) = ca {
             let certificates = Certificate::from_pem_bundle(pem.expose().as_bytes()).ok().filter(|all| !all.is_empty());
-            builder =
-                builder.tls_certs_only(certificates.ok_or_else(|| invalid("caFrom contains no PEM certificate"))?);
+            builder = builder
+                .tls_certs_only(certificates.ok_or_else(|| invalid_target("caFrom contains no PEM certificate"))?);
         }
         let client =
-            builder.build().map_err(|error| invalid(format!("Could not set up TLS: {}", root_cause(&error))))?;
+            builder.build().map_err(|error| invalid_target(format!("Could not set up TLS: {}", root_cause(&error))))?;
         Ok(Self { client, vendor, login, classify: |_| None })
     }
 
-    pub fn judged_by(self, classify: fn(&Reply) -> Option<Verdict>) -> Self {
+    pub fn with_classifier(self, classify: fn(&Reply) -> Option<RetryClass>) -> Self {
         Self { classify, ..self }
     }
 
@@ -157,7 +157,7 @@ impl Http {
     pub async fn json(&self, call: Call) -> Result<Json> {
         let reply = self.send(call).await?;
         if !reply.is_success() {
-            return Err(self.refusal(&reply));
+            return Err(self.error_from(&reply));
         }
         reply.json().ok_or_else(|| malformed_response(self.vendor, "valid JSON"))
     }
@@ -173,7 +173,7 @@ impl Http {
         Ok((reply, lines.map_err(move |error| unreachable(vendor, &root_cause(&error))).boxed()))
     }
 
-    pub fn refusal(&self, reply: &Reply) -> Error {
+    pub fn error_from(&self, reply: &Reply) -> Error {
         match classify_error(self.vendor, &self.error_text(reply)) {
             error if reply.status == 403 && error.reason == Reason::StatementFailed => {
                 vendor_error(self.vendor, Reason::PermissionDenied, &self.error_text(reply))
@@ -209,16 +209,16 @@ impl Http {
                 Ok((reply, response)) => {
                     let wait = reply.header(RETRY_AFTER.as_str()).and_then(|seconds| seconds.parse().ok());
                     let verdict = (self.classify)(&reply).unwrap_or(match reply.status {
-                        401 => Verdict::Unauthorized,
-                        429 => Verdict::Throttled,
-                        503 if wait.is_some() => Verdict::Throttled,
-                        408 | 500.. => Verdict::Unknown,
-                        _ => Verdict::Final,
+                        401 => RetryClass::Unauthorized,
+                        429 => RetryClass::Throttled,
+                        503 if wait.is_some() => RetryClass::Throttled,
+                        408 | 500.. => RetryClass::Unknown,
+                        _ => RetryClass::Final,
                     });
                     let reason = match verdict {
-                        Verdict::Final => return Ok((reply, response)),
-                        Verdict::Unauthorized => Reason::AuthenticationFailed,
-                        Verdict::Throttled | Verdict::Unknown => Reason::Unreachable,
+                        RetryClass::Final => return Ok((reply, response)),
+                        RetryClass::Unauthorized => Reason::AuthenticationFailed,
+                        RetryClass::Throttled | RetryClass::Unknown => Reason::Unreachable,
                     };
                     (
                         verdict,
@@ -238,19 +238,21 @@ impl Http {
                 Err(NoResponse { sent: false, cause }) if failures >= 2 => {
                     return Err(unreachable(self.vendor, &cause));
                 }
-                Err(NoResponse { sent, cause }) => {
-                    (if sent { Verdict::Unknown } else { Verdict::Throttled }, unreachable(self.vendor, &cause), None)
-                }
+                Err(NoResponse { sent, cause }) => (
+                    if sent { RetryClass::Unknown } else { RetryClass::Throttled },
+                    unreachable(self.vendor, &cause),
+                    None,
+                ),
             };
             failures += 1;
-            may_have_applied |= verdict == Verdict::Unknown;
+            may_have_applied |= verdict == RetryClass::Unknown;
             let should_retry = match verdict {
-                Verdict::Unauthorized if renewed_token => false,
-                Verdict::Unauthorized => {
+                RetryClass::Unauthorized if renewed_token => false,
+                RetryClass::Unauthorized => {
                     renewed_token = true;
                     self.login.invalidate_token().await
                 }
-                verdict => failures < MAX_ATTEMPTS && (verdict == Verdict::Throttled || call.safe),
+                verdict => failures < MAX_ATTEMPTS && (verdict == RetryClass::Throttled || call.safe),
             };
             if !should_retry {
                 return Err(if may_have_applied { Error { reason: Reason::Unreachable, ..error } } else { error });
@@ -269,7 +271,7 @@ impl Http {
         }
         let request = request.headers(self.login.headers(call).await?).build();
         let request =
-            request.map_err(|_| invalid("A name or a secret contains a character that is not valid in HTTP"))?;
+            request.map_err(|_| invalid_target("A name or a secret contains a character that is not valid in HTTP"))?;
         let exchange = async {
             let response = self.client.execute(request).await?;
             let status = response.status();
@@ -306,7 +308,7 @@ impl Reply {
     }
 
     /// Whether this is an error response whose body contains one of the words.
-    pub fn says(&self, words: &[&str]) -> bool {
+    pub fn error_mentions(&self, words: &[&str]) -> bool {
         !self.is_success() && words.iter().any(|word| memchr::memmem::find(&self.body, word.as_bytes()).is_some())
     }
 
@@ -345,15 +347,17 @@ pub fn cell(json: &Json) -> Option<String> {
 }
 
 /// Reads rows from an array of arrays.
-pub fn rows(json: &Json) -> Vec<Cells> {
+pub fn rows(json: &Json) -> Vec<TextRow> {
     items(json).iter().map(|row| items(row).iter().map(cell).collect()).collect()
 }
 
 /// Parses the endpoint that the Target sets, or else the vendor's default.
-pub fn address(endpoint: Option<&String>, default_url: &str) -> Result<Url> {
+pub fn endpoint_url(endpoint: Option<&String>, default_url: &str) -> Result<Url> {
     let url = Url::parse(endpoint.map_or(default_url, String::as_str)).ok();
     let url = url.filter(|url| ["http", "https"].contains(&url.scheme()) && !url.authority().contains('@'));
-    url.ok_or_else(|| invalid("The warehouse's address must be an http:// or https:// URL with no user or password"))
+    url.ok_or_else(|| {
+        invalid_target("The warehouse's address must be an http:// or https:// URL with no user or password")
+    })
 }
 
 /// Polls until `ask` returns a value. Every error becomes `Unreachable`, because the statement may still be running.
@@ -368,7 +372,7 @@ pub async fn poll<T, F: Future<Output = Result<Option<T>>>>(ask: impl Fn() -> F)
     }
 }
 
-pub fn invalid(cause: impl Into<String>) -> Error {
+pub fn invalid_target(cause: impl Into<String>) -> Error {
     Error::new(Reason::InvalidSpec, cause, "Fix the Target or its Secret.")
 }
 

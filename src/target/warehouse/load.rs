@@ -16,7 +16,7 @@ use super::{
 use crate::{
     model::{BackfillMode, ChangeMetadata, ChangeSet, MergeMethod, Op, Position, Result, TableName, Value},
     target::{
-        layout::{Fill, Row},
+        layout::{ChangeRow, FieldSource},
         reload_plan::{Merge, Strategy},
     },
 };
@@ -77,7 +77,7 @@ impl TableLoad {
                 self.change_queries.push(self.schema.select(|index| marks[index].clone(), &zero, &zero, ""));
             }
             Strategy::Merge(Merge::KeepAdopted) => {
-                let order = self.schema.field_index(Fill::Order).unwrap_or_default();
+                let order = self.schema.field_index(FieldSource::Order).unwrap_or_default();
                 self.keep_only(&format!("{} IS NULL", column_ref(order))).await?;
             }
             Strategy::Merge(Merge::Skip | Merge::Append | Merge::KeepMissing) => {}
@@ -120,11 +120,11 @@ impl TableLoad {
         self.change_queries.extend(completed);
         self.max_rows_per_key += 1;
 
-        let complete_writes = changes.writes.iter().filter(|write| write.image.origin().is_none());
-        self.add(changes, &complete_writes.map(Row::from).collect::<Vec<_>>(), RowAction::Write)?;
+        let complete_writes = changes.writes.iter().filter(|write| write.image.old_key_row().is_none());
+        self.add(changes, &complete_writes.map(ChangeRow::from).collect::<Vec<_>>(), RowAction::Write)?;
         let copies =
             changes.removals.iter().flat_map(|removal| std::iter::repeat_n(removal.row, removal.copies as usize));
-        let removed: Vec<_> = copies.map(Row::removed).collect();
+        let removed: Vec<_> = copies.map(ChangeRow::removed).collect();
         self.has_keyless_deletes |= keyless && !removed.is_empty();
         match (soft_deletes, keyless) {
             (false, _) => self.add(changes, &removed, RowAction::Delete),
@@ -132,7 +132,7 @@ impl TableLoad {
             (true, false) => Ok(()),
             // Delete one live copy of the row, and insert one that is marked as deleted.
             (true, true) => {
-                let live: Vec<_> = removed.iter().map(|&row| Row { op: Op::Update, ..row }).collect();
+                let live: Vec<_> = removed.iter().map(|&row| ChangeRow { op: Op::Update, ..row }).collect();
                 self.add(changes, &live, RowAction::Delete)?;
                 self.add(changes, &removed, RowAction::Write)
             }
@@ -141,7 +141,7 @@ impl TableLoad {
 
     /// Removes the rows that were written at or after `position`.
     pub async fn rewind(&mut self, position: Position) -> Result<()> {
-        let index = self.schema.field_index(Fill::Lsn).unwrap_or_default();
+        let index = self.schema.field_index(FieldSource::Lsn).unwrap_or_default();
         self.keep_only(&format!("coalesce(q.c{index}, 0) < {}", position.0)).await
     }
 
@@ -205,7 +205,7 @@ impl TableLoad {
         })
     }
 
-    fn add(&mut self, changes: &ChangeSet, rows: &[Row], action: RowAction) -> Result<()> {
+    fn add(&mut self, changes: &ChangeSet, rows: &[ChangeRow], action: RowAction) -> Result<()> {
         if rows.is_empty() {
             return Ok(());
         }
@@ -223,7 +223,8 @@ impl TableLoad {
     /// Returns a change query for the rows that need values from their old rows: updates with an unchanged TOAST value
     /// and, if `soft_deletes` is set, deletes.
     async fn fill_partial_rows(&mut self, changes: &ChangeSet, soft_deletes: bool) -> Result<Option<String>> {
-        let writes: Vec<_> = changes.writes.iter().filter_map(|write| Some((write, write.image.origin()?))).collect();
+        let writes: Vec<_> =
+            changes.writes.iter().filter_map(|write| Some((write, write.image.old_key_row()?))).collect();
         let removals = if soft_deletes { &changes.removals[..] } else { &[] };
         if writes.is_empty() && removals.is_empty() {
             return Ok(None);
@@ -241,11 +242,11 @@ impl TableLoad {
                 .iter()
                 .map(|&index| if write.image.row_holding(index).is_none() { 'y' } else { 'n' })
                 .collect();
-            (Row::from(write), PartialRow { origin, missing_flags, is_required: true })
+            (ChangeRow::from(write), PartialRow { origin, missing_flags, is_required: true })
         });
         let marked_deleted = removals.iter().map(|removal| {
             let missing_flags = "y".repeat(missing_columns.len());
-            (Row::removed(removal.row), PartialRow { origin: removal.row, missing_flags, is_required: false })
+            (ChangeRow::removed(removal.row), PartialRow { origin: removal.row, missing_flags, is_required: false })
         });
         let (rows, partial_rows): (Vec<_>, Vec<_>) = partial_writes.chain(marked_deleted).unzip();
 
@@ -270,8 +271,8 @@ impl TableLoad {
         let rows = self.resulting_rows().await?;
         let schema = &self.schema;
         let marks = self.schema.metadata_literals(Op::Truncate, metadata, self.loaded_at)?;
-        let value = |index: usize| match schema.layout.fields[index].fill {
-            Fill::Data(_) => column_ref(index),
+        let value = |index: usize| match schema.layout.fields[index].source {
+            FieldSource::Data(_) => column_ref(index),
             _ => format!("CASE WHEN {} THEN q.c{index} ELSE {} END", schema.is_deleted(true), marks[index]),
         };
         let marked_deleted =
@@ -304,7 +305,7 @@ impl TableLoad {
         let history = self.all_changes();
         if self.has_keyless_deletes {
             // A table whose backfill was skipped does not have the older rows, so deletes may match nothing.
-            if schema.table.start != BackfillMode::Skipped {
+            if schema.table.backfill_mode != BackfillMode::Skipped {
                 self.expect_none_missing(self.session.query_number(&schema.count_unmatched_deletes(&history)).await?)?;
             }
             return Ok(schema.apply_keyless_deletes(&history));
@@ -361,7 +362,7 @@ impl TableLoad {
     }
 
     fn loaded_at(&self) -> Result<(usize, String)> {
-        let index = self.schema.field_index(Fill::LoadedAt).unwrap_or_default();
+        let index = self.schema.field_index(FieldSource::LoadedAt).unwrap_or_default();
         Ok((index, self.schema.literal(&self.schema.layout.fields[index], Value::Int64(self.loaded_at))?))
     }
 

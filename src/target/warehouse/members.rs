@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    ColumnDef, Warehouse,
+    ColumnDef, WarehouseTarget,
     alter::cleared_columns,
     commit_log::CommitStep,
     dialect::{Alteration, list},
@@ -15,7 +15,7 @@ use crate::{
     target::reload_plan::ExistingRows,
 };
 
-impl Warehouse {
+impl WarehouseTarget {
     /// Returns the steps that give the shared table the columns of `new`, without changing other members' values.
     pub(super) async fn member_steps(
         &mut self,

@@ -40,8 +40,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use arrow_array::Int64Array;
 use async_trait::async_trait;
 pub use cells::{cell, print};
-pub use client::{Cells, ColumnDef, QueryResult};
 use client::{Client, StagingTable};
+pub use client::{ColumnDef, QueryResult, TextRow};
 pub use dialect::Dialect;
 pub use session::Session;
 pub use sql_step::{BadKey, SqlStep};
@@ -64,7 +64,7 @@ use crate::model::{
 const UNSENT_BYTES: u64 = 16 << 20;
 
 /// A warehouse as a [`Target`]. All maps are keyed by [`Table::checkpoint_name`].
-pub struct Warehouse {
+pub struct WarehouseTarget {
     session: Session,
     /// The River's id, in a form that is valid in a table name.
     river: String,
@@ -90,7 +90,7 @@ pub struct Warehouse {
     loaded_at: i64,
 }
 
-impl Warehouse {
+impl WarehouseTarget {
     pub async fn connect(warehouse: &model::Warehouse) -> Result<Self> {
         Ok(Self {
             session: Session::connect(warehouse).await?,
@@ -179,7 +179,7 @@ fn with_table_context(table: &Table) -> impl Fn(Error) -> Error {
 }
 
 #[async_trait]
-impl Target for Warehouse {
+impl Target for WarehouseTarget {
     async fn open(&mut self, loader: LoaderIdentity) -> Result<Vec<TableCheckpoint>> {
         let digest = ring::digest::digest(&ring::digest::SHA256, loader.river.as_bytes());
         let hash: String = digest.as_ref()[..6].iter().map(|byte| format!("{byte:02x}")).collect();
@@ -295,7 +295,7 @@ impl Target for Warehouse {
         Ok(())
     }
 
-    async fn violation(&mut self) -> Result<Option<(TableName, Error)>> {
+    async fn check_before_commit(&mut self) -> Result<Option<(TableName, Error)>> {
         Ok(self.prepare_loads().await)
     }
 
@@ -335,15 +335,19 @@ impl Target for Warehouse {
             snapshot.load(&session).await.map_err(with_table_context(&new.table))?;
             stored.segments.clone_from(&snapshot.segments);
         }
-        // A staged snapshot's position is `START` until the snapshot is complete.
-        if new.position > Position::START {
+        if new.is_snapshot_complete() {
             self.snapshots.remove(&new.table.checkpoint_name());
         }
         self.new_checkpoints.insert(new.table.checkpoint_name(), Some(stored));
         Ok(())
     }
 
-    async fn advance(&mut self, checkpoints: &[&TableCheckpoint], batch: BatchId, position: Position) -> Result<()> {
+    async fn advance_checkpoints(
+        &mut self,
+        checkpoints: &[&TableCheckpoint],
+        batch: BatchId,
+        position: Position,
+    ) -> Result<()> {
         for checkpoint in checkpoints {
             self.expect_checkpoint(checkpoint)?;
             self.new_positions.insert(checkpoint.table.checkpoint_name(), (batch, position));

@@ -3,7 +3,7 @@
 use futures::{StreamExt, TryStreamExt};
 
 use super::{
-    Cells, Session,
+    Session, TextRow,
     cells::to_postgres_text,
     dialect::list,
     dml::IS_DELETE,
@@ -11,13 +11,13 @@ use super::{
 };
 use crate::{
     model::{ColumnKind, Op, Result},
-    target::{ReadBack, layout::Fill},
+    target::{ReadBack, layout::FieldSource},
 };
 
 pub async fn read_back(session: &Session, schema: TableSchema) -> Result<ReadBack> {
     let dialect = &session.dialect;
     let mut changes = schema.current_rows();
-    if let (Some(op), Some(order)) = (schema.field_index(Fill::Op), schema.field_index(Fill::Order)) {
+    if let (Some(op), Some(order)) = (schema.field_index(FieldSource::Op), schema.field_index(FieldSource::Order)) {
         let truncate = dialect.string(Op::Truncate.as_str());
         let last = session
             .query_number(&format!("SELECT max(q.c{order}) FROM ({changes}) q WHERE q.c{op} = {truncate}"))
@@ -29,13 +29,13 @@ pub async fn read_back(session: &Session, schema: TableSchema) -> Result<ReadBac
             schema.latest_per_key(&changes)
         };
     }
-    let indexes: Vec<_> = (0..schema.table.columns.len()).chain(schema.field_index(Fill::Order)).collect();
+    let indexes: Vec<_> = (0..schema.table.columns.len()).chain(schema.field_index(FieldSource::Order)).collect();
     let kinds: Vec<_> = indexes.iter().map(|&index| schema.columns[index].kind).collect();
     let values = indexes
         .iter()
         .map(|&index| format!("{} AS v{index}", dialect.lossless(&column_ref(index), schema.columns[index].kind)));
     let select = format!("SELECT {} FROM ({changes}) q WHERE {}", list(values), schema.is_deleted(false));
-    let read = move |page: Vec<Cells>| {
+    let read = move |page: Vec<TextRow>| {
         let text = |(cell, &kind): (Option<String>, &ColumnKind)| Some(to_postgres_text(kind, cell?));
         page.into_iter().map(|row| row.into_iter().zip(&kinds).map(text).collect()).collect()
     };
@@ -45,7 +45,8 @@ pub async fn read_back(session: &Session, schema: TableSchema) -> Result<ReadBac
 /// Reduces the history of a keyless table to its current rows. Each delete cancels one identical row.
 fn keyless_current_rows(schema: &TableSchema, changes: &str) -> String {
     let live = schema.dialect.literal(ColumnKind::Bool, Some("f"));
-    let value = |index| if Some(index) == schema.field_index(Fill::Deleted) { live.clone() } else { column_ref(index) };
+    let value =
+        |index| if Some(index) == schema.field_index(FieldSource::Deleted) { live.clone() } else { column_ref(index) };
     let is_delete = format!("CASE WHEN {} THEN 1 ELSE q.{IS_DELETE} END", schema.is_deleted(true));
     schema.apply_keyless_deletes(&schema.select(
         value,

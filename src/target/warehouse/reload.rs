@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    Warehouse,
+    WarehouseTarget,
     commit_log::{CommitLog, LogRecord, PendingChange, SnapshotSegment, StoredCheckpoint, checkpoint_moved},
     table_schema::TableSchema,
 };
@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-impl Warehouse {
+impl WarehouseTarget {
     /// A table that is in this River's commit log belongs to this River, even if someone has dropped it.
     pub(super) async fn owner_of(&mut self, table: &Table) -> Result<Owner> {
         let target = &table.target;

@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::{
     Client, ColumnDef, Dialect, QueryResult,
     cells::to_postgres_text,
-    client::{Cells, malformed_response},
+    client::{TextRow, malformed_response},
     vendors,
 };
 use crate::model::{self, NameCase, Reason, Result, TableName, backoff};
@@ -66,8 +66,8 @@ impl Session {
     pub async fn query(&self, sql: &str) -> Result<QueryResult> {
         let QueryResult { columns, pages } = retry_while_busy(|| self.client.clone().query(sql)).await?;
         let kinds: Vec<_> = columns.iter().map(|column| column.kind).collect();
-        let read = move |page: Vec<Cells>| {
-            let row = |row: Cells| {
+        let read = move |page: Vec<TextRow>| {
+            let row = |row: TextRow| {
                 row.into_iter().zip(&kinds).map(|(cell, &kind)| Some(to_postgres_text(kind, cell?))).collect()
             };
             page.into_iter().map(row).collect()

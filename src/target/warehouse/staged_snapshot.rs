@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     model::{ChangeSet, Result, Table},
-    target::layout::Row,
+    target::layout::ChangeRow,
 };
 
 /// BigQuery allows 1,500 load jobs per table per day.
@@ -52,8 +52,8 @@ impl StagedSnapshot {
         }
         let (Some(writer), Some(segment)) = (&mut self.writer, self.segments.last_mut()) else { return Ok(()) };
         let schema = TableSchema::new(&session.dialect, segment.table.clone());
-        let removed: Vec<_> = changes.removals.iter().map(|removal| Row::removed(removal.row)).collect();
-        let written: Vec<_> = changes.writes.iter().map(Row::from).collect();
+        let removed: Vec<_> = changes.removals.iter().map(|removal| ChangeRow::removed(removal.row)).collect();
+        let written: Vec<_> = changes.writes.iter().map(ChangeRow::from).collect();
         segment.last_sequence = last + 2;
         segment.has_deletes |= !removed.is_empty();
         writer.add(

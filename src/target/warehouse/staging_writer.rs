@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     model::{ChangeSet, ColumnKind, Error, Reason, Result, RowRef, TableName},
-    target::layout::{Field, Row, named},
+    target::layout::{ChangeRow, TargetField, record_batch},
 };
 
 pub struct StagingWriter {
@@ -57,7 +57,7 @@ impl StagingWriter {
         &mut self,
         schema: &TableSchema,
         changes: &ChangeSet,
-        rows: &[Row],
+        rows: &[ChangeRow],
         tag: RowTag,
         partial_rows: &[PartialRow],
     ) -> Result<()> {
@@ -66,13 +66,20 @@ impl StagingWriter {
         }
         let mut columns = Vec::new();
         let mut push = |name: String, kind, array: ArrayRef| columns.push((ColumnDef::new(name, kind), array));
-        let staged = |field: &Field, rows: &[Row]| {
+        let staged = |field: &TargetField, rows: &[ChangeRow]| {
             // Convert to the stored kind even if the value is uploaded as text, since that checks the warehouse's
             // limits.
             let array = schema.layout.column(field, changes, rows, tag.loaded_at)?;
-            let stored = schema.dialect.staged_kind(field.stored);
-            let text = || schema.layout.column(&Field { stored, ..field.clone() }, changes, rows, tag.loaded_at);
-            Ok::<_, Error>((stored, if stored == field.stored { array } else { text()? }))
+            let stored = schema.dialect.staged_kind(field.target_kind);
+            let text = || {
+                schema.layout.column(
+                    &TargetField { target_kind: stored, ..field.clone() },
+                    changes,
+                    rows,
+                    tag.loaded_at,
+                )
+            };
+            Ok::<_, Error>((stored, if stored == field.target_kind { array } else { text()? }))
         };
         for (index, field) in schema.layout.fields.iter().enumerate() {
             let (kind, array) = staged(field, rows)?;
@@ -86,7 +93,7 @@ impl StagingWriter {
         push(SEQUENCE.into(), ColumnKind::Int64, numbers(&|_| tag.sequence));
         push(IS_DELETE.into(), ColumnKind::Int64, numbers(&|_| (tag.action == RowAction::Delete).into()));
         if !partial_rows.is_empty() {
-            let origins: Vec<_> = partial_rows.iter().map(|partial| Row::removed(partial.origin)).collect();
+            let origins: Vec<_> = partial_rows.iter().map(|partial| ChangeRow::removed(partial.origin)).collect();
             for &index in &schema.key {
                 let (kind, array) = staged(&schema.layout.fields[index], &origins)?;
                 push(format!("o{index}"), kind, array);
@@ -102,7 +109,7 @@ impl StagingWriter {
 
     pub fn push(&mut self, columns: Vec<(ColumnDef, ArrayRef)>) -> Result<()> {
         self.table.columns = columns.iter().map(|(column_def, _)| column_def.clone()).collect();
-        self.buffered.push(named(columns.into_iter().map(|(column_def, array)| (column_def.name, array)))?);
+        self.buffered.push(record_batch(columns.into_iter().map(|(column_def, array)| (column_def.name, array)))?);
         Ok(())
     }
 

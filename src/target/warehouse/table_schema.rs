@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     model::{ChangeMetadata, ColumnKind, Error, MergeMethod, Op, Reason, Result, SchemaDiff, Table, Value},
-    target::layout::{Field, Fill, Layout},
+    target::layout::{FieldSource, Layout, TargetField},
 };
 
 /// A column that orders changes: of two rows with one key, the higher number is later. Existing rows have 0.
@@ -32,8 +32,8 @@ pub struct TableSchema {
 impl TableSchema {
     pub fn new(dialect: &Arc<dyn Dialect>, table: Arc<Table>) -> Self {
         let mut layout = Layout::new(&table, dialect.capabilities().limits.clone());
-        layout.fields.iter_mut().for_each(|field| field.stored = dialect.stored_kind(field.stored));
-        let fields = layout.fields.iter().map(|field| (&field.name, field.stored));
+        layout.fields.iter_mut().for_each(|field| field.target_kind = dialect.stored_kind(field.target_kind));
+        let fields = layout.fields.iter().map(|field| (&field.name, field.target_kind));
         let calculated =
             table.shaping.calculated.iter().map(|column| (&column.target, dialect.stored_kind(column.kind)));
         let columns = fields.chain(calculated).map(|(name, kind)| ColumnDef::new(dialect.column_name(name), kind));
@@ -66,24 +66,24 @@ impl TableSchema {
         Err(Error::new(Reason::InvalidSpec, cause, format!("Remove mergeMethod, or choose one of: {supported}.")))
     }
 
-    pub fn field_index(&self, fill: Fill) -> Option<usize> {
-        self.layout.fields.iter().position(|field| field.fill == fill)
+    pub fn field_index(&self, fill: FieldSource) -> Option<usize> {
+        self.layout.fields.iter().position(|field| field.source == fill)
     }
 
     /// A literal for the field. `value` must be of the field's `sent` kind.
-    pub fn literal(&self, field: &Field, value: Value) -> Result<String> {
+    pub fn literal(&self, field: &TargetField, value: Value) -> Result<String> {
         let array = self.layout.array(field, [value])?;
-        Ok(self.dialect.literal(field.stored, print(field.stored, cell(&array, 0)).as_deref()))
+        Ok(self.dialect.literal(field.target_kind, print(field.target_kind, cell(&array, 0)).as_deref()))
     }
 
     /// A literal for the field's value in rows that existed before it was added. `None` means NULL.
-    pub fn older_value(&self, field: &Field) -> Result<Option<String>> {
+    pub fn older_value(&self, field: &TargetField) -> Result<Option<String>> {
         let mut scratch = Vec::new();
-        let value = match field.fill {
-            Fill::Deleted => Some(Value::Bool(false)),
-            Fill::Data(index) => {
+        let value = match field.source {
+            FieldSource::Deleted => Some(Value::Bool(false)),
+            FieldSource::Data(index) => {
                 let text = self.table.columns[index].value_in_older_rows.as_ref();
-                let parsed = text.map(|text| Value::parse(field.sent, text.as_bytes(), &mut scratch));
+                let parsed = text.map(|text| Value::parse(field.source_kind, text.as_bytes(), &mut scratch));
                 parsed.transpose().map_err(Error::internal)?
             }
             _ => None,
@@ -93,8 +93,8 @@ impl TableSchema {
 
     /// The index that the field at `index` has in the `earlier` schema.
     pub fn index_in(&self, earlier: &Self, index: usize) -> Option<usize> {
-        match self.layout.fields.get(index)?.fill {
-            Fill::Data(index) => {
+        match self.layout.fields.get(index)?.source {
+            FieldSource::Data(index) => {
                 let diff = SchemaDiff::between(&earlier.table, &self.table);
                 earlier.table.column_index(diff.predecessor(&self.table.columns[index])?.id)
             }
@@ -159,10 +159,10 @@ impl TableSchema {
                 .index_in(&earlier, index)
                 .map(|from| (earlier.parse_staged(&column_ref(from), from), earlier.columns[from].kind));
             values.push(match source {
-                Some((value, kind)) if kind == field.stored => value,
-                Some((value, kind)) if field.stored.holds(kind) => self.dialect.cast(&value, field.stored),
+                Some((value, kind)) if kind == field.target_kind => value,
+                Some((value, kind)) if field.target_kind.holds(kind) => self.dialect.cast(&value, field.target_kind),
                 Some(_) => return Ok(None),
-                None => self.older_value(field)?.unwrap_or_else(|| self.dialect.literal(field.stored, None)),
+                None => self.older_value(field)?.unwrap_or_else(|| self.dialect.literal(field.target_kind, None)),
             });
         }
         let from =
@@ -173,12 +173,12 @@ impl TableSchema {
     /// A literal for each field of a row that `op` produces. Data columns are NULL, except `__source`.
     pub fn metadata_literals(&self, op: Op, metadata: ChangeMetadata, loaded_at: i64) -> Result<Vec<String>> {
         let member = self.table.member_name();
-        let last = Fill::Data(self.table.columns.len().saturating_sub(1));
-        let value = |field: &Field| {
+        let last = FieldSource::Data(self.table.columns.len().saturating_sub(1));
+        let value = |field: &TargetField| {
             member
                 .as_deref()
-                .filter(|_| field.fill == last)
-                .map_or(field.fill.mark(op, metadata, loaded_at), Value::Text)
+                .filter(|_| field.source == last)
+                .map_or(field.source.metadata_value(op, metadata, loaded_at), Value::Text)
         };
         self.layout.fields.iter().map(|field| self.literal(field, value(field))).collect()
     }
@@ -186,7 +186,7 @@ impl TableSchema {
     /// A condition that a row of `q` is, or is not, marked as deleted.
     pub fn is_deleted(&self, deleted: bool) -> String {
         let value = self.dialect.literal(ColumnKind::Bool, Some(if deleted { "t" } else { "f" }));
-        self.field_index(Fill::Deleted)
+        self.field_index(FieldSource::Deleted)
             .map_or(format!("1 = {}", u8::from(!deleted)), |index| format!("q.c{index} = {value}"))
     }
 
@@ -204,7 +204,7 @@ impl TableSchema {
     /// Applies the deletes of a keyless table. Each delete cancels the oldest identical row.
     pub fn apply_keyless_deletes(&self, changes: &str) -> String {
         let row = self.whole_row();
-        let order = self.field_index(Fill::Order).unwrap_or_default();
+        let order = self.field_index(FieldSource::Order).unwrap_or_default();
         let counted = format!(
             "SELECT q.*, SUM(q.{IS_DELETE}) OVER (PARTITION BY {row}) AS tr_cancelled, \
              ROW_NUMBER() OVER (PARTITION BY {row}, q.{IS_DELETE} ORDER BY q.c{order}) AS tr_rank FROM ({changes}) q"
@@ -273,11 +273,11 @@ impl TableSchema {
     }
 
     fn newest_first(&self) -> String {
-        format!("q.{SEQUENCE} DESC, coalesce(q.c{}, 0) DESC", self.field_index(Fill::Order).unwrap_or_default())
+        format!("q.{SEQUENCE} DESC, coalesce(q.c{}, 0) DESC", self.field_index(FieldSource::Order).unwrap_or_default())
     }
 
     fn whole_row(&self) -> String {
-        self.group_by_list((0..self.table.columns.len()).chain(self.field_index(Fill::Deleted)))
+        self.group_by_list((0..self.table.columns.len()).chain(self.field_index(FieldSource::Deleted)))
     }
 
     fn group_by_list(&self, indexes: impl Iterator<Item = usize>) -> String {

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::{
-    Warehouse, commit::FirstStep, commit_log::checkpoint_moved, diverged, load::TableLoad, table_schema::TableSchema,
+    WarehouseTarget, commit::FirstStep, commit_log::checkpoint_moved, diverged, load::TableLoad,
+    table_schema::TableSchema,
 };
 use crate::model::{Result, Table, TableName};
 
-impl Warehouse {
+impl WarehouseTarget {
     pub(super) async fn table_has_rows(&self, target: &TableName) -> Result<bool> {
         let count = format!("SELECT count(*) FROM {}", self.session.dialect.table(target));
         Ok(self.session.columns(target).await?.is_some() && self.session.query_number(&count).await? > 0)

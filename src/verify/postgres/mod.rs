@@ -19,7 +19,7 @@ use crate::{
     model::{Result, Table, TypeMapping},
     postgres::{Session, Side, SqlContext},
     source::postgres::{LockedTable, Shaper},
-    target::Definition,
+    target::TableDefinition,
 };
 
 /// Bounds memory where the worker itself sorts the rows of the ranges that differ.
@@ -64,12 +64,12 @@ pub async fn compare(
         hashed: HashQuery::source(shaper, &source.from, by_bits),
         what: &what,
     };
-    let definition = Definition::read(target, &table.target).await.context(Side::Target, &what)?;
+    let definition = TableDefinition::read(target, &table.target).await.context(Side::Target, &what)?;
     let target_side = ComparedSide {
         session: target,
         table,
         shaper: None,
-        hashed: HashQuery::target(table, &definition.rows, by_bits),
+        hashed: HashQuery::target(table, &definition.relation, by_bits),
         what: &what,
     };
 

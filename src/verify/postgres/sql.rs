@@ -7,7 +7,7 @@ use crate::{
     model::{CalculatedColumn, Column, ColumnKind, Expression, Table, TypeMapping, metadata},
     postgres::{binary::output_text_sql, ident, literal},
     source::postgres::Shaper,
-    target::cast,
+    target::cast_expression,
 };
 
 /// Selects one side's rows as `key_hash`, `row_hash`, `key`, `weight` and `adopted`. The values of columns that have a
@@ -47,7 +47,7 @@ impl HashQuery {
             Expression::parse(&column.expression, true).is_ok_and(|parsed| parsed.volatile_word.is_none())
         };
         let holds = |column: &CalculatedColumn| {
-            format!(" AND {}::text IS NOT DISTINCT FROM {}::text", ident(&column.target), cast(column))
+            format!(" AND {}::text IS NOT DISTINCT FROM {}::text", ident(&column.target), cast_expression(column))
         };
         let matches_expressions =
             format!("true{}", table.shaping.calculated.iter().filter(is_deterministic).map(holds).collect::<String>());

@@ -9,8 +9,8 @@ use crate::{
     capture::{Capture, RestartOutcome},
     load::ControlGuard,
     model::{
-        Action, Error, Generation, Operation, Reason, Result, Table, TableName, TablePattern, TableState, check_known,
-        counted,
+        Action, Error, Generation, Operation, Reason, Result, Table, TableName, TablePattern, TableState,
+        check_patterns_match, count_with_noun,
     },
 };
 
@@ -50,7 +50,7 @@ impl Engine {
         permit: ActionPermit,
     ) -> Result<ActionOutcome> {
         let tables = &action.tables;
-        check_known(tables, &self.known_tables(capture))?;
+        check_patterns_match(tables, &self.known_tables(capture))?;
         // An action that changes no table does not hold up later ones.
         let permit = (!affected.is_empty()).then_some(permit);
         match operation {
@@ -77,7 +77,7 @@ impl Engine {
                 let message = format!("{} continued from the new cursor.", count_tables(affected.len()));
                 self.load_now(capture, tables, message, Vec::new()).await
             }
-            Operation::Restore { moment: point, schema } => self.restore(capture, action, *point, schema).await,
+            Operation::Restore { point, schema } => self.restore(capture, action, *point, schema).await,
             Operation::Verify { repair } => self.verify(tables, *repair).await,
         }
     }
@@ -193,5 +193,5 @@ pub fn is_named_exactly(table: &TableName, patterns: &[TablePattern]) -> bool {
 }
 
 pub fn count_tables(tables: usize) -> String {
-    counted(tables as u64, "table")
+    count_with_noun(tables as u64, "table")
 }

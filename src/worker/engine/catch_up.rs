@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::{Engine, housekeeper};
 use crate::{
     capture::Capture,
-    model::{ActionPhase, Error, ErrorClass, Plan, Position, Reason, Result, TablePattern, counted},
+    model::{ActionPhase, Error, ErrorClass, Plan, Position, Reason, Result, TablePattern, count_with_noun},
     source,
     worker_state::{Command, Stage, StateView},
     zone::{GenerationState, ZoneState},
@@ -77,8 +77,8 @@ impl Engine {
         let cleanup = async {
             capture.source.release_log().await?;
             let housekeeper = housekeeper(&capture);
-            housekeeper.record_installs().await?;
-            if housekeeper.is_due() { housekeeper.round().await } else { Ok(()) }
+            housekeeper.record_loaded_generations().await?;
+            if housekeeper.is_due() { housekeeper.run_round().await } else { Ok(()) }
         };
         if let Err(error) = cleanup.await {
             tracing::warn!("{error}");
@@ -98,7 +98,7 @@ impl Engine {
         let Some(mut first) = errors.next() else { return Ok(()) };
         let others = errors.count() as u64;
         if others > 0 {
-            first.remedy += &format!(" {} failed: see `tailrace status`.", counted(others, "more table"));
+            first.remedy += &format!(" {} failed: see `tailrace status`.", count_with_noun(others, "more table"));
         }
         Err(first)
     }
@@ -223,9 +223,9 @@ pub fn is_loaded_or_stopped(generation: &GenerationState, view: &StateView, posi
         return view.load().has_loaded_poll(table, polls, position);
     }
     match view.load().of_generation(table) {
-        Some(loaded) if !table.is_streamed() => loaded.checkpoint_batch >= generation.last_change,
+        Some(loaded) if !table.is_streamed() => loaded.checkpoint_batch >= generation.last_change_batch,
         Some(loaded) if generation.tracked.is_active() => loaded.position >= position,
-        Some(loaded) => loaded.checkpoint_batch >= generation.last_change || loaded.position >= position,
+        Some(loaded) => loaded.checkpoint_batch >= generation.last_change_batch || loaded.position >= position,
         None => !generation.tracked.is_active(),
     }
 }

@@ -37,7 +37,7 @@ pub async fn view_zone(plan: &Plan) -> Result<Option<Zone>> {
         return Ok(None);
     }
     let store = storage::open(&plan.zone.location, &plan.id)?;
-    if Zone::exists(&store).await? { Zone::view(store).await.map(Some) } else { Ok(None) }
+    if Zone::exists(&store).await? { Zone::open_read_only(store).await.map(Some) } else { Ok(None) }
 }
 
 /// Checks the source, the zone and the target, and changes nothing.

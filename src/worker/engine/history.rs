@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 
 use crate::{
     capture::Capture,
-    model::{Error, PointInTime, Reason, Result, counted},
+    model::{Error, PointInTime, Reason, Result, count_with_noun},
     zone::HistoryView,
 };
 
@@ -22,7 +22,8 @@ pub fn out_of_reach(headline: &str, reasons: &[String], history: &HistoryView) -
     let (named, others) = reasons.split_at(reasons.len().min(MAX_TABLES_NAMED));
     let mut cause = format!("{headline}: {}.", named.join("; "));
     if !others.is_empty() {
-        cause += &format!(" That point is also out of reach for {}.", counted(others.len() as u64, "more table"));
+        cause +=
+            &format!(" That point is also out of reach for {}.", count_with_noun(others.len() as u64, "more table"));
     }
     if let Some(time) = history.start.and_then(|(_, time_ms)| DateTime::from_timestamp_millis(time_ms)) {
         cause += &format!(" The File Zone's oldest batch was written at {}.", PointInTime::Time(time));

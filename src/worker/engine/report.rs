@@ -87,9 +87,9 @@ fn tracked_table(generation: &GenerationState, zone: &ZoneState, view: &StateVie
     let is_target_unknown = !view.load().has_read_checkpoints && generation.snapshot_done().is_some();
     let is_backfilled = view.load().of_generation(table).is_some()
         || (is_target_unknown
-            && (generation.installed
+            && (generation.is_in_target
                 || generation.is_repeated_full_load()
-                || generation.began < zone.floor_of(generation)));
+                || generation.first_batch < zone.floor_of(generation)));
     let blocked = || {
         view.status
             .warnings
@@ -153,8 +153,8 @@ fn uncaptured_table(name: &TableName, generation: Option<&GenerationState>, view
 
 fn progress(snapshot: &SnapshotState, done: bool) -> SnapshotProgress {
     // The catalog's row estimate may be far off, so it is used only for the chunks that are still unread.
-    let unread = (snapshot.chunks() - snapshot.finished.len()) as u64;
-    let read = snapshot.rows - snapshot.begun.values().sum::<u64>();
+    let unread = (snapshot.chunks() - snapshot.finished_chunks.len()) as u64;
+    let read = snapshot.rows - snapshot.unfinished_chunks.values().sum::<u64>();
     let expected = read + snapshot.rows_estimated * unread / snapshot.chunks().max(1) as u64;
     SnapshotProgress { rows_copied: snapshot.rows, rows_estimated: expected.max(snapshot.rows), done }
 }

@@ -42,10 +42,10 @@ impl Engine {
                 Arc::make_mut(table).apply_hiding_rules_of(current.table())?;
             }
         }
-        let loader = self.loader(capture).as_guest(short_hash(&format!("{} {}", plan.id, action.name)));
+        let loader = self.loader(capture).for_restore(short_hash(&format!("{} {}", plan.id, action.name)));
         if let Err(mut error) = loader.restore(&history, &tables).await {
             if error.class() == ErrorClass::NeedsFix {
-                loader.abandon_snapshots().await?;
+                loader.drop_staging_tables().await?;
             }
             if error.reason == Reason::TableExists {
                 error.remedy = "Restore into another schema, or drop that table.".into();
@@ -70,7 +70,7 @@ fn restorable_generations<'a>(
         by_table.entry(&generation.table.name).or_default().push(generation);
     }
     let covers_position = |generation: &&&GenerationHistory| {
-        history.span(generation).is_some_and(|(first, last)| (first..=last).contains(&history.position))
+        history.restorable_range(generation).is_some_and(|(first, last)| (first..=last).contains(&history.position))
     };
     let mut restorable = Vec::new();
     let mut reasons = Vec::new();
@@ -100,10 +100,10 @@ fn restorable_generations<'a>(
 
 /// Whether the table was polled, dropped, skipped or not yet tracked at the history's position.
 fn was_not_streamed(current: &GenerationState, generations: &[&GenerationHistory], history: &HistoryView) -> bool {
-    match generations.iter().rfind(|generation| generation.began <= history.batch) {
-        Some(generation) => generation.left && generation.until < Some(history.position),
+    match generations.iter().rfind(|generation| generation.first_batch <= history.batch) {
+        Some(generation) => generation.was_dropped_or_skipped && generation.until < Some(history.position),
         None => {
-            history.later.contains(&current.table().name)
+            history.tables_added_later.contains(&current.table().name)
                 || !current.table().is_streamed()
                 || (!current.tracked.is_active() && generations.is_empty())
         }
@@ -112,13 +112,13 @@ fn was_not_streamed(current: &GenerationState, generations: &[&GenerationHistory
 
 fn why_not_restorable(table: &Table, generations: &[&GenerationHistory], history: &HistoryView) -> String {
     let name = &table.name;
-    let spans = generations.iter().filter_map(|generation| history.span(generation));
+    let spans = generations.iter().filter_map(|generation| history.restorable_range(generation));
     let spans: Vec<_> = spans.map(|(first, last)| format!("from {first} to {last}")).collect();
     if !spans.is_empty() {
         format!("the File Zone only covers {name} {}", spans.join(" and "))
     } else if !table.is_streamed() {
         format!("{name} is not streamed, and only tables in Log mode can be restored")
-    } else if table.start == BackfillMode::Skipped {
+    } else if table.backfill_mode == BackfillMode::Skipped {
         format!("the File Zone has no snapshot of {name}, because its historical load was skipped")
     } else {
         // The history does not always show whether the snapshot has expired or is unfinished.
@@ -141,7 +141,7 @@ fn tables_to_create<'a>(
         let table = Table {
             target: TableName::new(schema, name),
             loading: Loading::default(),
-            start: BackfillMode::Snapshot,
+            backfill_mode: BackfillMode::Snapshot,
             ..(*generation.table).clone()
         };
         tables.push((Arc::new(table), generation));

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     capture::Capture,
-    load::Move,
+    load::RepositionOutcome,
     model::{Action, Error, PointInTime, Position, Reason, Result},
     zone::{GenerationState, HistoryView, ZoneState},
 };
@@ -28,7 +28,7 @@ impl Engine {
         let mut generations = movable_generations(&capture.zone.state(), affected)?;
         // A retried action must not move a table twice: loading may have continued, and it would be rewound.
         let action_digest = crc32fast::hash(action.name.as_bytes());
-        generations.retain(|generation| generation.reposition.by != Some(action_digest));
+        generations.retain(|generation| generation.reposition.action_digest != Some(action_digest));
         let reasons: Vec<_> =
             generations.iter().filter_map(|generation| why_out_of_reach(generation, &history)).collect();
         if !reasons.is_empty() {
@@ -41,12 +41,12 @@ impl Engine {
         let mut resyncs = Vec::new();
         for (table, table_move) in generations.iter().map(GenerationState::table).zip(moves) {
             let effect = match table_move {
-                Move::Back => "its changes are loaded again".into(),
-                Move::Forward(None) => "it has no changes to skip".into(),
-                Move::Forward(Some(from)) => {
+                RepositionOutcome::Back => "its changes are loaded again".into(),
+                RepositionOutcome::Forward(None) => "it has no changes to skip".into(),
+                RepositionOutcome::Forward(Some(from)) => {
                     format!("its changes from {from} on are skipped, so it differs from its source")
                 }
-                Move::Reload(reason) => {
+                RepositionOutcome::Resync(reason) => {
                     resyncs.push((table.name.clone(), Some(table.generation)));
                     format!("it is resynced, because {reason}")
                 }
@@ -84,8 +84,8 @@ fn why_out_of_reach(generation: &GenerationState, history: &HistoryView) -> Opti
     // The rows of an append-only table's snapshot carry the snapshot's position, and going back must not delete them.
     let margin = u64::from(table.is_append_only());
     let after_snapshot =
-        generation.snapshot.as_ref().map_or(Position(0), |snapshot| Position(snapshot.position.0 + margin));
-    let first = history.first_of(table.generation).max(after_snapshot);
+        generation.snapshot.as_ref().map_or(Position::START, |snapshot| Position(snapshot.position.0 + margin));
+    let first = history.changes_retained_from(table.generation).max(after_snapshot);
     if (first..=history.end).contains(&history.position) {
         None
     } else if first > history.end {

@@ -71,7 +71,7 @@ async fn last_load(plan: &Plan, zone: &Arc<Zone>, policy: DeletionPolicy) -> Res
         failed = loader.run() => failed?,
         drained = wait_until_drained(zone, &worker) => drained?,
     }
-    if policy == DeletionPolicy::Delete { loader.abandon_snapshots().await } else { Ok(()) }
+    if policy == DeletionPolicy::Delete { loader.drop_staging_tables().await } else { Ok(()) }
 }
 
 async fn wait_until_drained(zone: &Zone, worker: &WorkerState) -> Result<()> {
@@ -100,7 +100,7 @@ fn is_drained(zone: &Zone, worker: &WorkerState) -> Result<bool> {
     let can_load = |generation: &&GenerationState| {
         let snapshot = generation.snapshot.as_ref();
         !pending.resyncs.contains_key(&generation.table().name)
-            && snapshot.is_some_and(|snapshot| snapshot.done.is_some() && snapshot.position <= captured)
+            && snapshot.is_some_and(|snapshot| snapshot.done_in_batch.is_some() && snapshot.position <= captured)
     };
     Ok(view.load().batch >= Some(state.head)
         && state.tables.values().filter(can_load).all(|generation| is_loaded_or_stopped(generation, &view, captured)))

@@ -23,7 +23,7 @@ fn view_at(position: u64, journal: &[Manifest], deleted_file: Option<&str>) -> H
 }
 
 fn restorable(view: &HistoryView, generation: i64) -> Option<(u64, u64)> {
-    view.span(&view.generations[&Generation(generation)]).map(|(first, last)| (first.0, last.0))
+    view.restorable_range(&view.generations[&Generation(generation)]).map(|(first, last)| (first.0, last.0))
 }
 
 #[test]
@@ -39,22 +39,25 @@ fn a_deleted_file_prevents_a_restore() {
     let journal = journal();
     let without_snapshot = view_at(25, &journal, journal[1].parts[0].file());
     assert_eq!(restorable(&without_snapshot, 1), None);
-    assert_eq!(without_snapshot.first_of(Generation(1)), Position(10));
+    assert_eq!(without_snapshot.changes_retained_from(Generation(1)), Position(10));
 
     let without_changes = view_at(25, &journal, journal[2].parts[0].file());
     assert_eq!(restorable(&without_changes, 1), None);
-    assert_eq!(without_changes.first_of(Generation(1)), Position(20));
+    assert_eq!(without_changes.changes_retained_from(Generation(1)), Position(20));
 }
 
 #[test]
 fn a_resync_or_a_drop_ends_a_generation() {
     let mut journal = journal();
     journal.push(manifest(5, [define(table(3)), captured(40), plan_snapshot(3, 40, 0)], []));
-    let dropped = TrackedTable { ends: Some(CaptureEnd::At(Position(45))), ..tracked(table(3)) };
+    let dropped = TrackedTable { capture_end: Some(CaptureEnd::At(Position(45))), ..tracked(table(3)) };
     journal.push(manifest(6, [Entry::Table(dropped.into()), captured(50)], []));
     let view = view_at(25, &journal, None);
     assert_eq!((restorable(&view, 1), restorable(&view, 3)), (Some((10, 30)), Some((40, 45))));
-    assert_eq!(view.generations.values().map(|history| history.left).collect::<Vec<_>>(), [false, true]);
+    assert_eq!(
+        view.generations.values().map(|history| history.was_dropped_or_skipped).collect::<Vec<_>>(),
+        [false, true]
+    );
 }
 
 #[test]
@@ -75,5 +78,5 @@ fn a_position_that_goes_back_discards_the_earlier_history() {
     journal.push(manifest(5, [define(table(3)), captured(5)], []));
     let view = view_at(25, &journal, None);
     assert_eq!(view.generations.keys().collect::<Vec<_>>(), [&Generation(3)]);
-    assert_eq!((view.first_of(Generation(3)), view.end), (Position(5), Position(5)));
+    assert_eq!((view.changes_retained_from(Generation(3)), view.end), (Position(5), Position(5)));
 }

@@ -19,7 +19,7 @@ fn append_only(generation: i64) -> Table {
 }
 
 fn raise_floor(floor: BatchId, behind: Vec<(Generation, BatchId)>) -> Entry {
-    Entry::Housekeeping(HousekeepingRecord { floor, behind, ..Default::default() })
+    Entry::Housekeeping(HousekeepingRecord { floor, behind_floor: behind, ..Default::default() })
 }
 
 #[test]
@@ -27,11 +27,17 @@ fn a_new_generation_replaces_the_old_one_and_keeps_its_counts() {
     let mut zone = ZoneState::default();
     apply(&mut zone, [define(table(1)), plan_snapshot(1, 10, 0)], [changes(1, 1)]);
     apply(&mut zone, [define(table(1))], []);
-    assert_eq!((current(&zone).began, current(&zone).last_change, current(&zone).snapshot_done()), (1, 1, Some(1)));
+    assert_eq!(
+        (current(&zone).first_batch, current(&zone).last_change_batch, current(&zone).snapshot_done()),
+        (1, 1, Some(1))
+    );
 
     // Changes of the replaced generation do not count towards the new one.
     apply(&mut zone, [define(table(3))], [changes(1, 3)]);
-    assert_eq!((current(&zone).began, current(&zone).last_change, current(&zone).snapshot_done()), (3, 0, None));
+    assert_eq!(
+        (current(&zone).first_batch, current(&zone).last_change_batch, current(&zone).snapshot_done()),
+        (3, 0, None)
+    );
     assert_eq!(current(&zone).counts.inserts, 1);
     assert!(zone.generation(&name(), Generation(1)).is_none());
 }
@@ -61,12 +67,15 @@ fn a_snapshot_is_done_with_its_last_chunk() {
     let mut zone = ZoneState::default();
     apply(&mut zone, [define(table(1)), plan_snapshot(1, 10, 2)], []);
     apply(&mut zone, [snapshot_step(1, SnapshotStep::ChunkRead(1))], [snapshot_rows(1, 2, 1, 5)]);
-    assert_eq!(snapshot(&zone).done, None);
-    assert!(snapshot(&zone).begun.is_empty());
+    assert_eq!(snapshot(&zone).done_in_batch, None);
+    assert!(snapshot(&zone).unfinished_chunks.is_empty());
 
     apply(&mut zone, [snapshot_step(1, SnapshotStep::ChunkRead(0))], [snapshot_rows(1, 3, 0, 2)]);
     apply(&mut zone, [snapshot_step(1, SnapshotStep::Resumed { position: Position(20) })], []);
-    assert_eq!((snapshot(&zone).done, snapshot(&zone).rows, snapshot(&zone).position), (Some(3), 7, Position(10)));
+    assert_eq!(
+        (snapshot(&zone).done_in_batch, snapshot(&zone).rows, snapshot(&zone).position),
+        (Some(3), 7, Position(10))
+    );
 }
 
 #[test]
@@ -79,18 +88,21 @@ fn a_resumed_snapshot_is_done_only_after_changed_keys_are_reread() {
         apply(&mut zone, [], [snapshot_rows(1, 3, 1, 3)]);
         apply(&mut zone, [snapshot_step(1, SnapshotStep::Resumed { position })], []);
         assert_eq!(snapshot(&zone).rows, 5);
-        assert!(snapshot(&zone).begun.contains_key(&1), "the next read of chunk 1 must replace its rows");
+        assert!(snapshot(&zone).unfinished_chunks.contains_key(&1), "the next read of chunk 1 must replace its rows");
 
         apply(&mut zone, [snapshot_step(1, SnapshotStep::ChunkRead(1))], [snapshot_rows(1, 5, 1, 4)]);
-        assert_eq!(snapshot(&zone).done, None);
+        assert_eq!(snapshot(&zone).done_in_batch, None);
         apply(&mut zone, [snapshot_step(1, SnapshotStep::ChangedKeysReread)], []);
-        assert_eq!((snapshot(&zone).done, snapshot(&zone).rows, snapshot(&zone).position), (Some(6), 9, position));
+        assert_eq!(
+            (snapshot(&zone).done_in_batch, snapshot(&zone).rows, snapshot(&zone).position),
+            (Some(6), 9, position)
+        );
     }
 }
 
 #[test]
 fn a_poll_cannot_overwrite_a_cursor_that_was_set_while_it_ran() {
-    let cursor = |horizon| Cursor { horizon: Some(horizon), ..Default::default() };
+    let cursor = |horizon| Cursor { transaction_horizon: Some(horizon), ..Default::default() };
     let mut zone = ZoneState::default();
     apply(&mut zone, [define(table(1))], []);
     let running_poll = current(&zone).cursor_update(cursor(100));
@@ -129,9 +141,13 @@ fn housekeeping_forgets_released_files_and_notes_how_much_of_a_snapshot_is_gone(
         apply(&mut zone, [], [part.clone()]);
     }
     let released = parts[..2].iter().map(|part| part.file().unwrap().to_owned()).collect();
-    apply(&mut zone, [Entry::Housekeeping(HousekeepingRecord { floor: 4, released, ..Default::default() })], []);
+    apply(
+        &mut zone,
+        [Entry::Housekeeping(HousekeepingRecord { floor: 4, released_files: released, ..Default::default() })],
+        [],
+    );
     assert_eq!(zone.files.iter().map(|(batch, _)| *batch).collect::<Vec<_>>(), [4]);
-    assert_eq!((zone.floor, current(&zone).released), (4, 2));
+    assert_eq!((zone.floor, current(&zone).last_released_batch), (4, 2));
 }
 
 #[test]

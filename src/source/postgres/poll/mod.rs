@@ -226,7 +226,7 @@ pub async fn check_cursor(session: &Session, tracked: &TrackedTable, cursor: &Cu
         .await
         .context(Side::Source, &what)?;
     let oldest = oldest_open_transaction(session).await.context(Side::Source, &what)?;
-    if cursor.horizon > Some(oldest) {
+    if cursor.transaction_horizon > Some(oldest) {
         let cause = format!("The xmin given for {name} is a transaction id that the source has not reached");
         return Err(Error::new(Reason::InvalidSpec, cause, format!("Give one from 0 to {oldest}.")));
     }

@@ -37,7 +37,7 @@ pub fn unread(table: &Table, cursor: &Cursor) -> String {
     });
     let by_count = (!extract.incrementing_columns.is_empty()).then(|| beyond_count(table, bound));
     let by_columns = by_time.into_iter().chain(by_count).reduce(|time, count| format!("{time} OR {count}"));
-    let by_transaction = cursor.horizon.map(written_since);
+    let by_transaction = cursor.transaction_horizon.map(written_since);
     format!("({}) AND {}", by_columns.as_deref().unwrap_or("true"), by_transaction.as_deref().unwrap_or("true"))
 }
 

@@ -84,7 +84,7 @@ impl Evaluator<'_> {
         };
         let read: BTreeSet<_> = table.shaping.formulas().flat_map(|formula| &formula.reads).collect();
         for (input, at) in read.into_iter().filter_map(|id| table.shaping.inputs.get(id).zip(layout.index_of(*id))) {
-            send(texts(&rows, at), &input.declared, &input.name)?;
+            send(texts(&rows, at), &input.cast_type, &input.name)?;
         }
         let can_tell = |row: &PendingRow| filter.is_none_or(|filter: &Formula| layout.can_evaluate(row, filter));
         send(flags(&can_tell), "bool", "_tailrace_known")?;
@@ -153,7 +153,7 @@ impl Evaluator<'_> {
                 column(at).ok_or_else(|| Error::new(Reason::InvalidValue, "a column of its key was dropped", ""))?;
             let own = &layout.table.columns[at];
             let (name, declared) = match layout.table.shaping.inputs.get(&own.id) {
-                Some(input) => (name, &input.declared),
+                Some(input) => (name, &input.cast_type),
                 // The column's real type is not known, as with an enum, so it is compared as text.
                 None if own.kind == ColumnKind::Other && own.canonical_type.starts_with("text") => {
                     (format!("{name}::{}", own.canonical_type), &own.canonical_type)

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use tokio_postgres::{Error as SqlError, error::DbError};
 
 use crate::{
-    model::{Attribute, ColumnId, ColumnKind, Expression, Input, USE_A_LOGIC_RIVER, not_deterministic},
+    model::{Attribute, ColumnId, ColumnKind, Expression, FormulaInput, USE_A_LOGIC_RIVER, not_deterministic},
     postgres::{Session, ident},
     source::{discovery::DiscoveredTable, postgres::catalog::Types},
 };
@@ -61,11 +61,11 @@ impl<'a> Planner<'a> {
         Ok(Self { session, declarations, collations, answers: HashMap::new() })
     }
 
-    pub fn input(&self, table: u32, attribute: &Attribute) -> Input {
+    pub fn input(&self, table: u32, attribute: &Attribute) -> FormulaInput {
         let sql_type = self.declarations.get(&(attribute.type_oid, attribute.type_modifier));
         let collation = self.collations.get(&(table, attribute.id));
         let declared = [sql_type.map_or("text", String::as_str), collation.map_or("", String::as_str)].concat();
-        Input { name: attribute.name.clone(), declared }
+        FormulaInput { name: attribute.name.clone(), cast_type: declared }
     }
 
     /// `sql` is `written`, in parentheses or a cast.
@@ -73,11 +73,11 @@ impl<'a> Planner<'a> {
         &mut self,
         sql: &str,
         written: &Expression,
-        columns: &[Input],
+        columns: &[FormulaInput],
         purpose: Purpose,
     ) -> Result<Answer, SqlError> {
         let row: Vec<_> =
-            columns.iter().map(|input| format!("NULL::{} AS {}", input.declared, ident(&input.name))).collect();
+            columns.iter().map(|input| format!("NULL::{} AS {}", input.cast_type, ident(&input.name))).collect();
         // Putting the SQL in a WHERE clause makes the server refuse aggregates, window and set-returning functions.
         let test = if purpose == Purpose::Filter { "" } else { "IS NULL" };
         let statement =

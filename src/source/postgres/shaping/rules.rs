@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, HashSet};
 use super::planner::{Planner, Purpose};
 use crate::{
     model::{
-        CalculatedColumn, Column, ColumnId, ColumnKind, ColumnRule, Derivation, Expression, Formula, Input, Naming,
-        Plan, Result, SOURCE_COLUMN, ShapingRules, typo,
+        CalculatedColumn, Column, ColumnId, ColumnKind, ColumnRule, Derivation, Expression, Formula, FormulaInput,
+        Naming, Plan, Result, SOURCE_COLUMN, ShapingRules, typo,
     },
     postgres::{Session, Side, SqlContext, ident},
     source::{
@@ -132,9 +132,9 @@ impl TableRules<'_, '_> {
             self.table.columns.retain(|column| column.id != id);
             return Ok(());
         }
-        let mut derivation = Derivation { typed: rule.sql_type.is_some(), ..Default::default() };
+        let mut derivation = Derivation { has_explicit_type: rule.sql_type.is_some(), ..Default::default() };
         let mut new_type = None;
-        if rule.source_expression.is_some() || derivation.typed {
+        if rule.source_expression.is_some() || derivation.has_explicit_type {
             let field = if rule.source_expression.is_some() { "sourceExpression" } else { "type" };
             let text = rule.source_expression.clone().unwrap_or_else(|| ident(name));
             let subject = format!("the {field} of the column {name}");
@@ -190,7 +190,7 @@ impl TableRules<'_, '_> {
     }
 
     /// Records that the rules read these columns, and returns how each is declared.
-    fn add_inputs(&mut self, ids: &[ColumnId]) -> Vec<Input> {
+    fn add_inputs(&mut self, ids: &[ColumnId]) -> Vec<FormulaInput> {
         let attributes = ids.iter().filter_map(|&id| self.table.fingerprint.attribute(id));
         let inputs: Vec<_> =
             attributes.map(|attribute| (attribute.id, self.planner.input(self.table.source_id, attribute))).collect();
@@ -265,9 +265,9 @@ impl TableRules<'_, '_> {
                 self.formula(&format!("the type of the column {name}"), "NULL", Some(cast), Purpose::Value).await?.1
             }
             None => {
-                let input = |column: &Column| Input {
+                let input = |column: &Column| FormulaInput {
                     name: naming.requested_name(column),
-                    declared: column.canonical_type.clone(),
+                    cast_type: column.canonical_type.clone(),
                 };
                 let inputs: Vec<_> = self.table.columns.iter().map(input).collect();
                 let sql = format!("({})", written.sql);
@@ -281,7 +281,7 @@ impl TableRules<'_, '_> {
                 })?
             }
         };
-        let target = rule.target_name.clone().unwrap_or_else(|| naming.clean(name));
+        let target = rule.target_name.clone().unwrap_or_else(|| naming.sanitize(name));
         self.table.shaping.calculated.push(CalculatedColumn { target, expression: written.sql, kind, canonical_type });
         Ok(())
     }
@@ -295,7 +295,7 @@ impl TableRules<'_, '_> {
         let given = given.chain(shaping.calculated.iter().map(|column| &column.target));
         let mut taken: HashSet<_> = Naming::reserved_columns().collect();
         let mut given = given.filter(|name| !name.is_empty());
-        match given.find(|name| !taken.insert(self.plan.target.naming.comparable(name))) {
+        match given.find(|name| !taken.insert(self.plan.target.naming.comparison_key(name))) {
             Some(name) => {
                 Err(format!("two columns would be named {name}. Give one of them another targetName.").into())
             }

@@ -57,7 +57,7 @@ fn server_gap(origin: &StreamOrigin, captured: Position, server: &ServerState) -
     }
     let has_same_history = server.timeline == origin.timeline || server.fork.is_some_and(|fork| fork >= captured);
     // A server that was restored from a disk snapshot keeps its timeline, and may have written past `captured` since.
-    let has_restarted = origin.started.as_ref().is_some_and(|started| *started != server.started);
+    let has_restarted = origin.server_start_time.as_ref().is_some_and(|started| *started != server.started);
     let has_lost_wal = has_restarted && server.recovered_to.is_some_and(|end| end < captured);
     (!has_same_history || has_lost_wal || server.position < captured)
         .then(|| format!("The source has gone back to before {captured}, after a failover or a restore"))
@@ -93,7 +93,7 @@ mod tests {
             publication_version: 1,
             publication: None,
             follows_lost_zone: false,
-            started: Some("monday".into()),
+            server_start_time: Some("monday".into()),
         }
     }
 

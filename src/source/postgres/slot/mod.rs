@@ -73,7 +73,7 @@ pub(super) async fn open(
         slot: name.clone(),
         publication_version: publication.version,
         publication: Some(publication.name.clone()),
-        started: Some(server.started.clone()),
+        server_start_time: Some(server.started.clone()),
         follows_lost_zone: recorded.as_ref().map_or(is_new_zone && was_in_use, |recorded| recorded.follows_lost_zone),
     };
 

@@ -348,6 +348,6 @@ impl HeldMessage {
 /// text.
 fn can_read_binary(table: &Table) -> bool {
     !table.shaping.changes_rows()
-        && table.start != BackfillMode::Skipped
+        && table.backfill_mode != BackfillMode::Skipped
         && table.columns.iter().all(|column| column.kind != ColumnKind::Other)
 }

@@ -15,7 +15,7 @@ use crate::{
     target::{
         layout::Limits,
         warehouse::{
-            Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
+            Client, ColumnDef, Dialect, QueryResult, StagingTable, TextRow,
             cells::kind_of,
             client::{PAGE_BYTES, classify_error, row_bytes, vendor_error},
             dialect::{COMMON_ERA, Capabilities, list, standard_type, text_if_unsupported},
@@ -35,7 +35,7 @@ type NextPage = (String, usize);
 const NAME: &str = "Athena";
 
 const CAPABILITIES: Capabilities = Capabilities {
-    limits: Limits { name: NAME, days: COMMON_ERA, longest: 32_000_000, ..Limits::PARQUET },
+    limits: Limits { name: NAME, day_range: COMMON_ERA, max_value_bytes: 32_000_000, ..Limits::PARQUET },
     quotes: ('"', '"'),
     backslash_escapes: false,
     max_transaction_statements: None,
@@ -90,7 +90,11 @@ impl Athena {
 
     /// Athena's page size is in rows, however wide. So the first page is short, and each page's widest row sizes the
     /// next.
-    async fn page(&self, id: &str, next: Option<NextPage>) -> Result<(Vec<ColumnDef>, (Vec<Cells>, Option<NextPage>))> {
+    async fn page(
+        &self,
+        id: &str,
+        next: Option<NextPage>,
+    ) -> Result<(Vec<ColumnDef>, (Vec<TextRow>, Option<NextPage>))> {
         let (token, length) = next.map_or((None, FIRST_PAGE_ROWS), |(token, length)| (Some(token), length));
         let has_names = token.is_none();
         let request = json!({"QueryExecutionId": id, "NextToken": token, "MaxResults": length});
@@ -105,7 +109,7 @@ impl Athena {
         };
         let columns = items(&page["ResultSet"]["ResultSetMetadata"]["ColumnInfo"]).iter().map(column_def).collect();
         let read = |row: &Json| items(&row["Data"]).iter().map(|value| cell(&value["VarCharValue"])).collect();
-        let rows: Vec<Cells> = items(&page["ResultSet"]["Rows"]).iter().skip(has_names.into()).map(read).collect();
+        let rows: Vec<TextRow> = items(&page["ResultSet"]["Rows"]).iter().skip(has_names.into()).map(read).collect();
         let widest = rows.iter().map(|row| row_bytes(row)).max();
         let length = widest.map_or(length, |widest| (PAGE_BYTES / widest.max(1)).clamp(1, MAX_PAGE_ROWS));
         Ok((columns, (rows, cell(&page["NextToken"]).map(|token| (token, length)))))

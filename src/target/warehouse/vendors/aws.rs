@@ -6,8 +6,8 @@ use url::Url;
 use crate::{
     model::{Result, Warehouse},
     target::warehouse::{
-        auth::Login,
-        http::{Call, Http, Reply, Verdict, address},
+        auth::Authenticator,
+        http::{Call, Http, Reply, RetryClass, endpoint_url},
     },
 };
 
@@ -28,19 +28,19 @@ pub struct Aws {
 impl Aws {
     pub fn new(service: Service, region: &str, endpoint: Option<&String>, warehouse: &Warehouse) -> Result<Self> {
         let classify = |reply: &Reply| {
-            if reply.says(&["ThrottlingException", "TooManyRequestsException", "ExceededException"]) {
-                Some(Verdict::Throttled)
-            } else if reply.says(&["ExpiredToken", "UnrecognizedClient", "InvalidSignature"]) {
-                Some(Verdict::Unauthorized)
+            if reply.error_mentions(&["ThrottlingException", "TooManyRequestsException", "ExceededException"]) {
+                Some(RetryClass::Throttled)
+            } else if reply.error_mentions(&["ExpiredToken", "UnrecognizedClient", "InvalidSignature"]) {
+                Some(RetryClass::Unauthorized)
             } else {
                 None
             }
         };
-        let login = Login::aws(warehouse.staging_credentials(), service.name, region)?;
+        let login = Authenticator::aws(warehouse.staging_credentials(), service.name, region)?;
         let suffix = if region.starts_with("cn-") { ".cn" } else { "" };
         Ok(Self {
-            http: Http::new(service.vendor, login, None)?.judged_by(classify),
-            url: address(endpoint, &format!("https://{}.{region}.amazonaws.com{suffix}", service.name))?,
+            http: Http::new(service.vendor, login, None)?.with_classifier(classify),
+            url: endpoint_url(endpoint, &format!("https://{}.{region}.amazonaws.com{suffix}", service.name))?,
             target: service.target,
         })
     }

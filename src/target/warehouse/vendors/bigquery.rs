@@ -16,12 +16,12 @@ use crate::{
     target::{
         layout::Limits,
         warehouse::{
-            Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
-            auth::{Login, Signer, Tokens, no_identity},
+            Client, ColumnDef, Dialect, QueryResult, StagingTable, TextRow,
+            auth::{Authenticator, Signer, Tokens, no_identity},
             cells::{kind_of, print},
             client::{classify_error, malformed_response, vendor_error},
             dialect::{COMMON_ERA, Capabilities, standard_type, text_if_unsupported},
-            http::{Call, Http, Reply, Verdict, address, cell, invalid, items, poll, text},
+            http::{Call, Http, Reply, RetryClass, cell, endpoint_url, invalid_target, items, poll, text},
             staging_location::parquet,
         },
     },
@@ -33,7 +33,7 @@ const RESERVED: [&str; 7] =
     ["_PARTITION", "_TABLE_", "_FILE_", "_ROW_TIMESTAMP", "__ROOT__", "_COLIDENTIFIER", "_CHANGE_"];
 
 const CAPABILITIES: Capabilities = Capabilities {
-    limits: Limits { name: NAME, days: COMMON_ERA, longest: 100_000_000, ..Limits::PARQUET },
+    limits: Limits { name: NAME, day_range: COMMON_ERA, max_value_bytes: 100_000_000, ..Limits::PARQUET },
     quotes: ('`', '`'),
     backslash_escapes: true,
     // A transaction can change at most 100 tables.
@@ -66,17 +66,17 @@ impl BigQuery {
             _ => return Err(no_credentials()),
         };
         let classify = |reply: &Reply| {
-            if reply.says(&["\"rateLimitExceeded\""]) {
-                Some(Verdict::Throttled)
-            } else if reply.says(&["\"backendError\"", "\"internalError\""]) {
-                Some(Verdict::Unknown)
+            if reply.error_mentions(&["\"rateLimitExceeded\""]) {
+                Some(RetryClass::Throttled)
+            } else if reply.error_mentions(&["\"backendError\"", "\"internalError\""]) {
+                Some(RetryClass::Unknown)
             } else {
                 None
             }
         };
         Ok(Self {
-            http: Http::new(NAME, Login::Bearer(tokens), None)?.judged_by(classify),
-            url: address(settings.endpoint.as_ref(), "https://bigquery.googleapis.com")?,
+            http: Http::new(NAME, Authenticator::Bearer(tokens), None)?.with_classifier(classify),
+            url: endpoint_url(settings.endpoint.as_ref(), "https://bigquery.googleapis.com")?,
             settings: settings.clone(),
         })
     }
@@ -96,7 +96,7 @@ impl BigQuery {
         let reply = self.http.send(call.safe()).await?;
         // A 409 means that an earlier attempt of this request created the job.
         if !reply.is_success() && reply.status != 409 {
-            return Err(self.http.refusal(&reply));
+            return Err(self.http.error_from(&reply));
         }
         let first = reply.json().unwrap_or_default();
         let id = first["jobReference"]["jobId"].as_str().map_or(id, Into::into);
@@ -131,7 +131,7 @@ impl BigQuery {
         self.complete(call.json(&job), job_id(id)).await
     }
 
-    async fn page(&self, id: &str, token: Option<String>) -> Result<(Vec<ColumnDef>, (Vec<Cells>, Option<String>))> {
+    async fn page(&self, id: &str, token: Option<String>) -> Result<(Vec<ColumnDef>, (Vec<TextRow>, Option<String>))> {
         let call =
             self.get("queries", id).query("formatOptions.useInt64Timestamp", "true").query("maxResults", "10000");
         let page = self.http.json(token.iter().fold(call, |call, token| call.query("pageToken", token))).await?;
@@ -152,10 +152,10 @@ impl BigQuery {
 }
 
 fn service_account(key: &Secret) -> Result<Tokens> {
-    let key: Json =
-        serde_json::from_str(key.expose()).map_err(|_| invalid("keyFrom is not a service account's JSON key"))?;
+    let key: Json = serde_json::from_str(key.expose())
+        .map_err(|_| invalid_target("keyFrom is not a service account's JSON key"))?;
     let signer = Signer::new(text(&key["private_key"]), "The private_key in keyFrom")?;
-    let url = address(cell(&key["token_uri"]).as_ref(), "https://oauth2.googleapis.com/token")?;
+    let url = endpoint_url(cell(&key["token_uri"]).as_ref(), "https://oauth2.googleapis.com/token")?;
     let claims = json!({"iss": key["client_email"], "scope": SCOPE, "aud": url.as_str()});
     Ok(Tokens::oauth(NAME, url, move || {
         let grant = "urn:ietf:params:oauth:grant-type:jwt-bearer".into();
@@ -218,7 +218,7 @@ impl Client for BigQuery {
         let begin = Call::post(&self.url, &["upload", "bigquery", "v2", "projects", project, "jobs"]);
         let begun = self.http.send(begin.query("uploadType", "resumable").json(&self.job(&id, load)).safe()).await?;
         if !begun.is_success() {
-            return Err(self.http.refusal(&begun));
+            return Err(self.http.error_from(&begun));
         }
         let location = begun.header("location").and_then(|location| Url::parse(location).ok());
         let location = location.ok_or_else(|| malformed_response(NAME, "an upload URL"))?;

@@ -13,14 +13,14 @@ use crate::{
     target::{
         layout::Limits,
         warehouse::{
-            Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
-            auth::Login,
+            Client, ColumnDef, Dialect, QueryResult, StagingTable, TextRow,
+            auth::Authenticator,
             cells::kind_of,
             client::{classify_error, into_pages, malformed_response, vendor_error},
             commit_log::CommitStep,
             dialect::{Alteration, Capabilities},
             dml::{Dml, TOMBSTONE},
-            http::{Call, Http, Reply, Verdict, address},
+            http::{Call, Http, Reply, RetryClass, endpoint_url},
             staging_location::parquet,
         },
     },
@@ -33,7 +33,7 @@ const FROM_EMPTY: &str = "allow_replace_partition_from_empty_source";
 
 const CAPABILITIES: Capabilities = Capabilities {
     // The years 1900 to 2299.
-    limits: Limits { name: NAME, days: -25_567..=120_529, ..Limits::PARQUET },
+    limits: Limits { name: NAME, day_range: -25_567..=120_529, ..Limits::PARQUET },
     quotes: ('`', '`'),
     backslash_escapes: true,
     max_transaction_statements: None,
@@ -60,19 +60,21 @@ pub struct ClickHouse {
 impl ClickHouse {
     pub fn new(settings: &warehouse::ClickHouse, warehouse: &Warehouse) -> Result<Self> {
         let login = match &warehouse.login {
-            model::warehouse::Login::Password(password) => Login::Fixed("x-clickhouse-key", "", password.clone()),
-            _ => Login::None,
+            model::warehouse::Login::Password(password) => {
+                Authenticator::Fixed("x-clickhouse-key", "", password.clone())
+            }
+            _ => Authenticator::None,
         };
         let classify = |reply: &Reply| match reply.header(EXCEPTION)? {
-            "192" | "193" | "194" | "516" => Some(Verdict::Unauthorized),
-            "202" => Some(Verdict::Throttled),
+            "192" | "193" | "194" | "516" => Some(RetryClass::Unauthorized),
+            "202" => Some(RetryClass::Throttled),
             // Timeouts, out of memory, too many parts, a read-only replica, Keeper, and an insert with unknown outcome.
-            "159" | "209" | "210" | "241" | "242" | "252" | "319" | "999" => Some(Verdict::Unknown),
-            _ => Some(Verdict::Final),
+            "159" | "209" | "210" | "241" | "242" | "252" | "319" | "999" => Some(RetryClass::Unknown),
+            _ => Some(RetryClass::Final),
         };
         Ok(Self {
-            http: Http::new(NAME, login, warehouse.ca.as_ref())?.judged_by(classify),
-            url: address(Some(&settings.url), "")?,
+            http: Http::new(NAME, login, warehouse.ca.as_ref())?.with_classifier(classify),
+            url: endpoint_url(Some(&settings.url), "")?,
             user: settings.user.clone().unwrap_or("default".into()),
         })
     }
@@ -151,7 +153,7 @@ fn kind(sql_type: &str) -> ColumnKind {
 }
 
 /// Parses one line of the TabSeparated format.
-fn fields(line: &[u8]) -> Cells {
+fn fields(line: &[u8]) -> TextRow {
     let unescape = |field: &[u8]| {
         let mut bytes = Vec::with_capacity(field.len());
         let mut rest = field.iter().copied();

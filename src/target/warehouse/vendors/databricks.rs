@@ -15,13 +15,13 @@ use crate::{
     target::{
         layout::Limits,
         warehouse::{
-            Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
-            auth::{Login, Tokens},
+            Client, ColumnDef, Dialect, QueryResult, StagingTable, TextRow,
+            auth::{Authenticator, Tokens},
             cells::kind_of,
             client::classify_error,
             dialect::{COMMON_ERA, Capabilities, standard_type, text_if_unsupported},
             dml::Dml,
-            http::{Call, Http, Reply, Verdict, address, cell, items, poll, rows, text},
+            http::{Call, Http, Reply, RetryClass, cell, endpoint_url, items, poll, rows, text},
             staging_location::parquet,
         },
     },
@@ -31,7 +31,7 @@ const NAME: &str = "Databricks";
 const VOLUME: &str = "staging";
 
 const CAPABILITIES: Capabilities = Capabilities {
-    limits: Limits { name: NAME, days: COMMON_ERA, ..Limits::PARQUET },
+    limits: Limits { name: NAME, day_range: COMMON_ERA, ..Limits::PARQUET },
     quotes: ('`', '`'),
     backslash_escapes: true,
     max_transaction_statements: None,
@@ -48,11 +48,11 @@ pub struct Databricks {
 
 impl Databricks {
     pub fn new(settings: &warehouse::Databricks, warehouse: &Warehouse) -> Result<Self> {
-        let url = address(Some(&settings.host), "")?;
+        let url = endpoint_url(Some(&settings.host), "")?;
         let login = match (warehouse.login.clone(), settings.client_id.clone()) {
-            (warehouse::Login::Password(token), _) => Login::Fixed("authorization", "Bearer ", token),
+            (warehouse::Login::Password(token), _) => Authenticator::Fixed("authorization", "Bearer ", token),
             (warehouse::Login::Key(secret), Some(id)) => {
-                Login::Bearer(Tokens::oauth(NAME, Call::post(&url, &["oidc", "v1", "token"]).url, move || {
+                Authenticator::Bearer(Tokens::oauth(NAME, Call::post(&url, &["oidc", "v1", "token"]).url, move || {
                     let fixed = [("grant_type", "client_credentials"), ("scope", "all-apis")];
                     let own = [("client_id", &*id), ("client_secret", secret.expose())];
                     Ok([fixed, own].concat().into_iter().map(|(name, value)| (name, value.into())).collect())
@@ -61,14 +61,16 @@ impl Databricks {
             _ => return Err(no_credentials()),
         };
         let classify = |reply: &Reply| match reply.status {
-            403 if reply.says(&["Invalid access token", "Token is expired", "Invalid Token"]) => {
-                Some(Verdict::Unauthorized)
+            403 if reply.error_mentions(&["Invalid access token", "Token is expired", "Invalid Token"]) => {
+                Some(RetryClass::Unauthorized)
             }
-            _ if reply.says(&["TEMPORARILY_UNAVAILABLE", "RESOURCE_EXHAUSTED"]) => Some(Verdict::Throttled),
+            _ if reply.error_mentions(&["TEMPORARILY_UNAVAILABLE", "RESOURCE_EXHAUSTED"]) => {
+                Some(RetryClass::Throttled)
+            }
             _ => None,
         };
-        let http = Http::new(NAME, login, None)?.judged_by(classify);
-        let anonymous = Http::new(NAME, Login::None, None)?;
+        let http = Http::new(NAME, login, None)?.with_classifier(classify);
+        let anonymous = Http::new(NAME, Authenticator::None, None)?;
         Ok(Self { http, anonymous, url, settings: settings.clone() })
     }
 
@@ -121,11 +123,11 @@ impl Databricks {
         }
     }
 
-    async fn chunk(&self, chunk: &Json, columns: &[ColumnDef]) -> Result<(Vec<Cells>, Option<String>)> {
+    async fn chunk(&self, chunk: &Json, columns: &[ColumnDef]) -> Result<(Vec<TextRow>, Option<String>)> {
         let mut all = rows(&chunk["data_array"]);
         let mut next = cell(&chunk["next_chunk_index"]);
         for link in items(&chunk["external_links"]) {
-            let url = address(cell(&link["external_link"]).as_ref(), "")?;
+            let url = endpoint_url(cell(&link["external_link"]).as_ref(), "")?;
             all.extend(rows(&self.anonymous.json(Call::get(&url, &[])).await?));
             next = cell(&link["next_chunk_index"]);
         }
@@ -139,7 +141,7 @@ impl Databricks {
 
     async fn delete(&self, call: Call) -> Result<()> {
         let reply = self.http.send(call).await?;
-        if reply.is_success() || reply.status == 404 { Ok(()) } else { Err(self.http.refusal(&reply)) }
+        if reply.is_success() || reply.status == 404 { Ok(()) } else { Err(self.http.error_from(&reply)) }
     }
 }
 
@@ -185,7 +187,7 @@ impl Client for Databricks {
             self.execute(&format!("CREATE VOLUME IF NOT EXISTS {volume}"), Uuid::new_v4()).await?;
             reply = upload().await?;
         }
-        if reply.is_success() { Ok(()) } else { Err(self.http.refusal(&reply)) }
+        if reply.is_success() { Ok(()) } else { Err(self.http.error_from(&reply)) }
     }
 
     async fn load(&self, staging_table: &StagingTable, prefix: &str) -> Result<()> {
@@ -204,7 +206,7 @@ impl Client for Databricks {
             if listed.status == 404 {
                 return Ok(());
             }
-            let listing = listed.json().filter(|_| listed.is_success()).ok_or_else(|| self.http.refusal(&listed))?;
+            let listing = listed.json().filter(|_| listed.is_success()).ok_or_else(|| self.http.error_from(&listed))?;
             for file in items(&listing["contents"]) {
                 self.delete(self.volume(Method::DELETE, "files", staging_table, Some(text(&file["name"])))).await?;
             }

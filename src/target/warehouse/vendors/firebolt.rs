@@ -16,11 +16,11 @@ use crate::{
         layout::Limits,
         warehouse::{
             Client, ColumnDef, Dialect, QueryResult, StagingTable,
-            auth::{Login, Tokens},
+            auth::{Authenticator, Tokens},
             cells::kind_of,
             client::{classify_error, malformed_response},
             dialect::{Alteration, COMMON_ERA, Capabilities, list, standard_type, text_if_unsupported},
-            http::{Call, Http, Reply, Verdict, address, exact_json, items, rows, text, unreachable},
+            http::{Call, Http, Reply, RetryClass, endpoint_url, exact_json, items, rows, text, unreachable},
             staging_location::StagingLocation,
         },
     },
@@ -29,7 +29,7 @@ use crate::{
 const NAME: &str = "Firebolt";
 
 const CAPABILITIES: Capabilities = Capabilities {
-    limits: Limits { name: NAME, days: COMMON_ERA, ..Limits::PARQUET },
+    limits: Limits { name: NAME, day_range: COMMON_ERA, ..Limits::PARQUET },
     quotes: ('"', '"'),
     backslash_escapes: false,
     max_transaction_statements: Some(500),
@@ -93,16 +93,17 @@ impl Firebolt {
         let (warehouse::Login::Key(secret), id) = (warehouse.login.clone(), settings.client_id.clone()) else {
             return Err(no_credentials());
         };
-        let authority = address(settings.auth_endpoint.as_ref(), "https://id.app.firebolt.io")?;
+        let authority = endpoint_url(settings.auth_endpoint.as_ref(), "https://id.app.firebolt.io")?;
         let tokens = Tokens::oauth(NAME, Call::post(&authority, &["oauth", "token"]).url, move || {
             let fixed = [("grant_type", "client_credentials"), ("audience", "https://api.firebolt.io")];
             let own = [("client_id", &*id), ("client_secret", secret.expose())];
             Ok([fixed, own].concat().into_iter().map(|(name, value)| (name, value.into())).collect())
         });
         // Firebolt can report an ordinary SQL error with status 500.
-        let classify = |reply: &Reply| (reply.status == 500 && reply.says(&["\"errors\""])).then_some(Verdict::Final);
-        let http = Http::new(NAME, Login::Bearer(tokens), None)?.judged_by(classify);
-        let url = address(settings.endpoint.as_ref(), "https://api.app.firebolt.io")?;
+        let classify =
+            |reply: &Reply| (reply.status == 500 && reply.error_mentions(&["\"errors\""])).then_some(RetryClass::Final);
+        let http = Http::new(NAME, Authenticator::Bearer(tokens), None)?.with_classifier(classify);
+        let url = endpoint_url(settings.endpoint.as_ref(), "https://api.app.firebolt.io")?;
         let account =
             http.json(Call::get(&url, &["web", "v3", "account", &settings.account_name, "engineUrl"])).await?;
 
@@ -123,7 +124,7 @@ impl Firebolt {
         let reply = self.http.send(if safe { call.safe() } else { call }).await?;
         endpoint.apply_headers(&reply)?;
         let failed = !reply.is_success() || reply.json().is_some_and(|json| !items(&json["errors"]).is_empty());
-        if failed { Err(self.http.refusal(&reply)) } else { Ok(()) }
+        if failed { Err(self.http.error_from(&reply)) } else { Ok(()) }
     }
 }
 
@@ -145,7 +146,7 @@ impl Client for Firebolt {
     async fn query(self: Arc<Self>, sql: &str) -> Result<QueryResult> {
         let (reply, lines) = self.http.lines(self.endpoint.call(sql, "JSONLines_Compact").safe()).await?;
         if !reply.is_success() {
-            return Err(self.http.refusal(&reply));
+            return Err(self.http.error_from(&reply));
         }
         let mut messages = lines.try_filter(|line| ready(!line.is_empty())).and_then(|line| ready(message(&line)));
         let start = messages.try_next().await?.ok_or_else(|| malformed_response(NAME, "columns"))?;

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 
-use super::{Client, Dialect, cells::print, http::invalid};
+use super::{Client, Dialect, cells::print, http::invalid_target};
 use crate::model::{ColumnKind, Error, Result, Value, Warehouse, warehouse::Vendor};
 
 type DialectAndClient = (Arc<dyn Dialect>, Arc<dyn Client>);
@@ -40,7 +40,7 @@ pub async fn connect(warehouse: &Warehouse) -> Result<DialectAndClient> {
 }
 
 fn no_credentials() -> Error {
-    invalid("The Target has no credentials")
+    invalid_target("The Target has no credentials")
 }
 
 /// Joins statements into one request. Each semicolon gets its own line, because a statement may end in a comment.

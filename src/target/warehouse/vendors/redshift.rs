@@ -16,7 +16,7 @@ use crate::{
     target::{
         layout::Limits,
         warehouse::{
-            Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
+            Client, ColumnDef, Dialect, QueryResult, StagingTable, TextRow,
             cells::kind_of,
             client::classify_error,
             dialect::{COMMON_ERA, Capabilities, standard_type},
@@ -29,7 +29,7 @@ use crate::{
 const NAME: &str = "Redshift";
 
 const CAPABILITIES: Capabilities = Capabilities {
-    limits: Limits { name: NAME, days: COMMON_ERA, longest: 65_535, ..Limits::PARQUET },
+    limits: Limits { name: NAME, day_range: COMMON_ERA, max_value_bytes: 65_535, ..Limits::PARQUET },
     quotes: ('"', '"'),
     backslash_escapes: true,
     max_transaction_statements: Some(40),
@@ -77,7 +77,7 @@ impl Redshift {
         }
     }
 
-    async fn page(&self, id: &str, token: Option<String>) -> Result<(Vec<ColumnDef>, (Vec<Cells>, Option<String>))> {
+    async fn page(&self, id: &str, token: Option<String>) -> Result<(Vec<ColumnDef>, (Vec<TextRow>, Option<String>))> {
         let page = self.aws.call("GetStatementResult", json!({"Id": id, "NextToken": token})).await?;
         let column_def = |column: &Json| {
             let [name, precision, scale] = ["typeName", "precision", "scale"].map(|field| text(&column[field]));

@@ -15,12 +15,12 @@ use crate::{
     target::{
         layout::Limits,
         warehouse::{
-            Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
-            auth::{Login, Signer, Tokens},
+            Client, ColumnDef, Dialect, QueryResult, StagingTable, TextRow,
+            auth::{Authenticator, Signer, Tokens},
             cells::{kind_of, print},
             client::malformed_response,
             dialect::{COMMON_ERA, Capabilities, standard_type, text_if_unsupported},
-            http::{Call, Http, Reply, address, exact_json, items, poll, rows, text},
+            http::{Call, Http, Reply, endpoint_url, exact_json, items, poll, rows, text},
             staging_location::StagingLocation,
         },
     },
@@ -29,7 +29,7 @@ use crate::{
 const NAME: &str = "Snowflake";
 
 const CAPABILITIES: Capabilities = Capabilities {
-    limits: Limits { name: NAME, days: COMMON_ERA, longest: 16 << 20, ..Limits::PARQUET },
+    limits: Limits { name: NAME, day_range: COMMON_ERA, max_value_bytes: 16 << 20, ..Limits::PARQUET },
     quotes: ('"', '"'),
     backslash_escapes: true,
     max_transaction_statements: Some(500),
@@ -48,7 +48,7 @@ impl Snowflake {
     pub fn new(settings: &warehouse::Snowflake, warehouse: &Warehouse) -> Result<Self> {
         let (login, token_type) = match &warehouse.login {
             warehouse::Login::Password(token) => {
-                (Login::Fixed("authorization", "Bearer ", token.clone()), "PROGRAMMATIC_ACCESS_TOKEN")
+                (Authenticator::Fixed("authorization", "Bearer ", token.clone()), "PROGRAMMATIC_ACCESS_TOKEN")
             }
             warehouse::Login::Key(key) => {
                 let signer = Signer::new(key.expose(), "privateKeyFrom")?;
@@ -58,14 +58,14 @@ impl Snowflake {
                 let issuer = format!("{user}.SHA256:{}", BASE64_STANDARD.encode(signer.fingerprint()));
                 let sign = move || signer.sign(json!({"iss": issuer, "sub": user}));
                 let token = move || std::future::ready(sign().map(|token| (Secret::new(token), Signer::LIFETIME)));
-                (Login::Bearer(Tokens::new(token)), "KEYPAIR_JWT")
+                (Authenticator::Bearer(Tokens::new(token)), "KEYPAIR_JWT")
             }
             _ => return Err(no_credentials()),
         };
         let default_url = format!("https://{}.snowflakecomputing.com", settings.account.replace('_', "-"));
         Ok(Self {
             http: Http::new(NAME, login, None)?,
-            url: address(settings.endpoint.as_ref(), &default_url)?,
+            url: endpoint_url(settings.endpoint.as_ref(), &default_url)?,
             staging_location: StagingLocation::open(warehouse, NAME, None)?,
             settings: settings.clone(),
             token_type,
@@ -110,7 +110,7 @@ impl Snowflake {
     /// Parses a result. Partitions after the first are gzipped.
     fn read(&self, reply: &Reply) -> Result<Json> {
         if !reply.is_success() {
-            return Err(self.http.refusal(reply));
+            return Err(self.http.error_from(reply));
         }
         let mut plain = Vec::new();
         let unpacked = flate2::read::GzDecoder::new(&reply.body[..]).read_to_end(&mut plain).is_ok();
@@ -128,7 +128,7 @@ fn column_def(column: &Json) -> ColumnDef {
 }
 
 /// Reads a page of rows. Dates arrive as days, and times as seconds with an optional time zone after them.
-fn page(json: &Json, columns: &[ColumnDef]) -> Vec<Cells> {
+fn page(json: &Json, columns: &[ColumnDef]) -> Vec<TextRow> {
     let read = |cell: &str, kind: ColumnKind| match kind {
         ColumnKind::Date => print(kind, Value::Int32(cell.parse().ok()?)),
         ColumnKind::Time | ColumnKind::Timestamp | ColumnKind::TimestampTz => {

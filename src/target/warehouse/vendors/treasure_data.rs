@@ -19,12 +19,12 @@ use crate::{
         layout::Limits,
         warehouse::{
             Client, ColumnDef, Dialect, QueryResult, StagingTable,
-            auth::Login,
+            auth::Authenticator,
             cells::{self, kind_of},
             client::{classify_error, into_pages, malformed_response, vendor_error},
             dialect::{Alteration, Capabilities, standard_type},
             dml::Dml,
-            http::{Call, Http, address, cell, exact_json, items, poll, text},
+            http::{Call, Http, cell, endpoint_url, exact_json, items, poll, text},
         },
     },
 };
@@ -36,7 +36,7 @@ const JOB_DATABASE: &str = "tailrace";
 const API: &str = "POST ";
 
 const CAPABILITIES: Capabilities = Capabilities {
-    limits: Limits { name: NAME, finite: true, ..Limits::PARQUET },
+    limits: Limits { name: NAME, finite_floats_only: true, ..Limits::PARQUET },
     quotes: ('"', '"'),
     backslash_escapes: false,
     max_transaction_statements: None,
@@ -51,8 +51,8 @@ pub struct TreasureData {
 impl TreasureData {
     pub async fn connect(settings: &warehouse::TreasureData, warehouse: &Warehouse) -> Result<Self> {
         let warehouse::Login::Password(key) = &warehouse.login else { return Err(no_credentials()) };
-        let http = Http::new(NAME, Login::Fixed("authorization", "TD1 ", key.clone()), None)?;
-        let this = Self { http, url: address(settings.endpoint.as_ref(), "https://api.treasuredata.com")? };
+        let http = Http::new(NAME, Authenticator::Fixed("authorization", "TD1 ", key.clone()), None)?;
+        let this = Self { http, url: endpoint_url(settings.endpoint.as_ref(), "https://api.treasuredata.com")? };
         if this.http.send(this.call(Method::GET, &["database", "show", JOB_DATABASE])).await?.status == 404 {
             this.ensure(&["database", "create", JOB_DATABASE]).await?;
         }
@@ -70,7 +70,7 @@ impl TreasureData {
     /// Makes an idempotent call. A 409 means that it was made before, and counts as success.
     async fn ensure(&self, path: &[&str]) -> Result<()> {
         let reply = self.http.send(self.call(Method::POST, path).form(&[]).safe()).await?;
-        if reply.is_success() || reply.status == 409 { Ok(()) } else { Err(self.http.refusal(&reply)) }
+        if reply.is_success() || reply.status == 409 { Ok(()) } else { Err(self.http.error_from(&reply)) }
     }
 
     /// Returns the job's id.
@@ -80,7 +80,7 @@ impl TreasureData {
         let reply = self.http.send(issue.form(&[("query", sql), ("domain_key", &key)]).safe()).await?;
         let job = match reply.status {
             409 => self.get(&["job", "status_by_domain_key", &key]).await?,
-            _ => reply.json().filter(|_| reply.is_success()).ok_or_else(|| self.http.refusal(&reply))?,
+            _ => reply.json().filter(|_| reply.is_success()).ok_or_else(|| self.http.error_from(&reply))?,
         };
         let job = text(&job["job_id"]);
         if self.wait(job).await? {
@@ -161,7 +161,7 @@ impl Client for TreasureData {
         let (reply, lines) =
             self.http.lines(self.call(Method::GET, &["job", "result", &job]).query("format", "json")).await?;
         if !reply.is_success() {
-            return Err(self.http.refusal(&reply));
+            return Err(self.http.error_from(&reply));
         }
         let read = |line: Vec<u8>| {
             let row = exact_json(&line).map(|row| items(&row).iter().map(cell).collect());

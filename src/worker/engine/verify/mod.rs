@@ -12,7 +12,10 @@ pub use verdict::Verdict;
 use super::{Engine, catch_up::check_can_load};
 use crate::{
     capture::Capture,
-    model::{BackfillMode, KeptRows, Reason, Result, Table, TableName, TablePattern, TableReport, TableState, counted},
+    model::{
+        BackfillMode, KeptRows, Reason, Result, Table, TableName, TablePattern, TableReport, TableState,
+        count_with_noun,
+    },
     verify::{Comparison, Suspects, Verifier},
     worker_state::Command,
     zone::{BatchDraft, Entry, Reposition},
@@ -140,7 +143,7 @@ fn resync_refused(table: &Table, kept_rows: u64) -> Outcome {
     Outcome::Failed(format!(
         "The table differs from its source, and only a resync can repair it. That would delete {} that only the target \
          keeps. To resync anyway, run `tailrace history restart RIVER {}`.",
-        counted(kept_rows, "row"),
+        count_with_noun(kept_rows, "row"),
         table.name
     ))
 }
@@ -185,7 +188,7 @@ fn has_current_schema(capture: &Capture, compared: &Table) -> bool {
 }
 
 fn resync_preserves_kept_rows(capture: &Capture, table: &Table) -> bool {
-    let resynced = Table { start: BackfillMode::Snapshot, ..table.clone() };
+    let resynced = Table { backfill_mode: BackfillMode::Snapshot, ..table.clone() };
     let kept = KeptRows::of(Some(table), &resynced, capture.plan().target.on_existing_table, false);
     matches!(kept, KeptRows::Unreplaced | KeptRows::Adopted | KeptRows::History)
 }

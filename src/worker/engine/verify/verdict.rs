@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::decision::Repair;
 use crate::{
-    model::{Table, TableName, counted},
+    model::{Table, TableName, count_with_noun},
     verify::{Comparison, Key, Repaired},
 };
 
@@ -56,11 +56,11 @@ impl Verdict {
     /// The line for a status, which holds no source data.
     pub fn line(&self) -> String {
         let (word, detail) = match &self.outcome {
-            Outcome::Equal { rows, kept: 0 } => ("equal", counted(*rows, "row")),
+            Outcome::Equal { rows, kept: 0 } => ("equal", count_with_noun(*rows, "row")),
             Outcome::Equal { rows, kept } => {
-                ("equal", format!("{}, and {kept} that only the target keeps", counted(*rows, "row")))
+                ("equal", format!("{}, and {kept} that only the target keeps", count_with_noun(*rows, "row")))
             }
-            Outcome::Repaired { rows, how } => ("repaired", format!("{}, {how}", counted(*rows, "row"))),
+            Outcome::Repaired { rows, how } => ("repaired", format!("{}, {how}", count_with_noun(*rows, "row"))),
             Outcome::Differs { how, .. } => ("DIFFERS", how.clone()),
             Outcome::Failed(detail) => ("FAILED", detail.clone()),
             Outcome::NotCompared(detail) => ("not compared", detail.clone()),
@@ -95,7 +95,7 @@ impl Outcome {
         let ellipsis = if shown.len() < count { ", ..." } else { "" };
         let at_least = if comparison.complete { "" } else { "at least " };
         Self::Differs {
-            how: format!("{at_least}{count} of {}", counted(comparison.rows, "row")),
+            how: format!("{at_least}{count} of {}", count_with_noun(comparison.rows, "row")),
             keys: format!(", at ({}) = {}{ellipsis}", columns.join(", "), shown.join(", ")),
         }
     }

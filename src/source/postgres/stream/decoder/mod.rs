@@ -124,7 +124,7 @@ impl Decoder {
         let change = pgoutput::changed_relation(head).zip(self.transaction);
         let (oid, metadata) = change.ok_or_else(|| protocol_error("a very large message is not a change"))?;
         let is_wanted = |tracked: &&Arc<TrackedTable>| {
-            tracked.is_active() && metadata.position >= tracked.since.max(sink.reached())
+            tracked.is_active() && metadata.position >= tracked.captured_from.max(sink.reached())
         };
         if let Some(table) = sink.table_for(oid).filter(is_wanted).map(|tracked| tracked.table.clone()) {
             let limit = large_rows::row_limit() >> 20;
@@ -210,7 +210,7 @@ impl Decoder {
             return Ok(Next::Decoded);
         };
         // This row is in the snapshot. A later one may not be, so nothing is decided yet.
-        if context.metadata.position < tracked.since {
+        if context.metadata.position < tracked.captured_from {
             return Ok(Next::Decoded);
         }
         let column_ids = drift::identify(&tracked, relation, context.metadata.position);
@@ -229,7 +229,7 @@ impl Decoder {
         let mut tables: Vec<_> = oids.iter().filter_map(|&oid| sink.table_for(oid)).cloned().collect();
         tables.sort_by_key(|tracked| tracked.table.generation);
         tables.dedup_by_key(|tracked| tracked.table.generation);
-        for tracked in tables.iter().filter(|tracked| metadata.position >= tracked.since) {
+        for tracked in tables.iter().filter(|tracked| metadata.position >= tracked.captured_from) {
             let table = &tracked.table;
             sink.note_truncate(table, metadata.position);
             if oids.contains(&table.source_id) || tracked.fingerprint.leaf_ids().all(|oid| oids.contains(&oid)) {

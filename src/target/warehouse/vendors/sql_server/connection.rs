@@ -29,7 +29,7 @@ use crate::{
     target::warehouse::{
         auth::Tokens,
         client::{classify_error, vendor_error},
-        http::{Call, address, invalid, unreachable},
+        http::{Call, endpoint_url, invalid_target, unreachable},
     },
 };
 
@@ -69,7 +69,7 @@ impl Pool {
             None => rustls_native_certs::load_native_certs().certs,
         });
         if roots.is_empty() {
-            return Err(invalid("No trusted CA certificate was found. Set caFrom to a PEM certificate"));
+            return Err(invalid_target("No trusted CA certificate was found. Set caFrom to a PEM certificate"));
         }
         #[allow(deprecated, reason = "ring is our one provider, though it has no post-quantum key exchange")]
         let builder = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
@@ -172,7 +172,7 @@ fn entra(vendor: &'static str, settings: &warehouse::SqlServer, login: &warehous
         }
         _ => return Err(no_credentials()),
     };
-    let authority = address(authority.as_ref(), "https://login.microsoftonline.com")?;
+    let authority = endpoint_url(authority.as_ref(), "https://login.microsoftonline.com")?;
     Ok(Tokens::oauth(vendor, Call::post(&authority, &[&tenant, "oauth2", "v2.0", "token"]).url, move || {
         let mut form =
             vec![("grant_type", "client_credentials".into()), ("scope", SCOPE.into()), ("client_id", client.clone())];
@@ -180,7 +180,8 @@ fn entra(vendor: &'static str, settings: &warehouse::SqlServer, login: &warehous
             Some(secret) => form.push(("client_secret", secret.expose().into())),
             None => {
                 let token = std::fs::read_to_string(variable("AZURE_FEDERATED_TOKEN_FILE")?);
-                let token = token.map_err(|error| invalid(format!("The pod's Azure token cannot be read: {error}")))?;
+                let token =
+                    token.map_err(|error| invalid_target(format!("The pod's Azure token cannot be read: {error}")))?;
                 form.push(("client_assertion_type", "urn:ietf:params:oauth:client-assertion-type:jwt-bearer".into()));
                 form.push(("client_assertion", token.trim().into()));
             }

@@ -21,18 +21,18 @@ use crate::{
     target::{
         layout::Limits,
         warehouse::{
-            Cells, Client, ColumnDef, Dialect, QueryResult, StagingTable,
+            Client, ColumnDef, Dialect, QueryResult, StagingTable, TextRow,
             cells::{cell, print},
             client::into_pages,
             dialect::{COMMON_ERA, Capabilities, list},
-            http::invalid,
+            http::invalid_target,
             staging_location::StagingLocation,
         },
     },
 };
 
 const AZURE_SQL: Capabilities = Capabilities {
-    limits: Limits { name: "Azure SQL", days: COMMON_ERA, finite: true, ..Limits::PARQUET },
+    limits: Limits { name: "Azure SQL", day_range: COMMON_ERA, finite_floats_only: true, ..Limits::PARQUET },
     quotes: ('[', ']'),
     backslash_escapes: false,
     max_transaction_statements: Some(500),
@@ -41,7 +41,7 @@ const AZURE_SQL: Capabilities = Capabilities {
 
 const SYNAPSE: Capabilities = Capabilities {
     // COPY limits a row to 1 MB.
-    limits: Limits { name: "Synapse", longest: 500_000, ..AZURE_SQL.limits },
+    limits: Limits { name: "Synapse", max_value_bytes: 500_000, ..AZURE_SQL.limits },
     merge_methods: &[DeleteInsert, SwitchMerge],
     ..AZURE_SQL
 };
@@ -96,7 +96,7 @@ impl SqlServer {
             let (batch, row) = rows[index];
             Ok(kinds().zip(batch.columns()).map(|(kind, array)| print(kind, cell(array, row))).collect())
         };
-        let literals = |row: Cells| list(kinds().zip(row).map(|(kind, text)| self.literal(kind, text.as_deref())));
+        let literals = |row: TextRow| list(kinds().zip(row).map(|(kind, text)| self.literal(kind, text.as_deref())));
         let mut pages = into_pages(stream::iter(0..rows.len()).map(as_text));
         while let Some(page) = pages.try_next().await? {
             let values = list(page.into_iter().map(|row| format!("({})", literals(row))));
@@ -111,7 +111,7 @@ impl SqlServer {
         &self,
         sql: &str,
         columns: &mut Option<oneshot::Sender<Result<Vec<ColumnDef>>>>,
-        pages: &mpsc::Sender<Result<Vec<Cells>>>,
+        pages: &mpsc::Sender<Result<Vec<TextRow>>>,
     ) -> Result<()> {
         let mut connection = self.pool.take().await?;
         let classify = |error| self.pool.classify(error);
@@ -150,9 +150,10 @@ fn storage_address(warehouse: &Warehouse) -> Result<String> {
         Credentials::Keys(keys) => keys.get(name).map(|account| account.expose().trim().to_owned()),
         Credentials::Ambient => std::env::var(name).ok(),
     };
-    let account = variable("AZURE_STORAGE_ACCOUNT_NAME")
-        .or_else(|| variable("AZURE_STORAGE_ACCOUNT"))
-        .ok_or_else(|| invalid("The Target's `staging` has neither an endpoint nor AZURE_STORAGE_ACCOUNT_NAME"))?;
+    let account =
+        variable("AZURE_STORAGE_ACCOUNT_NAME").or_else(|| variable("AZURE_STORAGE_ACCOUNT")).ok_or_else(|| {
+            invalid_target("The Target's `staging` has neither an endpoint nor AZURE_STORAGE_ACCOUNT_NAME")
+        })?;
     Ok(format!("https://{account}.blob.core.windows.net"))
 }
 
