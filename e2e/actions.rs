@@ -24,7 +24,7 @@ fn an_action_runs_once_for_each_name() {
 
     river.act("again", json!({"runNow": {}})).once_fails(&["was used for another action"]);
     river.act("again", json!(null)).act("typo", json!({"tables": ["public.item"], "verify": {}}));
-    river.once_fails(&["RiverAction typo", "The nearest are public.items"]);
+    river.once_fails(&["RiverAction typo", "The most similar names are public.items"]);
     river.once();
 
     // A running worker picks up a new document.
@@ -52,7 +52,7 @@ fn verify_as_an_action_fails_without_naming_rows_and_repairs() {
     let mut river = River::new(ITEMS);
     river.once();
     river.target.sql("INSERT INTO items (id) VALUES (987654)");
-    let said = river.act("look", json!({"verify": {}})).once_fails(&["1 table could not be proved equal"]);
+    let said = river.act("look", json!({"verify": {}})).once_fails(&["1 table failed verification"]);
     assert!(!said.contains("987654"), "{said}");
     river.act("repair", json!({"verify": {"repair": true}})).once();
     river.assert_equal(&["items"]);
@@ -84,7 +84,7 @@ fn commands_skip_include_and_restart_tables_of_a_running_worker() {
     river.cli(&["run-now"]).expect(0, &[]);
     assert!(river.compare(&["items"]).is_err(), "a skipped table was loaded");
 
-    river.cli(&["history", "restart", "test", "items"]).expect(0, &["1 table loaded again"]);
+    river.cli(&["history", "restart", "test", "items"]).expect(0, &["1 table resynced"]);
     river.assert_equal(&["items"]);
     river.await_state("public.items", "Skipped");
 
@@ -95,8 +95,8 @@ fn commands_skip_include_and_restart_tables_of_a_running_worker() {
     assert_eq!(river.table("public.items_old")["state"], "Skipped");
     assert_eq!(river.target.sql("SELECT __loaded_at FROM others WHERE id = 1"), untouched);
 
-    river.cli(&["skip", "public.other"]).expect(2, &["The nearest are public.others"]);
-    river.cli(&["include", "public.nothing"]).expect(2, &["no table public.nothing"]);
+    river.cli(&["skip", "public.other"]).expect(2, &["The most similar names are public.others"]);
+    river.cli(&["include", "public.nothing"]).expect(2, &["no table that matches public.nothing"]);
     river.cli(&["skip"]).expect(2, &["Name the tables"]);
     worker.stop();
 }

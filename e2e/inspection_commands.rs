@@ -34,7 +34,7 @@ fn a_sample_shows_events_as_they_will_be_loaded() {
     worker.stop();
 
     assert_eq!(lines(&river, &["sample", "pages", "--limit", "2"]), events[2..]);
-    river.cli(&["sample", "--table", "public.page"]).expect(2, &["The nearest are public.pages"]);
+    river.cli(&["sample", "--table", "public.page"]).expect(2, &["The most similar names are public.pages"]);
     river.set("target.paused", false).once();
     let loaded = river.target.sql("SELECT __transaction_id, __transaction_order, __lsn, __ts_ms FROM pages");
     let metadata =

@@ -42,7 +42,7 @@ fn going_back_loads_the_changes_again_and_doubles_none() {
 
     // A replay fixes the first of these, and only a resync would fix the second.
     river.target.sql("DELETE FROM items WHERE id = 7; UPDATE items SET name = 'own' WHERE id = 3");
-    let reloads = ["public.marks: it is copied again", "public.renumbered: it is copied again"];
+    let reloads = ["public.marks: it is resynced", "public.renumbered: it is resynced"];
     river.cli(&["position", "*.*", "--lsn", &before]).expect(0, &reloads);
     assert_eq!(river.target.sql("SELECT name FROM items WHERE id IN (3, 7) ORDER BY id"), "own\nnew");
     river.target.sql("UPDATE items SET name = 'item 3' WHERE id = 3");
@@ -51,9 +51,13 @@ fn going_back_loads_the_changes_again_and_doubles_none() {
     river.await_equal(&["items", "marks", "renumbered", "events"]);
 
     for lsn in ["0/1", "FFF/0"] {
-        river.cli(&["position", "public.items", "--lsn", lsn]).expect(1, &["out of reach", "public.items from 0/"]);
+        river
+            .cli(&["position", "public.items", "--lsn", lsn])
+            .expect(1, &["Cannot change the position", "public.items from 0/"]);
     }
-    river.cli(&["position", "items", "--time", "2001-01-01T00:00:00Z"]).expect(1, &["out of reach", "oldest batch"]);
+    river
+        .cli(&["position", "items", "--time", "2001-01-01T00:00:00Z"])
+        .expect(1, &["Cannot change the position", "oldest batch"]);
     river.cli(&["position", "items", "--time", "2999-01-01T00:00:00Z"]).expect(1, &["in the future"]);
     river.cli(&["position", "items", "--lsn", "soon"]).expect(2, &["0/16B3700"]);
     worker.stop();
@@ -104,7 +108,7 @@ fn a_cursor_is_set_by_a_command() {
     river.cli(&["position", "items", "--cursor", "id=3"]).expect(0, &[]);
     assert_eq!(river.target.sql("SELECT name FROM items WHERE id IN (2, 4) ORDER BY id"), "item 2\nchanged");
     river.cli(&["position", "items", "--cursor", "name=x"]).expect(1, &["id"]);
-    river.cli(&["position", "items", "--lsn", "0/1"]).expect(1, &["takes a cursor"]);
+    river.cli(&["position", "items", "--lsn", "0/1"]).expect(1, &["For a polled table, give a cursor"]);
 }
 
 #[test]
@@ -163,6 +167,8 @@ fn a_restore_goes_on_after_a_crash_and_fails_once_retention_has_taken_its_base()
 
     let worker = river.set_target("fileZone.retention", "1ms").tune("HOUSEKEEPING_MS", 200).start();
     eventually(|| holds(files(&river.zone().join("data/public.items/snapshot")).is_empty(), "the snapshot is kept"));
-    river.cli(&["restore", "items", "--lsn", &lsn, "--schema", "older"]).expect(1, &["for want of a snapshot"]);
+    river
+        .cli(&["restore", "items", "--lsn", &lsn, "--schema", "older"])
+        .expect(1, &["no complete snapshot of public.items"]);
     worker.stop();
 }

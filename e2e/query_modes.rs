@@ -118,7 +118,7 @@ fn full_loads_and_queries_run_alongside_the_log_and_a_change_of_mode_resyncs() {
     assert!(!river.target.has_table("totals"), "a pattern takes no view");
 
     let worker = river.start();
-    river.await_warning("FullLoad makes more than 10%");
+    river.await_warning("FullLoad tables account for more than 10%");
     river.source.sql(&format!("{CHANGES} DELETE FROM notes; REFRESH MATERIALIZED VIEW frozen"));
     river.await_equal(&["notes", "frozen"]);
     eventually(|| has_sums(&river));
@@ -299,7 +299,7 @@ fn a_cursor_of_any_mode_is_set_once_and_a_wrong_one_is_refused() {
     assert_eq!(cursors.map(|(table, _)| copies(table)), ["302|2"; 5]);
 
     for (table, cursor, words) in
-        [("by_time", "at=soon", "value of its type"), ("by_xmin", "xmin=99999999", "lies ahead")]
+        [("by_time", "at=soon", "value of its type"), ("by_xmin", "xmin=99999999", "that the source has not reached")]
     {
         river.cli(&["position", table, "--cursor", cursor]).expect(1, &[words]);
     }

@@ -27,7 +27,7 @@ fn changes_wait_in_the_zone_until_someone_runs_them() {
     assert_eq!(next_load(), due);
     river.cli(&["run-now"]).expect(0, &[]);
     river.assert_equal(&["items", "others"]);
-    river.cli(&["run-now", "public.itmes"]).expect(2, &["The nearest are public.items"]);
+    river.cli(&["run-now", "public.itmes"]).expect(2, &["The most similar names are public.items"]);
     worker.stop();
 
     // With no worker, and whatever the schedule says.

@@ -134,7 +134,7 @@ fn every_type_is_hashed_and_evaluated_alike_by_snapshot_and_by_stream() {
     let rows = |ids| river.target.sql(&format!("SELECT {names} FROM every WHERE id {ids} ORDER BY abs(id)"));
     crate::rig::same_lines(&rows("> 0"), &rows("< 0")).unwrap();
     river.cli(&["verify"]).expect(0, &[]);
-    assert!(!river.logs().contains("loaded again"), "{}", river.logs());
+    assert!(!river.logs().to_lowercase().contains("resync"), "{}", river.logs());
 }
 
 #[test]

@@ -9,7 +9,7 @@ metadata:
     app.kubernetes.io/name: tailrace
     app.kubernetes.io/instance: "tailrace"
 ---
-# No rule names Secrets.
+# The operator has no access to Secrets.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -17,7 +17,7 @@ metadata:
 rules:
   - {apiGroups: [tailrace.dev], resources: [rivers], verbs: [get, list, watch, patch]}
   - {apiGroups: [tailrace.dev], resources: [targets, riveractions, logicrivers], verbs: [list, watch]}
-  # Only to grant it to the run of a LogicRiver that has River steps.
+  # The operator needs this only to grant it to the run of a LogicRiver that has River steps.
   - {apiGroups: [tailrace.dev], resources: [riveractions], verbs: [get, create]}
   - apiGroups: [tailrace.dev]
     resources: [rivers/status, targets/status, riveractions/status, logicrivers/status]
@@ -57,7 +57,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "tailrac
 subjects:
   - {kind: ServiceAccount, name: tailrace-operator, namespace: "tailrace"}
 ---
-# For leader election, and to learn its own image.
+# The operator needs this for leader election, and to read its own pod's image.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -146,7 +146,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
 ---
-# The activity log believes the annotation tailrace.dev/author, so only the user that it names may write it.
+# The activity log trusts the annotation tailrace.dev/author, so only the user that it names may write it.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

@@ -71,7 +71,7 @@ pub fn every_action_and_command_works_on_one_worker() {
     tailrace("include shop public.items").expect(0, &[]);
     same(&namespace.source, "items", &namespace.target, "items", "items").unwrap();
     tailrace("history pause shop public.items").expect(0, &[]);
-    tailrace("skip shop public.itemz").expect(2, &["The nearest are public.items"]);
+    tailrace("skip shop public.itemz").expect(2, &["The most similar names are public.items"]);
     tailrace("status shpo").expect(1, &["Did you mean shop?"]);
 
     authors_are_kubernetes_users(&namespace, tailrace);
@@ -82,7 +82,11 @@ pub fn every_action_and_command_works_on_one_worker() {
     );
     namespace.kubectl("delete river shop --timeout 90s");
     namespace.apply(&[action("orphan", json!({"runNow": {}}))]);
-    namespace.await_reason("riveraction/orphan", "Pending", &["Waiting for River shop. Create it"]);
+    namespace.await_reason(
+        "riveraction/orphan",
+        "Pending",
+        &["Waiting for River shop, which does not exist. Create it"],
+    );
 }
 
 fn a_worker_writes_only_its_open_actions(namespace: &Namespace) {

@@ -23,7 +23,7 @@ fn leader() -> Value {
 pub fn the_standby_takes_over() {
     let namespace = Namespace::empty("failover", "");
     let pods: Value = serde_json::from_str(&run(&mut kubectl("tailrace", "get pods -o json"))).unwrap();
-    let leading = pods["items"].as_array().unwrap().iter().filter(|pod| metrics(pod).contains("operator_leader{} 1"));
+    let leading = pods["items"].as_array().unwrap().iter().filter(|pod| metrics(pod).contains("operator_leader 1"));
     let first = leader()["metadata"]["name"].clone();
     assert_eq!(leading.map(|pod| &pod["metadata"]["name"]).collect::<Vec<_>>(), [&first]);
 

@@ -35,7 +35,7 @@ fn csv_keeps_null_apart_and_can_keep_formulas_as_text() {
         ),
     );
     lake.set(&mut pipeline.river, "compression", "Snappy");
-    pipeline.river.cli(&["run", "--once"]).expect(2, &["Snappy for Parquet"]);
+    pipeline.river.cli(&["run", "--once"]).expect(2, &["Snappy only with Parquet"]);
     lake.set(&mut pipeline.river, "compression", "None").set(&mut pipeline.river, "escapeFormulas", true);
     pipeline.replicate("", &[]);
     pipeline.replicate("UPDATE cells SET amount = 1 WHERE id = 5", &[]);

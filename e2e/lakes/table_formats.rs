@@ -104,7 +104,7 @@ fn a_load_reads_only_the_files_that_it_must_and_repairs_its_index() {
         let index = files(&pipeline.river.path("lake/_tailrace/tables/public/many/index"));
         fs::write(index.iter().find(|file| file.extension().unwrap() == "keys").unwrap(), "damaged").unwrap();
         pipeline.replicate("UPDATE many SET n = 0 WHERE n % 10 = 1", &["many"]);
-        assert_eq!(pipeline.river.logs().matches("is in the target").count(), 1, "it was reloaded");
+        assert_eq!(pipeline.river.logs().matches("Loaded the snapshot of").count(), 1, "it was reloaded");
     });
 }
 
@@ -174,7 +174,7 @@ fn a_lake_can_be_on_azure() {
         lake.set(&mut river, "credentialsFrom.name", "keys");
         river.secret("AZURE_STORAGE_ACCOUNT_NAME", "dummy");
         river.secret("AZURE_STORAGE_ACCOUNT_KEY", "d3Jvbmc=");
-        river.cli(&["check"]).expect(1, &["credentials may read, write"]);
+        river.cli(&["check"]).expect(1, &["credentials can read, write"]);
         river.secret("AZURE_STORAGE_ACCOUNT_KEY", SECRET_KEY);
         river.once();
         river.source.sql(CHANGES);

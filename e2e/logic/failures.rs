@@ -16,13 +16,13 @@ fn what_is_sure_to_fail_is_refused_before_anything_runs() {
     for (step, words) in [
         (sql("SELECT {{treshold}}"), ["spec.steps[1].sql: unknown variable treshold", "Did you mean threshold?"]),
         (sql("SELECT {{run.end}}"), ["fields of run", "lastSuccess"]),
-        (sql("SELECT {{threshold | raw}}"), ["raw is not known", "name"]),
+        (sql("SELECT {{threshold | raw}}"), ["unknown filter | raw", "name"]),
         (sql(r#"SELECT 1 AS "{{threshold}}""#), ["Step s", "{{threshold | name}}"]),
         (
             json!({"name": "p", "parallel": {"steps": [setter, sql("SELECT {{x}}")]}}),
             ["parallel.steps[1].sql", "variable x"],
         ),
-        (within(1, json!({"name": "first", "sql": "SELECT 1"})), ["sequence.steps[0].name", "named first too"]),
+        (within(1, json!({"name": "first", "sql": "SELECT 1"})), ["sequence.steps[0].name", "is also named first"]),
         (within(1, json!({"name": "s", "sqll": "SELECT 1"})), ["sequence.steps[0].sqll", "Did you mean sql?"]),
         (within(1, json!({"name": "s"})), ["sequence.steps[0]", "exactly one of sql"]),
         (json!({"name": "s", "sql": "SELECT 1", "river": {"name": "r"}}), ["spec.steps[1]", "exactly one of sql"]),

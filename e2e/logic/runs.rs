@@ -34,7 +34,7 @@ steps:
         );
         logic.target().sql("CREATE TABLE dice AS SELECT generate_series(1, 2) AS nextval");
         logic.crash_after(crash_after, &["run", "--once"]);
-        logic.cli(&["run", "--once"]).expect(0, &["Run 1 was cut off", "Run 1 succeeded"]);
+        logic.cli(&["run", "--once"]).expect(0, &["Run 1 was interrupted", "Run 1 succeeded"]);
         let added = "SELECT array_agg(item ORDER BY item), count(DISTINCT began) FROM added";
         assert_eq!(logic.target().sql(added), "{0,1,2}|1");
         assert_eq!(logic.target().sql("TABLE dice ORDER BY 1"), "21\n22");
@@ -58,12 +58,12 @@ fn a_run_killed_in_a_statement_goes_on_there_and_a_second_run_waits() {
     let mut resumed = logic.start(&["run"]);
     logic.await_status(|status| status["phase"] == "Running");
     let mut second = logic.start(&["run-now"]);
-    eventually(|| holds(second.log().contains("waiting for another run"), second.log()));
+    eventually(|| holds(second.log().contains("Waiting for another run"), second.log()));
     assert_eq!(target.sql("TABLE runs"), "1");
     gate.commit();
     assert!(resumed.wait().success() && second.wait().success());
     assert_eq!(target.sql("TABLE runs ORDER BY 1; SELECT count(*) FROM slow"), "1\n2\n2");
-    logic.cli(&["activity"]).expect(0, &["The first run begins", "Run 1 was cut off", "Run 2 succeeded"]);
+    logic.cli(&["activity"]).expect(0, &["The first run started", "Run 1 was interrupted", "Run 2 succeeded"]);
 }
 
 #[test]

@@ -190,7 +190,7 @@ fn a_plan_says_which_tables_an_edit_would_reload_or_empty() {
     };
     assert_eq!(
         ["items", "others", "third"].map(effect_on),
-        [Some("would be reloaded".into()), None, Some("would be emptied first".into())]
+        [Some("would be resynced".into()), None, Some("would be emptied first".into())]
     );
     assert_eq!(river.target.number("SELECT count(*) FROM items"), 5);
 }

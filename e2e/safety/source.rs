@@ -13,7 +13,7 @@ const UPDATE: &str = "UPDATE items SET name = 'written'";
 fn a_river_into_its_own_source_is_refused_however_slow_the_login() {
     let mut river = River::new(ITEMS);
     river.set_target("postgres.url", format!("{}?options=-c%20post_auth_delay%3D6", river.source.url()));
-    river.cli(&["run", "--once"]).expect(2, &["one database", "target.schema"]);
+    river.cli(&["run", "--once"]).expect(2, &["the same database", "target.schema"]);
     assert_eq!(river.source.number("SELECT count(*) FROM pg_attribute WHERE attname = '__lsn'"), 0);
 }
 

@@ -55,8 +55,8 @@ fn an_edit_of_the_file_zone_that_is_not_followed_is_reported() {
     let mut river = River::new(ITEMS);
     let worker = river.stream();
     river.set_target("fileZone.url", format!("file://{}", river.path("lake").display()));
-    river.await_warning("keeps the managed File Zone");
-    river.cli(&["check"]).expect(0, &["warning", "keeps the managed File Zone"]);
+    river.await_warning("still uses the managed File Zone");
+    river.cli(&["check"]).expect(0, &["warning", "still uses the managed File Zone"]);
     worker.stop();
 }
 

@@ -64,7 +64,7 @@ fn every_rule_gives_the_same_by_snapshot_and_by_stream() {
         }
         replicate(&river, "", &["orders"]);
         replicate(&river, CHANGES, &["orders"]);
-        assert!(!river.logs().contains("loaded again"), "{}", river.logs());
+        assert!(!river.logs().to_lowercase().contains("resync"), "{}", river.logs());
         if method.is_none() {
             river.cli(&["verify"]).expect(0, &[]);
             river.target.sql(
@@ -154,7 +154,7 @@ fn keys_can_be_hashed_and_cast_on_old_and_new_servers() {
         let hashed = "SELECT age FROM people WHERE email::bytea IN (encode(sha256('c'), 'hex')::bytea, encode(sha256('d'), 'hex')::bytea)";
         assert_eq!((river.target.sql(hashed), river.target.number("SELECT count(*) FROM people")), ("9\n9".into(), 2));
         assert_eq!(river.target.sql("SELECT code, n FROM codes ORDER BY 1"), "2|2\n3|4");
-        assert!(!river.logs().contains("loaded again"), "{}", river.logs());
+        assert!(!river.logs().to_lowercase().contains("resync"), "{}", river.logs());
 
         river.cli(&["verify"]).expect(0, &[]);
         let lost = river.target.sql("DELETE FROM people WHERE email = (SELECT min(email) FROM people) RETURNING email");
@@ -196,9 +196,9 @@ fn a_changed_rule_reloads_its_table_alone_and_a_name_or_an_expression_not_even_t
             "DROP VIEW IF EXISTS wanted.people; CREATE VIEW wanted.people AS SELECT {view}; UPDATE people SET age = age + 1 WHERE id = 1"
         ));
         eventually(|| compare(&river, "people", "people"));
-        assert_eq!(river.logs().matches("public.people is loaded again").count(), reloads, "{view}");
+        assert_eq!(river.logs().matches("Resyncing public.people").count(), reloads, "{view}");
     }
-    assert!(!river.logs().contains("public.others is loaded again"));
+    assert!(!river.logs().contains("Resyncing public.others"));
     worker.stop();
 }
 
@@ -217,7 +217,7 @@ fn an_expression_is_added_to_a_snapshot_that_is_half_built() {
             river.target.sql("SELECT count(__lsn), count(*) FILTER (WHERE twice = id * 2) FROM t"),
             "20000|20000"
         );
-        assert!(!river.logs().contains("loaded again"), "{}", river.logs());
+        assert!(!river.logs().to_lowercase().contains("resync"), "{}", river.logs());
     });
 }
 

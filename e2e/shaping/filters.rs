@@ -47,7 +47,7 @@ fn rows_enter_and_leave_with_their_large_values() {
         }
         river.cli(&["verify"]).expect(0, &[]);
         replicate(&river, "TRUNCATE sales; INSERT INTO sales VALUES (1, 'US', 0, '9'), (2, 'EU', 1, '1')", &["sales"]);
-        assert!(!river.logs().contains("loaded again"), "{}", river.logs());
+        assert!(!river.logs().to_lowercase().contains("resync"), "{}", river.logs());
     });
 }
 
@@ -92,7 +92,7 @@ fn a_snapshot_that_is_cut_off_resumes_while_rows_cross_the_filter() {
         "UPDATE sales SET region = CASE region WHEN 'EU' THEN 'US' ELSE 'EU' END WHERE id % 7 = 0",
         &["sales"],
     );
-    assert!(!river.logs().contains("loaded again"), "{}", river.logs());
+    assert!(!river.logs().to_lowercase().contains("resync"), "{}", river.logs());
 }
 
 #[test]
@@ -106,7 +106,7 @@ fn a_row_whose_load_was_skipped_arrives_with_its_large_values() {
         "INSERT INTO sales VALUES (40, 'EU', 1, 'small'); UPDATE sales SET n = n + 1 WHERE id IN (1, 2, 3, 40);
                    DELETE FROM sales WHERE id = 2; UPDATE sales SET id = 33 WHERE id = 3";
     replicate(&river, changes, &["sales"]);
-    assert!(!river.logs().contains("loaded again"), "{}", river.logs());
+    assert!(!river.logs().to_lowercase().contains("resync"), "{}", river.logs());
 }
 
 #[test]
@@ -148,6 +148,6 @@ fn sql_means_what_it_means_in_the_roles_own_sessions() {
         river.replicate("UPDATE places SET region = 'eU' WHERE path = 'b'", &[]);
         assert_eq!(river.target.sql("SELECT path, n, m, length(doc) FROM places ORDER BY 1"), "a|2|4|0\nb|4|8|9600");
         river.cli(&["verify"]).expect(0, &[]);
-        assert!(!river.logs().contains("loaded again"), "{}", river.logs());
+        assert!(!river.logs().to_lowercase().contains("resync"), "{}", river.logs());
     });
 }

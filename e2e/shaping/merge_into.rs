@@ -65,7 +65,7 @@ fn each_member_changes_truncates_and_reloads_only_its_own_rows() {
             COLUMNS,
             live,
         );
-        assert_eq!(river.logs().matches("is loaded again").count(), 1);
+        assert_eq!(river.logs().matches("Resyncing ").count(), 1);
         river.cli(&["verify"]).expect(0, &[]);
         river.target.sql("UPDATE everything SET pin = 1 WHERE id = 5 AND __source = 'tenant_a.orders'");
         river.cli(&["verify"]).expect(1, &["(tenant_a.orders, 5)", "tenant_b.orders: 28 rows"]);
@@ -87,7 +87,7 @@ fn members_change_their_columns_one_by_one_and_their_rules_together() {
     let renamed = "ALTER TABLE tenant_a.orders DROP extra; ALTER TABLE tenant_b.orders RENAME doc TO paper";
     step(&river, renamed, ["id, pin, doc, NULL AS paper", "id, pin, NULL, paper"]);
     step(&river, "ALTER TABLE tenant_a.orders RENAME doc TO paper", ["id, pin, paper"; 2]);
-    assert!(!river.logs().contains("loaded again"), "{}", river.logs());
+    assert!(!river.logs().to_lowercase().contains("resync"), "{}", river.logs());
 
     let columns = json!([{"name": "pin", "hash": {}}, {"name": "paper", "exclude": true},
                          {"name": "id", "targetName": "number"}, {"name": "next", "expression": "number + 1"}]);

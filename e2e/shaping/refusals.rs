@@ -34,7 +34,7 @@ fn sql_that_is_more_than_one_value_of_one_row_is_refused_by_name() {
         (json!({"where": "nmae = ''"}), 1, "\"nmae\" does not exist"),
         (column(json!({"name": "id", "exclude": true})), 1, "part of the key"),
         (column(json!({"name": "name", "type": "strnig"})), 1, "\"strnig\" does not exist"),
-        (column(json!({"name": "name", "targetName": "__lsn"})), 2, "Tailrace's own"),
+        (column(json!({"name": "name", "targetName": "__lsn"})), 2, "reserved for a metadata column"),
         (column(json!({"name": "name", "expression": "1"})), 1, "would replace"),
         (column(json!({"name": "x", "expression": "nmae", "type": "text"})), 1, "refused by the target"),
     ] {

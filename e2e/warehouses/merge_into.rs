@@ -59,7 +59,7 @@ pub fn each_member_keeps_to_its_own_rows(vendor: &'static str) {
         "ALTER TABLE KIND_east ADD extra int DEFAULT 3;
          ALTER TABLE KIND_west RENAME body TO title; ALTER TABLE KIND_west DROP own",
     );
-    assert!(!pipeline.river.logs().contains("loaded again"), "{}", pipeline.river.logs());
+    assert!(!pipeline.river.logs().to_lowercase().contains("resync"), "{}", pipeline.river.logs());
     let members =
         |east: usize, west: usize, kind: &str| format!("public.{kind}_east: {east}, public.{kind}_west: {west}");
     assert_eq!(pipeline.count_by("hard_east", "__source"), members(1, 3, "hard"));
