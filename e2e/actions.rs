@@ -37,7 +37,7 @@ fn an_action_runs_once_for_each_name() {
 
 #[test]
 fn an_action_is_neither_lost_nor_doubled_by_a_crash() {
-    each(["action.begun", "load.before_install", "load.committed", "action.done"], |point| {
+    each(["action.begun", "load.before_reload", "load.committed", "action.done"], |point| {
         let mut river = River::new(ITEMS);
         river.set("target.loadingMode", "AppendOnly").once();
         assert!(!river.act("again", restart()).start_to_crash(point).wait().success());

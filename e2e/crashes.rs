@@ -26,7 +26,11 @@ const STREAMED: [Mode; 2] = [Mode::UpsertMerge, Mode::AppendOnly];
 impl Mode {
     fn apply(self, mut river: River) -> River {
         river.set("target.loadingMode", format!("{self:?}")).set("snapshot.parallelism", 2);
-        river.tune("CHUNK_ROWS", 150).tune("BATCH_BYTES", 16_000).tune("HOUSEKEEPING_MS", 400).tune("LANE_ROWS", 20);
+        river
+            .tune("CHUNK_ROWS", 150)
+            .tune("BATCH_BYTES", 16_000)
+            .tune("HOUSEKEEPING_MS", 400)
+            .tune("PARALLEL_COPY_ROWS", 20);
         river
     }
 
@@ -57,7 +61,7 @@ fn crash_and_recover((point, mode, phase): (&str, Mode, Phase)) {
     let river = mode.apply(River::new(Bank::TABLES));
     if phase == Phase::Streaming {
         river.once();
-        if point.starts_with("snapshot") || point.contains("aside") || point.contains("install") {
+        if point.starts_with("snapshot") || point.contains("staging") || point.contains("reload") {
             river.source.sql("ALTER TABLE accounts ALTER owner TYPE text USING upper(owner)");
         }
     }
@@ -93,7 +97,7 @@ fn at_every_step_of_a_snapshot() {
 #[test]
 fn at_every_step_of_a_load() {
     each(
-        matrix(&["load.aside_filled", "load.before_install", "load.before_commit", "load.committed"]),
+        matrix(&["load.staging_filled", "load.before_reload", "load.before_commit", "load.committed"]),
         crash_and_recover,
     );
 }
@@ -111,7 +115,7 @@ fn at_every_step_of_housekeeping() {
 
 #[test]
 fn at_every_step_of_an_overwrite() {
-    let points = ["snapshot.file_written", "snapshot.chunk_committed:2", "load.aside_filled", "load.before_install"];
+    let points = ["snapshot.file_written", "snapshot.chunk_committed:2", "load.staging_filled", "load.before_reload"];
     each(points.map(|point| (point, Mode::Overwrite, Phase::Streaming)), crash_and_recover);
 }
 
@@ -184,7 +188,7 @@ fn a_frozen_worker_that_wakes_after_its_successor_can_do_nothing() {
         "capture.before_commit:3",
         "capture.committed:3",
         "snapshot.file_written:2",
-        "load.before_install",
+        "load.before_reload",
         "load.before_commit:5",
         "housekeeping.floor_published:2",
     ];
@@ -218,8 +222,8 @@ fn rows_that_only_the_further_connections_committed_are_not_doubled() {
         "CREATE TABLE marks (n int); ALTER TABLE marks REPLICA IDENTITY FULL;
          INSERT INTO marks SELECT g / 2 FROM generate_series(1, 20000) g",
     );
-    river.tune("CHUNK_ROWS", 200).tune("LANE_ROWS", 20).set("target.paused", true).once();
-    crash_at(river.set("target.paused", false), "load.lanes_committed");
+    river.tune("CHUNK_ROWS", 200).tune("PARALLEL_COPY_ROWS", 20).set("target.paused", true).once();
+    crash_at(river.set("target.paused", false), "load.parallel_copy_committed");
     let receipts = river.target.sql(r"SELECT tablename FROM pg_tables WHERE tablename LIKE '\_tailrace%lanes'");
     assert!(river.target.number(&format!("SELECT sum(rows) FROM {receipts}")) > 0);
     river.once();

@@ -15,7 +15,7 @@ fn what_is_sure_to_fail_is_refused_before_anything_runs() {
     let logic = Logic::new("steps: []");
     for (step, words) in [
         (sql("SELECT {{treshold}}"), ["spec.steps[1].sql: unknown variable treshold", "Did you mean threshold?"]),
-        (sql("SELECT {{run.end}}"), ["fields of run", "lastSuccess"]),
+        (sql("SELECT {{run.end}}"), ["one of its fields", "lastSuccess"]),
         (sql("SELECT {{threshold | raw}}"), ["unknown filter | raw", "name"]),
         (sql(r#"SELECT 1 AS "{{threshold}}""#), ["Step s", "{{threshold | name}}"]),
         (
@@ -32,7 +32,7 @@ fn what_is_sure_to_fail_is_refused_before_anything_runs() {
         (into(json!({"table": "totals"})), ["into.table", "schema.table"]),
         (into(json!({"table": "a.b", "loadingMode": "UpsertMerge"})), ["into", "needs key"]),
         (into(json!({"file": "../state.csv"})), ["into.file", "relative"]),
-        (into(json!({"variable": "run"})), ["into.variable", "is not run"]),
+        (into(json!({"variable": "run"})), ["into.variable", "cannot be run"]),
         (json!({"name": "s", "sql": "SELECT 1; SELECT 2", "into": {"table": "a.b"}}), ["Step s", "one query"]),
         (json!({"name": "s", "python": {"script": "pass", "inputs": ["first"]}}), ["python.inputs", "no earlier step"]),
         (
@@ -68,7 +68,10 @@ fn a_failed_step_changes_no_table_and_stops_what_follows() {
         ),
         (into("SELECT id AS n, 1 AS more FROM orders", json!({"table": "public.kept"})), ["step bad", "kept_n_check"]),
         (into("SELECT 1 AS n FROM orders", json!({"table": "public.kept", "key": ["n"]})), ["Two rows", "the same n"]),
-        (into("SELECT 1 AS n", json!({"table": "public.kept", "key": ["id"]})), ["no column id", "from n"]),
+        (
+            into("SELECT 1 AS n", json!({"table": "public.kept", "key": ["id"]})),
+            ["no column id", "from its columns: n"],
+        ),
         (into("DELETE FROM kept RETURNING n", json!({"variable": "gone"})), ["step bad", "read-only"]),
         (into("SELECT 'infinity'::date AS day", json!({"file": "a.parquet"})), ["column day", "Cast"]),
         (

@@ -50,7 +50,7 @@ impl<S> River<S> {
             source,
             target,
             binary: env!("CARGO_BIN_EXE_tailrace").into(),
-            env: [("TAILRACE_TEST_SURVEY_MS".into(), "300".into())].into(),
+            env: [("TAILRACE_TEST_DISCOVERY_MS".into(), "300".into())].into(),
             folder: scratch(),
             remove_source,
         };

@@ -209,7 +209,7 @@ fn an_expression_is_added_to_a_snapshot_that_is_half_built() {
             River::new("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t SELECT generate_series(1, 20000); ANALYZE");
         // More files than one transaction takes.
         river.tune("CHUNK_ROWS", 300).set("target.loadingMode", mode).set("target.paused", true).once();
-        assert!(!river.set("target.paused", false).start_to_crash("load.aside_filled:2").wait().success());
+        assert!(!river.set("target.paused", false).start_to_crash("load.staging_filled:2").wait().success());
         river
             .set("tables", json!([{"name": "public.t", "columns": [{"name": "twice", "expression": "id * 2"}]}]))
             .once();

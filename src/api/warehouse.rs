@@ -27,7 +27,7 @@ impl<'a> WarehouseSpec<'a> {
     }
 }
 
-/// Takes each warehouse's field in the Target's spec, its type, and the mapping from that type to [`Parts`].
+/// Takes each warehouse's field in the Target's spec, its type, and the mapping from that type to [`WarehouseSpec`].
 macro_rules! warehouses {
     ($($(#[$rules:meta])* $field:ident: $name:ident($settings:ident) { $($fields:tt)* } => |$spec:ident| { $($parts:tt)* })*) => {
         $(

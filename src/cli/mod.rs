@@ -1,11 +1,11 @@
 //! The command line: parses the arguments, runs a command, and turns its result into an exit code.
 
-mod act;
+mod actions;
 mod activity;
-mod amend;
 mod apply_mode;
 mod check;
 mod crds;
+mod edit_spec;
 mod eta;
 mod examples;
 mod in_pod;
@@ -68,22 +68,22 @@ enum Command {
     /// Show a River's activity log
     Activity(activity::Options),
     /// Load everything committed so far, without waiting for the schedule
-    RunNow(act::Options),
+    RunNow(actions::Options),
     /// Stop capture and loading. The slot holds WAL on the source until you resume
-    Suspend(amend::RiverOptions),
+    Suspend(edit_spec::RiverOptions),
     /// Resume a suspended River
-    Resume(amend::RiverOptions),
+    Resume(edit_spec::RiverOptions),
     /// Stop replicating tables. Their rows stay in the target
-    Skip(amend::TableOptions),
+    Skip(edit_spec::TableOptions),
     /// Start replicating tables, including their existing rows
-    Include(amend::TableOptions),
+    Include(edit_spec::TableOptions),
     /// Control the backfill of existing rows (the historical load)
     #[command(subcommand)]
     History(History),
     /// Replay tables' changes from an earlier position, or skip ahead to a later one
-    Position(act::ChangePosition),
+    Position(actions::ChangePosition),
     /// Restore tables as of an earlier point in time, into another schema of the target
-    Restore(act::Restore),
+    Restore(actions::Restore),
     /// Load the captured changes, then remove the slot, the publication and the managed File Zone
     Teardown(ManifestOptions),
     /// Print the CustomResourceDefinitions
@@ -108,15 +108,15 @@ enum Command {
 #[derive(Subcommand)]
 enum History {
     /// Pause the backfill. Changes are still captured
-    Pause(amend::TableOptions),
+    Pause(edit_spec::TableOptions),
     /// Resume a paused backfill where it stopped
-    Resume(amend::TableOptions),
+    Resume(edit_spec::TableOptions),
     /// Skip the backfill and load only new changes
-    Skip(amend::TableOptions),
+    Skip(edit_spec::TableOptions),
     /// Run a backfill that was skipped
-    Include(amend::TableOptions),
+    Include(edit_spec::TableOptions),
     /// Resync the tables: snapshot their existing rows again
-    Restart(act::Restart),
+    Restart(actions::Restart),
 }
 
 #[derive(Args)]
@@ -202,19 +202,21 @@ async fn dispatch(cli: Cli) -> Outcome {
         Command::Verify(options) => verify::verify(options).await,
         Command::Sample(options) => sample::sample(options).await,
         Command::Activity(options) => activity::activity(options).await,
-        Command::RunNow(options) => act::run_now(options).await,
-        Command::Suspend(options) => amend::suspend(options, true).await,
-        Command::Resume(options) => amend::suspend(options, false).await,
-        Command::Skip(options) => amend::skip(options, true).await,
-        Command::Include(options) => amend::skip(options, false).await,
-        Command::History(History::Pause(options)) => amend::set_historical_load(options, HistoricalLoad::Paused).await,
-        Command::History(History::Skip(options)) => amend::set_historical_load(options, HistoricalLoad::Skip).await,
-        Command::History(History::Resume(options) | History::Include(options)) => {
-            amend::set_historical_load(options, HistoricalLoad::Include).await
+        Command::RunNow(options) => actions::run_now(options).await,
+        Command::Suspend(options) => edit_spec::suspend(options, true).await,
+        Command::Resume(options) => edit_spec::suspend(options, false).await,
+        Command::Skip(options) => edit_spec::skip(options, true).await,
+        Command::Include(options) => edit_spec::skip(options, false).await,
+        Command::History(History::Pause(options)) => {
+            edit_spec::set_historical_load(options, HistoricalLoad::Paused).await
         }
-        Command::History(History::Restart(options)) => act::restart(options).await,
-        Command::Position(options) => act::position(options).await,
-        Command::Restore(options) => act::restore(options).await,
+        Command::History(History::Skip(options)) => edit_spec::set_historical_load(options, HistoricalLoad::Skip).await,
+        Command::History(History::Resume(options) | History::Include(options)) => {
+            edit_spec::set_historical_load(options, HistoricalLoad::Include).await
+        }
+        Command::History(History::Restart(options)) => actions::restart(options).await,
+        Command::Position(options) => actions::position(options).await,
+        Command::Restore(options) => actions::restore(options).await,
         Command::Teardown(options) => teardown::teardown(&options.workspace()).await,
         Command::Crds(options) => crds::crds(&options),
         Command::Operator(options) => in_pod::operator(*options, stop_on_signal()?).await,

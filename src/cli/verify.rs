@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Failure, Outcome, act, print};
+use super::{Failure, Outcome, actions, print};
 use crate::{
     model::count_with_noun,
     worker::{Request, Verdict},
@@ -11,7 +11,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    action: act::Options,
+    action: actions::Options,
     /// Read the rows that differ from the source again, then compare once more
     #[arg(long)]
     repair: bool,

@@ -69,7 +69,7 @@ pub async fn run(loader: Loader, mut target: Box<dyn Target>, checkpoints: watch
             };
             match result {
                 Ok(staged) => {
-                    crash_point("load.aside_filled");
+                    crash_point("load.staging_filled");
                     target.commit().await?;
                     report_progress(&loader, &staged);
                     retries.record_success(&task.table.name);

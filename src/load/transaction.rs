@@ -142,7 +142,7 @@ impl LoadTransaction<'_> {
             self.target.alter_columns(checkpoint.role, &checkpoint.table, &schema.table).await?;
         }
         if let Some(staged) = staged {
-            crash_point("load.before_install");
+            crash_point("load.before_reload");
             let metadata = ChangeMetadata {
                 transaction: None,
                 order: schema.table.generation.truncate_order(),

@@ -85,7 +85,7 @@ impl fmt::Display for Operation {
             Self::RestartHistoricalLoad { .. } => write!(f, "restart the historical load, and discard history"),
             Self::ChangePosition(point) => write!(f, "change the position to {point}"),
             Self::SetCursor(_) => write!(f, "change the position to a cursor"),
-            Self::Restore { point: moment, schema } => write!(f, "restore as of {moment} into the schema {schema}"),
+            Self::Restore { point, schema } => write!(f, "restore as of {point} into the schema {schema}"),
             Self::Verify { repair: false } => write!(f, "verify"),
             Self::Verify { .. } => write!(f, "verify and repair"),
         }

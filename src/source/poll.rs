@@ -50,7 +50,7 @@ pub struct HighWaterMark {
     pub open: Vec<String>,
     /// An open transaction has lost its name, so it may be any of those that an earlier poll saw.
     pub has_unnamed_transaction: bool,
-    /// As in [`Cursor::horizon`]. None if the rows carry no transaction ids.
+    /// As in [`Cursor::transaction_horizon`]. None if the rows carry no transaction ids.
     pub horizon: Option<i64>,
 }
 

@@ -1,7 +1,7 @@
 //! One small interface to a local folder, S3, Azure Blob Storage and GCS.
 //!
 //! The File Zone depends on one guarantee: when several writers `create` the same key, exactly one succeeds, and its
-//! content is then complete and durable. Some S3-compatible stores ignore the condition, so [`Store::probe`] tests it.
+//! content is then complete and durable. Some S3-compatible stores ignore the condition, so [`Store::check_conditional_writes`] tests it.
 
 mod bucket;
 mod clouds;

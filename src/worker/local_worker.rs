@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Engine, Until, control,
     control_handler::ControlHandler,
-    local::{LocalRiver, Workspace},
+    local_river::{LocalRiver, Workspace},
     manifests::{File, InvalidManifest},
     overrides::Overrides,
     resolve::max_lag,

@@ -67,7 +67,7 @@ impl HistoryView {
                         history.until.get_or_insert(self.end);
                     }
                 }
-                Entry::Admitted { tables, .. } if captured > self.position => {
+                Entry::PatternsExpanded { tables, .. } if captured > self.position => {
                     self.tables_added_later.extend(tables.iter().cloned())
                 }
                 Entry::Snapshot { table, generation, .. } => {

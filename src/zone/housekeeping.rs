@@ -54,7 +54,7 @@ impl Housekeeper {
 
     /// Records which generations are in the target, so that a later worker can report that before it has connected.
     pub async fn record_loaded_generations(&self) -> Result<()> {
-        let installed: Vec<_> = {
+        let newly_loaded: Vec<_> = {
             let (state, positions) = (self.zone.state(), self.positions.read());
             let unrecorded =
                 state.tables.values().filter(|current| !current.is_in_target && !current.is_repeated_full_load());
@@ -64,8 +64,8 @@ impl Housekeeper {
             };
             generations.filter(is_loaded).collect()
         };
-        if !installed.is_empty() {
-            self.zone.commit(BatchDraft::of([Entry::GenerationsLoaded(installed)])).await?;
+        if !newly_loaded.is_empty() {
+            self.zone.commit(BatchDraft::of([Entry::GenerationsLoaded(newly_loaded)])).await?;
         }
         Ok(())
     }

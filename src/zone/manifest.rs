@@ -66,15 +66,17 @@ pub enum Entry {
     /// Starts a generation of a table, or updates the definition of an existing one.
     Table(Arc<TrackedTable>),
     /// Patterns that have been expanded, and the tables that they added to the River.
-    Admitted {
+    #[serde(rename = "Admitted")]
+    PatternsExpanded {
         patterns: Vec<String>,
         tables: Vec<TableName>,
-        /// The entries of `tables` that have matched a table at some time, and so are not typos.
+        /// The entries of `spec.tables` that have matched a table at some time, and so are not typos.
         #[serde(default)]
         matched: Vec<String>,
     },
     /// Removes tables from the state, once they are gone from the source and nothing of them is needed.
-    Forgotten {
+    #[serde(rename = "Forgotten")]
+    TablesRemoved {
         #[serde(rename = "followed")]
         tracked: Vec<TableName>,
         admitted: Vec<TableName>,

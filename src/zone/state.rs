@@ -235,12 +235,12 @@ impl ZoneState {
                 self.next_order = *next_order;
             }
             Entry::Table(tracked) => self.apply_table(tracked.clone(), written_ms),
-            Entry::Admitted { patterns, tables, matched } => {
+            Entry::PatternsExpanded { patterns, tables, matched } => {
                 self.expanded_patterns.extend(patterns.iter().cloned());
                 self.admitted.extend(tables.iter().cloned());
                 self.matched_entries.extend(matched.iter().cloned());
             }
-            Entry::Forgotten { tracked, admitted } => {
+            Entry::TablesRemoved { tracked, admitted } => {
                 for table in tracked {
                     self.tables.remove(table);
                 }

@@ -17,7 +17,7 @@ pub fn each_change_lands_once_despite_crashes_and_a_stale_writer(attach: Attach)
     let mut pipeline = Pipeline::new(attach, &on_each(ITEMS));
     pipeline.river.source.sql(keyless);
     pipeline.override_tables(json!([{"name": "public.history", "loadingMode": "AppendOnly"}]));
-    for point in ["load.aside_filled:2", "load.before_install", "load.before_commit"] {
+    for point in ["load.staging_filled:2", "load.before_reload", "load.before_commit"] {
         pipeline.crash_at(point);
     }
     pipeline.replicate("", TABLES);

@@ -1,4 +1,4 @@
-//! A LogicRiver's status. The run writes the [`Record`], and the operator or `tailrace run` writes the other fields.
+//! A LogicRiver's status. The run writes the [`RunRecords`], and the operator or `tailrace run` writes the other fields.
 
 use chrono::{DateTime, Utc};
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};

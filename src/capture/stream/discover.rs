@@ -32,7 +32,7 @@ impl StreamLoop {
         self.unreported_discovery = Some(position);
         // A large catalog is read less often, so that discovery stays a small share of the source's work.
         let interval = (started.elapsed() * 50).clamp(Duration::from_secs(3), Duration::from_secs(60));
-        self.discovery_due = Instant::now() + testing::interval("SURVEY_MS", interval);
+        self.discovery_due = Instant::now() + testing::interval("DISCOVERY_MS", interval);
         Ok(())
     }
 

@@ -371,7 +371,7 @@ impl Tracker {
         let tables = insert_new(&mut history.tables, discovery.tables.keys().chain(&discovery.skipped).cloned());
         let matched = insert_new(&mut history.matched, discovery.matched.iter().cloned());
         if !(patterns.is_empty() && tables.is_empty() && matched.is_empty()) {
-            self.entries.push(Entry::Admitted { patterns, tables, matched });
+            self.entries.push(Entry::PatternsExpanded { patterns, tables, matched });
         }
     }
 
@@ -389,7 +389,7 @@ impl Tracker {
         };
         let admitted: Vec<_> = self.history.tables.extract_if(.., is_unneeded).collect();
         if !(tracked.is_empty() && admitted.is_empty()) {
-            self.entries.push(Entry::Forgotten { tracked: tracked.clone(), admitted });
+            self.entries.push(Entry::TablesRemoved { tracked: tracked.clone(), admitted });
         }
         tracked
     }

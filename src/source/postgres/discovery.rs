@@ -10,7 +10,7 @@ use super::{
     grants::MissingGrants,
     parse_lsn,
     publication::Publication,
-    publishing::{self, PublishedTable, Wait},
+    publication_ddl::{self, PublishedTable, Wait},
     shaping,
 };
 use crate::{
@@ -108,9 +108,9 @@ impl CatalogRead {
         let (publication, additions) = (&self.publication.name, self.unpublished());
         // The stream waits meanwhile, so a table that is locked is left for a later discovery.
         let blockers =
-            publishing::blockers(session, additions.iter().map(|(_, leaf)| leaf).chain(&self.surplus)).await?;
+            publication_ddl::blockers(session, additions.iter().map(|(_, leaf)| leaf).chain(&self.surplus)).await?;
         for leaf in self.surplus.iter().filter(|leaf| !blockers.contains_key(&leaf.oid)) {
-            if let Err(error) = publishing::remove(session, publication, leaf).await {
+            if let Err(error) = publication_ddl::remove(session, publication, leaf).await {
                 tracing::debug!("{error}");
             }
         }
@@ -126,7 +126,7 @@ impl CatalogRead {
                     }
                     Err(blockers.to_error(leaf))
                 }
-                None => publishing::add(session, publication, leaf, Wait::Briefly).await,
+                None => publication_ddl::add(session, publication, leaf, Wait::Briefly).await,
             };
             has_added |= added.is_ok();
             if let Err(error) = added {

@@ -9,7 +9,7 @@ use tokio_postgres::Error as SqlError;
 
 use super::{
     catalog::{Catalog, Class},
-    publishing,
+    publication_ddl,
 };
 use crate::{
     model::{Error, Plan, Reason, Result},
@@ -97,7 +97,7 @@ impl Publication {
                 return Ok(publication);
             }
             check_may_create(session, plan).await?;
-            publishing::create(session, &name(plan), &plan.id).await?;
+            publication_ddl::create(session, &name(plan), &plan.id).await?;
         }
     }
 

@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     publication::ownership_comment,
-    publishing::{self, PublishedTable},
+    publication_ddl::{self, PublishedTable},
     with_timeout,
 };
 use crate::{
@@ -50,7 +50,7 @@ pub async fn update_options(session: &Session, river: &str) -> Result<()> {
     for name in
         session.query_scalar::<String, _>(outdated, &[&ownership_comment(river)]).await.context(Side::Source, WHAT)?
     {
-        publishing::publish_generated_columns(session, &name).await?;
+        publication_ddl::publish_generated_columns(session, &name).await?;
     }
     Ok(())
 }
@@ -66,7 +66,7 @@ async fn unpublish_broken_tables(
 ) -> Result<HashSet<u32>> {
     update_options(session, river).await?;
     let broken = broken_tables(session, river).await?;
-    let blockers = publishing::blockers(session, broken.iter().map(|(_, leaf)| leaf)).await?;
+    let blockers = publication_ddl::blockers(session, broken.iter().map(|(_, leaf)| leaf)).await?;
     let mut still_blocked = HashSet::new();
     for (publication, leaf) in &broken {
         let name = &leaf.name;
@@ -74,7 +74,7 @@ async fn unpublish_broken_tables(
             // A migration has locked the table, so the application's writes are waiting anyway.
             Some(blockers) if !blockers.allow_writes => continue,
             Some(blockers) if blocked.contains(&leaf.oid) => {
-                publishing::replace(session, publication, river).await?;
+                publication_ddl::replace(session, publication, river).await?;
                 let message = format!(
                     "{name} has no usable replica identity, and could not be removed from the publication while it was \
                      locked by {}. Tailrace recreated the publication so that UPDATE and DELETE work, and will resync \
@@ -86,7 +86,7 @@ async fn unpublish_broken_tables(
             }
             _ => {}
         }
-        match publishing::remove_if_broken(session, publication, leaf).await {
+        match publication_ddl::remove_if_broken(session, publication, leaf).await {
             Ok(false) => {}
             Ok(true) => {
                 commands.send(Command::Discover);
@@ -112,7 +112,7 @@ async fn broken_tables(session: &Session, river: &str) -> Result<Vec<(String, Pu
          FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid
          JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n ON n.oid = c.relnamespace
          WHERE obj_description(p.oid, 'pg_publication') = $1 AND {}",
-        publishing::breaks_writes(session.version())
+        publication_ddl::breaks_writes(session.version())
     );
     let entry = |row: tokio_postgres::Row| {
         let name = TableName { schema: row.try_get(2)?, name: row.try_get(3)? };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{default_name, publication, publishing, slot};
+use super::{default_name, publication, publication_ddl, slot};
 use crate::{
     model::{Error, Plan, Result},
     postgres::{Server, Side, ident, literal},
@@ -55,7 +55,7 @@ async fn drop_all(
         }
     }
     for name in origin.and_then(|origin| origin.publication.clone()).into_iter().chain([publication::name(plan)]) {
-        publishing::drop_own(&session, &name, &plan.id).await?;
+        publication_ddl::drop_own(&session, &name, &plan.id).await?;
     }
     Ok(left)
 }

@@ -2,7 +2,7 @@
 
 use super::{
     Postgres,
-    fields::{fields, list, own_rows},
+    fields::{fields, list, member_filter_sql},
 };
 use crate::{
     model::{CalculatedColumn, Error, Reason, Result, SchemaDiff, Table, TableName, USE_A_LOGIC_RIVER},
@@ -80,7 +80,7 @@ impl Postgres {
         let has_history = new.is_append_only() && *name == new.target;
         let rows = if has_history { format!("{} <> 'truncate'", crate::model::metadata::OP) } else { "true".into() };
         let table = if *name == new.target { self.definition(new).await?.relation.clone() } else { qualified(name) };
-        let update = format!("UPDATE {table} t SET {assignments} WHERE {} AND {rows}", own_rows(new));
+        let update = format!("UPDATE {table} t SET {assignments} WHERE {} AND {rows}", member_filter_sql(new));
         self.with_expression_search_path(new, self.run(new, &update)).await
     }
 }

@@ -94,7 +94,7 @@ pub fn staging_fields(table: &Table) -> Vec<Field> {
 }
 
 /// Returns a condition for the rows of `t` that belong to this table. In a `mergeInto`, the rest are other members'.
-pub fn own_rows(table: &Table) -> String {
+pub fn member_filter_sql(table: &Table) -> String {
     table.member_name().map_or("true".into(), |member| format!("t.{} = {}", metadata::SOURCE, literal(&member)))
 }
 

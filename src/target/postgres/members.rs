@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::{
     LoadContext, Postgres,
-    fields::{Field, FieldContent, fields, list, own_rows},
+    fields::{Field, FieldContent, fields, list, member_filter_sql},
 };
 use crate::{
     model::{Error, Reason, Result, SchemaDiff, Table, common_canonical_type},
@@ -74,7 +74,7 @@ impl Postgres {
         let (kept, dropped): (Vec<_>, Vec<_>) = removed.into_iter().partition(|field| shared.contains(&field.name));
         assignments.extend(kept.iter().map(|field| format!("{} = NULL", field.ident())));
         if !assignments.is_empty() {
-            statements.push(format!("UPDATE {name} t SET {} WHERE {}", list(assignments), own_rows(new)));
+            statements.push(format!("UPDATE {name} t SET {} WHERE {}", list(assignments), member_filter_sql(new)));
         }
         statements.extend(dropped.iter().map(|field| format!("ALTER TABLE {name} DROP {}", field.ident())));
         self.store_member_columns(new).await?;
@@ -83,7 +83,8 @@ impl Postgres {
 
     async fn others_have_values(&self, table: &Table, field: &Field) -> Result<bool> {
         let (name, column) = (qualified(&table.target), field.ident());
-        let filled = format!("SELECT FROM {name} t WHERE NOT ({}) AND {column} IS NOT NULL LIMIT 1", own_rows(table));
+        let filled =
+            format!("SELECT FROM {name} t WHERE NOT ({}) AND {column} IS NOT NULL LIMIT 1", member_filter_sql(table));
         Ok(self.session.execute(&filled, &[]).await.load_context(table)? > 0)
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{
     Postgres, TableDefinition, diverged,
-    fields::{Field, Row, fields, list, own_rows, staging_fields},
-    refill::{mark_all_deleted, on_conflict},
+    fields::{Field, Row, fields, list, member_filter_sql, staging_fields},
+    reload_in_place::{mark_all_deleted, on_conflict},
     send::{SentRows, row_of},
 };
 use crate::{
@@ -176,15 +176,16 @@ impl<'a> TableWriter<'a> {
                 insert
             }
             Some(MergeMethod::SwitchMerge) => {
-                let own = own_rows(self.table);
+                let member_filter = member_filter_sql(self.table);
                 let merged = self.scratch_table("merged");
                 let names = list(self.fields.iter().map(Field::ident));
-                let others =
-                    format!("SELECT {names} FROM {name} t WHERE {own} AND NOT EXISTS (SELECT FROM s WHERE {same_key})");
+                let others = format!(
+                    "SELECT {names} FROM {name} t WHERE {member_filter} AND NOT EXISTS (SELECT FROM s WHERE {same_key})"
+                );
                 let create = format!("CREATE UNLOGGED TABLE {merged} AS WITH s AS ({rows}) TABLE s UNION ALL {others}");
                 self.execute(&create, sent).await?;
                 let insert = self.insert_from(&format!("TABLE {merged}"));
-                let switch = format!("DELETE FROM {name} t WHERE {own}; {insert}; DROP TABLE {merged}");
+                let switch = format!("DELETE FROM {name} t WHERE {member_filter}; {insert}; DROP TABLE {merged}");
                 return self.target.run(self.table, &switch).await;
             }
         };
@@ -196,7 +197,7 @@ impl<'a> TableWriter<'a> {
         let statement = if self.table.has_soft_deletes() {
             mark_all_deleted(self.table, &self.definition, self.changes.metadata(row))
         } else {
-            format!("DELETE FROM {} t WHERE {}", self.definition.relation, own_rows(self.table))
+            format!("DELETE FROM {} t WHERE {}", self.definition.relation, member_filter_sql(self.table))
         };
         self.target.run(self.table, &statement).await
     }

@@ -10,8 +10,8 @@ mod fields;
 mod members;
 mod merge;
 mod parallel_copy;
-mod refill;
 mod reload;
+mod reload_in_place;
 mod send;
 mod triggers;
 
@@ -341,9 +341,13 @@ impl Target for Postgres {
 
     async fn rewind(&mut self, table: &Table, position: Position) -> Result<()> {
         let definition = self.definition(table).await?;
-        let own_rows = fields::own_rows(table);
-        let delete =
-            format!("DELETE FROM {} t WHERE {} >= {} AND {own_rows}", definition.relation, metadata::LSN, position.0);
+        let member_filter_sql = fields::member_filter_sql(table);
+        let delete = format!(
+            "DELETE FROM {} t WHERE {} >= {} AND {member_filter_sql}",
+            definition.relation,
+            metadata::LSN,
+            position.0
+        );
         self.run(table, &delete).await
     }
 

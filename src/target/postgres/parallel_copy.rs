@@ -64,7 +64,7 @@ impl Postgres {
             TableWriter::staging(self, table, changes).delete_keys().await?;
         }
         let writes: Vec<&Write> = changes.writes.iter().collect();
-        let is_large = writes.len() as u64 >= testing::setting("LANE_ROWS").unwrap_or(MIN_ROWS)
+        let is_large = writes.len() as u64 >= testing::setting("PARALLEL_COPY_ROWS").unwrap_or(MIN_ROWS)
             || writes.len() * table.columns.len() >= MIN_CELLS;
         let helpers = if is_large { self.begin_helpers(table).await? } else { 0 };
         // The main connection takes the first share.
@@ -100,7 +100,7 @@ impl Postgres {
             async move { helper.run(table, &commit).await }
         });
         try_join_all(commits).await?;
-        testing::crash_point("load.lanes_committed");
+        testing::crash_point("load.parallel_copy_committed");
         self.run(&table, &format!("DELETE FROM {receipts}")).await
     }
 

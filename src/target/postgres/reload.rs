@@ -5,8 +5,8 @@
 
 use super::{
     LoadContext, Postgres, TableDefinition, ddl,
-    fields::{key_list, list, own_rows},
-    refill::Refill,
+    fields::{key_list, list, member_filter_sql},
+    reload_in_place::Refill,
 };
 use crate::{
     model::{ChangeMetadata, ColumnPair, Error, OnExistingTable, Reason, Result, Table, TableName, metadata},
@@ -77,7 +77,7 @@ impl Postgres {
             Strategy::Empty => {
                 // TRUNCATE would be faster, but it shows an empty table to a reader whose transaction began earlier.
                 let rows = &self.definition(table).await?.relation;
-                self.run(table, &format!("DELETE FROM {rows} t WHERE {}", own_rows(table))).await?;
+                self.run(table, &format!("DELETE FROM {rows} t WHERE {}", member_filter_sql(table))).await?;
             }
             Strategy::UpdateInPlace | Strategy::Merge(_) => {}
         }
@@ -129,7 +129,7 @@ impl Postgres {
         let names = cleared.iter().map(|column| &column.target).chain(calculated);
         let assignments = list(names.map(|name| format!("{} = NULL", ident(name))));
         let rows = &self.definition(table).await?.relation;
-        self.run(table, &format!("UPDATE {rows} t SET {assignments} WHERE {}", own_rows(table))).await
+        self.run(table, &format!("UPDATE {rows} t SET {assignments} WHERE {}", member_filter_sql(table))).await
     }
 
     /// Sets these columns to NULL. Returns the new, quoted names of those that had to lose a NOT NULL constraint for it.
@@ -145,7 +145,7 @@ impl Postgres {
                 not_null_columns.push(ident(&pair.later.target));
             }
             let rows = &self.definition(table).await?.relation;
-            self.run(table, &format!("UPDATE {rows} t SET {column} = NULL WHERE {}", own_rows(table))).await?;
+            self.run(table, &format!("UPDATE {rows} t SET {column} = NULL WHERE {}", member_filter_sql(table))).await?;
         }
         Ok(not_null_columns)
     }
@@ -170,7 +170,7 @@ impl Postgres {
     /// See [`ExistingTable::has_rows_to_adopt`].
     async fn has_rows_to_adopt(&self, table: &Table) -> Result<bool> {
         let condition = if self.has_source_column(table).await? {
-            own_rows(table)
+            member_filter_sql(table)
         } else {
             format!("{} IS NULL", metadata::TRANSACTION_ORDER)
         };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     WarehouseTarget,
-    alter::AlterPlan,
+    alter_plan::AlterPlan,
     commit::FirstStep,
     commit_log::{CommitStep, LogRecord, PendingChange, StoredCheckpoint},
     diverged,
@@ -47,12 +47,12 @@ impl WarehouseTarget {
                 }
                 alter => {
                     let copy = session.temp_table_name(&self.staging_prefix);
-                    let spare = session.temp_table_name(&self.staging_prefix);
-                    temp_tables = vec![copy.clone(), spare.clone()];
+                    let temp_table = session.temp_table_name(&self.staging_prefix);
+                    temp_tables = vec![copy.clone(), temp_table.clone()];
                     self.temp_tables.extend(temp_tables.clone());
                     session.execute(&dialect.create_as(&copy, &alter.rows())).await?;
                     let rows = format!("SELECT * FROM {}", dialect.table(&copy));
-                    vec![CommitStep::dml(dialect.rebuild(&new.dml(), &rows, &spare))]
+                    vec![CommitStep::dml(dialect.rebuild(&new.dml(), &rows, &temp_table))]
                 }
             },
         };

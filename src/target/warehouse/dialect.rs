@@ -31,7 +31,7 @@ pub struct Alteration {
     pub touches_key: bool,
 }
 
-/// Writes SQL for one vendor. Each `rows` parameter is a query as [`super::dml`] describes, and each `spare` is an
+/// Writes SQL for one vendor. Each `rows` parameter is a query as [`super::dml`] describes, and each `temp_table` is an
 /// unused name that the statements may give to a temporary table.
 pub trait Dialect: Send + Sync {
     fn capabilities(&self) -> &Capabilities;

@@ -183,25 +183,28 @@ impl TableLoad {
         {
             rows = format!("SELECT * FROM {}", self.materialize(&rows).await?);
         }
-        let spare = self.session.temp_table_name(&self.prefix);
+        let temp_table = self.session.temp_table_name(&self.prefix);
         let dialect = &*self.session.dialect;
         let table = self.schema.dml();
-        let own = self.schema.is_own(|index| table.column(index));
+        let member_filter = self.schema.member_filter(|index| table.column(index));
         Ok(if overwrites && is_member && !keyed {
             // The DELETE reads the staging table only so that it fails once that table is dropped.
-            let delete = format!("DELETE FROM {} WHERE {own} AND (SELECT count(*) FROM ({rows}) q) >= 0", table.name());
+            let delete = format!(
+                "DELETE FROM {} WHERE {member_filter} AND (SELECT count(*) FROM ({rows}) q) >= 0",
+                table.name()
+            );
             CommitStep::dml(vec![delete, table.insert(&rows)])
         } else if overwrites && !is_member {
-            let statements = dialect.overwrite(&table, &rows, &spare);
-            if statements.iter().any(|sql| sql.contains(&spare.name)) {
-                self.temp_tables.push(spare);
+            let statements = dialect.overwrite(&table, &rows, &temp_table);
+            if statements.iter().any(|sql| sql.contains(&temp_table.name)) {
+                self.temp_tables.push(temp_table);
             }
             CommitStep::dml(statements)
         } else if keyed {
             CommitStep::dml(table.upsert(method, &rows))
         } else {
             let (index, loaded_at) = self.loaded_at()?;
-            dialect.append(&table, &rows, &format!("{} = {loaded_at} AND {own}", table.column(index)))
+            dialect.append(&table, &rows, &format!("{} = {loaded_at} AND {member_filter}", table.column(index)))
         })
     }
 
@@ -331,14 +334,14 @@ impl TableLoad {
 
     /// A change query for the existing rows that are kept, and all changes so far.
     fn all_changes(&self) -> String {
-        let own = match self.keeps_existing_rows {
+        let existing_rows = match self.keeps_existing_rows {
             true => Some(self.schema.current_rows()),
             false => self
                 .change_queries
                 .is_empty()
                 .then(|| self.schema.filter(&self.schema.current_rows(), &format!("q.{SEQUENCE} < 0"))),
         };
-        own.into_iter().chain(self.change_queries.iter().cloned()).collect::<Vec<_>>().join(" UNION ALL ")
+        existing_rows.into_iter().chain(self.change_queries.iter().cloned()).collect::<Vec<_>>().join(" UNION ALL ")
     }
 
     async fn flush_staged_rows(&mut self) -> Result<()> {

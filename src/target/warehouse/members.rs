@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     ColumnDef, WarehouseTarget,
-    alter::cleared_columns,
+    alter_plan::cleared_columns,
     commit_log::CommitStep,
     dialect::{Alteration, list},
     diverged,
@@ -38,15 +38,16 @@ impl WarehouseTarget {
             CommitStep::single(dialect.add_column(table.name, column, is_key), Some((&column.name, true)))
         };
         let drop = |name: &str| CommitStep::single(dialect.drop_column(table.name, name), Some((name, false)));
-        let own = new.is_own(|index| table.column(index));
-        let set =
-            |name: &str, value: &str| format!("{0} = CASE WHEN {own} THEN {value} ELSE {0} END", dialect.ident(name));
+        let member_filter = new.member_filter(|index| table.column(index));
+        let set = |name: &str, value: &str| {
+            format!("{0} = CASE WHEN {member_filter} THEN {value} ELSE {0} END", dialect.ident(name))
+        };
         let update = |assignments: Vec<String>| {
             (!assignments.is_empty())
                 .then(|| CommitStep::single(dialect.update_all(table.name, &list(assignments)), None))
         };
         if old.is_some_and(|old| old.dml().key_names() != table.key_names())
-            && session.query_number(&format!("SELECT count(*) FROM {} WHERE {own}", table.name())).await? > 0
+            && session.query_number(&format!("SELECT count(*) FROM {} WHERE {member_filter}", table.name())).await? > 0
         {
             return Err(conflict(new, "cannot change its key or its loadingMode while its members have rows".into()));
         }
@@ -65,14 +66,14 @@ impl WarehouseTarget {
                 Some(found)
                     if !is_key && can_drop && (column.kind.holds(found.kind) || is_retyped(old, new, index)) =>
                 {
-                    let spare = ColumnDef::new(format!("tailrace_{index}"), column.kind);
+                    let temp_column = ColumnDef::new(format!("tailrace_{index}"), column.kind);
                     let cast = dialect.cast(&dialect.ident(&found.name), column.kind);
                     session.query_number(&format!("SELECT count({cast}) FROM {}", table.name())).await?;
-                    steps.push(add(&spare, false));
-                    steps.extend(update(vec![format!("{} = {cast}", dialect.ident(&spare.name))]));
+                    steps.push(add(&temp_column, false));
+                    steps.extend(update(vec![format!("{} = {cast}", dialect.ident(&temp_column.name))]));
                     steps.push(drop(&found.name));
                     steps.push(CommitStep::single(
-                        dialect.rename_column(table.name, &spare, &column.name),
+                        dialect.rename_column(table.name, &temp_column, &column.name),
                         Some((&column.name, true)),
                     ));
                 }
@@ -139,12 +140,12 @@ fn conflict(schema: &TableSchema, problem: String) -> Error {
 }
 
 fn type_conflict(schema: &TableSchema, column: &ColumnDef, found: ColumnKind) -> Error {
-    let own = schema.dialect.type_name(column.kind);
-    let theirs = schema.dialect.type_name(found);
+    let member_type = schema.dialect.type_name(column.kind);
+    let found_type = schema.dialect.type_name(found);
     Error::new(
         Reason::TargetConflict,
         format!(
-            "The column {} is {own} in {}, but {theirs} in {}",
+            "The column {} is {member_type} in {}, but {found_type} in {}",
             column.name, schema.table.name, schema.table.target
         ),
         "Give the column one type in the River's `tables`. If the target table has another type, also drop that table.",

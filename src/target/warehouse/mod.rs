@@ -12,8 +12,8 @@
 //!
 //! A *staging table* is in the warehouse. The *staging location* is the bucket from which some vendors read files.
 
-mod alter;
 mod alter_columns;
+mod alter_plan;
 pub(super) mod auth;
 mod cells;
 mod client;

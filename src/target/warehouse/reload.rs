@@ -80,7 +80,7 @@ impl WarehouseTarget {
             let condition = if lacks_source_column {
                 format!("{} IS NULL", session.dialect.ident(&session.dialect.column_name(metadata::TRANSACTION_ORDER)))
             } else {
-                schema.is_own(|index| schema.dml().column(index))
+                schema.member_filter(|index| schema.dml().column(index))
             };
             let count = format!("SELECT count(*) FROM {} WHERE {condition}", schema.dml().name());
             has_rows_to_adopt = session.query_number(&count).await? > 0;

@@ -43,7 +43,7 @@ struct TempTables {
     uploaded: TableName,
     result: TableName,
     merged: TableName,
-    spare: TableName,
+    replacement: TableName,
 }
 
 /// What is wrong with a result's key.
@@ -55,9 +55,9 @@ pub enum BadKey {
 impl SqlStep {
     pub fn new(session: Session, logic_river: &str, run: i64, step: &str) -> Self {
         let id = Uuid::new_v5(&Uuid::NAMESPACE_OID, format!("{logic_river}/{run}/{step}").as_bytes()).as_u64_pair().1;
-        let [uploaded, result, merged, spare] =
+        let [uploaded, result, merged, replacement] =
             [0, 1, 2, 3].map(|number| TableName::new(&session.internal_schema, format!("logic_{id:016x}_{number}")));
-        let temp_tables = TempTables { uploaded, result, merged, spare };
+        let temp_tables = TempTables { uploaded, result, merged, replacement };
         Self { session, receipt: (logic_river.into(), run, step.into()), temp_tables, running: None, committing: None }
     }
 
@@ -148,8 +148,8 @@ impl SqlStep {
     }
 
     pub async fn drop_temp_tables(&self) {
-        let TempTables { uploaded, result, merged, spare } = self.temp_tables.clone();
-        self.session.drop_temp_tables(vec![uploaded, result, merged, spare]).await;
+        let TempTables { uploaded, result, merged, replacement } = self.temp_tables.clone();
+        self.session.drop_temp_tables(vec![uploaded, result, merged, replacement]).await;
     }
 
     /// Bulk-loads rows, and returns a query for them. Each array must have the kind that [`SqlStep::sent_as`] returns.
@@ -237,7 +237,7 @@ impl SqlStep {
             format!("{} AS c{index}", if index < old { table.column(index) } else { null.clone() })
         });
         let rows = format!("SELECT {values} FROM {}", table.name());
-        self.session.script(&dialect.rebuild(&table, &rows, &self.temp_tables.spare)).await
+        self.session.script(&dialect.rebuild(&table, &rows, &self.temp_tables.replacement)).await
     }
 
     /// Writes the result of [`SqlStep::build_result`] to a table, and returns its row count. Readers see one change.
@@ -249,7 +249,7 @@ impl SqlStep {
         key: &[&ColumnDef],
     ) -> Result<u64> {
         let session = self.session.clone();
-        let TempTables { result, merged, spare, .. } = self.temp_tables.clone();
+        let TempTables { result, merged, replacement, .. } = self.temp_tables.clone();
         let dialect = &*session.dialect;
         let from = dialect.table(&result);
         let count = session.query_number(&format!("SELECT COUNT(*) FROM {from}")).await?.unsigned_abs();
@@ -287,12 +287,12 @@ impl SqlStep {
             table.map_columns(|index| format!("{} AS c{index}", value(index)))
         );
         let statements = match mode {
-            LoadingMode::Overwrite => dialect.overwrite(&table, &rows, &spare),
-            LoadingMode::AppendOnly => dialect.insert_atomically(&table, &rows, &spare),
+            LoadingMode::Overwrite => dialect.overwrite(&table, &rows, &replacement),
+            LoadingMode::AppendOnly => dialect.insert_atomically(&table, &rows, &replacement),
             LoadingMode::UpsertMerge if !rewrites => table.upsert(method, &rows),
             LoadingMode::UpsertMerge => {
                 self.execute(&dialect.create_as(&merged, &table.merged(&rows))).await?;
-                dialect.overwrite(&table, &format!("SELECT * FROM {}", dialect.table(&merged)), &spare)
+                dialect.overwrite(&table, &format!("SELECT * FROM {}", dialect.table(&merged)), &replacement)
             }
         };
         self.commit(statements, count).await.map(|()| count)

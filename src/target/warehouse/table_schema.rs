@@ -122,12 +122,12 @@ impl TableSchema {
         let dml = self.dml();
         let zero = self.int_literal(0);
         let column = |index| format!("q.{}", dml.column(index));
-        let own = if self.table.is_member() { format!(" WHERE {}", self.is_own(column)) } else { String::new() };
+        let own = if self.table.is_member() { format!(" WHERE {}", self.member_filter(column)) } else { String::new() };
         self.select(column, &zero, &zero, &format!("FROM {} q{own}", dml.name()))
     }
 
     /// A condition that excludes the rows of other members of a `mergeInto`. `column` returns an index's expression.
-    pub fn is_own(&self, column: impl Fn(usize) -> String) -> String {
+    pub fn member_filter(&self, column: impl Fn(usize) -> String) -> String {
         let same = |member: String| {
             let source = column(self.table.columns.len() - 1);
             all_equal(

@@ -216,11 +216,11 @@ impl LocalLogicRiver {
     }
 
     pub(super) fn read<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        crate::worker::local::read(&self.file(name))
+        crate::worker::local_river::read(&self.file(name))
     }
 
     pub(super) fn write(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
-        crate::worker::local::write(&self.file(""), name, value)
+        crate::worker::local_river::write(&self.file(""), name, value)
     }
 }
 

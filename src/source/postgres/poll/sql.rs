@@ -61,7 +61,7 @@ pub fn highest(tracked: &TrackedTable, bound: &CursorBound) -> String {
             from_time(&column, bound)
         )
     });
-    let columns = |form: &str| list(&table.extract.incrementing_columns, |name| format!("{}{form}", ident(name)));
+    let columns = |suffix: &str| list(&table.extract.incrementing_columns, |name| format!("{}{suffix}", ident(name)));
     let count = if table.extract.incrementing_columns.is_empty() {
         "NULL::text[]".into()
     } else {

@@ -86,8 +86,9 @@ impl Evaluator<'_> {
         for (input, at) in read.into_iter().filter_map(|id| table.shaping.inputs.get(id).zip(layout.index_of(*id))) {
             send(texts(&rows, at), &input.cast_type, &input.name)?;
         }
-        let can_tell = |row: &PendingRow| filter.is_none_or(|filter: &Formula| layout.can_evaluate(row, filter));
-        send(flags(&can_tell), "bool", "_tailrace_known")?;
+        let can_evaluate_filter =
+            |row: &PendingRow| filter.is_none_or(|filter: &Formula| layout.can_evaluate(row, filter));
+        send(flags(&can_evaluate_filter), "bool", "_tailrace_known")?;
         let mut fields = vec!["_tailrace_passes".to_owned()];
         for &(index, formula) in &formulas {
             let due = format!("_tailrace_due_{index}");
@@ -164,19 +165,20 @@ impl Evaluator<'_> {
             keys.push(format!("unnest(${})::{declared} AS k{at}", arrays.len()));
             same.push(format!("{name} = k.k{at}"));
         }
-        let each = |form: fn(usize) -> String, between| (0..fields.len()).map(form).collect::<Vec<_>>().join(between);
+        let join_fields =
+            |render: fn(usize) -> String, separator| (0..fields.len()).map(render).collect::<Vec<_>>().join(separator);
         let select = format!(
             "SELECT number, fits, {}
              FROM (SELECT k.number, {} FROM (SELECT {}) k JOIN {} {} t ON {} OFFSET 0) found (number, {}),
                   LATERAL (SELECT {} <= {} AS fits) size",
-            each(|at| format!("CASE WHEN fits THEN v{at} END"), ", "),
+            join_fields(|at| format!("CASE WHEN fits THEN v{at} END"), ", "),
             fields.join(", "),
             keys.join(", "),
             if fingerprint.leaf(table.source_id).is_some() { "ONLY" } else { "" },
             qualified(&table.name),
             same.join(" AND "),
-            each(|at| format!("v{at}"), ", "),
-            each(|at| format!("coalesce(octet_length(v{at}::text)::int8, 0)"), " + "),
+            join_fields(|at| format!("v{at}"), ", "),
+            join_fields(|at| format!("coalesce(octet_length(v{at}::text)::int8, 0)"), " + "),
             large_rows::row_limit()
         );
 

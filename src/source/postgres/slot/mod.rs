@@ -8,7 +8,7 @@ use self::decision::{Decision, Situation};
 use super::{
     RunningPostgres, application_prefix, parse_lsn, protocol_error,
     publication::Publication,
-    publishing,
+    publication_ddl,
     snapshot::{ExportedSnapshot, create_slot},
     teardown::drop_statement,
 };
@@ -37,7 +37,7 @@ struct ServerState {
     database: String,
     /// Where the timeline that the zone recorded ended, if the current one descends from it.
     fork: Option<Position>,
-    /// As in [`StreamOrigin::started`].
+    /// As in [`StreamOrigin::server_start_time`].
     started: String,
     /// Where the WAL ended when the server started, if it had to recover.
     recovered_to: Option<Position>,
@@ -169,7 +169,7 @@ async fn remove_unused(
         remove(session, &old.slot, Some(&source.zone)).await?;
     }
     match old.publication.as_ref().filter(|_| old.publication != new.publication) {
-        Some(name) => publishing::drop_own(session, name, &source.plan().id).await,
+        Some(name) => publication_ddl::drop_own(session, name, &source.plan().id).await,
         None => Ok(()),
     }
 }

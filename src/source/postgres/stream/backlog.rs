@@ -72,16 +72,16 @@ impl Backlog {
     /// result is not. A limit that the role already has is never raised.
     async fn limit_temporary_files(&self, bytes: u64) -> Result<bool> {
         const WHAT: &str = "limit the temporary files";
-        let own = "SELECT nullif(reset_val::int8, -1) FROM pg_settings WHERE name = 'temp_file_limit'";
-        let own: Option<i64> = self.session.query_one_scalar(own, &[]).await.context(Side::Source, WHAT)?;
-        let kibibytes = own.unwrap_or(i64::MAX).min((bytes >> 10) as i64);
+        let query = "SELECT nullif(reset_val::int8, -1) FROM pg_settings WHERE name = 'temp_file_limit'";
+        let role_limit: Option<i64> = self.session.query_one_scalar(query, &[]).await.context(Side::Source, WHAT)?;
+        let kibibytes = role_limit.unwrap_or(i64::MAX).min((bytes >> 10) as i64);
         match self
             .session
             .batch_execute(&format!("SET temp_file_limit = {kibibytes}"))
             .await
             .context(Side::Source, WHAT)
         {
-            Err(error) if error.reason == Reason::PermissionDenied => Ok(own.is_some()),
+            Err(error) if error.reason == Reason::PermissionDenied => Ok(role_limit.is_some()),
             limited => limited.map(|()| true),
         }
     }

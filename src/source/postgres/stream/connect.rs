@@ -9,8 +9,8 @@ use crate::{
     source::{
         SelectionHistory, first_order,
         postgres::{
-            RunningPostgres, check::check_server, discovery::CatalogRead, identify, publication::Publication,
-            publication_guard, restoring, slot, teardown, wal_position, with_timeout,
+            RunningPostgres, check::check_server, discovery::CatalogRead, dump_restore, identify,
+            publication::Publication, publication_guard, slot, teardown, wal_position, with_timeout,
         },
         stream::ChangeStream,
     },
@@ -76,7 +76,7 @@ async fn open_slot(source: &RunningPostgres, session: &Session, mode: &ReadMode)
     let plan = source.plan();
     check_server(session, true).await?;
     let mut replication = source.server()?.replicate(&source.application_name()).await?;
-    restoring::check_no_restore_is_running(source, session).await?;
+    dump_restore::check_no_restore_is_running(source, session).await?;
     publication_guard::update_options(session, &plan.id).await?;
     let publication = Publication::read_or_create(session, &plan).await?;
     publication.check_complete()?;

@@ -6,8 +6,8 @@
 mod backlog;
 mod connect;
 mod decoder;
+mod enum_labels;
 mod feed;
-mod labels;
 pub mod pgoutput;
 mod read_mode;
 
@@ -27,7 +27,7 @@ use self::{
 use super::{
     RunningPostgres,
     discovery::{CatalogRead, never_written},
-    publishing::{self, Wait},
+    publication_ddl::{self, Wait},
     shaping, slot, with_timeout,
 };
 use crate::{
@@ -329,7 +329,7 @@ impl SlotStream {
         let publish = async move {
             let Ok(session) = source.connect().await else { return };
             for leaf in &leaves {
-                if publishing::add(&session, &publication, leaf, Wait::ForAutovacuum).await.is_ok() {
+                if publication_ddl::add(&session, &publication, leaf, Wait::ForAutovacuum).await.is_ok() {
                     source.commands.send(Command::Discover);
                 }
             }

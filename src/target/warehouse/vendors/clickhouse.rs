@@ -280,27 +280,27 @@ impl Dialect for ClickHouse {
         format!("ALTER TABLE {} UPDATE {assignments} WHERE 1", self.table(table))
     }
 
-    fn overwrite(&self, table: &Dml, rows: &str, spare: &TableName) -> Vec<String> {
-        let (name, copy) = (table.name(), Dml { name: spare, ..*table });
+    fn overwrite(&self, table: &Dml, rows: &str, temp_table: &TableName) -> Vec<String> {
+        let (name, copy) = (table.name(), Dml { name: temp_table, ..*table });
         vec![
-            self.drop_table(spare),
+            self.drop_table(temp_table),
             format!("CREATE TABLE {} AS {name}", copy.name()),
             copy.insert(rows),
             format!("ALTER TABLE {name} REPLACE PARTITION tuple() FROM {}", copy.name()),
         ]
     }
 
-    fn insert_atomically(&self, table: &Dml, rows: &str, spare: &TableName) -> Vec<String> {
-        let mut statements = self.overwrite(table, rows, spare);
+    fn insert_atomically(&self, table: &Dml, rows: &str, temp_table: &TableName) -> Vec<String> {
+        let mut statements = self.overwrite(table, rows, temp_table);
         statements.pop();
-        statements.push(format!("ALTER TABLE {} ATTACH PARTITION ALL FROM {}", table.name(), self.table(spare)));
+        statements.push(format!("ALTER TABLE {} ATTACH PARTITION ALL FROM {}", table.name(), self.table(temp_table)));
         statements
     }
 
-    fn rebuild(&self, table: &Dml, rows: &str, spare: &TableName) -> Vec<String> {
-        let copy = Dml { name: spare, ..*table };
+    fn rebuild(&self, table: &Dml, rows: &str, temp_table: &TableName) -> Vec<String> {
+        let copy = Dml { name: temp_table, ..*table };
         let exchange = format!("EXCHANGE TABLES {} AND {}", copy.name(), table.name());
-        vec![self.drop_table(spare), self.create(&copy), copy.insert(rows), exchange]
+        vec![self.drop_table(temp_table), self.create(&copy), copy.insert(rows), exchange]
     }
 
     /// An insert of several blocks can be applied partly, so its rows are deleted before it is repeated.

@@ -246,14 +246,14 @@ impl Dialect for TreasureData {
     }
 
     /// Only tables in the same database can be swapped, so the copy is built in the target table's database.
-    fn overwrite(&self, table: &Dml, rows: &str, spare: &TableName) -> Vec<String> {
+    fn overwrite(&self, table: &Dml, rows: &str, temp_table: &TableName) -> Vec<String> {
         let TableName { schema, name } = table.name;
-        let copy = TableName::new(schema, format!("tailrace_{}", spare.name));
+        let copy = TableName::new(schema, format!("tailrace_{}", temp_table.name));
         let swap = format!("{API}{}", json!(["table", "swap", schema, copy.name, name]));
         vec![self.drop_table(&copy), self.create_as(&copy, &table.named(rows)), swap, self.drop_table(&copy)]
     }
 
-    fn rebuild(&self, table: &Dml, rows: &str, spare: &TableName) -> Vec<String> {
-        self.overwrite(table, rows, spare)
+    fn rebuild(&self, table: &Dml, rows: &str, temp_table: &TableName) -> Vec<String> {
+        self.overwrite(table, rows, temp_table)
     }
 }

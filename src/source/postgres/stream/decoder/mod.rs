@@ -9,7 +9,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 use super::{
-    labels::Labels,
+    enum_labels::Labels,
     pgoutput::{self, Datum, Message, Old, Relation, Tuple},
 };
 use crate::{

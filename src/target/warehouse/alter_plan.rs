@@ -198,7 +198,7 @@ impl<'a> AlterPlan<'a> {
         steps.extend(self.dropped.iter().map(|name| drop(name)));
         let (mut later, mut values) = (Vec::new(), Vec::new());
         for (index, column) in table.columns.iter().enumerate().filter(|(index, _)| !self.is_unchanged(*index)) {
-            let spare = ColumnDef::new(format!("tailrace_{index}"), column.kind);
+            let temp_column = ColumnDef::new(format!("tailrace_{index}"), column.kind);
             let is_taken = |source: &ValueSource| match source {
                 ValueSource::Column { from, .. } => self.session.same_name(&from.name, &column.name),
                 ValueSource::Value(_) => false,
@@ -206,15 +206,15 @@ impl<'a> AlterPlan<'a> {
             match &self.sources[index] {
                 ValueSource::Column { from, cast: true } => {
                     let cast = dialect.cast(&dialect.ident(&from.name), column.kind);
-                    steps.push(add(&spare, index));
-                    steps.extend(update(vec![format!("{} = {cast}", dialect.ident(&spare.name))]));
+                    steps.push(add(&temp_column, index));
+                    steps.extend(update(vec![format!("{} = {cast}", dialect.ident(&temp_column.name))]));
                     steps.push(drop(&from.name));
-                    later.push(rename(&spare, &column.name));
+                    later.push(rename(&temp_column, &column.name));
                 }
                 // Columns may swap names, so go through a temporary name.
                 ValueSource::Column { from, .. } if self.sources.iter().any(is_taken) => {
-                    steps.push(rename(from, &spare.name));
-                    later.push(rename(&spare, &column.name));
+                    steps.push(rename(from, &temp_column.name));
+                    later.push(rename(&temp_column, &column.name));
                 }
                 ValueSource::Column { from, .. } => steps.push(rename(from, &column.name)),
                 ValueSource::Value(value) => {

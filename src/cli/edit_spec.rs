@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{
-    Failure, Outcome, act,
+    Failure, Outcome, actions,
     apply_mode::ApplyMode,
     print,
     remote::{POLL_INTERVAL, gitops_tool},
@@ -151,8 +151,8 @@ async fn amend(
             wait(subject, has_taken_effect).await?;
         }
         Effect::Loaded(patterns) if !is_suspended && river.spec.target.paused != Some(true) => {
-            let run_now = act::new_action(subject, None, "run-now", patterns, json!({"runNow": {}}))?;
-            act::perform(subject, run_now).await?;
+            let run_now = actions::new_action(subject, None, "run-now", patterns, json!({"runNow": {}}))?;
+            actions::perform(subject, run_now).await?;
         }
         _ => {}
     }

@@ -2,7 +2,7 @@
 
 use super::{
     TableDefinition,
-    fields::{Field, FieldContent, fields, key_list, list, own_rows},
+    fields::{Field, FieldContent, fields, key_list, list, member_filter_sql},
 };
 use crate::{
     model::{ChangeMetadata, Table, metadata::*},
@@ -54,7 +54,7 @@ impl Refill<'_> {
 
     /// Returns a statement that deletes the table's own rows. It calls the table `t`, and ends in a condition.
     fn delete(&self) -> String {
-        format!("DELETE FROM {} t WHERE {}", self.definition.relation, own_rows(self.table))
+        format!("DELETE FROM {} t WHERE {}", self.definition.relation, member_filter_sql(self.table))
     }
 
     /// Returns a query for the snapshot's row `s` that has the key of the row `t`. It ends in a condition.
@@ -112,11 +112,11 @@ pub fn on_conflict(table: &Table, fields: &[Field], definition: &TableDefinition
 pub fn mark_all_deleted(table: &Table, definition: &TableDefinition, metadata: ChangeMetadata) -> String {
     let ChangeMetadata { transaction, order, position, time_ms } = metadata;
     let name = &definition.relation;
-    let own = own_rows(table);
+    let member_filter = member_filter_sql(table);
     let transaction = transaction.map_or("NULL".into(), |id| id.to_string());
     format!(
         "UPDATE {name} t SET ({DELETED}, {TRANSACTION_ID}, {TRANSACTION_ORDER}, {LSN}, {TS_MS}, {LOADED_AT}) = \
-         (true, {transaction}, {order}, {}, {time_ms}, now()) WHERE {own} AND NOT {DELETED}",
+         (true, {transaction}, {order}, {}, {time_ms}, now()) WHERE {member_filter} AND NOT {DELETED}",
         position.0
     )
 }
