@@ -71,7 +71,7 @@ pub fn a_namespace_that_is_going_names_the_slot() {
 
     // Both things that the message offers must work as they are printed.
     let message = condition(&held, "Ready")["message"].as_str().unwrap().to_owned();
-    let (sql, way_out) = message.split_once("run on the source: ").unwrap().1.split_once(" To delete").unwrap();
+    let (sql, way_out) = message.split_once("run this on the source: ").unwrap().1.split_once(" To delete").unwrap();
     assert_eq!(namespace.source.slots(), "tailrace_going_shop");
     namespace.source.sql(sql);
     assert_eq!(namespace.source.sql("SELECT count(*) FROM pg_publication") + &namespace.source.slots(), "0");
