@@ -82,7 +82,7 @@ pub fn an_upgrade_rolls_workers_in_turn_and_an_uninstall_leaves_them() {
         + &run(&mut kubectl("tailrace", "logs -l app.kubernetes.io/name=tailrace"));
     let entries: Vec<Value> =
         log.lines().filter(|line| !line.is_empty()).map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert!(entries.iter().any(|entry| entry["message"] == "leading"), "{log}");
+    assert!(entries.iter().any(|entry| entry["message"] == "This replica is the leader."), "{log}");
 
     run(tool("helm").args(["uninstall", "tailrace", "-n", "tailrace", "--wait"]));
     spaces.iter().for_each(Namespace::assert_replicates);
