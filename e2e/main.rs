@@ -31,6 +31,7 @@ mod partitions;
 mod positions;
 mod query_modes;
 mod random;
+mod reload_part;
 mod rig;
 mod safety;
 mod schedules;

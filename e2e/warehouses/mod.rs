@@ -37,6 +37,7 @@ macro_rules! suite {
             faults::each_change_lands_once_despite_crashes_and_a_stale_writer,
             schemas::columns_and_names_follow_the_source,
             partitions::only_the_partition_that_came_or_went_is_loaded,
+            parts::only_the_matching_rows_are_reloaded,
             shaping::rules_apply_or_are_refused
         }
     };

@@ -14,7 +14,7 @@ use super::{
     names::{OBJECT_NAME, TABLE_PATTERN},
     short_hash, time_of,
 };
-use crate::model::{Action, ActionPhase, ActionProgress, Operation, PointInTime, TablePattern};
+use crate::model::{Action, ActionPhase, ActionProgress, Expression, Operation, PointInTime, TablePattern};
 
 const LSN: &str = r"^([0-9A-Fa-f]{1,8}/[0-9A-Fa-f]{1,8}|[0-9]{1,19})$";
 const TIME: &str = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9:.]{8,18}(Z|[-+][0-9]{2}(:?[0-9]{2})?)$";
@@ -97,6 +97,11 @@ pub struct RunNow {}
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Restart {
+    /// Reloads only the rows that match this condition in the source's SQL, such as created_at >= '2030-01-01', and
+    /// removes the matching rows that the source lacks. All other rows stay as they are.
+    #[serde(rename = "where", skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 65536))]
+    pub condition: Option<String>,
     /// If true, also removes AppendOnly history and soft-deleted rows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub discard_history: Option<bool>,
@@ -230,9 +235,7 @@ impl RiverAction {
 impl RiverActionSpec {
     fn operation(&self) -> Result<Operation, String> {
         Ok(match self {
-            Self { restart_historical_load: Some(restart), .. } => {
-                Operation::RestartHistoricalLoad { discard_history: restart.discard_history.unwrap_or_default() }
-            }
+            Self { restart_historical_load: Some(restart), .. } => restart.operation()?,
             Self { change_position: Some(ChangePosition { cursor: Some(cursor), .. }), .. } => {
                 Operation::SetCursor(cursor.iter().map(|(column, value)| (column.clone(), text(value))).collect())
             }
@@ -244,6 +247,21 @@ impl RiverActionSpec {
             Self { run_now: Some(_), .. } => Operation::RunNow,
             _ => return Err("The spec has no action that this version of Tailrace supports".into()),
         })
+    }
+}
+
+impl Restart {
+    fn operation(&self) -> Result<Operation, String> {
+        let discard_history = self.discard_history.unwrap_or_default();
+        let Some(condition) = &self.condition else { return Ok(Operation::RestartHistoricalLoad { discard_history }) };
+        if discard_history {
+            return Err(
+                "discardHistory applies to a whole table, so it cannot be combined with where. Remove one".into()
+            );
+        }
+        let parsed = Expression::parse(condition, true);
+        let parsed = parsed.map_err(|problem| format!("The action's where {}", problem.trim_end_matches('.')))?;
+        Ok(Operation::ReloadPart(parsed.sql))
     }
 }
 

@@ -8,6 +8,7 @@
 mod naming;
 mod poll;
 mod preview;
+mod reserve_order;
 mod restart;
 mod snapshot;
 mod stream;

@@ -34,6 +34,9 @@ pub struct Restart {
     /// Also remove AppendOnly history and soft-deleted rows
     #[arg(long)]
     discard_history: bool,
+    /// Reload only the rows that match this condition in the source's SQL, such as "created_at >= '2030-01-01'"
+    #[arg(long = "where", value_name = "CONDITION", allow_hyphen_values = true)]
+    condition: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -83,8 +86,9 @@ pub async fn run_now(options: Options) -> Outcome {
     options.act(options.tables.one().await?, "run-now", json!({"runNow": {}})).await
 }
 
-pub async fn restart(Restart { options, discard_history }: Restart) -> Outcome {
-    let spec = json!({"restartHistoricalLoad": {"discardHistory": discard_history.then_some(true)}});
+pub async fn restart(Restart { options, discard_history, condition }: Restart) -> Outcome {
+    let spec =
+        json!({"restartHistoricalLoad": {"discardHistory": discard_history.then_some(true), "where": condition}});
     options.act(options.tables.one_with_tables().await?, "restart", spec).await
 }
 

@@ -16,6 +16,7 @@ use super::{
     LONGEST_RETRY, Loader,
     checkpoints::Checkpoints,
     control::HoldRequest,
+    held_writes,
     planning::LoadPlanner,
     schedule::LoadSchedule,
     table_load::{LoadPosition, TableLoad},
@@ -160,13 +161,13 @@ impl Applier<'_> {
         let mut zone_states = self.loader.zone.watch();
         tokio::select! {
             _ = async { zone_states.wait_for(|zone| zone.captured >= Some(position)).await.map(drop) } => {}
-            _ = &mut request.released => return Ok(()),
+            None = request.writes.recv() => return Ok(()),
         }
         let Applied { loads, .. } = self.apply(Some(position)).await?;
         let reached = loads.into_iter().filter(|load| load.is_active && load.stops_at.is_none());
         let tables = reached.map(|load| whole_table(load.schema.table)).collect();
         if request.reached.send(tables).is_ok() {
-            request.released.await.ok();
+            held_writes::serve(&mut *self.target, &mut request.writes).await?;
         }
         Ok(())
     }

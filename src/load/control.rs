@@ -5,7 +5,11 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, MutexGuard, mpsc, oneshot, watch};
 
-use crate::model::{Error, Position, Reason, Result, Table, TableName, TablePattern};
+use super::held_writes::{HeldWrite, WriteRequest};
+use crate::{
+    model::{ChangeSet, Error, Position, Reason, Result, Table, TableName, TablePattern},
+    target::MergeAttempt,
+};
 
 /// A handle to the loader that stays valid when the loader restarts.
 #[derive(Clone)]
@@ -37,21 +41,22 @@ pub(super) struct HoldRequest {
     pub stopped: oneshot::Sender<()>,
     pub position: oneshot::Receiver<Position>,
     pub reached: oneshot::Sender<Vec<Arc<Table>>>,
-    pub released: oneshot::Receiver<()>,
+    /// The hold is released when this closes.
+    pub writes: mpsc::Receiver<WriteRequest>,
 }
 
 /// The loader applies no changes until this is dropped or given a position.
 pub struct Hold {
     position: oneshot::Sender<Position>,
     reached: oneshot::Receiver<Vec<Arc<Table>>>,
-    release: oneshot::Sender<()>,
+    writes: mpsc::Sender<WriteRequest>,
 }
 
 /// The target stays at the requested position until this is dropped.
 pub struct HeldAtPosition {
     /// The tables that reached the position, with the columns that the target has.
     pub tables: Vec<Arc<Table>>,
-    _release: oneshot::Sender<()>,
+    writes: mpsc::Sender<WriteRequest>,
 }
 
 impl Default for LoaderControl {
@@ -110,12 +115,16 @@ impl LoaderControl {
         let (stopped_sender, stopped) = oneshot::channel();
         let (position, position_receiver) = oneshot::channel();
         let (reached_sender, reached) = oneshot::channel();
-        let (release, released) = oneshot::channel();
-        let request =
-            HoldRequest { stopped: stopped_sender, position: position_receiver, reached: reached_sender, released };
+        let (writes, write_receiver) = mpsc::channel(1);
+        let request = HoldRequest {
+            stopped: stopped_sender,
+            position: position_receiver,
+            reached: reached_sender,
+            writes: write_receiver,
+        };
         self.hold_sender.send(request).await.map_err(interrupted)?;
         stopped.await.map_err(interrupted)?;
-        Ok(Hold { position, reached, release })
+        Ok(Hold { position, reached, writes })
     }
 }
 
@@ -124,14 +133,31 @@ impl Hold {
     /// already be past it.
     pub async fn load_to(self, position: Position) -> Result<HeldAtPosition> {
         self.position.send(position).map_err(interrupted)?;
-        Ok(HeldAtPosition { tables: self.reached.await.map_err(interrupted)?, _release: self.release })
+        Ok(HeldAtPosition { tables: self.reached.await.map_err(interrupted)?, writes: self.writes })
+    }
+}
+
+impl HeldAtPosition {
+    /// Merges changes into one of the held tables. They are rolled back unless [`HeldAtPosition::commit`] follows.
+    pub async fn merge(&self, table: Arc<Table>, changes: ChangeSet, attempt: MergeAttempt) -> Result<()> {
+        self.request(HeldWrite::Merge(table, changes, attempt)).await
+    }
+
+    pub async fn commit(self) -> Result<()> {
+        self.request(HeldWrite::Commit).await
+    }
+
+    async fn request(&self, write: HeldWrite) -> Result<()> {
+        let (reply, outcome) = oneshot::channel();
+        self.writes.send((write, reply)).await.map_err(interrupted)?;
+        outcome.await.map_err(interrupted)?
     }
 }
 
 fn interrupted<E>(_: E) -> Error {
     Error::new(
         Reason::Unreachable,
-        "Loading stopped before the target reached the position at which it is compared with the source",
+        "Loading was interrupted while the target was being compared with the source",
         "Check the River's status, and try again.",
     )
 }

@@ -13,6 +13,7 @@ mod applier;
 mod checkpoints;
 mod control;
 mod fold;
+mod held_writes;
 mod planning;
 mod reload_guard;
 mod reposition;

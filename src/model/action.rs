@@ -23,11 +23,20 @@ pub struct Action {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Operation {
     RunNow,
-    RestartHistoricalLoad { discard_history: bool },
+    RestartHistoricalLoad {
+        discard_history: bool,
+    },
+    /// Reloads the rows that match this condition, which is in the source's SQL.
+    ReloadPart(String),
     ChangePosition(PointInTime),
     SetCursor(BTreeMap<String, String>),
-    Restore { point: PointInTime, schema: String },
-    Verify { repair: bool },
+    Restore {
+        point: PointInTime,
+        schema: String,
+    },
+    Verify {
+        repair: bool,
+    },
 }
 
 /// A point between two commits in the source's history.
@@ -69,7 +78,7 @@ impl Operation {
     pub fn name(&self) -> &'static str {
         match self {
             Self::RunNow => "RunNow",
-            Self::RestartHistoricalLoad { .. } => "RestartHistoricalLoad",
+            Self::RestartHistoricalLoad { .. } | Self::ReloadPart(_) => "RestartHistoricalLoad",
             Self::ChangePosition(_) | Self::SetCursor(_) => "ChangePosition",
             Self::Restore { .. } => "Restore",
             Self::Verify { .. } => "Verify",
@@ -83,6 +92,7 @@ impl fmt::Display for Operation {
             Self::RunNow => write!(f, "run now"),
             Self::RestartHistoricalLoad { discard_history: false } => write!(f, "restart the historical load"),
             Self::RestartHistoricalLoad { .. } => write!(f, "restart the historical load, and discard history"),
+            Self::ReloadPart(condition) => write!(f, "reload the rows where {condition}"),
             Self::ChangePosition(point) => write!(f, "change the position to {point}"),
             Self::SetCursor(_) => write!(f, "change the position to a cursor"),
             Self::Restore { point, schema } => write!(f, "restore as of {point} into the schema {schema}"),

@@ -15,7 +15,7 @@ use super::{
     postgres::{LockedTable, View},
 };
 use crate::{
-    model::{Error, Position, Result, Rows, RowsBuilder, Table, TrackedTable},
+    model::{ColumnLimit, Error, FormulaInput, Position, Result, Rows, RowsBuilder, Table, TrackedTable},
     zone::Extent,
 };
 
@@ -100,6 +100,15 @@ pub enum RowSet<'a> {
     /// The rows that were written by this transaction id or a later one. It is asked only of a source whose polls give
     /// a [`super::poll::HighWaterMark::horizon`].
     WrittenSince(i64),
+    Matching(&'a ReadCondition),
+}
+
+/// A user's condition on a table's rows, which [`TableReader::check_condition`] has found safe to embed in a statement.
+pub struct ReadCondition {
+    pub sql: String,
+    /// The columns that it reads, each with its index in the table.
+    pub inputs: Vec<(usize, FormulaInput)>,
+    pub limits: Vec<ColumnLimit>,
 }
 
 /// One table in a view. Dropping it without [`TableReader::close`] closes its connection.
@@ -114,6 +123,18 @@ pub trait TableReader: Send + Sync {
 
     /// Reads rows in the columns of `table`, shaped by its rules.
     async fn read(&self, table: &Arc<Table>, rows: RowSet<'_>) -> Result<Box<dyn RowPages>>;
+
+    /// Fails with `InvalidRule` unless `text` is one condition in the source's SQL, on columns of `table` whose values
+    /// a target has. The result is only for this reader, in which it gives one answer for equal rows.
+    async fn check_condition(&self, table: &Table, text: &str) -> Result<ReadCondition>;
+
+    /// Returns the indexes of the rows that match. They are given as the text of each column of `table`.
+    async fn find_matches(
+        &self,
+        table: &Table,
+        condition: &ReadCondition,
+        rows: &[Vec<Option<String>>],
+    ) -> Result<Vec<usize>>;
 
     /// Polls the table as this view shows it.
     fn as_poll<'a>(&'a self, table: Arc<TrackedTable>) -> Result<Box<dyn Poll + 'a>>;

@@ -24,8 +24,8 @@ pub use read_back::ReadBack;
 pub use requests::*;
 
 use crate::model::{
-    BatchId, ChangeMetadata, ChangeSet, ColumnId, Connector, Error, OnExistingTable, Position, Reason, Result, Table,
-    TableName,
+    BatchId, ChangeMetadata, ChangeSet, ColumnId, ColumnLimit, Connector, Error, OnExistingTable, Position, Reason,
+    Result, Table, TableName,
 };
 
 /// Identifies one connection of a loader, so that a later worker can fence it off.
@@ -138,6 +138,16 @@ pub trait Target: Send {
     async fn read_back(&mut self, _table: &Arc<Table>) -> Result<ReadBack> {
         let cause = "Tailrace cannot read this kind of target back, so it cannot compare it with the source";
         Err(Error::new(Reason::InvalidSpec, cause, "Compare the tables with your own query."))
+    }
+
+    /// Like `read_back`, but it may leave out rows that are outside these limits.
+    async fn read_back_within(&mut self, table: &Arc<Table>, _limits: &[ColumnLimit]) -> Result<ReadBack> {
+        self.read_back(table).await
+    }
+
+    /// Returns the layout that `read_back` gives. A connector whose `read_back` starts a query must override this.
+    async fn read_back_layout(&mut self, table: &Arc<Table>) -> Result<Layout> {
+        Ok(self.read_back(table).await?.layout)
     }
 
     /// Begins a transaction. Each call in it must see the effects of the earlier ones.

@@ -9,12 +9,14 @@
 mod comparison;
 mod postgres;
 mod read_back;
+mod reload_part;
 mod repair;
 mod suspects;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 pub use comparison::{Comparison, Key};
+pub use reload_part::ReloadedPart;
 pub use repair::Repaired;
 pub use suspects::Suspects;
 
@@ -105,7 +107,7 @@ impl Verifier<'_> {
         let hold = self.loader.hold().await?;
         let opening = self.capture.source.open_view(ViewKind::AlignedWithLog);
         let view = tokio::time::timeout(MAX_HOLD, opening).await.map_err(|_| {
-            let cause = "A transaction on the source has been open for over a minute, and verify must wait for it";
+            let cause = "A transaction on the source has been open for over a minute, and Tailrace must wait for it";
             Error::new(Reason::SlotBlocked, cause, "Try again when it has ended.")
         })??;
         let held = hold.load_to(view.position()).await?;
@@ -119,9 +121,8 @@ impl Verifier<'_> {
 
 /// Also returns the table as [`with_present_names`] does.
 async fn open_table<'a>(view: &'a dyn SnapshotView, table: &Table) -> Result<(Box<dyn TableReader + 'a>, Table)> {
-    let changed = || {
-        Error::new(Reason::TableChanged, format!("{} changed while it was being compared", table.name), "Try again.")
-    };
+    let changed =
+        || Error::new(Reason::TableChanged, format!("{} changed while it was being read", table.name), "Try again.");
     let reader = view.open_table(table, None).await?;
     if reader.is_rewritten(None).await? {
         return Err(changed());

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
 use crate::model::{Generation, Position, Table, TableName};
 
@@ -18,6 +18,8 @@ pub enum Command {
     Resync { table: TableName, generation: Generation, reason: String },
     /// Poll this table, unless it was polled at or after the position.
     Poll { table: TableName, after: Position },
+    /// Take a generation's worth of values from the counter behind `__transaction_order`, and answer once that is durable.
+    ReserveOrder(oneshot::Sender<Generation>),
 }
 
 /// A user's request to restart a table's backfill.
@@ -41,6 +43,7 @@ pub struct PendingCommands {
     pub resyncs: BTreeMap<TableName, ResyncRequest>,
     pub restarts: BTreeMap<TableName, Restart>,
     pub polls: HashMap<TableName, Position>,
+    pub order_requests: Vec<oneshot::Sender<Generation>>,
     /// While this is above zero, `FullLoad` tables are read again only on request.
     pub full_load_pauses: usize,
 }
@@ -64,6 +67,7 @@ impl CaptureCommands {
     pub fn send(&self, command: Command) {
         self.0.send_modify(|pending| match command {
             Command::CommitUpTo(position) => pending.commit_up_to = pending.commit_up_to.max(position),
+            Command::ReserveOrder(answer) => pending.order_requests.push(answer),
             Command::Discover => pending.discover = true,
             Command::Resync { table, generation, reason } => {
                 pending.resyncs.insert(table, ResyncRequest { generation, reason });
@@ -110,6 +114,16 @@ impl CaptureCommands {
 
     pub fn subscribe(&self) -> watch::Receiver<PendingCommands> {
         self.0.subscribe()
+    }
+
+    /// Called by capture as it ends a batch.
+    pub fn take_order_requests(&self) -> Vec<oneshot::Sender<Generation>> {
+        let mut requests = Vec::new();
+        self.0.send_if_modified(|pending| {
+            requests = std::mem::take(&mut pending.order_requests);
+            false
+        });
+        requests
     }
 
     /// Called by capture as it begins a discovery, which answers [`Command::Discover`] and carries out the resyncs.

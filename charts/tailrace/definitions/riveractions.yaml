@@ -92,6 +92,15 @@ spec:
                     description: If true, also removes AppendOnly history and soft-deleted rows.
                     nullable: true
                     type: boolean
+                  where:
+                    description: >-
+                      Reloads only the rows that match this condition in the source's SQL, such as
+                      created_at >= '2030-01-01', and removes the matching rows that the source lacks.
+                      All other rows stay as they are.
+                    maxLength: 65536
+                    minLength: 1
+                    nullable: true
+                    type: string
                 type: object
               restore:
                 description: >-

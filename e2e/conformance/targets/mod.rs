@@ -4,6 +4,7 @@
 pub mod faults;
 pub mod modes;
 pub mod partitions;
+pub mod parts;
 mod pipeline;
 mod postgres;
 pub mod schemas;
@@ -70,6 +71,7 @@ macro_rules! target_suite {
             faults::each_change_lands_once_despite_crashes_and_a_stale_writer,
             schemas::columns_and_names_follow_the_source,
             partitions::only_the_partition_that_came_or_went_is_loaded,
+            parts::only_the_matching_rows_are_reloaded,
             shaping::rules_apply_or_are_refused
         }
     };

@@ -22,7 +22,7 @@ use self::{
 };
 use super::{Capture, tracker::Tracker};
 use crate::{
-    model::{Error, Position, Result, large_rows, testing},
+    model::{Error, Generation, Position, Result, large_rows, testing},
     source::stream::{ChangeSink, ChangeStream, Next},
     zone::{Entry, SpacePriority},
 };
@@ -167,7 +167,7 @@ impl StreamLoop {
             let requested = commands.borrow_and_update().commit_up_to;
             self.discover().await?;
             self.batch.advance(self.unreported_discovery.unwrap_or_default());
-            if self.batch.tracker.entries.is_empty() && requested <= self.committed {
+            if self.batch.tracker.entries.is_empty() && !self.has_order_requests() && requested <= self.committed {
                 report_durable(&self.capture.state, self.unreported_discovery.take());
             } else {
                 self.commit().await?;
@@ -179,6 +179,10 @@ impl StreamLoop {
                 Ok(()) = plans.changed() => {}
             }
         }
+    }
+
+    fn has_order_requests(&self) -> bool {
+        !self.capture.state.commands.pending().order_requests.is_empty()
     }
 
     fn report_first_change(&self) {
@@ -204,7 +208,8 @@ impl StreamLoop {
             Box::pin(self.discover()).await?;
         }
         let tracker = &self.batch.tracker;
-        let has_table_changes = tracker.has_pending_resyncs() || !tracker.entries.is_empty();
+        let has_table_changes =
+            tracker.has_pending_resyncs() || !tracker.entries.is_empty() || self.has_order_requests();
         if self.unreported_discovery.is_some() && !has_table_changes && !self.writer.is_busy() {
             report_durable(&self.capture.state, self.unreported_discovery.take());
         }
@@ -235,13 +240,24 @@ impl StreamLoop {
         self.discover_if_needed().await?;
         let position = self.batch.reached();
         let tracker = &mut self.batch.tracker;
+        let mut reserved = Vec::new();
+        for answer in self.capture.state.commands.take_order_requests() {
+            reserved.push((answer, Generation(tracker.next_order)));
+            tracker.next_order += Generation::WIDTH;
+        }
         let mut entries = std::mem::take(&mut tracker.entries);
         entries.push(Entry::Captured { position, next_order: tracker.next_order });
         self.committed = position;
         self.committed_at = Instant::now();
         self.has_spilled = false;
         let commit = Commit { entries, position, discovered: self.unreported_discovery.take() };
-        Ok(self.writer.write(buffers, Some(commit)).await?)
+        self.writer.write(buffers, Some(commit)).await?;
+        for (answer, order) in reserved {
+            // Until the batch is durable, a restart of capture would give these values to changes.
+            self.writer.finish().await?;
+            answer.send(order).ok();
+        }
+        Ok(())
     }
 
     /// A batch must not move past changes that were lost unless it also gives their table a new generation.

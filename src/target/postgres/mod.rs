@@ -3,6 +3,7 @@
 mod alter_columns;
 mod calculated;
 mod checkpoints;
+mod current_rows;
 mod ddl;
 mod definition;
 mod failures;
@@ -34,13 +35,13 @@ use futures::FutureExt;
 use tokio_postgres::{error::SqlState, types::Type};
 
 use super::{
-    CheckpointChange, LoaderIdentity, ReadBack, SmallSnapshot, TableCheckpoint, TableFailure, TableMerge, TableReload,
-    TableRole, Target, Trial, reload_plan::ExistingRows,
+    CheckpointChange, Layout, LoaderIdentity, ReadBack, SmallSnapshot, TableCheckpoint, TableFailure, TableMerge,
+    TableReload, TableRole, Target, Trial, reload_plan::ExistingRows,
 };
 use crate::{
     model::{
-        BatchId, ChangeMetadata, ChangeSet, Connection, Error, OnExistingTable, Position, Reason, Result, Table,
-        TableName, metadata,
+        BatchId, ChangeMetadata, ChangeSet, ColumnLimit, Connection, Error, OnExistingTable, Position, Reason, Result,
+        Table, TableName, metadata,
     },
     postgres::{Server, Session, Side, SqlContext, ident, qualified},
 };
@@ -251,7 +252,15 @@ impl Target for Postgres {
     }
 
     async fn read_back(&mut self, table: &Arc<Table>) -> Result<ReadBack> {
-        self.read_small_table(table).await
+        self.read_current_rows(table, &[]).await
+    }
+
+    async fn read_back_within(&mut self, table: &Arc<Table>, limits: &[ColumnLimit]) -> Result<ReadBack> {
+        self.read_current_rows(table, limits).await
+    }
+
+    async fn read_back_layout(&mut self, table: &Arc<Table>) -> Result<Layout> {
+        Ok(current_rows::text_layout(table))
     }
 
     async fn river_state_names(&mut self) -> Result<Vec<String>> {

@@ -257,7 +257,15 @@ impl Target for WarehouseTarget {
     }
 
     async fn read_back(&mut self, table: &Arc<Table>) -> Result<ReadBack> {
-        read_back::read_back(&self.session, TableSchema::new(&self.session.dialect, table.clone())).await
+        self.read_back_within(table, &[]).await
+    }
+
+    async fn read_back_within(&mut self, table: &Arc<Table>, limits: &[model::ColumnLimit]) -> Result<ReadBack> {
+        read_back::read_back(&self.session, TableSchema::new(&self.session.dialect, table.clone()), limits).await
+    }
+
+    async fn read_back_layout(&mut self, table: &Arc<Table>) -> Result<super::Layout> {
+        Ok(TableSchema::new(&self.session.dialect, table.clone()).layout)
     }
 
     async fn begin(&mut self) -> Result<()> {

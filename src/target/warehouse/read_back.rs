@@ -11,18 +11,19 @@ use super::{
     table_schema::{TableSchema, column_ref},
 };
 use crate::{
-    model::{ColumnKind, Op, Result},
+    model::{ColumnKind, ColumnLimit, Op, Result, Value},
     target::{ReadBack, layout::FieldSource},
 };
 
-pub async fn read_back(session: &Session, schema: TableSchema) -> Result<ReadBack> {
+pub async fn read_back(session: &Session, schema: TableSchema, limits: &[ColumnLimit]) -> Result<ReadBack> {
     let dialect = &session.dialect;
     let changes = latest_rows(session, &schema, schema.current_rows()).await?;
     let indexes: Vec<_> = (0..schema.table.columns.len()).chain(schema.field_index(FieldSource::Order)).collect();
     let kinds: Vec<_> = indexes.iter().map(|&index| schema.columns[index].kind).collect();
+    let within: String = limits.iter().filter_map(|limit| limit_sql(&schema, limit)).collect();
     let select = |value: &dyn Fn(usize) -> String| {
         let values = indexes.iter().enumerate().map(|(number, &index)| format!("{} AS v{number}", value(index)));
-        format!("SELECT {} FROM ({changes}) q WHERE {}", list(values), schema.is_deleted(false))
+        format!("SELECT {} FROM ({changes}) q WHERE {}{within}", list(values), schema.is_deleted(false))
     };
     let pages = match dialect.result_limits() {
         Some(limits) => {
@@ -40,6 +41,14 @@ pub async fn read_back(session: &Session, schema: TableSchema) -> Result<ReadBac
         page.into_iter().map(|row| row.into_iter().zip(&kinds).map(text).collect()).collect()
     };
     Ok(ReadBack { pages: pages.map_ok(read).boxed(), layout: schema.layout })
+}
+
+/// Returns a further term for a condition on `q`. `None` if the warehouse cannot compare the column with that value.
+fn limit_sql(schema: &TableSchema, limit: &ColumnLimit) -> Option<String> {
+    let field = Some(&schema.layout.fields[limit.index]).filter(|field| !field.target_kind.is_text())?;
+    let mut scratch = Vec::new();
+    let value = Value::parse(field.source_kind, limit.value.as_bytes(), &mut scratch).ok()?;
+    Some(format!(" AND {} {} {}", column_ref(limit.index), limit.operator(), schema.literal(field, value).ok()?))
 }
 
 /// Reduces some rows of an `AppendOnly` table to the last one of each key, which may be a delete. Any other table has

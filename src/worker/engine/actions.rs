@@ -54,7 +54,10 @@ impl Engine {
         // An action that changes no table does not hold up later ones.
         let permit = (!affected.is_empty()).then_some(permit);
         match operation {
-            Operation::RestartHistoricalLoad { .. } | Operation::ChangePosition(_) | Operation::SetCursor(_)
+            Operation::RestartHistoricalLoad { .. }
+            | Operation::ReloadPart(_)
+            | Operation::ChangePosition(_)
+            | Operation::SetCursor(_)
                 if affected.is_empty() =>
             {
                 let remedy = "Use an LSN or a time for streaming tables, and a cursor for polled tables. To act on a skipped table, give its full name.";
@@ -67,6 +70,11 @@ impl Engine {
             }
             Operation::RestartHistoricalLoad { discard_history } => {
                 self.restart(capture, affected, *discard_history, permit).await
+            }
+            Operation::ReloadPart(condition) => {
+                // A later change of position pauses the loader while it waits for the permit, and this needs the loader.
+                drop(permit);
+                self.reload_part(capture, tables, affected, condition).await
             }
             Operation::ChangePosition(point) => self.change_position(capture, action, affected, *point, permit).await,
             Operation::SetCursor(cursor) => {
@@ -91,7 +99,7 @@ impl Engine {
         operation: &Operation,
     ) -> Vec<(TableName, Option<Generation>)> {
         let applies_to: fn(&Table) -> bool = match operation {
-            Operation::RestartHistoricalLoad { .. } => |_| true,
+            Operation::RestartHistoricalLoad { .. } | Operation::ReloadPart(_) => |_| true,
             Operation::ChangePosition(_) => Table::is_streamed,
             Operation::SetCursor(_) => |table| table.extract.is_incremental(),
             Operation::RunNow | Operation::Restore { .. } | Operation::Verify { .. } => return Vec::new(),

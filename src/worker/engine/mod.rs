@@ -7,6 +7,7 @@ mod catch_up;
 mod change_position;
 mod check;
 mod history;
+mod reload_part;
 mod report;
 mod restore;
 mod same_database;

@@ -6,5 +6,6 @@ mod rules;
 mod shaper;
 
 pub use evaluate::evaluate;
+pub use planner::{CORRECT_THE_RULE, Planner, Purpose};
 pub use rules::apply_rules;
 pub use shaper::{Shaper, binary_fields};

@@ -30,6 +30,8 @@ const VOLATILE: &str = "
     SELECT proname::text FROM pg_proc WHERE proname::text = ANY ($1) AND pronamespace = 'pg_catalog'::regnamespace
     GROUP BY 1 HAVING bool_and(provolatile = 'v') LIMIT 1";
 
+pub const CORRECT_THE_RULE: &str = "Correct it in the River's tables.";
+
 /// The SQL's type, or a clause that says what is wrong with it, such as "contains an aggregate. ...".
 pub type Answer = Result<(ColumnKind, String), String>;
 
@@ -99,11 +101,13 @@ impl<'a> Planner<'a> {
             self.session.prepare(statement),
             self.session.batch_execute("SET search_path = pg_catalog"),
         );
-        set.and(reset)?;
+        set?;
         let prepared = match prepared {
             Ok(prepared) => prepared,
             Err(error) => return error.as_db_error().and_then(problem_in_sql).map(Err).ok_or(error),
         };
+        // Inside a transaction, the reset fails along with a statement that is refused.
+        reset?;
         if !calls.is_empty()
             && let Some(name) = self.session.query_opt_scalar::<String, _>(VOLATILE, &[&calls]).await?
         {
@@ -129,7 +133,7 @@ fn problem_in_sql(error: &DbError) -> Option<String> {
             refused("Use PostgreSQL's names, and add the schema to any that is outside the role's search_path.")
         }
         _ if ["42", "22", "23", "0A", "3F", "54"].iter().any(|class| code.starts_with(class)) => {
-            refused("Correct it in the River's tables.")
+            refused(CORRECT_THE_RULE)
         }
         _ => return None,
     })

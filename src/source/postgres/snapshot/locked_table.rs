@@ -20,7 +20,7 @@ use crate::{
             poll::{PollTransaction, sql},
             shaping::{Shaper, binary_fields},
         },
-        snapshot::{Chunk, Page, RowPages, RowSet, TableReader},
+        snapshot::{Chunk, Page, ReadCondition, RowPages, RowSet, TableReader},
     },
     zone::Extent,
 };
@@ -58,9 +58,25 @@ impl TableReader for ViewReader<'_> {
             RowSet::WrittenSince(horizon) => {
                 Output::Query(Box::pin(locked.query(&shaper, &sql::written_since(horizon), &[], &what).await?))
             }
+            RowSet::Matching(condition) => {
+                Output::Query(Box::pin(locked.query(&shaper, &condition.sql, &[], &what).await?))
+            }
             RowSet::Keys(keys) => Output::Query(Box::pin(locked.query_keys(&shaper, keys, &what).await?)),
         };
         Ok(Box::new(Pages { rows, shaper, what, scratch: Vec::new(), next_rows: None }))
+    }
+
+    async fn check_condition(&self, table: &Table, text: &str) -> Result<ReadCondition> {
+        self.locked.check_condition(table, text).await
+    }
+
+    async fn find_matches(
+        &self,
+        table: &Table,
+        condition: &ReadCondition,
+        rows: &[Vec<Option<String>>],
+    ) -> Result<Vec<usize>> {
+        self.locked.find_matches(table, condition, rows).await
     }
 
     fn as_poll<'a>(&'a self, table: Arc<TrackedTable>) -> Result<Box<dyn Poll + 'a>> {

@@ -3,6 +3,7 @@
 //! A transaction that imports a snapshot sees that snapshot's rows, but the columns and the data files of the present.
 //! So each read first locks its table, and then checks that neither has changed unnoticed.
 
+mod condition;
 mod exported;
 mod locked_table;
 mod page_ranges;
