@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
-.PHONY: build demo test test-warehouses lint generate bench
+.PHONY: build demo test test-warehouses test-dbt lint generate bench
 
 # The demo and the tests share one build.
 FLAGS := --locked --features crash-points
@@ -23,6 +23,11 @@ test-warehouses:
 	e2e/tools/install postgres stores lakes warehouses imitations
 	PATIENCE=$${PATIENCE:-900} cargo test $(FLAGS) --test e2e warehouses:: -- --include-ignored --skip warehouses::live --test-threads 3
 	PATIENCE=$${PATIENCE:-900} cargo test $(FLAGS) --test e2e lakes:: -- --include-ignored --test-threads 3
+
+# The project on the page docs/dbt.md, with real dbt.
+test-dbt:
+	e2e/tools/install postgres dbt
+	cargo test $(FLAGS) --test e2e dbt:: -- --include-ignored
 
 lint:
 	e2e/tools/install lint

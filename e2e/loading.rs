@@ -160,14 +160,14 @@ fn views_grants_and_indexes_survive_every_way_to_replace_rows() {
 }
 
 #[test]
-fn a_view_that_blocks_a_change_of_column_is_named() {
+fn an_object_that_blocks_a_change_of_column_is_named() {
     let river = River::new(&format!("{ITEMS} {OTHERS}"));
     river.once();
-    river.target.sql("CREATE VIEW report AS SELECT name FROM items");
+    river.target.sql("CREATE POLICY report ON items USING (name <> '')");
     river.source.sql("ALTER TABLE items DROP name; INSERT INTO items VALUES (6); INSERT INTO others DEFAULT VALUES");
     river.once_fails(&["public.items", "report"]);
     river.assert_equal(&["others"]);
-    river.target.sql("DROP VIEW report");
+    river.target.sql("DROP POLICY report ON items");
     river.replicate("", &["items"]);
 }
 

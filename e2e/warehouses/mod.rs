@@ -38,6 +38,7 @@ macro_rules! suite {
             schemas::columns_and_names_follow_the_source,
             partitions::only_the_partition_that_came_or_went_is_loaded,
             parts::only_the_matching_rows_are_reloaded,
+            restamps::a_row_whose_values_change_gets_a_later_stamp,
             shaping::rules_apply_or_are_refused
         }
     };

@@ -18,7 +18,9 @@ use super::{
     table_load::{LoadPosition, TableLoad},
 };
 use crate::{
-    model::{BatchId, ChangeSet, Error, Generation, Position, Table, large_rows, testing::crash_point},
+    model::{
+        Activity, BatchId, ChangeSet, Error, Generation, Position, Severity, Table, large_rows, testing::crash_point,
+    },
     target::{CheckpointChange, MergeAttempt, TableMerge, Target},
     zone::{Batch, CONCURRENT_REQUESTS, Zone},
 };
@@ -85,6 +87,9 @@ impl LoadTransaction<'_> {
             }
             crash_point("load.before_commit");
             self.target.commit().await?;
+            for (table, message) in self.target.take_notices() {
+                self.loader.status.activity.announce(Activity::new(Severity::High, "ViewChanged", message).on(&table));
+            }
             crash_point("load.committed");
         }
         Ok((self.loads, end))

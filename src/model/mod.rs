@@ -36,6 +36,7 @@ pub mod testing;
 mod tracked_table;
 pub mod typo;
 mod value;
+mod value_changes;
 pub mod warehouse;
 
 pub use action::{Action, ActionPhase, ActionProgress, Operation, PointInTime};

@@ -161,6 +161,12 @@ pub trait Target: Send {
     /// error, the loader assumes nothing about the outcome, and reads the checkpoints again on a new connection.
     async fn commit(&mut self) -> Result<()>;
 
+    /// Returns what the committed transaction did to objects that users own, such as views. Each message comes with
+    /// the name of its source table.
+    fn take_notices(&mut self) -> Vec<(TableName, String)> {
+        Vec::new()
+    }
+
     /// Discards the transaction, and leaves the connection ready for `begin`. It must also succeed if none is open.
     async fn rollback(&mut self) -> Result<()>;
 

@@ -41,7 +41,10 @@ impl TableLoader<'_> {
         let old = self.table;
         let schema = self.pending.schema.clone();
         let capabilities = self.pending.capabilities.clone();
-        let merged = SchemaEvolution::new(&schema, Some(old), new, other_members, &capabilities)?;
+        let mut merged = SchemaEvolution::new(&schema, Some(old), new, other_members, &capabilities)?;
+        if other_members.is_empty() && new.changes_values_of(old) {
+            merged.restamp(self.projection.now);
+        }
         if other_members.is_empty() || keeps_names(old, new) {
             return self.pending.evolve(&merged).await;
         }
@@ -52,7 +55,8 @@ impl TableLoader<'_> {
         let alone = SchemaEvolution::new(&schema, Some(old), new, &[], &capabilities)?;
         let source = |name: &str| alone.schema.index_of(name).map_or(ColumnSource::Null, |i| alone.sources[i].clone());
         let sources = merged.schema.columns.iter().map(|column| source(&column.name)).collect();
-        let own = SchemaEvolution { sources, ..merged };
+        let mut own = SchemaEvolution { sources, ..merged };
+        own.restamp(self.projection.now);
         for file_rows in rows {
             self.pending.copy_as(&file_rows, &schema, &own).await?;
         }
@@ -66,6 +70,7 @@ impl TableLoader<'_> {
         for index in columns.iter().filter_map(|column| schema.index_of(&column.target)) {
             evolution.sources[index] = ColumnSource::Null;
         }
+        evolution.restamp(self.projection.now);
         for file_rows in self.select_all().await? {
             self.pending.copy_as(&file_rows, &schema, &evolution).await?;
             self.pending.delete(file_rows).await?;

@@ -25,6 +25,7 @@ mod pending;
 mod projection;
 mod reader;
 mod reload;
+mod restamp;
 mod root;
 mod schema_evolution;
 mod session;

@@ -22,7 +22,7 @@ pub struct Projection {
     key: Vec<usize>,
     pub member: Option<String>,
     /// The load time, in microseconds since 1970.
-    now: i64,
+    pub now: i64,
 }
 
 impl Projection {

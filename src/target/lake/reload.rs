@@ -58,6 +58,7 @@ impl LiveTable {
             self.load_state = LoadState { river: river.into(), ..LoadState::default() };
         }
 
+        staging.restamp_if_behind(&mut self.pending, now).await?;
         let only_rows = plan.only_rows.map(|rows| rows.matcher(table)).transpose()?;
         match plan.strategy {
             Strategy::Convert => {
@@ -72,7 +73,12 @@ impl LiveTable {
             }
             Strategy::Merge(_) => self.clear_columns(&plan, now).await?,
         }
-        let evolution = self.evolution(plan.earlier, table)?;
+        let mut evolution = self.evolution(plan.earlier, table)?;
+        // Clearing columns has stamped the rows already.
+        let changes_values = plan.earlier.is_some_and(|earlier| table.changes_values_of(earlier));
+        if changes_values && plan.only_rows.is_none() && plan.cleared.all().is_empty() && !table.is_member() {
+            evolution.restamp(now);
+        }
         self.pending.evolve(&evolution).await?;
         staging.evolve(&SchemaEvolution::by_name(&staging.schema, &evolution.schema)).await?;
         staging.prepare_commit().await?;

@@ -22,12 +22,13 @@ const MIN_ROWS_TO_COPY: usize = 1000;
 /// and at most this many tables of one merge.
 const MAX_COPYING_TABLES: usize = 4;
 
-/// For each of these names: whether the table exists, whether it has a foreign key in either direction, and whether it
-/// takes part in inheritance.
+/// For each of these names: whether the table exists, whether it has a foreign key in either direction, whether it takes
+/// part in inheritance, and whether a view uses it.
 const LINKED_TABLES: &str = "
     SELECT t.oid IS NOT NULL,
            EXISTS (SELECT FROM pg_constraint WHERE contype = 'f' AND t.oid IN (conrelid, confrelid)),
-           EXISTS (SELECT FROM pg_inherits WHERE t.oid IN (inhrelid, inhparent))
+           EXISTS (SELECT FROM pg_inherits WHERE t.oid IN (inhrelid, inhparent)),
+           EXISTS (SELECT FROM pg_depend WHERE (classid, refclassid, refobjid) = ('pg_rewrite'::regclass, 'pg_class'::regclass, t.oid))
     FROM unnest($1) WITH ORDINALITY u (name, number), LATERAL (SELECT to_regclass(name)::oid) t (oid) ORDER BY number";
 
 impl Postgres {
@@ -157,7 +158,12 @@ impl Postgres {
             let is_linked = inherits || has_foreign_key && !self.is_replica;
             let table = reload.table;
             let needs_settings = exists && has_expressions(table) || self.special_lock_timeout(table).is_some();
-            Ok(!(is_linked || needs_settings || table.is_member()))
+            let is_altered = reload.earlier.is_none_or(|earlier| {
+                (&earlier.columns, &earlier.shaping, &earlier.loading, earlier.type_mapping)
+                    != (&table.columns, &table.shaping, &table.loading, table.type_mapping)
+            });
+            let may_change_views = is_altered && row.try_get(3)?;
+            Ok(!(is_linked || needs_settings || may_change_views || table.is_member()))
         };
         let found = rows.and_then(|rows| rows.iter().zip(reloads).map(is_independent).collect());
         found.context(Side::Target, "read the catalog")

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::{
     LoadContext, Postgres,
+    alter_columns::Alteration,
     fields::{Field, FieldContent, fields, list, member_filter_sql},
 };
 use crate::{
@@ -14,44 +15,43 @@ use crate::{
 };
 
 impl Postgres {
-    /// Returns the statements that apply one member's schema change. `actual` maps each existing column to its type.
+    /// Returns the steps that apply one member's schema change. `actual` maps each existing column to its type.
     pub(super) async fn member_alterations(
         &self,
         mut actual: HashMap<String, String>,
         old: Option<&Table>,
         new: &Table,
         existing_rows: ExistingRows,
-    ) -> Result<Vec<String>> {
-        let name = qualified(&new.target);
+    ) -> Result<Vec<Alteration>> {
         let wanted = fields(new);
         let earlier = old.map(fields).unwrap_or_default();
         let mut statements = Vec::new();
         let mut assignments = Vec::new();
-        let mut alter = |change: String| statements.push(format!("ALTER TABLE {name} {change}"));
         let mut removed: Vec<_> = earlier.iter().filter(|old| wanted.iter().all(|new| new.name != old.name)).collect();
         for field in &wanted {
             let (column, sql_type) = (field.ident(), &field.sql_type);
+            let retype = |new_type: String| Alteration::Retype(field.name.clone(), new_type);
             let mut old_name =
                 old.and_then(|old| earlier_name(field, old, new)).filter(|old_name| actual.contains_key(*old_name));
             if let Some(from) = old_name
                 .filter(|old_name| **old_name != field.name && is_key(field, new) && !actual.contains_key(&field.name))
             {
                 // All members have the same key, so the others are about to need the same rename.
-                alter(format!("RENAME {} TO {column}", ident(from)));
+                statements.push(Alteration::Clause(format!("RENAME {} TO {column}", ident(from))));
                 if let Some(sql_type) = actual.remove(from) {
                     actual.insert(field.name.clone(), sql_type);
                 }
                 old_name = None;
             }
             match actual.get(&field.name) {
-                None => alter(format!("ADD {column} {sql_type}")),
+                None => statements.push(Alteration::Clause(format!("ADD {column} {sql_type}"))),
                 Some(actual_type) => match common_canonical_type(actual_type, sql_type) {
                     Some(common_type) if common_type == actual_type => {}
-                    Some(common_type) => alter(format!("ALTER {column} TYPE {common_type}")),
+                    Some(common_type) => statements.push(retype(common_type.into())),
                     None if !is_retyped_by_spec(field, old, new) && self.others_have_values(new, field).await? => {
                         return Err(type_conflict(new, field, actual_type));
                     }
-                    None => alter(format!("ALTER {column} TYPE {sql_type} USING {column}::text::{sql_type}")),
+                    None => statements.push(retype(format!("{sql_type} USING {column}::text::{sql_type}"))),
                 },
             }
             let value = match old_name {
@@ -74,9 +74,9 @@ impl Postgres {
         let (kept, dropped): (Vec<_>, Vec<_>) = removed.into_iter().partition(|field| shared.contains(&field.name));
         assignments.extend(kept.iter().map(|field| format!("{} = NULL", field.ident())));
         if !assignments.is_empty() {
-            statements.push(format!("UPDATE {name} t SET {} WHERE {}", list(assignments), member_filter_sql(new)));
+            statements.push(Alteration::Update(list(assignments)));
         }
-        statements.extend(dropped.iter().map(|field| format!("ALTER TABLE {name} DROP {}", field.ident())));
+        statements.extend(dropped.iter().map(|field| Alteration::Drop(field.name.clone())));
         self.store_member_columns(new).await?;
         Ok(statements)
     }

@@ -19,6 +19,8 @@ mod reload_in_place;
 mod send;
 mod trial;
 mod triggers;
+mod under_views;
+mod views;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -71,6 +73,7 @@ pub struct Postgres {
     lock_failures: HashMap<TableName, u32>,
     needs_new_session: AtomicBool,
     row_index_creation: tokio::sync::Mutex<()>,
+    view_changes: Mutex<under_views::ViewChanges>,
 }
 
 impl Postgres {
@@ -100,6 +103,7 @@ impl Postgres {
             lock_failures: HashMap::new(),
             needs_new_session: AtomicBool::new(false),
             row_index_creation: Default::default(),
+            view_changes: Mutex::default(),
         })
     }
 
@@ -274,6 +278,7 @@ impl Target for Postgres {
     async fn begin(&mut self) -> Result<()> {
         self.parallel_copy.begin();
         self.written.clear();
+        self.view_changes = Mutex::default();
         let now = self.session.query_typed_one("SELECT (extract(epoch FROM now()) * 1000000)::int8", &[]);
         let begun =
             tokio::try_join!(biased; self.session.batch_execute("BEGIN"), now).and_then(|((), now)| now.try_get(0));
@@ -310,6 +315,10 @@ impl Target for Postgres {
     async fn commit(&mut self) -> Result<()> {
         self.commit_helpers().await?;
         self.session.batch_execute("COMMIT").await.context(Side::Target, "commit a load")
+    }
+
+    fn take_notices(&mut self) -> Vec<(TableName, String)> {
+        std::mem::take(&mut self.view_changes().notices)
     }
 
     async fn rollback(&mut self) -> Result<()> {
@@ -390,7 +399,7 @@ impl Target for Postgres {
             self.stop_parallel_copy(old).await?;
             return self.apply_column_changes(&self.table_name(role, new), Some(old), new, ExistingRows::Current).await;
         }
-        let alter = self.apply_column_changes(&new.target, Some(old), new, ExistingRows::Current).boxed();
+        let alter = self.alter_live_table(old, new).boxed();
         let outcome = self.with_lock_timeout(new, alter).await.map_err(TableFailure::at(0));
         self.record_outcome(vec![new], outcome).await.map_err(|failure| failure.error)
     }

@@ -46,7 +46,11 @@ impl Postgres {
         let TableReload { earlier, table, metadata } = reload;
         let existing = self.take_over_table(earlier, table, policy).await?;
         let plan = ReloadPlan::new(earlier, table, policy, &existing)?;
-        self.execute_reload(&plan, table, metadata).await
+        if let Some(earlier) = earlier {
+            self.prepare_views_for_hiding(earlier, table).await?;
+        }
+        self.execute_reload(&plan, table, metadata).await?;
+        self.refresh_stale_views(table).await
     }
 
     /// Makes this River the owner of the table's name, and returns what was there.

@@ -240,6 +240,11 @@ pub trait Dialect: Send + Sync {
         true
     }
 
+    /// Whether `__loaded_at` decides which of two rows with one key is the newer, so that it cannot be updated.
+    fn versions_rows_by_loaded_at(&self) -> bool {
+        false
+    }
+
     fn update_all(&self, table: &TableName, assignments: &str) -> String {
         format!("UPDATE {} SET {assignments} WHERE 1 = 1", self.table(table))
     }

@@ -31,6 +31,7 @@ mod partial_reload;
 mod partition_batches;
 mod read_back;
 mod reload;
+mod restamp;
 mod session;
 mod shared_layout;
 mod sliced_read;
@@ -379,13 +380,14 @@ impl Target for WarehouseTarget {
     }
 
     /// A staged snapshot needs no DDL, because each of its segments keeps the columns that it was written with.
-    async fn alter_columns(&mut self, role: TableRole, _: &Table, new: &Table) -> Result<()> {
+    async fn alter_columns(&mut self, role: TableRole, old: &Table, new: &Table) -> Result<()> {
         if role == TableRole::Staging {
             return Ok(());
         }
         let altered = async {
             self.finish_pending(new).await?;
-            self.apply_column_changes(new, ExistingRows::Current).await
+            self.apply_column_changes(new, ExistingRows::Current).await?;
+            self.restamp_changed_rows(old, new).await
         };
         match altered.await {
             Ok(()) => Ok(()),

@@ -12,7 +12,7 @@ use crate::{
     model::{ChangeMetadata, OnExistingTable, Result, Table, TableName, metadata},
     target::{
         TableRole,
-        reload_plan::{ExistingTable, Owner, ReloadPlan, Strategy, may_adopt_on_joining},
+        reload_plan::{ExistingRows, ExistingTable, Owner, ReloadPlan, Strategy, may_adopt_on_joining},
     },
 };
 
@@ -63,10 +63,14 @@ impl WarehouseTarget {
             self.session.execute(&self.session.dialect.drop_table(&table.target)).await?;
         }
         self.apply_column_changes(table, plan.existing_rows()).await?;
+        if let Some(earlier) = plan.earlier.filter(|_| plan.existing_rows() == ExistingRows::Kept) {
+            self.restamp_changed_rows(earlier, table).await?;
+        }
 
-        let mut load = self.new_load(table);
+        let load = self.new_load(table);
+        let load = self.loads.entry(name).or_insert(load);
         load.temp_tables.extend(segments.iter().map(|segment| segment.name.clone()));
-        self.loads.entry(name).or_insert(load).reload(&segments, &plan, change_metadata).await
+        load.reload(&segments, &plan, change_metadata).await
     }
 
     async fn inspect(

@@ -103,6 +103,17 @@ impl TableLoad {
         }
     }
 
+    /// Rewrites every row with this transaction's `__loaded_at`.
+    pub async fn restamp(&mut self) -> Result<()> {
+        let rows = self.resulting_rows().await?;
+        let (loaded_at_index, loaded_at) = self.loaded_at()?;
+        let value = |index| if index == loaded_at_index { loaded_at.clone() } else { column_ref(index) };
+        let zero = self.schema.int_literal(0);
+        let stored = self.materialize(&self.schema.select(value, &zero, &zero, &format!("FROM ({rows}) q"))).await?;
+        self.restart(Some(stored));
+        Ok(())
+    }
+
     /// Removes the rows that were written at or after `position`.
     pub async fn rewind(&mut self, position: Position) -> Result<()> {
         let index = self.schema.field_index(FieldSource::Lsn).unwrap_or_default();

@@ -113,6 +113,10 @@ impl Dialect for ClickHouse {
         !alteration.touches_key && !alteration.changes_layout && !alteration.renames_layout_column
     }
 
+    fn versions_rows_by_loaded_at(&self) -> bool {
+        true
+    }
+
     fn can_update_layout_columns(&self) -> bool {
         false
     }
