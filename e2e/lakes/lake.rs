@@ -144,6 +144,14 @@ impl TestTarget for Lake {
         }
     }
 
+    fn has_decimals(&self) -> bool {
+        !matches!(self.format, Format::Csv | Format::JsonLines)
+    }
+
+    fn has_lists(&self) -> bool {
+        self.has_decimals()
+    }
+
     fn first_entries(&self) -> Vec<Value> {
         self.first_entries.clone()
     }

@@ -7,6 +7,7 @@ pub mod lake;
 mod layouts;
 mod managed_tables;
 mod spark;
+mod stored_types;
 mod table_formats;
 mod upgrade;
 
@@ -52,6 +53,12 @@ targets! {
     delta: on_disk(Format::Delta);
     partitioned_iceberg: partitioned(Format::Iceberg);
     partitioned_delta: partitioned(Format::Delta);
+    parquet_types: on_disk(Format::Parquet) => stored_types::decimals_widen_or_name_their_fix,
+        stored_types::members_share_one_scale, stored_types::arrays_arrive_as_lists_or_name_their_fix;
+    iceberg_types: on_disk(Format::Iceberg) => stored_types::decimals_widen_or_name_their_fix,
+        stored_types::members_share_one_scale, stored_types::arrays_arrive_as_lists_or_name_their_fix;
+    delta_types: on_disk(Format::Delta) => stored_types::decimals_widen_or_name_their_fix,
+        stored_types::arrays_arrive_as_lists_or_name_their_fix;
     csv: on_disk(Format::Csv) => types::extreme_values_arrive_or_fail_their_table;
     json_lines: on_disk(Format::JsonLines) => types::extreme_values_arrive_or_fail_their_table;
     csv_on_minio: on_minio(Format::Csv) => faults::each_change_lands_once_despite_crashes_and_a_stale_writer;

@@ -41,10 +41,14 @@ def quoted(name: str) -> str:
 def as_text(relation: duckdb.DuckDBPyRelation) -> dict:
     """Every value in a form that PostgreSQL reads."""
     forms = {"BLOB": "'\\x' || hex({})", "DATE": "replace({}::text, '(BC)', 'BC')"}
-    values = [
-        forms.get(str(kind), "{}::text").format(quoted(name))
-        for name, kind in zip(relation.columns, relation.types, strict=True)
-    ]
+
+    def form(value: str, kind: str) -> str:
+        if not kind.endswith("[]"):
+            return forms.get(kind, "{}::text").format(value)
+        element = rf"""coalesce('"' || regexp_replace({form("e", kind[:-2])}, '["\\]', '\\\0', 'g') || '"', 'NULL')"""
+        return f"'{{' || array_to_string(list_transform({value}, lambda e: {element}), ',') || '}}'"
+
+    values = [form(quoted(name), str(kind)) for name, kind in zip(relation.columns, relation.types, strict=True)]
     return {"columns": relation.columns, "rows": sorted(relation.select(", ".join(values)).fetchall(), key=repr)}
 
 

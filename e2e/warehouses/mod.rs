@@ -6,6 +6,7 @@ mod layouts;
 mod live;
 mod memory;
 mod merge_into;
+mod native_json;
 mod partitions;
 mod refusals;
 mod scenarios;
@@ -57,6 +58,9 @@ macro_rules! warehouses {
             suite!($attributes lost_answers_and_throttling_change_nothing => scenarios::faults($vendor));
             suite!($attributes each_member_keeps_to_its_own_rows => merge_into::each_member_keeps_to_its_own_rows($vendor));
             suite!($attributes dates_stored_as_text_tell_partitions_apart => partitions::dates_stored_as_text_tell_partitions_apart($vendor));
+            suite!($attributes |river: &mut River| attach($vendor, river); stored_types::decimals_widen_or_name_their_fix,
+                stored_types::members_share_one_scale, stored_types::arrays_arrive_as_lists_or_name_their_fix);
+            suite!($attributes native_json_is_stored_and_verified_or_refused => native_json::is_stored_and_verified_or_refused($vendor));
             suite!($attributes methods_expressions_and_verify => scenarios::features($vendor));
             suite!($attributes conforms_and_keeps_nothing => trial::conforms_and_keeps_nothing($vendor));
             suite!($attributes a_logic_river_runs_its_steps => crate::logic::warehouse::steps($vendor));

@@ -125,6 +125,14 @@ impl TestTarget for Rc<StandIn> {
         cannot_hold(self.vendor)
     }
 
+    fn has_decimals(&self) -> bool {
+        self.vendor != "treasureData"
+    }
+
+    fn has_lists(&self) -> bool {
+        !["redshift", "azureSql", "synapse", "treasureData"].contains(&self.vendor)
+    }
+
     fn merges_tables(&self) -> bool {
         self.vendor != "treasureData"
     }

@@ -12,8 +12,8 @@ use super::{
     names::{DURATION, OBJECT_NAME, SIZE, TABLE_PATTERN, default_id},
 };
 use crate::model::{
-    Deletes, DeletionPolicy, DroppedColumns, DroppedPartitions, HistoricalLoad, LoadingMode, MergeMethod, NameCase,
-    NewTables, OnExistingTable, OnSlotLost, SchemaChanges, Truncates, TypeMapping, WalBudgetAction,
+    Deletes, DeletionPolicy, DroppedColumns, DroppedPartitions, HistoricalLoad, JsonMapping, LoadingMode, MergeMethod,
+    NameCase, NewTables, OnExistingTable, OnSlotLost, SchemaChanges, Truncates, TypeMapping, WalBudgetAction,
 };
 
 /// Which tables to replicate, from which source, into which Target.
@@ -139,6 +139,11 @@ pub struct RiverTarget {
     /// How source types map to target types. Native (the default) keeps all the precision that the target supports.
     /// Rivery uses the same mapping as that product.
     pub type_mapping: Option<TypeMapping>,
+    /// Casts every column of one type to another. A column's own type takes precedence.
+    #[schemars(length(max = 100))]
+    pub types: Option<Vec<TypeCast>>,
+    /// How a warehouse stores json and jsonb: as Text (the default), or in its Native type, such as VARIANT or SUPER.
+    pub json: Option<JsonMapping>,
     /// The letter case of table and column names. Native (the default) follows the target's convention.
     pub name_case: Option<NameCase>,
     /// What to do if a target table has rows that this River did not load: Fail (the default), Adopt to merge into
@@ -146,6 +151,16 @@ pub struct RiverTarget {
     pub on_existing_table: Option<OnExistingTable>,
     /// If true, pauses loading. Capture continues.
     pub paused: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TypeCast {
+    /// A built-in PostgreSQL type. Without a length or a precision, it matches the type with any.
+    #[schemars(length(min = 1))]
+    pub from: String,
+    /// The PostgreSQL type that the source casts those columns to, such as numeric(38,9).
+    #[schemars(length(min = 1))]
+    pub to: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

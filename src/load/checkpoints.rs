@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use super::stored_types::TypeLimits;
 use crate::{
     model::{
         BackfillMode, Column, ColumnId, Error, KeptPartition, KeptRows, Plan, Reason, Result, SchemaChanges, Table,
@@ -25,6 +26,7 @@ pub struct EffectiveSchema {
     pub table: Arc<Table>,
     /// The source's columns that `IgnoreNewColumns` leaves out.
     pub ignored: Vec<ColumnId>,
+    pub limits: TypeLimits,
 }
 
 impl Checkpoints {
@@ -56,13 +58,18 @@ impl Checkpoints {
 
     /// Applies `schemaChanges` to the table, and adds what only its live checkpoint knows.
     pub fn effective_schema(&self, table: &Arc<Table>, plan: &Plan) -> Result<EffectiveSchema> {
+        self.schema_after_restart(table, plan, false)
+    }
+
+    /// Like [`Self::effective_schema`]. With `is_restarted`, the user has asked for the table's snapshot.
+    pub fn schema_after_restart(&self, table: &Arc<Table>, plan: &Plan, is_restarted: bool) -> Result<EffectiveSchema> {
         let mut schema = self.with_kept_partitions(self.apply_schema_policy(table, plan.schema_changes)?);
         if table.partial_reload.is_none()
             && let Some(reload) = self.find(TableRole::Live, table).and_then(|live| live.table.partial_reload.clone())
         {
             Arc::make_mut(&mut schema.table).partial_reload = Some(reload);
         }
-        Ok(self.with_kept_columns(schema, plan))
+        Ok(self.with_kept_columns(self.with_stored_types(schema, plan, is_restarted)?, plan))
     }
 
     /// A new File Zone does not know which dropped partitions an earlier one has kept in the target.
@@ -150,6 +157,7 @@ impl Checkpoints {
                 Ok(EffectiveSchema {
                     table: Arc::new(Table { columns, ..(**table).clone() }),
                     ignored: ignored.iter().map(|column| column.id).collect(),
+                    limits: TypeLimits::default(),
                 })
             }
         }
@@ -158,13 +166,18 @@ impl Checkpoints {
 
 impl EffectiveSchema {
     pub fn all_columns(table: &Arc<Table>) -> Self {
-        Self { table: table.clone(), ignored: Vec::new() }
+        Self { table: table.clone(), ignored: Vec::new(), limits: TypeLimits::default() }
     }
 
     /// Whether the checkpoint already has this schema, so that the target's table needs no change.
     pub fn matches(&self, checkpoint: &TableCheckpoint) -> bool {
         self.ignored == checkpoint.ignored
             && (Arc::ptr_eq(&self.table, &checkpoint.table) || self.table == checkpoint.table)
+    }
+
+    /// Whether the table of this checkpoint must be altered. A checkpoint can differ in what only the loader uses.
+    pub fn alters(&self, checkpoint: &TableCheckpoint) -> bool {
+        self.ignored != checkpoint.ignored || !self.table.equals_but_for_used_digits(&checkpoint.table)
     }
 
     /// Whether this schema has a column that was ignored until the checkpoint. Only a resync can supply its values.

@@ -12,6 +12,7 @@
 mod applier;
 mod checkpoints;
 mod control;
+mod fitting;
 mod fold;
 mod held_writes;
 mod planning;
@@ -21,6 +22,7 @@ mod restore;
 mod schedule;
 mod small_snapshots;
 mod stager;
+mod stored_types;
 mod table_load;
 mod transaction;
 
@@ -30,6 +32,7 @@ use checkpoints::{Checkpoints, EffectiveSchema};
 pub use control::{ControlGuard, HeldAtPosition, LoaderControl};
 pub use fold::fold;
 pub use reposition::RepositionOutcome;
+pub use stored_types::{adopt_type, with_default_types};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -132,7 +135,10 @@ impl Loader {
         zone: &ZoneState,
         checkpoints: &Checkpoints,
     ) -> Result<EffectiveSchema> {
-        let schema = checkpoints.effective_schema(table, &self.plan)?;
+        let restarted = zone.tables.get(&table.name).and_then(|current| current.tracked.restarted_generation);
+        let live = checkpoints.live.get(&table.checkpoint_name()).filter(|live| live.zone == checkpoints.zone);
+        let is_restarted = restarted > live.map(|live| live.table.generation);
+        let schema = checkpoints.schema_after_restart(table, &self.plan, is_restarted)?;
         if let Some(generation) =
             zone.generation(&table.name, table.generation).filter(|_| table.partial_reload.is_none())
         {

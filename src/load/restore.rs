@@ -32,6 +32,7 @@ impl Loader {
                 let target = &mut *staging_target;
                 loads.extend(self.stage_next_snapshot(target, &checkpoints, history, table, generation).await?);
             }
+            checkpoints.agree_on_stored_types(&mut loads, &self.plan)?;
             let is_last_round = loads.iter().all(|load| load.stops_at.is_none());
             self.load_to(history, loads).await?;
             if is_last_round {
@@ -75,7 +76,8 @@ impl Loader {
             None => {
                 let staged = self.stage_whole_snapshot(target, checkpoints, table, &generation.snapshot).await?;
                 let from = LoadPosition { batch: generation.first_batch - 1, position: staged.position };
-                let load = TableLoad::new(EffectiveSchema::all_columns(table), from, generation.last_change_batch);
+                let load =
+                    TableLoad::new(EffectiveSchema::all_columns(&staged.table), from, generation.last_change_batch);
                 TableLoad { staged: Some(staged), ..load }
             }
             Some(live) => {
@@ -83,7 +85,7 @@ impl Loader {
                 let table =
                     Arc::new(Table { partial_reload: Some(reload.request.reload.clone()), ..(**table).clone() });
                 let staged = self.stage_whole_snapshot(target, checkpoints, &table, &reload.snapshot).await?;
-                let schema = EffectiveSchema::all_columns(&table);
+                let schema = EffectiveSchema::all_columns(&staged.table);
                 let mut load = TableLoad::new(schema, LoadPosition::of(live), generation.last_change_batch);
                 load.skip_reloaded_rows(&reload.request, staged.position)?;
                 TableLoad { live: Some(live.clone()), staged: Some(staged), ..load }
@@ -113,10 +115,14 @@ impl Loader {
             let mut remaining = snapshot.files.iter().filter(|(batch, _)| *batch > last_staged).peekable();
             let files = stager::take_files(&mut remaining);
             let completes_at = snapshot.position.filter(|_| remaining.peek().is_none());
+            let schema = match &staged {
+                Some(staged) => EffectiveSchema::all_columns(&staged.table),
+                None => checkpoints.with_stored_types(EffectiveSchema::all_columns(table), &self.plan, false)?,
+            };
             let task =
                 StagingTask { table: table.clone(), staged, files, completes_at, taken_ms, has_missing_files: false };
             target.begin().await?;
-            staged = Some(stager::stage(self, target, &task, EffectiveSchema::all_columns(table)).await?);
+            staged = Some(stager::stage(self, target, &task, schema).await?);
             target.commit().await?;
         }
     }

@@ -5,7 +5,7 @@ use futures::{StreamExt, stream};
 use super::{
     Loader,
     checkpoints::EffectiveSchema,
-    stager::{Stager, StagingTask},
+    stager::{Stager, StagingTask, adopt_types},
 };
 use crate::{
     model::{ChangeSet, Result, Table},
@@ -82,10 +82,17 @@ impl Stager<'_> {
         let loader = self.loader;
         let mut reads = Vec::new();
         for task in &tasks {
-            let schema = self.schema_of(task);
+            let schema = match self.schema_of(task) {
+                Ok(mut schema) => adopt_types(self.target, &mut schema).await.map(|()| schema),
+                failed => failed,
+            };
             reads.push(async move {
-                let schema = schema?;
-                read_files(loader, task, &schema.table).await.map(|files| (schema, files))
+                let mut schema = schema?;
+                let files = read_files(loader, task, &schema.table).await?;
+                for file in &files {
+                    loader.fit_snapshot(&mut schema, file, true)?;
+                }
+                Result::Ok((schema, files))
             });
         }
         let outcomes: Vec<_> = stream::iter(reads).buffered(CONCURRENT_REQUESTS).collect().await;

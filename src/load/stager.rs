@@ -12,7 +12,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     LONGEST_RETRY, Loader,
     checkpoints::{Checkpoints, EffectiveSchema},
-    missing_from_zone, small_snapshots,
+    fitting, missing_from_zone, small_snapshots,
+    stored_types::adopt_type,
 };
 use crate::{
     model::{
@@ -227,20 +228,22 @@ pub async fn stage(
     loader: &Loader,
     target: &mut dyn Target,
     task: &StagingTask,
-    schema: EffectiveSchema,
+    mut schema: EffectiveSchema,
 ) -> Result<TableCheckpoint> {
+    if task.staged.is_none() {
+        adopt_types(target, &mut schema).await?;
+    }
     let table = &schema.table.clone();
     if task.has_missing_files || task.staged.as_ref().is_some_and(|staged| schema.needs_ignored_column(staged)) {
         return Err(missing_from_zone(table));
     }
     match &task.staged {
-        Some(staged) if schema.matches(staged) => {}
+        Some(staged) if !schema.alters(staged) => {}
         Some(staged) => target.alter_columns(TableRole::Staging, &staged.table, table).await?,
-        None => {
-            target.check_name_available(table, loader.plan.target.on_existing_table).await?;
-            target.create_staging(table).await?;
-        }
+        None => target.check_name_available(table, loader.plan.target.on_existing_table).await?,
     }
+    // What the staging table was created or last altered as. A new one waits for the first rows to choose its types.
+    let mut built = task.staged.is_some().then(|| table.clone());
     // The next file is decoded while the target loads this one.
     let read = |(_, part): (BatchId, Arc<Part>)| {
         let zone = loader.zone.clone();
@@ -255,7 +258,19 @@ pub async fn stage(
     let mut decoded = stream::iter(task.files.clone()).map(read).buffered(if has_large_rows { 1 } else { 2 });
     while let Some(changes) = decoded.next().await {
         let changes: Result<ChangeSet> = changes.map_err(Error::internal)?;
-        target.fill_staging(table, &changes?).await?;
+        let changes = changes?;
+        let is_retyped = loader.fit_snapshot(&mut schema, &changes, built.is_none())?;
+        match &built {
+            None => target.create_staging(&schema.table).await?,
+            Some(built) if is_retyped => target.alter_columns(TableRole::Staging, built, &schema.table).await?,
+            Some(_) => {}
+        }
+        let current = built.take().filter(|_| !is_retyped).unwrap_or_else(|| schema.table.clone());
+        target.fill_staging(built.insert(current), &changes).await?;
+    }
+    let table = &schema.table.clone();
+    if built.is_none() {
+        target.create_staging(table).await?;
     }
     if let Some(metadata) = task.snapshot_metadata() {
         target.finish_staging(table, metadata).await?;
@@ -263,6 +278,43 @@ pub async fn stage(
     let checkpoint = task.checkpoint_after(schema, loader.zone_id());
     target.replace_checkpoint(task.staged.as_ref(), Some(&checkpoint)).await?;
     Ok(checkpoint)
+}
+
+/// Makes the stored types of a first snapshot suit the table that it is going to adopt, if there is one.
+pub async fn adopt_types(target: &mut dyn Target, schema: &mut EffectiveSchema) -> Result<()> {
+    if !schema.limits.may_adopt || schema.table.columns.iter().all(|column| column.stored.is_none()) {
+        return Ok(());
+    }
+    let existing = target.existing_kinds(&schema.table).await?;
+    for (column, kind) in Arc::make_mut(&mut schema.table).columns.iter_mut().zip(existing) {
+        let Some(kind) = kind else { continue };
+        adopt_type(column, kind);
+        schema.limits.undecided.retain(|id| *id != column.id);
+    }
+    Ok(())
+}
+
+impl Loader {
+    /// Makes the stored types hold a file of a snapshot. Returns whether a column needs another type in the target.
+    pub(super) fn fit_snapshot(&self, schema: &mut EffectiveSchema, file: &ChangeSet, is_first: bool) -> Result<bool> {
+        let rows = match (&self.restore_id, is_first) {
+            (Some(_), _) => fitting::Rows::Final,
+            (None, true) => fitting::Rows::First,
+            (None, false) => fitting::Rows::Later,
+        };
+        let before = schema.table.clone();
+        let is_retyped = schema.fit(file, rows, self.plan.target.connector.type_support())?;
+        for (before, column) in before.columns.iter().zip(&schema.table.columns) {
+            if before.stored.is_some() && column.stored.is_none() {
+                let message = format!(
+                    "The column {} of {} arrives as text, because it has NULLs that this target's arrays cannot hold.",
+                    column.name, schema.table.name
+                );
+                self.status.activity.info("ArrayStoredAsText", &schema.table.name, message);
+            }
+        }
+        Ok(is_retyped)
+    }
 }
 
 /// Returns what one snapshot file does to the staging table. A file may replace or retract the rows of earlier files.

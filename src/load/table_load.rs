@@ -138,7 +138,7 @@ impl TableLoad {
     /// The table's live checkpoint after a transaction that ends at `end`.
     pub fn checkpoint_at(&self, end: LoadPosition) -> Option<TableCheckpoint> {
         let LoadPosition { batch, position } = self.position_at(end);
-        let EffectiveSchema { table, ignored } = self.schema.clone();
+        let EffectiveSchema { table, ignored, .. } = self.schema.clone();
         let zone = self.staged.as_ref().or(self.live.as_ref())?.zone.clone();
         Some(TableCheckpoint { role: TableRole::Live, zone, table, ignored, batch, position })
     }

@@ -14,6 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Loader, diverged,
+    fitting::Rows,
     fold::{SkippedChanges, fold_except},
     table_load::{LoadPosition, TableLoad},
 };
@@ -41,6 +42,19 @@ pub struct LoadFailure {
 impl From<Error> for LoadFailure {
     fn from(error: Error) -> Self {
         Self { tables: Vec::new(), error }
+    }
+}
+
+/// Why a transaction stopped merging changes.
+enum Interruption {
+    Failed(LoadFailure),
+    /// A column needs another type for the next changes.
+    Retyped,
+}
+
+impl<T: Into<LoadFailure>> From<T> for Interruption {
+    fn from(failure: T) -> Self {
+        Self::Failed(failure.into())
     }
 }
 
@@ -73,12 +87,20 @@ type FoldTask = AbortOnDropHandle<Result<Vec<(usize, ChangeSet)>, LoadFailure>>;
 impl LoadTransaction<'_> {
     /// Returns the tables and the position that they reached. After a failure, the caller must roll back.
     pub async fn run(mut self) -> Result<(Vec<TableLoad>, LoadPosition), LoadFailure> {
-        for index in 0..self.loads.len() {
-            let table = self.loads[index].schema.table.clone();
-            self.alter_columns(index).await.map_err(failure_of(&table))?;
-        }
-        self.reload().await?;
-        let end = self.load_changes().await?;
+        let end = loop {
+            for index in 0..self.loads.len() {
+                let table = self.loads[index].schema.table.clone();
+                self.alter_columns(index).await.map_err(failure_of(&table))?;
+            }
+            self.reload().await?;
+            match self.load_changes().await {
+                Ok(end) => break end,
+                Err(Interruption::Failed(failure)) => return Err(failure),
+                // Columns change only before a transaction's rows do, so it starts again with the new types.
+                Err(Interruption::Retyped) => self.target.rollback().await?,
+            }
+            self.has_begun = false;
+        };
         self.write_checkpoints(end).await?;
         if self.has_begun {
             if let Some((name, error)) = self.target.check_before_commit().await? {
@@ -112,7 +134,7 @@ impl LoadTransaction<'_> {
         let TableLoad { schema, live, staged, .. } = &self.loads[index];
         // A whole reload changes the live table's columns itself, but most rows stay through a partial one.
         let live = live.as_ref().filter(|_| staged.is_none() || schema.table.partial_reload.is_some());
-        for checkpoint in staged.iter().chain(live).filter(|checkpoint| !schema.matches(checkpoint)) {
+        for checkpoint in staged.iter().chain(live).filter(|checkpoint| schema.alters(checkpoint)) {
             self.target.alter_columns(checkpoint.role, &checkpoint.table, &schema.table).await?;
         }
         Ok(())
@@ -131,7 +153,7 @@ impl LoadTransaction<'_> {
     }
 
     /// Merges the batches that the tables lack, slice by slice. Returns where it stopped.
-    async fn load_changes(&mut self) -> Result<LoadPosition, LoadFailure> {
+    async fn load_changes(&mut self) -> Result<LoadPosition, Interruption> {
         let behind = || self.loads.iter().filter(|load| load.has_changes());
         let first_batch = behind().map(|load| load.from.batch + 1).min().unwrap_or(BatchId::MAX);
         let last_batch = behind().map(|load| load.last_change).max().unwrap_or(0);
@@ -212,12 +234,13 @@ impl LoadTransaction<'_> {
         AbortOnDropHandle::new(tokio::spawn(stream::iter(folds).buffered(CONCURRENT_REQUESTS).try_collect()))
     }
 
-    async fn merge(&mut self, folding: Option<FoldTask>) -> Result<(), LoadFailure> {
+    async fn merge(&mut self, folding: Option<FoldTask>) -> Result<(), Interruption> {
         let Some(folding) = folding else { return Ok(()) };
         // Beginning takes a round trip, which passes while the slice is folded.
         let (begun, folded) = tokio::join!(self.ensure_begun(), folding);
         begun?;
         let mut folded = folded.map_err(Error::internal)??;
+        self.fit_types(&folded)?;
         for (index, changes) in &mut folded {
             self.loads[*index].has_merged = true;
             if self.loads[*index].was_repositioned {
@@ -232,7 +255,25 @@ impl LoadTransaction<'_> {
             merges.push(TableMerge { table, changes, attempt });
         }
         let merged = self.target.merge(&merges).await;
-        merged.map_err(|failure| failure_of(&self.loads[folded[failure.index].0].schema.table)(failure.error))
+        Ok(merged.map_err(|failure| failure_of(&self.loads[folded[failure.index].0].schema.table)(failure.error))?)
+    }
+
+    /// Makes the tables' stored types hold these changes.
+    fn fit_types(&mut self, folded: &[(usize, ChangeSet)]) -> Result<(), Interruption> {
+        let support = self.loader.plan.target.connector.type_support();
+        let mut is_retyped = false;
+        for (index, changes) in folded {
+            let load = &mut self.loads[*index];
+            let before = load.schema.table.clone();
+            let rows = if load.is_active && self.loader.restore_id.is_none() { Rows::Later } else { Rows::Final };
+            is_retyped |= load.schema.fit(changes, rows, support).map_err(failure_of(&before))?;
+            let after = load.schema.table.clone();
+            if after.is_member() && !Arc::ptr_eq(&before, &after) {
+                let members = self.loads.iter_mut().filter(|other| other.schema.table.target == after.target);
+                members.for_each(|member| member.schema.share_decimals_of(&after));
+            }
+        }
+        if is_retyped { Err(Interruption::Retyped) } else { Ok(()) }
     }
 
     async fn write_checkpoints(&mut self, end: LoadPosition) -> Result<(), Error> {

@@ -69,6 +69,7 @@ impl Transform {
     pub fn accepts(self, kind: ColumnKind) -> bool {
         use ColumnKind::*;
         match self {
+            _ if kind.is_nested() => false,
             Self::Identity => !matches!(kind, Float32 | Float64 | Bytes),
             Self::Year | Self::Month | Self::Day => matches!(kind, Date | Timestamp | TimestampTz),
             Self::Hour => matches!(kind, Timestamp | TimestampTz),
@@ -93,6 +94,7 @@ impl PartitionField {
     pub fn check_kind(&self, table: &Table, kind: ColumnKind) -> Result<()> {
         let needs = match self.transform {
             transform if transform.accepts(kind) => return Ok(()),
+            _ if kind.is_nested() => "a column that is not stored as a list. Give the column `type: text`",
             Transform::Identity => "a column that is neither a float nor binary",
             Transform::Year | Transform::Month | Transform::Day => "a column that is stored as a date or a timestamp",
             Transform::Hour => "a column that is stored as a timestamp",

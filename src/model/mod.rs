@@ -2,6 +2,7 @@
 
 mod action;
 mod activity;
+pub mod array_text;
 mod backoff;
 pub mod calendar;
 mod change_set;
@@ -29,11 +30,13 @@ mod schema_diff;
 mod secret;
 mod shaping;
 mod shaping_rules;
+mod stored_type;
 mod table;
 mod table_name;
 mod target_naming;
 pub mod testing;
 mod tracked_table;
+mod type_rules;
 pub mod typo;
 mod value;
 mod value_changes;
@@ -59,14 +62,16 @@ pub use row_condition::{ColumnTest, RowCondition, RowMatcher, RowRange, ValueSet
 pub use rows::{ChangeMetadata, Op, Rows};
 pub use rows_builder::{CellsBuilder, FIELD_ID, RowsBuilder};
 pub use schedule::Schedule;
-pub use schema_diff::{ColumnPair, SchemaDiff, TypeChange, common_canonical_type};
+pub use schema_diff::{ColumnPair, Digits, MAX_PRECISION, SchemaDiff, TypeChange, common_canonical_type};
 pub use secret::Secret;
 pub use shaping::*;
 pub use shaping_rules::*;
+pub use stored_type::*;
 pub use table::*;
 pub use table_name::{TableName, TablePattern, check_patterns_match};
 pub use target_naming::{MAX_NAME_BYTES, Naming};
 pub use tracked_table::{CaptureEnd, SchemaTransition, TrackedTable};
+pub use type_rules::TypeRules;
 pub use value::{BadValue, VALUE_LIMIT, Value};
 pub use warehouse::Warehouse;
 

@@ -63,6 +63,8 @@ pub struct TargetPlan {
     pub schema: Option<String>,
     pub loading: Loading,
     pub type_mapping: TypeMapping,
+    pub types: super::TypeRules,
+    pub json: JsonMapping,
     pub naming: Naming,
     pub on_existing_table: OnExistingTable,
     pub paused: bool,
@@ -187,6 +189,7 @@ choices! {
     DroppedColumns { Keep, Drop }
     DroppedPartitions { Apply, Ignore }
     TypeMapping { Native, Rivery }
+    JsonMapping { Text, Native }
     NameCase { Native, Preserve, Lower, Upper }
     OnExistingTable { Fail, Adopt, Replace }
     SchemaChanges { Apply, Stop, IgnoreNewColumns }
@@ -223,6 +226,8 @@ impl Plan {
                 schema: None,
                 loading: Loading::default(),
                 type_mapping: TypeMapping::default(),
+                types: super::TypeRules::default(),
+                json: JsonMapping::default(),
                 naming: Naming::default(),
                 on_existing_table: OnExistingTable::default(),
                 paused: false,

@@ -163,11 +163,13 @@ impl ParsedTest {
     fn new(test: &ColumnTest, table: &Table) -> Option<Self> {
         use ColumnKind::*;
         let index = test.index_in(table)?;
-        let Column { kind, .. } = table.columns[index];
-        let parse = |text: &String| match Value::parse(kind, text.as_bytes(), &mut Vec::new()).ok()? {
-            Value::OutOfRange(_) => None,
-            value => Scalar::of(kind, value),
-        };
+        let column: &Column = &table.columns[index];
+        let kind = if column.is_text_of_decimal() { column.stored_kind() } else { column.kind };
+        let parse =
+            |text: &String| match Value::parse(kind, column.plain_number(text).as_bytes(), &mut Vec::new()).ok()? {
+                Value::OutOfRange(_) => None,
+                value => Scalar::of(kind, value),
+            };
         let limit = |text: &Option<String>, unlimited| match text.as_ref().map(parse) {
             None => Some(unlimited),
             Some(Some(Scalar::Number(number))) => Some(number),
@@ -178,7 +180,7 @@ impl ParsedTest {
             ValueSet::Between { from, to } if is_ordered => {
                 ParsedValues::Between(limit(from, i128::MIN)?..limit(to, i128::MAX)?)
             }
-            ValueSet::OneOf(values) if is_ordered || matches!(kind, Bool | Uuid | Text | Other) => {
+            ValueSet::OneOf(values) if is_ordered || matches!(column.kind, Bool | Uuid | Text | Other) => {
                 let values = values.iter().map(|value| value.as_ref().map_or(Some(Scalar::Null), parse));
                 ParsedValues::OneOf(values.collect::<Option<_>>()?)
             }
@@ -225,7 +227,8 @@ impl Scalar {
             Value::Bytes(bytes) => Self::Bytes(bytes.into()),
             Value::Text(text) if kind.is_text() => Self::Bytes(text.into()),
             Value::Text(text) => Self::of(kind, Value::parse(kind, text.as_bytes(), &mut Vec::new()).ok()?)?,
-            Value::Unchanged | Value::Float32(_) | Value::Float64(_) | Value::Decimal(_) => return None,
+            Value::Decimal(digits) => Self::Number(digits),
+            Value::Unchanged | Value::Float32(_) | Value::Float64(_) => return None,
         })
     }
 }

@@ -112,9 +112,11 @@ impl Rows {
             .collect();
         let mut index_by_name = HashMap::new();
         let mut cells = Vec::with_capacity(columns.len());
+        let array = |column: &Column| by_id.get(&column.id).map(|(_, array)| with_current_type(column, array));
+        let arrays: Vec<_> = columns.iter().map(array).collect();
         for (index, column) in columns.iter().enumerate() {
-            cells.push(match by_id.get(&column.id) {
-                Some((name, array)) => {
+            cells.push(match by_id.get(&column.id).zip(arrays[index].as_ref()) {
+                Some(((name, _), array)) => {
                     index_by_name.insert(name.as_str(), index);
                     (Cells::new(column.kind, array)?, array.nulls().filter(|nulls| nulls.null_count() > 0).cloned())
                 }
@@ -123,8 +125,6 @@ impl Rows {
         }
         let special_values = read_special_values(batch, &index_by_name)?;
         let metadata = RowMetadata::new(batch, shared)?;
-        let array = |column: &Column| by_id.get(&column.id).map(|(_, array)| with_current_type(column.kind, array));
-        let arrays = columns.iter().map(array).collect();
         Some(Self { len: batch.num_rows(), columns: cells, arrays, special_values, metadata })
     }
 
@@ -220,9 +220,12 @@ impl Cells {
             ColumnKind::Timestamp | ColumnKind::TimestampTz => Self::Int64(values::<TimestampMicrosecondType>(array)?),
             ColumnKind::Uuid => Self::Uuid(array.as_fixed_size_binary_opt()?.clone()),
             ColumnKind::Bytes => Self::Bytes(array.as_binary_opt()?.clone()),
-            ColumnKind::Text | ColumnKind::Json | ColumnKind::Jsonb | ColumnKind::Other => {
-                Self::Text(array.as_string_opt()?.clone())
-            }
+            ColumnKind::Text
+            | ColumnKind::Json
+            | ColumnKind::Jsonb
+            | ColumnKind::Other
+            | ColumnKind::List(_)
+            | ColumnKind::NativeJson => Self::Text(array.as_string_opt()?.clone()),
         })
     }
 
@@ -255,9 +258,13 @@ impl RowMetadata {
     }
 }
 
-/// Gives a decimal array its column's current precision, which may have grown since the file was written.
-fn with_current_type(kind: ColumnKind, array: &ArrayRef) -> ArrayRef {
-    match (kind, array.as_primitive_opt::<Decimal128Type>()) {
+/// Gives a decimal array its column's current precision, which may have grown since the file was written. Text
+/// that is stored as a decimal becomes a [plain number](Column::plain_number).
+fn with_current_type(column: &Column, array: &ArrayRef) -> ArrayRef {
+    if let Some(texts) = array.as_string_opt::<i32>().filter(|_| column.is_text_of_decimal()) {
+        return Arc::new(texts.iter().map(|text| Some(column.plain_number(text?))).collect::<StringArray>());
+    }
+    match (column.kind, array.as_primitive_opt::<Decimal128Type>()) {
         (ColumnKind::Decimal { precision, scale }, Some(decimals)) => {
             Arc::new(decimals.clone().with_data_type(arrow_schema::DataType::Decimal128(precision, scale as i8)))
         }

@@ -243,9 +243,12 @@ impl CellsBuilder {
             }
             ColumnKind::Uuid => Self::Uuid(FixedSizeBinaryBuilder::with_capacity(rows, 16)),
             ColumnKind::Bytes => Self::Bytes(BinaryBuilder::with_capacity(rows, text_bytes)),
-            ColumnKind::Text | ColumnKind::Json | ColumnKind::Jsonb | ColumnKind::Other => {
-                Self::Text(StringBuilder::with_capacity(rows, text_bytes))
-            }
+            ColumnKind::Text
+            | ColumnKind::Json
+            | ColumnKind::Jsonb
+            | ColumnKind::Other
+            | ColumnKind::List(_)
+            | ColumnKind::NativeJson => Self::Text(StringBuilder::with_capacity(rows, text_bytes)),
         }
     }
 }

@@ -1,9 +1,11 @@
 //! Compares the columns of two versions of a table, and says which changes of type are widenings.
 
-use super::{Column, ColumnKind, Table};
+use serde::{Deserialize, Serialize};
+
+use super::{Column, ColumnKind, StoredType, Table};
 
 /// The most digits that a [`ColumnKind::Decimal`] can have.
-const MAX_PRECISION: u8 = 38;
+pub const MAX_PRECISION: u8 = 38;
 
 /// How the columns of `earlier` relate to those of `later`, a later version of the same table.
 ///
@@ -90,13 +92,23 @@ impl<'a> SchemaDiff<'a> {
 impl ColumnPair<'_> {
     pub fn type_change(self) -> TypeChange {
         let Self { earlier, later } = self;
-        if later.kind == earlier.kind && later.canonical_type == earlier.canonical_type {
+        if self.changes_stored_form() {
+            TypeChange::Retyped
+        } else if later.kind == earlier.kind && later.canonical_type == earlier.canonical_type {
             TypeChange::Unchanged
         } else if is_widening(earlier, later) {
             TypeChange::Widened
         } else {
             TypeChange::Retyped
         }
+    }
+
+    /// Whether a lake or a warehouse could not convert what it has stored, whatever the source's types are.
+    fn changes_stored_form(self) -> bool {
+        let Self { earlier, later } = self;
+        let (from, to) = (earlier.stored_kind(), later.stored_kind());
+        let is_text = matches!(later.stored, None | Some(StoredType::NativeJson | StoredType::Text));
+        !is_text && !to.holds(from) && !later.is_refitted_from(from)
     }
 }
 
@@ -128,6 +140,9 @@ impl ColumnKind {
     ///
     /// This is the whole rule for a widening in lakes and warehouses, whose columns have a kind and no canonical type.
     pub fn holds(self, narrow: ColumnKind) -> bool {
+        if let Some((wide, narrow)) = self.element().zip(narrow.element()) {
+            return wide.holds(narrow);
+        }
         match (self.digits(), narrow.digits()) {
             _ if self == narrow => true,
             (Some(wide), Some(narrow)) if self.is_decimal() => {
@@ -141,6 +156,9 @@ impl ColumnKind {
 
     /// Returns a kind that [holds](Self::holds) both, for a column that the members of a `mergeInto` share.
     pub fn common_kind(self, other: ColumnKind) -> Option<ColumnKind> {
+        if let Some((one, another)) = self.element().zip(other.element()) {
+            return one.common_kind(another).map(Self::list_of);
+        }
         if let Some((one, another)) = self.digits().zip(other.digits())
             && self != other
             && (self.is_decimal() || other.is_decimal())
@@ -157,7 +175,7 @@ impl ColumnKind {
     }
 
     /// Returns `None` unless this is an exact number.
-    fn digits(self) -> Option<Digits> {
+    pub fn digits(self) -> Option<Digits> {
         let (whole, fraction) = match self {
             ColumnKind::Int16 => (5, 0),
             ColumnKind::Int32 => (10, 0),
@@ -170,10 +188,10 @@ impl ColumnKind {
 }
 
 /// How many digits an exact number can have before its decimal point, and how many after it.
-#[derive(Clone, Copy)]
-struct Digits {
-    whole: u8,
-    fraction: u8,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Digits {
+    pub whole: u8,
+    pub fraction: u8,
 }
 
 /// Does the work of [`ColumnKind::common_kind`] for a target that stores canonical types.

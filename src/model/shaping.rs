@@ -141,6 +141,8 @@ impl Column {
             canonical_type: "text".into(),
             value_in_older_rows: None,
             dropped: None,
+            money_scale: None,
+            stored: None,
         }
     }
 }

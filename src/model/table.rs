@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BackfillMode, DataLayout, Extract, ExtractMode, KeptPartition, Loading, LoadingMode, PartialReload, Shaping,
-    TableName, TypeMapping, is_default,
+    BackfillMode, DataLayout, Element, Extract, ExtractMode, KeptPartition, Loading, LoadingMode, PartialReload,
+    Shaping, StoredType, TableName, TypeMapping, is_default,
 };
 
 /// The id that the source gives to a table or a partition. A rename keeps it, and a new table of the same name has
@@ -90,6 +90,12 @@ pub struct Column {
     /// Set if the source has dropped the column and the target keeps it. It is then NULL in every row that is written.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dropped: Option<DroppedColumn>,
+    /// The fraction digits of a `money` column in the source's locale, unless they are the usual two.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub money_scale: Option<u8>,
+    /// The type in which a lake or a warehouse stores the column, if `kind` does not decide it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stored: Option<StoredType>,
 }
 
 /// Identifies the source column that a kept column came from.
@@ -127,6 +133,9 @@ pub enum ColumnKind {
     Jsonb,
     /// Any other type, in its text form.
     Other,
+    /// Only a target has this kind and the next. A single value of either is in its text form.
+    List(Element),
+    NativeJson,
 }
 
 impl Table {
@@ -241,6 +250,8 @@ impl Table {
             canonical_type: "text".into(),
             value_in_older_rows: None,
             dropped: None,
+            money_scale: None,
+            stored: None,
         };
         Self {
             name: TableName::new("public", "t"),

@@ -48,6 +48,7 @@ impl<'a> Value<'a> {
         let text = str::from_utf8(bytes).map_err(|_| BadValue::Encoding)?;
         let parsed = match kind {
             ColumnKind::Text | ColumnKind::Json | ColumnKind::Jsonb | ColumnKind::Other => Some(Self::Text(text)),
+            ColumnKind::List(_) | ColumnKind::NativeJson => Some(Self::Text(text)),
             ColumnKind::Bool => matches!(text, "t" | "f").then(|| Self::Bool(text == "t")),
             ColumnKind::Int16 => parse_number(text).map(Self::Int16),
             ColumnKind::Int32 => parse_number(text).map(Self::Int32),
@@ -124,6 +125,7 @@ fn parse_number<T: FromStr>(text: &str) -> Option<T> {
 fn parse_decimal(text: &str, scale: u8) -> Option<i128> {
     let digits = text.strip_prefix('-').unwrap_or(text);
     let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
+    let fraction = if fraction.len() > scale.into() { fraction.trim_end_matches('0') } else { fraction };
     let padding = u32::from(scale).checked_sub(u32::try_from(fraction.len()).ok()?)?;
     let append = |sum: i128, digit: u8| sum.checked_mul(10)?.checked_add(char::from(digit).to_digit(10)?.into());
     let magnitude =

@@ -39,7 +39,9 @@ pub fn decode<'a>(kind: ColumnKind, bytes: &'a [u8], scratch: &'a mut Vec<u8>) -
         ColumnKind::Float64 => Value::Float64(f64::from_be_bytes(fixed(bytes)?)),
         ColumnKind::Decimal { scale, .. } => decode_decimal(bytes, scale).ok_or(BadValue::Malformed)?,
         ColumnKind::Uuid | ColumnKind::Bytes => Value::Bytes(bytes),
-        ColumnKind::Text | ColumnKind::Json | ColumnKind::Other => Value::Text(text(bytes)?),
+        ColumnKind::Text | ColumnKind::Json | ColumnKind::Other | ColumnKind::List(_) | ColumnKind::NativeJson => {
+            Value::Text(text(bytes)?)
+        }
         ColumnKind::Jsonb => Value::Text(text(bytes.strip_prefix(&[JSONB_VERSION]).ok_or(BadValue::Malformed)?)?),
         ColumnKind::Date => match i32::from_be_bytes(fixed(bytes)?) {
             i32::MAX => Value::OutOfRange("infinity"),
@@ -190,7 +192,9 @@ impl ArrayParameter {
             ColumnKind::Uuid => (Type::UUID, Type::UUID_ARRAY),
             ColumnKind::Bytes => (Type::BYTEA, Type::BYTEA_ARRAY),
             ColumnKind::Jsonb => (Type::JSONB, Type::JSONB_ARRAY),
-            ColumnKind::Text | ColumnKind::Json | ColumnKind::Other => (Type::TEXT, Type::TEXT_ARRAY),
+            ColumnKind::Text | ColumnKind::Json | ColumnKind::Other | ColumnKind::List(_) | ColumnKind::NativeJson => {
+                (Type::TEXT, Type::TEXT_ARRAY)
+            }
         };
         let mut bytes = Vec::with_capacity(20 + values.len() * 12);
         let (dimensions, may_hold_nulls, lower_bound) = (1, 1, 1);

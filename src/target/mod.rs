@@ -19,13 +19,13 @@ use std::sync::Arc;
 use async_trait::async_trait;
 pub use postgres::{Postgres, TableDefinition, cast_expression, columns_of};
 
-pub use layout::Layout;
+pub use layout::{Layout, lists_as_text};
 pub use read_back::ReadBack;
 pub use requests::*;
 
 use crate::model::{
-    BatchId, ChangeMetadata, ChangeSet, ColumnId, ColumnLimit, Connector, Error, OnExistingTable, Position, Reason,
-    Result, Table, TableName,
+    BatchId, ChangeMetadata, ChangeSet, ColumnId, ColumnKind, ColumnLimit, Connector, Error, OnExistingTable, Position,
+    Reason, Result, Table, TableName,
 };
 
 /// Identifies one connection of a loader, so that a later worker can fence it off.
@@ -123,6 +123,12 @@ pub trait Target: Send {
     /// refuses one of the table's expressions, or its layout. It must change nothing. The default returns PostgreSQL's types.
     async fn preview(&mut self, table: &Table) -> Result<Vec<(String, String)>> {
         Ok(postgres::columns_of(table))
+    }
+
+    /// Returns for each of the table's columns the kind that the target has under its name, if it has one. The list may
+    /// end early. It needs no `open`, and must change nothing. A target that has no stored types need not implement it.
+    async fn existing_kinds(&mut self, _table: &Table) -> Result<Vec<Option<ColumnKind>>> {
+        Ok(Vec::new())
     }
 
     /// Returns what in the target, such as a trigger, would keep these tables from loading correctly. Each problem is

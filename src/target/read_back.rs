@@ -3,10 +3,10 @@
 use futures::stream::BoxStream;
 
 use super::{
-    layout::{ChangeRow, FieldSource, Layout},
+    layout::{ChangeRow, FieldSource, Layout, comparable_json, lists_as_text},
     warehouse::{TextRow, cell, print},
 };
-use crate::model::{ChangeSet, Result, Rows};
+use crate::model::{ChangeSet, ColumnKind, Result, Rows};
 
 pub struct ReadBack {
     pub layout: Layout,
@@ -22,9 +22,11 @@ impl Layout {
         let rows: Vec<_> = changes.writes.iter().map(ChangeRow::from).collect();
         let mut texts = vec![TextRow::new(); rows.len()];
         for field in self.fields.iter().filter(|field| matches!(field.source, FieldSource::Data(_))) {
-            let array = self.column(field, &changes, &rows, 0)?;
+            let array = lists_as_text(&self.column(field, &changes, &rows, 0)?, field.target_kind.element());
             for (row, cells) in texts.iter_mut().enumerate() {
-                cells.push(print(field.target_kind, cell(&array, row)));
+                let text = print(field.target_kind, cell(&array, row));
+                let is_json = field.target_kind == ColumnKind::NativeJson;
+                cells.push(if is_json { text.map(|json| comparable_json(&json)) } else { text });
             }
         }
         Ok(texts)

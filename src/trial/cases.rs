@@ -65,6 +65,11 @@ const FIRST_CHANGES: Changes = &[
 const SECOND_CHANGES: Changes =
     &[(Update, "3|and again|="), (Update, "104|and again|="), (Insert, "2|back"), (Delete, "21")];
 
+const ARRAYS: &str = concat!(
+    r#"2|{-9223372036854775808,2}|{"a b","","NULL","\"é\\"}|{-999.99,1.50}|{-1.5,0.25}|{2024-02-29}|"#,
+    r#"{"2024-02-29 12:00:00.000001+00"}|{"1969-12-31 23:59:59.5"}"#
+);
+
 const FEW_ROWS: &[&str] = &["1|one", "2|two", "3|three"];
 const FEW_CHANGES: Changes = &[(Update, "1|changed"), (Delete, "2"), (Insert, "4|four")];
 const TRUNCATION: Changes = &[(Insert, "8|before"), (Truncate, ""), (Insert, "1|after"), (Insert, "9|after")];
@@ -236,6 +241,17 @@ pub const CASES: &[Case] = &[
         ..PLAIN
     },
     Case {
+        name: "arrays",
+        columns: "id integer|counts bigint[]|tags text[]|prices numeric(5,2)[]|ratios double precision[]|days date[]|\
+                  moments timestamp with time zone[]|clocks timestamp without time zone[]",
+        has_lists: true,
+        steps: &[
+            Snapshot(&["1|{}|{}|{}|{}|{}|{}|{}", ARRAYS]),
+            Load(&[(Delete, "2"), (Insert, ARRAYS), (Update, "1|{1}|{x}|{}|{}|{}|{}|{}")]),
+        ],
+        ..PLAIN
+    },
+    Case {
         name: "a reload that widens the key",
         deletes: Deletes::Soft,
         steps: &[
@@ -318,7 +334,8 @@ mod tests {
             ColumnKind::Text => 13,
             ColumnKind::Json => 14,
             ColumnKind::Jsonb => 15,
-            ColumnKind::Other => 16,
+            // No source column has the other two.
+            ColumnKind::Other | ColumnKind::List(_) | ColumnKind::NativeJson => 16,
         };
         let covered: BTreeSet<_> = TYPES.iter().map(|(name, _)| number(kind_of(name))).collect();
         assert_eq!(covered, (0..=16).collect());

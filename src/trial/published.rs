@@ -9,7 +9,10 @@ use super::{check_failed, compare::text_rows, script::Row};
 use crate::{
     model::{ColumnKind, Compression, FileFormat, FilesPlan, Location, Result, Table},
     storage,
-    target::warehouse::{TextRow, cell, print},
+    target::{
+        lists_as_text,
+        warehouse::{TextRow, cell, print},
+    },
 };
 
 /// A column that an older file does not have is NULL in its rows.
@@ -37,7 +40,9 @@ fn parquet_rows(file: Bytes, table: &Table) -> Option<Vec<Row>> {
         let batch = batch.ok()?;
         for index in 0..batch.num_rows() {
             let values = table.columns.iter().filter_map(|column| {
-                Some((column.target.clone(), print(column.kind, cell(batch.column_by_name(&column.target)?, index))?))
+                let value = batch.column_by_name(&column.target)?.slice(index, 1);
+                let value = lists_as_text(&value, column.stored_kind().element());
+                Some((column.target.clone(), print(column.kind, cell(&value, 0))?))
             });
             rows.push(values.collect());
         }

@@ -30,6 +30,8 @@ pub struct Case {
     pub columns: &'static str,
     /// How many of the first columns are the key.
     pub key: usize,
+    /// Its arrays are lists in a target that has those.
+    pub has_lists: bool,
     pub mode: LoadingMode,
     pub merge_method: Option<MergeMethod>,
     pub deletes: Deletes,
@@ -43,6 +45,7 @@ pub const PLAIN: Case = Case {
     name: "",
     columns: "id integer|name text|body text",
     key: 1,
+    has_lists: false,
     mode: LoadingMode::UpsertMerge,
     merge_method: None,
     deletes: Deletes::Hard,
@@ -85,7 +88,7 @@ impl Case {
         let expand = |column: &str| if column == "*" { every_type().collect() } else { vec![column.to_owned()] };
         let naming = connector.naming(NameCase::Native);
         let columns = self.columns.split('|').flat_map(expand).zip(1..).map(|(text, id)| column(id, &text, naming));
-        Table {
+        let table = Table {
             name: target.clone(),
             target,
             generation: Generation(0),
@@ -107,7 +110,8 @@ impl Case {
             source_database: None,
             partial_reload: None,
             kept_partitions: Vec::new(),
-        }
+        };
+        if self.has_lists { crate::load::with_default_types(&table, connector.type_support()) } else { table }
     }
 }
 

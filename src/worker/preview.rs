@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     capture::{self, Effect, Preview},
+    load::{adopt_type, with_default_types},
     model::{Column, Finding, Hashing, OnExistingTable, PARTITION_COLUMN, Plan, Reason, SOURCE_COLUMN, Table},
     target,
     zone::Zone,
@@ -51,7 +52,8 @@ pub async fn preview(plan: &Plan, zone: Option<&Zone>, listed: bool) -> (Vec<Pla
         let mut columns = Ok(target::columns_of(&table));
         let mut is_emptied = false;
         if let Some(target) = &mut target {
-            columns = target.preview(&table).await;
+            let stored = with_stored_types(&mut **target, &table, &effect, plan).await;
+            columns = target.preview(&stored).await;
             let replaces =
                 matches!(effect, Effect::FirstLoad) && plan.target.on_existing_table == OnExistingTable::Replace;
             is_emptied = listed && replaces && target.has_rows(&table).await.unwrap_or(true);
@@ -74,6 +76,22 @@ pub async fn preview(plan: &Plan, zone: Option<&Zone>, listed: bool) -> (Vec<Pla
     }
     let finding = |(table, error)| Finding { subject: format!("table {table}"), outcome: Err(error) };
     (planned, refused.into_iter().map(finding).collect())
+}
+
+/// Returns the table with the types that its columns have in the target, or else would get there at first.
+async fn with_stored_types(target: &mut dyn target::Target, table: &Table, effect: &Effect, plan: &Plan) -> Table {
+    let mut planned = with_default_types(table, plan.target.connector.type_support());
+    let is_new = matches!(effect, Effect::FirstLoad) && plan.target.on_existing_table != OnExistingTable::Adopt;
+    if is_new || planned.columns.iter().all(|column| column.stored.is_none()) {
+        return planned;
+    }
+    for (column, kind) in planned.columns.iter_mut().zip(target.existing_kinds(table).await.unwrap_or_default()) {
+        let has_new_rule = matches!(effect, Effect::Resync(_)) && table.has_column_rule(column.id);
+        if let Some(kind) = kind.filter(|_| !has_new_rule) {
+            adopt_type(column, kind);
+        }
+    }
+    planned
 }
 
 fn describe(table: &Table, columns: Vec<(String, String)>, effect: Option<String>) -> PlannedTable {

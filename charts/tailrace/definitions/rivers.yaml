@@ -626,6 +626,14 @@ spec:
                     description: "What to do when the source drops or detaches a partition. Apply removes its rows from the target, and Ignore keeps them. The default is Ignore with truncates: Ignore, and Apply otherwise. Allowed values: Apply, Ignore."
                     nullable: true
                     type: string
+                  json:
+                    anyOf:
+                    - enum:
+                      - Text
+                      - Native
+                    description: "How a warehouse stores json and jsonb: as Text (the default), or in its Native type, such as VARIANT or SUPER. Allowed values: Text, Native."
+                    nullable: true
+                    type: string
                   loadingMode:
                     anyOf:
                     - enum:
@@ -696,6 +704,29 @@ spec:
                     description: "How source types map to target types. Native (the default) keeps all the precision that the target supports. Rivery uses the same mapping as that product. Allowed values: Native, Rivery."
                     nullable: true
                     type: string
+                  types:
+                    description: Casts every column of one type to another. A column's own type takes precedence.
+                    items:
+                      properties:
+                        from:
+                          description: >-
+                            A built-in PostgreSQL type. Without a length or a precision, it matches the
+                            type with any.
+                          minLength: 1
+                          type: string
+                        to:
+                          description: >-
+                            The PostgreSQL type that the source casts those columns to, such as
+                            numeric(38,9).
+                          minLength: 1
+                          type: string
+                      required:
+                      - from
+                      - to
+                      type: object
+                    maxItems: 100
+                    nullable: true
+                    type: array
                 required:
                 - name
                 type: object

@@ -10,6 +10,7 @@ mod postgres;
 pub mod restamps;
 pub mod schemas;
 pub mod shaping;
+pub mod stored_types;
 pub mod types;
 
 pub use pipeline::Pipeline;
@@ -32,6 +33,16 @@ pub trait TestTarget {
     /// The [`types::EXTREMES`] that must fail their table. All others must arrive.
     fn cannot_hold(&self) -> &[&str] {
         &[]
+    }
+
+    /// Whether it stores a `numeric` without a precision as a decimal. Other [`types::EXTREMES`] then fail their table.
+    fn has_decimals(&self) -> bool {
+        false
+    }
+
+    /// The same for arrays as lists.
+    fn has_lists(&self) -> bool {
+        false
     }
 
     /// Whether it evaluates an `expression`. If not, it must refuse one.

@@ -10,16 +10,19 @@ use crate::rig::{Outcome, River, holds};
 const OURS: &[&str] =
     &["__transaction_id", "__transaction_order", "__lsn", "__ts_ms", "__loaded_at", "__deleted", "__op", "__unchanged"];
 
-/// Casts the target's rows to the source's types, on the source, and lists the rows that only one side has.
+/// Casts the target's rows to the source's types, on the source, and lists the rows that only one side has. A
+/// `numeric` gets one scale on both sides, because 1.50 and 1.5 are the same number.
 const DIFFERENCES: &str = "
     CREATE FUNCTION pg_temp.differences(source text, copied json) RETURNS SETOF text LANGUAGE plpgsql AS $f$
     DECLARE own text; theirs text;
     BEGIN
-        SELECT string_agg(format(CASE atttypid WHEN 'json'::regtype THEN '%s::jsonb' ELSE '%s' END, quote_ident(attname)), ', '),
-               string_agg(format('(r->>%s)::%s', place, CASE atttypid WHEN 'json'::regtype THEN 'jsonb'
-                                                        ELSE format_type(atttypid, atttypmod) END), ', ')
+        SELECT string_agg(format('%I::%s', attname, compared_as), ', '),
+               string_agg(format('(r->>%s)::%s', place, compared_as), ', ')
         INTO own, theirs
-        FROM (SELECT *, row_number() OVER (ORDER BY attnum) - 1 AS place FROM pg_attribute
+        FROM (SELECT *, row_number() OVER (ORDER BY attnum) - 1 AS place,
+                     CASE format_type(atttypid, atttypmod) WHEN 'json' THEN 'jsonb'
+                          WHEN 'numeric' THEN 'numeric(300,100)' WHEN 'numeric[]' THEN 'numeric(300,100)[]'
+                          ELSE format_type(atttypid, atttypmod) END AS compared_as FROM pg_attribute
               WHERE attrelid = source::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum) a;
         RETURN QUERY EXECUTE format(
             'WITH s AS (SELECT ROW(%s)::text AS line FROM %s), t AS (SELECT ROW(%s)::text AS line FROM json_array_elements($1) r)

@@ -11,7 +11,7 @@ const USUAL: &[(&str, &[&str])] = &[
     ("bigint", &["-9223372036854775808", "9223372036854775807"]),
     ("real", &["0.1", "-3.4028235e38"]),
     ("double precision", &["0.1", "1.7976931348623157e308", "-2.2250738585072014e-308"]),
-    ("numeric", &["1e100", "1.500", "-0.000000000000000000000000000000000000000001"]),
+    ("numeric", &["1e20", "1.500", "-0.000001"]),
     ("numeric(5,2)", &["-999.99", "0.01"]),
     ("numeric(12,2)", &["-9999999999.99", "0"]),
     ("numeric(38,10)", &["9999999999999999999999999999.9999999999", "-0.0000000001"]),
@@ -27,7 +27,7 @@ const USUAL: &[(&str, &[&str])] = &[
     ("json", &["{\"a\": [1, \"é\"]}"]),
     ("jsonb", &["null", "{\"a\": {\"b\": true}}"]),
     ("inet", &["192.0.2.1/8"]),
-    ("integer[]", &["{}", "{{1,2},{3,NULL}}"]),
+    ("integer[]", &["{}", "{1,2}"]),
     ("text[]", &["{\"\",\"NULL\",NULL}"]),
 ];
 
@@ -41,6 +41,8 @@ pub const EXTREMES: &[(&str, &str, &[&str])] = &[
     ("far_date", "date", &["0044-03-15 BC", "12345-01-01"]),
     ("last_timestamp", "timestamp", &["294276-12-31 23:59:59"]),
     ("end_of_day", "time", &["24:00"]),
+    ("wide_numeric", "numeric", &["1e100", "-0.000000000000000000000000000000000000000001"]),
+    ("matrix", "integer[]", &["{{1,2},{3,NULL}}"]),
 ];
 
 /// Rows from `first` on.
@@ -70,7 +72,9 @@ pub fn extreme_values_arrive_or_fail_their_table(attach: Attach) {
         changes += &extreme_rows(name, 100, values);
     }
     let pipeline = Pipeline::new(attach, &setup);
-    let refused = pipeline.target.cannot_hold();
+    let mut refused = pipeline.target.cannot_hold().to_vec();
+    refused.extend(pipeline.target.has_decimals().then_some("wide_numeric"));
+    refused.extend(pipeline.target.has_lists().then_some("matrix"));
     pipeline.river.cli(&["run", "--once"]);
     pipeline.assert_equal(&["usual"]);
     pipeline.river.source.sql(&changes);

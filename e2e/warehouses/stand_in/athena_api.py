@@ -9,6 +9,7 @@ import sqlglot
 from aws_api import SHARED, Aws, problem
 from engine import Result, decimal
 from layouts import TABLE, Layouts, plain
+from values import is_list
 from web import Refused, Reply, Request
 
 
@@ -130,5 +131,5 @@ class Athena(Aws):
 
     def column(self, name: str, kind: str) -> dict[str, Any]:
         precision, scale = decimal(kind) or (0, 0)
-        type_name = "decimal" if precision else self.types.get(kind, "varchar")
+        type_name = "decimal" if precision else self.types.get(kind, "array" if is_list(kind) else "varchar")
         return {"Name": name, "Type": type_name, "Precision": precision, "Scale": scale}

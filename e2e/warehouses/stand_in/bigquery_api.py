@@ -16,7 +16,7 @@ from web import Api, Identity, Refused, Reply, Request, key, pages
 
 TYPES = {"BOOLEAN": "BOOLEAN", "BIGINT": "INTEGER", "INTEGER": "INTEGER", "HUGEINT": "INTEGER", "DOUBLE": "FLOAT"}
 TYPES |= {"DATE": "DATE", "TIME": "TIME", "TIMESTAMP": "DATETIME", "TIMESTAMP WITH TIME ZONE": "TIMESTAMP"}
-TYPES |= {"BLOB": "BYTES", "DECIMAL(38,9)": "NUMERIC", "DECIMAL(38,10)": "BIGNUMERIC"}
+TYPES |= {"BLOB": "BYTES", "DECIMAL(38,9)": "NUMERIC", "DECIMAL(38,10)": "BIGNUMERIC", "JSON": "JSON"}
 JOBS = "/bigquery/v2/projects/shop"
 REASONS = {"no table": "notFound", "no schema": "accessDenied", "denied": "accessDenied"}
 
@@ -38,6 +38,11 @@ class Engine(engine.Engine):
         if isinstance(node, exp.DataType) and node.is_type("decimal", "bigdecimal"):
             return sql_type("DECIMAL(38, 9)" if node.is_type("decimal") else "DECIMAL(38, 10)")
         return node
+
+
+def field(name: str, kind: str) -> dict[str, str]:
+    mode = "REPEATED" if kind.endswith("[]") else "NULLABLE"
+    return {"name": name, "type": TYPES.get(kind.removesuffix("[]"), "STRING"), "mode": mode}
 
 
 def wire(kind: str, value: str) -> str:
@@ -135,8 +140,6 @@ class BigQuery(Api):
 
     def page(self, result: Result, number: int) -> Reply:
         parts = pages([{"f": [{"v": value} for value in row]} for row in result.map(wire)])
-        page = {
-            "schema": {"fields": [{"name": name, "type": TYPES.get(kind, "STRING")} for name, kind in result.columns]}
-        }
+        page = {"schema": {"fields": [field(*column) for column in result.columns]}}
         page |= {"rows": parts[number]} if parts[number] else {}
         return Reply(200, page | ({"pageToken": str(number + 1)} if number + 1 < len(parts) else {}))

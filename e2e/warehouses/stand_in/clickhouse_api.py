@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from chdb.session import Session
 from script import Scripted
+from values import for_postgres, is_list
 from web import PASSWORD, Api, Refused, Reply, Request, key
 
 NOT_SETTINGS = {"query", "query_id", "default_format", "wait_end_of_query"}
@@ -55,10 +56,13 @@ class Engine(Scripted):
         """A String holds both text and bytes, and only bytes are not UTF-8."""
         described = [row[:2] for row in self.run(f"DESCRIBE `{schema}`.`{table}`").rows if row[0] != "__gone"]
         as_bytes = "if(isValidUTF8(`{0}`), `{0}`, concat('\\\\x', hex(`{0}`)))"
-        values = ", ".join((as_bytes if "String" in kind else "`{}`").format(name) for name, kind in described)
+        as_json = "toJSONString(CAST(`{}` AS Array(Nullable(String))))"
+        forms = (as_json if is_list(kind) else as_bytes if "String" in kind else "`{}`" for _, kind in described)
+        values = ", ".join(form.format(name) for form, (name, _) in zip(forms, described, strict=True))
+        rows = self.run(f"SELECT {values} FROM `{schema}`.`{table}`").rows
         return {
             "columns": [name for name, _ in described],
-            "rows": self.run(f"SELECT {values} FROM `{schema}`.`{table}`").rows,
+            "rows": [[value and for_postgres(kind, value) for (_, kind), value in zip(described, row, strict=True)] for row in rows],
         }
 
 

@@ -12,7 +12,7 @@ from layouts import TABLE, Layouts
 from sqlglot import exp
 from web import PASSWORD, Api, Refused, Reply, Request, key, pages
 
-TYPES = {"VARCHAR": "STRING", "BLOB": "BINARY", "TIMESTAMP": "TIMESTAMP_NTZ", "TIMESTAMP WITH TIME ZONE": "TIMESTAMP"}
+TYPES = {"VARCHAR": "STRING", "BLOB": "BINARY", "TIMESTAMP": "TIMESTAMP_NTZ", "TIMESTAMP WITH TIME ZONE": "TIMESTAMP", "JSON": "VARIANT"}
 VOLUME = "/Volumes/shop/tailrace/staging/"
 # The real limit is 25 MiB.
 INLINE_ROWS = 100
@@ -51,9 +51,15 @@ class Engine(engine.Engine):
         return None
 
     def adapt(self, node: exp.Expression) -> exp.Expression:
+        if isinstance(node, exp.DataType) and node.is_type("variant"):
+            return engine.sql_type("JSON")
         if isinstance(node, exp.TryCast):
             return exp.Cast(this=node.this, to=node.to)
         return exp.Literal.string("UTC") if isinstance(node, exp.CurrentTimezone) else node
+
+
+def type_text(kind: str) -> str:
+    return f"ARRAY<{type_text(kind[:-2])}>" if kind.endswith("[]") else TYPES.get(kind, kind)
 
 
 def wire(kind: str, value: str) -> str:
@@ -118,7 +124,7 @@ class Databricks(Api):
         if isinstance(result, Refused):
             error = {"error_code": "BAD_REQUEST", "message": self.text_of(result)}
             return {"statement_id": name, "status": {"state": "FAILED", "error": error}}
-        columns = [{"name": column, "type_text": TYPES.get(kind, kind)} for column, kind in result.columns]
+        columns = [{"name": column, "type_text": type_text(kind)} for column, kind in result.columns]
         is_truncated = name in self.linked and "truncates results" in self.engine.quirks
         if is_truncated:
             del result.rows[INLINE_ROWS:]

@@ -22,12 +22,13 @@ import sqlglot
 from layouts import Layouts
 from script import Scripted
 from sqlglot import exp
+from values import for_postgres
 from web import Refused
 
 
 @dataclass
 class Result:
-    """With DuckDB's names for the types, and values as its text. Bytes are in hex."""
+    """With DuckDB's names for the types, and values as its text. Bytes are in hex, and lists in JSON."""
 
     columns: list[tuple[str, str]] = field(default_factory=list)
     rows: list[list[str | None]] = field(default_factory=list)
@@ -108,7 +109,7 @@ class Engine(Scripted):
             if relation is None:
                 return Result()
             types = [str(sql_type) for sql_type in relation.types]
-            texts = (f"hex(#{at})" if kind == "BLOB" else f"#{at}::VARCHAR" for at, kind in enumerate(types, 1))
+            texts = (as_text(f"#{at}", kind) for at, kind in enumerate(types, 1))
             rows = relation.project(", ".join(texts)).fetchall()
             return Result(list(zip(relation.columns, types, strict=True)), [list(row) for row in rows])
 
@@ -161,8 +162,14 @@ class Engine(Scripted):
 
     def read(self, schema: str, table: str) -> dict[str, Any]:
         result = self.everything(schema, table)
-        rows = result.map(lambda kind, value: "\\x" + value if kind == "BLOB" else value)
+        rows = result.map(for_postgres)
         return {"columns": [name for name, _ in result.columns], "rows": rows}
+
+
+def as_text(value: str, kind: str) -> str:
+    if kind.endswith("[]"):
+        return f"to_json({value}::VARCHAR[])::VARCHAR"
+    return f"hex({value})" if kind == "BLOB" else f"{value}::VARCHAR"
 
 
 def refusal(message: str) -> Refused:

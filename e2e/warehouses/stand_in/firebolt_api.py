@@ -18,6 +18,16 @@ def marked(name: str) -> str:
     return re.sub("[A-Z]", r"^\g<0>", name)
 
 
+def type_name(kind: str) -> str:
+    return f"array({type_name(kind[:-2])}) null" if kind.endswith("[]") else f"{TYPES.get(kind, kind.lower())} null"
+
+
+def wire(kind: str, value: str) -> Any:
+    if kind.endswith("[]"):
+        return json.loads(value)
+    return "\\x" + value.lower() if kind == "BLOB" else value
+
+
 class Engine(engine.Engine):
     dialect = "postgres"
 
@@ -88,11 +98,8 @@ class Firebolt(Api):
         result = self.engine.run(sql)
         if parameters["output_format"] != "JSONLines_Compact":
             return Reply(200)
-        columns = [
-            {"name": name.replace("^", ""), "type": f"{TYPES.get(kind, kind.lower())} null"}
-            for name, kind in result.columns
-        ]
-        rows = result.map(lambda kind, value: "\\x" + value.lower() if kind == "BLOB" else value)
+        columns = [{"name": name.replace("^", ""), "type": type_name(kind)} for name, kind in result.columns]
+        rows = result.map(wire)
         data = [{"message_type": "DATA", "data": page} for page in pages(rows)]
         messages = [
             {"message_type": "START", "result_columns": columns},

@@ -60,6 +60,10 @@ class RedshiftEngine(engine.Engine):
         return super().translate(sql.replace("OCTET_LENGTH(", "bytes_in(").replace("SUBSTRING(q.v", "piece(q.v"))
 
     def adapt(self, node: exp.Expression) -> exp.Expression:
+        if isinstance(node, exp.DataType) and node.sql().upper() == "SUPER":
+            return sql_type("JSON")
+        if isinstance(node, exp.Anonymous) and node.name in ("JSON_PARSE", "JSON_SERIALIZE"):
+            return exp.Cast(this=node.expressions[0], to=sql_type("JSON" if node.name == "JSON_PARSE" else "TEXT"))
         return sql_type("BLOB") if isinstance(node, exp.DataType) and node.is_type("varbinary") else node
 
 
@@ -78,7 +82,7 @@ class Redshift(Aws):
         "busy": "ERROR: 1023 DETAIL: Serializable isolation violation on table",
     }
     types = SHARED | {"SMALLINT": "int2", "INTEGER": "int4", "BIGINT": "int8", "FLOAT": "float4", "DOUBLE": "float8"}
-    types |= {"TIMESTAMP WITH TIME ZONE": "timestamptz", "BLOB": "varbyte"}
+    types |= {"TIMESTAMP WITH TIME ZONE": "timestamptz", "BLOB": "varbyte", "JSON": "super"}
 
     def __init__(self, port: int) -> None:
         super().__init__(port)

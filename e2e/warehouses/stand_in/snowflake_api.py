@@ -10,13 +10,13 @@ from decimal import Decimal
 from typing import Any
 
 import engine
-from engine import Result, decimal
+from engine import Result, decimal, sql_type
 from layouts import TABLE, Layouts
 from sqlglot import exp
 from web import Api, Identity, Refused, Reply, Request, key, pages
 
 TYPES = {"BOOLEAN": "boolean", "DOUBLE": "real", "DATE": "date", "TIME": "time", "BLOB": "binary"}
-TYPES |= {"TIMESTAMP": "timestamp_ntz", "TIMESTAMP WITH TIME ZONE": "timestamp_tz"}
+TYPES |= {"TIMESTAMP": "timestamp_ntz", "TIMESTAMP WITH TIME ZONE": "timestamp_tz", "VARCHAR[]": "array", "JSON": "variant"}
 LOCKED = "Statement has locked table and was aborted, because the number of waiters for this lock exceeds the limit."
 
 
@@ -38,6 +38,9 @@ class Engine(engine.Engine):
     def adapt(self, node: exp.Expression) -> exp.Expression:
         if isinstance(node, exp.ToChar) and "EEEE" in str(node.args.get("format")):
             return exp.Anonymous(this="printf", expressions=[exp.Literal.string("%+.16e"), node.this])
+        # An ARRAY holds values of any type, which DuckDB's lists do not.
+        if isinstance(node, exp.DataType) and node.is_type("array", "variant"):
+            return sql_type("VARCHAR[]" if node.is_type("array") else "JSON")
         if isinstance(node, exp.Identifier) and not node.quoted:
             node.set("this", node.name.upper())
         return node

@@ -24,8 +24,8 @@ use self::{partitions::RequestedReload, target_names::TargetName};
 use super::naming;
 use crate::{
     model::{
-        BackfillMode, CaptureEnd, Error, ErrorClass, Generation, NewTables, Plan, Position, Result, Table, TableId,
-        TableName, TrackedTable,
+        BackfillMode, CaptureEnd, Error, ErrorClass, Generation, JsonMapping, NewTables, Plan, Position, Result, Table,
+        TableId, TableName, TrackedTable,
     },
     source::{
         SelectionHistory, TableSettings,
@@ -253,7 +253,7 @@ impl Tracker {
         let mut columns = found.columns.clone();
         let earlier_columns = earlier.map_or(&[][..], |earlier| &earlier.table.columns);
         naming::name_columns(&mut columns, earlier_columns, &found.shaping.calculated, round.plan.target.naming);
-        let table = Table {
+        let mut table = Table {
             name: name.clone(),
             target: given,
             generation: Generation(self.next_order),
@@ -270,6 +270,9 @@ impl Tracker {
             partial_reload: None,
             kept_partitions: Vec::new(),
         };
+        if round.plan.target.json == JsonMapping::Native && round.plan.target.connector.type_support().native_json {
+            table.use_native_json();
+        }
         if let Some(earlier) = earlier.filter(|_| !round.context.absent_from_target.contains(name)) {
             safeguards::check_target_rows(earlier, &table, round)?;
         }

@@ -1,7 +1,7 @@
 //! The changes to a table that need a resync whatever its source is. A source adds its own through
 //! [`crate::source::discovery::SchemaRules`]. Each reason completes "Resyncing TABLE, because ...". No I/O.
 
-use crate::model::Table;
+use crate::model::{SchemaDiff, Table};
 
 /// Compares what decides which rows the table has, and how they are stored.
 pub fn reason_in_definition(old: &Table, new: &Table) -> Option<&'static str> {
@@ -9,6 +9,9 @@ pub fn reason_in_definition(old: &Table, new: &Table) -> Option<&'static str> {
         |table: &Table| (table.loading.mode, table.has_soft_deletes(), table.type_mapping, table.target.clone());
     let has_same_column_rules =
         old.shaping.derived == new.shaping.derived && old.shaping.hidden.keys().eq(new.shaping.hidden.keys());
+    let has_other_json = SchemaDiff::between(old, new)
+        .common()
+        .any(|pair| pair.earlier.kind == pair.later.kind && pair.earlier.stored != pair.later.stored);
     let checks = [
         (old.extract.definition_digest != new.extract.definition_digest, "its definition changed"),
         (new.has_different_source_than(old), "the source is a different database"),
@@ -18,7 +21,7 @@ pub fn reason_in_definition(old: &Table, new: &Table) -> Option<&'static str> {
         (!has_same_column_rules, "the rules for its columns changed"),
         (old.is_member() != new.is_member(), "its mergeInto changed"),
         (old.key != new.key, "its key changed"),
-        (loading(old) != loading(new), "its target settings changed"),
+        (loading(old) != loading(new) || has_other_json, "its target settings changed"),
     ];
     checks.into_iter().find_map(|(has_changed, reason)| has_changed.then_some(reason))
 }

@@ -46,8 +46,12 @@ pub struct LogState {
     transactions: BTreeMap<String, Value>,
 }
 
-pub fn type_name(kind: ColumnKind) -> String {
-    lake::type_name(TYPES, kind)
+/// The type of a field in the table's schema.
+pub fn type_name(kind: ColumnKind) -> Value {
+    match kind.element() {
+        Some(element) => json!({"type": "array", "elementType": type_name(element), "containsNull": true}),
+        None => lake::type_name(TYPES, kind).into(),
+    }
 }
 
 pub fn app_id(checkpoint_key: &str, part: &str) -> String {
@@ -152,13 +156,8 @@ impl LogState {
 
     pub fn contents(&self, name: &TableName) -> Result<TableContents> {
         let fields = self.fields();
-        let column = |field: &Value| {
-            Some(LakeColumn {
-                id: 0,
-                name: field["name"].as_str()?.into(),
-                kind: lake::kind_named(TYPES, &field["type"])?,
-            })
-        };
+        let column =
+            |field: &Value| Some(LakeColumn::new(0, field["name"].as_str()?, lake::kind_named(TYPES, &field["type"])?));
         let unsupported_column = fields.iter().find(|field| column(field).is_none());
         let unsupported_column =
             unsupported_column.map(|field| format!("has the column {} of type {}", field["name"], field["type"]));

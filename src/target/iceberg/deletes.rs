@@ -23,8 +23,8 @@ use crate::{
 const PATH_ID: i32 = 2_147_483_546;
 
 fn columns() -> [LakeColumn; 2] {
-    let path = LakeColumn { id: PATH_ID, name: "file_path".into(), kind: ColumnKind::Text };
-    [path, LakeColumn { id: PATH_ID - 1, name: "pos".into(), kind: ColumnKind::Int64 }]
+    let path = LakeColumn::new(PATH_ID, "file_path", ColumnKind::Text);
+    [path, LakeColumn::new(PATH_ID - 1, "pos", ColumnKind::Int64)]
 }
 
 /// Writes the delete file for the data file at this URL.

@@ -101,13 +101,20 @@ impl Glue {
 
 /// Describes a column for the Glue console and Lake Formation. Query engines read the Iceberg metadata instead.
 fn column(field: &Value) -> Value {
-    let hive_type = match field["type"].as_str().unwrap_or_default() {
+    json!({"Name": field["name"], "Type": hive_type(&field["type"])})
+}
+
+fn hive_type(iceberg_type: &Value) -> String {
+    if let Some(element) = iceberg_type.get("element") {
+        return format!("array<{}>", hive_type(element));
+    }
+    match iceberg_type.as_str().unwrap_or_default() {
         "long" => "bigint",
         "timestamptz" => "timestamp",
         "time" | "uuid" => "string",
         same => same,
-    };
-    json!({"Name": field["name"], "Type": hive_type})
+    }
+    .into()
 }
 
 #[async_trait]

@@ -68,10 +68,12 @@ pub fn definition(schema: &Schema) -> Result<Value> {
 /// Returns the metadata of an empty table with this [`definition`].
 pub fn new_table(location: String, definition: &Value) -> Value {
     let (schema, spec, order) = (&definition["schema"], &definition["partition-spec"], &definition["write-order"]);
+    let ids = list(&schema["fields"]).iter().flat_map(|field| [&field["id"], &field["type"]["element-id"]]);
+    let last_column_id = ids.filter_map(Value::as_i64).max();
     json!({
         "format-version": 2, "table-uuid": uuid::Uuid::new_v4().to_string(), "location": location,
         "last-sequence-number": 0, "last-updated-ms": now_ms(),
-        "last-column-id": list(&schema["fields"]).iter().filter_map(|field| field["id"].as_i64()).max(),
+        "last-column-id": last_column_id,
         "schemas": [schema], "current-schema-id": 0,
         "partition-specs": [spec], "default-spec-id": 0, "last-partition-id": last_field_id(spec),
         "sort-orders": [order], "default-sort-order-id": order["order-id"], "properties": properties(),
@@ -86,7 +88,8 @@ fn last_field_id(spec: &Value) -> i64 {
 pub fn schema(metadata: &Value) -> (Schema, Option<String>) {
     let column = |field: &Value| {
         let (id, name) = (field["id"].as_i64()? as i32, field["name"].as_str()?.into());
-        Some(LakeColumn { id, name, kind: lake::kind_named(TYPES, &field["type"])? })
+        let element_id = field["type"]["element-id"].as_i64().unwrap_or(0) as i32;
+        Some(LakeColumn { id, name, kind: lake::kind_named(TYPES, &field["type"])?, element_id })
     };
     let fields = list(&current_schema(metadata)["fields"]);
     let unsupported_column = fields.iter().find(|field| column(field).is_none());
@@ -110,8 +113,14 @@ pub fn unsupported_feature(metadata: &Value) -> Option<String> {
 
 /// Returns the schema in Iceberg's JSON form. It keeps the column comments of `old`.
 pub fn schema_json(schema: &Schema, old: &Value) -> Value {
-    let field = |LakeColumn { id, name, kind }: &LakeColumn| {
-        let mut field = json!({"id": id, "name": name, "required": false, "type": lake::type_name(TYPES, *kind)});
+    let field = |LakeColumn { id, name, kind, element_id }: &LakeColumn| {
+        let field_type = match kind.element().map(|element| lake::type_name(TYPES, element)) {
+            Some(element) => {
+                json!({"type": "list", "element-id": element_id, "element": element, "element-required": false})
+            }
+            None => lake::type_name(TYPES, *kind).into(),
+        };
+        let mut field = json!({"id": id, "name": name, "required": false, "type": field_type});
         if let Some(comment) = find(&old["fields"], "id", &json!(id)).and_then(|old| old.get("doc")) {
             field["doc"] = comment.clone();
         }
@@ -126,6 +135,8 @@ pub fn schema_updates(metadata: &Value, wanted: &Schema) -> (Vec<Value>, Value) 
     let mut new = schema_json(wanted, current);
     let comparable = |schema: &Value| {
         let comparable = |field: &Value| {
+            let mut field = field.clone();
+            field.sort_all_objects();
             ["id", "name", "required", "type", "doc"].map(|part| field[part].to_string().replace(", ", ","))
         };
         list(&schema["fields"]).iter().map(comparable).collect::<Vec<_>>()

@@ -132,7 +132,7 @@ impl TableFormat for Iceberg {
     /// The table gets only a column that every table has, because the snapshot's columns may change before it is loaded.
     async fn reserve(&self, table: &TableName) -> Result<bool> {
         if self.creates_tables_first {
-            let columns = vec![LakeColumn { id: 1, name: LSN.into(), kind: ColumnKind::Int64 }];
+            let columns = vec![LakeColumn::new(1, LSN, ColumnKind::Int64)];
             self.catalog.create(table, metadata::definition(&Schema { columns, ..Schema::default() })?).await?;
         }
         Ok(self.creates_tables_first)

@@ -108,6 +108,19 @@ pub struct LakeColumn {
     pub id: i32,
     pub name: String,
     pub kind: ColumnKind,
+    /// The field id of a list's elements, or else zero.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub element_id: i32,
+}
+
+fn is_zero(id: &i32) -> bool {
+    *id == 0
+}
+
+impl LakeColumn {
+    pub fn new(id: i32, name: &str, kind: ColumnKind) -> Self {
+        Self { id, name: name.into(), kind, element_id: 0 }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -222,11 +235,16 @@ pub fn missing_file(key: &str) -> Error {
 pub fn type_name(types: &[(ColumnKind, &str)], kind: ColumnKind) -> String {
     match kind {
         ColumnKind::Decimal { precision, scale } => format!("decimal({precision},{scale})"),
+        ColumnKind::List(element) => format!("list<{}>", type_name(types, element.kind())),
         _ => types.iter().find(|(own, _)| *own == kind).map_or("string", |(_, name)| name).into(),
     }
 }
 
 pub fn kind_named(types: &[(ColumnKind, &str)], name: &serde_json::Value) -> Option<ColumnKind> {
+    // These are Iceberg's and Delta's names for the type of a list's elements.
+    if let Some(element) = name.get("element").or(name.get("elementType")) {
+        return super::arrays::list_kind(kind_named(types, element)?);
+    }
     let name = name.as_str()?;
     let Some(digits) = name.strip_prefix("decimal(").and_then(|rest| rest.strip_suffix(')')) else {
         return types.iter().find(|(_, own)| *own == name).map(|(kind, _)| *kind);

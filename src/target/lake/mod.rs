@@ -61,8 +61,8 @@ use super::{
     Trial, delta::DeltaLake, files::PlainFiles, iceberg::Iceberg,
 };
 use crate::model::{
-    BatchId, ChangeMetadata, ChangeSet, Error, LakeFormat, LakePlan, OnExistingTable, Position, Reason, Result, Table,
-    TableName, Value, metadata,
+    BatchId, ChangeMetadata, ChangeSet, Column, ColumnKind, Error, LakeFormat, LakePlan, OnExistingTable, Position,
+    Reason, Result, Table, TableName, Value, metadata,
 };
 
 pub async fn connect(plan: &LakePlan) -> Result<Lake> {
@@ -90,6 +90,13 @@ impl Target for Lake {
         let capabilities = self.format.capabilities();
         let columns = SchemaEvolution::new(&Schema::default(), None, table, &[], &capabilities)?.schema.columns;
         Ok(columns.into_iter().map(|column| (column.name, type_name(capabilities.types, column.kind))).collect())
+    }
+
+    async fn existing_kinds(&mut self, table: &Table) -> Result<Vec<Option<ColumnKind>>> {
+        let log = self.format.load(&table.target).await?;
+        let schema = &log.contents().schema;
+        let kind = |column: &Column| Some(schema.columns[schema.index_of(&column.target)?].kind);
+        Ok(table.columns.iter().map(kind).collect())
     }
 
     async fn has_rows(&mut self, table: &Table) -> Result<bool> {

@@ -18,7 +18,7 @@ use roaring::RoaringBitmap;
 
 use super::{
     DataFile, LakeColumn, LakeRoot,
-    arrays::{as_rows, in_microseconds, kind_of, nulls},
+    arrays::{as_rows, kind_of, nulls, with_usual_type},
     missing_file, unreadable,
 };
 use crate::{
@@ -159,7 +159,7 @@ impl DataFileReader {
         };
         let array = |(column, decoded_index): &(LakeColumn, Option<usize>)| match decoded_index {
             Some(decoded_index) => {
-                convert(&self.converter, in_microseconds(batch.column(*decoded_index).clone()), column)
+                convert(&self.converter, with_usual_type(batch.column(*decoded_index).clone())?, column)
             }
             None => self.absent_column(column, batch.num_rows()),
         };

@@ -56,6 +56,7 @@ impl SchemaEvolution {
             let same_name = (is_reload && !former_names.contains(&Some(field.name.clone()))).then_some(&field.name);
             let from = former.as_ref().or(same_name).and_then(|name| schema.index_of(name));
             let kind = match from.filter(|_| shared.contains(&field.name)) {
+                Some(from) if is_refitted(new, field, schema.columns[from].kind) => field.target_kind,
                 // If the members' kinds have no common kind, the column stores each value as text.
                 Some(from) => schema.columns[from].kind.common_kind(field.target_kind).unwrap_or(ColumnKind::Text),
                 None => field.target_kind,
@@ -78,6 +79,7 @@ impl SchemaEvolution {
             both.sort_by_key(|(column, _)| schema.index_of(&column.name).unwrap_or(usize::MAX));
             (next.schema.columns, next.sources) = both.into_iter().unzip();
         }
+        next.number_elements(schema, capabilities);
         next.schema.layout = next.layout(schema, old, new, capabilities)?;
         Ok(next)
     }
@@ -151,8 +153,21 @@ impl SchemaEvolution {
         if capabilities.has_field_ids && id.is_none() {
             self.schema.last_id += 1;
         }
-        self.schema.columns.push(LakeColumn { id: id.unwrap_or(self.schema.last_id), name: name.into(), kind });
+        self.schema.columns.push(LakeColumn::new(id.unwrap_or(self.schema.last_id), name, kind));
         self.sources.push(source);
+    }
+
+    /// Gives the elements of lists their field ids. Those follow the ids of all columns, because a catalog that creates
+    /// a table numbers its fields again in that order.
+    fn number_elements(&mut self, old: &Schema, capabilities: &Capabilities) {
+        let Schema { columns, last_id, .. } = &mut self.schema;
+        for column in columns.iter_mut().filter(|column| capabilities.has_field_ids && column.kind.is_nested()) {
+            let known = old.columns.iter().find(|old| old.id == column.id).map(|old| old.element_id);
+            column.element_id = known.unwrap_or_else(|| {
+                *last_id += 1;
+                *last_id
+            });
+        }
     }
 
     /// Returns whether files written with the old schema read correctly with the new one, and have its layout.
@@ -163,7 +178,10 @@ impl SchemaEvolution {
         let same =
             |old: &LakeColumn, new: &LakeColumn| if new.id > 0 { old.id == new.id } else { old.name == new.name };
         let reads_correctly = |(column, source): (&LakeColumn, &ColumnSource)| match source {
-            ColumnSource::Column(from) => same(&old.columns[*from], column) && old.columns[*from].kind == column.kind,
+            ColumnSource::Column(from) => {
+                let from = &old.columns[*from];
+                same(from, column) && (from.kind, from.element_id) == (column.kind, column.element_id)
+            }
             ColumnSource::Null => !old.columns.iter().any(|old| same(old, column)),
             ColumnSource::Constant(..) => false,
         };
@@ -174,12 +192,17 @@ impl SchemaEvolution {
     }
 }
 
+fn is_refitted(table: &Table, field: &TargetField, from: ColumnKind) -> bool {
+    matches!(field.source, FieldSource::Data(index) if table.columns[index].is_refitted_from(from))
+}
+
 fn older_value(table: &Table, field: &TargetField) -> ColumnSource {
     match field.source {
         FieldSource::Data(index) => table.columns[index]
             .value_in_older_rows
-            .clone()
-            .map_or(ColumnSource::Null, |text| ColumnSource::Constant(field.source_kind, text)),
+            .as_ref()
+            .map(|text| table.columns[index].plain_number(text))
+            .map_or(ColumnSource::Null, |text| ColumnSource::Constant(field.source_kind, text.into())),
         FieldSource::Deleted => ColumnSource::Constant(ColumnKind::Bool, "f".into()),
         _ => ColumnSource::Null,
     }

@@ -2,8 +2,8 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use arrow_array::{ArrayRef, RecordBatch};
-use arrow_schema::{Field, Schema, SchemaRef};
+use arrow_array::{ArrayRef, RecordBatch, cast::AsArray};
+use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use bytes::Bytes;
 use parquet::{
     arrow::ArrowWriter,
@@ -15,7 +15,10 @@ use parquet::{
     },
 };
 
-use super::{Bound, ColumnStats, DataFile, LakeColumn, Schema as LakeSchema, arrays::data_type};
+use super::{
+    Bound, ColumnStats, DataFile, LakeColumn, Schema as LakeSchema,
+    arrays::{data_type, with_elements},
+};
 use crate::{
     model::{ColumnKind, Error, FIELD_ID, Result, metadata, testing},
     storage::parquet_writer,
@@ -49,9 +52,15 @@ impl DataFileWriter {
     /// `first` holds the first rows that will be written. They decide which columns use a dictionary.
     pub fn new(table: &LakeSchema, compression: Compression, first: &[ArrayRef]) -> Result<Self> {
         let columns = &table.columns;
+        let with_id = |field: Field, id: i32| {
+            field.with_metadata(HashMap::from_iter((id > 0).then(|| (FIELD_ID.to_owned(), id.to_string()))))
+        };
         let field = |column: &LakeColumn| {
-            let id = (column.id > 0).then(|| (FIELD_ID.to_owned(), column.id.to_string()));
-            Field::new(&column.name, data_type(column.kind), true).with_metadata(HashMap::from_iter(id))
+            let data_type = match data_type(column.kind) {
+                DataType::List(element) => DataType::List(with_id((*element).clone(), column.element_id).into()),
+                scalar => scalar,
+            };
+            with_id(Field::new(&column.name, data_type, true), column.id)
         };
         let schema = Arc::new(Schema::new(columns.iter().map(field).collect::<Vec<_>>()));
         let mut properties = WriterProperties::builder()
@@ -73,7 +82,9 @@ impl DataFileWriter {
                 || metadata::RESERVED.contains(&&*column.name)
                 || table.layout.columns().any(|name| *name == column.name)
         };
-        let stats_columns = columns.iter().cloned().enumerate().filter(has_stats).collect();
+        // Parquet's statistics for a list describe its elements.
+        let scalars = columns.iter().cloned().enumerate().filter(|(_, column)| !column.kind.is_nested());
+        let stats_columns = scalars.filter(has_stats).collect();
         Ok(Self {
             parquet,
             stats_columns,
@@ -96,7 +107,12 @@ impl DataFileWriter {
         })
     }
 
-    pub async fn write(mut self, arrays: Vec<ArrayRef>) -> Result<Self> {
+    pub async fn write(mut self, mut arrays: Vec<ArrayRef>) -> Result<Self> {
+        for (array, field) in arrays.iter_mut().zip(self.schema.fields()) {
+            if let (Some(lists), DataType::List(element)) = (array.as_list_opt::<i32>(), field.data_type()) {
+                *array = with_elements(lists, element.clone(), lists.values().clone())?;
+            }
+        }
         let written = tokio::task::spawn_blocking(move || self.encode(arrays).map(|()| self));
         written.await.map_err(Error::internal)?.map_err(Error::internal)
     }
@@ -138,7 +154,11 @@ pub fn max_file_rows() -> u64 {
 }
 
 pub fn size(array: &ArrayRef) -> usize {
-    array.to_data().get_slice_memory_size().unwrap_or(0)
+    let Some(lists) = array.as_list_opt::<i32>() else { return array.to_data().get_slice_memory_size().unwrap_or(0) };
+    // A slice of lists still refers to the elements of all of them.
+    let offsets = lists.value_offsets();
+    let (first, end) = (offsets[0] as usize, offsets[offsets.len() - 1] as usize);
+    size_of_val(offsets) + size(&lists.values().slice(first, end - first))
 }
 
 /// Returns whether the first values repeat enough for dictionary encoding to help.

@@ -3,7 +3,7 @@
 
 use arrow_array::ArrayRef;
 
-use super::{Layout, Limits, TargetField};
+use super::{Layout, Limits, TargetField, json::has_inexact_number};
 use crate::model::{CellsBuilder, ColumnKind, Error, Reason, Result, Value, calendar::MICROS_PER_DAY};
 
 /// Why a target cannot hold a value.
@@ -19,6 +19,17 @@ enum Unfit {
 impl Layout {
     /// Converts values of the field's `sent` kind to an array of its `stored` kind.
     pub fn array<'a>(&self, field: &TargetField, values: impl IntoIterator<Item = Value<'a>>) -> Result<ArrayRef> {
+        match field.target_kind.element() {
+            Some(element) => self.lists(field, element, &mut values.into_iter()),
+            None => self.scalars(field, values),
+        }
+    }
+
+    pub(super) fn scalars<'a>(
+        &self,
+        field: &TargetField,
+        values: impl IntoIterator<Item = Value<'a>>,
+    ) -> Result<ArrayRef> {
         let mut cells = CellsBuilder::new(field.target_kind);
         let (mut text, mut scratch) = (String::new(), Vec::new());
         let takes_any = self.takes_any(field);
@@ -45,6 +56,13 @@ impl Layout {
                 ColumnKind::Bytes => own.max_binary_bytes >= widest.max_binary_bytes,
                 _ => true,
             }
+    }
+
+    pub(super) fn not_a_list(&self, field: &TargetField) -> Error {
+        self.cannot_hold(
+            field,
+            Unfit::OutOfRange("an array with several dimensions, or one that does not start at 1".into()),
+        )
     }
 
     fn cannot_hold(&self, field: &TargetField, unfit: Unfit) -> Error {
@@ -79,6 +97,10 @@ fn convert<'a>(
     let converted = match (value, stored) {
         (Value::Null | Value::Unchanged, _) => Value::Null,
         (Value::Text(text) | Value::OutOfRange(text), _) if stored.is_text() => Value::Text(text),
+        (Value::Text(json), ColumnKind::NativeJson) if has_inexact_number(json) => {
+            return Err(Unfit::OutOfRange("JSON with a number of too many digits".into()));
+        }
+        (Value::Text(_), ColumnKind::NativeJson) => value,
         _ if sent == stored => value,
         (Value::Int16(value), ColumnKind::Int32) => Value::Int32(value.into()),
         (Value::Int16(value), ColumnKind::Int64) => Value::Int64(value.into()),

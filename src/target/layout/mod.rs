@@ -2,12 +2,17 @@
 //! target has, followed by the metadata columns.
 
 mod convert;
+mod json;
+mod lists;
 
 use std::{ops::RangeInclusive, sync::Arc};
 
 use arrow_array::{ArrayRef, RecordBatch, UInt8Array};
 use arrow_schema::Schema;
 use arrow_select::take::take;
+
+pub use json::comparable_json;
+pub use lists::{element_field, lists_as_text};
 
 use crate::model::{
     ChangeMetadata, ChangeSet, Column, ColumnKind, Error, Op, Result, RowImage, RowRef, Table, TableName, TypeMapping,
@@ -38,6 +43,11 @@ impl Limits {
         max_text_bytes: VALUE_LIMIT,
         max_binary_bytes: VALUE_LIMIT,
     };
+
+    fn with_native_elements(&self, kind: ColumnKind) -> ColumnKind {
+        let native = |kind| (self.native_kind)(&Column { kind, ..Column::text(0, "") });
+        kind.element().map_or(kind, |element| ColumnKind::list_of(native(element)))
+    }
 }
 
 /// A column of the target.
@@ -127,6 +137,7 @@ impl Layout {
     pub fn new(table: &Table, limits: Limits) -> Self {
         let data = table.columns.iter().enumerate().map(|(index, column)| {
             let stored = match (table.mapping_of(column), column.kind) {
+                _ if column.stored.is_some() => limits.with_native_elements(column.stored_kind()),
                 (TypeMapping::Native, _) | (_, ColumnKind::Bool | ColumnKind::Json | ColumnKind::Jsonb) => {
                     (limits.native_kind)(column)
                 }

@@ -36,7 +36,7 @@ impl WarehouseTarget {
         let stored = self.commit_log()?.state.checkpoints.get(&name);
         let old = stored.map(|stored| TableSchema::new(dialect, stored.built().clone()));
 
-        let Some(actual) = session.columns(&table.target).await? else {
+        let Some(actual) = session.stored_columns(&table.target).await? else {
             if existing_rows == ExistingRows::Current {
                 session.confirm_missing(&table.target).await?;
                 return Err(diverged(format!("{} is missing from the target", table.target)));

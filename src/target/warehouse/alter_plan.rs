@@ -4,7 +4,7 @@ use super::{
     ColumnDef, Session,
     commit_log::CommitStep,
     dialect::{Alteration, Dialect, list},
-    diverged,
+    diverged, nested,
     table_schema::TableSchema,
 };
 use crate::{
@@ -96,14 +96,18 @@ impl<'a> AlterPlan<'a> {
                 }
                 None => find(&column.name).map(|found| {
                     let same = dialect.type_name(found.kind) == dialect.type_name(column.kind);
-                    let cast = !same && !found.kind.holds(column.kind);
+                    let are_lists = found.kind.element().and(column.kind.element()).is_some();
+                    let cast = !same && !are_lists && !found.kind.holds(column.kind);
                     (ColumnDef::new(&column.name, found.kind), cast)
                 }),
             };
+            let converts = |from: &ColumnDef| match existing_rows {
+                ExistingRows::Kept => true,
+                ExistingRows::Current => column.kind.holds(from.kind) || new.is_refitted_from(index, from.kind),
+                ExistingRows::Discarded => column.kind.holds(from.kind),
+            };
             sources.push(match found {
-                Some((from, cast)) if !cast || column.kind.holds(from.kind) || existing_rows == ExistingRows::Kept => {
-                    ValueSource::Column { from, cast }
-                }
+                Some((from, cast)) if !cast || converts(&from) => ValueSource::Column { from, cast },
                 Some(_) if existing_rows == ExistingRows::Current => {
                     return Err(diverged(format!("The column {} of {} changed its type", column.name, new.table.name)));
                 }
@@ -190,7 +194,9 @@ impl<'a> AlterPlan<'a> {
         let dialect = &self.session.dialect;
         let value = |index: usize| match (&self.sources[index], new.columns[index].kind) {
             (ValueSource::Column { from, cast: false }, _) => format!("q.{}", dialect.ident(&from.name)),
-            (ValueSource::Column { from, .. }, kind) => dialect.cast(&format!("q.{}", dialect.ident(&from.name)), kind),
+            (ValueSource::Column { from, .. }, kind) => {
+                nested::convert(&**dialect, &format!("q.{}", dialect.ident(&from.name)), from.kind, kind)
+            }
             (ValueSource::Value(value), kind) => value.clone().unwrap_or_else(|| dialect.literal(kind, None)),
         };
         let changes =
@@ -239,7 +245,7 @@ impl<'a> AlterPlan<'a> {
             };
             match &self.sources[index] {
                 ValueSource::Column { from, cast: true } => {
-                    let cast = dialect.cast(&dialect.ident(&from.name), column.kind);
+                    let cast = nested::convert(dialect, &dialect.ident(&from.name), from.kind, column.kind);
                     steps.extend(add(&temp_column, index));
                     steps.extend(update(vec![format!("{} = {cast}", dialect.ident(&temp_column.name))]));
                     steps.push(drop(&from.name));

@@ -2,7 +2,7 @@
 //!
 //! An error's text cannot answer that: several vendors word a missing table, a lost grant and a lost stage alike.
 
-use super::{ColumnDef, Session, commit::is_rejected, dml::Dml};
+use super::{ColumnDef, Session, cells::without_nested_kinds, commit::is_rejected, dml::Dml};
 use crate::model::{ColumnKind, Error, Reason, Result, TableName};
 
 /// The only column of the table that [`Session::confirm_missing`] creates and drops.
@@ -55,6 +55,12 @@ impl Session {
 
     /// Returns the table's columns, or `None` if the table does not exist.
     pub async fn columns(&self, table: &TableName) -> Result<Option<Vec<ColumnDef>>> {
+        Ok(self.stored_columns(table).await?.map(without_nested_kinds))
+    }
+
+    /// Like [`Session::columns`], but lists and JSON keep their kinds. Some warehouses do not say what a list's
+    /// elements are, and those are reported as text.
+    pub(super) async fn stored_columns(&self, table: &TableName) -> Result<Option<Vec<ColumnDef>>> {
         let select = format!("SELECT * FROM {} WHERE 1 = 0", self.dialect.table(table));
         self.unless_missing(table, || async { Ok(self.raw_query(&select).await?.columns) }).await
     }

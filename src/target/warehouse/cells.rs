@@ -3,11 +3,18 @@
 use arrow_array::{ArrayRef, cast::AsArray, types::*};
 use arrow_schema::DataType;
 
-use crate::model::{ColumnKind, Value};
+use super::{ColumnDef, nested::list_from_json};
+use crate::{
+    model::{ColumnKind, Value},
+    target::layout::comparable_json,
+};
 
 /// The kind of an SQL type. A name whose meaning differs between vendors gets its standard meaning.
 pub fn kind_of(sql_type: &str) -> ColumnKind {
     let lower = sql_type.trim().to_lowercase();
+    if let Some(element) = element_type(&lower) {
+        return ColumnKind::list_of(kind_of(element));
+    }
     let (name, rest) = lower.split_once('(').unwrap_or((&lower, ""));
     let mut numbers = rest.split([',', ')']).map_while(|number| number.trim().parse::<u8>().ok());
     match name.trim() {
@@ -28,14 +35,29 @@ pub fn kind_of(sql_type: &str) -> ColumnKind {
         "timestamptz" | "timestamp_tz" | "timestamp_ltz" | "timestamp with time zone" => ColumnKind::TimestampTz,
         "binary" | "varbinary" | "varbyte" | "bytes" | "bytea" => ColumnKind::Bytes,
         "text" | "string" | "varchar" | "char" | "bpchar" | "nvarchar" => ColumnKind::Text,
+        "json" | "variant" | "super" => ColumnKind::NativeJson,
         _ => ColumnKind::Other,
     }
+}
+
+/// Returns the `T` of `ARRAY<T>` or `Array(T)`, and nothing for a bare `ARRAY`. `None` for any other type.
+pub fn element_type(sql_type: &str) -> Option<&str> {
+    let rest = sql_type.split_at_checked(5).filter(|(word, _)| word.eq_ignore_ascii_case("array"))?.1;
+    Some(rest.get(1..rest.len().saturating_sub(1)).unwrap_or_default().trim_end_matches(" null"))
+}
+
+/// A query of the user's gets lists and JSON as the text that the warehouse prints.
+pub fn without_nested_kinds(mut columns: Vec<ColumnDef>) -> Vec<ColumnDef> {
+    columns.iter_mut().filter(|column| column.kind.is_nested()).for_each(|column| column.kind = ColumnKind::Other);
+    columns
 }
 
 /// Converts a value that a warehouse printed to PostgreSQL's text form. Text that is not a valid `kind` is unchanged.
 pub fn to_postgres_text(kind: ColumnKind, text: String) -> String {
     let readable = match kind {
         _ if kind.is_text() => return text,
+        ColumnKind::List(element) => return list_from_json(element.kind(), &text).unwrap_or(text),
+        ColumnKind::NativeJson => return comparable_json(&text),
         ColumnKind::Bool => if ["t", "true", "1"].contains(&&*text.to_lowercase()) { "t" } else { "f" }.to_owned(),
         ColumnKind::Bytes => format!("\\x{}", text.trim_start_matches("\\x").replace(' ', "")),
         ColumnKind::Decimal { .. } => without_zeros(&text).to_owned(),

@@ -6,7 +6,7 @@ use super::{
     ColumnDef, StagingTable, commit_log::CommitStep, dml::Dml, layout_columns::LayoutSupport, sliced_read::ResultLimits,
 };
 use crate::{
-    model::{ColumnKind, MergeMethod, TableName},
+    model::{ColumnKind, MergeMethod, TableName, array_text},
     target::layout::Limits,
 };
 
@@ -94,10 +94,29 @@ pub trait Dialect: Send + Sync {
     fn literal(&self, kind: ColumnKind, text: Option<&str>) -> String {
         match (self.stored_kind(kind), text) {
             (kind, None) => self.cast("NULL", kind),
+            (kind @ ColumnKind::List(element), Some(array)) => {
+                let elements = array_text::elements(array).into_iter().flatten();
+                self.list(&list(elements.map(|text| self.literal(element.kind(), text.as_deref()))), kind)
+            }
             (ColumnKind::Bool, Some(text)) => self.boolean(text == "t"),
             (ColumnKind::Bytes, Some(text)) => self.unhex(&self.string(text.trim_start_matches("\\x"))),
             (kind, Some(text)) => self.parse(&self.string(text), kind),
         }
+    }
+
+    /// A list of this kind, from the literals of its elements.
+    fn list(&self, elements: &str, kind: ColumnKind) -> String {
+        self.cast(&format!("ARRAY[{elements}]"), kind)
+    }
+
+    /// If not, the warehouse would store an empty list instead.
+    fn has_null_lists(&self) -> bool {
+        true
+    }
+
+    /// An expression for a list or for native JSON as JSON text.
+    fn json_text(&self, value: &str, _kind: ColumnKind) -> String {
+        self.cast(value, ColumnKind::Text)
     }
 
     fn boolean(&self, value: bool) -> String {
@@ -317,6 +336,8 @@ pub fn standard_type(kind: ColumnKind) -> String {
         ColumnKind::Float32 => "REAL",
         ColumnKind::Float64 => "DOUBLE PRECISION",
         ColumnKind::Decimal { precision, scale } => return format!("DECIMAL({precision}, {scale})"),
+        ColumnKind::List(element) => return format!("ARRAY({})", standard_type(element.kind())),
+        ColumnKind::NativeJson => "JSON",
         ColumnKind::Date => "DATE",
         ColumnKind::Time => "TIME",
         ColumnKind::Timestamp => "TIMESTAMP",

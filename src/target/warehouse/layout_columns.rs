@@ -76,7 +76,8 @@ impl LayoutColumns {
                 _ => format!("takes at most {most} columns in clusterBy"),
             }));
         }
-        let can_cluster = |index: &usize| (support.can_cluster)(columns[*index].kind);
+        let can_cluster =
+            |index: &usize| !columns[*index].kind.is_nested() && (support.can_cluster)(columns[*index].kind);
         if let Some(&index) = clustered.iter().find(|index| !can_cluster(index)) {
             let ColumnDef { name, kind } = &columns[index];
             return Err(refuse(&format!("cannot cluster by {name}, whose type is {}", dialect.type_name(*kind))));

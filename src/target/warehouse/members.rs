@@ -7,11 +7,11 @@ use super::{
     alter_plan::{add_column, cleared_columns},
     commit_log::CommitStep,
     dialect::{Alteration, list},
-    diverged,
+    diverged, nested,
     table_schema::TableSchema,
 };
 use crate::{
-    model::{ColumnKind, Error, Reason, Result, SchemaDiff, Table},
+    model::{Column, ColumnKind, Error, Reason, Result, SchemaDiff, Table},
     target::reload_plan::ExistingRows,
 };
 
@@ -82,12 +82,16 @@ impl WarehouseTarget {
                     if !is_key
                         && !is_in_layout
                         && can_drop
-                        && (column.kind.holds(found.kind) || is_retyped(old, new, index)) =>
+                        && (column.kind.holds(found.kind)
+                            || new.is_refitted_from(index, found.kind)
+                            || is_retyped(old, new, index)) =>
                 {
                     let temp_column = ColumnDef::new(format!("tailrace_{index}"), column.kind);
                     // Hashes would not convert. Each member's reload brings its plain values.
-                    let cast =
-                        dialect.cast(&if was_hashed { "NULL".into() } else { dialect.ident(&found.name) }, column.kind);
+                    let cast = match was_hashed {
+                        true => dialect.literal(column.kind, None),
+                        false => nested::convert(dialect, &dialect.ident(&found.name), found.kind, column.kind),
+                    };
                     session.query_number(&format!("SELECT count({cast}) FROM {}", table.name())).await?;
                     steps.extend(add(&temp_column, false));
                     steps.extend(update(vec![format!("{} = {cast}", dialect.ident(&temp_column.name))]));
@@ -163,7 +167,11 @@ fn is_retyped(old: Option<&TableSchema>, new: &TableSchema, index: usize) -> boo
     let Some(old) = old else { return false };
     let diff = SchemaDiff::between(&old.table, &new.table);
     index >= new.layout.fields.len()
-        || new.table.columns.get(index).is_some_and(|column| diff.changes_derivation_of(column))
+        || new.table.columns.get(index).is_some_and(|column| {
+            let is_json = |column: &Column| column.stored_kind() == ColumnKind::NativeJson;
+            diff.changes_derivation_of(column)
+                || diff.predecessor(column).is_some_and(|old| is_json(old) != is_json(column))
+        })
 }
 
 fn conflict(schema: &TableSchema, problem: String) -> Error {

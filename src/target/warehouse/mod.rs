@@ -27,6 +27,7 @@ mod key_bounds;
 mod layout_columns;
 mod load;
 mod members;
+mod nested;
 mod partial_reload;
 mod partition_batches;
 mod read_back;
@@ -66,8 +67,8 @@ use super::{
     reload_plan::ExistingRows,
 };
 use crate::model::{
-    self, BatchId, ChangeMetadata, ChangeSet, Error, OnExistingTable, Position, Reason, Result, Table, TableName,
-    calendar::now_ms, testing,
+    self, BatchId, ChangeMetadata, ChangeSet, ColumnKind, Error, OnExistingTable, Position, Reason, Result, Table,
+    TableName, calendar::now_ms, testing,
 };
 
 /// Rows are buffered in memory up to about this size, so that they are uploaded in few files.
@@ -251,6 +252,13 @@ impl Target for WarehouseTarget {
             (column.name.clone(), dialect.column_type(column.kind, key.contains(&index)))
         };
         Ok(schema.columns.iter().enumerate().map(typed).collect())
+    }
+
+    async fn existing_kinds(&mut self, table: &Table) -> Result<Vec<Option<ColumnKind>>> {
+        let session = &self.session;
+        let actual = session.stored_columns(&table.target).await?.unwrap_or_default();
+        let kind = |name: String| Some(actual.iter().find(|found| session.same_name(&found.name, &name))?.kind);
+        Ok(table.columns.iter().map(|column| kind(session.dialect.column_name(&column.target))).collect())
     }
 
     async fn has_rows(&mut self, table: &Table) -> Result<bool> {

@@ -27,7 +27,13 @@ pub async fn read_back(session: &Session, schema: TableSchema, limits: &[ColumnL
     };
     let pages = match dialect.result_limits() {
         Some(limits) => {
-            SlicedRead { session: session.clone(), limits, kinds: kinds.clone() }.pages(select(&column_ref))
+            // Only text can be measured and read in pieces.
+            let value = |index: usize| match schema.columns[index].kind {
+                kind if kind.is_nested() => dialect.json_text(&column_ref(index), kind),
+                _ => column_ref(index),
+            };
+            let kinds = kinds.iter().map(|&kind| if kind.is_nested() { ColumnKind::Text } else { kind }).collect();
+            SlicedRead { session: session.clone(), limits, kinds }.pages(select(&value))
         }
         None => {
             session

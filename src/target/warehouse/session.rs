@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::{
     Client, Dialect, QueryResult,
-    cells::to_postgres_text,
+    cells::{to_postgres_text, without_nested_kinds},
     client::{TextRow, WIDE_DECIMAL, malformed_response},
     vendors,
 };
@@ -67,7 +67,8 @@ impl Session {
 
     /// Runs a query, and returns its values in PostgreSQL's text form.
     pub async fn query(&self, sql: &str) -> Result<QueryResult> {
-        let QueryResult { mut columns, pages } = self.raw_query(sql).await?;
+        let QueryResult { columns, pages } = self.raw_query(sql).await?;
+        let mut columns = without_nested_kinds(columns);
         for column in columns.iter_mut().filter(|column| column.kind == WIDE_DECIMAL) {
             column.kind = ColumnKind::Other;
         }

@@ -12,7 +12,7 @@ use super::{
     table_schema::TableSchema,
 };
 use crate::{
-    model::{DataLayout, Result, Table},
+    model::{ColumnKind, DataLayout, Result, Table},
     target::reload_plan::ExistingRows,
 };
 
@@ -27,7 +27,8 @@ impl WarehouseTarget {
     ) -> Result<()> {
         let others = self.other_members(&new.table)?;
         let layout = old.or(others.first()).map(|member| member.table.layout.clone()).unwrap_or_default();
-        let steps = self.member_steps(actual, old, new, existing_rows).await?;
+        let actual = with_known_elements(actual, old.into_iter().chain(&others), new);
+        let steps = self.member_steps(&actual, old, new, existing_rows).await?;
         if !steps.is_empty()
             || old.is_some_and(|old| old.columns != new.columns || old.table.columns != new.table.columns)
         {
@@ -65,7 +66,8 @@ impl WarehouseTarget {
         // The member's own columns come first, so that the indexes of its key and its layout still apply.
         let mut columns = new.columns.clone();
         let mut user_columns = Vec::new();
-        for found in session.columns(&new.table.target).await?.unwrap_or_default() {
+        let actual = session.stored_columns(&new.table.target).await?.unwrap_or_default();
+        for found in with_known_elements(&actual, [new].into_iter().chain(others), new) {
             let is_same = |column: &ColumnDef| session.same_name(&column.name, &found.name);
             match columns.iter_mut().find(|column| is_same(column)) {
                 Some(own) if dialect.type_name(own.kind) == dialect.type_name(found.kind) => {}
@@ -83,6 +85,26 @@ impl WarehouseTarget {
         let values = table.map_columns(|index| format!("q.{} AS c{index}", table.column(index)));
         self.rebuild_steps(&table, &format!("SELECT {values} FROM {} q", table.name())).await
     }
+}
+
+/// A warehouse may not say what a list's elements are, and reports text. The members that have loaded it know.
+fn with_known_elements<'a>(
+    actual: &[ColumnDef],
+    members: impl Iterator<Item = &'a TableSchema> + Clone,
+    new: &TableSchema,
+) -> Vec<ColumnDef> {
+    let known = |found: &ColumnDef| {
+        let is_same =
+            |column: &&ColumnDef| column.name.eq_ignore_ascii_case(&found.name) && column.kind.element().is_some();
+        let kinds = members.clone().flat_map(|member| &member.columns).filter(is_same).map(|column| column.kind);
+        let widest = kinds.reduce(|widest, kind| widest.common_kind(kind).unwrap_or(widest));
+        let kind = widest.or_else(|| Some(new.columns.iter().find(is_same)?.kind));
+        ColumnDef::new(
+            &found.name,
+            kind.filter(|_| found.kind.element() == Some(ColumnKind::Text)).unwrap_or(found.kind),
+        )
+    };
+    actual.iter().map(known).collect()
 }
 
 pub fn with_layout(table: &Table, layout: &DataLayout) -> Arc<Table> {

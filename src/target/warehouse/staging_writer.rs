@@ -7,6 +7,7 @@ use arrow_array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use super::{
     ColumnDef, Session, StagingTable,
     dml::{Dml, IS_DELETE},
+    nested,
     session::retry_while_busy,
     table_schema::{SEQUENCE, TableSchema},
 };
@@ -72,7 +73,7 @@ impl StagingWriter {
             // Convert to the stored kind even if the value is uploaded as text, since that checks the warehouse's
             // limits.
             let array = schema.layout.column(field, changes, rows, tag.loaded_at)?;
-            let stored = schema.dialect.staged_kind(field.target_kind);
+            let stored = nested::staged_kind(&*schema.dialect, field.target_kind);
             let text = || {
                 schema.layout.column(
                     &TargetField { target_kind: stored, ..field.clone() },
@@ -84,6 +85,7 @@ impl StagingWriter {
             Ok::<_, Error>((stored, if stored == field.target_kind { array } else { text()? }))
         };
         for (index, field) in schema.layout.fields.iter().enumerate() {
+            nested::check_null_lists(schema, index, changes, rows)?;
             let (kind, array) = staged(field, rows)?;
             if array.null_count() > 0 && schema.dml().key.contains(&index) {
                 let cause = format!("The key column {} of {} is NULL in a row", field.name, schema.table.name);

@@ -12,10 +12,11 @@ use super::{
     dialect::list,
     dml::{Dml, IS_DELETE, all_equal, group_by_list},
     layout_columns::LayoutColumns,
+    nested,
 };
 use crate::{
-    model::{ChangeMetadata, ColumnKind, Error, MergeMethod, Op, Reason, Result, SchemaDiff, Table, Value},
-    target::layout::{FieldSource, Layout, TargetField},
+    model::{ChangeMetadata, ColumnKind, Error, MergeMethod, Op, Reason, Result, SchemaDiff, StoredType, Table, Value},
+    target::layout::{FieldSource, Layout, TargetField, lists_as_text},
 };
 
 /// A column that orders changes: of two rows with one key, the higher number is later. Existing rows have 0.
@@ -35,7 +36,10 @@ pub struct TableSchema {
 impl TableSchema {
     pub fn new(dialect: &Arc<dyn Dialect>, table: Arc<Table>) -> Self {
         let mut layout = Layout::new(&table, dialect.capabilities().limits.clone());
-        layout.fields.iter_mut().for_each(|field| field.target_kind = dialect.stored_kind(field.target_kind));
+        layout
+            .fields
+            .iter_mut()
+            .for_each(|field| field.target_kind = nested::stored_kind(&**dialect, field.target_kind));
         let fields = layout.fields.iter().map(|field| (&field.name, field.target_kind));
         let calculated =
             table.shaping.calculated.iter().map(|column| (&column.target, dialect.stored_kind(column.kind)));
@@ -84,18 +88,20 @@ impl TableSchema {
 
     /// A literal for the field. `value` must be of the field's `sent` kind.
     pub fn literal(&self, field: &TargetField, value: Value) -> Result<String> {
-        let array = self.layout.array(field, [value])?;
+        let array = lists_as_text(&self.layout.array(field, [value])?, field.target_kind.element());
         Ok(self.dialect.literal(field.target_kind, print(field.target_kind, cell(&array, 0)).as_deref()))
     }
 
     /// A literal for the field's value in rows that existed before it was added. `None` means NULL.
     pub fn older_value(&self, field: &TargetField) -> Result<Option<String>> {
         let mut scratch = Vec::new();
+        let text;
         let value = match field.source {
             FieldSource::Deleted => Some(Value::Bool(false)),
             FieldSource::Data(index) => {
-                let text = self.table.columns[index].value_in_older_rows.as_ref();
-                let parsed = text.map(|text| Value::parse(field.source_kind, text.as_bytes(), &mut scratch));
+                let column = &self.table.columns[index];
+                text = column.value_in_older_rows.as_ref().map(|text| column.plain_number(text));
+                let parsed = text.as_ref().map(|text| Value::parse(field.source_kind, text.as_bytes(), &mut scratch));
                 parsed.transpose().map_err(Error::internal)?
             }
             _ => None,
@@ -112,6 +118,12 @@ impl TableSchema {
             }
             fill => earlier.field_index(fill),
         }
+    }
+
+    /// Whether the loader has given the column at `index` another stored type, which its values of this kind convert to.
+    pub fn is_refitted_from(&self, index: usize, kind: ColumnKind) -> bool {
+        let column = self.table.columns.get(index);
+        column.is_some_and(|column| column.is_refitted_from(kind) || column.stored == Some(StoredType::Text))
     }
 
     /// Builds a change query. `value` returns the expression for a field's index, and `from` is the rest of the query.
@@ -165,7 +177,7 @@ impl TableSchema {
     /// Converts a staging table's column to the stored kind of the field at `index`.
     pub fn parse_staged(&self, column: &str, index: usize) -> String {
         let kind = self.columns[index].kind;
-        if self.dialect.staged_kind(kind) == kind { column.into() } else { self.dialect.parse(column, kind) }
+        if nested::staged_kind(&*self.dialect, kind) == kind { column.into() } else { self.dialect.parse(column, kind) }
     }
 
     /// A change query for the rows of a staging table.
@@ -184,7 +196,9 @@ impl TableSchema {
                 .map(|from| (earlier.parse_staged(&column_ref(from), from), earlier.columns[from].kind));
             values.push(match source {
                 Some((value, kind)) if kind == field.target_kind => value,
-                Some((value, kind)) if field.target_kind.holds(kind) => self.dialect.cast(&value, field.target_kind),
+                Some((value, kind)) if field.target_kind.holds(kind) || self.is_refitted_from(index, kind) => {
+                    nested::convert(&*self.dialect, &value, kind, field.target_kind)
+                }
                 Some(_) => return Ok(None),
                 None => self.older_value(field)?.unwrap_or_else(|| self.dialect.literal(field.target_kind, None)),
             });

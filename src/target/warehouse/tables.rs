@@ -13,7 +13,7 @@ use super::{
     with_table_name,
 };
 use crate::{
-    model::{Error, Result, Table, TableName},
+    model::{Column, Error, Result, SchemaDiff, Table, TableName},
     target::reload_plan::ExistingRows,
 };
 
@@ -124,7 +124,10 @@ impl WarehouseTarget {
             // The table has a layout that the spec no longer has, if the spec was reverted before a load had committed.
             // A `mergeInto` table is left as it is, because its members could change its layout back and forth.
             let built = stored.map(|stored| stored.built().clone());
-            if let Some(built) = built.filter(|built| built.layout != table.layout && !table.is_member()) {
+            // A decimal was widened for a load that did not commit, and whose rows have been replaced since.
+            if built.as_ref().is_some_and(|built| is_refitted(built, table)) {
+                self.apply_column_changes(table, ExistingRows::Current).await?;
+            } else if let Some(built) = built.filter(|built| built.layout != table.layout && !table.is_member()) {
                 self.apply_column_changes(&with_layout(&built, &table.layout), ExistingRows::Current).await?;
             }
         }
@@ -140,4 +143,10 @@ impl WarehouseTarget {
             self.loaded_at,
         )
     }
+}
+
+fn is_refitted(built: &Table, table: &Table) -> bool {
+    let scale = |column: &Column| column.fitted_decimal().map(|decimal| decimal.scale);
+    table.columns.iter().any(|column| scale(column).is_some())
+        && SchemaDiff::between(built, table).common().any(|pair| scale(pair.earlier) != scale(pair.later))
 }

@@ -9,8 +9,9 @@ use super::{Secrets, spec_revision};
 use crate::{
     api::{self, Binding, BoundZone, Postgres, Problem, River, SecretKey, Table, TargetSpec, pod::ZONE_FOLDER},
     model::{
-        Connection, Connector, Credentials, Error, ExtractMode, ExtractRule, LayoutRule, Loading, Location, Plan,
-        Reason, Schedule, Secret, ShapingRules, SourcePlan, TablePattern, TableRule, TargetPlan, WalBudget, ZonePlan,
+        Connection, Connector, Credentials, Error, ExtractMode, ExtractRule, JsonMapping, LayoutRule, Loading,
+        Location, Plan, Reason, Schedule, Secret, ShapingRules, SourcePlan, TablePattern, TableRule, TargetPlan,
+        TypeRules, WalBudget, ZonePlan,
     },
 };
 
@@ -46,6 +47,15 @@ impl<'a> Resolver<'a> {
             spec.tables.iter().map(|table| table_rule(table, self.shaping_rules(table, &connector)?, &connector));
         let tables = tables.collect::<Result<_>>()?;
         let naming = connector.naming(target.name_case.unwrap_or_default());
+        let types = target.types.iter().flatten().map(|cast| (cast.from.as_str(), cast.to.as_str()));
+        let types = TypeRules::new(types).map_err(invalid)?;
+        let json = target.json.unwrap_or_default();
+        if json == JsonMapping::Native && connector.postgres().is_none() && !connector.type_support().native_json {
+            return Err(invalid(
+                "target.json is Native, but this kind of Target has no type that holds every JSON value. Remove \
+                 target.json, and query the text with the target's JSON functions.",
+            ));
+        }
         // A wrong time zone is refused even while no schedule uses it.
         Schedule::parse_time_zone(spec.time_zone.as_deref()).map_err(invalid)?;
         let schedule = spec.schedule.as_ref().map(|text| Schedule::parse(text, spec.time_zone.as_deref()));
@@ -73,6 +83,8 @@ impl<'a> Resolver<'a> {
                     dropped_partitions: target.loading.dropped_partitions,
                 },
                 type_mapping: target.type_mapping.unwrap_or_default(),
+                types,
+                json,
                 naming,
                 on_existing_table: target.on_existing_table.unwrap_or_default(),
                 paused: target.paused.unwrap_or_default(),

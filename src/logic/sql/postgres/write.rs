@@ -146,7 +146,7 @@ pub fn type_name(kind: ColumnKind) -> &'static str {
         ColumnKind::TimestampTz => "timestamptz",
         ColumnKind::Uuid => "uuid",
         ColumnKind::Bytes => "bytea",
-        ColumnKind::Json | ColumnKind::Jsonb => "jsonb",
-        ColumnKind::Text | ColumnKind::Other => "text",
+        ColumnKind::Json | ColumnKind::Jsonb | ColumnKind::NativeJson => "jsonb",
+        ColumnKind::Text | ColumnKind::Other | ColumnKind::List(_) => "text",
     }
 }

@@ -168,6 +168,8 @@ impl Catalog {
             canonical_type,
             value_in_older_rows: missing,
             dropped: None,
+            money_scale: self.types.money_scale((attribute.type_oid, attribute.type_modifier)),
+            stored: None,
         }
     }
 

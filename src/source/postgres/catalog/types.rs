@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use tokio_postgres::{Error as SqlError, types::Type};
 
 use crate::{
-    model::{ColumnKind, EnumLabel, LabelLocation},
+    model::{ColumnKind, EnumLabel, LabelLocation, USUAL_MONEY_SCALE},
     postgres::{Session, column_kind},
 };
 
@@ -29,7 +29,15 @@ struct Definition {
 pub struct Types {
     definitions: HashMap<u32, Definition>,
     names: HashMap<Typed, String>,
+    money_scale: Option<u8>,
 }
+
+/// A `money` value is a count of its locale's smallest unit, and only the locale says how small that is. This session
+/// has replaced the database's locale, so the query brings it back for one expression.
+const MONEY_SCALE: &str = "
+    SELECT scale, set_config('lc_monetary', 'C', scale IS NOT NULL)
+    FROM (SELECT scale(left('0' || set_config('lc_monetary', reset_val, true), 1)::money::numeric) AS scale
+          FROM pg_settings WHERE name = 'lc_monetary' OFFSET 0) locale";
 
 const DEFINITIONS: &str = "
     SELECT t.oid,
@@ -80,7 +88,17 @@ impl Types {
         for row in session.query_typed(names, &[(&oids, Type::OID_ARRAY), (&modifiers, Type::INT4_ARRAY)]).await? {
             types.names.insert((row.try_get(0)?, row.try_get(1)?), row.try_get(2)?);
         }
+        if types.definitions.contains_key(&Type::MONEY.oid()) {
+            for row in session.query_typed(MONEY_SCALE, &[]).await? {
+                types.money_scale = u8::try_from(row.try_get::<_, i32>(0)?).ok();
+            }
+        }
         Ok(types)
+    }
+
+    /// See [`crate::model::Column::money_scale`].
+    pub fn money_scale(&self, typed: Typed) -> Option<u8> {
+        self.money_scale.filter(|&scale| scale != USUAL_MONEY_SCALE && self.base(typed).0 == Type::MONEY.oid())
     }
 
     /// The kind of a column of this type, and its canonical type. A type that is not portable becomes text.

@@ -12,6 +12,7 @@ use crate::{
     },
     postgres::{Session, Side, SqlContext, ident},
     source::{
+        TableSettings,
         discovery::{DiscoveredTable, DiscoveredTables},
         shaping::{Hasher, invalid_rule, merge_into},
     },
@@ -43,7 +44,12 @@ pub async fn apply_rules(
     matched: &BTreeSet<String>,
 ) -> Result<BTreeSet<String>> {
     const WHAT: &str = "check the tables' rules";
-    let shaped = tables.values().filter(|(settings, _)| !settings.shaping.is_none());
+    let is_shaped = |(settings, described): &(TableSettings, Result<DiscoveredTable>)| {
+        let is_cast = |column: &Column| plan.target.types.type_for(column).is_some();
+        !settings.shaping.is_none()
+            || !plan.target.types.is_empty() && described.as_ref().is_ok_and(|table| table.columns.iter().any(is_cast))
+    };
+    let shaped = tables.values().filter(|table| is_shaped(table));
     let shaped: Vec<_> = shaped.filter_map(|(_, described)| described.as_ref().ok()).collect();
     if shaped.is_empty() {
         return Ok(BTreeSet::new());
@@ -52,7 +58,7 @@ pub async fn apply_rules(
     let mut matched = matched.clone();
     matched.extend(matched_hiding_rules(tables));
     let mut work = Vec::new();
-    for (name, (settings, outcome)) in tables.iter_mut().filter(|(_, (settings, _))| !settings.shaping.is_none()) {
+    for (name, (settings, outcome)) in tables.iter_mut().filter(|(_, table)| is_shaped(table)) {
         let (planner, matched) = (&planner, &matched);
         work.push(async move {
             let Ok(table) = outcome else { return Ok(()) };
@@ -102,6 +108,7 @@ impl TableRules<'_, '_> {
         for rule in rules.columns.iter().filter(|rule| rule.expression.is_none()) {
             self.column(rule).await?;
         }
+        self.cast_by_type().await?;
         self.table.left_out.retain(|name| rules.column(name).is_none_or(|rule| !rule.hides()));
         self.check_key()?;
         self.check_cursor()?;
@@ -163,6 +170,33 @@ impl TableRules<'_, '_> {
                 column.value_in_older_rows = None;
                 self.table.shaping.derived.insert(id, std::mem::take(&mut derivation));
             }
+        }
+        Ok(())
+    }
+
+    /// Applies `target.types` to the source's columns whose values no rule of their own changes.
+    async fn cast_by_type(&mut self) -> Result<(), RuleError> {
+        for index in 0..self.table.columns.len() {
+            let column = self.table.columns[index].clone();
+            let is_plain = column.id < FIRST_CALCULATED && !self.table.shaping.derived.contains_key(&column.id);
+            let Some(sql_type) = self.plan.target.types.type_for(&column).filter(|_| is_plain) else { continue };
+            let value = match column.money_scale {
+                // The session reads every amount as if it had two fraction digits.
+                Some(scale) => format!("{}::numeric * 1e{}", ident(&column.name), 2 - i32::from(scale)),
+                None => ident(&column.name),
+            };
+            let subject = format!("the type that target.types gives the column {}", column.name);
+            let inputs = self.table.shaping.inputs.clone();
+            let (formula, typed) = self.formula(&subject, &value, Some(sql_type), Purpose::Value).await?;
+            if typed.1 == column.canonical_type && typed.0 != ColumnKind::Other {
+                // The cast would change nothing, and so is not worth a query for each streamed change.
+                self.table.shaping.inputs = inputs;
+                continue;
+            }
+            let derivation = Derivation { formula: Some(formula), hash: None, has_explicit_type: true };
+            self.table.shaping.derived.insert(column.id, derivation);
+            let (kind, canonical_type) = typed;
+            self.table.columns[index] = Column { kind, canonical_type, value_in_older_rows: None, ..column };
         }
         Ok(())
     }

@@ -76,10 +76,11 @@ impl LockedTable {
         let mut arrays = vec![numbers.map_err(Error::internal)?];
         let mut fields = vec!["unnest($1) AS _tailrace_row".to_owned()];
         for (index, input) in &condition.inputs {
-            let texts = rows.iter().map(|row| row[*index].as_deref().map_or(Value::Null, Value::Text));
+            let column = &table.columns[*index];
+            let texts: Vec<_> = rows.iter().map(|row| Some(column.for_source(row[*index].as_ref()?))).collect();
+            let texts = texts.iter().map(|text| text.as_deref().map_or(Value::Null, Value::Text));
             arrays.push(ArrayParameter::new(ColumnKind::Text, texts).map_err(Error::internal)?);
             // With a `type` rule, the text is that of another type, such as 1.00 for an integer.
-            let column = &table.columns[*index];
             let is_cast = table.shaping.derived.contains_key(&column.id);
             let stored = if is_cast { format!("::{}", column.canonical_type) } else { String::new() };
             fields.push(format!("unnest(${}){stored}::{} AS {}", arrays.len(), input.cast_type, ident(&input.name)));

@@ -216,6 +216,7 @@ impl Dialect for Firebolt {
     fn type_name(&self, kind: ColumnKind) -> String {
         match kind {
             ColumnKind::Bytes => "BYTEA".into(),
+            ColumnKind::List(element) => format!("ARRAY({})", self.type_name(element.kind())),
             kind if kind.is_text() => "TEXT".into(),
             kind => standard_type(kind),
         }

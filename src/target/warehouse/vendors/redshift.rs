@@ -161,6 +161,7 @@ impl Dialect for Redshift {
     fn type_name(&self, kind: ColumnKind) -> String {
         match kind {
             ColumnKind::Bytes => format!("VARBYTE({MAX_BINARY_BYTES})"),
+            ColumnKind::NativeJson => "SUPER".into(),
             kind if kind.is_text() || kind == ColumnKind::Uuid => "VARCHAR(65535)".into(),
             kind => standard_type(kind),
         }
@@ -191,8 +192,19 @@ impl Dialect for Redshift {
         if SYSTEM_COLUMNS.contains(&name) { format!("_{name}") } else { name.into() }
     }
 
+    fn json_text(&self, value: &str, _: ColumnKind) -> String {
+        format!("JSON_SERIALIZE({value})")
+    }
+
+    fn parse(&self, text: &str, kind: ColumnKind) -> String {
+        if kind == ColumnKind::NativeJson { format!("JSON_PARSE({text})") } else { self.cast(text, kind) }
+    }
+
     /// Redshift ignores trailing spaces in comparisons.
     fn comparable(&self, value: &str, kind: ColumnKind) -> Option<String> {
+        if kind.is_nested() {
+            return Some(self.json_text(value, kind));
+        }
         (kind == ColumnKind::Text).then(|| format!("({value} || '.')"))
     }
 

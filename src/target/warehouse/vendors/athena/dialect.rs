@@ -70,6 +70,7 @@ impl Dialect for Athena {
         match kind {
             ColumnKind::Float64 => "DOUBLE".into(),
             ColumnKind::Timestamp | ColumnKind::TimestampTz => "TIMESTAMP(6)".into(),
+            ColumnKind::List(element) => format!("ARRAY({})", self.type_name(element.kind())),
             kind => standard_type(kind),
         }
     }
@@ -87,7 +88,22 @@ impl Dialect for Athena {
         if matches!(kind, ColumnKind::Timestamp | ColumnKind::TimestampTz) { ColumnKind::Text } else { kind }
     }
 
+    fn json_text(&self, value: &str, _: ColumnKind) -> String {
+        format!("json_format(CAST(CAST({value} AS ARRAY(VARCHAR)) AS JSON))")
+    }
+
+    fn comparable(&self, value: &str, kind: ColumnKind) -> Option<String> {
+        kind.is_nested().then(|| self.json_text(value, kind))
+    }
+
+    fn lossless(&self, value: &str, kind: ColumnKind) -> String {
+        self.comparable(value, kind).unwrap_or_else(|| value.into())
+    }
+
     fn parse(&self, text: &str, kind: ColumnKind) -> String {
+        if let Some(element) = kind.element() {
+            return format!("transform({text}, tr_element -> {})", self.parse("tr_element", element));
+        }
         self.cast(
             &if kind == ColumnKind::TimestampTz { format!("replace({text}, '+00', '')") } else { text.into() },
             kind,
@@ -200,14 +216,18 @@ fn hive_table(table: &TableName) -> String {
 }
 
 fn hive_column(ColumnDef { name, kind }: &ColumnDef) -> String {
-    let sql_type = match kind {
+    format!("{} {}", hive_name(name), hive_type(*kind))
+}
+
+fn hive_type(kind: ColumnKind) -> String {
+    match kind {
+        ColumnKind::List(element) => format!("ARRAY<{}>", hive_type(element.kind())),
         ColumnKind::Int32 => "INT".into(),
         ColumnKind::Float32 => "FLOAT".into(),
         ColumnKind::Float64 => "DOUBLE".into(),
         ColumnKind::TimestampTz => "TIMESTAMP".into(),
         ColumnKind::Bytes => "BINARY".into(),
         ColumnKind::Text => "STRING".into(),
-        kind => standard_type(*kind),
-    };
-    format!("{} {sql_type}", hive_name(name))
+        kind => standard_type(kind),
+    }
 }

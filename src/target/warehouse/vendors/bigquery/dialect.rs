@@ -63,6 +63,8 @@ impl Dialect for GoogleSql {
             ColumnKind::Timestamp => "DATETIME",
             ColumnKind::TimestampTz => "TIMESTAMP",
             ColumnKind::Bytes => "BYTES",
+            ColumnKind::List(element) => return format!("ARRAY<{}>", self.type_name(element.kind())),
+            ColumnKind::NativeJson => "JSON",
             _ => "STRING",
         }
         .into()
@@ -90,7 +92,42 @@ impl Dialect for GoogleSql {
         format!("`{}`", name.replace('\\', "\\\\").replace('`', "\\`"))
     }
 
+    fn has_null_lists(&self) -> bool {
+        false
+    }
+
+    fn list(&self, elements: &str, kind: ColumnKind) -> String {
+        format!("{}[{elements}]", self.type_name(kind))
+    }
+
+    /// `TO_JSON_STRING` would turn NULL into JSON's `null`.
+    fn json_text(&self, value: &str, _: ColumnKind) -> String {
+        format!("CASE WHEN {value} IS NOT NULL THEN TO_JSON_STRING({value}) END")
+    }
+
+    /// An array can be cast only to its own type.
+    fn cast(&self, value: &str, kind: ColumnKind) -> String {
+        match kind.element().filter(|_| value != "NULL") {
+            Some(element) => format!(
+                "ARRAY(SELECT {} FROM UNNEST({value}) AS tr_element WITH OFFSET AS tr_offset ORDER BY tr_offset)",
+                self.cast("tr_element", element)
+            ),
+            None => format!("CAST({value} AS {})", self.type_name(kind)),
+        }
+    }
+
+    fn parse(&self, text: &str, kind: ColumnKind) -> String {
+        if kind == ColumnKind::NativeJson { format!("PARSE_JSON({text})") } else { self.cast(text, kind) }
+    }
+
+    fn lossless(&self, value: &str, kind: ColumnKind) -> String {
+        if kind.is_nested() { self.json_text(value, kind) } else { value.into() }
+    }
+
     fn comparable(&self, value: &str, kind: ColumnKind) -> Option<String> {
+        if kind.is_nested() {
+            return Some(self.json_text(value, kind));
+        }
         (kind == ColumnKind::Float64).then(|| self.cast(value, ColumnKind::Text))
     }
 

@@ -88,6 +88,7 @@ impl BigQuery {
         let load = json!({"load": {
             "destinationTable": {"projectId": project, "datasetId": table.schema, "tableId": table.name},
             "sourceFormat": "PARQUET",
+            "parquetOptions": {"enableListInference": true},
             "createDisposition": "CREATE_NEVER",
             "writeDisposition": "WRITE_APPEND",
             "decimalTargetTypes": ["NUMERIC", "BIGNUMERIC"],

@@ -174,14 +174,13 @@ fn job_id(id: Uuid) -> String {
 
 fn column_def(field: &Json) -> ColumnDef {
     let kind = match text(&field["type"]) {
-        _ if field["mode"] == "REPEATED" => ColumnKind::Other,
         "INTEGER" => ColumnKind::Int64,
         "TIMESTAMP" => ColumnKind::TimestampTz,
         "NUMERIC" => ColumnKind::Decimal { precision: 38, scale: 9 },
         "BIGNUMERIC" => WIDE_DECIMAL,
         other => kind_of(other),
     };
-    ColumnDef::new(text(&field["name"]), kind)
+    ColumnDef::new(text(&field["name"]), if field["mode"] == "REPEATED" { ColumnKind::list_of(kind) } else { kind })
 }
 
 #[async_trait]

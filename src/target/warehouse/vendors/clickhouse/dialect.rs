@@ -38,7 +38,11 @@ impl Dialect for ClickHouse {
     }
 
     fn type_name(&self, kind: ColumnKind) -> String {
-        format!("Nullable({})", plain_type(kind))
+        match kind.element() {
+            // An array cannot be Nullable.
+            Some(element) => format!("Array({})", self.type_name(element)),
+            None => format!("Nullable({})", plain_type(kind)),
+        }
     }
 
     fn stored_kind(&self, kind: ColumnKind) -> ColumnKind {
@@ -57,6 +61,24 @@ impl Dialect for ClickHouse {
         format!("`{}`", name.replace('\\', "\\\\").replace('`', "\\`"))
     }
 
+    fn has_null_lists(&self) -> bool {
+        false
+    }
+
+    fn list(&self, elements: &str, kind: ColumnKind) -> String {
+        self.cast(&format!("[{elements}]"), kind)
+    }
+
+    /// The elements are cast first, because ClickHouse writes NaN and the infinities as `null`.
+    fn json_text(&self, value: &str, _: ColumnKind) -> String {
+        format!("toJSONString({})", self.cast(value, ColumnKind::list_of(ColumnKind::Text)))
+    }
+
+    /// A row that has no array, such as a delete, gets an empty one.
+    fn cast(&self, value: &str, kind: ColumnKind) -> String {
+        format!("CAST({} AS {})", if value == "NULL" && kind.is_nested() { "[]" } else { value }, self.type_name(kind))
+    }
+
     /// Older servers cannot parse a UTC offset. It is safe to remove, because the column's time zone is UTC.
     fn parse(&self, text: &str, kind: ColumnKind) -> String {
         self.cast(
@@ -70,7 +92,11 @@ impl Dialect for ClickHouse {
     }
 
     fn lossless(&self, value: &str, kind: ColumnKind) -> String {
-        if kind == ColumnKind::Bytes { format!("hex({value})") } else { value.into() }
+        match kind {
+            ColumnKind::Bytes => format!("hex({value})"),
+            ColumnKind::List(_) => self.json_text(value, kind),
+            _ => value.into(),
+        }
     }
 
     fn create_schema(&self, schema: &str) -> String {

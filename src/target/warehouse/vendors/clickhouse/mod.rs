@@ -15,7 +15,7 @@ use crate::{
     target::warehouse::{
         Client, ColumnDef, Dialect, QueryResult, StagingTable, TextRow,
         auth::Authenticator,
-        cells::kind_of,
+        cells::{element_type, kind_of},
         client::{classify_error, into_pages, malformed_response, vendor_error},
         http::{Call, Http, Reply, RetryClass, endpoint_url, unreachable},
         staging_location::parquet,
@@ -142,6 +142,9 @@ impl ClickHouse {
 }
 
 fn kind(sql_type: &str) -> ColumnKind {
+    if let Some(element) = element_type(sql_type) {
+        return ColumnKind::list_of(kind(element));
+    }
     let unwrap =
         |text, wrapper| str::strip_prefix(text, wrapper).and_then(|rest: &str| rest.strip_suffix(')')).unwrap_or(text);
     match unwrap(unwrap(sql_type, "LowCardinality("), "Nullable(") {

@@ -46,6 +46,8 @@ impl Dialect for Databricks {
             ColumnKind::Timestamp => "TIMESTAMP_NTZ",
             ColumnKind::TimestampTz => "TIMESTAMP",
             ColumnKind::Bytes => "BINARY",
+            ColumnKind::List(element) => return format!("ARRAY<{}>", self.type_name(element.kind())),
+            ColumnKind::NativeJson => "VARIANT",
             kind if kind.is_text() => "STRING",
             kind => return standard_type(kind),
         }
@@ -65,6 +67,28 @@ impl Dialect for Databricks {
         }
     }
 
+    fn list(&self, elements: &str, kind: ColumnKind) -> String {
+        self.cast(&format!("array({elements})"), kind)
+    }
+
+    fn json_text(&self, value: &str, kind: ColumnKind) -> String {
+        match kind.element() {
+            Some(element) => {
+                let text = self.cast(&self.lossless("tr_element", element), ColumnKind::Text);
+                format!("to_json(transform({value}, tr_element -> {text}))")
+            }
+            None => format!("to_json({value})"),
+        }
+    }
+
+    fn parse(&self, text: &str, kind: ColumnKind) -> String {
+        if kind == ColumnKind::NativeJson { format!("parse_json({text})") } else { self.cast(text, kind) }
+    }
+
+    fn comparable(&self, value: &str, kind: ColumnKind) -> Option<String> {
+        (kind == ColumnKind::NativeJson).then(|| self.json_text(value, kind))
+    }
+
     fn unhex(&self, text: &str) -> String {
         format!("unhex({text})")
     }
@@ -76,6 +100,7 @@ impl Dialect for Databricks {
             ColumnKind::TimestampTz => {
                 self.cast(&format!("to_utc_timestamp({value}, current_timezone())"), ColumnKind::Text)
             }
+            kind if kind.is_nested() => self.json_text(value, kind),
             _ => value.into(),
         }
     }
@@ -108,9 +133,12 @@ impl Dialect for Databricks {
 
     /// `CREATE TABLE` turns the feature on when it is needed, but `ADD COLUMN` does not.
     fn prepare_for_column(&self, table: &TableName, kind: ColumnKind) -> Option<String> {
-        let feature = "'delta.feature.timestampNtz' = 'supported'";
-        (kind == ColumnKind::Timestamp)
-            .then(|| format!("ALTER TABLE {} SET TBLPROPERTIES ({feature})", self.table(table)))
+        let feature = match kind.element().unwrap_or(kind) {
+            ColumnKind::Timestamp => "timestampNtz",
+            ColumnKind::NativeJson => "variantType-preview",
+            _ => return None,
+        };
+        Some(format!("ALTER TABLE {} SET TBLPROPERTIES ('delta.feature.{feature}' = 'supported')", self.table(table)))
     }
 
     fn recluster(&self, table: &Dml) -> (Option<String>, Vec<String>) {

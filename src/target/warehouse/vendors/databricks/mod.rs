@@ -155,6 +155,8 @@ impl Client for Databricks {
             let kind = match &*text(&column["type_text"]).to_uppercase() {
                 "FLOAT" => ColumnKind::Float32,
                 "TIMESTAMP" => ColumnKind::TimestampTz,
+                "ARRAY<FLOAT>" => ColumnKind::list_of(ColumnKind::Float32),
+                "ARRAY<TIMESTAMP>" => ColumnKind::list_of(ColumnKind::TimestampTz),
                 other => kind_of(other),
             };
             ColumnDef::new(text(&column["name"]), kind)

@@ -2,7 +2,7 @@
 
 use super::{NAME, Snowflake};
 use crate::{
-    model::{ColumnKind, MergeMethod::*, TableName, Transform, metadata},
+    model::{ColumnKind, Element, MergeMethod::*, TableName, Transform, metadata},
     target::{
         layout::Limits,
         warehouse::{
@@ -48,6 +48,8 @@ impl Dialect for Snowflake {
         match kind {
             ColumnKind::Timestamp => "TIMESTAMP_NTZ".into(),
             ColumnKind::TimestampTz => "TIMESTAMP_TZ".into(),
+            ColumnKind::List(_) => "ARRAY".into(),
+            ColumnKind::NativeJson => "VARIANT".into(),
             kind => standard_type(kind),
         }
     }
@@ -58,6 +60,10 @@ impl Dialect for Snowflake {
             ColumnKind::Float32 => ColumnKind::Float64,
             // Snowflake's largest scale is 37.
             ColumnKind::Decimal { scale: 38, .. } => ColumnKind::Text,
+            // The elements of an ARRAY have JSON's types.
+            ColumnKind::List(Element::Date | Element::Timestamp | Element::TimestampTz) => {
+                ColumnKind::List(Element::Text)
+            }
             kind => text_if_unsupported(kind),
         }
     }
@@ -65,6 +71,18 @@ impl Dialect for Snowflake {
     /// Metadata columns are upper case, so that users can query them without quotes.
     fn column_name(&self, name: &str) -> String {
         if metadata::RESERVED.contains(&name) { name.to_uppercase() } else { name.into() }
+    }
+
+    fn list(&self, elements: &str, _: ColumnKind) -> String {
+        format!("ARRAY_CONSTRUCT({elements})")
+    }
+
+    fn json_text(&self, value: &str, _: ColumnKind) -> String {
+        format!("TO_JSON({value})")
+    }
+
+    fn parse(&self, text: &str, kind: ColumnKind) -> String {
+        if kind == ColumnKind::NativeJson { format!("PARSE_JSON({text})") } else { self.cast(text, kind) }
     }
 
     fn unhex(&self, text: &str) -> String {
@@ -75,6 +93,8 @@ impl Dialect for Snowflake {
     fn lossless(&self, value: &str, kind: ColumnKind) -> String {
         if kind == ColumnKind::Float64 {
             format!("TRIM(TO_VARCHAR({value}, 'S9.9999999999999999EEEEE'))")
+        } else if kind.is_nested() {
+            self.json_text(value, kind)
         } else {
             value.into()
         }
