@@ -74,7 +74,7 @@ pub fn a_row_whose_values_change_gets_a_later_stamp(attach: Attach) {
     let hash = json!({"name": "email", "hash": {}});
     selected_after(&mut pipeline, &tables[..2], |pipeline| pipeline.override_tables(rules(json!([hash]))));
     if pipeline.target.calculates() {
-        let twice = json!({"name": "twice", "expression": "n * 2"});
+        let twice = json!({"name": "twice", "expression": "n * 2", "type": "int"});
         selected_after(&mut pipeline, &tables[..2], |pipeline| pipeline.override_tables(rules(json!([hash, twice]))));
     }
     selected_after(&mut pipeline, &tables, alter("TRUNCATE NAME; INSERT INTO NAME (id) VALUES (7);"));
