@@ -11,8 +11,8 @@ use std::{
 
 use crate::model::{ColumnKind, testing};
 
-/// A map of this many rows takes 50 MiB, and one more row would double that.
-const MAX_ROWS: u64 = 1_835_000;
+/// A map of this many rows takes 25 MiB, and a few more rows would double that.
+const MAX_ROWS: u64 = 917_000;
 
 #[derive(Clone, Copy)]
 pub struct RowHash {
