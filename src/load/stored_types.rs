@@ -262,6 +262,10 @@ pub fn adopt_type(column: &mut Column, existing: ColumnKind) {
     let digits = existing.element().unwrap_or(existing).digits().filter(|_| column.is_refitted_from(existing));
     let decimal = digits.and_then(|used| match existing.element().unwrap_or(existing) {
         ColumnKind::Decimal { precision: 38, scale } => Some(FittedDecimal { scale, used }),
+        // This is BigQuery's BIGNUMERIC, which every scale above 9 is stored as.
+        ColumnKind::Decimal { precision: 39.., .. } => {
+            Some(FittedDecimal { scale: 18, used: Digits { whole: 0, fraction: 18 } })
+        }
         _ => column.fitted_decimal()?.including(used, column.fitted_decimal()?.scale),
     });
     match (decimal, stored.kind(), existing) {

@@ -8,15 +8,8 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Column, ColumnKind, Connector, Digits, FileFormat, LakeFormat, MAX_PRECISION, Table, TypeMapping, Value,
-    warehouse::Vendor,
-};
+use super::{Column, ColumnKind, Digits, FittedDecimal, MAX_PRECISION, Table, TypeMapping, TypeSupport, Value};
 
-/// The largest scale that every target supports.
-const MAX_SCALE: u8 = 37;
-/// A chosen scale leaves at least this many unused digits on each side of the point, if it can.
-const SPARE_DIGITS: u8 = 3;
 /// `money` is a 64-bit integer.
 const MONEY_PRECISION: u8 = 19;
 /// The fraction digits of `money` in most locales, and in the one that Tailrace reads it in.
@@ -36,14 +29,6 @@ pub enum StoredType {
     Text,
 }
 
-/// A decimal of 38 digits whose scale follows the data.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct FittedDecimal {
-    pub scale: u8,
-    /// No value in the column has more digits than this. So any scale that fits these changes no value.
-    pub used: Digits,
-}
-
 /// The kind of the elements of a list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Element {
@@ -61,48 +46,6 @@ pub enum Element {
     Text,
 }
 
-/// Which of the [`StoredType`]s a target has.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct TypeSupport {
-    /// The scale of a decimal whose data needs no other. `None` if the target gets no fitted decimals.
-    pub usual_scale: Option<u8>,
-    pub lists: bool,
-    /// The target would store a NULL list as an empty one.
-    pub refuses_null_lists: bool,
-    pub refuses_null_elements: bool,
-    pub native_json: bool,
-}
-
-impl Connector {
-    pub fn type_support(&self) -> TypeSupport {
-        // A product of two such decimals still fits 38 digits, and BigQuery's NUMERIC has this scale.
-        let decimals = TypeSupport { usual_scale: Some(9), ..TypeSupport::default() };
-        let lists = TypeSupport { lists: true, ..decimals };
-        match self {
-            Self::Postgres(_) => TypeSupport::default(),
-            Self::Lake(lake) => match &lake.format {
-                // Published files cannot be widened later, so they start with more room.
-                LakeFormat::Files(files) if files.format == FileFormat::Parquet => {
-                    TypeSupport { usual_scale: Some(18), ..lists }
-                }
-                LakeFormat::Files(_) => TypeSupport::default(),
-                LakeFormat::Iceberg(_) | LakeFormat::Delta { .. } => lists,
-            },
-            Self::Warehouse(warehouse) => match warehouse.vendor {
-                Vendor::Snowflake(_) | Vendor::Databricks(_) => TypeSupport { native_json: true, ..lists },
-                Vendor::BigQuery(_) => {
-                    TypeSupport { refuses_null_lists: true, refuses_null_elements: true, native_json: true, ..lists }
-                }
-                Vendor::ClickHouse(_) => TypeSupport { refuses_null_lists: true, ..lists },
-                Vendor::Athena(_) | Vendor::Firebolt(_) => lists,
-                Vendor::Redshift(_) => TypeSupport { native_json: true, ..decimals },
-                Vendor::AzureSql(_) | Vendor::Synapse(_) => decimals,
-                Vendor::TreasureData(_) => TypeSupport::default(),
-            },
-        }
-    }
-}
-
 impl StoredType {
     pub fn kind(self) -> ColumnKind {
         match self {
@@ -113,48 +56,6 @@ impl StoredType {
             Self::NativeJson => ColumnKind::NativeJson,
             Self::Text => ColumnKind::Text,
         }
-    }
-}
-
-impl FittedDecimal {
-    /// Chooses a scale for values with these digits. `None` if they do not fit one decimal.
-    pub fn choose(used: Digits, usual_scale: u8) -> Option<Self> {
-        let spare = MAX_PRECISION.checked_sub(used.whole.saturating_add(used.fraction))?;
-        let with_room = Digits { whole: used.whole + SPARE_DIGITS, fraction: used.fraction + SPARE_DIGITS };
-        let roomy = [usual_scale, 9, 18, 24].into_iter().find(|&scale| Self { scale, used }.holds(with_room));
-        let scale = roomy.unwrap_or((used.fraction + spare / 2).min(MAX_SCALE));
-        Some(Self { scale, used }).filter(|chosen| chosen.holds(used))
-    }
-
-    pub fn holds(self, digits: Digits) -> bool {
-        digits.fraction <= self.scale && digits.whole <= MAX_PRECISION.saturating_sub(self.scale)
-    }
-
-    /// Makes room for more values. The scale changes only if it must.
-    pub fn including(self, digits: Digits, usual_scale: u8) -> Option<Self> {
-        let used = self.used.union(digits);
-        if self.holds(used) { Some(Self { used, ..self }) } else { Self::choose(used, usual_scale) }
-    }
-
-    fn kind(self) -> ColumnKind {
-        ColumnKind::Decimal { precision: MAX_PRECISION, scale: self.scale }
-    }
-}
-
-impl Digits {
-    /// Counts the digits that a number in PostgreSQL's text form needs. `None` for NaN and the infinities.
-    pub fn of(number: &str) -> Option<Self> {
-        let number = number.strip_prefix('-').unwrap_or(number);
-        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-        let count = |digits: &str| u8::try_from(digits.len()).unwrap_or(u8::MAX);
-        whole.starts_with(|first: char| first.is_ascii_digit()).then(|| Self {
-            whole: count(whole.trim_start_matches('0')),
-            fraction: count(fraction.trim_end_matches('0')),
-        })
-    }
-
-    pub fn union(self, other: Self) -> Self {
-        Self { whole: self.whole.max(other.whole), fraction: self.fraction.max(other.fraction) }
     }
 }
 
@@ -348,41 +249,6 @@ impl Table {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn scale_for(numbers: &[&str]) -> Option<u8> {
-        let used = numbers
-            .iter()
-            .map(|number| Digits::of(number))
-            .try_fold(Digits::default(), |all, one| Some(all.union(one?)));
-        FittedDecimal::choose(used?, 9).map(|chosen| chosen.scale)
-    }
-
-    #[test]
-    fn a_scale_fits_the_data_and_leaves_room() {
-        assert_eq!(scale_for(&[]), Some(9));
-        assert_eq!(scale_for(&["-1364.52", "0.500000000000000000000000"]), Some(9));
-        assert_eq!(scale_for(&["0.12345678"]), Some(18));
-        assert_eq!(scale_for(&["0.33333333333333333333", "1000000"]), Some(24));
-        assert_eq!(scale_for(&[&"9".repeat(32)]), Some(3));
-        assert_eq!(scale_for(&[&"9".repeat(38)]), Some(0));
-        for unfit in ["NaN", "-Infinity", &"9".repeat(39), &"9".repeat(300), &format!("0.{}", "1".repeat(38))] {
-            assert_eq!(scale_for(&[unfit]), None, "{unfit}");
-        }
-        assert_eq!(scale_for(&[&"9".repeat(30), "0.123456789"]), None);
-    }
-
-    #[test]
-    fn a_scale_that_is_widened_still_holds_the_earlier_values() {
-        let all = (0..=40).flat_map(|whole| (0..=40).map(move |fraction| Digits { whole, fraction }));
-        let earlier = FittedDecimal::choose(Digits { whole: 12, fraction: 4 }, 9).unwrap();
-        for digits in all {
-            let used = digits.union(earlier.used);
-            match earlier.including(digits, 9) {
-                Some(later) => assert!(later.holds(used) && (later.scale == 9 || !earlier.holds(used)), "{digits:?}"),
-                None => assert!(used.whole + used.fraction > 38, "{digits:?}"),
-            }
-        }
-    }
 
     #[test]
     fn money_has_the_fraction_digits_of_its_locale() {

@@ -49,6 +49,12 @@ pub fn decimals_widen_or_name_their_fix(attach: Attach) {
         return assert_eq!(pipeline.count_by("log", "__op"), "insert: 2, snapshot: 2, truncate: 1");
     }
     pipeline.assert_equal(&["prices", "bag", "log"]);
+    let plan = pipeline.river.cli(&["check", "--plan"]).said().to_lowercase();
+    let mut amounts = plan.lines().filter(|line| line.trim_start().starts_with("amount"));
+    assert!(
+        amounts.clone().count() == 3 && amounts.all(|line| line.contains("decimal") || line.contains("numeric")),
+        "{plan}"
+    );
 
     // The first attempt changes the columns, and crashes before it commits their rows.
     pipeline.capture(

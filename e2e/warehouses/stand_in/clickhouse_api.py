@@ -62,7 +62,10 @@ class Engine(Scripted):
         rows = self.run(f"SELECT {values} FROM `{schema}`.`{table}`").rows
         return {
             "columns": [name for name, _ in described],
-            "rows": [[value and for_postgres(kind, value) for (_, kind), value in zip(described, row, strict=True)] for row in rows],
+            "rows": [
+                [value and for_postgres(kind, value) for (_, kind), value in zip(described, row, strict=True)]
+                for row in rows
+            ],
         }
 
 

@@ -12,7 +12,13 @@ from layouts import TABLE, Layouts
 from sqlglot import exp
 from web import PASSWORD, Api, Refused, Reply, Request, key, pages
 
-TYPES = {"VARCHAR": "STRING", "BLOB": "BINARY", "TIMESTAMP": "TIMESTAMP_NTZ", "TIMESTAMP WITH TIME ZONE": "TIMESTAMP", "JSON": "VARIANT"}
+TYPES = {
+    "VARCHAR": "STRING",
+    "BLOB": "BINARY",
+    "TIMESTAMP": "TIMESTAMP_NTZ",
+    "TIMESTAMP WITH TIME ZONE": "TIMESTAMP",
+    "JSON": "VARIANT",
+}
 VOLUME = "/Volumes/shop/tailrace/staging/"
 # The real limit is 25 MiB.
 INLINE_ROWS = 100

@@ -16,7 +16,12 @@ from sqlglot import exp
 from web import Api, Identity, Refused, Reply, Request, key, pages
 
 TYPES = {"BOOLEAN": "boolean", "DOUBLE": "real", "DATE": "date", "TIME": "time", "BLOB": "binary"}
-TYPES |= {"TIMESTAMP": "timestamp_ntz", "TIMESTAMP WITH TIME ZONE": "timestamp_tz", "VARCHAR[]": "array", "JSON": "variant"}
+TYPES |= {
+    "TIMESTAMP": "timestamp_ntz",
+    "TIMESTAMP WITH TIME ZONE": "timestamp_tz",
+    "VARCHAR[]": "array",
+    "JSON": "variant",
+}
 LOCKED = "Statement has locked table and was aborted, because the number of waiters for this lock exceeds the limit."
 
 

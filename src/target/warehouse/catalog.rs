@@ -2,7 +2,12 @@
 //!
 //! An error's text cannot answer that: several vendors word a missing table, a lost grant and a lost stage alike.
 
-use super::{ColumnDef, Session, cells::without_nested_kinds, commit::is_rejected, dml::Dml};
+use super::{
+    ColumnDef, Session,
+    cells::{kind_of, without_nested_kinds},
+    commit::is_rejected,
+    dml::Dml,
+};
 use crate::model::{ColumnKind, Error, Reason, Result, TableName};
 
 /// The only column of the table that [`Session::confirm_missing`] creates and drops.
@@ -55,12 +60,27 @@ impl Session {
 
     /// Returns the table's columns, or `None` if the table does not exist.
     pub async fn columns(&self, table: &TableName) -> Result<Option<Vec<ColumnDef>>> {
-        Ok(self.stored_columns(table).await?.map(without_nested_kinds))
+        Ok(self.result_columns(table).await?.map(without_nested_kinds))
     }
 
     /// Like [`Session::columns`], but lists and JSON keep their kinds. Some warehouses do not say what a list's
     /// elements are, and those are reported as text.
     pub(super) async fn stored_columns(&self, table: &TableName) -> Result<Option<Vec<ColumnDef>>> {
+        let Some(mut columns) = self.result_columns(table).await? else { return Ok(None) };
+        let has_unknown = columns.iter().any(|column| column.kind == ColumnKind::Other);
+        if let Some(query) = self.dialect.list_decimals(table).filter(|_| has_unknown) {
+            for row in self.query(&query).await?.rows().await? {
+                let [Some(name), Some(precision), Some(scale)] = &row[..] else { continue };
+                let is_unknown = |column: &&mut ColumnDef| column.kind == ColumnKind::Other && column.name == *name;
+                if let Some(column) = columns.iter_mut().find(is_unknown) {
+                    column.kind = kind_of(&format!("decimal({precision}, {scale})"));
+                }
+            }
+        }
+        Ok(Some(columns))
+    }
+
+    async fn result_columns(&self, table: &TableName) -> Result<Option<Vec<ColumnDef>>> {
         let select = format!("SELECT * FROM {} WHERE 1 = 0", self.dialect.table(table));
         self.unless_missing(table, || async { Ok(self.raw_query(&select).await?.columns) }).await
     }

@@ -166,6 +166,11 @@ pub trait Dialect: Send + Sync {
         format!("SELECT table_name AS name FROM information_schema.tables WHERE table_schema = {}", self.string(schema))
     }
 
+    /// A query for the name, the precision and the scale of each decimal column, if an empty result does not have those.
+    fn list_decimals(&self, _table: &TableName) -> Option<String> {
+        None
+    }
+
     /// Whether a condition on a column lets the warehouse skip the blocks or files that cannot match it.
     fn skips_blocks_by_value(&self) -> bool {
         true

@@ -129,6 +129,15 @@ impl Dialect for SqlServer {
         self.staging_location.is_none().then(|| format!("CREATE TABLE {} ({columns})", self.table(&staging_table.name)))
     }
 
+    fn list_decimals(&self, table: &TableName) -> Option<String> {
+        Some(format!(
+            "SELECT COLUMN_NAME, NUMERIC_PRECISION, NUMERIC_SCALE FROM INFORMATION_SCHEMA.COLUMNS \
+             WHERE TABLE_SCHEMA = {} AND TABLE_NAME = {} AND NUMERIC_SCALE IS NOT NULL",
+            self.string(&table.schema),
+            self.string(&table.name)
+        ))
+    }
+
     fn list_tables(&self, schema: &str) -> String {
         format!("SELECT TABLE_NAME AS name FROM INFORMATION_SCHEMA.TABLES WHERE TABLE_SCHEMA = {}", self.string(schema))
     }
