@@ -185,7 +185,8 @@ spec:
                             - UpsertMerge
                             - AppendOnly
                             - Overwrite
-                          description: "How the rows are written to the table. The default is UpsertMerge if `key` is set, and Overwrite otherwise. Allowed values: UpsertMerge, AppendOnly, Overwrite."
+                            - Scd2
+                          description: "How the rows are written to the table. The default is UpsertMerge if `key` is set, and Overwrite otherwise. Allowed values: UpsertMerge, AppendOnly, Overwrite, Scd2."
                           nullable: true
                           type: string
                         table:

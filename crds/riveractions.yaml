@@ -89,7 +89,7 @@ spec:
                 nullable: true
                 properties:
                   discardHistory:
-                    description: If true, also removes AppendOnly history and soft-deleted rows.
+                    description: If true, also removes AppendOnly or Scd2 history, and soft-deleted rows.
                     nullable: true
                     type: boolean
                   where:

@@ -434,7 +434,7 @@ spec:
                       - enum:
                         - Keep
                         - Drop
-                      description: "What to do when the source drops a column. Keep leaves it in the target, with NULL in new rows, and Drop removes it. The default is Keep with AppendOnly or soft deletes, and Drop otherwise. Allowed values: Keep, Drop."
+                      description: "What to do when the source drops a column. Keep leaves it in the target, with NULL in new rows, and Drop removes it. The default is Keep with AppendOnly, Scd2 or soft deletes, and Drop otherwise. Allowed values: Keep, Drop."
                       nullable: true
                       type: string
                     droppedPartitions:
@@ -514,7 +514,8 @@ spec:
                         - UpsertMerge
                         - AppendOnly
                         - Overwrite
-                      description: "UpsertMerge (the default) keeps one row for each key, AppendOnly adds a row for each change, and Overwrite replaces the whole table on each load. Allowed values: UpsertMerge, AppendOnly, Overwrite."
+                        - Scd2
+                      description: "UpsertMerge (the default) keeps one row for each key, AppendOnly adds a row for each change, Scd2 keeps a row for each version of each key, and Overwrite replaces the whole table on each load. Allowed values: UpsertMerge, AppendOnly, Overwrite, Scd2."
                       nullable: true
                       type: string
                     mergeInto:
@@ -615,7 +616,7 @@ spec:
                     - enum:
                       - Keep
                       - Drop
-                    description: "What to do when the source drops a column. Keep leaves it in the target, with NULL in new rows, and Drop removes it. The default is Keep with AppendOnly or soft deletes, and Drop otherwise. Allowed values: Keep, Drop."
+                    description: "What to do when the source drops a column. Keep leaves it in the target, with NULL in new rows, and Drop removes it. The default is Keep with AppendOnly, Scd2 or soft deletes, and Drop otherwise. Allowed values: Keep, Drop."
                     nullable: true
                     type: string
                   droppedPartitions:
@@ -640,7 +641,8 @@ spec:
                       - UpsertMerge
                       - AppendOnly
                       - Overwrite
-                    description: "UpsertMerge (the default) keeps one row for each key, AppendOnly adds a row for each change, and Overwrite replaces the whole table on each load. Allowed values: UpsertMerge, AppendOnly, Overwrite."
+                      - Scd2
+                    description: "UpsertMerge (the default) keeps one row for each key, AppendOnly adds a row for each change, Scd2 keeps a row for each version of each key, and Overwrite replaces the whole table on each load. Allowed values: UpsertMerge, AppendOnly, Overwrite, Scd2."
                     nullable: true
                     type: string
                   mergeMethod:

@@ -47,6 +47,7 @@ mod target_check;
 mod tutorial;
 mod types;
 mod verify;
+mod versions;
 mod views;
 mod warehouses;
 mod wording;

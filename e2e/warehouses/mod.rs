@@ -40,7 +40,9 @@ macro_rules! suite {
             partitions::only_the_partition_that_came_or_went_is_loaded,
             parts::only_the_matching_rows_are_reloaded,
             restamps::a_row_whose_values_change_gets_a_later_stamp,
-            shaping::rules_apply_or_are_refused
+            shaping::rules_apply_or_are_refused,
+            stamps::a_reload_stamps_only_the_rows_that_differ,
+            versions::scd2_shows_each_state_that_the_source_had
         }
     };
     ($attributes:tt $attach:expr; $($module:ident::$test:ident),*) => {$(

@@ -102,7 +102,7 @@ pub struct Restart {
     #[serde(rename = "where", skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 65536))]
     pub condition: Option<String>,
-    /// If true, also removes AppendOnly history and soft-deleted rows.
+    /// If true, also removes AppendOnly or Scd2 history, and soft-deleted rows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub discard_history: Option<bool>,
 }

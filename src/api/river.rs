@@ -166,8 +166,8 @@ pub struct TypeCast {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Loading {
-    /// UpsertMerge (the default) keeps one row for each key, AppendOnly adds a row for each change, and Overwrite
-    /// replaces the whole table on each load.
+    /// UpsertMerge (the default) keeps one row for each key, AppendOnly adds a row for each change, Scd2 keeps a row
+    /// for each version of each key, and Overwrite replaces the whole table on each load.
     pub loading_mode: Option<LoadingMode>,
     /// The SQL statements that UpsertMerge uses. The default is the fastest method that the connector supports.
     pub merge_method: Option<MergeMethod>,
@@ -176,7 +176,7 @@ pub struct Loading {
     /// Whether TRUNCATE on the source empties the target table. The default is Apply.
     pub truncates: Option<Truncates>,
     /// What to do when the source drops a column. Keep leaves it in the target, with NULL in new rows, and Drop removes
-    /// it. The default is Keep with AppendOnly or soft deletes, and Drop otherwise.
+    /// it. The default is Keep with AppendOnly, Scd2 or soft deletes, and Drop otherwise.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dropped_columns: Option<DroppedColumns>,
     /// What to do when the source drops or detaches a partition. Apply removes its rows from the target, and Ignore keeps

@@ -31,7 +31,7 @@ pub struct Options {
 pub struct Restart {
     #[command(flatten)]
     options: Options,
-    /// Also remove AppendOnly history and soft-deleted rows
+    /// Also remove AppendOnly or Scd2 history, and soft-deleted rows
     #[arg(long)]
     discard_history: bool,
     /// Reload only the rows that match this condition in the source's SQL, such as "created_at >= '2030-01-01'"

@@ -4,6 +4,8 @@
 //! either in an earlier change of the sequence, or in the target under the key that the row had when the sequence
 //! began, however often the key has changed since.
 
+mod versions;
+
 use std::{hash::BuildHasher, ops::Range};
 
 use hashbrown::{DefaultHashBuilder, HashTable};
@@ -55,6 +57,8 @@ pub fn fold_except(
         changes.filter(|(op, _)| *op != Op::Truncate || table.loading.truncates == Truncates::Apply).collect();
     let folded = if table.is_append_only() {
         fold_append_only(table, &parts, &changes)
+    } else if table.keeps_versions() {
+        versions::fold_versions(table, &parts, &changes)
     } else if table.key.is_empty() {
         fold_keyless(table, &parts, &changes)
     } else {

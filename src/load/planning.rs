@@ -56,6 +56,7 @@ impl LoadPlanner<'_> {
         let load = TableLoad {
             live: checkpoints.live.get(&table.checkpoint_name()).cloned(),
             staged: (checkpoint.role == TableRole::Staging).then(|| checkpoint.clone()),
+            snapshot_taken_ms: snapshot_taken_ms(generation),
             is_active,
             was_repositioned: is_replaying || generation.reposition.skipped_range.is_some(),
             ..TableLoad::new(schema, from, generation.last_change_batch)
@@ -84,6 +85,7 @@ impl LoadPlanner<'_> {
             }
             load.skip_reloaded_rows(request, staged.position)?;
             load.staged = Some(staged.clone());
+            load.snapshot_taken_ms = snapshot_taken_ms(reload);
         }
         Ok(Some(load))
     }
@@ -94,4 +96,9 @@ impl LoadPlanner<'_> {
             |staged: &&TableCheckpoint| staged.is_snapshot_complete() && self.zone.captured >= Some(staged.position);
         self.checkpoints.find(TableRole::Staging, table).filter(is_ready)
     }
+}
+
+/// `None` if the snapshot has no file, which is where its time is recorded.
+fn snapshot_taken_ms(generation: &GenerationState) -> Option<i64> {
+    generation.snapshot.as_ref().map(|snapshot| snapshot.taken_ms).filter(|&taken_ms| taken_ms > 0)
 }

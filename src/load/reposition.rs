@@ -103,6 +103,9 @@ impl Loader {
             };
             return Ok(RepositionOutcome::Forward(skips_changes.then_some(live.position)));
         }
+        if table.keeps_versions() {
+            return Ok(RepositionOutcome::Resync("its Scd2 history cannot be replayed"));
+        }
         let is_keyless = table.key.is_empty();
         let prevents_replay = |op| is_keyless || op == Op::Before;
         let replayed = history.position..live.position;

@@ -39,6 +39,8 @@ pub struct TableLoad {
     pub live: Option<TableCheckpoint>,
     /// The checkpoint of a complete snapshot, from which the table is reloaded first.
     pub staged: Option<TableCheckpoint>,
+    /// When that snapshot was taken. A version of an `Scd2` table that the snapshot lacks ends then.
+    pub snapshot_taken_ms: Option<i64>,
     pub from: LoadPosition,
     /// The last batch that has changes for the table.
     pub last_change: BatchId,
@@ -62,6 +64,7 @@ impl TableLoad {
             schema,
             live: None,
             staged: None,
+            snapshot_taken_ms: None,
             from,
             last_change,
             stops_at: None,
@@ -115,7 +118,7 @@ impl TableLoad {
             transaction: None,
             order: table.snapshot_id().truncate_order(),
             position: self.staged.as_ref()?.position,
-            time_ms: now_ms(),
+            time_us: self.snapshot_taken_ms.filter(|_| table.keeps_versions()).unwrap_or_else(now_ms) * 1000,
         };
         // Before a partial reload, the live table has been given the same columns.
         let earlier = self.live.as_ref().map(|live| if table.partial_reload.is_some() { table } else { &*live.table });

@@ -20,7 +20,8 @@ use super::{
 };
 use crate::{
     model::{
-        Activity, BatchId, ChangeSet, Error, Generation, Position, Severity, Table, large_rows, testing::crash_point,
+        Activity, BatchId, ChangeSet, Error, Generation, Position, Severity, Table, large_rows,
+        testing::{self, crash_point},
     },
     target::{CheckpointChange, MergeAttempt, TableMerge, Target},
     zone::{Batch, CONCURRENT_REQUESTS, Zone},
@@ -165,6 +166,7 @@ impl LoadTransaction<'_> {
         let mut end = LoadPosition { position: self.until.unwrap_or(self.head.position), ..self.head };
         let mut slice = Slice::new();
         let mut folding = None;
+        let max_slice_bytes = testing::setting("SLICE_BYTES").unwrap_or(SLICE_BYTES);
         let mut slice_bytes = 0;
         let mut total_bytes = 0;
         for batch_id in first_batch..=last_batch {
@@ -190,7 +192,7 @@ impl LoadTransaction<'_> {
                     slice_bytes = 0;
                     continue;
                 }
-                if slice_bytes > 0 && slice_bytes + part.memory > SLICE_BYTES {
+                if slice_bytes > 0 && slice_bytes + part.memory > max_slice_bytes {
                     let previous = folding.replace(self.spawn_fold(std::mem::take(&mut slice)));
                     self.merge(previous).await?;
                     slice_bytes = 0;

@@ -1,9 +1,11 @@
 //! The change set: the net effect of a run of changes to one table, in the form in which a target applies it.
 
-use super::{ChangeMetadata, Op, Rows, Value};
+use std::collections::HashMap;
+
+use super::{ChangeMetadata, Op, Rows, Validity, Value};
 
 /// Refers to one row in [`ChangeSet::parts`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RowRef {
     pub part: u32,
     pub row: u32,
@@ -12,13 +14,16 @@ pub struct RowRef {
 /// The changes to apply to one table.
 ///
 /// A target must apply them in this order: read every [`UnchangedToast`] value, truncate, remove, and then write.
-/// Unless the mode is `AppendOnly`, each key appears in at most one removal or write.
+/// Unless the mode is `AppendOnly`, each key appears in at most one removal or write. `Scd2` has rules of its own, which
+/// [`super::VersionChange`] describes.
 #[derive(Default)]
 pub struct ChangeSet {
     pub parts: Vec<Rows>,
     pub truncate: Option<RowRef>,
     pub removals: Vec<Removal>,
     pub writes: Vec<Write>,
+    /// Filled only for an `Scd2` table. Read it through [`ChangeSet::validity`].
+    pub validities: HashMap<RowRef, Validity>,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -126,7 +126,8 @@ impl Table {
             .iter()
             .map(|column| column.target.as_str())
             .chain(calculated)
-            .chain([metadata::LOADED_AT, metadata::TS_MS]);
+            .chain([metadata::LOADED_AT, metadata::TS_MS])
+            .chain([metadata::VALID_FROM, metadata::IS_CURRENT].into_iter().filter(|_| self.keeps_versions()));
         let found = in_source.map(|column| column.target.as_str()).or_else(|| in_target.find(|own| *own == name));
         let missing =
             || self.invalid_layout(&format!("{setting} names the column {name}, which the table does not have"));

@@ -12,6 +12,8 @@ pub enum KeptRows {
     Untouched,
     /// All rows stay, and a `truncate` row marks where the new snapshot begins.
     History,
+    /// All versions stay, and the current ones end unless the snapshot has them.
+    Versions,
     /// Rows whose keys are not in the snapshot stay, and are marked as deleted.
     SoftDeleted,
     /// Rows whose keys are not in the snapshot stay as they are.
@@ -35,7 +37,11 @@ impl KeptRows {
         if adopts {
             return Self::Unreplaced;
         }
-        let Some(earlier) = earlier.filter(|earlier| !earlier.is_append_only() && table.has_key_of(earlier)) else {
+        let has_history_of_another_kind =
+            |earlier: &Table| earlier.is_append_only() || earlier.keeps_versions() && !table.keeps_versions();
+        let Some(earlier) =
+            earlier.filter(|earlier| !has_history_of_another_kind(earlier) && table.has_key_of(earlier))
+        else {
             return Self::Nothing;
         };
         let has_key = !table.key.is_empty();
@@ -43,8 +49,10 @@ impl KeptRows {
             Self::Unreplaced
         } else if earlier.has_soft_deletes() && table.has_soft_deletes() {
             Self::SoftDeleted
-        } else if has_key && policy == OnExistingTable::Adopt && table.loading.mode == LoadingMode::UpsertMerge {
+        } else if has_key && policy == OnExistingTable::Adopt && table.merges_changes() {
             Self::Adopted
+        } else if earlier.keeps_versions() {
+            Self::Versions
         } else {
             Self::Nothing
         }
@@ -53,7 +61,12 @@ impl KeptRows {
 
 impl Table {
     pub fn keeps_history(&self) -> bool {
-        self.is_append_only() || self.has_soft_deletes()
+        self.is_append_only() || self.has_soft_deletes() || self.keeps_versions()
+    }
+
+    /// Whether a change is applied to the row that the target has for it.
+    pub fn merges_changes(&self) -> bool {
+        matches!(self.loading.mode, LoadingMode::UpsertMerge | LoadingMode::Scd2)
     }
 
     /// Whether the target keeps rows that the source has removed. A resync cannot repair a missed change to such a row.
@@ -63,7 +76,7 @@ impl Table {
 
     /// Whether rows stay in the target as live ones after a TRUNCATE on the source.
     pub fn ignores_truncates(&self) -> bool {
-        self.loading.mode == LoadingMode::UpsertMerge && self.loading.truncates == Truncates::Ignore
+        self.merges_changes() && self.loading.truncates == Truncates::Ignore
     }
 
     /// Whether the rows of `earlier` can be found by this table's key. Its columns may have been renamed.
@@ -81,6 +94,8 @@ impl Table {
         let same_membership = self.is_member() == earlier.is_member();
         if earlier.is_append_only() && !(self.is_append_only() && same_membership) {
             Some("its AppendOnly history")
+        } else if earlier.keeps_versions() && !(self.keeps_versions() && same_membership && self.has_key_of(earlier)) {
+            Some("its Scd2 history")
         } else if earlier.has_soft_deletes()
             && !(self.has_soft_deletes() && same_membership && self.has_key_of(earlier))
         {
@@ -119,7 +134,7 @@ mod tests {
     #[test]
     fn history_is_either_kept_or_named_as_discarded() {
         use {Deletes::*, LoadingMode::*};
-        let modes = [(AppendOnly, Hard), (UpsertMerge, Soft), (UpsertMerge, Hard), (Overwrite, Hard)];
+        let modes = [(AppendOnly, Hard), (UpsertMerge, Soft), (UpsertMerge, Hard), (Overwrite, Hard), (Scd2, Hard)];
         for (was, is, key) in modes.iter().flat_map(|was| modes.map(|is| [0, 1, 2].map(|key| (was, is, key)))).flatten()
         {
             let (earlier, now) = (table(was.0, was.1, 1, 1), table(is.0, is.1, key, 3));

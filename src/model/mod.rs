@@ -42,6 +42,7 @@ mod type_support;
 pub mod typo;
 mod value;
 mod value_changes;
+mod versions;
 pub mod warehouse;
 
 pub use action::{Action, ActionPhase, ActionProgress, Operation, PointInTime};
@@ -77,6 +78,7 @@ pub use tracked_table::{CaptureEnd, SchemaTransition, TrackedTable};
 pub use type_rules::TypeRules;
 pub use type_support::TypeSupport;
 pub use value::{BadValue, VALUE_LIMIT, Value};
+pub use versions::{BEFORE_HISTORY, Validity, VersionChange};
 pub use warehouse::Warehouse;
 
 /// For `skip_serializing_if`, to leave a field out of stored JSON while it has its default value.

@@ -182,7 +182,7 @@ macro_rules! choices {
 choices! {
     OnSlotLost { Stop, Resnapshot }
     WalBudgetAction { Warn, DropSlot }
-    LoadingMode { UpsertMerge, AppendOnly, Overwrite }
+    LoadingMode { UpsertMerge, AppendOnly, Overwrite, Scd2 }
     MergeMethod { Merge, DeleteInsert, InsertOnConflict, SwitchMerge }
     Deletes { Hard, Soft }
     Truncates { Apply, Ignore }

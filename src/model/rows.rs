@@ -43,12 +43,16 @@ pub struct ChangeMetadata {
     pub transaction: Option<i64>,
     pub order: i64,
     pub position: Position,
-    pub time_ms: i64,
+    pub time_us: i64,
 }
 
 impl ChangeMetadata {
+    pub fn time_ms(self) -> i64 {
+        self.time_us.div_euclid(1000)
+    }
+
     pub fn of_snapshot(generation: Generation, position: Position, taken_ms: i64) -> Self {
-        Self { transaction: None, order: generation.snapshot_order(), position, time_ms: taken_ms }
+        Self { transaction: None, order: generation.snapshot_order(), position, time_us: taken_ms.saturating_mul(1000) }
     }
 }
 
@@ -81,6 +85,8 @@ struct MetadataColumns {
     order: Int64Array,
     position: Int64Array,
     time_ms: Int64Array,
+    /// Only the changes of an `Scd2` table have it.
+    time_us: Option<Int64Array>,
 }
 
 enum Cells {
@@ -155,7 +161,10 @@ impl Rows {
                 transaction: columns.transaction.is_valid(row).then(|| columns.transaction.value(row)),
                 order: columns.order.value(row),
                 position: Position(columns.position.value(row) as u64),
-                time_ms: columns.time_ms.value(row),
+                time_us: match &columns.time_us {
+                    Some(times) => times.value(row),
+                    None => columns.time_ms.value(row).saturating_mul(1000),
+                },
             },
         }
     }
@@ -248,12 +257,16 @@ impl RowMetadata {
         let Some(ops) = batch.column_by_name(metadata::OP) else { return Some(Self::Shared(shared)) };
         let parse = |text| Op::ALL.into_iter().find(|op| Some(op.as_str()) == text);
         let number = |name| batch.column_by_name(name)?.as_primitive_opt::<Int64Type>().cloned();
+        // A source column of that name has an id.
+        let time_us = batch.schema_ref().field_with_name(metadata::TS_US).ok();
+        let time_us = time_us.filter(|field| !field.metadata().contains_key(FIELD_ID));
         Some(Self::PerRow(Box::new(MetadataColumns {
             ops: ops.as_string_opt::<i32>()?.iter().map(parse).collect::<Option<_>>()?,
             transaction: number(metadata::TRANSACTION_ID)?,
             order: number(metadata::TRANSACTION_ORDER)?,
             position: number(metadata::LSN)?,
             time_ms: number(metadata::TS_MS)?,
+            time_us: time_us.and_then(|_| number(metadata::TS_US)),
         })))
     }
 }

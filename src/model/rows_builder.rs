@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions, builder::*};
 use arrow_schema::{Field, Schema};
 
-use super::{BadValue, ChangeMetadata, Column, ColumnKind, Error, Op, Result, VALUE_LIMIT, Value, metadata};
+use super::{BadValue, ChangeMetadata, Column, ColumnKind, Error, Op, Result, Table, VALUE_LIMIT, Value, metadata};
 
 /// The key in an Arrow field's metadata from which Parquet takes the column's id.
 pub const FIELD_ID: &str = "PARQUET:field_id";
@@ -31,6 +31,7 @@ struct MetadataBuilder {
     order: Int64Builder,
     position: Int64Builder,
     time_ms: Int64Builder,
+    time_us: Option<Int64Builder>,
     unchanged: StringBuilder,
 }
 
@@ -71,9 +72,20 @@ impl RowsBuilder {
             order: Int64Builder::with_capacity(0),
             position: Int64Builder::with_capacity(0),
             time_ms: Int64Builder::with_capacity(0),
+            time_us: None,
             unchanged: StringBuilder::with_capacity(0, 0),
         };
         Self { metadata: Some(metadata), ..Self::without_metadata(columns) }
+    }
+
+    /// Like [`RowsBuilder::with_metadata`]. The changes of an `Scd2` table also store their times to the microsecond,
+    /// because a row can have several versions within a millisecond.
+    pub fn for_changes_of(table: &Table) -> Self {
+        let mut rows = Self::with_metadata(&table.columns);
+        if let Some(metadata) = rows.metadata.as_mut().filter(|_| table.keeps_versions()) {
+            metadata.time_us = Some(Int64Builder::with_capacity(0));
+        }
+        rows
     }
 
     pub fn rows(&self) -> usize {
@@ -123,7 +135,10 @@ impl RowsBuilder {
         builder.transaction.append_option(change.transaction);
         builder.order.append_value(change.order);
         builder.position.append_value(change.position.0 as i64);
-        builder.time_ms.append_value(change.time_ms);
+        builder.time_ms.append_value(change.time_ms());
+        if let Some(times) = &mut builder.time_us {
+            times.append_value(change.time_us);
+        }
         if self.row_unchanged.is_empty() {
             builder.unchanged.append_null();
         } else {
@@ -157,6 +172,9 @@ impl RowsBuilder {
             add(metadata::TRANSACTION_ORDER, &mut builder.order, false);
             add(metadata::LSN, &mut builder.position, false);
             add(metadata::TS_MS, &mut builder.time_ms, false);
+            if let Some(times) = &mut builder.time_us {
+                add(metadata::TS_US, times, false);
+            }
         }
         let options = RecordBatchOptions::new().with_row_count(Some(self.rows));
         RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), arrays, &options).map_err(Error::internal)

@@ -160,6 +160,11 @@ impl Table {
         self.loading.mode == LoadingMode::AppendOnly
     }
 
+    /// Whether the target has a row for each version of each source row.
+    pub fn keeps_versions(&self) -> bool {
+        self.loading.mode == LoadingMode::Scd2
+    }
+
     pub fn is_streamed(&self) -> bool {
         self.extract.mode == ExtractMode::Log && self.loading.mode != LoadingMode::Overwrite
     }
@@ -232,6 +237,14 @@ pub mod metadata {
     pub const PARTITION: &str = "__partition";
     pub const UNCHANGED: &str = "__unchanged";
     pub const OUT_OF_RANGE: &str = "__beside";
+    pub const VALID_FROM: &str = "__valid_from";
+    pub const VALID_TO: &str = "__valid_to";
+    pub const IS_CURRENT: &str = "__is_current";
+    /// The commit time in microseconds. Only the File Zone has it.
+    pub const TS_US: &str = "__ts_us";
+
+    /// Added only to an `Scd2` table. Other tables may use the names.
+    pub const OF_VERSIONS: &[&str] = &[VALID_FROM, VALID_TO, IS_CURRENT, TS_US];
 
     /// No source column gets one of these names.
     pub const RESERVED: &[&str] =

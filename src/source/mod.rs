@@ -11,6 +11,7 @@
 pub mod discovery;
 pub mod poll;
 pub mod postgres;
+mod scd2;
 mod selection;
 mod settings;
 pub mod shaping;

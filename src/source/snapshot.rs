@@ -32,6 +32,7 @@ pub enum ViewKind {
 pub trait SnapshotView: Send + Sync {
     fn position(&self) -> Position;
 
+    /// A time just after the view was taken. If it is aligned with the log, this is by the clock that dates the commits.
     fn taken_ms(&self) -> i64;
 
     /// Splits each table into chunks that together cover every row of this view. The plans are in the tables' order.

@@ -68,6 +68,9 @@ pub struct ReloadPlan<'a> {
     /// The columns whose old values may not convert to their new type. Empty unless the strategy is
     /// [`Strategy::UpdateInPlace`], which overwrites those values anyway.
     pub retyped: Vec<ColumnPair<'a>>,
+    /// A row that equals the snapshot's should stay as it is, so that its `__loaded_at` shows no change. That does not
+    /// go for a row that is adopted or marked as deleted. A target that cannot compare the rows may replace them.
+    pub keeps_equal_rows: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -104,6 +107,16 @@ pub enum Merge {
     SoftDeleteMissing,
     /// Upsert the snapshot, and delete the missing rows but for the adopted ones, which have no `__transaction_order`.
     KeepAdopted,
+    /// Add a version for each row of the snapshot that differs from the current version of its key.
+    AddVersions(MissingVersions),
+}
+
+/// What happens to a current version that is missing from the snapshot.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MissingVersions {
+    End,
+    EndUnlessAdopted,
+    Keep,
 }
 
 /// What the existing rows are worth while a table's columns change.
@@ -180,10 +193,13 @@ impl<'a> ReloadPlan<'a> {
             may_hold_other_rows: false,
             cleared: ClearedColumns::default(),
             retyped: Vec::new(),
+            keeps_equal_rows: earlier.is_some_and(|earlier| can_keep_equal_rows(earlier, table, strategy)),
         };
         let Some(earlier) = earlier.filter(|_| plan.only_rows.is_none()) else { return Ok(plan) };
 
-        let has_same_key = table.has_key_of(earlier) && earlier.is_append_only() == table.is_append_only();
+        let has_same_key = table.has_key_of(earlier)
+            && earlier.is_append_only() == table.is_append_only()
+            && earlier.keeps_versions() == table.keeps_versions();
         plan.drops_key = !earlier.key.is_empty() && !has_same_key;
         plan.may_hold_other_rows = table.is_member() && policy == OnExistingTable::Adopt;
         if plan.existing_rows() == ExistingRows::Kept {
@@ -203,6 +219,26 @@ impl<'a> ReloadPlan<'a> {
             Strategy::UpdateInPlace | Strategy::Merge(_) => ExistingRows::Kept,
         }
     }
+}
+
+/// Rows can be compared only by key, and only if they are stored as before. `Scd2` compares them in any case.
+fn can_keep_equal_rows(earlier: &Table, table: &Table, strategy: Strategy) -> bool {
+    let has_one_row_per_key =
+        |table: &Table| !table.key.is_empty() && !table.is_append_only() && !table.keeps_versions();
+    let is_stored_alike = |(old, new): (&Column, &Column)| {
+        (&old.target, old.stored_kind(), &old.canonical_type, old.is_dropped())
+            == (&new.target, new.stored_kind(), &new.canonical_type, new.is_dropped())
+    };
+    let (old, new) = (&earlier.shaping, &table.shaping);
+    !matches!(strategy, Strategy::Merge(Merge::Skip | Merge::Append))
+        && has_one_row_per_key(earlier)
+        && has_one_row_per_key(table)
+        && table.has_key_of(earlier)
+        && earlier.columns.len() == table.columns.len()
+        && earlier.columns.iter().zip(&table.columns).all(is_stored_alike)
+        && (&old.derived, &old.hidden, &old.calculated) == (&new.derived, &new.hidden, &new.calculated)
+        && (earlier.type_mapping, &earlier.layout) == (table.type_mapping, &table.layout)
+        && earlier.has_soft_deletes() == table.has_soft_deletes()
 }
 
 fn choose_strategy(
@@ -231,12 +267,19 @@ fn choose_strategy(
 
     let earlier = earlier.filter(|_| !existing.changes_merging);
     let has_key = !table.key.is_empty();
-    let can_update = has_key && !table.is_append_only() && earlier.is_none_or(|earlier| table.has_key_of(earlier));
+    let can_update = has_key
+        && !table.is_append_only()
+        && !table.keeps_versions()
+        && earlier.is_none_or(|earlier| table.has_key_of(earlier) && !earlier.keeps_versions());
+    let add_versions = |missing| Strategy::Merge(Merge::AddVersions(missing));
     Ok(match KeptRows::of(earlier, table, policy, adopts) {
         KeptRows::Nothing if existing.is_referenced && can_update => Strategy::UpdateInPlace,
         KeptRows::Nothing => Strategy::Empty,
         KeptRows::Untouched => Strategy::Merge(Merge::Skip),
         KeptRows::History => Strategy::Merge(Merge::AppendToHistory),
+        KeptRows::Versions => add_versions(MissingVersions::End),
+        KeptRows::Adopted if table.keeps_versions() => add_versions(MissingVersions::EndUnlessAdopted),
+        KeptRows::Unreplaced if table.keeps_versions() => add_versions(MissingVersions::Keep),
         KeptRows::SoftDeleted if has_key => Strategy::Merge(Merge::SoftDeleteMissing),
         KeptRows::SoftDeleted => Strategy::Merge(Merge::ReplaceLiveRows),
         KeptRows::Unreplaced if has_key => Strategy::Merge(Merge::KeepMissing),
@@ -257,6 +300,13 @@ fn choose_partial_strategy(
     }
     let matches_keys = !table.key.is_empty() && !table.is_append_only();
     let may_have_adopted_rows = matches_keys && policy == OnExistingTable::Adopt;
+    if table.keeps_versions() {
+        return Ok(Strategy::Merge(Merge::AddVersions(match (reload.replaces_rows, may_have_adopted_rows) {
+            (false, _) => MissingVersions::Keep,
+            (true, true) => MissingVersions::EndUnlessAdopted,
+            (true, false) => MissingVersions::End,
+        })));
+    }
     if !reload.replaces_rows {
         let may_have_same_keys = matches_keys && table.keeps_removed_rows() || may_have_adopted_rows;
         return Ok(Strategy::Merge(if may_have_same_keys { Merge::KeepMissing } else { Merge::Append }));
@@ -311,6 +361,7 @@ mod tests {
         for word in words.split_whitespace() {
             match word {
                 "history" => table.loading.mode = LoadingMode::AppendOnly,
+                "versions" => table.loading.mode = LoadingMode::Scd2,
                 "soft" => table.loading.deletes = Deletes::Soft,
                 "ignores-truncates" => table.loading.truncates = Truncates::Ignore,
                 "keyless" => table.key.clear(),
@@ -375,6 +426,12 @@ mod tests {
             (Some("ignores-truncates"), "ignores-truncates", Fail, "ours", Merge(KeepMissing)),
             (Some("history"), "history", Fail, "ours", Merge(AppendToHistory)),
             (Some("history"), "history discard", Fail, "ours", Empty),
+            (Some(""), "versions", Fail, "ours referenced", Empty),
+            (Some("versions"), "versions", Fail, "ours", Merge(AddVersions(MissingVersions::End))),
+            (Some("versions"), "versions", Adopt, "ours", Merge(AddVersions(MissingVersions::EndUnlessAdopted))),
+            (None, "versions", Adopt, "theirs", Merge(AddVersions(MissingVersions::Keep))),
+            (Some("versions"), "versions discard", Fail, "ours", Empty),
+            (Some("versions"), "", Adopt, "ours referenced", Empty),
             (None, "member", Fail, "ours converts no-source", Convert),
             (None, "member", Adopt, "ours converts no-source", Convert),
             (None, "member", Replace, "unknown converts no-source", Convert),

@@ -10,7 +10,7 @@ pub struct Expected {
     /// Every row of the target table, with `__deleted` and `__op` if the table has them.
     pub rows: Vec<Row>,
     /// The source's rows, from which an update gets the large values that it does not send.
-    source: Vec<Row>,
+    pub source: Vec<Row>,
     /// The target is plain files. It never changes a row, and never looks up a value in one.
     is_write_only: bool,
     has_snapshot: bool,
@@ -22,14 +22,31 @@ impl Expected {
     }
 
     pub fn snapshot(&mut self, table: &Table, rows: &[(Op, Row)]) {
+        let before = self.source.clone();
         if self.has_snapshot {
             self.truncate(table);
         }
         self.has_snapshot = true;
-        self.load(table, rows);
+        self.apply(table, rows);
+        self.add_versions(table, &before);
     }
 
+    /// The changes are those of one transaction.
     pub fn load(&mut self, table: &Table, changes: &[(Op, Row)]) {
+        let truncates = changes.iter().any(|(op, _)| *op == Op::Truncate);
+        let before = if truncates { Vec::new() } else { self.source.clone() };
+        self.apply(table, changes);
+        self.add_versions(table, &before);
+    }
+
+    /// An `Scd2` table gets a row for each of the source's rows that is not among those from `before`.
+    fn add_versions(&mut self, table: &Table, before: &[Row]) {
+        if table.keeps_versions() {
+            self.rows.extend(self.source.iter().filter(|row| !before.contains(row)).cloned());
+        }
+    }
+
+    fn apply(&mut self, table: &Table, changes: &[(Op, Row)]) {
         if self.is_write_only {
             self.source.clear();
         }
@@ -58,7 +75,7 @@ impl Expected {
             self.store(table, Op::Truncate, Row::new());
         } else if table.has_soft_deletes() {
             self.rows.iter_mut().for_each(|row| mark_deleted(row, true));
-        } else {
+        } else if !table.keeps_versions() {
             self.rows.clear();
         }
     }
@@ -67,7 +84,9 @@ impl Expected {
     fn delete(&mut self, table: &Table, key: &Row) -> Option<Row> {
         if table.is_append_only() {
             self.store(table, Op::Delete, key.clone());
-        } else if let Some(old) = take(table, &mut self.rows, key).filter(|_| table.has_soft_deletes()) {
+        } else if !table.keeps_versions()
+            && let Some(old) = take(table, &mut self.rows, key).filter(|_| table.has_soft_deletes())
+        {
             self.store(table, Op::Delete, old);
         }
         take(table, &mut self.source, key)
@@ -76,7 +95,7 @@ impl Expected {
     fn write(&mut self, table: &Table, op: Op, mut row: Row, mut old: Option<Row>) {
         if !table.key.is_empty() {
             old = old.or(take(table, &mut self.source, &row));
-            if !table.is_append_only() {
+            if !table.is_append_only() && !table.keeps_versions() {
                 take(table, &mut self.rows, &row);
             }
         }
@@ -84,7 +103,9 @@ impl Expected {
         let mut old = old.unwrap_or_default();
         row.extend(unchanged.iter().filter_map(|(name, _)| old.remove_entry(name)));
         self.source.push(row.clone());
-        self.store(table, op, row);
+        if !table.keeps_versions() {
+            self.store(table, op, row);
+        }
     }
 
     fn store(&mut self, table: &Table, op: Op, mut row: Row) {
@@ -129,6 +150,7 @@ mod tests {
     fn each_mode_keeps_what_the_manual_says() {
         assert_eq!(outcome(|_| {}, false), ["3 a", "1 c"]);
         assert_eq!(outcome(|table| table.loading.deletes = Deletes::Soft, false), ["f 3 a", "t 2 b", "f 1 c"]);
+        assert_eq!(outcome(|table| table.loading.mode = LoadingMode::Scd2, false), ["1 a", "2 b", "3 a", "1 c"]);
         let history = |table: &mut Table| table.loading.mode = LoadingMode::AppendOnly;
         assert_eq!(
             outcome(history, false),

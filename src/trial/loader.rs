@@ -25,6 +25,7 @@ pub struct Loader {
     epoch: BatchId,
     /// Numbers generations, changes, batches and positions alike.
     counter: i64,
+    last_time_ms: i64,
     live: Option<Box<dyn Target>>,
     staging: Option<Box<dyn Target>>,
 }
@@ -38,13 +39,19 @@ struct Load<'a> {
 
 impl Loader {
     pub fn new(connector: Connector, river: String) -> Self {
-        Self { connector, river, epoch: 0, counter: 1, live: None, staging: None }
+        Self { connector, river, epoch: 0, counter: 1, last_time_ms: 0, live: None, staging: None }
     }
 
     /// Drops the connections, whatever they are doing. The next call opens new ones.
     pub fn disconnect(&mut self) {
         self.live = None;
         self.staging = None;
+    }
+
+    /// No two loads get the same time, since an `Scd2` table would take them for one transaction.
+    fn next_time_ms(&mut self) -> i64 {
+        self.last_time_ms = now_ms().max(self.last_time_ms + 1);
+        self.last_time_ms
     }
 
     /// Opens the connections of a new worker, and returns the checkpoints that it finds.
@@ -93,7 +100,7 @@ impl Loader {
         self.counter += Generation::WIDTH;
         let table = &*table;
         let staged = self.checkpoint(TableRole::Staging, table);
-        let metadata = ChangeMetadata::of_snapshot(table.generation, staged.position, now_ms());
+        let metadata = ChangeMetadata::of_snapshot(table.generation, staged.position, self.next_time_ms());
 
         let staging = self.connection(TableRole::Staging).await?;
         staging.begin().await?;
@@ -132,7 +139,7 @@ impl Loader {
             transaction: Some(self.counter),
             order: self.counter,
             position: Position(self.counter as u64),
-            time_ms: now_ms(),
+            time_us: self.next_time_ms() * 1000,
         };
         self.counter += changes.len() as i64;
         let changes = fold(table, vec![encode(&table.columns, changes, metadata)?], Position::START..Position::MAX);

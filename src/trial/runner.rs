@@ -104,15 +104,23 @@ impl Runner<'_> {
     }
 
     async fn compare(&mut self) -> Result<()> {
-        let stored = Arc::new(as_stored(&self.table));
+        self.compare_rows(as_stored(&self.table), self.expected.rows.clone()).await?;
+        if self.table.keeps_versions() {
+            self.compare_rows(self.table.clone(), self.expected.source.clone()).await?;
+        }
+        Ok(())
+    }
+
+    async fn compare_rows(&mut self, stored: Table, rows: Vec<Row>) -> Result<()> {
+        let stored = Arc::new(stored);
         let (expected, found) = if let Connector::Lake(lake) = self.connector
             && let LakeFormat::Files(files) = &lake.format
         {
-            (text_rows(&stored, &self.expected.rows), published::read(&lake.location, files, &stored).await?)
+            (text_rows(&stored, &rows), published::read(&lake.location, files, &stored).await?)
         } else {
             let ReadBack { layout, pages } = self.loader.connection(TableRole::Live).await?.read_back(&stored).await?;
             let found: Vec<TextRow> = pages.try_concat().await?;
-            let rows: Vec<_> = self.expected.rows.iter().map(|row| (Op::Snapshot, row.clone())).collect();
+            let rows: Vec<_> = rows.into_iter().map(|row| (Op::Snapshot, row)).collect();
             (layout.print_rows(encode(&stored.columns, &rows, ChangeMetadata::default())?)?, found)
         };
         first_difference(&stored, expected, found).map_or(Ok(()), |difference| Err(check_failed(&difference)))

@@ -94,7 +94,7 @@ impl Collector {
                 json!(change.transaction),
                 json!(change.order),
                 json!(change.position.0),
-                json!(change.time_ms),
+                json!(change.time_ms()),
             ]);
             self.bytes += event.iter().map(|cell| size_of::<Json>() + cell.as_str().map_or(0, str::len)).sum::<usize>();
             self.events.push(event);

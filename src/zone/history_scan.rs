@@ -90,7 +90,7 @@ impl Zone {
         let mut first = None;
         for part in batch.manifest.parts.iter().filter(|part| part.is_changes()) {
             let rows = self.read_part(Some(batch), part, &[]).await?;
-            let later = (0..rows.len()).map(|row| rows.metadata(row)).filter(|change| change.time_ms > time_ms);
+            let later = (0..rows.len()).map(|row| rows.metadata(row)).filter(|change| change.time_ms() > time_ms);
             first = later.map(|change| change.position).chain(first).min();
         }
         Ok(first)

@@ -10,8 +10,10 @@ mod postgres;
 pub mod restamps;
 pub mod schemas;
 pub mod shaping;
+pub mod stamps;
 pub mod stored_types;
 pub mod types;
+pub mod versions;
 
 pub use pipeline::Pipeline;
 
@@ -85,7 +87,9 @@ macro_rules! target_suite {
             partitions::only_the_partition_that_came_or_went_is_loaded,
             parts::only_the_matching_rows_are_reloaded,
             restamps::a_row_whose_values_change_gets_a_later_stamp,
-            shaping::rules_apply_or_are_refused
+            shaping::rules_apply_or_are_refused,
+            stamps::a_reload_stamps_only_the_rows_that_differ,
+            versions::scd2_shows_each_state_that_the_source_had
         }
     };
     ($attach:expr; $($module:ident::$test:ident),*) => {$(

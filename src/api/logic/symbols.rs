@@ -119,6 +119,12 @@ impl Symbols {
                 if table_name(name, sample) == Ok(None) {
                     return refuse(format!("{at}.table"), "must be schema.table, such as mart.totals");
                 }
+                if mode == LoadingMode::Scd2 {
+                    return refuse(
+                        format!("{at}.loadingMode"),
+                        "must be Overwrite, AppendOnly or UpsertMerge. Only a River has Scd2.",
+                    );
+                }
                 if mode == LoadingMode::UpsertMerge && key.is_empty() {
                     return refuse(at, "UpsertMerge needs key. Set it to the columns that identify a row.");
                 }

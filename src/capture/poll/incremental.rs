@@ -40,7 +40,7 @@ impl Capture {
 
         let order = table.generation.0 + Generation::WIDTH + self.zone.state().head as i64;
         let mut changes =
-            PolledChanges::new(table, ChangeMetadata { transaction: None, order, position, time_ms: now_ms() });
+            PolledChanges::new(table, ChangeMetadata { transaction: None, order, position, time_us: now_ms() * 1000 });
         let can_leave_filter = !changes.only_inserts && !table.key.is_empty();
         let filtered_out = if can_leave_filter { FilteredOut::ReturnKeys } else { FilteredOut::Omit };
         let mut deduplicator = Deduplicator::new(&before);
@@ -130,7 +130,7 @@ impl PolledChanges {
         }
         let counts = std::mem::take(&mut self.counts);
         let (table, content) =
-            (self.table.clone(), PartContent::Changes { counts, first_commit_ms: self.metadata.time_ms });
+            (self.table.clone(), PartContent::Changes { counts, first_commit_ms: self.metadata.time_ms() });
         let encoding = tokio::task::spawn_blocking(move || EncodedPart::new(&table, content, rows));
         let part = encoding.await.map_err(Error::internal)??;
         zone.check_free_space(part.size(), SpacePriority::Snapshot)?;

@@ -78,7 +78,7 @@ impl ChangeSink for OpenBatch {
         if has_ended || self.tracker.is_marked_for_resync(&table.name) {
             return;
         }
-        let new_buffer = || ChangeBuffer::new(table.clone(), metadata.time_ms);
+        let new_buffer = || ChangeBuffer::new(table.clone(), metadata.time_ms());
         let buffer = self.buffers.entry(table.generation).or_insert_with(new_buffer);
         let bytes_before = buffer.bytes();
         metadata.order = self.tracker.next_order;

@@ -38,7 +38,7 @@ pub struct PendingQueue {
 impl ChangeBuffer {
     pub fn new(table: Arc<Table>, first_commit_ms: i64) -> Self {
         Self {
-            rows: RowsBuilder::with_metadata(&table.columns),
+            rows: RowsBuilder::for_changes_of(&table),
             counts: ChangeCounts::default(),
             first_commit_ms,
             key_indexes: table.key_indexes(),

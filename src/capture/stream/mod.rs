@@ -186,7 +186,7 @@ impl StreamLoop {
     }
 
     fn report_first_change(&self) {
-        let commit_ms = self.stream.open_transaction().map(|transaction| transaction.time_ms);
+        let commit_ms = self.stream.open_transaction().map(|transaction| transaction.time_ms());
         self.capture.state.status.update(|status| status.uncaptured_since_ms = commit_ms);
     }
 

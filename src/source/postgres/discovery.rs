@@ -87,6 +87,7 @@ impl CatalogRead {
         tables
             .extend(selection.refused.into_iter().map(|(name, error)| (name, (TableSettings::default(), Err(error)))));
         let matched_rules = shaping::apply_rules(session, plan, &mut tables, &history.matched).await?;
+        crate::source::scd2::check_tables(&mut tables, plan);
 
         let existing = catalog.classes.values().map(|class| class.name.clone());
         Ok(Self {

@@ -52,7 +52,7 @@ mod tests {
                 transaction: Some(id),
                 order: 0,
                 position: Position(position),
-                time_ms: 0,
+                time_us: 0,
             })
         };
         assert_eq!([(99, 9), (99, 8), (99, 10), (100, 9)].map(has_seen), [true, false, false, false]);

@@ -60,10 +60,12 @@ impl CurrentRows {
         let (deleted, source) = (schema.index_of(metadata::DELETED), schema.index_of(metadata::SOURCE));
         // A trial lists `__deleted` among the table's columns, to see the deleted rows too.
         let deleted = deleted.filter(|_| self.table.columns.iter().all(|column| column.target != metadata::DELETED));
+        let is_current_version = schema.index_of(metadata::IS_CURRENT).filter(|_| self.table.keeps_versions());
         let member = source.zip(self.projection.member.as_deref());
         let is_current = |&i: &usize| {
             is_latest[i]
                 && deleted.is_none_or(|deleted| rows.value(deleted, i) != Value::Bool(true))
+                && is_current_version.is_none_or(|is_current| rows.value(is_current, i) == Value::Bool(true))
                 && member.is_none_or(|(source, member)| rows.value(source, i) == Value::Text(member))
         };
         let names = self.table.columns.iter().map(|column| &*column.target).chain([metadata::TRANSACTION_ORDER]);

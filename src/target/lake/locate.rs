@@ -18,7 +18,7 @@ use crate::model::{Result, Value, metadata};
 pub struct RowLocation {
     pub file: Arc<DataFile>,
     pub row: u32,
-    /// Higher for a later row. It is even if the row's `__deleted` is true, and odd otherwise.
+    /// Higher for a later row. It is even if the row's `__deleted` is true or its `__is_current` is false.
     pub rank: i64,
 }
 
@@ -28,6 +28,15 @@ impl RowLocation {
     }
 
     pub fn transaction_order(&self) -> i64 {
+        self.rank >> 1
+    }
+
+    pub fn is_current_version(&self) -> bool {
+        !self.is_marked_deleted()
+    }
+
+    /// The end of this version, or its start if it is current.
+    pub fn latest_time_us(&self) -> i64 {
         self.rank >> 1
     }
 }
@@ -72,8 +81,13 @@ impl PendingVersion {
 
     /// Adds the files that the index does not cover yet. Returns `None` if the index was damaged and has been reset.
     pub async fn update_index(&mut self, folder: &str, key: &[LakeColumn]) -> Result<Option<&mut KeyIndex>> {
-        let ranked = [metadata::DELETED, metadata::TRANSACTION_ORDER].map(|name| self.schema.index_of(name));
-        let ranked = ranked.into_iter().collect::<Option<Vec<_>>>().unwrap_or_default();
+        let has_versions = self.has_versions;
+        let ranked: &[&str] = match has_versions {
+            true => &[metadata::IS_CURRENT, metadata::VALID_FROM, metadata::VALID_TO],
+            false => &[metadata::DELETED, metadata::TRANSACTION_ORDER],
+        };
+        let ranked =
+            ranked.iter().map(|name| self.schema.index_of(name)).collect::<Option<Vec<_>>>().unwrap_or_default();
         let columns: Vec<_> = key.iter().chain(ranked.iter().map(|&i| &self.schema.columns[i])).cloned().collect();
         // The index is taken out of `self` so that an error drops it, because it may then cover only part of a file.
         let mut index = match self.index.take().filter(|index| index.matches(folder, &columns)) {
@@ -90,7 +104,7 @@ impl PendingVersion {
             let rows = file.all_rows();
             let mut reader = self.read(&(file, rows), &columns).await?;
             while let Some(chunk) = reader.next().await? {
-                index.add(entries(id, key, &chunk)?).await?;
+                index.add(entries(id, key, &chunk, has_versions)?).await?;
             }
             if !index.end_file(id, &live).await? {
                 self.index = Some(index);
@@ -101,14 +115,18 @@ impl PendingVersion {
     }
 }
 
-/// Returns a chunk's index entries. The chunk has the key columns, optionally followed by `__deleted` and
-/// `__transaction_order`.
-fn entries(file: u64, key: &[LakeColumn], chunk: &Chunk) -> Result<Vec<IndexEntry>> {
+/// Returns a chunk's index entries. The chunk has the key columns, optionally followed by those that give the rank.
+fn entries(file: u64, key: &[LakeColumn], chunk: &Chunk, has_versions: bool) -> Result<Vec<IndexEntry>> {
     let (keys, ranks) = chunk.arrays.split_at(key.len());
     let ranks = (!ranks.is_empty()).then(|| as_rows(ranks)).transpose()?;
-    let rank = |i| match ranks.as_ref().map(|ranks| (ranks.value(0, i), ranks.value(1, i))) {
-        Some((deleted, Value::Int64(order))) => order.wrapping_mul(2) + i64::from(deleted != Value::Bool(true)),
-        _ => 1,
+    let rank = |i| {
+        let Some(ranks) = &ranks else { return 1 };
+        let is_set = ranks.value(0, i) == Value::Bool(true);
+        let (number, is_live) = match has_versions {
+            true => (ranks.value(if is_set { 1 } else { 2 }, i), is_set),
+            false => (ranks.value(1, i), !is_set),
+        };
+        if let Value::Int64(number) = number { number.wrapping_mul(2) + i64::from(is_live) } else { 1 }
     };
     let numbered = keys_of(key, keys)?.into_iter().zip(&chunk.rows).enumerate();
     Ok(numbered.map(|(i, (key, &row))| IndexEntry { key, file, row, rank: rank(i) }).collect())

@@ -15,6 +15,8 @@ type ByTarget = BTreeMap<TableName, Vec<usize>>;
 
 /// A merge that copies more of its table's rows than this runs alone.
 const MAX_COPIED_ROWS: usize = 100;
+/// So does a reload that compares more rows than this with the table's.
+const MAX_COMPARED_ROWS: u64 = 10_000;
 
 impl Lake {
     pub(super) async fn merge_tables(&mut self, merges: &[TableMerge<'_>]) -> Result<(), TableFailure> {
@@ -85,10 +87,18 @@ impl Lake {
     ) -> Result<(), TableFailure> {
         let by_target = self.add_live_tables(reloads.iter().map(|reload| reload.table).collect()).await?;
         self.read_staging_tables(reloads).await?;
-        for round in rounds(by_target, |index| may_rewrite_rows(&reloads[index], policy)) {
+        let needs_memory =
+            |index| may_rewrite_rows(&reloads[index], policy) || self.compares_many_rows(&reloads[index]);
+        for round in rounds(by_target, needs_memory) {
             self.reload_round(reloads, policy, round).await?;
         }
         Ok(())
+    }
+
+    fn compares_many_rows(&self, reload: &TableReload<'_>) -> bool {
+        let staging = self.staging_tables.get(&self.state_store.staging_key(reload.table));
+        let files = staging.iter().flat_map(|staging| staging.pending.files.values());
+        reload.earlier.is_some() && files.map(|file| u64::from(file.rows)).sum::<u64>() > MAX_COMPARED_ROWS
     }
 
     async fn reload_round(
@@ -170,11 +180,13 @@ fn rounds(by_target: ByTarget, copies_rows: impl Fn(usize) -> bool) -> Vec<ByTar
     together.chunks(CONCURRENT_REQUESTS).chain(alone.chunks(1)).map(|round| round.iter().cloned().collect()).collect()
 }
 
-/// Soft deletes and unchanged TOAST values are written by copying the table's rows.
+/// Soft deletes, ended versions and unchanged TOAST values are written by copying the table's rows.
 fn copies_many_rows(&TableMerge { table, changes, .. }: &TableMerge) -> bool {
     let with_toast = changes.writes.iter().filter(|write| write.image.unchanged_toast.is_some()).count();
-    let marked = if table.has_soft_deletes() { changes.removals.len() } else { 0 };
-    with_toast + marked > MAX_COPIED_ROWS || table.has_soft_deletes() && changes.truncate.is_some()
+    let keeps_removed_rows = table.has_soft_deletes() || table.keeps_versions();
+    let removed = if keeps_removed_rows { changes.removals.len() } else { 0 };
+    let replaced = if table.keeps_versions() { changes.writes.len() } else { 0 };
+    with_toast + removed + replaced > MAX_COPIED_ROWS || keeps_removed_rows && changes.truncate.is_some()
 }
 
 fn may_rewrite_rows(&TableReload { earlier, table, .. }: &TableReload, policy: OnExistingTable) -> bool {

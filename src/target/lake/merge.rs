@@ -7,6 +7,7 @@ use arrow_select::interleave::interleave;
 
 use super::{
     PendingVersion, as_rows, diverged,
+    equal_rows::RowsByFile,
     locate::{RowLocation, by_file},
     pending::FileRows,
     projection::{Projection, copied_toast_bytes, length, split_by_size},
@@ -14,8 +15,7 @@ use super::{
 };
 use crate::{
     model::{
-        BackfillMode, ChangeMetadata, ChangeSet, Error, LoadingMode, Op, Result, RowMatcher, Rows, Table, Value, Write,
-        metadata,
+        BackfillMode, ChangeMetadata, ChangeSet, Error, Op, Result, RowMatcher, Rows, Table, Value, Write, metadata,
     },
     target::{
         TableRole,
@@ -31,20 +31,27 @@ pub struct TableLoader<'a> {
     index_folder: String,
     /// In a partial reload, the rows that the `select` methods are limited to.
     pub only_rows: Option<RowMatcher>,
+    /// In a reload, the rows that stay because they equal the snapshot's. The `select` methods leave them out.
+    pub equal_rows: RowsByFile,
 }
 
 impl<'a> TableLoader<'a> {
     pub fn new(pending: &'a mut PendingVersion, table: &'a Table, role: TableRole, now: i64) -> Result<Self> {
+        pending.has_versions = table.keeps_versions();
         Ok(Self {
             projection: Projection::new(pending, table, now)?,
             pending,
             table,
             index_folder: index_folder(table, role),
             only_rows: None,
+            equal_rows: RowsByFile::new(),
         })
     }
 
     pub async fn merge(&mut self, changes: &ChangeSet) -> Result<()> {
+        if self.table.keeps_versions() {
+            return self.merge_versions(changes).await;
+        }
         let owns_files = self.pending.capabilities.owns_files;
         let (with_toast, complete_writes): (Vec<_>, Vec<_>) =
             changes.writes.iter().partition(|write| owns_files && write.image.old_key_row().is_some());
@@ -71,7 +78,7 @@ impl<'a> TableLoader<'a> {
         self.write(changes, &changes.writes.iter().collect::<Vec<_>>()).await
     }
 
-    async fn write(&mut self, changes: &ChangeSet, writes: &[&Write]) -> Result<()> {
+    pub async fn write(&mut self, changes: &ChangeSet, writes: &[&Write]) -> Result<()> {
         let rows: Vec<_> = writes.iter().map(|write| ChangeRow::from(*write)).collect();
         for piece in split_by_size(&rows, |row| copied_toast_bytes(changes, row)) {
             self.pending.write(self.projection.arrays(changes, piece)?).await?;
@@ -84,13 +91,13 @@ impl<'a> TableLoader<'a> {
         self.pending.arrange().await?;
         let table = self.table;
         let becomes_live_index = !table.is_member() && table.partial_reload.is_none();
-        if table.loading.mode == LoadingMode::UpsertMerge && !table.key.is_empty() && becomes_live_index {
+        if table.merges_changes() && !table.key.is_empty() && becomes_live_index {
             self.pending.update_index(&self.index_folder, &self.projection.key()).await?;
         }
         Ok(())
     }
 
-    async fn locate(&mut self, keys: &[u128]) -> Result<HashMap<u128, Vec<RowLocation>>> {
+    pub async fn locate(&mut self, keys: &[u128]) -> Result<HashMap<u128, Vec<RowLocation>>> {
         self.pending.locate(&self.index_folder, &self.projection.key(), keys).await
     }
 
@@ -157,13 +164,21 @@ impl<'a> TableLoader<'a> {
         let is_wanted = |rows: &Rows, i| {
             self.only_rows.as_ref().is_none_or(|only| only.matches(|index| rows.value(read_indexes[index], i)))
         };
-        self.pending
+        let mut selected = self
+            .pending
             .select(&columns, |rows, i| predicate(rows.value(0, i)) && is_own(rows, i) && is_wanted(rows, i))
-            .await
+            .await?;
+        selected.retain_mut(|(file, rows)| {
+            if let Some(equal) = self.equal_rows.get(&file.key) {
+                *rows -= equal;
+            }
+            !rows.is_empty()
+        });
+        Ok(selected)
     }
 
     pub async fn delete_all(&mut self) -> Result<()> {
-        if self.projection.member.is_none() && self.only_rows.is_none() {
+        if self.projection.member.is_none() && self.only_rows.is_none() && self.equal_rows.is_empty() {
             self.pending.clear();
             return Ok(());
         }
@@ -212,9 +227,9 @@ impl<'a> TableLoader<'a> {
         self.pending.copy(file_rows, &projection.columns, set_deleted).await
     }
 
-    /// Finds the row that holds each write's unchanged TOAST values. In an append-only table, that is the latest row
-    /// with the key.
-    async fn find_origins(&mut self, changes: &ChangeSet, writes: &[&Write]) -> Result<Vec<RowLocation>> {
+    /// Finds the row that holds each write's unchanged TOAST values. In a table with a history, that is the latest
+    /// row with the key.
+    pub async fn find_origins(&mut self, changes: &ChangeSet, writes: &[&Write]) -> Result<Vec<RowLocation>> {
         let rows: Vec<_> =
             writes.iter().filter_map(|write| write.image.old_key_row()).map(ChangeRow::removed).collect();
         let keys = self.projection.keys(changes, &rows)?;
@@ -223,13 +238,13 @@ impl<'a> TableLoader<'a> {
             .filter_map(|(key, locations)| Some((key, locations.into_iter().max_by_key(|location| location.rank)?)))
             .collect();
         let origin = |key| {
-            last.get(key).filter(|location| !self.table.is_append_only() || !location.is_marked_deleted()).cloned()
+            last.get(key).filter(|location| self.table.has_soft_deletes() || !location.is_marked_deleted()).cloned()
         };
         keys.iter().map(origin).collect::<Option<_>>().ok_or_else(|| missing_rows(self.table))
     }
 
     /// Writes rows whose unchanged TOAST values are copied from the old rows at `origins`.
-    async fn write_with_unchanged_toast(
+    pub async fn write_with_unchanged_toast(
         &mut self,
         changes: &ChangeSet,
         writes: &[&Write],

@@ -11,6 +11,7 @@ mod arrange;
 mod arrays;
 mod checkpoints;
 mod current_rows;
+mod equal_rows;
 mod format;
 mod history;
 mod index;
@@ -34,6 +35,7 @@ mod state_store;
 mod store;
 mod trial;
 mod upgrade;
+mod versions;
 mod writer;
 
 use std::sync::Arc;

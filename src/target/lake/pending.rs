@@ -47,6 +47,8 @@ pub struct PendingVersion {
     pub unsorted: Vec<KeyedRows>,
     pub unsorted_bytes: usize,
     pub index: Option<KeyIndex>,
+    /// Whether this is an `Scd2` table, whose key index ranks the rows of a key by their times.
+    pub has_versions: bool,
 }
 
 impl PendingVersion {
@@ -68,6 +70,7 @@ impl PendingVersion {
             unsorted: Vec::new(),
             unsorted_bytes: 0,
             index: None,
+            has_versions: false,
         }
     }
 

@@ -1,12 +1,12 @@
 //! Projects the rows of a change set onto the columns of a lake table, as Arrow arrays. This module does no I/O.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use arrow_array::{ArrayRef, StringArray};
 
 use super::{LakeColumn, PendingVersion, arrays::nulls, diverged, index::keys_of};
 use crate::{
-    model::{ChangeMetadata, ChangeSet, Op, Result, Table, Value, metadata},
+    model::{ChangeMetadata, ChangeSet, Op, Result, RowRef, Table, Value, metadata},
     target::layout::{ChangeRow, FieldSource, Layout, TargetField},
 };
 
@@ -23,6 +23,8 @@ pub struct Projection {
     pub member: Option<String>,
     /// The load time, in microseconds since 1970.
     pub now: i64,
+    /// For each version that must begin later than its change set says: its metadata row, and its start.
+    pub later_starts: HashMap<RowRef, i64>,
 }
 
 impl Projection {
@@ -48,7 +50,7 @@ impl Projection {
             Some(_) => (0..columns.len()).filter(is_data).collect(),
             None => lake_indexes[..table.columns.len()].to_vec(),
         };
-        Ok(Self { layout, columns, fields, key, member: table.member_name(), now })
+        Ok(Self { layout, columns, fields, key, member: table.member_name(), now, later_starts: HashMap::new() })
     }
 
     pub fn key(&self) -> Vec<LakeColumn> {
@@ -70,8 +72,17 @@ impl Projection {
         (0..self.columns.len()).map(|lake_index| self.array(lake_index, changes, rows)).collect()
     }
 
-    fn array(&self, lake_index: usize, changes: &ChangeSet, rows: &[ChangeRow]) -> Result<ArrayRef> {
+    /// Returns the index of the column that gets its values from this source.
+    pub fn index_of(&self, source: FieldSource) -> Option<usize> {
+        self.fields.iter().position(|field| field.as_ref().is_some_and(|field| field.source == source))
+    }
+
+    pub fn array(&self, lake_index: usize, changes: &ChangeSet, rows: &[ChangeRow]) -> Result<ArrayRef> {
         match &self.fields[lake_index] {
+            Some(field) if field.source == FieldSource::ValidFrom && !self.later_starts.is_empty() => {
+                let start = |row: RowRef| self.later_starts.get(&row).copied().unwrap_or(changes.validity(row).from_us);
+                self.layout.array(field, rows.iter().map(|row| Value::Int64(start(row.metadata_row))))
+            }
             Some(field) => self.layout.column(field, changes, rows, self.now),
             None if self.columns[lake_index].name == metadata::UNCHANGED => {
                 Ok(Arc::new(rows.iter().map(|row| self.unchanged(row)).collect::<StringArray>()))
@@ -103,6 +114,20 @@ impl Projection {
             }
         }
         Ok(arrays)
+    }
+
+    /// Replaces the values of one metadata column in these rows.
+    pub fn set_column<'a>(
+        &self,
+        arrays: &mut [ArrayRef],
+        source: FieldSource,
+        values: impl IntoIterator<Item = Value<'a>>,
+    ) -> Result<()> {
+        let Some(lake_index) = self.index_of(source) else { return Ok(()) };
+        if let Some(field) = &self.fields[lake_index] {
+            arrays[lake_index] = self.layout.array(field, values)?;
+        }
+        Ok(())
     }
 
     /// Returns the truncate row that marks the start of a new generation in an append-only table.

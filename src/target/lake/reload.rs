@@ -3,11 +3,11 @@
 use roaring::RoaringBitmap;
 
 use super::{
-    LiveTable, LoadState, PendingVersion, Schema, checkpoint_key, history::History, index::keys_of, merge::TableLoader,
-    missing_file, run_concurrently, schema_evolution::SchemaEvolution, state_store::index_folder,
+    LiveTable, LoadState, PendingVersion, Schema, checkpoint_key, equal_rows::RowsByFile, history::History,
+    merge::TableLoader, missing_file, pending::FileRows, run_concurrently, schema_evolution::SchemaEvolution,
 };
 use crate::{
-    model::{ChangeMetadata, OnExistingTable, Result, RowMatcher, Table, Value, metadata},
+    model::{ChangeMetadata, OnExistingTable, Reason, Result, RowMatcher, Table, Value, metadata},
     target::{
         TableRole,
         reload_plan::{ExistingTable, Merge, Owner, ReloadPlan, Strategy},
@@ -60,13 +60,14 @@ impl LiveTable {
 
         staging.restamp_if_behind(&mut self.pending, now).await?;
         let only_rows = plan.only_rows.map(|rows| rows.matcher(table)).transpose()?;
+        let equal_rows = self.find_equal_rows(staging, &plan, table, only_rows.clone(), now).await?;
         match plan.strategy {
             Strategy::Convert => {
                 self.pending.schema = Schema { last_id: self.pending.schema.last_id, ..Schema::default() };
                 self.remove_all_rows();
             }
-            Strategy::Empty | Strategy::UpdateInPlace if only_rows.is_some() => {
-                self.loader(table, only_rows.clone(), now)?.delete_all().await?
+            Strategy::Empty | Strategy::UpdateInPlace if only_rows.is_some() || !equal_rows.is_empty() => {
+                self.loader(table, only_rows.clone(), now)?.keeping(equal_rows.clone()).delete_all().await?
             }
             Strategy::Create | Strategy::Empty | Strategy::UpdateInPlace => {
                 self.remove_own_rows(&plan, table, now).await?
@@ -80,12 +81,10 @@ impl LiveTable {
             evolution.restamp(now);
         }
         self.pending.evolve(&evolution).await?;
-        staging.evolve(&SchemaEvolution::by_name(&staging.schema, &evolution.schema)).await?;
-        staging.prepare_commit().await?;
-        check_files_exist(staging).await?;
+        prepare_snapshot(staging, &evolution.schema).await?;
 
         if let Strategy::Merge(merge) = plan.strategy {
-            self.loader(table, only_rows, now)?.prepare_kept_rows(merge, staging, metadata).await?;
+            self.loader(table, only_rows, now)?.keeping(equal_rows).prepare_kept_rows(merge, staging, metadata).await?;
         }
         self.pending.files.append(&mut staging.files);
         self.pending.deleted.extend(staging.deleted.drain());
@@ -93,6 +92,34 @@ impl LiveTable {
         self.pending.written.append(&mut staging.written);
         self.set_definition(table);
         Ok(())
+    }
+
+    /// Returns the rows that stay because they equal the snapshot's, and takes their copies out of the snapshot.
+    async fn find_equal_rows(
+        &mut self,
+        staging: &mut PendingVersion,
+        plan: &ReloadPlan<'_>,
+        table: &Table,
+        only_rows: Option<RowMatcher>,
+        now: i64,
+    ) -> Result<RowsByFile> {
+        let can_compare = plan.keeps_equal_rows && self.pending.capabilities.owns_files;
+        if !can_compare || self.evolution(plan.earlier, table)?.schema != self.pending.schema {
+            return Ok(RowsByFile::new());
+        }
+        prepare_snapshot(staging, &self.pending.schema).await?;
+        let mut loader = self.loader(table, only_rows, now)?;
+        let compared = async {
+            let candidates = loader.select_loaded_and_live().await?;
+            loader.keep_equal_rows(staging, candidates).await
+        };
+        match compared.await {
+            // A missing or unreadable file may be the very reason for the reload.
+            Err(error) if matches!(error.reason, Reason::TargetDiverged | Reason::TargetConflict) => {
+                Ok(RowsByFile::new())
+            }
+            compared => compared.map(|()| loader.equal_rows),
+        }
     }
 
     fn loader<'a>(&'a mut self, table: &'a Table, only_rows: Option<RowMatcher>, now: i64) -> Result<TableLoader<'a>> {
@@ -133,6 +160,11 @@ pub struct Reload<'a> {
 }
 
 impl TableLoader<'_> {
+    fn keeping(mut self, equal_rows: RowsByFile) -> Self {
+        self.equal_rows = equal_rows;
+        self
+    }
+
     /// Changes the existing rows so that adding the snapshot's files completes the merge.
     async fn prepare_kept_rows(
         &mut self,
@@ -158,6 +190,7 @@ impl TableLoader<'_> {
                 self.delete(loaded_rows).await?;
                 self.delete_replaced(staging).await
             }
+            Merge::AddVersions(missing) => self.reload_versions(staging, missing, metadata.time_us).await,
         }
     }
 
@@ -183,34 +216,31 @@ impl TableLoader<'_> {
 
     /// Deletes the rows whose keys the snapshot has.
     async fn delete_replaced(&mut self, staging: &mut PendingVersion) -> Result<()> {
-        const KEYS_PER_LOOKUP: usize = 1 << 18;
-        let (key, folder) = (self.projection.key(), index_folder(self.table, TableRole::Staging));
-        for live in self.select_all().await? {
-            let file = &live.0;
-            let mut reader = self.pending.read(&live, &key).await?;
-            let mut rows = Vec::new();
-            let mut keys = Vec::new();
-            let mut is_read = false;
-            while !is_read {
-                match reader.next().await? {
-                    Some(chunk) => {
-                        keys.extend(keys_of(&key, &chunk.arrays)?);
-                        rows.extend(chunk.rows);
-                    }
-                    None => is_read = true,
-                }
-                if is_read || keys.len() >= KEYS_PER_LOOKUP {
-                    let found = staging.locate(&folder, &key, &keys).await?;
-                    let replaced = rows.drain(..).zip(keys.drain(..)).filter(|(_, key)| found.contains_key(key));
-                    let replaced: RoaringBitmap = replaced.map(|(row, _)| row).collect();
-                    if !replaced.is_empty() {
-                        self.pending.delete((file.clone(), replaced)).await?;
-                    }
-                }
-            }
-        }
-        Ok(())
+        let all = self.select_all().await?;
+        let replaced = self.find_replaced(staging, all).await?;
+        self.delete(replaced).await
     }
+
+    /// Selects the rows that may stay if they equal the snapshot's: those that are neither adopted nor marked as deleted.
+    async fn select_loaded_and_live(&mut self) -> Result<Vec<FileRows>> {
+        let mut loaded = self.select(metadata::TRANSACTION_ORDER, |order| order != Value::Null).await?;
+        if self.table.has_soft_deletes() {
+            let live: RowsByFile =
+                self.select_live().await?.into_iter().map(|(file, rows)| (file.key.clone(), rows)).collect();
+            for (file, rows) in &mut loaded {
+                *rows &= live.get(&file.key).cloned().unwrap_or_default();
+            }
+            loaded.retain(|(_, rows)| !rows.is_empty());
+        }
+        Ok(loaded)
+    }
+}
+
+/// Gives the snapshot these columns, and puts all of its rows in files.
+async fn prepare_snapshot(staging: &mut PendingVersion, schema: &Schema) -> Result<()> {
+    staging.evolve(&SchemaEvolution::by_name(&staging.schema, schema)).await?;
+    staging.prepare_commit().await?;
+    check_files_exist(staging).await
 }
 
 /// Fails if a file of the snapshot is missing. No table version refers to these files yet, so another program may have

@@ -203,8 +203,9 @@ fn older_value(table: &Table, field: &TargetField) -> ColumnSource {
             .as_ref()
             .map(|text| table.columns[index].plain_number(text))
             .map_or(ColumnSource::Null, |text| ColumnSource::Constant(field.source_kind, text.into())),
-        FieldSource::Deleted => ColumnSource::Constant(ColumnKind::Bool, "f".into()),
-        _ => ColumnSource::Null,
+        metadata => metadata
+            .metadata_in_older_rows()
+            .map_or(ColumnSource::Null, |text| ColumnSource::Constant(field.source_kind, text.into())),
     }
 }
 

@@ -79,7 +79,7 @@ impl DataFileWriter {
         let parquet = parquet_writer(schema.clone(), properties.build()).map_err(Error::internal)?;
         let has_stats = |(index, column): &(usize, LakeColumn)| {
             *index < MAX_STATS_COLUMNS
-                || metadata::RESERVED.contains(&&*column.name)
+                || metadata::RESERVED.iter().chain(metadata::OF_VERSIONS).any(|name| *name == column.name)
                 || table.layout.columns().any(|name| *name == column.name)
         };
         // Parquet's statistics for a list describe its elements.

@@ -15,8 +15,8 @@ pub use json::comparable_json;
 pub use lists::{element_field, lists_as_text};
 
 use crate::model::{
-    ChangeMetadata, ChangeSet, Column, ColumnKind, Error, Op, Result, RowImage, RowRef, Table, TableName, TypeMapping,
-    VALUE_LIMIT, Value, Write, metadata,
+    BEFORE_HISTORY, ChangeMetadata, ChangeSet, Column, ColumnKind, Error, Op, Result, RowImage, RowRef, Table,
+    TableName, TypeMapping, VALUE_LIMIT, Validity, Value, VersionChange, Write, metadata,
 };
 
 /// What a format or a warehouse can hold.
@@ -72,6 +72,9 @@ pub enum FieldSource {
     LoadedAt,
     Deleted,
     Op,
+    ValidFrom,
+    ValidTo,
+    IsCurrent,
 }
 
 /// One row of a change set that is about to be stored.
@@ -90,6 +93,12 @@ impl<'a> From<&'a Write> for ChangeRow<'a> {
     }
 }
 
+impl<'a> From<&VersionChange<'a>> for ChangeRow<'a> {
+    fn from(change: &VersionChange<'a>) -> Self {
+        change.write.map_or(Self::removed(change.row), Self::from)
+    }
+}
+
 impl ChangeRow<'_> {
     /// Returns the row for a removal, which holds only a key and metadata.
     pub fn removed(row: RowRef) -> Self {
@@ -104,7 +113,30 @@ impl FieldSource {
         match (self, row.image) {
             (Self::Data(index), Some(image)) => changes.image_value(image, index),
             (Self::Data(index), None) => changes.value(row.metadata_row, index),
+            (Self::ValidFrom | Self::ValidTo | Self::IsCurrent, _) => {
+                self.validity_value(changes.validity(row.metadata_row))
+            }
             _ => self.metadata_value(row.op, changes.metadata(row.metadata_row), now),
+        }
+    }
+
+    /// Returns the value of one of the columns that say when a version is valid, or NULL for any other column.
+    pub fn validity_value(self, validity: Validity) -> Value<'static> {
+        match self {
+            Self::ValidFrom => Value::Int64(validity.from_us),
+            Self::ValidTo => validity.to_us.map_or(Value::Null, Value::Int64),
+            Self::IsCurrent => Value::Bool(validity.to_us.is_none()),
+            _ => Value::Null,
+        }
+    }
+
+    /// Returns the text form of a metadata column's value in the rows that existed before it was added, unless that is NULL.
+    pub fn metadata_in_older_rows(self) -> Option<&'static str> {
+        match self {
+            Self::Deleted => Some("f"),
+            Self::ValidFrom => Some(BEFORE_HISTORY),
+            Self::IsCurrent => Some("t"),
+            _ => None,
         }
     }
 
@@ -116,10 +148,13 @@ impl FieldSource {
             Self::Transaction => metadata.transaction.map_or(Value::Null, Value::Int64),
             Self::Order => Value::Int64(metadata.order),
             Self::Lsn => Value::Int64(metadata.position.0 as i64),
-            Self::Time => Value::Int64(metadata.time_ms),
+            Self::Time => Value::Int64(metadata.time_ms()),
             Self::LoadedAt => Value::Int64(now),
             Self::Deleted => Value::Bool(matches!(op, Op::Delete | Op::Truncate)),
             Self::Op => Value::Text(op.as_str()),
+            Self::ValidFrom | Self::ValidTo | Self::IsCurrent => {
+                self.validity_value(Validity::starting_at(metadata.time_us))
+            }
         }
     }
 }
@@ -165,6 +200,9 @@ impl Layout {
                 table.is_append_only() || table.has_soft_deletes(),
             ),
             (metadata::OP, ColumnKind::Text, FieldSource::Op, table.is_append_only()),
+            (metadata::VALID_FROM, ColumnKind::TimestampTz, FieldSource::ValidFrom, table.keeps_versions()),
+            (metadata::VALID_TO, ColumnKind::TimestampTz, FieldSource::ValidTo, table.keeps_versions()),
+            (metadata::IS_CURRENT, ColumnKind::Bool, FieldSource::IsCurrent, table.keeps_versions()),
         ];
         let metadata_fields = metadata_fields.into_iter().filter(|&(.., is_included)| is_included);
         let metadata_fields = metadata_fields.map(|(name, kind, fill, _)| TargetField {

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     model::{
         ColumnKind, ColumnLimit, Result, Table, TypeMapping, Value,
-        metadata::{DELETED, OP, TRANSACTION_ORDER as ORDER},
+        metadata::{DELETED, IS_CURRENT, OP, TRANSACTION_ORDER as ORDER},
     },
     postgres::{binary::output_text_sql, ident, literal},
     target::{
@@ -71,6 +71,9 @@ fn current_rows(table: &Table, relation: &str) -> String {
     let own = format!("{relation} t WHERE {}", member_filter_sql(table));
     if table.has_soft_deletes() {
         return format!("{own} AND {DELETED} IS NOT TRUE");
+    }
+    if table.keeps_versions() {
+        return format!("{own} AND {IS_CURRENT}");
     }
     if !table.is_append_only() {
         return own;

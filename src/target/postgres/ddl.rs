@@ -66,6 +66,9 @@ pub fn add_key(name: &TableName, table: &Table) -> String {
         (true, _) => keyless::create_row_index_for_new_table(&name, table),
         // This index finds a key's latest row, which holds the unchanged TOAST values of the next update.
         (false, true) => format!("CREATE INDEX ON {name} ({key}, {})", metadata::TRANSACTION_ORDER),
+        (false, false) if table.keeps_versions() => {
+            format!("ALTER TABLE {name} ADD PRIMARY KEY ({key}, {}), REPLICA IDENTITY DEFAULT", metadata::VALID_FROM)
+        }
         (false, false) => format!("ALTER TABLE {name} ADD PRIMARY KEY ({key}), REPLICA IDENTITY DEFAULT"),
     }
 }

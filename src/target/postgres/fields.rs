@@ -2,8 +2,8 @@
 
 use crate::{
     model::{
-        ChangeMetadata, ChangeSet, Column, ColumnKind, Op, Result, RowCondition, RowImage, RowRef, Table, TypeMapping,
-        Value, metadata, row_condition::Comparison,
+        BEFORE_HISTORY, ChangeMetadata, ChangeSet, Column, ColumnKind, Op, Result, RowCondition, RowImage, RowRef,
+        Table, TypeMapping, Value, calendar::print_timestamp, metadata, row_condition::Comparison,
     },
     postgres::{ident, literal},
 };
@@ -32,6 +32,9 @@ pub enum FieldContent {
     LoadedAt,
     Deleted,
     Op,
+    ValidFrom,
+    ValidTo,
+    IsCurrent,
 }
 
 /// Returns the type that a source column has in the target.
@@ -77,6 +80,12 @@ pub fn fields(table: &Table) -> Vec<Field> {
     }
     if table.is_append_only() {
         add_metadata(metadata::OP, "text", ColumnKind::Text, FieldContent::Op);
+    }
+    if table.keeps_versions() {
+        let timestamp = "timestamp with time zone";
+        add_metadata(metadata::VALID_FROM, timestamp, ColumnKind::TimestampTz, FieldContent::ValidFrom);
+        add_metadata(metadata::VALID_TO, timestamp, ColumnKind::TimestampTz, FieldContent::ValidTo);
+        add_metadata(metadata::IS_CURRENT, "boolean", ColumnKind::Bool, FieldContent::IsCurrent);
     }
     fields.extend(table.shaping.calculated.iter().map(|column| Field {
         name: column.target.clone(),
@@ -152,10 +161,13 @@ impl Field {
             }
             FieldContent::Order => Value::Int64(changes.metadata(row.metadata_row).order),
             FieldContent::Lsn => Value::Int64(changes.metadata(row.metadata_row).position.0 as i64),
-            FieldContent::Time => Value::Int64(changes.metadata(row.metadata_row).time_ms),
+            FieldContent::Time => Value::Int64(changes.metadata(row.metadata_row).time_ms()),
             FieldContent::LoadedAt => Value::Int64(now),
             FieldContent::Deleted => Value::Bool(matches!(row.op, Op::Delete | Op::Truncate)),
             FieldContent::Op => Value::Text(row.op.as_str()),
+            FieldContent::ValidFrom => Value::Int64(changes.validity(row.metadata_row).from_us),
+            FieldContent::ValidTo => changes.validity(row.metadata_row).to_us.map_or(Value::Null, Value::Int64),
+            FieldContent::IsCurrent => Value::Bool(changes.validity(row.metadata_row).to_us.is_none()),
         }
     }
 
@@ -164,18 +176,26 @@ impl Field {
         match self.content {
             FieldContent::Order => metadata.order.to_string(),
             FieldContent::Lsn => metadata.position.0.to_string(),
-            FieldContent::Time => metadata.time_ms.to_string(),
+            FieldContent::Time => metadata.time_ms().to_string(),
             FieldContent::LoadedAt => "now()".into(),
             FieldContent::Deleted => "false".into(),
             FieldContent::Op => literal(Op::Snapshot.as_str()),
-            FieldContent::Transaction | FieldContent::Data(_) | FieldContent::Calculated => "NULL".into(),
+            FieldContent::ValidFrom => timestamp_literal(metadata.time_us),
+            FieldContent::IsCurrent => "true".into(),
+            FieldContent::Transaction | FieldContent::ValidTo | FieldContent::Data(_) | FieldContent::Calculated => {
+                "NULL".into()
+            }
         }
     }
 
     /// Returns SQL for this column's value in the rows that existed before it was added, unless that is NULL.
     pub fn value_in_older_rows(&self, table: &Table) -> Option<String> {
-        let FieldContent::Data(index) = self.content else {
-            return (self.content == FieldContent::Deleted).then(|| "false".into());
+        let index = match self.content {
+            FieldContent::Data(index) => index,
+            FieldContent::Deleted => return Some("false".into()),
+            FieldContent::ValidFrom => return Some(format!("{}::timestamptz", literal(BEFORE_HISTORY))),
+            FieldContent::IsCurrent => return Some("true".into()),
+            _ => return None,
         };
         let column = &table.columns[index];
         let sent_as = if column.kind == ColumnKind::Other || column.kind == ColumnKind::Text {
@@ -189,6 +209,31 @@ impl Field {
 
 pub fn list(items: impl IntoIterator<Item = String>) -> String {
     items.into_iter().collect::<Vec<_>>().join(", ")
+}
+
+pub fn timestamp_literal(micros: i64) -> String {
+    let mut text = String::new();
+    print_timestamp(micros, true, &mut text);
+    format!("{}::timestamptz", literal(&text))
+}
+
+/// Returns a condition that the row `t` of the table has the key of the row `s`, whose columns have the same names.
+pub fn same_key_sql(table: &Table) -> String {
+    let equal = |column: &Column| format!("s.{0} = t.{0}", ident(&column.target));
+    table.key_columns().iter().map(equal).collect::<Vec<_>>().join(" AND ")
+}
+
+/// Returns a condition that the row `t` of the table has, in each of these fields, the value that comes with it.
+///
+/// Values are compared as text, because not every type has `=`.
+pub fn same_values_sql<'a>(table: &Table, values: impl Iterator<Item = (&'a Field, String)>) -> String {
+    let stored = |field: &Field| match table.is_member() {
+        // The column may have a wider type, for the sake of another member.
+        true => format!("t.{}::{}", field.ident(), field.sql_type),
+        false => format!("t.{}", field.ident()),
+    };
+    let (stored, values): (Vec<_>, Vec<_>) = values.map(|(field, value)| (stored(field), value)).unzip();
+    format!("ROW({})::text = ROW({})::text", list(stored), list(values))
 }
 
 pub fn key_list(table: &Table) -> String {

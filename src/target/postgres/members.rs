@@ -44,6 +44,11 @@ impl Postgres {
                 old_name = None;
             }
             match actual.get(&field.name) {
+                // The other members' rows need a value here too, until they are reloaded.
+                None if field.content == FieldContent::ValidFrom || field.content == FieldContent::IsCurrent => {
+                    let older = field.value_in_older_rows(new).unwrap_or_default();
+                    statements.push(Alteration::Clause(format!("ADD {column} {sql_type} DEFAULT {older}")))
+                }
                 None => statements.push(Alteration::Clause(format!("ADD {column} {sql_type}"))),
                 Some(actual_type) => match common_canonical_type(actual_type, sql_type) {
                     Some(common_type) if common_type == actual_type => {}

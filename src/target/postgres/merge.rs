@@ -95,13 +95,16 @@ impl<'a> TableWriter<'a> {
     }
 
     /// Names a table that is created and dropped within the transaction. A temporary one would need another privilege.
-    fn scratch_table(&self, purpose: &str) -> String {
+    pub fn scratch_table(&self, purpose: &str) -> String {
         let staging = self.target.table_name(TableRole::Staging, self.table);
         qualified(&TableName::new(staging.schema, format!("{}_{purpose}", staging.name)))
     }
 
     /// Sends the change set's statements. The caller must check the updates that it returns.
     pub async fn merge(&self, pipeline: &mut Pipeline<'a>) -> Result<Vec<SentUpdate<'a>>, TableFailure> {
+        if self.table.keeps_versions() {
+            return self.add_versions(pipeline).await.map(|()| Vec::new());
+        }
         // A partial row needs unchanged TOAST values from the target.
         let (partial, complete): (Vec<_>, Vec<_>) =
             self.changes.writes.iter().partition(|write| write.image.old_key_row().is_some());
@@ -326,7 +329,7 @@ impl<'a> TableWriter<'a> {
         else {
             return Ok(());
         };
-        for group in self.groups_by_size(writes) {
+        for group in self.groups_by_size(writes, |write| Some(write)) {
             let (sent, values) = pipeline.blame(self.send_partial(group))?;
             let values = select_list(values);
             let last = format!(
@@ -381,7 +384,7 @@ impl<'a> TableWriter<'a> {
     }
 
     /// Returns a condition that matches the row `t` to the sent row `s`.
-    fn same_key(&self, key: MatchKey) -> String {
+    pub fn same_key(&self, key: MatchKey) -> String {
         let prefix = match key {
             MatchKey::Current => 'c',
             MatchKey::Origin => 'o',
@@ -411,13 +414,13 @@ impl<'a> TableWriter<'a> {
 
 /// Which key of a sent row to match on.
 #[derive(Clone, Copy)]
-enum MatchKey {
+pub enum MatchKey {
     Current,
     /// The key that the row had before this change set. [`TableWriter::send_partial`] sends it.
     Origin,
 }
 
 /// Returns a select list that names the values as [`SentRows`] names its columns.
-fn select_list(values: Vec<String>) -> String {
+pub fn select_list(values: Vec<String>) -> String {
     list(values.iter().enumerate().map(|(index, value)| format!("{value} AS c{index}")))
 }

@@ -20,6 +20,7 @@ mod send;
 mod trial;
 mod triggers;
 mod under_views;
+mod versions;
 mod views;
 
 use std::{

@@ -7,7 +7,7 @@ use tokio_postgres::types::Type;
 
 use super::{
     LoadContext, Postgres, TableDefinition, ddl,
-    fields::{key_list, list, member_filter_sql, reloaded_rows_sql},
+    fields::{fields, list, member_filter_sql, reloaded_rows_sql},
     keyless,
     reload_in_place::Refill,
 };
@@ -74,14 +74,19 @@ impl Postgres {
     async fn execute_reload(&self, plan: &ReloadPlan<'_>, table: &Table, metadata: ChangeMetadata) -> Result<()> {
         let staging = self.table_name(TableRole::Staging, table);
         let reloaded_rows = reloaded_rows_sql(table, plan.only_rows)?;
+        let keeps_equal_rows = plan.keeps_equal_rows && self.has_key_and_columns(table).await?;
+        let refill = |definition| Refill {
+            table,
+            definition,
+            staging: qualified(&staging),
+            reloaded_rows: &reloaded_rows,
+            metadata,
+            keeps_equal_rows,
+        };
         match plan.strategy {
             Strategy::Create => return self.rename_to_live(&staging, table).await,
             Strategy::Convert => self.convert(table).await?,
-            Strategy::Empty => {
-                // TRUNCATE would be faster, but it shows an empty table to a reader whose transaction began earlier.
-                let rows = &self.definition(table).await?.relation;
-                self.run(table, &format!("DELETE FROM {rows} t WHERE {reloaded_rows}")).await?;
-            }
+            Strategy::Empty => self.run(table, &refill(self.definition(table).await?).delete_replaced()).await?,
             Strategy::UpdateInPlace | Strategy::Merge(_) => {}
         }
         if plan.drops_key {
@@ -91,7 +96,8 @@ impl Postgres {
         let not_null_columns = self.clear_retyped_columns(&plan.retyped, table).await?;
         self.apply_column_changes(&table.target, plan.earlier, table, plan.existing_rows()).await?;
         self.ensure_key(table).await?;
-        self.refill(table, &reloaded_rows, plan.strategy, metadata).await?;
+        self.clear_definitions();
+        self.refill(&refill(self.definition(table).await?), plan.strategy).await?;
         if keyless::needs_row_index(table) {
             self.ensure_row_index(table).await?;
         } else if plan.earlier.is_some_and(keyless::needs_row_index) {
@@ -104,17 +110,8 @@ impl Postgres {
     }
 
     /// Copies the staging table's rows into the table, and checks the columns that the target generates itself.
-    async fn refill(
-        &self,
-        table: &Table,
-        reloaded_rows: &str,
-        strategy: Strategy,
-        metadata: ChangeMetadata,
-    ) -> Result<()> {
-        self.clear_definitions();
-        let definition = self.definition(table).await?;
-        let staging = qualified(&self.table_name(TableRole::Staging, table));
-        let refill = Refill { table, definition: &definition, staging, reloaded_rows, metadata };
+    async fn refill(&self, refill: &Refill<'_>, strategy: Strategy) -> Result<()> {
+        let Refill { table, definition, .. } = refill;
         self.run(table, &refill.statements(strategy)).await?;
         if strategy != Strategy::Merge(Merge::Skip)
             && let Some(differing) = refill.differing_generated_values()
@@ -128,6 +125,22 @@ impl Postgres {
             return Err(Error::new(Reason::TargetConflict, cause, remedy));
         }
         Ok(())
+    }
+
+    /// Whether the table still has every column, and a unique index on the key in the key's own types. A reload may be
+    /// due to someone's having changed those, and then its rows cannot be compared with the snapshot's.
+    async fn has_key_and_columns(&self, table: &Table) -> Result<bool> {
+        let intact = "
+            WITH columns AS (SELECT attnum, attname::text AS name, attname || ' ' || format_type(atttypid, atttypmod) AS definition
+                             FROM pg_attribute WHERE attrelid = to_regclass($1) AND NOT attisdropped)
+            SELECT FROM pg_index, LATERAL (SELECT array_agg(definition) AS key FROM columns WHERE attnum = ANY (indkey)) k
+            WHERE indrelid = to_regclass($1) AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL
+              AND key @> $2 AND key <@ $2 AND ARRAY(SELECT name FROM columns) @> $3";
+        let fields = fields(table);
+        let definition = |index: usize| format!("{} {}", fields[index].name, fields[index].sql_type);
+        let key: Vec<_> = table.key_indexes().into_iter().map(definition).collect();
+        let names: Vec<_> = fields.iter().map(|field| &field.name).collect();
+        Ok(self.session.execute(intact, &[&qualified(&table.target), &key, &names]).await.load_context(table)? > 0)
     }
 
     /// Sets the plan's cleared columns to NULL, and the calculated columns too, since they may be derived from those.
@@ -246,7 +259,10 @@ impl Postgres {
         let mut columns: Vec<String> = table.key_columns().into_iter().map(|column| column.target).collect();
         if table.is_append_only() {
             columns.push(metadata::TRANSACTION_ORDER.into());
+        } else if table.keeps_versions() {
+            columns.push(metadata::VALID_FROM.into());
         }
+        let column_list = list(columns.iter().map(|name| ident(name)));
         // `$3` says whether an index that is not unique will do.
         let indexes = "
             SELECT FROM pg_index, LATERAL (SELECT array_agg(attname::text) AS names FROM pg_attribute
@@ -268,12 +284,10 @@ impl Postgres {
             if self.session.execute(indexes, &[&name, &columns, &true]).await.load_context(table)? > 0 {
                 return Ok(());
             }
-            return self
-                .run(table, &format!("CREATE INDEX ON {name} ({})", list(columns.iter().map(|name| ident(name)))))
-                .await;
+            return self.run(table, &format!("CREATE INDEX ON {name} ({column_list})")).await;
         }
         if !table.is_append_only() && self.primary_key(table).await?.is_some() {
-            return self.run(table, &format!("CREATE UNIQUE INDEX ON {name} ({})", key_list(table))).await;
+            return self.run(table, &format!("CREATE UNIQUE INDEX ON {name} ({column_list})")).await;
         }
         self.run(table, &ddl::add_key(&table.target, table)).await
     }

@@ -1,8 +1,10 @@
 //! The statements that bring a snapshot's rows into a table that exists. No I/O.
 
+use std::sync::Arc;
+
 use super::{
     TableDefinition,
-    fields::{Field, FieldContent, fields, key_list, list, member_filter_sql},
+    fields::{Field, FieldContent, fields, key_list, list, member_filter_sql, same_key_sql, same_values_sql},
 };
 use crate::{
     model::{ChangeMetadata, Table, metadata::*},
@@ -12,22 +14,29 @@ use crate::{
 
 pub struct Refill<'a> {
     pub table: &'a Table,
-    pub definition: &'a TableDefinition,
+    pub definition: Arc<TableDefinition>,
     /// The quoted name of the staging table.
     pub staging: String,
     /// A condition for the rows of `t` that the snapshot replaces.
     pub reloaded_rows: &'a str,
     /// The metadata of the rows that the reload marks as deleted, and of the rows that say so in a history.
     pub metadata: ChangeMetadata,
+    /// See [`crate::target::reload_plan::ReloadPlan::keeps_equal_rows`].
+    pub keeps_equal_rows: bool,
 }
 
 impl Refill<'_> {
-    /// Returns the statements that bring in the snapshot. A strategy that keeps no row has emptied the table before.
+    /// Returns the statements that bring in the snapshot. A strategy that keeps no row has run
+    /// [`Refill::delete_replaced`] before.
     pub fn statements(&self, strategy: Strategy) -> String {
         let insert = self.insert();
         let delete = self.delete();
         let is_missing = format!("NOT EXISTS ({})", self.row_in_snapshot());
         match strategy {
+            Strategy::Empty if self.keeps_equal_rows => {
+                let (table, same_key) = (&self.definition.relation, same_key_sql(self.table));
+                format!("{insert} WHERE NOT EXISTS (SELECT FROM {table} t WHERE {same_key} AND {})", self.reloaded_rows)
+            }
             Strategy::Create | Strategy::Convert | Strategy::Empty | Strategy::Merge(Merge::Append) => insert,
             Strategy::UpdateInPlace => format!("{delete} AND {is_missing}; {}", self.upsert()),
             Strategy::Merge(Merge::Skip) => String::new(),
@@ -36,13 +45,36 @@ impl Refill<'_> {
             Strategy::Merge(Merge::ReplaceLiveRows) => format!("{delete} AND NOT {DELETED}; {insert}"),
             Strategy::Merge(Merge::KeepMissing) => self.upsert(),
             Strategy::Merge(Merge::SoftDeleteMissing) => {
-                let mark_deleted = mark_all_deleted(self.table, self.definition, self.metadata);
+                let mark_deleted = mark_all_deleted(self.table, &self.definition, self.metadata);
                 format!("{mark_deleted} AND {} AND {is_missing}; {}", self.reloaded_rows, self.upsert())
             }
             Strategy::Merge(Merge::KeepAdopted) => {
                 format!("{delete} AND {TRANSACTION_ORDER} IS NOT NULL AND {is_missing}; {}", self.upsert())
             }
+            Strategy::Merge(Merge::AddVersions(missing)) => self.add_versions(missing),
         }
+    }
+
+    /// Returns the statement with which [`Strategy::Empty`] begins. TRUNCATE would be faster, but it shows an empty table
+    /// to a reader whose transaction began earlier.
+    pub fn delete_replaced(&self) -> String {
+        match self.keeps_equal_rows {
+            true => {
+                format!("{} AND NOT EXISTS ({} AND {})", self.delete(), self.row_in_snapshot(), self.is_equal_to("s"))
+            }
+            false => self.delete(),
+        }
+    }
+
+    /// Returns a condition that the row `t` can stay in place of the snapshot's row with this alias.
+    fn is_equal_to(&self, alias: &str) -> String {
+        let mut fields = fields(self.table);
+        fields.retain(|field| match field.content {
+            FieldContent::Data(index) => !self.table.columns[index].is_dropped(),
+            content => matches!(content, FieldContent::Calculated | FieldContent::Deleted),
+        });
+        let values = fields.iter().map(|field| (field, format!("{alias}.{}", field.ident())));
+        format!("(t.{TRANSACTION_ORDER} IS NOT NULL AND {})", same_values_sql(self.table, values))
     }
 
     fn upsert(&self) -> String {
@@ -52,7 +84,11 @@ impl Refill<'_> {
             let differs = format!("s.{0} <> t.{0}", ident(column));
             statements += &format!("{} AND EXISTS ({} AND {differs});", self.delete(), self.row_in_snapshot());
         }
-        format!("{statements} {} {}", self.insert(), on_conflict(self.table, &fields(self.table), self.definition))
+        statements += &format!("{} {}", self.insert(), on_conflict(self.table, &fields(self.table), &self.definition));
+        if self.keeps_equal_rows {
+            statements += &format!(" WHERE NOT {}", self.is_equal_to("excluded"));
+        }
+        statements
     }
 
     /// Returns a statement that deletes the reloaded rows. It calls the table `t`, and ends in a condition.
@@ -61,10 +97,8 @@ impl Refill<'_> {
     }
 
     /// Returns a query for the snapshot's row `s` that has the key of the row `t`. It ends in a condition.
-    fn row_in_snapshot(&self) -> String {
-        let key = self.table.key_columns();
-        let same_key: Vec<_> = key.iter().map(|column| format!("s.{0} = t.{0}", ident(&column.target))).collect();
-        format!("SELECT FROM {} s WHERE {}", self.staging, same_key.join(" AND "))
+    pub fn row_in_snapshot(&self) -> String {
+        format!("SELECT FROM {} s WHERE {}", self.staging, same_key_sql(self.table))
     }
 
     /// Returns a query that finds a row if a generated column differs from the snapshot, or `None` if there is none.
@@ -79,12 +113,19 @@ impl Refill<'_> {
     }
 
     fn insert(&self) -> String {
+        self.insert_with(|_| None)
+    }
+
+    /// Returns an INSERT of the snapshot's rows `s`, with other values for the fields for which `replacement` has one.
+    pub fn insert_with(&self, replacement: impl Fn(&Field) -> Option<String>) -> String {
         let mut columns = fields(self.table);
         columns.retain(|field| self.definition.can_insert(&field.name));
-        let value =
-            |field: &Field| if field.content == FieldContent::LoadedAt { "now()".into() } else { field.ident() };
+        let value = |field: &Field| match field.content {
+            FieldContent::LoadedAt => "now()".into(),
+            _ => replacement(field).unwrap_or_else(|| field.ident()),
+        };
         format!(
-            "INSERT INTO {} ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM {}",
+            "INSERT INTO {} AS t ({}) OVERRIDING SYSTEM VALUE SELECT {} FROM {} s",
             qualified(&self.table.target),
             list(columns.iter().map(Field::ident)),
             list(columns.iter().map(value)),
@@ -94,7 +135,8 @@ impl Refill<'_> {
 
     /// Returns the INSERT of a `delete` row for each reloaded row that an `AppendOnly` table shows as present.
     fn delete_rows(&self) -> String {
-        let ChangeMetadata { order, position, time_ms, .. } = self.metadata;
+        let ChangeMetadata { order, position, .. } = self.metadata;
+        let time_ms = self.metadata.time_ms();
         let (name, own) = (&self.definition.relation, member_filter_sql(self.table));
         let last_truncate = format!("SELECT max({TRANSACTION_ORDER}) FROM {name} t WHERE {own} AND {OP} = 'truncate'");
         let history = format!(
@@ -128,7 +170,8 @@ impl Refill<'_> {
 
     /// Returns the INSERT of the row that separates two generations in an `AppendOnly` table.
     fn truncate_row(&self) -> String {
-        let ChangeMetadata { order, position, time_ms, .. } = self.metadata;
+        let ChangeMetadata { order, position, .. } = self.metadata;
+        let time_ms = self.metadata.time_ms();
         let mut names = format!("{TRANSACTION_ORDER}, {LSN}, {TS_MS}, {LOADED_AT}, {DELETED}, {OP}");
         let mut values = format!("{order}, {}, {time_ms}, now(), true, 'truncate'", position.0);
         if let Some(member) = self.table.member_name() {
@@ -147,7 +190,8 @@ pub fn on_conflict(table: &Table, fields: &[Field], definition: &TableDefinition
 
 /// Returns a statement that soft-deletes the table's own rows. It calls the table `t`, and ends in a condition.
 pub fn mark_all_deleted(table: &Table, definition: &TableDefinition, metadata: ChangeMetadata) -> String {
-    let ChangeMetadata { transaction, order, position, time_ms } = metadata;
+    let ChangeMetadata { transaction, order, position, .. } = metadata;
+    let time_ms = metadata.time_ms();
     let name = &definition.relation;
     let member_filter = member_filter_sql(table);
     let transaction = transaction.map_or("NULL".into(), |id| id.to_string());

@@ -15,7 +15,7 @@ use super::{
     pipeline::Pipeline,
 };
 use crate::{
-    model::{ColumnKind, Error, Result, Value, Write},
+    model::{ColumnKind, Error, Result, Value, Write, testing},
     postgres::binary::{self, ArrayParameter, COPY_HEADER, COPY_TRAILER},
     target::TableFailure,
 };
@@ -97,7 +97,8 @@ impl<'a> TableWriter<'a> {
     }
 
     pub fn rows_per_chunk(&self) -> usize {
-        (CELLS_PER_CHUNK / self.fields.len()).max(MIN_ROWS_PER_CHUNK)
+        let rows = (CELLS_PER_CHUNK / self.fields.len()).max(MIN_ROWS_PER_CHUNK);
+        testing::setting("STATEMENT_ROWS").map_or(rows, |rows| rows as usize)
     }
 
     /// Returns an INSERT from the query `rows`, which has the columns of [`SentRows`]. A condition that the caller
@@ -126,7 +127,7 @@ impl<'a> TableWriter<'a> {
             let copied = self.copy(writes).await;
             return pipeline.blame(copied);
         }
-        for group in self.groups_by_size(writes) {
+        for group in self.groups_by_size(writes, |write| Some(write)) {
             for chunk in group.chunks(self.rows_per_chunk()) {
                 let sent = pipeline.blame(self.send_complete(chunk))?;
                 pipeline.execute(self.table, self.insert_from(&sent.select()), sent).await?;
@@ -135,8 +136,8 @@ impl<'a> TableWriter<'a> {
         Ok(())
     }
 
-    /// Splits the writes into groups of about [`GROUP_BYTES`].
-    pub fn groups_by_size<'s, 'w>(&self, writes: &'s [&'w Write]) -> Vec<&'s [&'w Write]> {
+    /// Splits the items into groups of about [`GROUP_BYTES`].
+    pub fn groups_by_size<'s, T>(&self, items: &'s [T], write_of: impl Fn(&T) -> Option<&Write>) -> Vec<&'s [T]> {
         let size = |write: &Write| {
             let cells = write.image.unchanged_toast.iter().flat_map(|toast| &toast.cells);
             let sizes = cells.map(|(index, _)| match self.changes.image_value(&write.image, *index) {
@@ -147,11 +148,11 @@ impl<'a> TableWriter<'a> {
             sizes.sum::<usize>()
         };
         let mut bytes = 0;
-        let same_group = |write: &&Write, _: &&Write| {
-            bytes = if bytes < GROUP_BYTES { bytes + size(write) } else { 0 };
+        let same_group = |item: &T, _: &T| {
+            bytes = if bytes < GROUP_BYTES { bytes + write_of(item).map_or(0, size) } else { 0 };
             bytes < GROUP_BYTES
         };
-        writes.chunk_by(same_group).collect()
+        items.chunk_by(same_group).collect()
     }
 
     async fn copy(&self, writes: &[&Write]) -> Result<()> {
@@ -182,23 +183,27 @@ impl<'a> TableWriter<'a> {
     /// `n`, and `kn` is true if field `n` is an unchanged TOAST value. Also returns each field's expression, in which `t`
     /// is the old row.
     pub fn send_partial(&self, writes: &[&Write]) -> Result<(SentRows, Vec<String>)> {
-        let mut sent = self.send_writes(writes)?;
+        self.send_partial_rows(&writes.iter().map(|write| row_of(write)).collect::<Vec<_>>())
+    }
+
+    /// Like [`TableWriter::send_partial`]. Complete rows and removals may be among the rows.
+    pub fn send_partial_rows(&self, rows: &[Row]) -> Result<(SentRows, Vec<String>)> {
+        let mut sent = self.send(rows, |_, _| true)?;
+        let origin = |row: &Row| row.image.map_or(row.metadata_row, |image| image.old_key_row().unwrap_or(image.row));
         for &index in &self.key {
-            let origins = writes
-                .iter()
-                .map(|write| self.changes.value(write.image.old_key_row().unwrap_or(write.image.row), index));
+            let origins = rows.iter().map(|row| self.changes.value(origin(row), index));
             sent.add(format!("o{index}"), self.fields[index].kind, Some(&self.fields[index].sql_type), origins)?;
         }
         let mut expressions = Vec::new();
         for (index, field) in self.sent_fields() {
             let is_unchanged_toast =
-                |write: &&Write| field.content == FieldContent::Data(index) && write.image.row_holding(index).is_none();
-            expressions.push(if writes.iter().any(is_unchanged_toast) {
+                |row: &Row| field.is_data() && row.image.is_some_and(|image| image.row_holding(index).is_none());
+            expressions.push(if rows.iter().any(is_unchanged_toast) {
                 sent.add(
                     format!("k{index}"),
                     ColumnKind::Bool,
                     None,
-                    writes.iter().map(|write| Value::Bool(is_unchanged_toast(write))),
+                    rows.iter().map(|row| Value::Bool(is_unchanged_toast(row))),
                 )?;
                 format!("CASE WHEN s.k{index} THEN t.{} ELSE s.c{index} END", field.ident())
             } else {

@@ -64,6 +64,11 @@ pub trait Dialect: Send + Sync {
         name.into()
     }
 
+    /// The name under which one of Tailrace's metadata columns is stored.
+    fn metadata_column_name(&self, name: &str) -> String {
+        self.column_name(name)
+    }
+
     /// Whether the warehouse or this dialect adds this column by itself, so that it belongs to no source or user.
     fn is_implicit(&self, _column: &str) -> bool {
         false

@@ -44,6 +44,7 @@ mod table_schema;
 mod tables;
 mod trial;
 mod vendors;
+mod version_queries;
 
 use std::{collections::BTreeMap, sync::Arc};
 

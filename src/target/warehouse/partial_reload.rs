@@ -91,7 +91,7 @@ impl PartialReloadQueries<'_> {
     }
 
     /// The condition on `q`. Fails if the warehouse cannot hold one of its values.
-    fn condition(&self, rows: &RowCondition) -> Result<String> {
+    pub fn condition(&self, rows: &RowCondition) -> Result<String> {
         let schema = self.schema;
         rows.to_sql(&schema.table, |index, comparison| {
             let (column, field) = (column_ref(index), &schema.layout.fields[index]);

@@ -9,6 +9,7 @@ use super::{
     dml::IS_DELETE,
     sliced_read::SlicedRead,
     table_schema::{TableSchema, column_ref},
+    version_queries::VersionQueries,
 };
 use crate::{
     model::{ColumnKind, ColumnLimit, Op, Result, Value},
@@ -57,9 +58,12 @@ fn limit_sql(schema: &TableSchema, limit: &ColumnLimit) -> Option<String> {
     Some(format!(" AND {} {} {}", column_ref(limit.index), limit.operator(), schema.literal(field, value).ok()?))
 }
 
-/// Reduces some rows of an `AppendOnly` table to the last one of each key, which may be a delete. Any other table has
-/// only such rows.
+/// Reduces some rows of an `AppendOnly` table to the last one of each key, which may be a delete, and those of an `Scd2`
+/// table to the current versions. Any other table has only such rows.
 pub async fn latest_rows(session: &Session, schema: &TableSchema, rows: String) -> Result<String> {
+    if schema.table.keeps_versions() {
+        return Ok(schema.filter(&rows, &VersionQueries(schema).is_current()));
+    }
     let Some((op, order)) = schema.field_index(FieldSource::Op).zip(schema.field_index(FieldSource::Order)) else {
         return Ok(rows);
     };

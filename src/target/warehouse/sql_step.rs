@@ -294,6 +294,7 @@ impl SqlStep {
         let statements = match mode {
             LoadingMode::Overwrite => dialect.overwrite(&table, &rows, &replacement),
             LoadingMode::AppendOnly => dialect.insert_atomically(&table, &rows, &replacement),
+            LoadingMode::Scd2 => return Err(Error::internal("a SQL step cannot have the loading mode Scd2")),
             LoadingMode::UpsertMerge if !rewrites => table.upsert(method, &rows, None),
             LoadingMode::UpsertMerge => {
                 self.execute(&dialect.create_scratch_as(&merged, &table.merged(&rows))).await?;

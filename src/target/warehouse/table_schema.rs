@@ -28,7 +28,10 @@ pub struct TableSchema {
     pub layout: Layout,
     /// The fields, and then the calculated columns.
     pub columns: Vec<ColumnDef>,
+    /// The indexes of the source's key.
     pub key: Vec<usize>,
+    /// The indexes of the columns that identify a row in the target. Empty if none do.
+    unique_key: Vec<usize>,
     /// An error here fails the table before anything is written to it: see [`TableSchema::check_supported`].
     layout_columns: Result<LayoutColumns>,
 }
@@ -44,19 +47,24 @@ impl TableSchema {
         let calculated =
             table.shaping.calculated.iter().map(|column| (&column.target, dialect.stored_kind(column.kind)));
         let columns = fields.chain(calculated).map(|(name, kind)| ColumnDef::new(dialect.column_name(name), kind));
-        let columns: Vec<_> = columns.collect();
+        let mut columns: Vec<_> = columns.collect();
+        for (column, field) in columns.iter_mut().zip(&layout.fields).skip(table.columns.len()) {
+            column.name = dialect.metadata_column_name(&field.name);
+        }
         let key = table.key_indexes();
+        let valid_from = layout.fields.iter().position(|field| field.source == FieldSource::ValidFrom);
+        let unique_key =
+            if table.is_append_only() { Vec::new() } else { key.iter().copied().chain(valid_from).collect() };
         let layout_columns = LayoutColumns::resolve(&**dialect, &table, &columns, &key);
         // Error messages use the source's names, as the River's rules do.
         layout.table = table.name.clone();
         layout.fields.iter_mut().zip(&table.columns).for_each(|(field, column)| field.name.clone_from(&column.name));
-        Self { dialect: dialect.clone(), columns, key, layout_columns, layout, table }
+        Self { dialect: dialect.clone(), columns, key, unique_key, layout_columns, layout, table }
     }
 
     pub fn dml(&self) -> Dml<'_> {
-        let key: &[usize] = if self.table.is_append_only() { &[] } else { &self.key };
         let layout = self.layout_columns.as_ref().unwrap_or(LayoutColumns::NONE);
-        Dml { dialect: &*self.dialect, name: &self.table.target, columns: &self.columns, key, layout }
+        Dml { dialect: &*self.dialect, name: &self.table.target, columns: &self.columns, key: &self.unique_key, layout }
     }
 
     /// Fails if the warehouse does not support the table's merge method or its layout.
@@ -95,18 +103,15 @@ impl TableSchema {
     /// A literal for the field's value in rows that existed before it was added. `None` means NULL.
     pub fn older_value(&self, field: &TargetField) -> Result<Option<String>> {
         let mut scratch = Vec::new();
-        let text;
-        let value = match field.source {
-            FieldSource::Deleted => Some(Value::Bool(false)),
+        let text = match field.source {
             FieldSource::Data(index) => {
                 let column = &self.table.columns[index];
-                text = column.value_in_older_rows.as_ref().map(|text| column.plain_number(text));
-                let parsed = text.as_ref().map(|text| Value::parse(field.source_kind, text.as_bytes(), &mut scratch));
-                parsed.transpose().map_err(Error::internal)?
+                column.value_in_older_rows.as_ref().map(|text| column.plain_number(text))
             }
-            _ => None,
+            metadata => metadata.metadata_in_older_rows().map(Into::into),
         };
-        value.map(|value| self.literal(field, value)).transpose()
+        let value = text.as_ref().map(|text| Value::parse(field.source_kind, text.as_bytes(), &mut scratch));
+        value.map(|value| self.literal(field, value.map_err(Error::internal)?)).transpose()
     }
 
     /// The index that the field at `index` has in the `earlier` schema.
@@ -232,10 +237,20 @@ impl TableSchema {
         self.select_all(&format!("FROM ({changes}) q WHERE {condition}"))
     }
 
-    /// Keeps only the last change of each key.
+    /// Keeps only the last change of each key. In an `Scd2` table, that is the last change of each version.
     pub fn latest_per_key(&self, changes: &str) -> String {
-        let window =
-            format!("PARTITION BY {} ORDER BY {}", self.group_by_list(self.key.iter().copied()), self.newest_first());
+        let key = if self.table.keeps_versions() { &self.unique_key } else { &self.key };
+        self.first_per_key(changes, key, &self.newest_first())
+    }
+
+    /// Keeps only the last change of each of the source's keys.
+    pub fn latest_per_source_key(&self, changes: &str) -> String {
+        self.first_per_key(changes, &self.key, &self.newest_first())
+    }
+
+    /// Of the rows that are equal in the columns `key`, keeps the one that `order` sorts first.
+    pub fn first_per_key(&self, changes: &str, key: &[usize], order: &str) -> String {
+        let window = format!("PARTITION BY {} ORDER BY {order}", self.group_by_list(key.iter().copied()));
         self.filter(&format!("SELECT q.*, ROW_NUMBER() OVER ({window}) AS tr_rank FROM ({changes}) q"), "q.tr_rank = 1")
     }
 
@@ -318,7 +333,13 @@ impl TableSchema {
         self.group_by_list((0..self.table.columns.len()).chain(self.field_index(FieldSource::Deleted)))
     }
 
-    fn group_by_list(&self, indexes: impl Iterator<Item = usize>) -> String {
+    /// Lists the columns of `q` that decide whether a row has changed, for a `PARTITION BY`. Unlike `=`, that takes a
+    /// NULL to equal a NULL.
+    pub fn compared_values(&self) -> String {
+        self.group_by_list(self.table.compared_columns().map(|(index, _)| index))
+    }
+
+    pub fn group_by_list(&self, indexes: impl Iterator<Item = usize>) -> String {
         group_by_list(&*self.dialect, indexes.map(|index| (column_ref(index), self.columns[index].kind)))
     }
 }

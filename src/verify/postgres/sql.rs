@@ -39,6 +39,7 @@ impl HashQuery {
                     "(SELECT DISTINCT ON ({key}) * FROM {since_truncate} ORDER BY {key}, {ORDER} DESC) t WHERE NOT {DELETED}"
                 ),
             ),
+            _ if table.keeps_versions() => ("1".into(), format!("{name} WHERE {}", metadata::IS_CURRENT)),
             _ if table.has_soft_deletes() => ("1".into(), format!("{name} WHERE NOT {DELETED}")),
             _ => ("1".into(), name),
         };

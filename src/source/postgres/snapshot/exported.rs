@@ -50,10 +50,13 @@ impl ExportedSnapshot {
         let what = "keep a snapshot";
         let exported = exported.ok_or_else(|| protocol_error("a slot exported no snapshot"))?;
         holder.batch_execute(&begin_at(&exported)).await.context(Side::Source, what)?;
-        let snapshot = holder.query_one_scalar("SELECT pg_export_snapshot()", &[]).await.context(Side::Source, what)?;
+        let export = "SELECT pg_export_snapshot(), ceil(extract(epoch FROM clock_timestamp()) * 1000)::int8";
+        let exported = holder.query_typed_one(export, &[]).await;
+        let (snapshot, taken_ms) =
+            exported.and_then(|row| Ok((row.try_get(0)?, row.try_get(1)?))).context(Side::Source, what)?;
         replication.query(&format!("DROP_REPLICATION_SLOT {slot}")).await?;
         source.commands.send(Command::CommitUpTo(position));
-        Ok(Self { position, taken_ms: now_ms(), snapshot, _holder: holder })
+        Ok(Self { position, taken_ms, snapshot, _holder: holder })
     }
 
     /// The statements that begin a transaction in this snapshot.

@@ -6,7 +6,7 @@ use crate::model::{Position, calendar::POSTGRES_EPOCH_MICROS};
 pub enum Message<'a> {
     Begin {
         commit: Position,
-        time_ms: i64,
+        time_us: i64,
         xid: u32,
     },
     Commit {
@@ -61,7 +61,7 @@ pub fn parse(bytes: &[u8]) -> Option<Message<'_>> {
     let message = match input.byte()? {
         b'B' => Message::Begin {
             commit: input.lsn()?,
-            time_ms: i64::from_be_bytes(input.array()?).checked_add(POSTGRES_EPOCH_MICROS)?.div_euclid(1000),
+            time_us: i64::from_be_bytes(input.array()?).checked_add(POSTGRES_EPOCH_MICROS)?,
             xid: input.word()?,
         },
         b'C' => {

@@ -5,6 +5,7 @@
 
 mod commit_step;
 mod snapshot;
+mod versions;
 
 use std::collections::BTreeSet;
 
@@ -16,6 +17,7 @@ use super::{
     key_bounds::KeyBounds,
     staging_writer::{PartialRow, RowAction, RowTag, StagingWriter},
     table_schema::{SEQUENCE, TableSchema, column_ref},
+    version_queries::VersionQueries,
 };
 use crate::{
     model::{BackfillMode, ChangeMetadata, ChangeSet, Op, Position, Result, TableName, Value},
@@ -76,6 +78,9 @@ impl TableLoad {
             });
         }
         let completed = self.fill_partial_rows(changes, soft_deletes && !keyless).await?;
+        if self.schema.table.keeps_versions() {
+            return self.merge_versions(changes, completed).await;
+        }
         match changes.truncate {
             Some(row) if soft_deletes => self.mark_all_deleted(changes.metadata(row)).await?,
             Some(_) => self.restart(None),
@@ -173,7 +178,13 @@ impl TableLoad {
         let staging_table = self.session.dialect.table(&writer.table.name);
         let mut old_keys = KeyBounds::new(&self.schema);
         old_keys.include(|index| partial_rows.iter().map(|partial| changes.value(partial.origin, index)).collect());
-        let history = self.all_changes(old_keys.condition(&self.schema, |index| self.schema.stored_column(index))?);
+        let bounds = old_keys.condition(&self.schema, |index| self.schema.stored_column(index))?;
+        let history = if self.schema.table.keeps_versions() {
+            let latest = self.latest_versions(bounds).await?;
+            self.schema.filter(&latest, &VersionQueries(&self.schema).is_current())
+        } else {
+            self.all_changes(bounds)
+        };
         let completed =
             self.materialize(&self.schema.fill_from_old_rows(&staging_table, &history, &missing_columns)).await?;
         if !writes.is_empty() {
@@ -218,9 +229,14 @@ impl TableLoad {
 
     /// A change query for the rows that the table would have if the transaction committed here.
     async fn resulting_rows(&mut self) -> Result<String> {
+        self.resulting_rows_within(None).await
+    }
+
+    /// Like [`TableLoad::resulting_rows`], without the existing rows that are outside `bounds`.
+    async fn resulting_rows_within(&mut self, bounds: Option<String>) -> Result<String> {
         self.flush_staged_rows().await?;
         let schema = &self.schema;
-        let history = self.all_changes(None);
+        let history = self.all_changes(bounds);
         if self.has_keyless_deletes {
             // A table whose backfill was skipped does not have the older rows, so deletes may match nothing.
             if schema.table.backfill_mode != BackfillMode::Skipped {

@@ -2,7 +2,7 @@
 
 use super::TableLoad;
 use crate::{
-    model::{ChangeMetadata, Op, Result, RowCondition},
+    model::{ChangeMetadata, Op, Reason, Result, RowCondition},
     target::{
         layout::FieldSource,
         reload_plan::{Merge, ReloadPlan, Strategy},
@@ -11,7 +11,7 @@ use crate::{
             diverged,
             dml::IS_DELETE,
             partial_reload::{PartialReloadQueries, RowRemoval},
-            table_schema::column_ref,
+            table_schema::{SEQUENCE, column_ref},
         },
     },
 };
@@ -24,11 +24,59 @@ impl TableLoad {
         metadata: ChangeMetadata,
     ) -> Result<()> {
         self.touched_keys = None;
+        let reloaded_rows = match plan.only_rows {
+            Some(rows) => self.partial_reload_queries(metadata).condition(rows)?,
+            None => "1 = 1".into(),
+        };
+        if let Strategy::Merge(Merge::AddVersions(missing)) = plan.strategy {
+            let snapshot = self.snapshot_rows(segments)?;
+            return self.reload_versions(snapshot, reloaded_rows, missing, metadata).await;
+        }
         match plan.only_rows {
             Some(rows) => self.prepare_partial_reload(rows, plan.strategy, metadata).await?,
             None => self.prepare_whole_reload(plan.strategy, metadata).await?,
         }
-        self.add_snapshot(segments)
+        let Some(mut snapshot) = self.snapshot_rows(segments)? else { return Ok(()) };
+        if plan.keeps_equal_rows {
+            snapshot = self.with_equal_rows_kept(snapshot, &reloaded_rows).await?;
+        }
+        self.change_queries.push(snapshot);
+        self.max_rows_per_key += 1;
+        Ok(())
+    }
+
+    fn partial_reload_queries(&self, metadata: ChangeMetadata) -> PartialReloadQueries<'_> {
+        PartialReloadQueries { schema: &self.schema, sequence: self.sequence, metadata, loaded_at: self.loaded_at }
+    }
+
+    /// Replaces each row of the snapshot with the table's own row, if that has the same values.
+    async fn with_equal_rows_kept(&mut self, snapshot: String, reloaded_rows: &str) -> Result<String> {
+        let schema = &self.schema;
+        let order = column_ref(schema.field_index(FieldSource::Order).unwrap_or_default());
+        let may_stay = format!("{reloaded_rows} AND {order} IS NOT NULL AND {}", schema.is_deleted(false));
+        let existing = schema.filter(&schema.current_rows(), &may_stay);
+        let values = schema.compared_values();
+        let ranked = format!(
+            "SELECT q.*, MAX(q.{SEQUENCE}) OVER (PARTITION BY {values}) AS tr_newest, \
+             ROW_NUMBER() OVER (PARTITION BY {values} ORDER BY q.{SEQUENCE}) AS tr_rank \
+             FROM ({existing} UNION ALL {snapshot}) q"
+        );
+        let rows = schema.filter(&ranked, "q.tr_rank = 1 AND q.tr_newest > 0");
+        match self.materialize(&rows).await {
+            Ok(stored) => {
+                let (sequence, no) = (self.schema.int_literal(self.sequence), self.schema.int_literal(0));
+                Ok(self.schema.select(column_ref, &sequence, &no, &format!("FROM {stored} q")))
+            }
+            // Sorting a large table by all of its columns may exceed the warehouse's limits, and must not stop the reload.
+            Err(error) if error.reason == Reason::StatementFailed => {
+                let table = &self.schema.table.target;
+                tracing::warn!(
+                    "Could not compare {table} with its snapshot, so every row gets a new __loaded_at: {error}"
+                );
+                Ok(snapshot)
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// Removes or marks the rows that match, so that adding the snapshot completes the reload.
@@ -39,9 +87,7 @@ impl TableLoad {
         metadata: ChangeMetadata,
     ) -> Result<()> {
         self.sequence += 1;
-        let reload =
-            PartialReloadQueries { schema: &self.schema, sequence: self.sequence, metadata, loaded_at: self.loaded_at };
-        match reload.plan(&self.session, rows, strategy).await? {
+        match self.partial_reload_queries(metadata).plan(&self.session, rows, strategy).await? {
             RowRemoval::Nothing => Ok(()),
             RowRemoval::KeepOnly(condition) => self.keep_only(&condition).await,
             RowRemoval::Changes(query) => {
@@ -67,14 +113,15 @@ impl TableLoad {
                 let order = self.schema.field_index(FieldSource::Order).unwrap_or_default();
                 self.keep_only(&format!("{} IS NULL", column_ref(order))).await?;
             }
-            Strategy::Merge(Merge::Skip | Merge::Append | Merge::KeepMissing) => {}
+            Strategy::Merge(Merge::Skip | Merge::Append | Merge::KeepMissing | Merge::AddVersions(_)) => {}
         }
         Ok(())
     }
 
-    fn add_snapshot(&mut self, segments: &[SnapshotSegment]) -> Result<()> {
+    /// Returns a change query for the snapshot's rows, which come after all changes so far. `None` if it has none.
+    fn snapshot_rows(&mut self, segments: &[SnapshotSegment]) -> Result<Option<String>> {
         if segments.is_empty() {
-            return Ok(());
+            return Ok(None);
         }
         let schema = &self.schema;
         let parts: Option<Vec<_>> =
@@ -82,19 +129,12 @@ impl TableLoad {
         let changed = || diverged(format!("A column of {} changed its type during the snapshot", schema.table.name));
         let mut query = parts.ok_or_else(changed)?.join(" UNION ALL ");
         if segments.iter().any(|segment| segment.has_deletes) {
-            query = schema.latest_per_key(&query);
+            query = schema.latest_per_source_key(&query);
         }
         self.sequence += 1;
-        self.max_rows_per_key += 1;
         let (loaded_at_index, loaded_at) = self.loaded_at()?;
         let value = |index| if index == loaded_at_index { loaded_at.clone() } else { column_ref(index) };
         let from = format!("FROM ({query}) q WHERE q.{IS_DELETE} = 0");
-        self.change_queries.push(schema.select(
-            value,
-            &schema.int_literal(self.sequence),
-            &schema.int_literal(0),
-            &from,
-        ));
-        Ok(())
+        Ok(Some(schema.select(value, &schema.int_literal(self.sequence), &schema.int_literal(0), &from)))
     }
 }

@@ -87,11 +87,11 @@ impl Decoder {
     pub fn decode(&mut self, bytes: &[u8], is_after_discovery: bool, sink: &mut dyn ChangeSink) -> Result<Next> {
         let message = pgoutput::parse(bytes).ok_or_else(|| protocol_error("a pgoutput message is malformed"))?;
         match (message, self.transaction) {
-            (Message::Begin { commit, time_ms, xid }, None) => {
+            (Message::Begin { commit, time_us, xid }, None) => {
                 // The stream's ids have 32 bits, so each takes its epoch from a recent id.
                 let distance = xid.wrapping_sub(self.discovered.xmax as u32) as i32;
                 let transaction = Some(self.discovered.xmax + i64::from(distance));
-                self.transaction = Some(ChangeMetadata { transaction, order: 0, position: commit, time_ms });
+                self.transaction = Some(ChangeMetadata { transaction, order: 0, position: commit, time_us });
             }
             (Message::Commit { end }, Some(_)) => {
                 self.transaction = None;

@@ -73,6 +73,10 @@ impl Dialect for Snowflake {
         if metadata::RESERVED.contains(&name) { name.to_uppercase() } else { name.into() }
     }
 
+    fn metadata_column_name(&self, name: &str) -> String {
+        name.to_uppercase()
+    }
+
     fn list(&self, elements: &str, _: ColumnKind) -> String {
         format!("ARRAY_CONSTRUCT({elements})")
     }
