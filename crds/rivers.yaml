@@ -1990,6 +1990,12 @@ spec:
                       description: Deletes captured since the table was added.
                       format: int64
                       type: integer
+                    hiddenValues:
+                      description: >-
+                        Set if a column was hidden after it had been captured. It is Purging while the
+                        File Zone may still hold the column's earlier values, and then Purged.
+                      nullable: true
+                      type: string
                     inserts:
                       description: Inserts captured since the table was added.
                       format: int64
@@ -2012,6 +2018,13 @@ spec:
                       type: string
                     name:
                       description: The table in the source.
+                      type: string
+                    restorableFrom:
+                      description: >-
+                        The earliest time to which the table can be restored. It is absent if the table
+                        cannot be restored.
+                      format: date-time
+                      nullable: true
                       type: string
                     snapshot:
                       description: The progress of the table's backfill.

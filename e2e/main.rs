@@ -2,6 +2,7 @@
 
 mod actions;
 mod ambient_credentials;
+mod bases;
 mod cases;
 mod cli;
 mod cluster;

@@ -153,7 +153,7 @@ fn a_restore_shows_the_tables_as_they_were_while_the_river_goes_on() {
 }
 
 #[test]
-fn a_restore_goes_on_after_a_crash_and_fails_once_retention_has_taken_its_base() {
+fn a_restore_goes_on_after_a_crash_and_fails_once_its_position_has_expired() {
     let mut river = River::new(&format!("{ITEMS} {OTHERS}"));
     river.set_target("fileZone.url", format!("file://{}", river.path(".tailrace/zone").display())).once();
     river.replicate(CHANGES, &["items"]);
@@ -166,9 +166,10 @@ fn a_restore_goes_on_after_a_crash_and_fails_once_retention_has_taken_its_base()
     crate::rig::same(&river.source, "items", &river.target, "old.items", "old.items").unwrap();
 
     let worker = river.set_target("fileZone.retention", "1ms").tune("HOUSEKEEPING_MS", 200).start();
-    eventually(|| holds(files(&river.zone().join("data/public.items/snapshot")).is_empty(), "the snapshot is kept"));
+    river.source.sql(CHANGES);
+    river.await_folded("public.items");
     river
         .cli(&["restore", "items", "--lsn", &lsn, "--schema", "older"])
-        .expect(1, &["no complete snapshot of public.items"]);
+        .expect(1, &["the earliest time to which it can be restored"]);
     worker.stop();
 }

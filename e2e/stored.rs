@@ -14,7 +14,7 @@ use serde_json::json;
 use crate::{
     conformance::targets::{Pipeline, TableContents, TestTarget},
     lakes::lake::{Format, Lake},
-    rig::{LARGE, Outcome, River, assert_says, each, eventually, files, holds, program, run, try_run},
+    rig::{LARGE, Outcome, River, assert_says, each, eventually, files, holds, program, run, same, try_run},
     warehouses::StandIn,
 };
 
@@ -142,6 +142,13 @@ fn what_each_release_stored_opens_and_carries_on() {
         assert_loaded(&pipeline);
         assert_says(&pipeline.count_by("history", "__op"), &["delete: 3, insert: 3", "truncate: 1, update: 3"]);
         assert_eq!(pipeline.river.table("public.left_out")["state"], "Skipped", "a command had skipped it");
+        assert_eq!(pipeline.river.table("public.shaped")["hiddenValues"], "Purged");
+        if target == "postgres" {
+            let from = pipeline.river.restorable_from("public.plain").unwrap().to_rfc3339();
+            let river = &pipeline.river;
+            river.cli(&["restore", "plain", "--time", &from, "--schema", "old"]).expect(0, &[]);
+            same(&river.source, "plain", &river.target, "old.plain", "old.plain").unwrap();
+        }
         let activity = pipeline.river.cli(&["activity"]).said();
         assert_eq!(activity.matches("reload-once began").count(), 1, "{activity}");
     });

@@ -32,7 +32,7 @@ worker:
   # How many workers an upgrade restarts at a time.
   rolling: 3
 
-# The File Zone for Rivers whose Target does not set one. Changing this does not move an existing River's zone.
+# The File Zone for Rivers whose Target has no fileZone.url. Changing this does not move an existing River's zone.
 managedZone:
   size: 10Gi
   storageClassName: ""

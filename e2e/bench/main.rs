@@ -2,6 +2,7 @@
 //!
 //! Every target is compared with its source afterwards. The last line is JSON: the median of each figure.
 
+mod bases;
 mod comparison;
 mod distance;
 mod figures;
@@ -63,6 +64,8 @@ enum Shape {
     HugeTransaction,
     /// Peak memory for a snapshot of 1 MB rows.
     HugeRows,
+    /// Folding 600,000 expired updates into the base of a table of 1 GB.
+    Fold,
     /// Ten times the rows and the backlog.
     MoreRows,
     /// 200 tables, then 2,000.
@@ -91,6 +94,7 @@ impl Shape {
             Self::Idle => footprint::idle(testbed, figures, sized(20)),
             Self::HugeTransaction => footprint::huge_transaction(testbed, figures, sized(2_000_000)),
             Self::HugeRows => footprint::huge_rows(testbed, figures, sized(1000)),
+            Self::Fold => bases::fold(testbed, figures, sized(2_000_000)),
             Self::MoreRows => comparison::tenfold(testbed, figures, sized(200_000), Workload::orders),
             Self::MoreTables => comparison::tenfold(testbed, figures, sized(200), Workload::tables),
             Self::Files => lakes::files(testbed, figures, sized(2_000_000)),

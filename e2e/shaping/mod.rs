@@ -3,6 +3,7 @@
 mod columns;
 mod filters;
 mod merge_into;
+mod purge;
 mod refusals;
 
 use crate::rig::{Outcome, River, duckdb, files, same};

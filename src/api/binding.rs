@@ -14,6 +14,9 @@ pub struct Binding {
     /// The Target's spec without its `fileZone`, which `zone` replaces.
     pub spec: TargetSpec,
     pub zone: BoundZone,
+    /// The retention that the Target sets, if `zone` is managed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub managed_retention: Option<String>,
     /// True if the Target that the River names does not exist. The binding then holds the last Target seen.
     pub missing: bool,
     /// Describes the zone that the Target currently names, if that differs from `zone`.
@@ -34,17 +37,20 @@ pub enum BoundZone {
 impl Binding {
     pub const ANNOTATION: &str = "tailrace.dev/target";
 
-    /// `managed` is used if the Target has no `fileZone`. `original` is the zone that the River started with.
+    /// `managed` is used if the Target has no `fileZone.url`. `original` is the zone that the River started with.
     pub fn new(name: &str, spec: &TargetSpec, managed: BoundZone, original: Option<BoundZone>) -> Self {
+        let wanted = spec.custom_zone().map_or(managed, BoundZone::Custom);
         let mut spec = spec.clone();
-        let wanted = spec.file_zone.take().map_or(managed, BoundZone::Custom);
+        let retention = spec.file_zone.take().and_then(|zone| zone.retention);
         // At the same URL, new credentials or a new retention do take effect.
         let kept = original.filter(|original| original.url() != wanted.url());
         // A change from one managed zone to another is the operator's, not an edit of the Target, so it is not reported.
         let is_edit =
             |kept: &&BoundZone| matches!(kept, BoundZone::Custom(_)) || matches!(wanted, BoundZone::Custom(_));
         let ignored_zone = kept.as_ref().filter(is_edit).map(|_| wanted.description());
-        Self { name: name.to_owned(), spec, zone: kept.unwrap_or(wanted), missing: false, ignored_zone }
+        let zone = kept.unwrap_or(wanted);
+        let managed_retention = retention.filter(|_| !matches!(zone, BoundZone::Custom(_)));
+        Self { name: name.to_owned(), spec, zone, managed_retention, missing: false, ignored_zone }
     }
 
     pub fn of(river: &River) -> Option<Self> {
@@ -79,6 +85,7 @@ impl BoundZone {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::target::ZoneSettings;
 
     fn bucket(url: &str, retention: &str) -> FileZone {
         let location = crate::api::Location { url: url.into(), ..Default::default() };
@@ -86,6 +93,7 @@ mod tests {
     }
 
     fn zone_for(file_zone: Option<FileZone>, original: Option<BoundZone>) -> BoundZone {
+        let file_zone = file_zone.map(|zone| ZoneSettings { location: Some(zone.location), retention: zone.retention });
         Binding::new("t", &TargetSpec { file_zone, ..TargetSpec::default() }, BoundZone::Local, original).zone
     }
 
@@ -96,6 +104,19 @@ mod tests {
         assert_eq!(zone_for(Some(bucket("s3://b", "1h")), Some(first.clone())), first);
         assert_eq!(zone_for(None, Some(first.clone())), first);
         assert_eq!(zone_for(Some(bucket("s3://b", "1h")), Some(BoundZone::Local)), BoundZone::Local);
+    }
+
+    #[test]
+    fn a_retention_with_no_url_applies_to_a_managed_zone_only() {
+        let spec: TargetSpec = serde_json::from_str(r#"{"fileZone": {"retention": "7d"}}"#).unwrap();
+        let shared = BoundZone::Shared(bucket("s3://all", "1h"));
+        for managed in [BoundZone::Local, shared] {
+            let binding = Binding::new("t", &spec, managed.clone(), Some(managed.clone()));
+            assert_eq!((binding.zone, binding.ignored_zone), (managed, None));
+            assert_eq!(binding.managed_retention.as_deref(), Some("7d"));
+        }
+        let moved = Binding::new("t", &spec, BoundZone::Local, Some(BoundZone::Custom(bucket("s3://a", "1h"))));
+        assert!(moved.managed_retention.is_none() && moved.ignored_zone.is_some());
     }
 
     #[test]

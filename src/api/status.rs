@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{ConditionStatus, Conditions, Problem, conditions::now};
-use crate::model::TableState;
+use crate::model::{HiddenValues, TableState};
 
 /// A worker reports at least this often.
 pub const HEARTBEAT: Duration = Duration::from_secs(60);
@@ -143,6 +143,14 @@ pub struct TableStatus {
     /// The age in seconds of the table's oldest commit that is not loaded yet, or 0 if there is none.
     #[serde(default)]
     pub lag_seconds: i64,
+    /// The earliest time to which the table can be restored. It is absent if the table cannot be restored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restorable_from: Option<Time>,
+    /// Set if a column was hidden after it had been captured. It is Purging while the File Zone may still hold the
+    /// column's earlier values, and then Purged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub hidden_values: Option<HiddenValues>,
     /// Inserts captured since the table was added.
     pub inserts: i64,
     /// Updates captured since the table was added.

@@ -63,9 +63,9 @@ pub struct TargetSpec {
     pub iceberg: Option<super::lakes::Iceberg>,
     /// Delta Lake tables in a bucket or a folder.
     pub delta: Option<super::lakes::Delta>,
-    /// Your own location for the File Zone. By default, the managed File Zone is used. Changing the location affects
-    /// only new Rivers: a River keeps the zone that it started with.
-    pub file_zone: Option<FileZone>,
+    /// The File Zone's retention, and optionally your own location for it. Without a url, the managed File Zone is
+    /// used. Changing the location affects only new Rivers: a River keeps the zone that it started with.
+    pub file_zone: Option<ZoneSettings>,
     /// A ServiceAccount with a cloud identity. It is used to check this Target, and is the default for the workers of
     /// Rivers that load into it.
     #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
@@ -80,13 +80,40 @@ pub struct TargetSpec {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = make_url_optional)]
+pub struct ZoneSettings {
+    /// `None` means the managed zone.
+    #[serde(flatten)]
+    #[schemars(with = "Location")]
+    pub location: Option<Location>,
+    /// How long loaded changes are kept, and so how far back a table can be restored: a duration such as 48h (the
+    /// default) or 7d, or Forever. Changes that are not loaded yet never expire.
+    #[schemars(regex(pattern = format!("^Forever$|{DURATION}")))]
+    pub retention: Option<String>,
+}
+
+/// A File Zone in a bucket or a folder.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FileZone {
     #[serde(flatten)]
     pub location: Location,
-    /// How long loaded changes are kept: a duration such as 48h (the default) or 7d, or Forever.
-    /// Changes that are not loaded yet never expire.
-    #[schemars(regex(pattern = format!("^Forever$|{DURATION}")))]
     pub retention: Option<String>,
+}
+
+/// Lets the schema of a [`Location`] accept one with none of its fields.
+fn make_url_optional(schema: &mut schemars::Schema) {
+    schema.remove("required");
+    let mut rules = schema.remove("x-kubernetes-validations").unwrap_or_else(|| serde_json::json!([]));
+    if let Some(rules) = rules.as_array_mut() {
+        for rule in rules.iter_mut() {
+            rule["rule"] = format!("!has(self.url) || {}", rule["rule"].as_str().unwrap_or_default()).into();
+        }
+        let fields = ["endpoint", "region", "accountName", "credentialsFrom", "ambientCredentials"];
+        let has_any = fields.map(|field| format!("has(self.{field})")).join(" || ");
+        let message = "set url too, or set only retention to use the managed File Zone";
+        rules.push(serde_json::json!({"rule": format!("has(self.url) || !({has_any})"), "message": message}));
+    }
+    schema.insert("x-kubernetes-validations".into(), rules);
 }
 
 /// The result of the last check of the Target.
@@ -161,8 +188,14 @@ fn exactly_one_connector() -> serde_json::Value {
 }
 
 impl TargetSpec {
+    /// The Target's own File Zone, unless it uses the managed one.
+    pub fn custom_zone(&self) -> Option<FileZone> {
+        let ZoneSettings { location, retention } = self.file_zone.clone()?;
+        Some(FileZone { location: location?, retention })
+    }
+
     pub fn secret_names(&self) -> impl Iterator<Item = &str> {
-        let zone = self.file_zone.as_ref().and_then(FileZone::secret_name);
+        let zone = self.file_zone.as_ref().and_then(|zone| zone.location.as_ref()?.secret_name());
         self.connector().into_iter().flat_map(|connector| connector.secret_names).chain(zone)
     }
 }

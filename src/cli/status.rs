@@ -104,7 +104,18 @@ fn describe(river: &str, status: &RiverStatus, eta: &mut EtaEstimator) -> String
     }
 
     if !status.tables.is_empty() {
-        let header = ["TABLE", "TARGET", "STATE", "SNAPSHOT", "LOADED", "LAG", "INSERTS", "UPDATES", "DELETES"];
+        let header = [
+            "TABLE",
+            "TARGET",
+            "STATE",
+            "SNAPSHOT",
+            "LOADED",
+            "LAG",
+            "INSERTS",
+            "UPDATES",
+            "DELETES",
+            "RESTORABLE FROM",
+        ];
         let rows: Vec<_> = [header.map(String::from).to_vec()]
             .into_iter()
             .chain(status.tables.iter().map(|table| row(river, table, eta)))
@@ -138,5 +149,6 @@ fn row(river: &str, table: &TableStatus, eta: &mut EtaEstimator) -> Vec<String> 
         count(table.inserts),
         count(table.updates),
         count(table.deletes),
+        or_dash(table.restorable_from.as_ref().map(|time| time.0.to_string())),
     ]
 }

@@ -10,6 +10,7 @@
 //! Every checkpoint is committed with its rows, so after a crash both loops resume from what the target has recorded.
 
 mod applier;
+mod base;
 mod checkpoints;
 mod control;
 mod fitting;
@@ -28,6 +29,7 @@ mod transaction;
 
 use std::{sync::Arc, time::Duration};
 
+pub use base::BaseKeeper;
 use checkpoints::{Checkpoints, EffectiveSchema};
 pub use control::{ControlGuard, HeldAtPosition, LoaderControl};
 pub use fold::fold;

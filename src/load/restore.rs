@@ -14,7 +14,7 @@ use super::{
     transaction::LoadTransaction,
 };
 use crate::{
-    model::{Result, Table},
+    model::{Error, Reason, Result, Table},
     target::{TableCheckpoint, TableRole, Target},
     zone::{GenerationHistory, HistoryView, SnapshotHistory},
 };
@@ -75,11 +75,13 @@ impl Loader {
         let mut load = match live {
             None => {
                 let staged = self.stage_whole_snapshot(target, checkpoints, table, &generation.snapshot).await?;
-                let from = LoadPosition { batch: generation.first_batch - 1, position: staged.position };
+                let batch = generation.folded_through.max(generation.first_batch - 1);
+                let from = LoadPosition { batch, position: staged.position };
                 let load =
                     TableLoad::new(EffectiveSchema::all_columns(&staged.table), from, generation.last_change_batch);
                 TableLoad { staged: Some(staged), ..load }
             }
+            Some(live) if Some(live.position) < generation.snapshot.position => return Err(overtaken(table)),
             Some(live) => {
                 let Some(reload) = reloads.next() else { return Ok(None) };
                 let table =
@@ -107,6 +109,14 @@ impl Loader {
     ) -> Result<TableCheckpoint> {
         let taken_ms = snapshot.files.iter().filter_map(|(_, part)| part.taken_ms()).max().unwrap_or_default();
         let mut staged = checkpoints.find(TableRole::Staging, table).cloned();
+        // The base may have been folded since an earlier attempt.
+        let is_outdated = |staged: &mut TableCheckpoint| match staged.is_snapshot_complete() {
+            true => Some(staged.position) != snapshot.position,
+            false => snapshot.files.iter().all(|(batch, _)| *batch != staged.batch),
+        };
+        if let Some(outdated) = staged.take_if(is_outdated) {
+            stager::discard(target, &outdated).await?;
+        }
         loop {
             if let Some(complete) = staged.take_if(|staged| staged.is_snapshot_complete()) {
                 return Ok(complete);
@@ -126,4 +136,9 @@ impl Loader {
             target.commit().await?;
         }
     }
+}
+
+fn overtaken(table: &Table) -> Error {
+    let cause = format!("The restore of {} was interrupted, and the changes that it needs have expired", table.name);
+    Error::new(Reason::OutOfReach, cause, format!("Drop {}, and restore again.", table.target))
 }

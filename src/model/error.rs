@@ -83,6 +83,7 @@ reasons! {
     ZoneFull: Transient,
     ZoneDamaged: NeedsFix,
     ZoneNotMoved: NeedsFix,
+    ZoneTooSmall: NeedsFix,
     NewerFormat: NeedsFix,
     Fenced: NeedsFix,
     WorkerRunning: NeedsFix,
@@ -96,8 +97,8 @@ reasons! {
 
 impl Reason {
     /// These reasons are only warnings. They stop nothing, and `check` passes despite them.
-    pub const WARNINGS: [Self; 4] =
-        [Self::CostlyExtract, Self::UnmatchedEntry, Self::ForeignKeyEnforced, Self::ZoneNotMoved];
+    pub const WARNINGS: [Self; 5] =
+        [Self::CostlyExtract, Self::UnmatchedEntry, Self::ForeignKeyEnforced, Self::ZoneNotMoved, Self::ZoneTooSmall];
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -57,6 +57,17 @@ pub struct TableReport {
     pub error: Option<Error>,
     /// Information that is not a failure, such as that the source table was dropped.
     pub note: Option<String>,
+    /// The earliest time to which it can be restored, in milliseconds since 1970.
+    pub restorable_from_ms: Option<i64>,
+    /// Set if a column was hidden after it had been captured.
+    pub hidden_values: Option<HiddenValues>,
+}
+
+/// Whether the File Zone may still hold the values that a column had before it was hidden.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum HiddenValues {
+    Purging,
+    Purged,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]

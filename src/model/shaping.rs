@@ -223,13 +223,18 @@ impl Table {
             );
             return Err(Error::new(Reason::OutOfReach, cause, "Choose a later position, or leave the table out."));
         }
-        self.columns.retain(|column| !hidden.contains(column));
+        self.remove_columns(&hidden.iter().map(|column| column.id).collect::<Vec<_>>());
+        Ok(())
+    }
+
+    /// Removes these columns, and any calculated columns that depend on them.
+    pub fn remove_columns(&mut self, ids: &[ColumnId]) {
+        let hidden: Vec<_> = self.columns.extract_if(.., |column| ids.contains(&column.id)).collect();
         let mentions =
             |expression: &str, column: &Column| expression.to_lowercase().contains(&column.target.to_lowercase());
         self.shaping
             .calculated
             .retain(|calculated| !hidden.iter().any(|column| mentions(&calculated.expression, column)));
-        Ok(())
     }
 
     /// Returns the columns that `earlier` stored in clear text and that this table hides. A reload must not keep their

@@ -25,12 +25,6 @@ pub struct Object {
     pub modified: DateTime<Utc>,
 }
 
-impl Object {
-    pub fn age(&self) -> Duration {
-        (Utc::now() - self.modified).to_std().unwrap_or_default()
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DiskSpace {
     pub free: u64,

@@ -48,7 +48,7 @@ impl Workspace {
 impl Resolver<'_> {
     /// Returns the Target's connector, and its own File Zone if it has one.
     pub(super) fn target(&self, spec: &TargetSpec) -> Result<(Connector, Option<ZonePlan>), Problem> {
-        let zone = spec.file_zone.clone().map(|zone| self.zone(&BoundZone::Custom(zone)));
+        let zone = spec.custom_zone().map(|zone| self.zone(&BoundZone::Custom(zone)));
         Ok((self.connector(spec)?, zone.transpose()?))
     }
 }

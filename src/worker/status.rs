@@ -219,6 +219,8 @@ fn tables(report: &Report) -> Vec<TableStatus> {
         snapshot: table.snapshot.map(|progress| rows(progress.rows_copied, progress.rows_estimated, progress.done)),
         loaded: table.loaded.as_ref().map(|printed| printed.text.clone()),
         lag_seconds: signed(table.lag.as_secs()),
+        restorable_from: table.restorable_from_ms.and_then(time_of),
+        hidden_values: table.hidden_values,
         inserts: signed(table.counts.inserts),
         updates: signed(table.counts.updates),
         deletes: signed(table.counts.deletes),
@@ -254,6 +256,8 @@ mod tests {
             counts: ChangeCounts::default(),
             error: (state == TableState::Failed).then(|| Error::new(Reason::InvalidValue, "x".repeat(900), "Fix it.")),
             note: None,
+            restorable_from_ms: None,
+            hidden_values: None,
         }
     }
 

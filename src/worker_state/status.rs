@@ -21,12 +21,14 @@ pub enum Stage {
     /// Keeps Tailrace's set-up on the source from breaking the application's writes.
     PublicationGuard,
     Housekeeping,
+    /// Folds expired changes into bases, and purges hidden columns.
+    Bases,
 }
 
 impl Stage {
     /// Whether the River still captures and loads while this stage fails.
     pub fn is_auxiliary(self) -> bool {
-        matches!(self, Self::Monitor | Self::PublicationGuard | Self::Housekeeping)
+        matches!(self, Self::Monitor | Self::PublicationGuard | Self::Housekeeping | Self::Bases)
     }
 
     /// The subject of a sentence about the stage.
@@ -40,6 +42,7 @@ impl Stage {
             Self::Monitor => "Monitoring of the source",
             Self::PublicationGuard => "The check of the publication",
             Self::Housekeeping => "Housekeeping of the File Zone",
+            Self::Bases => "Upkeep of the File Zone's history",
         }
     }
 }

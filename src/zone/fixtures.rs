@@ -85,3 +85,7 @@ pub fn manifest(batch: BatchId, entries: impl Into<Vec<Entry>>, parts: impl Into
 pub fn apply(state: &mut ZoneState, entries: impl Into<Vec<Entry>>, parts: impl Into<Vec<Part>>) {
     state.apply(&manifest(state.head + 1, entries, parts));
 }
+
+pub fn store(folder: &std::path::Path) -> crate::storage::Store {
+    crate::storage::open(&crate::model::Location::Folder(folder.into()), "zone").unwrap()
+}

@@ -3,8 +3,13 @@
 //! As the volume fills, the least important writers stop first. That leaves space for the writes that let the loader
 //! continue, and loading is what frees space again.
 
+use std::sync::atomic::Ordering;
+
 use super::Zone;
-use crate::model::{Error, Reason, Result};
+use crate::{
+    model::{Error, Reason, Result},
+    storage::DiskSpace,
+};
 
 /// The size of one reserve is a twentieth of the volume, but at most this.
 const MAX_RESERVE_BYTES: u64 = 128 << 20;
@@ -18,6 +23,8 @@ pub enum SpacePriority {
     Snapshot = 4,
     /// Data that is already loaded, and is kept only as history.
     Retention = 6,
+    /// A new base. It stops before its own files could cause history to be deleted.
+    Base = 7,
 }
 
 impl Zone {
@@ -30,6 +37,9 @@ impl Zone {
         if self.has_room(bytes, priority) {
             return Ok(());
         }
+        if matches!(priority, SpacePriority::Capture | SpacePriority::Unblocking) {
+            self.is_writer_blocked.store(true, Ordering::Relaxed);
+        }
         let consequence = match priority {
             SpacePriority::Capture => "capture has stopped and the source is retaining WAL",
             _ => "snapshots are paused",
@@ -41,9 +51,30 @@ impl Zone {
         ))
     }
 
-    pub(super) fn has_room(&self, bytes: u64, priority: SpacePriority) -> bool {
-        let Some(space) = self.store.disk_space() else { return true };
-        let reserve = (space.total / 20).min(MAX_RESERVE_BYTES);
-        space.free >= bytes + reserve * priority as u64
+    pub fn has_room(&self, bytes: u64, priority: SpacePriority) -> bool {
+        self.disk_space().is_none_or(|space| space.free >= bytes + reserve_of(space.total) * priority as u64)
     }
+
+    /// `None` for a bucket.
+    pub fn disk_space(&self) -> Option<DiskSpace> {
+        self.store.disk_space()
+    }
+
+    pub(super) fn reserve_bytes(&self) -> u64 {
+        self.disk_space().map_or(0, |space| reserve_of(space.total))
+    }
+
+    /// Returns the size of a volume on which bases and history can take `bytes`. It is a power of two. Returns `None` if the
+    /// present volume is large enough.
+    pub fn volume_for(&self, bytes: u64) -> Option<u64> {
+        let space = self.disk_space()?;
+        let used_by_others = (space.total - space.free).saturating_sub(self.bytes());
+        let is_enough =
+            |total: &u64| *total >= used_by_others + bytes + reserve_of(*total) * SpacePriority::Base as u64;
+        (20..63).map(|power| 1 << power).find(is_enough).filter(|_| !is_enough(&space.total))
+    }
+}
+
+fn reserve_of(volume_bytes: u64) -> u64 {
+    (volume_bytes / 20).min(MAX_RESERVE_BYTES)
 }

@@ -79,6 +79,9 @@ pub struct SnapshotState {
     /// The time at which the latest rows were read.
     #[serde(default)]
     pub taken_ms: i64,
+    /// When the batch that gave it its position was written.
+    #[serde(default)]
+    positioned_ms: i64,
     pub extents: Vec<Extent>,
     /// The numbers of the chunks that are complete.
     #[serde(rename = "finished")]
@@ -213,13 +216,14 @@ impl GenerationState {
         self.commit_times.push((batch, time_ms));
     }
 
-    pub(super) fn apply_snapshot_step(&mut self, step: &SnapshotStep, head: BatchId) {
+    pub(super) fn apply_snapshot_step(&mut self, step: &SnapshotStep, head: BatchId, written_ms: i64) {
         match (step, &mut self.snapshot) {
             (SnapshotStep::Planned { position, extents, rows_estimated }, snapshot @ None) => {
                 *snapshot = Some(SnapshotState {
                     first_position: *position,
                     position: *position,
                     taken_ms: 0,
+                    positioned_ms: written_ms,
                     extents: extents.clone(),
                     finished_chunks: BTreeSet::new(),
                     unfinished_chunks: BTreeMap::new(),
@@ -233,6 +237,7 @@ impl GenerationState {
             (_, Some(SnapshotState { done_in_batch: Some(_), .. }) | None) | (SnapshotStep::Planned { .. }, _) => {}
             (SnapshotStep::Resumed { position }, Some(snapshot)) => {
                 snapshot.position = *position;
+                snapshot.positioned_ms = written_ms;
                 snapshot.resumed = true;
                 // Unfinished chunks are read again from their start, so their rows are subtracted.
                 for rows in snapshot.unfinished_chunks.values_mut() {
@@ -253,6 +258,11 @@ impl GenerationState {
 }
 
 impl SnapshotState {
+    /// The earliest time that is surely converted to its position or a later one.
+    pub(super) fn time_ms(&self) -> i64 {
+        self.positioned_ms.max(self.taken_ms)
+    }
+
     pub fn is_resumed(&self) -> bool {
         self.resumed || self.first_position != self.position
     }

@@ -1,15 +1,21 @@
 //! The history view: what the retained batches show about the tables at one position. A restore or a change of position
-//! is planned from it. Nothing here does I/O.
+//! is planned from it. Nothing here does I/O. The view at the horizon is stored, so these types are a stored format.
+
+mod horizon;
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
-use super::{Entry, Part, ZoneState, manifest::Manifest};
-use crate::model::{BackfillMode, BatchId, Generation, Position, ReloadRequest, Table, TableName, TrackedTable};
+use serde::{Deserialize, Serialize};
 
-#[derive(Default)]
+use super::{Entry, Part, ZoneState, manifest::Manifest};
+use crate::model::{
+    BackfillMode, BatchId, Column, Generation, Position, ReloadRequest, Table, TableName, TrackedTable,
+};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct HistoryView {
     pub position: Position,
     /// The last batch with no commit at or after the position.
@@ -24,10 +30,13 @@ pub struct HistoryView {
     pub generations: BTreeMap<Generation, GenerationHistory>,
     /// The tables that the River first saw after the position.
     pub tables_added_later: HashSet<TableName>,
+    /// Whether the earlier batches were left out, because their positions are those of another server.
+    pub(super) follows_another_server: bool,
     replayed: ZoneState,
 }
 
 /// One generation of a streamed table.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct GenerationHistory {
     /// The table with the columns that it had at the view's position.
     pub table: Arc<Table>,
@@ -40,23 +49,46 @@ pub struct GenerationHistory {
     pub until: Option<Position>,
     /// Whether it ended because the table was dropped or skipped.
     pub was_dropped_or_skipped: bool,
+    /// The batches up to this one have expired, or zero.
+    pub folded_through: BatchId,
+    /// Whether `snapshot` is a base, which has taken the place of the generation's own snapshot.
+    has_base: bool,
+    /// The last partial reload that the base includes.
+    folded_reload: Option<Generation>,
+    /// Whether its base was given up, because the volume had no room to fold it.
+    pub has_no_room: bool,
+    /// Whether a key column was hidden later, so that its rows cannot be told apart.
+    pub has_hidden_key: bool,
+    /// The columns that it no longer has. Older files may still have them.
+    former_columns: Vec<Column>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SnapshotHistory {
     pub files: Vec<(BatchId, Arc<Part>)>,
     /// Set once the snapshot is complete.
     pub position: Option<Position>,
+    /// The earliest time that is surely converted to that position or a later one.
+    pub time_ms: i64,
     /// Whether the retained files lack some of the source's rows, because the backfill was skipped or a file has
     /// expired.
     pub is_incomplete: bool,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ReloadHistory {
     pub request: ReloadRequest,
     /// The batch that has the changes from [`ReloadRequest::held_from`] on.
     pub first_batch: BatchId,
     pub snapshot: SnapshotHistory,
+}
+
+/// The positions between which a generation can be restored.
+pub(super) struct RestorableRange {
+    pub first: Position,
+    pub first_ms: i64,
+    /// It is [`Position::MAX`] if the range has not ended.
+    pub last: Position,
 }
 
 impl SnapshotHistory {
@@ -93,7 +125,7 @@ impl HistoryView {
         if captured < self.end {
             // Positions only go back when the source is another server. The earlier ones cannot be compared with its
             // own.
-            *self = Self::new(self.position);
+            *self = Self { follows_another_server: true, ..Self::new(self.position) };
         }
         self.replayed.apply(manifest);
         // A snapshot step may belong to a table or a partial reload that begins in the same batch.
@@ -114,10 +146,11 @@ impl HistoryView {
                     let snapshot =
                         self.replayed.generation(table, *generation).and_then(|state| state.snapshot.as_ref());
                     let done = snapshot.filter(|snapshot| snapshot.done_in_batch.is_some());
-                    if let Some(position) = done.map(|snapshot| snapshot.position)
+                    if let Some((position, time_ms)) = done.map(|snapshot| (snapshot.position, snapshot.time_ms()))
                         && let Some(history) = self.snapshot_mut(*generation)
                     {
                         history.position = Some(position);
+                        history.time_ms = time_ms;
                     }
                 }
                 _ => {}
@@ -153,24 +186,35 @@ impl HistoryView {
     /// Returns each first and last position between which a generation can be restored. There is a gap for each partial
     /// reload, because the zone does not show when its rows changed before its snapshot.
     pub fn restorable_ranges(&self, history: &GenerationHistory) -> Vec<(Position, Position)> {
+        let end = |last| if last == Position::MAX { self.end } else { last };
+        let ranges = self.timed_ranges(history).into_iter().map(|range| (range.first, end(range.last)));
+        ranges.filter(|(first, last)| first <= last).collect()
+    }
+
+    pub(super) fn timed_ranges(&self, history: &GenerationHistory) -> Vec<RestorableRange> {
         let retained_from = self.changes_retained_from(history.table.generation);
-        let Some(first) = history.snapshot.usable_position().filter(|first| *first >= retained_from) else {
+        let Some(base) = history.snapshot.usable_position().filter(|first| *first >= retained_from) else {
             return Vec::new();
         };
-        let after_reload = |reload: &ReloadHistory| {
-            let is_usable = |link: &&ReloadHistory| link.snapshot.usable_position().is_some();
-            reload.snapshot.position.filter(|_| history.chain_to(Some(reload)).iter().all(is_usable))
+        let is_usable = |reload: &ReloadHistory| {
+            history.chain_to(Some(reload)).iter().all(|link| link.snapshot.usable_position().is_some())
         };
-        let firsts = [Some(first)].into_iter().chain(history.partial_reloads.iter().map(after_reload));
+        let after_reloads = history.partial_reloads.iter().map(|reload| is_usable(reload).then_some(&reload.snapshot));
+        let firsts = [Some(&history.snapshot)].into_iter().chain(after_reloads);
         let lasts = history.partial_reloads.iter().map(|reload| reload.request.requested_at);
-        let ranges = firsts.zip(lasts.chain([history.until.unwrap_or(self.end)]));
-        ranges.filter_map(|(first, last)| Some((first?, last))).filter(|(first, last)| first <= last).collect()
+        let start_ms = self.start.map_or(0, |(_, time_ms)| time_ms);
+        let range = |(snapshot, last): (Option<&SnapshotHistory>, Position)| {
+            let first_ms = snapshot?.time_ms.max(start_ms);
+            Some(RestorableRange { first: snapshot?.position?.max(base), first_ms, last })
+        };
+        let ranges = firsts.zip(lasts.chain([history.until.unwrap_or(Position::MAX)])).filter_map(range);
+        ranges.filter(|range| range.first <= range.last).collect()
     }
 
     /// The snapshot of the generation or the partial reload that has this id.
     fn snapshot_mut(&mut self, id: Generation) -> Option<&mut SnapshotHistory> {
         if self.generations.contains_key(&id) {
-            return self.generations.get_mut(&id).map(|history| &mut history.snapshot);
+            return self.generations.get_mut(&id).filter(|history| !history.has_base).map(|it| &mut it.snapshot);
         }
         let mut reloads = self.generations.values_mut().flat_map(|history| &mut history.partial_reloads);
         reloads.find(|reload| reload.request.reload.id == id).map(|reload| &mut reload.snapshot)
@@ -182,9 +226,9 @@ impl HistoryView {
             self.start_generation(table, tracked, batch);
             return;
         };
-        if let Some(request) = tracked.reload_request.clone() {
+        if let Some(request) = tracked.reload_request.clone().filter(|it| Some(it.reload.id) > history.folded_reload) {
             let last = history.partial_reloads.last();
-            if last.is_none_or(|last| last.request != request) {
+            if last.is_none_or(|last| last.request.reload.id != request.reload.id) {
                 let taken_over = last.filter(|last| last.request.previous == request.previous);
                 let first_batch = taken_over.map_or(batch, |last| last.first_batch);
                 history.partial_reloads.push(ReloadHistory {
@@ -192,6 +236,7 @@ impl HistoryView {
                     first_batch,
                     snapshot: SnapshotHistory::default(),
                 });
+                history.continue_reloads_from_base();
             }
         }
         if history.until.is_none()
@@ -211,7 +256,7 @@ impl HistoryView {
             if columns.len() > table.columns.len() {
                 columns.sort_by_key(|column| column.id.unsigned_abs());
             }
-            history.table = Arc::new(Table { columns, ..table });
+            history.set_table(Table { columns, ..table });
         }
     }
 
@@ -234,6 +279,12 @@ impl HistoryView {
             until: tracked.captured_until(),
             was_dropped_or_skipped: tracked.capture_end.is_some(),
             table: Arc::new(table),
+            folded_through: 0,
+            has_base: false,
+            folded_reload: None,
+            has_no_room: false,
+            has_hidden_key: false,
+            former_columns: Vec::new(),
         };
         self.generations.insert(history.table.generation, history);
     }

@@ -1,10 +1,10 @@
-//! The background task that rolls up small parts, writes zone checkpoints, and deletes orphaned and expired files.
+//! The background task that rolls up small parts, writes zone checkpoints, and deletes orphaned files.
 //!
 //! Each step is committed to the journal before anything that it makes unnecessary is deleted. A crash can therefore
 //! leave extra files, but never lose a needed one.
 
 use std::{
-    sync::{Arc, atomic::Ordering},
+    sync::{Arc, PoisonError},
     time::Duration,
 };
 
@@ -21,7 +21,6 @@ use crate::{
         calendar::now_ms,
         testing::{self, crash_point},
     },
-    storage::Object,
     worker_state::{Consumer, LoaderPositions, Stage, Status},
 };
 
@@ -32,12 +31,11 @@ pub struct Housekeeper {
     pub zone: Arc<Zone>,
     pub positions: LoaderPositions,
     pub status: Status,
-    pub retention: Option<Duration>,
 }
 
 impl Housekeeper {
     pub async fn run(&self) -> Result<()> {
-        self.measure_size().await?;
+        self.zone.measure_size().await?;
         loop {
             let is_short_of_space = tokio::select! {
                 () = self.zone.short_of_space.notified() => true,
@@ -79,6 +77,7 @@ impl Housekeeper {
 
     pub async fn run_round(&self) -> Result<()> {
         let zone = &self.zone;
+        let _no_purge = zone.housekeeping_lock.lock().await;
         if !zone.has_room(0, SpacePriority::Retention) {
             // A completely full volume cannot take a commit until something is deleted.
             self.sweep(0).await?;
@@ -111,8 +110,11 @@ impl Housekeeper {
         };
         let floor = record.floor;
         zone.pack_unloaded(record.behind_floor.iter().map(|(generation, _)| *generation).collect(), floor).await?;
-        if zone.has_room(0, SpacePriority::Retention) {
+        // A pack is smaller than the manifests that it replaces.
+        if zone.has_room(0, SpacePriority::Unblocking) {
             zone.pack_manifests(floor).await?;
+        } else if floor > zone.state().floor {
+            zone.give_up_all().await?;
         }
         zone.commit(BatchDraft::of([Entry::Housekeeping(record)])).await?;
         crash_point("housekeeping.floor_published");
@@ -123,7 +125,8 @@ impl Housekeeper {
         crash_point("housekeeping.deleted");
         self.sweep(swept).await?;
         zone.store.sweep_temporaries(round_interval().max(Duration::from_secs(60))).await?;
-        self.measure_size().await
+        zone.cached_pack.lock().unwrap_or_else(PoisonError::into_inner).take();
+        zone.measure_size().await
     }
 
     /// Rolls up the inline parts of all batches so far. Returns the last batch that needs no more rolling up.
@@ -154,46 +157,17 @@ impl Housekeeper {
         Ok(rolled)
     }
 
-    /// Deletes orphans that were written before the batch `sweep_before`, and history that has expired. If space is
-    /// short, it also deletes newer history, oldest first.
+    /// Deletes orphans that were written before the batch `sweep_before`. If space is short, it also deletes history.
     async fn sweep(&self, sweep_before: BatchId) -> Result<()> {
-        // While the history is being read, this lock fails and nothing expires by age.
-        let history_lock = self.zone.history_lock.try_write();
-        let retention = self.retention.filter(|_| history_lock.is_ok());
         let files = self.zone.store.list(DATA, None).await?;
-
         let UnreferencedFiles { orphans, history } =
             retention::unreferenced_files(&self.zone.state(), files, sweep_before, self.zone.epoch());
-
-        let expired = history.partition_point(|file| retention.is_some_and(|retention| file.age() > retention));
-        self.delete(&orphans).await?;
-        self.delete(&history[..expired]).await?;
-        // Free a little more than is needed, so that the next few writes do not each start a round.
-        let margin = self.zone.store.disk_space().map_or(0, |space| (space.total / 10).min(1 << 30));
-        if !self.zone.has_room(0, SpacePriority::Retention) {
-            for files in history[expired..].chunks(8) {
-                if self.zone.has_room(margin, SpacePriority::Retention) {
-                    break;
-                }
-                self.delete(files).await?;
-            }
-        }
-        let is_short_of_space = !self.zone.has_room(0, SpacePriority::Retention);
-        self.zone.expire_packs(if is_short_of_space { Some(Duration::ZERO) } else { retention }).await
-    }
-
-    async fn delete(&self, files: &[Object]) -> Result<()> {
-        self.zone.store.delete(files.iter().map(|file| file.key.clone()).collect()).await
-    }
-
-    async fn measure_size(&self) -> Result<()> {
-        let bytes = self.zone.store.list("", None).await?.iter().map(|object| object.bytes).sum();
-        self.zone.bytes.store(bytes, Ordering::Relaxed);
-        Ok(())
+        self.zone.store.delete(orphans.into_iter().map(|file| file.key).collect()).await?;
+        self.zone.make_room(history).await
     }
 }
 
-fn round_interval() -> Duration {
+pub fn round_interval() -> Duration {
     testing::interval("HOUSEKEEPING_MS", Duration::from_secs(300))
 }
 
@@ -207,23 +181,22 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = storage::open(&Location::Folder(folder.path().into()), "zone").unwrap();
         let zone = Arc::new(Zone::claim(store).await.unwrap());
-        let housekeeper = Housekeeper {
-            zone: zone.clone(),
-            positions: LoaderPositions::default(),
-            status: Status::default(),
-            retention: Some(Duration::ZERO),
-        };
-
-        let kept = zone.keep_history().await;
+        let housekeeper =
+            Housekeeper { zone: zone.clone(), positions: LoaderPositions::default(), status: Status::default() };
         for _ in 0..4 {
             housekeeper.run_round().await.unwrap();
         }
         assert!(zone.state().floor > 1);
+
+        let kept = zone.keep_history().await;
+        let expiry = zone.plan_expiry(i64::MAX, BatchId::MAX).await.unwrap().unwrap();
+        let mut expire = std::pin::pin!(zone.move_horizon(expiry.horizon, expiry.time_ms, false));
+        assert!(tokio::time::timeout(Duration::from_millis(300), &mut expire).await.is_err());
         assert_eq!(zone.first_batch().await.unwrap(), 1);
         assert_eq!(zone.batch(1).await.unwrap().manifest.batch, 1);
 
         drop(kept);
-        housekeeper.run_round().await.unwrap();
+        expire.await.unwrap();
         assert_eq!(zone.first_batch().await.unwrap(), zone.state().floor);
     }
 }

@@ -11,7 +11,7 @@ use std::{
     collections::VecDeque,
     sync::{
         Arc, Mutex, PoisonError,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
 
@@ -50,13 +50,17 @@ pub struct Zone {
     pub(super) cached_unloaded_pack: Mutex<Option<(Arc<UnloadedPack>, BatchId)>>,
     /// The zone's size when it was last measured, plus what this worker has written since.
     pub(super) bytes: AtomicU64,
-    /// Readers of the history hold this lock shared. Retention needs it exclusively to expire anything by age.
+    /// Readers of the history hold this lock shared. Moving the horizon needs it exclusively.
     pub(super) history_lock: tokio::sync::RwLock<()>,
     /// For each data file that is neither committed nor abandoned yet, the journal's head when its write began.
     pub(super) orphan_guards: Arc<Mutex<Vec<BatchId>>>,
     /// Counts this worker's data files, to give each a unique key.
     pub(super) file_counter: AtomicU64,
     pub(super) short_of_space: Notify,
+    /// Set when a write that the River cannot do without was refused for lack of space.
+    pub(super) is_writer_blocked: AtomicBool,
+    /// Held during a round of housekeeping, and while a purge replaces an object that a round might copy.
+    pub(super) housekeeping_lock: tokio::sync::Mutex<()>,
 }
 
 /// A batch that is being built and has not been committed.
@@ -130,11 +134,19 @@ impl Zone {
             orphan_guards: Arc::default(),
             file_counter: AtomicU64::default(),
             short_of_space: Notify::new(),
+            is_writer_blocked: AtomicBool::default(),
+            housekeeping_lock: tokio::sync::Mutex::default(),
         }
     }
 
     pub fn bytes(&self) -> u64 {
         self.bytes.load(Ordering::Relaxed)
+    }
+
+    pub(super) async fn measure_size(&self) -> Result<()> {
+        let bytes = self.store.list("", None).await?.iter().map(|object| object.bytes).sum();
+        self.bytes.store(bytes, Ordering::Relaxed);
+        Ok(())
     }
 
     pub fn epoch(&self) -> BatchId {
@@ -217,6 +229,12 @@ impl Zone {
         self.store
             .delete(keys.filter(|key| keys::parse_number(key).is_some_and(|number| number < first_kept)).collect())
             .await
+    }
+
+    pub(super) fn forget_cached_batches(&self) {
+        self.recent().clear();
+        self.cached_pack.lock().unwrap_or_else(PoisonError::into_inner).take();
+        self.cached_unloaded_pack.lock().unwrap_or_else(PoisonError::into_inner).take();
     }
 
     fn publish(&self, batch: Batch) {

@@ -9,6 +9,7 @@ pub const MANIFESTS: &str = "manifests";
 pub const CHECKPOINTS: &str = "checkpoints";
 pub const WRITERS: &str = "writers";
 pub const DATA: &str = "data";
+pub const BASES: &str = "bases";
 pub const HISTORY: &str = "history";
 pub const UNLOADED: &str = "unloaded";
 pub const SCRATCH: &str = "scratch";
@@ -65,13 +66,41 @@ pub fn partial_reload_data(table: &TableName, id: Generation, origin: FileOrigin
     format!("{DATA}/{}/reloads/{:020}-{}-{serial}-r{}.parquet", folder(table), origin.after, origin.epoch, id.0)
 }
 
+/// Bases are outside `data`, so that a user's query does not take them for more rows of the snapshot.
+pub fn base_data(table: &TableName, generation: Generation, origin: FileOrigin, serial: u64) -> String {
+    format!("{BASES}/{}/{:020}-{}-{serial}-g{}.parquet", folder(table), origin.after, origin.epoch, generation.0)
+}
+
+pub fn horizon(origin: FileOrigin, serial: u64) -> String {
+    format!("{BASES}/{:020}-{}-{serial}.horizon", origin.after, origin.epoch)
+}
+
+pub fn is_parquet(key: &str) -> bool {
+    key.ends_with(".parquet")
+}
+
+/// What the key of a data file or of a base's file says about whose rows it has.
+pub struct FileOwner<'a> {
+    pub folder: &'a str,
+    /// The generation, or the partial reload. It is zero if the key does not say.
+    pub id: Generation,
+    pub is_partial_reload: bool,
+}
+
+pub fn parse_owner(key: &str) -> Option<FileOwner<'_>> {
+    let suffix = key.strip_suffix(".parquet")?.rsplit('-').next()?;
+    let id = Generation(suffix.strip_prefix(['g', 'r']).and_then(|number| number.parse().ok()).unwrap_or(0));
+    Some(FileOwner { folder: key.split('/').nth(1)?, id, is_partial_reload: suffix.starts_with('r') })
+}
+
 pub fn parse_origin(key: &str) -> Option<FileOrigin> {
-    let mut numbers = key.rsplit('/').next()?.strip_suffix(".parquet")?.split('-');
+    let name = key.rsplit('/').next()?;
+    let mut numbers = name.strip_suffix(".parquet").or(name.strip_suffix(".horizon"))?.split('-');
     Some(FileOrigin { after: numbers.next()?.parse().ok()?, epoch: numbers.next()?.parse().ok()? })
 }
 
 /// Returns a folder name that is valid in every store and unique to this table.
-fn folder(table: &TableName) -> String {
+pub fn folder(table: &TableName) -> String {
     let safe = |text: &str| text.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
     let (schema, name) = (safe(&table.schema), safe(&table.name));
     if schema == table.schema && name == table.name {

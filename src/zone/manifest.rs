@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::coverage::Survey;
 use crate::model::{
     BatchId, ChangeCounts, Cursor, Generation, Position, Table, TableName, TrackedTable, large_rows::LARGE_ROW,
 };
@@ -99,6 +100,12 @@ pub enum Entry {
         #[serde(rename = "moved")]
         reposition: Reposition,
     },
+    /// What can be restored. This is also what moves the horizon.
+    Surveyed(Survey),
+    /// Loaded files of these generations were deleted to make room.
+    HistoryDeleted(Vec<Generation>),
+    /// The purges that these batches requested for these tables are done.
+    Purged(Vec<(TableName, BatchId)>),
 }
 
 impl Entry {

@@ -13,7 +13,7 @@ use std::{
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use serde::Serialize;
-use tokio::sync::RwLockReadGuard;
+use tokio::sync::{RwLockReadGuard, RwLockWriteGuard};
 
 use super::{
     Zone,
@@ -58,12 +58,21 @@ impl Zone {
         self.store.put(key, envelope::seal(key, index, &[compressed.into()])?).await
     }
 
-    /// Deletes the packs that are older than `retention`.
-    pub(super) async fn expire_packs(&self, retention: Option<Duration>) -> Result<()> {
+    /// Deletes the packs that have no batch after `last`.
+    pub(super) async fn delete_packs_through(&self, last: BatchId) -> Result<()> {
         self.cached_pack.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let packs = self.list_packs(HISTORY).await?.into_iter().map(|(_, object)| object);
-        let old = packs.filter(|pack| retention.is_some_and(|retention| pack.age() >= retention));
-        self.store.delete(old.map(|pack| pack.key).collect()).await
+        let expired = self.list_packs(HISTORY).await?.into_iter().filter(|(batches, _)| *batches.end() <= last);
+        self.store.delete(expired.map(|(_, pack)| pack.key).collect()).await
+    }
+
+    /// Waits until nothing reads the history. It does not queue for the lock, because new readers would wait behind it.
+    pub(super) async fn without_history_readers(&self) -> RwLockWriteGuard<'_, ()> {
+        loop {
+            if let Ok(guard) = self.history_lock.try_write() {
+                return guard;
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
     }
 
     /// Stops history from expiring until the guard drops, unless the volume runs short of space.
@@ -106,7 +115,7 @@ impl Zone {
     }
 }
 
-fn decode_pack(key: &str, object: &Bytes) -> Result<Pack> {
+pub(super) fn decode_pack(key: &str, object: &Bytes) -> Result<Pack> {
     let (index, compressed) = envelope::open(key, object)?;
     split_pack(key, index, &compressed)
 }

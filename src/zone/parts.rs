@@ -10,7 +10,7 @@ use super::{
     envelope::damaged,
     keys::{self, FileOrigin, MANIFESTS},
     manifest::{Batch, Part, PartContent, PartLocation},
-    parquet,
+    parquet, purged_file,
 };
 use crate::model::{
     BatchId, ChangeMetadata, Column, Error, Generation, Result, Rows, RowsBuilder, Table, TableName, testing,
@@ -26,8 +26,8 @@ pub const CONCURRENT_REQUESTS: usize = 16;
 
 /// Rows that are encoded as Parquet but not stored yet.
 pub struct EncodedPart {
-    part: Part,
-    bytes: Bytes,
+    pub(super) part: Part,
+    pub(super) bytes: Bytes,
     is_of_partial_reload: bool,
 }
 
@@ -97,6 +97,9 @@ impl Zone {
         let inline_limit = testing::setting("BATCH_BYTES").map_or(MAX_INLINE_BATCH_BYTES, |bytes| bytes / 4);
         let mut writes = Vec::new();
         for EncodedPart { mut part, bytes, is_of_partial_reload } in parts {
+            if self.is_outdated_and_hidden(&part) {
+                continue;
+            }
             let fits = bytes.len() <= MAX_INLINE_PART_BYTES && draft.inline_bytes + part.bytes <= inline_limit;
             if part.is_changes() && fits {
                 part.location = PartLocation::Inline(draft.inline_bytes);
@@ -119,7 +122,15 @@ impl Zone {
         stream::iter(writes).buffer_unordered(CONCURRENT_REQUESTS).try_collect().await
     }
 
-    async fn write_file(&self, key: String, bytes: Bytes) -> Result<()> {
+    /// A reader that has not noticed a resync yet must not store values that were hidden since. Nothing would load them.
+    fn is_outdated_and_hidden(&self, part: &Part) -> bool {
+        let state = self.state();
+        let hides = |it: &super::PurgeRequest| it.table.generation > part.generation && it.table.name == part.table;
+        state.purges.iter().any(hides)
+            && (part.is_snapshot() || state.generation(&part.table, part.generation).is_none())
+    }
+
+    pub(super) async fn write_file(&self, key: String, bytes: Bytes) -> Result<()> {
         let size = bytes.len() as u64;
         self.store.put(&key, bytes).await?;
         self.bytes.fetch_add(size, Ordering::Relaxed);
@@ -180,7 +191,7 @@ impl Batch {
 }
 
 pub(super) fn decode_checked(key: &str, file: Bytes, checksum: u32) -> Result<arrow_array::RecordBatch> {
-    if crc32fast::hash(&file) != checksum {
+    if crc32fast::hash(&file) != checksum && purged_file::replaced_checksum(&file) != Some(checksum) {
         return Err(damaged(key, "fails its checksum"));
     }
     parquet::decode(file).map_err(|error| damaged(key, &format!("cannot be read: {error}")))

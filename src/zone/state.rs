@@ -11,6 +11,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
+    PurgeRequest,
+    coverage::{Coverage, Survey},
     generation_state::{GenerationState, first_commit_after},
     manifest::{CursorUpdate, Entry, HousekeepingRecord, Manifest, Part, PartContent, StreamOrigin},
 };
@@ -19,7 +21,7 @@ use crate::model::{BackfillMode, BatchId, Generation, Position, TableName, Track
 /// While a target is unreachable, the list of commit times grows. Beyond this length it gains one entry a minute.
 const MAX_EXACT_COMMIT_TIMES: usize = 1000;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ZoneState {
     /// A random id that is chosen when the zone is created, so that a target can tell it from a later zone of the same
     /// River.
@@ -65,6 +67,11 @@ pub struct ZoneState {
     /// The batch that last recorded housekeeping.
     #[serde(rename = "housekept_at")]
     pub last_housekeeping_batch: BatchId,
+    #[serde(default)]
+    pub coverage: Coverage,
+    /// Oldest first. One that is done is kept, because a restore must still leave its columns out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub purges: Vec<PurgeRequest>,
 }
 
 impl ZoneState {
@@ -72,6 +79,7 @@ impl ZoneState {
         if self.head == 0 {
             self.zone_id.clone_from(&manifest.zone_id);
             self.last_housekeeping_ms = manifest.written_ms;
+            self.coverage.is_known = true;
         }
         self.head = manifest.batch;
         // The order matters. A part may belong to a generation that starts in this batch, so parts come after table
@@ -123,6 +131,7 @@ impl ZoneState {
             Entry::Origin(origin) => self.origin = Some(origin.clone()),
             Entry::SlotDroppedForBudget => self.slot_dropped_for_budget = true,
             Entry::StreamReset => {
+                self.coverage.unsettle(head);
                 self.captured = None;
                 self.slot_dropped_for_budget = false;
                 for state in self.tables.values_mut() {
@@ -130,6 +139,7 @@ impl ZoneState {
                 }
             }
             Entry::LogReadingStopped => {
+                self.coverage.unsettle(head);
                 self.origin = None;
                 self.captured = None;
                 self.slot_dropped_for_budget = false;
@@ -171,8 +181,12 @@ impl ZoneState {
                 }
             }
             Entry::Snapshot { table, generation, step } => {
-                if let Some(state) = self.generation_mut(table, *generation) {
-                    state.apply_snapshot_step(step, head);
+                let mut states = self.tables.get_mut(table).into_iter().chain(&mut self.superseded);
+                if let Some(state) = states.find_map(|state| state.find_mut(*generation)) {
+                    state.apply_snapshot_step(step, head, written_ms);
+                    if state.snapshot_done() == Some(head) {
+                        self.coverage.complete(state, head);
+                    }
                 }
             }
             Entry::Repositioned { table, generation, reposition } => {
@@ -185,11 +199,87 @@ impl ZoneState {
                 self.last_housekeeping_batch = head;
                 self.apply_housekeeping(record);
             }
+            Entry::Surveyed(survey) => self.apply_survey(survey, written_ms),
+            Entry::HistoryDeleted(generations) => self.coverage.give_up(generations),
+            Entry::Purged(done) => {
+                let done: HashSet<_> = done.iter().map(|(table, batch)| (table, *batch)).collect();
+                for request in self.purges.iter_mut().filter(|it| done.contains(&(&it.table.name, it.batch))) {
+                    request.done_ms = Some(written_ms);
+                }
+            }
+        }
+    }
+
+    fn apply_survey(&mut self, survey: &Survey, written_ms: i64) {
+        if !self.coverage.is_known {
+            // An earlier version kept the values of the columns that were hidden.
+            let request = |state: &GenerationState| PurgeRequest::new(None, &state.tracked, self.head, written_ms);
+            for request in self.tables.values().filter_map(request).collect::<Vec<_>>() {
+                self.request_purge(request);
+            }
+        }
+        let began_later = |table: &TableName, generation| {
+            let current = self.tables.get(table);
+            current.is_some_and(|it| it.table().generation == generation && it.first_batch > survey.through)
+        };
+        self.coverage.apply_survey(survey, began_later);
+        for state in self.tables.values().filter(|state| state.snapshot_done() > Some(survey.through)) {
+            self.coverage.complete(state, self.head);
+        }
+    }
+
+    /// A table that was renamed has its earlier files under its earlier name.
+    fn purge_former_names(&mut self, tracked: &TrackedTable, written_ms: i64) {
+        let Some(request) = PurgeRequest::new(None, tracked, self.head, written_ms) else { return };
+        let table = &tracked.table;
+        let formers = self.tables.values().map(GenerationState::table).filter(|other| {
+            other.source_id == table.source_id && other.name != table.name && !other.has_different_source_than(table)
+        });
+        let requests = formers.map(|former| (former, request.under_name(&former.name)));
+        let needed = requests.filter(|(former, request)| !request.columns_of(former).is_empty());
+        for request in needed.map(|(_, request)| request).collect::<Vec<_>>() {
+            self.request_purge(request);
+        }
+    }
+
+    fn request_purge(&mut self, request: PurgeRequest) {
+        self.scrub(&request);
+        self.purges.push(request);
+    }
+
+    /// Removes the default values of hidden columns from the definitions of earlier generations.
+    pub(super) fn scrub(&mut self, request: &PurgeRequest) {
+        for state in self.tables.get_mut(&request.table.name).into_iter().chain(&mut self.superseded) {
+            request.scrub_tracked(&mut state.tracked);
+            if let Some(reload) = &mut state.partial_reload {
+                request.scrub_tracked(&mut reload.tracked);
+            }
+        }
+    }
+
+    /// Takes a table's definition, and notes what it means for the history.
+    fn apply_table(&mut self, tracked: Arc<TrackedTable>, written_ms: i64) {
+        let earlier = self.tables.get(&tracked.table.name).map(|state| state.tracked.clone());
+        self.define_table(tracked.clone(), written_ms);
+        let is_new = earlier.as_ref().is_none_or(|earlier| earlier.table.generation != tracked.table.generation);
+        if let Some(state) = self.tables.get(&tracked.table.name).filter(|it| is_new && it.first_batch == self.head) {
+            self.coverage.begin(state);
+        }
+        if is_new && tracked.table.is_streamed() {
+            self.purge_former_names(&tracked, written_ms);
+        }
+        let Some(earlier) = earlier else { return };
+        let range_ends = is_new || !tracked.is_active() || earlier.latest_snapshot_id() != tracked.latest_snapshot_id();
+        if range_ends && earlier.table.is_streamed() {
+            self.coverage.unsettle(self.head);
+        }
+        if let Some(request) = PurgeRequest::new(Some(&earlier.table), &tracked, self.head, written_ms) {
+            self.request_purge(request);
         }
     }
 
     /// Updates a known generation, or starts a new one that replaces the table's current generation.
-    fn apply_table(&mut self, tracked: Arc<TrackedTable>, written_ms: i64) {
+    fn define_table(&mut self, tracked: Arc<TrackedTable>, written_ms: i64) {
         let (name, head) = (tracked.table.name.clone(), self.head);
         if let Some(state) = self.generation_mut(&name, tracked.table.generation) {
             state.update(tracked, head, written_ms);
@@ -219,6 +309,7 @@ impl ZoneState {
 
     fn apply_part(&mut self, part: &Part) {
         let head = self.head;
+        self.coverage.count(part);
         if part.file().is_some() {
             self.files.push((head, Arc::new(part.clone())));
         }

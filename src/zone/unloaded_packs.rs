@@ -24,10 +24,10 @@ use super::{
 use crate::model::{BatchId, Generation, Reason, Result};
 
 #[derive(Serialize, Deserialize)]
-struct PackIndex {
-    generations: Vec<Generation>,
+pub(super) struct PackIndex {
+    pub generations: Vec<Generation>,
     /// The number and the length of each manifest.
-    manifests: Vec<(BatchId, usize)>,
+    pub manifests: Vec<(BatchId, usize)>,
 }
 
 pub(super) struct UnloadedPack {

@@ -492,7 +492,7 @@ spec:
                     self.url.startsWith('file://') || has(self.credentialsFrom) !=
                     (has(self.ambientCredentials) && self.ambientCredentials)
               fileZone:
-                description: "Your own location for the File Zone. By default, the managed File Zone is used. Changing the location affects only new Rivers: a River keeps the zone that it started with."
+                description: "The File Zone's retention, and optionally your own location for it. Without a url, the managed File Zone is used. Changing the location affects only new Rivers: a River keeps the zone that it started with."
                 nullable: true
                 properties:
                   accountName:
@@ -535,7 +535,7 @@ spec:
                     pattern: ^[A-Za-z0-9][-A-Za-z0-9_]*$
                     type: string
                   retention:
-                    description: "How long loaded changes are kept: a duration such as 48h (the default) or 7d, or Forever. Changes that are not loaded yet never expire."
+                    description: "How long loaded changes are kept, and so how far back a table can be restored: a duration such as 48h (the default) or 7d, or Forever. Changes that are not loaded yet never expire."
                     nullable: true
                     pattern: ^Forever$|^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h|d))+$
                     type: string
@@ -546,14 +546,14 @@ spec:
                     maxLength: 2048
                     pattern: ^((s3|gs|az)://[^/]|file:///)
                     type: string
-                required:
-                - url
                 type: object
                 x-kubernetes-validations:
                 - message: "a cloud URL needs exactly one of credentialsFrom and ambientCredentials: true"
+                  rule: "!has(self.url) || self.url.startsWith('file://') || has(self.credentialsFrom) != (has(self.ambientCredentials) && self.ambientCredentials)"
+                - message: set url too, or set only retention to use the managed File Zone
                   rule: >-
-                    self.url.startsWith('file://') || has(self.credentialsFrom) !=
-                    (has(self.ambientCredentials) && self.ambientCredentials)
+                    has(self.url) || !(has(self.endpoint) || has(self.region) ||
+                    has(self.accountName) || has(self.credentialsFrom) || has(self.ambientCredentials))
               files:
                 description: Parquet, CSV or JSON Lines files with every change, in a bucket or a folder.
                 nullable: true

@@ -109,6 +109,14 @@ impl ActionQueue {
         self.items.borrow().iter().find(|item| item.is(action)).map(|item| item.progress.borrow().clone())
     }
 
+    /// Whether a restore or a change of position has yet to end.
+    pub(super) fn needs_history(&self) -> bool {
+        self.items.borrow().iter().any(|item| {
+            let operation = &item.action.operation;
+            matches!(operation, Ok(Operation::Restore { .. } | Operation::ChangePosition(_))) && !item.has_ended()
+        })
+    }
+
     /// Waits until every queued action has ended, and returns the name and the outcome of each.
     pub(super) async fn finish(&self) -> Vec<(String, ActionProgress)> {
         let items = self.items.borrow().clone();

@@ -78,7 +78,10 @@ impl Engine {
             capture.source.release_log().await?;
             let housekeeper = housekeeper(&capture);
             housekeeper.record_loaded_generations().await?;
-            if housekeeper.is_due() { housekeeper.run_round().await } else { Ok(()) }
+            if housekeeper.is_due() {
+                housekeeper.run_round().await?;
+            }
+            super::base_keeper(&capture, self.actions.clone()).run_once().await
         };
         if let Err(error) = cleanup.await {
             tracing::warn!("{error}");

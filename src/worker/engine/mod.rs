@@ -9,6 +9,7 @@ mod check;
 mod history;
 mod reload_part;
 mod report;
+mod restorable;
 mod restore;
 mod same_database;
 mod supervise;
@@ -33,7 +34,7 @@ pub use verify::Verdict;
 
 use crate::{
     capture::Capture,
-    load::{Loader, LoaderControl},
+    load::{BaseKeeper, Loader, LoaderControl},
     model::{Action, ActionProgress, Error, Notice, Plan, Report, Result},
     source, storage,
     worker_state::{Stage, Status, WorkerState},
@@ -166,7 +167,7 @@ impl Engine {
         };
         // This comes before the stages start, because a pending change of position must pause the loader first.
         let actions = self.run_actions(&capture, retry);
-        let mut stages = self.spawn_stages(&capture);
+        let mut stages = self.spawn_stages(&capture, until);
         tokio::select! {
             Some(ended) = stages.join_next() => Err(ended.unwrap_or_else(Error::internal)),
             never = actions => match never {},
@@ -174,7 +175,7 @@ impl Engine {
         }
     }
 
-    fn spawn_stages(&self, capture: &Capture) -> JoinSet<Error> {
+    fn spawn_stages(&self, capture: &Capture, until: Until) -> JoinSet<Error> {
         let mut stages = Stages { capture, tasks: JoinSet::new() };
         stages.spawn(
             Stage::Capture,
@@ -206,11 +207,19 @@ impl Engine {
             },
             move |plan, capture| load(plan, capture, control.clone()),
         );
-        stages.spawn(
-            Stage::Housekeeping,
-            |plan| plan.zone.retention,
-            |_, capture| async move { housekeeper(&capture).run().await },
-        );
+        stages.spawn(Stage::Housekeeping, |_| (), |_, capture| async move { housekeeper(&capture).run().await });
+        // A single run does this work at its end, where its exit cannot interrupt it.
+        if until == Until::Stopped {
+            let actions = self.actions.clone();
+            stages.spawn(
+                Stage::Bases,
+                |plan| plan.zone.retention,
+                move |_, capture| {
+                    let keeper = base_keeper(&capture, actions.clone());
+                    async move { keeper.run().await }
+                },
+            );
+        }
         stages.tasks
     }
 
@@ -281,6 +290,14 @@ fn housekeeper(capture: &Capture) -> Housekeeper {
         zone: capture.zone.clone(),
         positions: capture.state.positions.clone(),
         status: capture.state.status.clone(),
+    }
+}
+
+fn base_keeper(capture: &Capture, actions: ActionQueue) -> BaseKeeper {
+    BaseKeeper {
+        zone: capture.zone.clone(),
+        status: capture.state.status.clone(),
         retention: capture.plans.borrow().zone.retention,
+        is_history_wanted: Box::new(move || actions.needs_history()),
     }
 }

@@ -45,7 +45,8 @@ pub fn report(state: &ZoneState, view: &StateView, source: &dyn Source, paused: 
     for name in view.status.skipped.iter().chain(failing.filter(|name| !is_captured(name))) {
         tables.insert(name, uncaptured_table(name, state.tables.get(name), view));
     }
-    let tables: Vec<_> = tables.into_values().collect();
+    let mut tables: Vec<_> = tables.into_values().collect();
+    super::restorable::add_history(&mut tables, state);
 
     let capture_lag = age(view.status.uncaptured_since_ms);
     let unloaded = state.first_commit_after(view.load().batch.unwrap_or(0));
@@ -132,6 +133,8 @@ fn tracked_table(generation: &GenerationState, zone: &ZoneState, view: &StateVie
         } else {
             Some(dropped())
         },
+        restorable_from_ms: None,
+        hidden_values: None,
     }
 }
 
@@ -150,7 +153,19 @@ fn uncaptured_table(name: &TableName, generation: Option<&GenerationState>, view
         .and_then(|generation| generation.ended_ms)
         .or_else(|| view.status.failing_since_ms.get(name).copied());
     let lag = age(since.filter(|_| state == TableState::Failed));
-    TableReport { name: name.clone(), target, state, snapshot: None, loaded: None, lag, counts, error, note: None }
+    TableReport {
+        name: name.clone(),
+        target,
+        state,
+        snapshot: None,
+        loaded: None,
+        lag,
+        counts,
+        error,
+        note: None,
+        restorable_from_ms: None,
+        hidden_values: None,
+    }
 }
 
 fn progress(snapshot: &SnapshotState, done: bool) -> SnapshotProgress {

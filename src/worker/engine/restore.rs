@@ -1,11 +1,14 @@
 //! The `restore` action: rebuilds tables as they were at an earlier point, in a separate schema of the target.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use chrono::{DateTime, Utc};
 
 use super::{
     Engine,
     actions::{ActionOutcome, count_tables, is_named_exactly},
     history::{history_at, out_of_reach},
+    restorable::lost_base_note,
     same_database::check_no_feedback_loop,
 };
 use crate::{
@@ -34,12 +37,23 @@ impl Engine {
         check_no_feedback_loop(&plan, None).await?;
 
         let _no_expiry = capture.zone.keep_history().await;
+        // A new table's `restorableFrom` is rounded up, so it may be a moment ahead.
+        if let PointInTime::Time(time) = point
+            && let Ok(ahead) = (time - Utc::now()).to_std()
+            && ahead <= Duration::from_secs(1)
+        {
+            tokio::time::sleep(ahead + Duration::from_millis(1)).await;
+            self.capture_all(capture).await?;
+        }
         let history = history_at(capture, point).await?;
         let generations = restorable_generations(&capture.zone.state(), &history, &action.tables, point)?;
         let mut tables = tables_to_create(&generations, schema);
         for (table, _) in &mut tables {
-            if let Some(current) = capture.zone.state().tables.get(&table.name) {
-                Arc::make_mut(table).apply_hiding_rules_of(current.table())?;
+            let zone = capture.zone.state();
+            let purged_by = zone.purges.iter().filter(|request| !request.columns_of(table).is_empty());
+            let rules: Vec<_> = purged_by.map(|request| &request.table).collect();
+            for hiding in zone.tables.get(&table.name).map(GenerationState::table).into_iter().chain(rules) {
+                Arc::make_mut(table).apply_hiding_rules_of(hiding)?;
             }
         }
         let loader = self.loader(capture).for_restore(short_hash(&format!("{} {}", plan.id, action.name)));
@@ -75,18 +89,29 @@ fn restorable_generations<'a>(
             .into_iter()
             .any(|(first, last)| (first..=last).contains(&history.position))
     };
+    let earliest = zone.coverage.restorable_from();
+    let mut remedy = None;
     let mut restorable = Vec::new();
     let mut reasons = Vec::new();
     // These are reported only if no table at all can be restored.
     let mut reasons_of_ignored = Vec::new();
     for (name, current) in zone.tables.iter().filter(|(name, _)| name.is_among(patterns)) {
         let generations = by_table.remove(name).unwrap_or_default();
+        let why_not = || {
+            let mut reason = why_not_restorable(current.table(), &generations, history);
+            if let Some(time) = earliest.get(name).and_then(|&time_ms| DateTime::from_timestamp_millis(time_ms)) {
+                reason +=
+                    &format!(", and the earliest time to which it can be restored is {}", PointInTime::Time(time));
+            }
+            reason
+        };
         if let Some(generation) = generations.iter().rfind(covers_position) {
             restorable.push(*generation);
         } else if was_not_streamed(current, &generations, history) && !is_named_exactly(name, patterns) {
-            reasons_of_ignored.push(why_not_restorable(current.table(), &generations, history));
+            reasons_of_ignored.push(why_not());
         } else {
-            reasons.push(why_not_restorable(current.table(), &generations, history));
+            reasons.push(why_not());
+            remedy = remedy.or_else(|| lost_base_note(zone, name));
         }
     }
     if restorable.is_empty() {
@@ -96,7 +121,8 @@ fn restorable_generations<'a>(
         }
     }
     if !reasons.is_empty() {
-        return Err(out_of_reach(&format!("Cannot restore to {point}"), &reasons, history));
+        let error = out_of_reach(&format!("Cannot restore to {point}"), &reasons, history);
+        return Err(Error { remedy: remedy.unwrap_or(error.remedy), ..error });
     }
     Ok(restorable)
 }

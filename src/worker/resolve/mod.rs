@@ -89,7 +89,7 @@ impl<'a> Resolver<'a> {
                 on_existing_table: target.on_existing_table.unwrap_or_default(),
                 paused: target.paused.unwrap_or_default(),
             },
-            zone: ZonePlan { ignored_edit: ignored_edit(binding), ..self.zone(&binding.zone)? },
+            zone: self.zone_of(binding)?,
             flush_interval: spec.flush_interval.as_deref().map_or(Ok(DEFAULT_FLUSH_INTERVAL), duration)?,
             schema_changes: spec.schema_changes.unwrap_or_default(),
             new_tables: spec.new_tables.unwrap_or_default(),
@@ -122,16 +122,19 @@ impl<'a> Resolver<'a> {
         }))))
     }
 
+    fn zone_of(&self, binding: &Binding) -> Result<ZonePlan> {
+        let zone = self.zone(&binding.zone)?;
+        let retention = binding.managed_retention.as_deref().map_or(Ok(zone.retention), retention)?;
+        Ok(ZonePlan { retention, ignored_edit: ignored_edit(binding), ..zone })
+    }
+
     pub fn zone(&self, zone: &BoundZone) -> Result<ZonePlan> {
         let location = match zone.spec() {
             Some(spec) => self.location(&spec.location)?,
             None => Location::Folder(self.local_zone.to_owned()),
         };
-        let retention = match zone.spec().and_then(|spec| spec.retention.as_deref()) {
-            None => Some(DEFAULT_RETENTION),
-            Some("Forever") => None,
-            Some(text) => Some(duration(text)?),
-        };
+        let written = zone.spec().and_then(|spec| spec.retention.as_deref());
+        let retention = written.map_or(Ok(Some(DEFAULT_RETENTION)), retention)?;
         Ok(ZonePlan { location, retention, managed: !matches!(zone, BoundZone::Custom(_)), ignored_edit: None })
     }
 
@@ -185,6 +188,11 @@ impl<'a> Resolver<'a> {
 
 pub fn max_lag(river: &River) -> Option<Duration> {
     duration(river.spec.max_lag.as_deref()?).ok()
+}
+
+/// `None` is forever.
+fn retention(text: &str) -> Result<Option<Duration>> {
+    (text != "Forever").then(|| duration(text)).transpose()
 }
 
 fn ignored_edit(binding: &Binding) -> Option<Error> {
