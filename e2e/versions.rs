@@ -124,13 +124,19 @@ fn columns_that_come_and_go_add_no_versions() {
 
 #[test]
 fn a_partition_that_comes_or_goes_changes_only_its_own_versions() {
-    let river = with_history(
+    let mut river = with_history(
         "CREATE TABLE items (id int PRIMARY KEY, name text) PARTITION BY RANGE (id);
          CREATE TABLE low PARTITION OF items FOR VALUES FROM (0) TO (10);
          CREATE TABLE high PARTITION OF items FOR VALUES FROM (10) TO (20);
          INSERT INTO items VALUES (1, 'a'), (11, 'b');",
     );
-    assert_eq!(change(&river, "ALTER TABLE items DETACH PARTITION high"), "1a* 11b");
+    // The version ends when the partition is found missing, however much later that is loaded.
+    river.source.sql("ALTER TABLE items DETACH PARTITION high");
+    river.set("target.paused", true).once();
+    let before_load = river.source.sql("SELECT clock_timestamp()");
+    river.set("target.paused", false);
+    assert_eq!(change(&river, ""), "1a* 11b");
+    assert_eq!(river.target.sql(&format!("SELECT max(__valid_to) < '{before_load}' FROM items")), "t");
     let attach = "UPDATE high SET name = 'c'; ALTER TABLE items ATTACH PARTITION high FOR VALUES FROM (10) TO (20)";
     assert_eq!(change(&river, attach), "1a* 11b 11c*");
     assert_eq!(change(&river, "UPDATE items SET id = 12 WHERE id = 1"), "1a 11b 11c* 12a*");

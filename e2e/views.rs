@@ -101,6 +101,11 @@ fn a_materialized_view_that_cannot_be_refreshed_does_not_keep_hidden_values() {
          CREATE MATERIALIZED VIEW notes AS SELECT id, note FROM people",
     );
     river.replicate("ALTER TABLE people DROP note", &["people"]);
+
+    other.sql("CREATE POLICY own ON people AS RESTRICTIVE USING (email = current_user)");
+    river.set("tables", json!([{"name": "public.people", "columns": [{"name": "email", "exclude": true}]}]));
+    river.once_fails(&["public.emails", "WITH NO DATA"]);
+    other.sql("DROP POLICY own ON people");
     hide(&mut river);
     assert_eq!(["emails", "ids", "notes"].map(|view| other.has_table(view)), [false, true, true]);
     river.cli(&["activity"]).expect(0, &["Dropped the view public.emails", "email FROM public.people"]);

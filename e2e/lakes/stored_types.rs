@@ -87,3 +87,27 @@ fn target_types_casts_every_column_of_a_type() {
     let types = ["amount", "own", "counts", "tags"].map(|column| iceberg_type(&lake, column));
     assert_eq!(types, ["decimal(20, 4)", "long", "string", "list<string>"]);
 }
+
+#[test]
+fn reloading_a_part_widens_the_scale_for_rows_that_were_never_loaded() {
+    let (mut pipeline, lake) =
+        pipeline(Format::Iceberg, &format!("{SETUP}; UPDATE sales SET amount = 1 / 3.0 WHERE id = 1"));
+    pipeline.override_tables(json!([{"name": "public.sales", "historicalLoad": "Skip"}]));
+    pipeline.river.once();
+    assert_eq!(iceberg_type(&lake, "amount"), "decimal(38, 9)");
+    pipeline.river.cli(&["history", "restart", "public.sales", "--where", "id < 9"]).expect(0, &[]);
+    assert_eq!(iceberg_type(&lake, "amount"), "decimal(38, 24)");
+    pipeline.replicate("UPDATE sales SET amount = 2 WHERE id = 2", &["sales"]);
+}
+
+#[test]
+fn a_new_column_that_target_types_matches_is_still_ignored() {
+    let (mut pipeline, _) = pipeline(Format::Iceberg, SETUP);
+    pipeline.river.set("target.types", json!([{"from": "numeric", "to": "numeric(20,4)"}]));
+    pipeline.river.set("schemaChanges", "IgnoreNewColumns").once();
+    pipeline.river.source.sql("ALTER TABLE sales ADD salary numeric DEFAULT 1; INSERT INTO sales VALUES (4)");
+    pipeline.river.once();
+    let rows = pipeline.rows("sales");
+    assert!(rows.len() == 4 && !rows[0].contains_key("salary"), "{rows:?}");
+    pipeline.river.cli(&["verify"]).expect(0, &[]);
+}

@@ -16,7 +16,7 @@ use super::{
     LONGEST_RETRY, Loader,
     checkpoints::Checkpoints,
     control::HoldRequest,
-    held_writes,
+    held_writes::HeldWriter,
     planning::LoadPlanner,
     schedule::LoadSchedule,
     table_load::{LoadPosition, TableLoad},
@@ -167,7 +167,10 @@ impl Applier<'_> {
         let reached = loads.into_iter().filter(|load| load.is_active && load.stops_at.is_none());
         let tables = reached.map(|load| whole_table(load.schema.table)).collect();
         if request.reached.send(tables).is_ok() {
-            held_writes::serve(&mut *self.target, &mut request.writes).await?;
+            let support = self.loader.plan.target.connector.type_support();
+            let writer =
+                HeldWriter { target: &mut *self.target, checkpoints: self.checkpoints, support, has_begun: false };
+            writer.serve(&mut request.writes).await?;
         }
         Ok(())
     }

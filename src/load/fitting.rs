@@ -62,13 +62,17 @@ impl Misfit {
             _ => "text".into(),
         };
         let (table_name, column_name) = (in_yaml(&table.name.to_string()), in_yaml(&column.name));
+        let rounding = match self {
+            Self::Published(_) => " That type rounds any value with more digits, whereas `type: text` is exact.",
+            _ => "",
+        };
         let members = if table.is_member() { " Do the same for the other members of its mergeInto." } else { "" };
         Error::new(
             Reason::InvalidValue,
             format!("The column {} of {} has {what}", column.name, table.name),
             format!(
                 "Add this line to the River's tables: `- {{name: {table_name}, columns: [{{name: {column_name}, type: \
-                 {sql_type}}}]}}`.{members} Or correct the value in the source and restart the table's historical load."
+                 {sql_type}}}]}}`.{rounding}{members} Or correct the value in the source and restart the table's historical load."
             ),
         )
     }

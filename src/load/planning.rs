@@ -98,7 +98,6 @@ impl LoadPlanner<'_> {
     }
 }
 
-/// `None` if the snapshot has no file, which is where its time is recorded.
 fn snapshot_taken_ms(generation: &GenerationState) -> Option<i64> {
     generation.snapshot.as_ref().map(|snapshot| snapshot.taken_ms).filter(|&taken_ms| taken_ms > 0)
 }

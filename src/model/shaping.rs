@@ -60,6 +60,9 @@ pub struct Derivation {
     /// Whether the spec sets the column's type.
     #[serde(rename = "typed")]
     pub has_explicit_type: bool,
+    /// The cast comes from `target.types`, and not from a rule that names the column.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_by_type: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -199,7 +202,7 @@ impl Table {
     /// Whether the spec, rather than the source, decides whether this column is loaded and what it holds.
     pub fn has_column_rule(&self, column: ColumnId) -> bool {
         [SOURCE_COLUMN, PARTITION_COLUMN].contains(&column)
-            || self.shaping.derived.contains_key(&column)
+            || self.shaping.derived.get(&column).is_some_and(|derivation| !derivation.is_by_type)
             || self.shaping.hidden.contains_key(&column)
     }
 

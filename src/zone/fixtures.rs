@@ -49,7 +49,10 @@ pub fn snapshot_step(generation: i64, step: SnapshotStep) -> Entry {
 /// Plans a snapshot. One with no chunks is complete at once.
 pub fn plan_snapshot(generation: i64, position: u64, chunks: usize) -> Entry {
     let extents = vec![Extent::SINGLE_CHUNK; chunks];
-    snapshot_step(generation, SnapshotStep::Planned { position: Position(position), extents, rows_estimated: 0 })
+    snapshot_step(
+        generation,
+        SnapshotStep::Planned { position: Position(position), extents, rows_estimated: 0, taken_ms: 0 },
+    )
 }
 
 /// A file with one insert for this batch, which was committed `batch` seconds after 1970.

@@ -218,11 +218,11 @@ impl GenerationState {
 
     pub(super) fn apply_snapshot_step(&mut self, step: &SnapshotStep, head: BatchId, written_ms: i64) {
         match (step, &mut self.snapshot) {
-            (SnapshotStep::Planned { position, extents, rows_estimated }, snapshot @ None) => {
+            (SnapshotStep::Planned { position, extents, rows_estimated, taken_ms }, snapshot @ None) => {
                 *snapshot = Some(SnapshotState {
                     first_position: *position,
                     position: *position,
-                    taken_ms: 0,
+                    taken_ms: *taken_ms,
                     positioned_ms: written_ms,
                     extents: extents.clone(),
                     finished_chunks: BTreeSet::new(),

@@ -175,6 +175,9 @@ pub enum SnapshotStep {
         position: Position,
         extents: Vec<Extent>,
         rows_estimated: u64,
+        /// Its files have this time too, but a snapshot of no rows has no file. Zero if it is unknown.
+        #[serde(default)]
+        taken_ms: i64,
     },
     /// The snapshot was interrupted, and its remaining chunks are read at this later position.
     Resumed {

@@ -86,7 +86,7 @@ pub fn scd2_shows_each_state_that_the_source_had(attach: Attach) {
     let mut pipeline = Pipeline::new(attach, &format!("{LARGE} {SETUP}"));
     pipeline.override_tables(json!([{"name": "public.items", "loadingMode": "Scd2"}]));
     if pipeline.target.only_appends() {
-        pipeline.river.once_fails(&["Scd2", "AppendOnly"]);
+        pipeline.river.cli(&["run", "--once"]).expect(2, &["Scd2", "AppendOnly"]);
         return;
     }
     let random = &mut fastrand::Rng::with_seed(18);

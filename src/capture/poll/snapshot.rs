@@ -172,8 +172,8 @@ impl PolledSnapshot {
         ChunkPlan { extents, rows_estimated, .. }: ChunkPlan,
         cursor: Option<Cursor>,
     ) -> Result<()> {
-        self.commit(SnapshotStep::Planned { position: self.pass.view.position(), extents, rows_estimated }, cursor)
-            .await
+        let (position, taken_ms) = (self.pass.view.position(), self.pass.view.taken_ms());
+        self.commit(SnapshotStep::Planned { position, extents, rows_estimated, taken_ms }, cursor).await
     }
 
     async fn commit(&self, step: SnapshotStep, cursor: Option<Cursor>) -> Result<()> {

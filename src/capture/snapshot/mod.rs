@@ -151,12 +151,14 @@ impl Capture {
                     position: generation.tracked.captured_from,
                     extents: Vec::new(),
                     rows_estimated: 0,
+                    taken_ms: view.taken_ms(),
                 }
             } else {
                 let step = SnapshotStep::Planned {
                     position,
                     extents: chunks.extents.clone(),
                     rows_estimated: chunks.rows_estimated,
+                    taken_ms: view.taken_ms(),
                 };
                 planned.push((table, chunks));
                 step

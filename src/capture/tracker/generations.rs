@@ -7,7 +7,7 @@ use super::{
     resync,
 };
 use crate::{
-    model::{BackfillMode, Generation, SchemaTransition, TrackedTable, history_at_risk},
+    model::{BackfillMode, Generation, SchemaTransition, TrackedTable, calendar::now_ms, history_at_risk},
     source::{TableSettings, discovery::SchemaChange},
     zone::{Entry, SnapshotStep},
 };
@@ -106,7 +106,7 @@ impl Tracker {
     fn skip_snapshot_if_empty(&mut self, tracked: &TrackedTable, round: &Round) {
         if let Some(partial) = tracked.for_partial_reload().filter(|partial| partial.fingerprint.leaves.is_empty()) {
             let position = round.seen_from.max(round.reached);
-            let step = SnapshotStep::Planned { position, extents: Vec::new(), rows_estimated: 0 };
+            let step = SnapshotStep::Planned { position, extents: Vec::new(), rows_estimated: 0, taken_ms: now_ms() };
             self.entries.push(Entry::snapshot_step(&partial.table, step));
         }
     }

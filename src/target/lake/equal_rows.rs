@@ -5,7 +5,11 @@ use std::collections::HashMap;
 use roaring::RoaringBitmap;
 
 use super::{
-    LakeColumn, PendingVersion, index::keys_of, merge::TableLoader, pending::FileRows, state_store::index_folder,
+    LakeColumn, PendingVersion,
+    index::keys_of,
+    merge::TableLoader,
+    pending::FileRows,
+    state_store::{index_folder, values_index_folder},
 };
 use crate::{
     model::Result,
@@ -32,7 +36,7 @@ enum MatchBy {
 }
 
 impl TableLoader<'_> {
-    /// The indexes of the lake table's columns that decide whether a row has changed, each after its index in the source.
+    /// Returns (index in the source table, index in the lake table) for each of [`crate::model::Table::compared_columns`].
     pub fn compared_indexes(&self) -> Vec<(usize, usize)> {
         let with_lake_index = |(index, _)| Some((index, self.projection.index_of(FieldSource::Data(index))?));
         self.table.compared_columns().filter_map(with_lake_index).collect()
@@ -68,8 +72,10 @@ impl TableLoader<'_> {
         candidates: Vec<FileRows>,
         match_by: MatchBy,
     ) -> Result<Matches> {
-        let columns = &if match_by == MatchBy::Key { self.projection.key() } else { self.compared_columns() };
-        let folder = index_folder(self.table, TableRole::Staging);
+        let (columns, folder) = &match match_by {
+            MatchBy::Key => (self.projection.key(), index_folder(self.table, TableRole::Staging)),
+            MatchBy::Values => (self.compared_columns(), values_index_folder(self.table)),
+        };
         staging.has_versions = self.table.keeps_versions();
         let mut matches = Matches::default();
         for candidates in candidates {
@@ -89,7 +95,7 @@ impl TableLoader<'_> {
                 if !is_read && keys.len() < KEYS_PER_LOOKUP {
                     continue;
                 }
-                let found = staging.locate(&folder, columns, &keys).await?;
+                let found = staging.locate(folder, columns, &keys).await?;
                 for (row, key) in rows.drain(..).zip(keys.drain(..)) {
                     let Some(location) = found.get(&key).and_then(|locations| locations.first()) else { continue };
                     let no_rows = || (location.file.clone(), RoaringBitmap::new());

@@ -94,6 +94,7 @@ impl PendingVersion {
             Some(index) => index,
             None => KeyIndex::open(&self.root, folder.into(), &columns).await?,
         };
+        index.has_versions = has_versions;
         let files: Vec<_> = self.all_files().await?.into_iter().map(|file| (file_id(&file.key), file)).collect();
         let live = files.iter().map(|(id, _)| *id).collect();
         index.retain_files(&live);

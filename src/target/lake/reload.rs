@@ -7,7 +7,7 @@ use super::{
     merge::TableLoader, missing_file, pending::FileRows, run_concurrently, schema_evolution::SchemaEvolution,
 };
 use crate::{
-    model::{ChangeMetadata, OnExistingTable, Reason, Result, RowMatcher, Table, Value, metadata},
+    model::{ChangeMetadata, Error, OnExistingTable, Reason, Result, RowMatcher, Table, Value, metadata},
     target::{
         TableRole,
         reload_plan::{ExistingTable, Merge, Owner, ReloadPlan, Strategy},
@@ -114,11 +114,15 @@ impl LiveTable {
             loader.keep_equal_rows(staging, candidates).await
         };
         match compared.await {
-            // A missing or unreadable file may be the very reason for the reload.
-            Err(error) if matches!(error.reason, Reason::TargetDiverged | Reason::TargetConflict) => {
+            Ok(()) => Ok(loader.equal_rows),
+            // A file that cannot be read may be the very reason for the reload.
+            Err(error) => {
+                let name = &table.target;
+                tracing::warn!(
+                    "Could not compare {name} with its snapshot, so every row gets a new __loaded_at: {error}"
+                );
                 Ok(RowsByFile::new())
             }
-            compared => compared.map(|()| loader.equal_rows),
         }
     }
 
@@ -190,7 +194,10 @@ impl TableLoader<'_> {
                 self.delete(loaded_rows).await?;
                 self.delete_replaced(staging).await
             }
-            Merge::AddVersions(missing) => self.reload_versions(staging, missing, metadata.time_us).await,
+            Merge::AddVersions(missing) => {
+                let reloaded = self.reload_versions(staging, missing, metadata.time_us).await;
+                reloaded.map_err(|error| history_is_damaged(self.table, error))
+            }
         }
     }
 
@@ -234,6 +241,19 @@ impl TableLoader<'_> {
         }
         Ok(loaded)
     }
+}
+
+/// Another resync would fail on the same file, so the error must not ask for one.
+fn history_is_damaged(table: &Table, error: Error) -> Error {
+    if error.reason != Reason::TargetDiverged {
+        return error;
+    }
+    let remedy = format!(
+        "That file holds a part of the table's history. Put it back, or run `tailrace history restart RIVER {} \
+         --discard-history`.",
+        table.name
+    );
+    Error::new(Reason::TargetConflict, error.cause, remedy)
 }
 
 /// Gives the snapshot these columns, and puts all of its rows in files.

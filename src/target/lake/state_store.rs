@@ -124,6 +124,11 @@ pub fn index_folder(table: &Table, role: TableRole) -> String {
     }
 }
 
+/// The folder of the index by which a reload finds a snapshot's rows by their values. Orphan cleanup deletes it.
+pub fn values_index_folder(table: &Table) -> String {
+    format!("{}/index/values/{}", table_state_folder(&table.target), table.snapshot_id().0)
+}
+
 fn digest(table: &TableName) -> String {
     uuid::Uuid::new_v5(&uuid::Uuid::NAMESPACE_OID, table.to_string().as_bytes()).simple().to_string()
 }

@@ -170,7 +170,7 @@ impl Postgres {
         // The column of a `mergeInto` also has the other members' values.
         for column in hidden.iter().filter(|_| !new.is_member()) {
             let views = self.views_on(new, Use::Column(column)).await?;
-            if views.iter().any(is_stuck) {
+            if views.iter().any(is_stuck) && !self.has_other_dependents(new, column, &views).await? {
                 self.drop_with_views(new, column, &views).await?;
             }
         }
@@ -186,6 +186,18 @@ impl Postgres {
         }
         self.view_changes().stale.extend(views.into_iter().filter(|view| view.has_rows).map(|view| view.name));
         Ok(())
+    }
+
+    /// Whether anything but a view, such as a policy or an index, would be dropped with the column and these views.
+    async fn has_other_dependents(&self, table: &Table, column: &str, views: &[View]) -> Result<bool> {
+        let dependents = "
+            SELECT FROM pg_depend LEFT JOIN pg_attribute ON (attrelid, attnum) = (refobjid, refobjsubid)
+            WHERE refclassid = 'pg_class'::regclass AND classid <> 'pg_rewrite'::regclass
+              AND (refobjid = to_regclass($1) AND attname::text = $2 OR refobjid = ANY ($3) AND deptype = 'n')
+              AND NOT EXISTS (SELECT FROM pg_class WHERE oid = objid AND relname LIKE '\\_tailrace\\_rows\\_%')";
+        let oids: Vec<_> = views.iter().map(|view| view.oid).collect();
+        Ok(self.session.execute(dependents, &[&qualified(&table.target), &column, &oids]).await.load_context(table)?
+            > 0)
     }
 
     /// Replaces a column with an empty one. That is the only way in which the table's owner can take the values out of

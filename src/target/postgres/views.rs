@@ -57,7 +57,7 @@ const VIEW_PROPERTIES: &str = "
     FROM statements";
 
 pub struct View {
-    oid: u32,
+    pub oid: u32,
     /// Quoted, and with its schema.
     pub name: String,
     is_materialized: bool,

@@ -280,7 +280,8 @@ impl Target for WarehouseTarget {
 
     async fn begin(&mut self) -> Result<()> {
         let last = self.commit_log.as_ref().map_or(0, |commit_log| commit_log.state.clock).max(self.loaded_at);
-        self.loaded_at = (now_ms() * 1000).max(last + 1000);
+        // The millisecond before it is for the rows that a change of columns stamps.
+        self.loaded_at = (now_ms() * 1000).max(last + 2000);
         Ok(())
     }
 

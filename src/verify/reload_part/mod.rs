@@ -20,6 +20,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use self::{table_reload::TableReload, writer::PartWriter};
 use super::{Verifier, comparison::AllowedExtraRows, open_table};
 use crate::{
+    load::made_room_for_values,
     model::{ChangeMetadata, Error, Reason, Result, Table, TableName},
     source::snapshot::ViewKind,
     target::{self, MergeAttempt},
@@ -54,11 +55,16 @@ impl Verifier<'_> {
         tables: &[TableName],
         condition: &str,
     ) -> Result<BTreeMap<TableName, ReloadedPart>> {
-        match self.attempt_reload(tables, condition, MergeAttempt::First).await {
-            Err(error) if error.reason == Reason::TargetConflict => {
-                self.attempt_reload(tables, condition, MergeAttempt::AfterConflict).await
+        let mut attempt = MergeAttempt::First;
+        loop {
+            match self.attempt_reload(tables, condition, attempt).await {
+                Err(error) if error.reason == Reason::TargetConflict && attempt == MergeAttempt::First => {
+                    attempt = MergeAttempt::AfterConflict;
+                }
+                // This ends, because a decimal has only so many digits.
+                Err(error) if error == made_room_for_values() => {}
+                outcome => return outcome,
             }
-            outcome => outcome,
         }
     }
 

@@ -76,6 +76,14 @@ pub async fn apply_rules(
     Ok(matched)
 }
 
+/// Returns SQL for a column's value. The session reads all `money` as if it had two fraction digits, which is corrected.
+fn value_to_cast(column: &Column, sql_type: &str) -> String {
+    match column.money_scale.filter(|_| !sql_type.eq_ignore_ascii_case("money")) {
+        Some(scale) => format!("{}::numeric * 1e{}", ident(&column.name), 2 - i32::from(scale)),
+        None => ident(&column.name),
+    }
+}
+
 /// The hiding rules that match a column of at least one table.
 fn matched_hiding_rules(tables: &DiscoveredTables) -> impl Iterator<Item = String> {
     let described =
@@ -151,7 +159,9 @@ impl TableRules<'_, '_> {
         let mut new_type = None;
         if rule.source_expression.is_some() || derivation.has_explicit_type {
             let field = if rule.source_expression.is_some() { "sourceExpression" } else { "type" };
-            let text = rule.source_expression.clone().unwrap_or_else(|| ident(name));
+            let cast = self.table.columns.iter().find(|column| column.id == id).zip(rule.sql_type.as_deref());
+            let own_value = || cast.map_or_else(|| ident(name), |(column, sql_type)| value_to_cast(column, sql_type));
+            let text = rule.source_expression.clone().unwrap_or_else(own_value);
             let subject = format!("the {field} of the column {name}");
             let (formula, typed) = self.formula(&subject, &text, rule.sql_type.as_deref(), Purpose::Value).await?;
             derivation.formula = Some(formula);
@@ -180,11 +190,7 @@ impl TableRules<'_, '_> {
             let column = self.table.columns[index].clone();
             let is_plain = column.id < FIRST_CALCULATED && !self.table.shaping.derived.contains_key(&column.id);
             let Some(sql_type) = self.plan.target.types.type_for(&column).filter(|_| is_plain) else { continue };
-            let value = match column.money_scale {
-                // The session reads every amount as if it had two fraction digits.
-                Some(scale) => format!("{}::numeric * 1e{}", ident(&column.name), 2 - i32::from(scale)),
-                None => ident(&column.name),
-            };
+            let value = value_to_cast(&column, sql_type);
             let subject = format!("the type that target.types gives the column {}", column.name);
             let inputs = self.table.shaping.inputs.clone();
             let (formula, typed) = self.formula(&subject, &value, Some(sql_type), Purpose::Value).await?;
@@ -193,7 +199,8 @@ impl TableRules<'_, '_> {
                 self.table.shaping.inputs = inputs;
                 continue;
             }
-            let derivation = Derivation { formula: Some(formula), hash: None, has_explicit_type: true };
+            let derivation =
+                Derivation { formula: Some(formula), hash: None, has_explicit_type: true, is_by_type: true };
             self.table.shaping.derived.insert(column.id, derivation);
             let (kind, canonical_type) = typed;
             self.table.columns[index] = Column { kind, canonical_type, value_in_older_rows: None, ..column };
@@ -343,5 +350,17 @@ impl TableRules<'_, '_> {
             }
             None => Ok(()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn yen_are_not_cast_as_if_they_were_cents() {
+        let yen = Column { money_scale: Some(0), ..Column::text(1, "price") };
+        assert_eq!(value_to_cast(&yen, "numeric(19,2)"), r#""price"::numeric * 1e2"#);
+        assert_eq!(value_to_cast(&yen, "money"), r#""price""#);
     }
 }

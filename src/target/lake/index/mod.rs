@@ -31,6 +31,8 @@ pub struct KeyIndex {
     is_saved: bool,
     recent: Vec<IndexEntry>,
     recent_files: HashSet<u64>,
+    /// The table has `Scd2`, so only the latest versions of a key are ever looked for.
+    pub has_versions: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -54,7 +56,15 @@ impl KeyIndex {
             read => read?.filter(|saved| saved.columns == columns),
         };
         let saved = saved.unwrap_or(SavedIndex { columns: columns.to_vec(), ..SavedIndex::default() });
-        Ok(Self { root: root.clone(), folder, saved, is_saved: true, recent: Vec::new(), recent_files: HashSet::new() })
+        Ok(Self {
+            root: root.clone(),
+            folder,
+            saved,
+            is_saved: true,
+            recent: Vec::new(),
+            recent_files: HashSet::new(),
+            has_versions: false,
+        })
     }
 
     pub fn matches(&self, folder: &str, columns: &[LakeColumn]) -> bool {
@@ -142,6 +152,7 @@ impl KeyIndex {
     }
 
     async fn extend(&self, run: &mut Run, entries: &[IndexEntry]) -> Result<()> {
+        let entries = if self.has_versions { &without_older_versions(entries) } else { entries };
         if !entries.is_empty() {
             run.entries += entries.len();
             run.segments.push(Segment::write(&self.root, &self.folder, entries).await?);
@@ -190,6 +201,18 @@ impl KeyIndex {
     }
 }
 
+/// Keeps each key's current versions and its last ended one, so that a lookup does not grow with the key's history. The
+/// entries must be sorted.
+fn without_older_versions(entries: &[IndexEntry]) -> Vec<IndexEntry> {
+    let is_current = |entry: &IndexEntry| entry.rank & 1 == 1;
+    let mut kept = Vec::new();
+    for versions in entries.chunk_by(|one, other| one.key == other.key) {
+        let last_ended = versions.iter().filter(|entry| !is_current(entry)).map(|entry| entry.rank).max();
+        kept.extend(versions.iter().filter(|entry| is_current(entry) || Some(entry.rank) == last_ended));
+    }
+    kept
+}
+
 fn hash(bytes: &[u8]) -> u128 {
     u128::from_be_bytes(digest(&SHA256, bytes).as_ref().first_chunk().copied().unwrap_or_default())
 }
@@ -225,4 +248,17 @@ pub fn keys_of(columns: &[LakeColumn], arrays: &[ArrayRef]) -> Result<Vec<u128>>
         }
     };
     Ok((0..rows.len()).map(key).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_keeps_its_current_versions_and_its_last_ended_one() {
+        let entries = [(1, 10), (1, 30), (1, 20), (1, 31), (1, 11), (2, 4), (3, 5)];
+        let entries = entries.map(|(key, rank)| IndexEntry { key, file: 0, row: 0, rank });
+        let kept: Vec<_> = without_older_versions(&entries).iter().map(|entry| (entry.key, entry.rank)).collect();
+        assert_eq!(kept, [(1, 30), (1, 31), (1, 11), (2, 4), (3, 5)]);
+    }
 }

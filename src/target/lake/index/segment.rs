@@ -21,7 +21,8 @@ pub struct IndexEntry {
     pub key: u128,
     pub file: u64,
     pub row: u32,
-    /// Twice the row's `__transaction_order`, plus one unless its `__deleted` is true.
+    /// Twice the row's `__transaction_order`, plus one unless its `__deleted` is true. In an `Scd2` table, it is twice the
+    /// row's `__valid_to`, or for a current version twice its `__valid_from` plus one.
     pub rank: i64,
 }
 
