@@ -36,7 +36,7 @@ impl River {
     }
 
     /// Stops expiry, and checks that the table can be restored to the present, from the time that its status gives.
-    fn assert_restores(&mut self, table: &str) {
+    pub fn assert_restores(&mut self, table: &str) {
         self.set_target("fileZone.retention", "Forever").once();
         let from = self.restorable_from(&format!("public.{table}")).unwrap();
         self.cli(&["restore", table, "--time", &printed(from), "--schema", "earliest"]).expect(0, &[]);
@@ -337,6 +337,28 @@ fn a_table_whose_snapshot_is_gone_says_what_gives_it_a_base() {
     assert_eq!(river.table("public.items")["message"], "");
     worker.stop();
     river.assert_restores("items");
+}
+
+#[test]
+fn a_damaged_list_of_bases_deletes_no_base() {
+    let mut river = expiring(ITEMS);
+    let worker = river.stream();
+    river.source.sql(CHANGES);
+    river.await_folded("public.items");
+    worker.stop();
+    river.set_target("fileZone.retention", "1h").once();
+    let files = under(&river, "bases");
+    let horizon = files.iter().find(|file| file.extension().is_some_and(|it| it == "horizon")).unwrap();
+    let backup = fs::read(horizon).unwrap();
+    fs::write(horizon, "damaged").unwrap();
+
+    let worker = river.start();
+    eventually(|| holds(river.restorable_from("public.items").is_none(), "it can still be restored"));
+    worker.stop();
+    assert!(files.iter().all(|file| file.exists()));
+    fs::write(horizon, backup).unwrap();
+    river.cli(&["restore", "items", "--lsn", &river.lsn(), "--schema", "old"]).expect(0, &[]);
+    same(&river.source, "items", &river.target, "old.items", "old.items").unwrap();
 }
 
 /// Some 1.6 kB that do not compress.

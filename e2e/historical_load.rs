@@ -59,7 +59,7 @@ fn a_paused_load_goes_on_where_it_stopped() {
         with_history(&mut river, "Include", mode);
         let mut worker = river.start_to_freeze("snapshot.chunk_committed:3");
         worker.await_frozen();
-        let snapshots_held = "SELECT count(*) FROM pg_stat_activity WHERE query = 'SELECT pg_export_snapshot()'";
+        let snapshots_held = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'SELECT pg_export_snapshot()%'";
         assert_eq!(river.source.sql(snapshots_held), "1");
 
         // The lock keeps the worker from reading another chunk before it sees the pause.

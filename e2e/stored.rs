@@ -14,7 +14,7 @@ use serde_json::json;
 use crate::{
     conformance::targets::{Pipeline, TableContents, TestTarget},
     lakes::lake::{Format, Lake},
-    rig::{LARGE, Outcome, River, assert_says, each, eventually, files, holds, program, run, same, try_run},
+    rig::{LARGE, Outcome, River, assert_says, each, eventually, files, holds, program, run, try_run},
     warehouses::StandIn,
 };
 
@@ -119,6 +119,8 @@ fn what_each_release_stored_opens_and_carries_on() {
         configure(&mut river, target, Some("Paused"));
         add_action(&mut river);
         let (test_target, clickhouse) = attach(&mut river, target);
+        // Otherwise the outcome would depend on how old the archive is.
+        river.set_target("fileZone.retention", "Forever");
         run(program("tar").arg("-xmzf").arg(releases().join(&archive)).current_dir(river.path("")));
         let dump = fs::read_to_string(river.path("target.sql")).unwrap();
         match clickhouse {
@@ -144,10 +146,16 @@ fn what_each_release_stored_opens_and_carries_on() {
         assert_eq!(pipeline.river.table("public.left_out")["state"], "Skipped", "a command had skipped it");
         assert_eq!(pipeline.river.table("public.shaped")["hiddenValues"], "Purged");
         if target == "postgres" {
-            let from = pipeline.river.restorable_from("public.plain").unwrap().to_rfc3339();
-            let river = &pipeline.river;
-            river.cli(&["restore", "plain", "--time", &from, "--schema", "old"]).expect(0, &[]);
-            same(&river.source, "plain", &river.target, "old.plain", "old.plain").unwrap();
+            // The history that the release stored can be restored, and then folded into a base.
+            let river = &mut pipeline.river;
+            let from = river.restorable_from("public.plain").unwrap().to_rfc3339();
+            river.cli(&["restore", "plain", "--time", &from, "--schema", "first"]).expect(0, &[]);
+            let after_round_1 = "SELECT string_agg(id || '=' || v, ' ' ORDER BY id) FROM first.plain";
+            assert_eq!(river.target.sql(after_round_1), "1=2 3=3 4=4 5=5 6=6 7=7 8=8 101=1");
+            let worker = river.set_target("fileZone.retention", "1ms").tune("HOUSEKEEPING_MS", 200).start();
+            river.await_folded("public.plain");
+            worker.stop();
+            river.assert_restores("plain");
         }
         let activity = pipeline.river.cli(&["activity"]).said();
         assert_eq!(activity.matches("reload-once began").count(), 1, "{activity}");

@@ -187,8 +187,9 @@ fn every_lake_conforms_and_keeps_nothing() {
             Format::Iceberg | Format::Delta => &["a decimal", "infinite dates"],
             Format::Parquet => &["a decimal", "infinite dates", "the time"],
         };
-        let layouts: &[&str] = if is_files { &["partitionBy, with", "clusterBy, with", "a new"] } else { &[] };
-        assert_eq!(refused(&report), [values, layouts].concat(), "{report}");
+        let features: &[&str] =
+            if is_files { &["Scd2: the", "partitionBy, with", "clusterBy, with", "a new"] } else { &[] };
+        assert_eq!(refused(&report), [values, features].concat(), "{report}");
         assert_eq!(files(&river.path("lake")), [] as [std::path::PathBuf; 0]);
     });
 }

@@ -103,7 +103,8 @@ fn a_materialized_view_that_cannot_be_refreshed_does_not_keep_hidden_values() {
     river.replicate("ALTER TABLE people DROP note", &["people"]);
 
     other.sql("CREATE POLICY own ON people AS RESTRICTIVE USING (email = current_user)");
-    river.set("tables", json!([{"name": "public.people", "columns": [{"name": "email", "exclude": true}]}]));
+    let columns = json!([{"name": "email", "exclude": true}]);
+    river.set("tables", json!([{"name": "public.people", "deletes": "Soft", "columns": columns}]));
     river.once_fails(&["public.emails", "WITH NO DATA"]);
     other.sql("DROP POLICY own ON people");
     hide(&mut river);

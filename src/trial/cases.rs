@@ -186,7 +186,7 @@ pub const CASES: &[Case] = &[
     Case { name: "UpsertMerge: key changes, unchanged large values, reload, truncate", ..KEYED },
     Case { name: "soft deletes: the same changes", deletes: Deletes::Soft, ..KEYED },
     Case { name: "AppendOnly: the same changes", mode: LoadingMode::AppendOnly, ..KEYED },
-    Case { name: "Scd2: the same changes", mode: LoadingMode::Scd2, ..KEYED },
+    Case { name: "Scd2: the same changes", mode: LoadingMode::Scd2, may_refuse: Some(Reason::InvalidSpec), ..KEYED },
     Case {
         name: "Overwrite",
         mode: LoadingMode::Overwrite,

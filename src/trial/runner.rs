@@ -33,6 +33,10 @@ struct Runner<'a> {
 
 pub async fn run(connector: &Connector, loader: &mut Loader, case: &Case, name: TableName) -> Result<()> {
     let table = case.table(name, connector);
+    if table.keeps_versions() && connector.only_appends() {
+        let cause = "The files connector cannot change a row that it has published";
+        return Err(Error::new(Reason::InvalidSpec, cause, "Use AppendOnly."));
+    }
     let expected = Expected::new(connector.only_appends());
     let last_column_id = table.columns.len() as ColumnId;
     let mut runner = Runner { connector, loader, table, checkpoint: None, expected, last_column_id };

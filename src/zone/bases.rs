@@ -6,7 +6,7 @@
 //!
 //! A fold writes new files and a new horizon, commits the horizon's key to the journal, and only then deletes what the
 //! old one needed. A crash before the commit leaves orphans under `bases`, and one after it leaves expired files.
-//! [`Zone::delete_expired`] removes both. A fenced worker fails at the commit.
+//! [`Zone::delete_expired`] removes both. A fenced worker fails at the commit, or before it deletes anything.
 
 use std::{
     collections::HashSet,
@@ -117,8 +117,11 @@ impl Zone {
         self.delete_unneeded().await
     }
 
-    /// Deletes what a crash has left of a fold.
+    /// Deletes what a crash has left of a fold. If the horizon cannot be read, it records which bases are lost instead.
     pub async fn delete_expired(&self) -> Result<()> {
+        if self.is_horizon_damaged().await? {
+            return self.survey().await;
+        }
         let horizon = self.state().coverage.horizon.clone();
         let has_expired_pack = match (&horizon, self.list_packs(HISTORY).await?.first()) {
             (Some(horizon), Some((batches, _))) => *batches.end() <= horizon.batch,
@@ -146,6 +149,14 @@ impl Zone {
         tokio::task::spawn_blocking(open).await.map_err(Error::internal)?
     }
 
+    /// Nothing then says which files are needed, so none may be deleted until a fold has committed a new horizon.
+    async fn is_horizon_damaged(&self) -> Result<bool> {
+        match self.view_at_horizon(OnDamage::Fail).await {
+            Err(error) if error.reason == Reason::ZoneDamaged => Ok(true),
+            view => view.map(|_| false),
+        }
+    }
+
     /// The packs go last, so that [`Self::delete_expired`] can tell whether this has finished.
     async fn delete_unneeded(&self) -> Result<()> {
         let unlisted = self.unlisted_base_files().await?;
@@ -154,7 +165,7 @@ impl Zone {
             (state.coverage.horizon.clone(), state.swept_before, state.head)
         };
         let Some(horizon) = horizon else { return self.store.delete(unlisted).await };
-        let (view, first) = self.view_at_horizon(OnDamage::Restart).await?;
+        let (view, first) = self.view_at_horizon(OnDamage::Fail).await?;
         let mut needed: HashSet<String> = view.files().map(String::from).collect();
         // A file may be listed long after it was written.
         for number in first..=head {
@@ -167,6 +178,8 @@ impl Zone {
             |origin: FileOrigin| origin.after < horizon.batch.min(swept_before) && origin.epoch <= self.epoch();
         let files = self.store.list(DATA, None).await?.into_iter().map(|file| file.key);
         let expired = files.filter(|key| keys::parse_origin(key).is_some_and(is_old) && !needed.contains(key));
+        // A later worker may have moved the horizon since, and need other files than the one that was read here.
+        self.check_claim().await?;
         self.store.delete(expired.collect()).await?;
         crash_point("base.deleted");
         self.store.delete(unlisted).await?;
@@ -177,7 +190,10 @@ impl Zone {
     /// The files under `bases` that the horizon does not list. Those of a later worker are left out.
     pub(super) async fn unlisted_base_files(&self) -> Result<Vec<String>> {
         let files = self.store.list(BASES, None).await?;
-        let (view, _) = self.view_at_horizon(OnDamage::Restart).await?;
+        let view = match self.view_at_horizon(OnDamage::Fail).await {
+            Err(error) if error.reason == Reason::ZoneDamaged => return Ok(Vec::new()),
+            view => view?.0,
+        };
         let horizon = self.state().coverage.horizon.clone();
         let listed: HashSet<_> = view.files().chain(horizon.as_ref().map(|horizon| horizon.key.as_str())).collect();
         let is_own = |key: &str| keys::parse_origin(key).is_some_and(|origin| origin.epoch <= self.epoch());

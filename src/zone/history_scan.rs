@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    Batch, Entry, HistoryView, PartContent, SnapshotStep, Zone,
+    Batch, Entry, HistoryView, Part, PartContent, SnapshotStep, Zone,
     keys::{BASES, DATA},
     manifest::Manifest,
 };
@@ -168,7 +168,9 @@ impl Zone {
     /// Returns the position of the batch's first commit after this time, if it has one.
     async fn first_commit_after(&self, batch: &Batch, time_ms: i64) -> Result<Option<Position>> {
         let mut first = None;
-        for part in batch.manifest.parts.iter().filter(|part| part.is_changes()) {
+        // The files of a table that cannot be restored for lack of room are gone, and its commits matter to no other.
+        let is_kept = |part: &&Part| part.is_changes() && !self.state().coverage.has_no_room_for(part.generation);
+        for part in batch.manifest.parts.iter().filter(is_kept) {
             let rows = self.read_part(Some(batch), part, &[]).await?;
             let later = (0..rows.len()).map(|row| rows.metadata(row)).filter(|change| change.time_ms() > time_ms);
             first = later.map(|change| change.position).chain(first).min();

@@ -166,6 +166,7 @@ impl Zone {
     /// Call [`Zone::resolve_pending_commits`] to find out.
     pub async fn commit(&self, draft: BatchDraft) -> Result<BatchId> {
         let _guard = self.commit_lock.lock().await;
+        self.check_poll_hides_enough(&draft)?;
         loop {
             let manifest = next_manifest(&self.state(), self.writer, &draft);
             let (batch, is_this_draft) = match write(&self.store, manifest, &draft.inline).await? {

@@ -13,7 +13,7 @@ use super::{
     parquet, purged_file,
 };
 use crate::model::{
-    BatchId, ChangeMetadata, Column, Error, Generation, Result, Rows, RowsBuilder, Table, TableName, testing,
+    BatchId, ChangeMetadata, Column, Error, Generation, Reason, Result, Rows, RowsBuilder, Table, TableName, testing,
 };
 
 /// A part of changes up to this size is stored inside its manifest, so that a small batch is one object however many
@@ -124,10 +124,25 @@ impl Zone {
 
     /// A reader that has not noticed a resync yet must not store values that were hidden since. Nothing would load them.
     fn is_outdated_and_hidden(&self, part: &Part) -> bool {
-        let state = self.state();
-        let hides = |it: &super::PurgeRequest| it.table.generation > part.generation && it.table.name == part.table;
-        state.purges.iter().any(hides)
-            && (part.is_snapshot() || state.generation(&part.table, part.generation).is_none())
+        self.predates_hiding(part)
+            && (part.is_snapshot() || self.state().generation(&part.table, part.generation).is_none())
+    }
+
+    /// Fails if the draft is that of a poll which began before one of its table's columns was hidden. A purge would not
+    /// find its values, and the table's next snapshot reads its rows anyway.
+    pub(super) fn check_poll_hides_enough(&self, draft: &BatchDraft) -> Result<()> {
+        let is_poll = draft.entries.iter().any(|entry| matches!(entry, super::Entry::Cursor(_)));
+        match draft.parts.iter().find(|part| is_poll && self.predates_hiding(part)) {
+            Some(Part { table, .. }) => {
+                let cause = format!("A column of {table} was hidden while the table was being read");
+                Err(Error::new(Reason::TableChanged, cause, "Tailrace will read it again."))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn predates_hiding(&self, part: &Part) -> bool {
+        self.state().purges.iter().any(|it| it.table.generation > part.generation && it.table.name == part.table)
     }
 
     pub(super) async fn write_file(&self, key: String, bytes: Bytes) -> Result<()> {

@@ -40,13 +40,15 @@ pub async fn roll_up(zone: &Zone, draft: &mut BatchDraft, first: BatchId, last: 
     Ok(through)
 }
 
-/// Writes one file for each run of consecutive parts that have the same columns.
+/// Writes one file for each run of consecutive parts that have the same generation and columns.
 fn concatenate(parts: Vec<InlinePart>) -> Result<Vec<EncodedPart>> {
     let mut files = Vec::new();
     let mut open: Option<RolledUpFile> = None;
     for InlinePart { part, key, file } in parts {
         let Some(rows) = unless_damaged(decode_checked(&key, file, part.checksum))? else { continue };
-        if let Some(finished) = open.take_if(|output| output.schema != rows.schema()) {
+        if let Some(finished) =
+            open.take_if(|output| output.first.generation != part.generation || output.schema != rows.schema())
+        {
             files.push(finished.finish()?);
         }
         let output = match &mut open {

@@ -25,11 +25,11 @@ impl Selection {
 
 /// What the changes do to the base's rows that have one key.
 #[derive(Default)]
-struct Fate {
+struct KeyEffect {
     /// How many of them are still to be removed.
     removals: u32,
     /// The write that takes its unchanged TOAST values from this row.
-    heir: Option<u32>,
+    toast_write: Option<u32>,
 }
 
 pub fn merge(workspace: &Workspace, mut base: Files, parts: Vec<Rows>, selection: &Selection) -> Result<Files> {
@@ -44,30 +44,30 @@ pub fn merge(workspace: &Workspace, mut base: Files, parts: Vec<Rows>, selection
     if changes.writes.is_empty() && changes.removals.is_empty() {
         return Ok(base);
     }
-    let mut fates = fates(&changes, &identity, !table.key.is_empty());
+    let mut effects = key_effects(&changes, &identity, !table.key.is_empty());
     let mut is_written = vec![false; changes.writes.len()];
     let mut output = workspace.base_writer(workspace.file_bytes());
     let (mut kept, mut key) = (Files::new(), Vec::new());
     for file in base {
-        if fates.is_empty() && !is_small(workspace, &file) {
+        if effects.is_empty() && !is_small(workspace, &file) {
             kept.push(file);
             continue;
         }
         let rows = workspace.read(&file)?;
         let mut removed = Vec::new();
         for row in 0..rows.len() {
-            let Some(fate) = fates.get_mut(key_of(&rows, row, &identity, &mut key)) else { continue };
-            if let Some(heir) = fate.heir.take() {
-                let image = &changes.writes[heir as usize].image;
+            let Some(effect) = effects.get_mut(key_of(&rows, row, &identity, &mut key)) else { continue };
+            if let Some(write) = effect.toast_write.take() {
+                let image = &changes.writes[write as usize].image;
                 output.add(|index| match changes.image_value(image, index) {
                     Value::Unchanged => rows.value(index, row),
                     value => value,
                 })?;
-                is_written[heir as usize] = true;
+                is_written[write as usize] = true;
             }
-            fate.removals -= 1;
-            if fate.removals == 0 {
-                fates.remove(&key[..]);
+            effect.removals -= 1;
+            if effect.removals == 0 {
+                effects.remove(&key[..]);
             }
             removed.push(row);
         }
@@ -80,7 +80,7 @@ pub fn merge(workspace: &Workspace, mut base: Files, parts: Vec<Rows>, selection
         }
         workspace.discard(&[file])?;
     }
-    if table.key.is_empty() && !fates.is_empty() {
+    if table.key.is_empty() && !effects.is_empty() {
         return Err(inconsistent("a change removes a row that the table did not have"));
     }
     for (write, _) in changes.writes.iter().zip(is_written).filter(|(_, is_written)| !is_written) {
@@ -115,19 +115,19 @@ fn is_small(workspace: &Workspace, file: &Part) -> bool {
     file.memory < workspace.file_bytes() / 2
 }
 
-fn fates(changes: &ChangeSet, identity: &[usize], has_key: bool) -> HashMap<Box<[u8]>, Fate> {
+fn key_effects(changes: &ChangeSet, identity: &[usize], has_key: bool) -> HashMap<Box<[u8]>, KeyEffect> {
     let mut key = Vec::new();
     let mut key_at =
         |at: RowRef| Box::from(key_of(&changes.parts[at.part as usize], at.row as usize, identity, &mut key));
-    let mut fates = HashMap::<_, Fate>::new();
+    let mut effects = HashMap::<_, KeyEffect>::new();
     for removal in &changes.removals {
-        fates.entry(key_at(removal.row)).or_default().removals = removal.copies;
+        effects.entry(key_at(removal.row)).or_default().removals = removal.copies;
     }
     for (write, index) in changes.writes.iter().zip(0..).filter(|_| has_key) {
-        fates.entry(key_at(write.image.row)).or_default().removals = 1;
+        effects.entry(key_at(write.image.row)).or_default().removals = 1;
         if let Some(old_key) = write.image.old_key_row() {
-            fates.insert(key_at(old_key), Fate { removals: 1, heir: Some(index) });
+            effects.insert(key_at(old_key), KeyEffect { removals: 1, toast_write: Some(index) });
         }
     }
-    fates
+    effects
 }

@@ -1,7 +1,7 @@
 //! The background task that keeps the File Zone's history restorable: it folds expiring changes into each table's base,
 //! purges hidden columns, and keeps the record of what can be restored up to date.
 //!
-//! It is apart from housekeeping, because a fold can take hours, and capture depends on housekeeping for space. It
+//! It runs separately from housekeeping, because a fold can take hours, and capture depends on housekeeping for space. It
 //! belongs to `load`, because a base is what a restore would have loaded.
 
 mod gather;

@@ -179,7 +179,7 @@ impl TableReload<'_> {
 
     /// Returns the source's next rows with their hashes. It sets `pages` to `None` with the last of them.
     async fn next_page(
-        &self,
+        &mut self,
         pages: &mut Option<Box<dyn RowPages>>,
         hashing: &Hashing,
     ) -> Result<Option<(Rows, Vec<RowHash>)>> {
@@ -190,7 +190,14 @@ impl TableReload<'_> {
         }
         let batch = page.rows.finish()?;
         let rows = || Rows::new(&batch, &self.table.columns, ChangeMetadata::default());
-        let hashes = hashing.layout.print_rows(rows()?)?.iter().map(|row| hashing.hasher.hash(row)).collect();
-        Ok(Some((rows()?, hashes)))
+        let (printed, rows) = (hashing.layout.print_rows(rows()?), rows()?);
+        if printed.is_err() {
+            // A value does not fit its column. Writing it makes the loader widen the column, or say why it cannot.
+            for row in 0..rows.len() {
+                self.writer.write(&rows, row).await?;
+            }
+            self.writer.flush().await?;
+        }
+        Ok(Some((rows, printed?.iter().map(|row| hashing.hasher.hash(row)).collect())))
     }
 }
