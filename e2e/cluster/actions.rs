@@ -37,13 +37,17 @@ pub fn every_action_and_command_works_on_one_worker() {
 
     // Once for each name, though it is deleted and applied again.
     let restart = [action("again", json!({"tables": ["public.items"], "restartHistoricalLoad": {}}))];
-    let loaded_at = || namespace.target.sql("SELECT max(__loaded_at) FROM items");
+    let add_stray_row = || namespace.target.sql("INSERT INTO items (id, name) VALUES (-1, 'stray')");
+    let stray_rows = || namespace.target.number("SELECT count(*) FROM items WHERE id = -1");
+    add_stray_row();
     namespace.apply(&restart);
-    let (first, first_load) = (ended("again"), loaded_at());
-    assert_eq!(namespace.target.number("SELECT count(__transaction_id) FROM items"), 0);
+    let first = ended("again");
+    assert_eq!(stray_rows(), 0);
+    add_stray_row();
     namespace.kubectl("delete riveraction again");
     namespace.apply(&restart);
-    assert_eq!((&ended("again")["status"]["startedAt"], loaded_at()), (&first["status"]["startedAt"], first_load));
+    assert_eq!((&ended("again")["status"]["startedAt"], stray_rows()), (&first["status"]["startedAt"], 1));
+    namespace.target.sql("DELETE FROM items WHERE id = -1");
     assert_eq!(health(&first), "Healthy");
     let line = namespace.kubectl("get riveraction again --no-headers");
     assert_eq!(
