@@ -51,6 +51,14 @@ impl TestTarget for Spark {
         self.0.cannot_hold()
     }
 
+    fn has_decimals(&self) -> bool {
+        self.0.has_decimals()
+    }
+
+    fn has_lists(&self) -> bool {
+        self.0.has_lists()
+    }
+
     fn first_entries(&self) -> Vec<serde_json::Value> {
         self.0.first_entries()
     }
