@@ -111,15 +111,18 @@ fn a_table_that_cannot_have_versions_says_why_and_stops_no_other() {
 }
 
 #[test]
-fn columns_that_come_and_go_add_no_versions() {
-    let river = with_history(
-        "CREATE TABLE items (id int PRIMARY KEY, name text, old text); INSERT INTO items VALUES (1, 'a', 'kept')",
-    );
-    assert_eq!(change(&river, "ALTER TABLE items DROP old; UPDATE items SET name = name"), "1a*");
-    assert_eq!(change(&river, "ALTER TABLE items ADD new int DEFAULT 7; UPDATE items SET name = name"), "1a*");
-    assert_eq!(change(&river, "ALTER TABLE items ALTER name TYPE text USING lower(name)"), "1a*");
-    assert_eq!(change(&river, "UPDATE items SET name = 'b'"), "1a 1b*");
-    assert_eq!(river.target.sql("SELECT old, new FROM items ORDER BY __valid_from"), "kept|7\n<null>|7");
+fn a_column_that_comes_or_goes_adds_no_version() {
+    // Each change gets a River of its own, because a drop that is soon followed by an add may cause a resync.
+    for (alteration, values) in [("DROP old", "kept\n<null>"), ("ADD new text DEFAULT 'added'", "added\nadded")] {
+        let river = with_history(
+            "CREATE TABLE items (id int PRIMARY KEY, name text, old text); INSERT INTO items VALUES (1, 'a', 'kept')",
+        );
+        assert_eq!(change(&river, &format!("ALTER TABLE items {alteration}; UPDATE items SET name = name")), "1a*");
+        assert_eq!(change(&river, "ALTER TABLE items ALTER name TYPE text USING lower(name)"), "1a*");
+        assert_eq!(change(&river, "UPDATE items SET name = 'b'"), "1a 1b*");
+        let column = alteration.split(' ').nth(1).unwrap();
+        assert_eq!(river.target.sql(&format!("SELECT {column} FROM items ORDER BY __valid_from")), values);
+    }
 }
 
 #[test]
