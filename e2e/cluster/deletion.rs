@@ -73,6 +73,10 @@ pub fn a_namespace_that_is_going_names_the_slot() {
     let message = condition(&held, "Ready")["message"].as_str().unwrap().to_owned();
     let (sql, way_out) = message.split_once("run this on the source: ").unwrap().1.split_once(" To delete").unwrap();
     assert_eq!(namespace.source.slots(), "tailrace_going_shop");
+    // The source may notice only after a while that the worker's pod is gone, and refuses to drop the slot until then.
+    namespace
+        .source
+        .await_answer("SELECT active FROM pg_replication_slots WHERE slot_name = 'tailrace_going_shop'", "f");
     namespace.source.sql(sql);
     assert_eq!(namespace.source.sql("SELECT count(*) FROM pg_publication") + &namespace.source.slots(), "0");
     namespace.kubectl(way_out.split_once("kubectl ").unwrap().1);
