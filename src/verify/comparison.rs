@@ -2,13 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use crate::model::{OnExistingTable, Table, Truncates};
+use crate::model::{ColumnKind, OnExistingTable, Table, Truncates};
 
 /// Bounds memory. If more keys differ, a repair resyncs the table.
 pub const MAX_KEYS: usize = 10_000;
 
 /// The text of each of the key's columns.
 pub type Key = Vec<Option<String>>;
+
+/// Not every target keeps the sign of a zero, so such a value is compared as `0`.
+pub fn is_negative_zero(kind: ColumnKind, text: Option<&str>) -> bool {
+    matches!(kind, ColumnKind::Float32 | ColumnKind::Float64) && text == Some("-0")
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Comparison {

@@ -11,10 +11,10 @@ use roaring::RoaringBitmap;
 
 use super::{
     RANGES,
-    comparison::{AllowedExtraRows, Comparison, Group, Key},
+    comparison::{AllowedExtraRows, Comparison, Group, Key, is_negative_zero},
 };
 use crate::{
-    model::{ChangeMetadata, ColumnKind, Result, Rows, Table},
+    model::{ChangeMetadata, Result, Rows, Table},
     source::snapshot::{RowSet, TableReader},
     target::{Layout, ReadBack, Target},
 };
@@ -149,9 +149,8 @@ impl BothSides<'_> {
 
 /// `key` holds the indexes of the key's columns.
 fn hash_row(hasher: &RandomState, layout: &Layout, key: &[usize], mut cells: Key, is_of_source: bool) -> Row {
-    // Not every target keeps the sign of a zero.
     for (cell, field) in cells.iter_mut().zip(&layout.fields) {
-        if matches!(field.target_kind, ColumnKind::Float32 | ColumnKind::Float64) && cell.as_deref() == Some("-0") {
+        if is_negative_zero(field.target_kind, cell.as_deref()) {
             *cell = Some("0".into());
         }
     }

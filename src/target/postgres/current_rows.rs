@@ -78,9 +78,15 @@ fn current_rows(table: &Table, relation: &str) -> String {
     if !table.is_append_only() {
         return own;
     }
-    let history = format!(
-        "{own} AND coalesce({ORDER}, 0) > coalesce((SELECT max({ORDER}) FROM {own} AND {OP} = 'truncate'), -1)"
-    );
+    present_rows(table, relation, &member_filter_sql(table))
+}
+
+/// Returns a FROM item, with its WHERE clause, for the rows that an `AppendOnly` table shows as present. `condition`
+/// chooses among the rows of `t`.
+pub(super) fn present_rows(table: &Table, relation: &str, condition: &str) -> String {
+    let last_truncate =
+        format!("SELECT max({ORDER}) FROM {relation} t WHERE {} AND {OP} = 'truncate'", member_filter_sql(table));
+    let history = format!("{relation} t WHERE {condition} AND coalesce({ORDER}, 0) > coalesce(({last_truncate}), -1)");
     let is_latest = if table.key.is_empty() {
         // Each delete cancels one identical row.
         let row = format!("ROW({})::text", list(table.columns.iter().map(|column| ident(&column.target))));

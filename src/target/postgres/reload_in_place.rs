@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     TableDefinition,
+    current_rows::present_rows,
     fields::{Field, FieldContent, fields, key_list, list, member_filter_sql, same_key_sql, same_values_sql},
 };
 use crate::{
@@ -137,32 +138,14 @@ impl Refill<'_> {
     fn delete_rows(&self) -> String {
         let ChangeMetadata { order, position, .. } = self.metadata;
         let time_ms = self.metadata.time_ms();
-        let (name, own) = (&self.definition.relation, member_filter_sql(self.table));
-        let last_truncate = format!("SELECT max({TRANSACTION_ORDER}) FROM {name} t WHERE {own} AND {OP} = 'truncate'");
-        let history = format!(
-            "FROM {name} t WHERE {} AND coalesce({TRANSACTION_ORDER}, 0) > coalesce(({last_truncate}), -1)",
-            self.reloaded_rows
-        );
-        let present = if self.table.key.is_empty() {
-            // Each delete cancels one identical row.
-            let row = format!("ROW({})::text", list(self.table.columns.iter().map(|column| ident(&column.target))));
-            format!(
-                "SELECT *, row_number() OVER (PARTITION BY {row}, {DELETED})
-                           > count(*) FILTER (WHERE {DELETED}) OVER (PARTITION BY {row}) AS _tailrace_is_latest {history}"
-            )
-        } else {
-            let newest_first =
-                format!("PARTITION BY {} ORDER BY {TRANSACTION_ORDER} DESC NULLS LAST", key_list(self.table));
-            format!("SELECT *, row_number() OVER ({newest_first}) = 1 AS _tailrace_is_latest {history}")
-        };
+        let present = present_rows(self.table, &self.definition.relation, self.reloaded_rows);
         let values = fields(self.table)
             .into_iter()
             .filter(|field| !field.is_metadata() && self.definition.can_insert(&field.name));
         let values = list(values.map(|field| field.ident()));
         format!(
             "INSERT INTO {} ({values}, {TRANSACTION_ORDER}, {LSN}, {TS_MS}, {LOADED_AT}, {DELETED}, {OP}) OVERRIDING SYSTEM VALUE
-             SELECT {values}, {order}, {}, {time_ms}, now(), true, 'delete' FROM ({present}) t
-             WHERE _tailrace_is_latest AND {DELETED} IS NOT TRUE",
+             SELECT {values}, {order}, {}, {time_ms}, now(), true, 'delete' FROM {present}",
             qualified(&self.table.target),
             position.0
         )

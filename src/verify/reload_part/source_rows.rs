@@ -9,7 +9,10 @@ use std::{
     ops::RangeInclusive,
 };
 
-use crate::model::{ColumnKind, testing};
+use crate::{
+    model::{ColumnKind, testing},
+    verify::comparison::is_negative_zero,
+};
 
 /// A map of this many rows takes 25 MiB, and a few more rows would double that.
 const MAX_ROWS: u64 = 917_000;
@@ -37,10 +40,9 @@ impl RowHasher {
     }
 
     pub fn hash(&self, row: &[Option<String>]) -> RowHash {
-        // Not every target keeps the sign of a zero.
-        let cell = |index: usize| match (row[index].as_deref(), self.kinds[index]) {
-            (Some("-0"), ColumnKind::Float32 | ColumnKind::Float64) => Some("0"),
-            (text, _) => text,
+        let cell = |index: usize| {
+            let text = row[index].as_deref();
+            if is_negative_zero(self.kinds[index], text) { Some("0") } else { text }
         };
         RowHash {
             identity: self.identities.hash_one(Vec::from_iter(self.identity.iter().copied().map(cell))),
