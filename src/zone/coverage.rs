@@ -171,7 +171,7 @@ impl Coverage {
         }
     }
 
-    pub(super) fn give_up(&mut self, generations: &[Generation]) {
+    pub(super) fn mark_unrestorable(&mut self, generations: &[Generation]) {
         for generation in generations {
             if let Some(covered) = self.generations.get_mut(generation) {
                 covered.restorable = Restorable::NoRoom;

@@ -114,7 +114,7 @@ impl Housekeeper {
         if zone.has_room(0, SpacePriority::Unblocking) {
             zone.pack_manifests(floor).await?;
         } else if floor > zone.state().floor {
-            zone.give_up_all().await?;
+            zone.mark_all_unrestorable().await?;
         }
         zone.commit(BatchDraft::of([Entry::Housekeeping(record)])).await?;
         crash_point("housekeeping.floor_published");

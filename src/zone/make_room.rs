@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The loaded files of one generation, or those that belong to no streamed generation.
-struct Victim {
+struct FileGroup {
     generation: Option<Generation>,
     files: Vec<Object>,
 }
@@ -38,12 +38,12 @@ impl Zone {
         let margin = self.store.disk_space().map_or(0, |space| (space.total / 10).min(1 << 30));
         let is_done = |kept_bytes| kept_bytes <= spared_bytes || self.has_room(margin, SpacePriority::Retention);
 
-        let victims = victims(&self.state().coverage, history);
-        for Victim { generation, files } in victims {
+        let groups = in_deletion_order(&self.state().coverage, history);
+        for FileGroup { generation, files } in groups {
             if is_done(kept_bytes) {
                 return Ok(());
             }
-            self.give_up(generation).await?;
+            self.mark_unrestorable(generation).await?;
             for files in files.chunks(8) {
                 self.store.delete(files.iter().map(|file| file.key.clone()).collect()).await?;
                 kept_bytes -= files.iter().map(|file| file.bytes).sum::<u64>();
@@ -51,23 +51,23 @@ impl Zone {
                     break;
                 }
             }
-            self.give_up(generation).await?;
+            self.mark_unrestorable(generation).await?;
         }
         if kept_bytes > spared_bytes && !self.has_room(0, SpacePriority::Retention) {
             self.delete_packs_through(BatchId::MAX).await?;
-            self.give_up_all().await?;
+            self.mark_all_unrestorable().await?;
         }
         Ok(())
     }
 
     /// Records that the history has a gap, which no restore can cross.
-    pub(super) async fn give_up_all(&self) -> Result<()> {
+    pub(super) async fn mark_all_unrestorable(&self) -> Result<()> {
         let generations: Vec<_> = self.state().coverage.generations().map(|(generation, _)| generation).collect();
-        self.give_up(generations).await
+        self.mark_unrestorable(generations).await
     }
 
     /// A completely full volume takes no commit, so call this both before and after deleting.
-    async fn give_up(&self, generations: impl IntoIterator<Item = Generation>) -> Result<()> {
+    async fn mark_unrestorable(&self, generations: impl IntoIterator<Item = Generation>) -> Result<()> {
         let newly: Vec<_> = {
             let state = self.state();
             generations.into_iter().filter(|generation| !state.coverage.has_no_room_for(*generation)).collect()
@@ -83,7 +83,7 @@ impl Zone {
 }
 
 /// Groups the files by generation, in the order in which they are deleted.
-fn victims(coverage: &Coverage, files: Vec<Object>) -> Vec<Victim> {
+fn in_deletion_order(coverage: &Coverage, files: Vec<Object>) -> Vec<FileGroup> {
     let known: BTreeMap<_, _> = coverage.generations().map(|(id, it)| ((keys::folder(&it.table), id), it)).collect();
     let mut by_generation = BTreeMap::<_, Vec<_>>::new();
     for file in files {
@@ -93,16 +93,16 @@ fn victims(coverage: &Coverage, files: Vec<Object>) -> Vec<Victim> {
         });
         by_generation.entry(owner).or_default().push(file);
     }
-    let mut victims: Vec<_> =
-        by_generation.into_iter().map(|(generation, files)| Victim { generation, files }).collect();
-    for victim in &mut victims {
+    let mut groups: Vec<_> =
+        by_generation.into_iter().map(|(generation, files)| FileGroup { generation, files }).collect();
+    for group in &mut groups {
         // The newest changes go last, since a change of position can use them without a base.
-        victim.files.sort_by_key(|file| (file.key.contains("/changes/"), file.modified));
+        group.files.sort_by_key(|file| (file.key.contains("/changes/"), file.modified));
     }
-    victims.sort_by_cached_key(|victim| {
-        let covered = victim.generation.and_then(|generation| coverage.of(generation));
+    groups.sort_by_cached_key(|group| {
+        let covered = group.generation.and_then(|generation| coverage.of(generation));
         let is_restorable = covered.is_some_and(|covered| matches!(covered.restorable, Restorable::From(_)));
-        (is_restorable, Reverse(victim.files.iter().map(|file| file.bytes).sum::<u64>()))
+        (is_restorable, Reverse(group.files.iter().map(|file| file.bytes).sum::<u64>()))
     });
-    victims
+    groups
 }

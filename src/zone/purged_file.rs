@@ -1,7 +1,7 @@
 //! Rewrites a Parquet file without its hidden columns. Nothing here does I/O.
 //!
-//! The file's checksum is in a manifest, and the two cannot be replaced in one step. So a purged file vouches for
-//! itself: its footer has a seal with the checksum of the file that it replaces, and with its own.
+//! The file's checksum is in a manifest, and the two cannot be replaced in one step. So a purged file's footer
+//! holds two checksums: that of the file that it replaces, and its own.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,9 +20,10 @@ use parquet::{
 use super::{PurgeRequest, parquet::compact_writer};
 use crate::model::{ColumnId, FIELD_ID, Table, metadata};
 
-/// The seal is this text, and then the two checksums as eight hex digits each.
-const SEAL: &str = "tailrace-purged:";
-const UNSEALED: &str = "00000000";
+/// The two checksums follow this text, as eight hex digits each.
+const CHECKSUMS_PREFIX: &str = "tailrace-purged:";
+/// Stands in the place of the file's own checksum while that is computed.
+const PLACEHOLDER: &str = "00000000";
 /// Few, because rows may be large.
 const ROWS_AT_A_TIME: usize = 256;
 
@@ -41,11 +42,11 @@ impl HiddenColumns {
 
 /// Returns the checksum of the file that this one has replaced, if it is a purged file and is intact.
 pub fn replaced_checksum(file: &[u8]) -> Option<u32> {
-    let start = memchr::memmem::rfind(file, SEAL.as_bytes())? + SEAL.len();
+    let start = memchr::memmem::rfind(file, CHECKSUMS_PREFIX.as_bytes())? + CHECKSUMS_PREFIX.len();
     let number = |at: usize| u32::from_str_radix(str::from_utf8(file.get(at..at + 8)?).ok()?, 16).ok();
     let (replaced, own) = (number(start)?, number(start + 8)?);
     let mut hasher = crc32fast::Hasher::new();
-    for piece in [&file[..start + 8], UNSEALED.as_bytes(), &file[start + 16..]] {
+    for piece in [&file[..start + 8], PLACEHOLDER.as_bytes(), &file[start + 16..]] {
         hasher.update(piece);
     }
     (hasher.finalize() == own).then_some(replaced)
@@ -78,12 +79,13 @@ pub fn purge_file(file: Bytes, hidden: &HiddenColumns) -> Result<Option<Bytes>> 
         writer.append_key_value_metadata(KeyValue::new("tailrace".into(), description));
     }
     let replaced = replaced_checksum(&file).unwrap_or_else(|| crc32fast::hash(&file));
-    writer.append_key_value_metadata(KeyValue::new("tailrace.seal".into(), format!("{SEAL}{replaced:08x}{UNSEALED}")));
+    let checksums = format!("{CHECKSUMS_PREFIX}{replaced:08x}{PLACEHOLDER}");
+    writer.append_key_value_metadata(KeyValue::new("tailrace.checksums".into(), checksums));
     let mut purged = writer.into_inner()?;
-    let seal =
-        memchr::memmem::rfind(&purged, SEAL.as_bytes()).ok_or_else(|| ParquetError::General("no seal".into()))?;
+    let start = memchr::memmem::rfind(&purged, CHECKSUMS_PREFIX.as_bytes())
+        .ok_or_else(|| ParquetError::General("the footer lacks its checksums".into()))?;
     let own = format!("{:08x}", crc32fast::hash(&purged));
-    purged[seal + SEAL.len() + 8..][..8].copy_from_slice(own.as_bytes());
+    purged[start + CHECKSUMS_PREFIX.len() + 8..][..8].copy_from_slice(own.as_bytes());
     Ok(Some(purged.into()))
 }
 

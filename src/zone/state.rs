@@ -200,7 +200,7 @@ impl ZoneState {
                 self.apply_housekeeping(record);
             }
             Entry::Surveyed(survey) => self.apply_survey(survey, written_ms),
-            Entry::HistoryDeleted(generations) => self.coverage.give_up(generations),
+            Entry::HistoryDeleted(generations) => self.coverage.mark_unrestorable(generations),
             Entry::Purged(done) => {
                 let done: HashSet<_> = done.iter().map(|(table, batch)| (table, *batch)).collect();
                 for request in self.purges.iter_mut().filter(|it| done.contains(&(&it.table.name, it.batch))) {

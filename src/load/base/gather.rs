@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
 
-use super::workspace::{CHANGES, Files, Waiter, copy_change, slice_bytes};
+use super::workspace::{Blocking, CHANGES, Files, copy_change, slice_bytes};
 use crate::{
     model::{BatchId, Generation, Position, Result, RowsBuilder, Table},
     zone::{Batch, Part, PartContent, Zone},
@@ -42,22 +42,22 @@ impl Gathered {
         }
     }
 
-    fn add(&mut self, zone: &Zone, waiter: &Waiter, batch: &Batch, part: &Part) -> Result<()> {
+    fn add(&mut self, zone: &Zone, blocking: &Blocking, batch: &Batch, part: &Part) -> Result<()> {
         if part.file().is_some() {
-            self.flush(zone, waiter)?;
+            self.flush(zone, blocking)?;
             self.files.push(Arc::new(part.clone()));
             return Ok(());
         }
         let columns = &self.table.columns;
-        let rows = waiter.wait(zone.read_part(Some(batch), part, columns))?;
+        let rows = blocking.wait(zone.read_part(Some(batch), part, columns))?;
         let buffer = self.buffer.get_or_insert_with(|| RowsBuilder::with_metadata(columns));
         (0..rows.len()).try_for_each(|row| copy_change(buffer, columns.len(), &rows, row, rows.op(row)))?;
-        if self.buffered_bytes() >= slice_bytes() / 3 { self.flush(zone, waiter) } else { Ok(()) }
+        if self.buffered_bytes() >= slice_bytes() / 3 { self.flush(zone, blocking) } else { Ok(()) }
     }
 
-    fn flush(&mut self, zone: &Zone, waiter: &Waiter) -> Result<()> {
+    fn flush(&mut self, zone: &Zone, blocking: &Blocking) -> Result<()> {
         let Some(rows) = self.buffer.take() else { return Ok(()) };
-        let file = waiter.wait(zone.write_base_part(&self.table, CHANGES, rows))?;
+        let file = blocking.wait(zone.write_base_part(&self.table, CHANGES, rows))?;
         self.temporary.push(file.clone());
         self.files.push(file);
         Ok(())
@@ -68,33 +68,33 @@ impl Gathered {
 /// that the batches list.
 pub fn gather(
     zone: &Zone,
-    waiter: &Waiter,
+    blocking: &Blocking,
     batches: RangeInclusive<BatchId>,
     wanted: &mut BTreeMap<Generation, Gathered>,
 ) -> Result<i64> {
     let (mut buffered, mut latest_ms) = (0, 0);
     for number in batches {
         // If a batch is damaged, no generation from before it is wanted.
-        let Some(batch) = waiter.wait(zone.batch_unless_damaged(number))? else { continue };
+        let Some(batch) = blocking.wait(zone.batch_unless_damaged(number))? else { continue };
         let captured = batch.manifest.captured().unwrap_or(Position::MAX);
         for part in &batch.manifest.parts {
             let PartContent::Changes { first_commit_ms, .. } = part.content else { continue };
             let Some(gathered) = wanted.get_mut(&part.generation).filter(|it| it.from < captured) else { continue };
             latest_ms = first_commit_ms.max(latest_ms);
             buffered -= gathered.buffered_bytes();
-            gathered.attempt(|gathered| gathered.add(zone, waiter, &batch, part));
+            gathered.attempt(|gathered| gathered.add(zone, blocking, &batch, part));
             buffered += gathered.buffered_bytes();
             if buffered > 2 * slice_bytes() {
-                buffered = flush_down_to(slice_bytes(), zone, waiter, wanted);
+                buffered = flush_down_to(slice_bytes(), zone, blocking, wanted);
             }
         }
     }
-    flush_down_to(0, zone, waiter, wanted);
+    flush_down_to(0, zone, blocking, wanted);
     Ok(latest_ms)
 }
 
 /// Writes the largest buffers, until the rest take at most `limit` bytes. Returns what they take.
-fn flush_down_to(limit: u64, zone: &Zone, waiter: &Waiter, wanted: &mut BTreeMap<Generation, Gathered>) -> u64 {
+fn flush_down_to(limit: u64, zone: &Zone, blocking: &Blocking, wanted: &mut BTreeMap<Generation, Gathered>) -> u64 {
     let mut buffers: Vec<_> = wanted.values_mut().filter(|gathered| gathered.buffer.is_some()).collect();
     buffers.sort_by_key(|gathered| gathered.buffered_bytes());
     let mut kept = 0;
@@ -102,7 +102,7 @@ fn flush_down_to(limit: u64, zone: &Zone, waiter: &Waiter, wanted: &mut BTreeMap
         if limit > 0 && kept + gathered.buffered_bytes() <= limit {
             kept += gathered.buffered_bytes();
         } else {
-            gathered.attempt(|gathered| gathered.flush(zone, waiter));
+            gathered.attempt(|gathered| gathered.flush(zone, blocking));
         }
     }
     kept

@@ -6,7 +6,7 @@ use super::{
     gather::{Gathered, gather},
     merge::{Selection, remove_matching},
     split::apply,
-    workspace::{Files, Waiter, Workspace, inconsistent},
+    workspace::{Blocking, Files, Workspace, inconsistent},
 };
 use crate::{
     load::fold::SkippedChanges,
@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Gives every generation of the horizon its new base. Returns how many needed a fold, and the bytes that were written.
-pub fn fold_all(zone: &Zone, waiter: &Waiter, expiry: &mut Expiry) -> Result<(u64, u64)> {
+pub fn fold_all(zone: &Zone, blocking: &Blocking, expiry: &mut Expiry) -> Result<(u64, u64)> {
     let Expiry { first_batch, horizon, whole, time_ms } = expiry;
     let position = horizon.position;
     let mut wanted = BTreeMap::new();
@@ -31,7 +31,7 @@ pub fn fold_all(zone: &Zone, waiter: &Waiter, expiry: &mut Expiry) -> Result<(u6
             Some(_) => {}
         }
     }
-    *time_ms = gather(zone, waiter, *first_batch..=horizon.batch, &mut wanted)?.max(*time_ms);
+    *time_ms = gather(zone, blocking, *first_batch..=horizon.batch, &mut wanted)?.max(*time_ms);
 
     let (mut tables, mut bytes) = (0, 0);
     for (id, changes) in wanted {
@@ -42,16 +42,16 @@ pub fn fold_all(zone: &Zone, waiter: &Waiter, expiry: &mut Expiry) -> Result<(u6
             history.keep_as_base(position, known.snapshot.files.clone());
             continue;
         }
-        let workspace = Workspace::new(zone, waiter, (*history.table).clone(), position, *time_ms);
+        let workspace = Workspace::new(zone, blocking, (*history.table).clone(), position, *time_ms);
         let reloads = known.partial_reloads.iter().flat_map(|reload| &reload.snapshot.files);
         let mut files = known.snapshot.files.iter().chain(reloads).map(|(_, part)| part).chain(&changes.files);
         let _permit = match files.any(|part| part.has_large_row()) {
-            true => waiter.wait(async { Ok(large_rows::permit_to_load().await) })?,
+            true => blocking.wait(async { Ok(large_rows::permit_to_load().await) })?,
             false => None,
         };
         match changes.outcome.and_then(|()| fold(&workspace, known, &changes.files, position)) {
             Ok((base, last_reload)) => history.set_base(position, base, last_reload),
-            Err(error) if !is_lasting(error.reason) => return Err(error),
+            Err(error) if !is_permanent(error.reason) => return Err(error),
             Err(error) => {
                 tracing::warn!("{} can no longer be restored: {}", history.table.name, error.cause);
                 history.lose_base(error.reason == Reason::ZoneFull);
@@ -59,7 +59,7 @@ pub fn fold_all(zone: &Zone, waiter: &Waiter, expiry: &mut Expiry) -> Result<(u6
             }
         }
         let temporary = changes.temporary.iter().filter_map(|part| part.file()).map(String::from);
-        waiter.wait(zone.delete_base_parts(temporary.collect()))?;
+        blocking.wait(zone.delete_base_parts(temporary.collect()))?;
         tables += 1;
         bytes += workspace.bytes_written.get() + changes.temporary.iter().map(|part| part.bytes).sum::<u64>();
     }
@@ -67,7 +67,7 @@ pub fn fold_all(zone: &Zone, waiter: &Waiter, expiry: &mut Expiry) -> Result<(u6
 }
 
 /// Whether another attempt would fail too. One table must not keep the changes of all others from expiring.
-fn is_lasting(reason: Reason) -> bool {
+fn is_permanent(reason: Reason) -> bool {
     matches!(reason, Reason::ZoneFull | Reason::ZoneDamaged | Reason::TargetDiverged | Reason::Internal)
 }
 

@@ -21,7 +21,7 @@ use std::{
 use indicatif::HumanBytes;
 use tokio_util::sync::CancellationToken;
 
-use self::workspace::Waiter;
+use self::workspace::Blocking;
 use crate::{
     model::{Activity, BatchId, Error, Reason, Result, Severity, calendar::now_ms, count_with_noun},
     worker_state::{Stage, Status},
@@ -144,11 +144,11 @@ impl BaseKeeper {
     async fn fold(&self, mut expiry: Expiry) -> Result<Expiry> {
         let cancelled = CancellationToken::new();
         let _cancel_on_drop = cancelled.clone().drop_guard();
-        let (zone, waiter) = (self.zone.clone(), Waiter::new(cancelled));
+        let (zone, blocking) = (self.zone.clone(), Blocking::new(cancelled));
         let (sender, folded) = tokio::sync::oneshot::channel();
         let work = move || {
             let began = Instant::now();
-            let outcome = generation::fold_all(&zone, &waiter, &mut expiry).map(|(tables, bytes)| {
+            let outcome = generation::fold_all(&zone, &blocking, &mut expiry).map(|(tables, bytes)| {
                 if tables > 0 {
                     let (tables, seconds) = (count_with_noun(tables, "table"), began.elapsed().as_secs_f64());
                     tracing::info!(

@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use super::{
     merge::Selection,
     split::apply,
-    workspace::{Files, Waiter, Workspace},
+    workspace::{Blocking, Files, Workspace},
     *,
 };
 use crate::{
@@ -69,8 +69,8 @@ fn with_workspace(key: usize, slice_bytes: u64, test: impl FnOnce(&Workspace, &d
     let (runtime, folder) = (tokio::runtime::Runtime::new().unwrap(), tempfile::tempdir().unwrap());
     let store = fixtures::store(folder.path());
     let zone = runtime.block_on(Zone::claim(store.clone())).unwrap();
-    let waiter = runtime.block_on(async { Waiter::new(CancellationToken::new()) });
-    let mut workspace = Workspace::new(&zone, &waiter, Table::sample(&[ColumnKind::Int32; 3], key), Position(1), 0);
+    let blocking = runtime.block_on(async { Blocking::new(CancellationToken::new()) });
+    let mut workspace = Workspace::new(&zone, &blocking, Table::sample(&[ColumnKind::Int32; 3], key), Position(1), 0);
     workspace.slice_bytes = slice_bytes;
     test(&workspace, &|| runtime.block_on(store.list("bases", None)).unwrap().len());
 }

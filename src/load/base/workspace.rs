@@ -22,13 +22,13 @@ pub const CHANGES: PartContent = PartContent::Changes {
     first_commit_ms: 0,
 };
 
-/// Waits for the runtime's futures from another thread.
-pub struct Waiter {
+/// Lets a blocking thread wait for the runtime's futures, until the fold is cancelled.
+pub struct Blocking {
     runtime: Handle,
     cancelled: CancellationToken,
 }
 
-impl Waiter {
+impl Blocking {
     pub fn new(cancelled: CancellationToken) -> Self {
         Self { runtime: Handle::current(), cancelled }
     }
@@ -46,7 +46,7 @@ pub fn slice_bytes() -> u64 {
 
 pub struct Workspace<'a> {
     zone: &'a Zone,
-    waiter: &'a Waiter,
+    blocking: &'a Blocking,
     /// The table as a plain mirror, with the columns that it has at the horizon.
     pub table: Table,
     pub slice_bytes: u64,
@@ -57,10 +57,10 @@ pub struct Workspace<'a> {
 }
 
 impl<'a> Workspace<'a> {
-    pub fn new(zone: &'a Zone, waiter: &'a Waiter, table: Table, position: Position, taken_ms: i64) -> Self {
+    pub fn new(zone: &'a Zone, blocking: &'a Blocking, table: Table, position: Position, taken_ms: i64) -> Self {
         Self {
             zone,
-            waiter,
+            blocking,
             table: Table { loading: Default::default(), ..table },
             slice_bytes: slice_bytes(),
             base_content: PartContent::Snapshot { position, taken_ms, chunk: None, replaces: false },
@@ -80,7 +80,7 @@ impl<'a> Workspace<'a> {
     }
 
     pub fn read(&self, part: &Part) -> Result<Rows> {
-        self.waiter.wait(self.zone.read_part(None, part, &self.table.columns))
+        self.blocking.wait(self.zone.read_part(None, part, &self.table.columns))
     }
 
     /// Deletes those of the files that this fold has written.
@@ -102,7 +102,7 @@ impl<'a> Workspace<'a> {
     }
 
     fn delete(&self, keys: Vec<String>) -> Result<()> {
-        if keys.is_empty() { Ok(()) } else { self.waiter.wait(self.zone.delete_base_parts(keys)) }
+        if keys.is_empty() { Ok(()) } else { self.blocking.wait(self.zone.delete_base_parts(keys)) }
     }
 }
 
@@ -160,8 +160,8 @@ impl<'a> FileWriter<'a> {
 
     fn flush(&mut self) -> Result<()> {
         let Some(rows) = self.rows.take() else { return Ok(()) };
-        let Workspace { zone, waiter, table, own, bytes_written, .. } = self.workspace;
-        let part = waiter.wait(zone.write_base_part(table, self.content, rows))?;
+        let Workspace { zone, blocking, table, own, bytes_written, .. } = self.workspace;
+        let part = blocking.wait(zone.write_base_part(table, self.content, rows))?;
         own.borrow_mut().extend(part.file().map(String::from));
         bytes_written.set(bytes_written.get() + part.bytes);
         self.files.push(part);

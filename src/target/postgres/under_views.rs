@@ -54,9 +54,9 @@ impl Postgres {
     async fn attempt(&self, table: &Table, statements: &str) -> Result<Option<String>> {
         let outcome = self.session.batch_execute(&format!("SAVEPOINT attempt; {statements}; RELEASE attempt")).await;
         // A lock timeout, a deadlock or a lack of resources says nothing about the next try.
-        let is_lasting = |code: &str| !["40", "53", "55P03", "57"].iter().any(|class| code.starts_with(class));
+        let is_permanent = |code: &str| !["40", "53", "55P03", "57"].iter().any(|class| code.starts_with(class));
         match outcome.as_ref().err().and_then(|error| error.as_db_error()) {
-            Some(error) if is_lasting(error.code().code()) => {
+            Some(error) if is_permanent(error.code().code()) => {
                 self.run(table, "ROLLBACK TO attempt; RELEASE attempt").await?;
                 Ok(Some(error.message().to_owned()))
             }
