@@ -1,5 +1,7 @@
 //! A target that was made from the source's own schema works, as it does under a subscription.
 
+use std::sync::{Mutex, PoisonError};
+
 use crate::{
     keys::MERGE_METHODS,
     rig::{LARGE, River, each},
@@ -43,11 +45,18 @@ fn river_with_a_role() -> (River, String) {
     (river, grant)
 }
 
+/// All grants on a parameter change one row of the shared server's catalog, and fail if they run at the same time.
+fn run_grant(river: &River, grant: &str) {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    river.target.as_superuser().sql(grant);
+}
+
 #[test]
 fn foreign_keys_triggers_and_generated_columns_leave_the_sources_values() {
     each([None].into_iter().chain(MERGE_METHODS.map(Some)), |method| {
         let (mut river, grant) = river_with_a_role();
-        river.target.as_superuser().sql(&grant);
+        run_grant(&river, &grant);
         river.set("target.mergeMethod", method).cli(&["check"]).expect(0, &[]);
         river.replicate("", TABLES);
         river.replicate(CHANGES, TABLES);
@@ -66,7 +75,7 @@ fn a_role_that_cannot_turn_triggers_off_is_told_the_grant_before_a_row_is_wrong(
     let worker = river.start();
     river.await_worker();
     river.await_state("public.customers", "Failed");
-    river.target.as_superuser().sql(&grant);
+    run_grant(&river, &grant);
     river.await_equal(TABLES);
     worker.stop();
 }
