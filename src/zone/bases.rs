@@ -119,15 +119,16 @@ impl Zone {
 
     /// Deletes what a crash has left of a fold. If the horizon cannot be read, it records which bases are lost instead.
     pub async fn delete_expired(&self) -> Result<()> {
-        if self.is_horizon_damaged().await? {
-            return self.survey().await;
-        }
+        let has_unlisted_files = match self.view_unless_horizon_damaged().await? {
+            Some(view) => !self.unlisted_base_files(&view).await?.is_empty(),
+            None => return self.survey().await,
+        };
         let horizon = self.state().coverage.horizon.clone();
         let has_expired_pack = match (&horizon, self.list_packs(HISTORY).await?.first()) {
             (Some(horizon), Some((batches, _))) => *batches.end() <= horizon.batch,
             _ => false,
         };
-        if has_expired_pack || !self.unlisted_base_files().await?.is_empty() {
+        if has_expired_pack || has_unlisted_files {
             // An interrupted commit may yet list those files.
             self.resolve_pending_commits().await?;
             let _no_readers = self.without_history_readers().await;
@@ -149,23 +150,24 @@ impl Zone {
         tokio::task::spawn_blocking(open).await.map_err(Error::internal)?
     }
 
-    /// Nothing then says which files are needed, so none may be deleted until a fold has committed a new horizon.
-    async fn is_horizon_damaged(&self) -> Result<bool> {
+    /// Returns `None` if the horizon is damaged. Nothing then says which files are needed, so none may be deleted until a
+    /// fold has committed a new horizon.
+    pub(super) async fn view_unless_horizon_damaged(&self) -> Result<Option<HistoryView>> {
         match self.view_at_horizon(OnDamage::Fail).await {
-            Err(error) if error.reason == Reason::ZoneDamaged => Ok(true),
-            view => view.map(|_| false),
+            Err(error) if error.reason == Reason::ZoneDamaged => Ok(None),
+            read => read.map(|(view, _)| Some(view)),
         }
     }
 
     /// The packs go last, so that [`Self::delete_expired`] can tell whether this has finished.
     async fn delete_unneeded(&self) -> Result<()> {
-        let unlisted = self.unlisted_base_files().await?;
+        let (view, first) = self.view_at_horizon(OnDamage::Fail).await?;
+        let unlisted = self.unlisted_base_files(&view).await?;
         let (horizon, swept_before, head) = {
             let state = self.state();
             (state.coverage.horizon.clone(), state.swept_before, state.head)
         };
         let Some(horizon) = horizon else { return self.store.delete(unlisted).await };
-        let (view, first) = self.view_at_horizon(OnDamage::Fail).await?;
         let mut needed: HashSet<String> = view.files().map(String::from).collect();
         // A file may be listed long after it was written.
         for number in first..=head {
@@ -187,13 +189,9 @@ impl Zone {
         self.measure_size().await
     }
 
-    /// The files under `bases` that the horizon does not list. Those of a later worker are left out.
-    pub(super) async fn unlisted_base_files(&self) -> Result<Vec<String>> {
+    /// The files under `bases` that the view at the horizon does not list. Those of a later worker are left out.
+    pub(super) async fn unlisted_base_files(&self, view: &HistoryView) -> Result<Vec<String>> {
         let files = self.store.list(BASES, None).await?;
-        let view = match self.view_at_horizon(OnDamage::Fail).await {
-            Err(error) if error.reason == Reason::ZoneDamaged => return Ok(Vec::new()),
-            view => view?.0,
-        };
         let horizon = self.state().coverage.horizon.clone();
         let listed: HashSet<_> = view.files().chain(horizon.as_ref().map(|horizon| horizon.key.as_str())).collect();
         let is_own = |key: &str| keys::parse_origin(key).is_some_and(|origin| origin.epoch <= self.epoch());

@@ -53,9 +53,9 @@ impl Zone {
     }
 
     pub(super) async fn write_pack(&self, key: &str, index: &impl Serialize, manifests: Vec<u8>) -> Result<()> {
-        let compressed = tokio::task::spawn_blocking(move || zstd::bulk::compress(&manifests, 1)).await;
-        let compressed = compressed.map_err(Error::internal)?.map_err(Error::internal)?;
-        self.store.put(key, envelope::seal(key, index, &[compressed.into()])?).await
+        let compressed = tokio::task::spawn_blocking(move || compress_manifests(&manifests)).await;
+        let compressed = compressed.map_err(Error::internal)??;
+        self.store.put(key, envelope::seal(key, index, &[compressed])?).await
     }
 
     /// Deletes the packs that have no batch after `last`.
@@ -113,6 +113,10 @@ impl Zone {
         let objects = self.store.list(folder, None).await?.into_iter();
         Ok(objects.filter_map(|object| Some((keys::parse_pack_range(&object.key)?, object))).collect())
     }
+}
+
+pub(super) fn compress_manifests(manifests: &[u8]) -> Result<Bytes> {
+    zstd::bulk::compress(manifests, 1).map(Bytes::from).map_err(Error::internal)
 }
 
 pub(super) fn decode_pack(key: &str, object: &Bytes) -> Result<Pack> {

@@ -20,7 +20,7 @@ use super::{
     journal::parse_batch,
     keys::{self, BASES, DATA, HISTORY, MANIFESTS, UNLOADED},
     manifest::PartLocation,
-    manifest_packs::{Pack, decode_pack},
+    manifest_packs::{Pack, compress_manifests, decode_pack, split_pack},
     purged_file::{HiddenColumns, purge_file},
     unloaded_packs::PackIndex,
 };
@@ -132,7 +132,9 @@ impl Zone {
     /// The horizon holds definitions, and so their default values.
     async fn purge_horizon(&self, requests: &[PurgeRequest]) -> Result<()> {
         self.resolve_pending_commits().await?;
-        self.store.delete(self.unlisted_base_files().await?).await?;
+        if let Some(view) = self.view_unless_horizon_damaged().await? {
+            self.store.delete(self.unlisted_base_files(&view).await?).await?;
+        }
         let Some(horizon) = self.state().coverage.horizon.clone() else { return Ok(()) };
         let (key, requests) = (horizon.key.clone(), requests.to_vec());
         let scrub = move |object| {
@@ -225,7 +227,7 @@ impl Purge {
     fn pack(&self, key: &str, object: &Bytes) -> Result<Option<Bytes>> {
         let (generations, mut manifests): (_, Pack) = if key.starts_with(UNLOADED) {
             let (PackIndex { generations, manifests }, compressed) = envelope::open(key, object)?;
-            (Some(generations), super::manifest_packs::split_pack(key, manifests, &compressed)?)
+            (Some(generations), split_pack(key, manifests, &compressed)?)
         } else {
             (None, decode_pack(key, object)?)
         };
@@ -245,7 +247,7 @@ impl Purge {
         }
         let lengths: Vec<_> = manifests.iter().map(|(&number, manifest)| (number, manifest.len())).collect();
         let joined = manifests.into_values().collect::<Vec<_>>().concat();
-        let compressed = [zstd::bulk::compress(&joined, 1).map_err(Error::internal)?.into()];
+        let compressed = [compress_manifests(&joined)?];
         match generations {
             Some(generations) => envelope::seal(key, &PackIndex { generations, manifests: lengths }, &compressed),
             None => envelope::seal(key, &lengths, &compressed),
