@@ -24,6 +24,16 @@ pub fn expiring(setup: &str) -> River {
     river
 }
 
+/// Its table `items` has a base, into which changes have been folded.
+fn stopped_after_a_fold() -> River {
+    let river = expiring(ITEMS);
+    let worker = river.stream();
+    river.source.sql(CHANGES);
+    river.await_folded("public.items");
+    worker.stop();
+    river
+}
+
 impl River {
     pub fn restorable_from(&self, table: &str) -> Option<Time> {
         self.table(table)["restorableFrom"].as_str().map(|time| time.parse().unwrap())
@@ -247,11 +257,7 @@ fn the_retention_is_kept_in_full_and_an_idle_table_is_not_rewritten() {
 
 #[test]
 fn a_moment_before_a_resync_is_restored_from_the_earlier_generations_base() {
-    let mut river = expiring(ITEMS);
-    let worker = river.stream();
-    river.source.sql(CHANGES);
-    river.await_folded("public.items");
-    worker.stop();
+    let mut river = stopped_after_a_fold();
     river.set_target("fileZone.retention", "Forever").once();
     let from = river.restorable_from("public.items").unwrap();
     eventually(|| holds(Utc::now() > from, "it is still ahead"));
@@ -341,11 +347,7 @@ fn a_table_whose_snapshot_is_gone_says_what_gives_it_a_base() {
 
 #[test]
 fn a_damaged_list_of_bases_deletes_no_base() {
-    let mut river = expiring(ITEMS);
-    let worker = river.stream();
-    river.source.sql(CHANGES);
-    river.await_folded("public.items");
-    worker.stop();
+    let mut river = stopped_after_a_fold();
     river.set_target("fileZone.retention", "1h").once();
     let files = under(&river, "bases");
     let horizon = files.iter().find(|file| file.extension().is_some_and(|it| it == "horizon")).unwrap();

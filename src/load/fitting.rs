@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::checkpoints::EffectiveSchema;
 use crate::model::{
-    BackfillMode, ChangeSet, Column, ColumnKind, Digits, Error, FittedDecimal, Op, Reason, Result, StoredType, Table,
+    BackfillMode, ChangeSet, Column, ColumnKind, Digits, Error, FittedDecimal, Reason, Result, StoredType, Table,
     TypeSupport, Value, array_text,
 };
 
@@ -27,10 +27,10 @@ pub enum Misfit {
 
 /// Which rows are being fitted. That decides what happens to a value that does not fit.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Rows {
+pub enum RowsPhase {
     /// The first rows of a snapshot. Nothing is stored yet, so they choose the types of new columns.
     First,
-    /// The table fails.
+    /// Any rows after those. A value that does not fit fails the table.
     Later,
     /// No change to the spec could reach these rows, so their column becomes text. They are those of a restore, or the
     /// last changes of a generation that has been replaced.
@@ -88,12 +88,12 @@ fn in_yaml(name: &str) -> String {
 
 impl EffectiveSchema {
     /// Changes the stored types so that they hold these rows. Returns whether a column needs another type in the target.
-    pub fn fit(&mut self, changes: &ChangeSet, rows: Rows, support: TypeSupport) -> Result<bool> {
+    pub fn fit(&mut self, changes: &ChangeSet, phase: RowsPhase, support: TypeSupport) -> Result<bool> {
         let table = self.table.clone();
         let mut is_retyped = false;
         for (index, column) in table.columns.iter().enumerate().filter(|(_, column)| needs_fitting(column)) {
-            let is_new = rows == Rows::First && self.limits.undecided.contains(&column.id);
-            let is_published = rows != Rows::Final && self.limits.published.contains(&column.id);
+            let is_new = phase == RowsPhase::First && self.limits.undecided.contains(&column.id);
+            let is_published = phase != RowsPhase::Final && self.limits.published.contains(&column.id);
             let mut fitted = column.clone();
             // Without a backfill, repairs load values that have not passed through here, so the scale must not shrink.
             let floor = column.fitted_decimal().filter(|_| table.backfill_mode == BackfillMode::Skipped);
@@ -102,7 +102,7 @@ impl EffectiveSchema {
                 .map(|digits| digits.union(floor))
                 .and_then(|digits| widen(&mut fitted, digits, support, is_new, is_published));
             // Rows are found by their key, and a decimal that is converted to text would no longer match.
-            let may_be_text = rows == Rows::Final && (table.is_append_only() || !table.key.contains(&column.id));
+            let may_be_text = phase == RowsPhase::Final && (table.is_append_only() || !table.key.contains(&column.id));
             match outcome {
                 Ok(()) => {}
                 Err(misfit) if is_new && misfit.is_null() => fitted.stored = None,
@@ -157,9 +157,8 @@ fn widen(
 /// Returns the digits that the column's values need.
 fn measure(column: &Column, index: usize, changes: &ChangeSet, support: TypeSupport) -> Result<Digits, Misfit> {
     // A delete has NULL in the columns that the source did not send, which says nothing about the row's values.
-    let written = changes.writes.iter().map(|write| {
-        (changes.image_value(&write.image, index), matches!(write.op, Op::Snapshot | Op::Insert | Op::Update))
-    });
+    let written =
+        changes.writes.iter().map(|write| (changes.image_value(&write.image, index), write.op.has_new_values()));
     let removed = changes.removals.iter().map(|removal| (changes.value(removal.row, index), false));
     written.chain(removed).try_fold(Digits::default(), |all, (value, is_whole_row)| match value {
         Value::Text(text) => Ok(all.union(measure_text(column, Some(text), support)?)),

@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
     checkpoints::{Checkpoints, EffectiveSchema},
-    fitting::Rows,
+    fitting::RowsPhase,
 };
 use crate::{
     model::{ChangeSet, Error, Reason, Result, Table, TypeSupport, testing::crash_point},
@@ -30,9 +30,9 @@ pub(super) struct HeldWriter<'a> {
     pub has_begun: bool,
 }
 
-/// The answer to a write for which a decimal column had to make room. The writes so far are rolled back, and the
+/// The error of a write for which a decimal column had to be widened. The writes so far are rolled back, and the
 /// requester should start again.
-pub fn made_room_for_values() -> Error {
+pub fn column_widened_error() -> Error {
     Error::new(
         Reason::TableChanged,
         "A decimal column in the target was widened for the rows to be written",
@@ -61,7 +61,7 @@ impl HeldWriter<'_> {
     /// The inner result is the requester's, here and below.
     async fn merge(&mut self, table: &Arc<Table>, changes: &ChangeSet, attempt: MergeAttempt) -> Result<Result<()>> {
         let mut fitted = EffectiveSchema::all_columns(table);
-        let is_retyped = match fitted.fit(changes, Rows::Later, self.support) {
+        let is_retyped = match fitted.fit(changes, RowsPhase::Later, self.support) {
             Ok(is_retyped) => is_retyped,
             Err(error) => return Ok(Err(error)),
         };
@@ -91,7 +91,7 @@ impl HeldWriter<'_> {
             return Ok(Err(error));
         }
         self.checkpoints.send_modify(|checkpoints| drop(checkpoints.live.insert(new.table.checkpoint_name(), new)));
-        Ok(Err(made_room_for_values()))
+        Ok(Err(column_widened_error()))
     }
 
     async fn ensure_begun(&mut self) -> Result<()> {

@@ -33,7 +33,7 @@ pub use base::BaseKeeper;
 use checkpoints::{Checkpoints, EffectiveSchema};
 pub use control::{ControlGuard, HeldAtPosition, LoaderControl};
 pub use fold::fold;
-pub use held_writes::made_room_for_values;
+pub use held_writes::column_widened_error;
 pub use reposition::RepositionOutcome;
 pub use stored_types::{adopt_type, with_default_types};
 use tokio::sync::watch;

@@ -12,7 +12,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     LONGEST_RETRY, Loader,
     checkpoints::{Checkpoints, EffectiveSchema},
-    fitting, missing_from_zone, small_snapshots,
+    fitting::RowsPhase,
+    missing_from_zone, small_snapshots,
     stored_types::adopt_type,
 };
 use crate::{
@@ -297,13 +298,13 @@ pub async fn adopt_types(target: &mut dyn Target, schema: &mut EffectiveSchema) 
 impl Loader {
     /// Makes the stored types hold a file of a snapshot. Returns whether a column needs another type in the target.
     pub(super) fn fit_snapshot(&self, schema: &mut EffectiveSchema, file: &ChangeSet, is_first: bool) -> Result<bool> {
-        let rows = match (&self.restore_id, is_first) {
-            (Some(_), _) => fitting::Rows::Final,
-            (None, true) => fitting::Rows::First,
-            (None, false) => fitting::Rows::Later,
+        let phase = match (&self.restore_id, is_first) {
+            (Some(_), _) => RowsPhase::Final,
+            (None, true) => RowsPhase::First,
+            (None, false) => RowsPhase::Later,
         };
         let before = schema.table.clone();
-        let is_retyped = schema.fit(file, rows, self.plan.target.connector.type_support())?;
+        let is_retyped = schema.fit(file, phase, self.plan.target.connector.type_support())?;
         for (before, column) in before.columns.iter().zip(&schema.table.columns) {
             if before.stored.is_some() && column.stored.is_none() {
                 let message = format!(

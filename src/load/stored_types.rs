@@ -103,7 +103,7 @@ impl Checkpoints {
             if default.is_none() && !has_stored_types {
                 continue;
             }
-            let (own, shared) = (loaded.earlier_versions(column), loaded.namesakes(column));
+            let (own, shared) = (loaded.earlier_versions(column), loaded.same_column_in_other_members(column));
             let earlier: Vec<_> = own.iter().chain(&shared).copied().collect();
             let stored = match own.first() {
                 Some((_, kept)) if column.is_dropped() => kept.stored,
@@ -165,11 +165,12 @@ impl<'a> Loaded<'a> {
         with_role(TableRole::Staging, staged).into_iter().chain(with_role(TableRole::Live, live)).collect()
     }
 
-    fn namesakes(&self, column: &Column) -> Vec<(TableRole, &'a Column)> {
-        let namesake = |&(role, other): &(TableRole, &'a Table)| {
+    /// The columns of the `mergeInto`'s other members that are loaded into the same target column.
+    fn same_column_in_other_members(&self, column: &Column) -> Vec<(TableRole, &'a Column)> {
+        let same_column = |&(role, other): &(TableRole, &'a Table)| {
             Some((role, other.columns.iter().find(|own| own.target == column.target)?))
         };
-        self.others.iter().filter_map(namesake).collect()
+        self.others.iter().filter_map(same_column).collect()
     }
 
     fn choose(
@@ -197,7 +198,8 @@ impl<'a> Loaded<'a> {
         // A member's declared number joins the decimal that it shares with another member's undeclared one.
         let shares_decimal =
             |(_, other): (TableRole, &Column)| other.kind.is_text() && other.fitted_decimal().is_some();
-        let declared = column.kind.digits().filter(|_| self.namesakes(column).into_iter().any(shares_decimal));
+        let declared =
+            column.kind.digits().filter(|_| self.same_column_in_other_members(column).into_iter().any(shares_decimal));
         if declared.is_none() && chosen.fitted_decimal().is_none() {
             return Ok(self.check_older_rows(&chosen, support)?.and(chosen.stored));
         }
@@ -245,8 +247,7 @@ impl<'a> Loaded<'a> {
 
 /// The most digits that a value of a column of exact numbers, or of lists of them, can have in the target.
 fn used_digits(column: &Column) -> Option<Digits> {
-    let kind = column.stored_kind();
-    column.fitted_decimal().map(|decimal| decimal.used).or(kind.element().unwrap_or(kind).digits())
+    column.fitted_decimal().map(|decimal| decimal.used).or(column.stored_kind().scalar_kind().digits())
 }
 
 /// Returns the table with the types that a new table gets, before any of its values are known.
@@ -259,8 +260,8 @@ pub fn with_default_types(table: &Table, support: TypeSupport) -> Table {
 /// Makes a column's stored type suit a column that the target already has, whose values stay.
 pub fn adopt_type(column: &mut Column, existing: ColumnKind) {
     let Some(stored) = column.stored.filter(|stored| *stored != StoredType::NativeJson) else { return };
-    let digits = existing.element().unwrap_or(existing).digits().filter(|_| column.is_refitted_from(existing));
-    let decimal = digits.and_then(|used| match existing.element().unwrap_or(existing) {
+    let digits = existing.scalar_kind().digits().filter(|_| column.is_refitted_from(existing));
+    let decimal = digits.and_then(|used| match existing.scalar_kind() {
         ColumnKind::Decimal { precision: 38, scale } => Some(FittedDecimal { scale, used }),
         // This is BigQuery's BIGNUMERIC, which every scale above 9 is stored as.
         ColumnKind::Decimal { precision: 39.., .. } => {

@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Loader, diverged,
-    fitting::Rows,
+    fitting::RowsPhase,
     fold::{SkippedChanges, fold_except},
     table_load::{LoadPosition, TableLoad},
 };
@@ -267,8 +267,9 @@ impl LoadTransaction<'_> {
         for (index, changes) in folded {
             let load = &mut self.loads[*index];
             let before = load.schema.table.clone();
-            let rows = if load.is_active && self.loader.restore_id.is_none() { Rows::Later } else { Rows::Final };
-            is_retyped |= load.schema.fit(changes, rows, support).map_err(failure_of(&before))?;
+            let phase =
+                if load.is_active && self.loader.restore_id.is_none() { RowsPhase::Later } else { RowsPhase::Final };
+            is_retyped |= load.schema.fit(changes, phase, support).map_err(failure_of(&before))?;
             let after = load.schema.table.clone();
             if after.is_member() && !Arc::ptr_eq(&before, &after) {
                 let members = self.loads.iter_mut().filter(|other| other.schema.table.target == after.target);

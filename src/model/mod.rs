@@ -82,6 +82,6 @@ pub use versions::{BEFORE_HISTORY, Validity, VersionChange};
 pub use warehouse::Warehouse;
 
 /// For `skip_serializing_if`, to leave a field out of stored JSON while it has its default value.
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

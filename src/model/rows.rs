@@ -25,6 +25,11 @@ pub enum Op {
 impl Op {
     const ALL: [Self; 6] = [Self::Insert, Self::Update, Self::Delete, Self::Before, Self::Truncate, Self::Snapshot];
 
+    /// Whether the row has the values after the change. A removal may have only a key.
+    pub fn has_new_values(self) -> bool {
+        matches!(self, Self::Snapshot | Self::Insert | Self::Update)
+    }
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Snapshot => "snapshot",

@@ -128,6 +128,11 @@ impl ColumnKind {
         if let Self::List(element) = self { Some(element.kind()) } else { None }
     }
 
+    /// The kind of a list's elements, or this kind itself if it is not a list.
+    pub fn scalar_kind(self) -> ColumnKind {
+        self.element().unwrap_or(self)
+    }
+
     /// Whether this is a list or native JSON, which not every target can compare, sort or partition by.
     pub fn is_nested(self) -> bool {
         matches!(self, Self::List(_) | Self::NativeJson)

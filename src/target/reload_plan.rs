@@ -68,8 +68,8 @@ pub struct ReloadPlan<'a> {
     /// The columns whose old values may not convert to their new type. Empty unless the strategy is
     /// [`Strategy::UpdateInPlace`], which overwrites those values anyway.
     pub retyped: Vec<ColumnPair<'a>>,
-    /// A row that equals the snapshot's should stay as it is, so that its `__loaded_at` shows no change. That does not
-    /// go for a row that is adopted or marked as deleted. A target that cannot compare the rows may replace them.
+    /// A row that equals the snapshot's should stay as it is, so that its `__loaded_at` shows no change. A row that
+    /// is adopted or marked as deleted is still rewritten. A target that cannot compare the rows may replace them all.
     pub keeps_equal_rows: bool,
 }
 

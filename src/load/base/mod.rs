@@ -36,7 +36,7 @@ pub struct BaseKeeper {
     pub status: Status,
     pub retention: Option<Duration>,
     /// Whether an action that reads the history is unfinished. Nothing expires then, even between its attempts.
-    pub is_history_wanted: Box<dyn Fn() -> bool + Send + Sync>,
+    pub is_history_in_use: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
 impl BaseKeeper {
@@ -54,7 +54,7 @@ impl BaseKeeper {
             self.purge().await?;
             // Only a round of housekeeping lets more batches expire.
             let round = Some(self.zone.state().last_housekeeping_batch);
-            if round != last_round && !(self.is_history_wanted)() {
+            if round != last_round && !(self.is_history_in_use)() {
                 self.expire_if_due().await?;
                 last_round = round;
             }
@@ -80,7 +80,7 @@ impl BaseKeeper {
 
     async fn purge(&self) -> Result<()> {
         // A restore that began before the column was hidden would get it for only some of its rows.
-        if (self.is_history_wanted)() {
+        if (self.is_history_in_use)() {
             return Ok(());
         }
         for request in self.zone.purge_hidden_columns().await? {

@@ -72,11 +72,7 @@ pub fn for_commit(
 
 /// Returns a new `protocol` action, or `None` if the table's protocol already has the features needed.
 fn protocol(state: &LogState, change: &TableChange) -> Option<Value> {
-    let has_local_time = change
-        .schema
-        .columns
-        .iter()
-        .any(|column| column.kind.element().unwrap_or(column.kind) == ColumnKind::Timestamp);
+    let has_local_time = change.schema.columns.iter().any(|column| column.kind.scalar_kind() == ColumnKind::Timestamp);
     let needed =
         [has_local_time.then_some("timestampNtz"), (!change.row_deletes.is_empty()).then_some("deletionVectors")];
     let (readers, writers) = (state.features("readerFeatures"), state.features("writerFeatures"));

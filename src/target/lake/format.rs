@@ -109,12 +109,8 @@ pub struct LakeColumn {
     pub name: String,
     pub kind: ColumnKind,
     /// The field id of a list's elements, or else zero.
-    #[serde(default, skip_serializing_if = "is_zero")]
+    #[serde(default, skip_serializing_if = "crate::model::is_default")]
     pub element_id: i32,
-}
-
-fn is_zero(id: &i32) -> bool {
-    *id == 0
 }
 
 impl LakeColumn {

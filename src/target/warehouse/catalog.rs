@@ -68,7 +68,7 @@ impl Session {
     pub(super) async fn stored_columns(&self, table: &TableName) -> Result<Option<Vec<ColumnDef>>> {
         let Some(mut columns) = self.result_columns(table).await? else { return Ok(None) };
         let has_unknown = columns.iter().any(|column| column.kind == ColumnKind::Other);
-        if let Some(query) = self.dialect.list_decimals(table).filter(|_| has_unknown) {
+        if let Some(query) = self.dialect.decimal_columns_query(table).filter(|_| has_unknown) {
             for row in self.query(&query).await?.rows().await? {
                 let [Some(name), Some(precision), Some(scale)] = &row[..] else { continue };
                 let is_unknown = |column: &&mut ColumnDef| column.kind == ColumnKind::Other && column.name == *name;

@@ -114,7 +114,7 @@ pub trait Dialect: Send + Sync {
         self.cast(&format!("ARRAY[{elements}]"), kind)
     }
 
-    /// If not, the warehouse would store an empty list instead.
+    /// Whether a list can be NULL. If not, the warehouse would store an empty list instead.
     fn has_null_lists(&self) -> bool {
         true
     }
@@ -172,7 +172,7 @@ pub trait Dialect: Send + Sync {
     }
 
     /// A query for the name, the precision and the scale of each decimal column, if an empty result does not have those.
-    fn list_decimals(&self, _table: &TableName) -> Option<String> {
+    fn decimal_columns_query(&self, _table: &TableName) -> Option<String> {
         None
     }
 

@@ -4,7 +4,7 @@
 
 use super::{Dialect, cells::to_postgres_text, table_schema::TableSchema};
 use crate::{
-    model::{ChangeSet, ColumnKind, Error, Op, Reason, Result, Value, array_text},
+    model::{ChangeSet, ColumnKind, Error, Reason, Result, Value, array_text},
     target::layout::ChangeRow,
 };
 
@@ -31,9 +31,7 @@ pub fn staged_kind(dialect: &dyn Dialect, kind: ColumnKind) -> ColumnKind {
 /// File Zone's rows, but a repair brings rows straight from the source.
 pub fn check_null_lists(schema: &TableSchema, index: usize, changes: &ChangeSet, rows: &[ChangeRow]) -> Result<()> {
     let field = &schema.layout.fields[index];
-    let is_null = |row: &ChangeRow| {
-        matches!(row.op, Op::Snapshot | Op::Insert | Op::Update) && field.source.value(changes, *row, 0) == Value::Null
-    };
+    let is_null = |row: &ChangeRow| row.op.has_new_values() && field.source.value(changes, *row, 0) == Value::Null;
     let is_at_risk = field.target_kind.element().is_some() && !schema.dialect.has_null_lists();
     if !is_at_risk || schema.table.columns[index].is_dropped() || !rows.iter().any(is_null) {
         return Ok(());

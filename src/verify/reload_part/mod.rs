@@ -20,7 +20,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use self::{table_reload::TableReload, writer::PartWriter};
 use super::{Verifier, comparison::AllowedExtraRows, open_table};
 use crate::{
-    load::made_room_for_values,
+    load::column_widened_error,
     model::{ChangeMetadata, Error, Reason, Result, Table, TableName},
     source::snapshot::ViewKind,
     target::{self, MergeAttempt},
@@ -62,7 +62,7 @@ impl Verifier<'_> {
                     attempt = MergeAttempt::AfterConflict;
                 }
                 // This ends, because a decimal has only so many digits.
-                Err(error) if error == made_room_for_values() => {}
+                Err(error) if error == column_widened_error() => {}
                 outcome => return outcome,
             }
         }

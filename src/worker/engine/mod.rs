@@ -298,6 +298,6 @@ fn base_keeper(capture: &Capture, actions: ActionQueue) -> BaseKeeper {
         zone: capture.zone.clone(),
         status: capture.state.status.clone(),
         retention: capture.plans.borrow().zone.retention,
-        is_history_wanted: Box::new(move || actions.needs_history()),
+        is_history_in_use: Box::new(move || actions.needs_history()),
     }
 }

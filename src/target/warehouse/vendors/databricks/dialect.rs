@@ -133,7 +133,7 @@ impl Dialect for Databricks {
 
     /// `CREATE TABLE` turns the feature on when it is needed, but `ADD COLUMN` does not.
     fn prepare_for_column(&self, table: &TableName, kind: ColumnKind) -> Option<String> {
-        let feature = match kind.element().unwrap_or(kind) {
+        let feature = match kind.scalar_kind() {
             ColumnKind::Timestamp => "timestampNtz",
             ColumnKind::NativeJson => "variantType-preview",
             _ => return None,

@@ -129,7 +129,7 @@ impl Dialect for SqlServer {
         self.staging_location.is_none().then(|| format!("CREATE TABLE {} ({columns})", self.table(&staging_table.name)))
     }
 
-    fn list_decimals(&self, table: &TableName) -> Option<String> {
+    fn decimal_columns_query(&self, table: &TableName) -> Option<String> {
         Some(format!(
             "SELECT COLUMN_NAME, NUMERIC_PRECISION, NUMERIC_SCALE FROM INFORMATION_SCHEMA.COLUMNS \
              WHERE TABLE_SCHEMA = {} AND TABLE_NAME = {} AND NUMERIC_SCALE IS NOT NULL",
